@@ -1,0 +1,39 @@
+// The largest problems that a rank gives its kernels. The planner and the back ends both derive
+// the working memory from these, so a plan's budget and the allocation cannot disagree.
+#pragma once
+
+#include <cstdint>
+
+namespace yoke {
+
+// Tokens in a page of KV.
+inline constexpr int kPageTokens = 64;
+
+// Every allocation and every loaded matrix starts at a multiple of this.
+inline constexpr int64_t kAlignmentBytes = 256;
+
+// What the kernels are built for. Models beyond these are refused when they are opened.
+inline constexpr int kHeadWidths[] = {64, 128};
+inline constexpr int kMaxExperts = 512;
+inline constexpr int kMaxExpertsPerRow = 16;
+inline constexpr int kMaxTopLogprobs = 20;
+
+// Each field is the maximum over the rank's layers, of the rank's share.
+struct OpLimits {
+  int rows = 0;          // Tokens in a step.
+  int sampled_rows = 0;  // Rows in one call of Sample, and single rows in a batch.
+  int hidden = 0;
+  int heads = 0;
+  int head_width = 0;
+  int dense_width = 0;
+  int experts = 0;  // Of the whole layer.
+  int experts_per_row = 0;
+  int expert_width = 0;
+  int vocabulary = 0;  // Of the whole model.
+};
+
+// The working memory that each back end allocates in Backend::Reserve.
+int64_t CpuScratchBytes(const OpLimits& limits, int threads);
+int64_t CudaScratchBytes(const OpLimits& limits);
+
+}  // namespace yoke

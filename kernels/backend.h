@@ -1,0 +1,71 @@
+// A device: its memory, its queue of work, and its implementation of the ops.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+
+#include "common/status.h"
+#include "kernels/ops.h"
+
+namespace yoke {
+
+// Frees itself, and must not outlive its back end.
+using Buffer = std::unique_ptr<std::byte[], std::function<void(std::byte*)>>;
+
+// A point in a back end's queue.
+class Fence {
+ public:
+  virtual ~Fence() = default;
+
+  // Moves the fence behind all the work queued so far. Called by the thread that queues work.
+  virtual void Record() = 0;
+
+  // Blocks until the work before the fence is done, and returns the back end's first failure. Any
+  // thread may call it.
+  virtual absl::Status Wait() = 0;
+};
+
+// Copies and ops share one queue. One thread makes all calls.
+class Backend : public Ops {
+ public:
+  // Allocates the ops' working memory. Call it once, before the first op.
+  virtual absl::Status Reserve(const OpLimits& limits) = 0;
+
+  // Zeroed memory at a multiple of kAlignmentBytes, or ResourceExhausted with the sizes. `bytes`
+  // may be 0.
+  virtual absl::StatusOr<Buffer> Allocate(int64_t bytes) = 0;
+
+  // Host memory that CopyIn and CopyOut reach without blocking.
+  virtual absl::StatusOr<Buffer> AllocateHost(int64_t bytes) = 0;
+
+  // Stores `source` in WeightBytes(type, rows * columns) bytes at `destination`, a multiple of
+  // kAlignmentBytes. The source has been read when this returns.
+  virtual Matrix LoadMatrix(const HostMatrix& source, std::byte* destination) = 0;
+
+  // Host memory from AllocateHost is in use until a later fence has passed; any other is done with
+  // on return, which may wait for the queue.
+  virtual void CopyIn(const void* host, void* device, int64_t bytes) = 0;
+  virtual void CopyOut(const void* device, void* host, int64_t bytes) = 0;
+  virtual void Clear(void* device, int64_t bytes) = 0;
+
+  // Queues what `work` queues. A back end may call `work` only the first time that it sees `key`,
+  // and from then on repeat the same calls with the same arguments as one launch.
+  virtual void Replay(int key, const std::function<void()>& work) = 0;
+
+  virtual std::unique_ptr<Fence> MakeFence() = 0;
+
+  // The queue, for libraries that add to it: a cudaStream_t, or null where calls finish before
+  // they return.
+  virtual void* stream() = 0;
+
+  // Blocks until the queue is empty.
+  absl::Status Finish() {
+    const std::unique_ptr<Fence> fence = MakeFence();
+    fence->Record();
+    return fence->Wait();
+  }
+};
+
+}  // namespace yoke

@@ -1,0 +1,41 @@
+# Finds nvcc and NCCL, and chooses the architectures: this machine's cards, or else Ampere with
+# PTX that later cards compile on first use.
+find_program(NVCC nvcc HINTS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES bin)
+if(NVCC AND NOT CMAKE_CUDA_COMPILER)
+  set(CMAKE_CUDA_COMPILER ${NVCC})
+endif()
+
+if(NOT CMAKE_CUDA_ARCHITECTURES)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                  OUTPUT_VARIABLE cards ERROR_QUIET)
+  string(REGEX MATCHALL "[0-9]+\\.[0-9]" cards "${cards}")
+  list(TRANSFORM cards REPLACE "\\." "")
+  list(FILTER cards EXCLUDE REGEX "^[1-6][0-9]$")  # No tensor cores before Volta.
+  list(REMOVE_DUPLICATES cards)
+  if(NOT cards)
+    set(cards 86)
+  endif()
+  set(CMAKE_CUDA_ARCHITECTURES ${cards})
+endif()
+
+enable_language(CUDA)
+# CMake 3.25 ignores CMAKE_CUDA_STANDARD 20.
+add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr>")
+
+get_filename_component(cuda_root ${CMAKE_CUDA_COMPILER} DIRECTORY)
+get_filename_component(cuda_root ${cuda_root} DIRECTORY)
+set(cuda_hints ${cuda_root} ${NCCL_ROOT} $ENV{NCCL_ROOT})
+find_library(CUDART_LIBRARY cudart_static HINTS ${cuda_hints} PATH_SUFFIXES lib64 lib REQUIRED)
+find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${cuda_hints} PATH_SUFFIXES include REQUIRED)
+find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 HINTS ${cuda_hints} PATH_SUFFIXES lib64 lib
+             REQUIRED)
+
+# The static runtime opens the driver on first use, so the programs start without one.
+add_library(cuda_runtime INTERFACE)
+target_include_directories(cuda_runtime SYSTEM INTERFACE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_link_libraries(cuda_runtime INTERFACE ${CUDART_LIBRARY} ${CMAKE_DL_LIBS} rt)
+target_compile_definitions(cuda_runtime INTERFACE YOKE_CUDA)
+
+add_library(nccl INTERFACE)
+target_include_directories(nccl SYSTEM INTERFACE ${NCCL_INCLUDE_DIR})
+target_link_libraries(nccl INTERFACE ${NCCL_LIBRARY} cuda_runtime)

@@ -1,0 +1,92 @@
+// What a weight format must say, and the forms that its weights unpack into.
+//
+// A block of a quantised format is taken apart, with no bit added or lost, into one Group for each
+// 32 weights and one Head that they share. The GPU stores those parts as separate arrays, which
+// gives aligned, wide reads at the file's size. A format is a struct with:
+//
+//   static constexpr WeightType kType;
+//   static constexpr TileForm kForm;
+//   using Group = GroupBits<words, side bytes>;
+//   using Head = HeadBits<bytes>;
+//   static Group ReadGroup(const uint8_t* block, int group);
+//   static Head ReadHead(const uint8_t* block);
+//   static Tile Unpack(const Group& bits, const Head& head, int group);
+//
+// Unpack is the GPU's inner loop, so the Read functions arrange the bits as it wants them.
+// A float format has no head, and unpacks into a FloatTile.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <cstring>
+
+#include "common/weight_type.h"
+#include "kernels/portable.h"
+
+#ifdef __CUDACC__
+#include <cuda_fp16.h>
+#endif
+
+namespace yoke::formats {
+
+template <int kWordCount, int kSideByteCount = 0>
+struct GroupBits {
+  static constexpr int kWords = kWordCount;
+  static constexpr int kSideBytes = kSideByteCount;  // 0, 1 or 2.
+  uint32_t words[kWords];
+  uint32_t side;
+};
+
+template <int kByteCount>
+struct HeadBits {
+  static constexpr int kBytes = kByteCount;  // 0, 1, 2, 4, 6 or 8: the low bytes of `words`.
+  uint32_t words[2];
+};
+
+struct TileForm {
+  bool is_signed = false;    // Codes are -128..127, and otherwise 0..127.
+  bool has_offset = false;   // Otherwise `offset` is 0.
+  bool split_scale = false;  // Otherwise both halves have one scale and one offset.
+};
+
+// Weight i is scale[i / 16] * (byte i of codes) + offset[i / 16].
+struct Tile {
+  uint32_t codes[8];
+  float scale[2];
+  float offset[2];
+};
+
+struct FloatTile {
+  float weights[kGroupWeights];
+};
+
+// The little-endian word of `kBytes` bytes at any address.
+template <int kBytes = 4>
+YOKE_PORTABLE uint32_t ReadWord(const uint8_t* bytes) {
+  uint32_t word = 0;
+  memcpy(&word, bytes, kBytes);
+  return word;
+}
+
+// The float16 in the low half of `bits`.
+YOKE_PORTABLE float HalfToFloat(uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  return __half2float(__ushort_as_half(static_cast<uint16_t>(bits)));
+#else
+  const uint32_t sign = (bits & 0x8000U) << 16;
+  const uint32_t magnitude = (bits & 0x7FFFU) << 13;
+  if (magnitude >= 0x0F800000U) return std::bit_cast<float>(sign | 0x7F800000U | magnitude);
+  return std::bit_cast<float>(sign | magnitude) * 0x1p112F;
+#endif
+}
+
+// 16 bytes whose low nibbles are codes 0..15 and whose high nibbles are codes 16..31.
+YOKE_PORTABLE void UnpackNibbles(const uint32_t* words, uint32_t (&codes)[8]) {
+  YOKE_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    codes[i] = words[i] & 0x0F0F0F0FU;
+    codes[i + 4] = words[i] >> 4 & 0x0F0F0F0FU;
+  }
+}
+
+}  // namespace yoke::formats

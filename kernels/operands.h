@@ -1,0 +1,175 @@
+// What ops take and return. These are views that own nothing. Pointers lie in the back end's
+// memory unless a comment says "host".
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "common/op_limits.h"
+#include "common/weight_type.h"
+
+namespace yoke {
+
+// Activations as float32, row after row with no gaps. These can be copied and exchanged.
+struct Rows {
+  float* data = nullptr;
+  int width = 0;
+};
+
+// Activations that one op hands to the next, in the back end's own layout and working memory.
+// Valid until the next op that returns an Operand of the same kind (attention or feed-forward).
+struct Operand {
+  void* data = nullptr;
+  int width = 0;
+};
+
+// `rows` after an RMS norm: x * weights / sqrt(mean(x * x) + epsilon).
+struct Normed {
+  Rows rows;
+  const float* weights = nullptr;
+  float epsilon = 0;
+};
+
+// Where a block's output goes: rows = (keep ? rows : 0) + scale * output. When one rank keeps the
+// residual and the others do not, a sum over the ranks also completes the residual addition.
+struct Sum {
+  Rows rows;
+  bool keep = true;
+  float scale = 1;
+};
+
+// A weight matrix in the file's block layout, perhaps a window of a wider one.
+struct HostMatrix {
+  const std::byte* data = nullptr;  // Host; any alignment.
+  int64_t row_stride_bytes = 0;
+  WeightType type = WeightType::kF32;
+  int rows = 0;     // Outputs.
+  int columns = 0;  // Inputs: a multiple of CutWeights(type).
+};
+
+// A weight matrix as Backend::LoadMatrix left it. It has as many bytes as in the file, in an order
+// that is the back end's own, so it cannot be sliced.
+struct Matrix {
+  const std::byte* data = nullptr;
+  WeightType type = WeightType::kF32;
+  int rows = 0;
+  int columns = 0;
+};
+
+// The sequence and position that a row of a batch belongs to. A negative slot marks a padding row:
+// it touches no sequence's state, and its results are unspecified.
+struct RowPlace {
+  int32_t slot = -1;
+  int32_t position = 0;
+};
+
+// Consecutive positions of one sequence, in consecutive rows.
+struct Run {
+  int first_row = 0;
+  int rows = 0;
+  RowPlace first;
+};
+
+// The rows of one step: first `single_rows` rows of one sequence each, then the runs. A batch
+// without runs is described by device memory alone, so Backend::Replay can repeat it.
+struct Batch {
+  int rows = 0;
+  int single_rows = 0;
+  const RowPlace* places = nullptr;  // [rows]
+  std::span<const Run> runs;         // Host.
+};
+
+// Every slot's tokens by position: the prompt, then what was sampled.
+struct TokenTable {
+  int32_t* tokens = nullptr;
+  int slot_stride = 0;
+};
+
+// One layer's keys and values. Position p of slot s lies in page
+// page_table[s * slot_stride + p / kPageTokens], which starts at base + page * page_stride_bytes
+// and gives this layer 2 * KV heads * kPageTokens * head width float16 values, in an order that is
+// the back end's own. Pages start out zeroed, and are reused without being cleared.
+struct KvLayer {
+  std::byte* base = nullptr;
+  int64_t page_stride_bytes = 0;
+  const int32_t* page_table = nullptr;
+  int slot_stride = 0;
+};
+
+enum class RopePairs : uint8_t {
+  kAdjacent,  // Frequency i turns values 2i and 2i + 1.
+  kHalves,    // Frequency i turns values i and i + head_width / 2.
+};
+
+// A rank's share of grouped-query attention. Local query head h reads local KV head
+// (h + first_in_group) / group_size, so a share may begin or end inside a group.
+struct Attention {
+  int heads = 0;
+  int kv_heads = 0;
+  int head_width = 0;  // One of kHeadWidths.
+  int group_size = 1;
+  int first_in_group = 0;
+  float scale = 1;                     // Of the scores.
+  const float* query_norm = nullptr;   // [head_width] weights of an RMS norm, or null for none.
+  const float* key_norm = nullptr;     // Likewise.
+  float epsilon = 0;                   // Of those norms.
+  const float* frequencies = nullptr;  // [head_width / 2] radians per position.
+  RopePairs pairs = RopePairs::kHalves;
+};
+
+// A row goes to the `experts_per_row` experts with the largest logits, ties to the lowest index,
+// and weighs them by a softmax over those logits.
+struct Router {
+  Matrix logits;  // A row for each of the layer's experts.
+  int experts_per_row = 0;
+};
+
+// Each row's experts, their weights and their input, in the back end's own layout and working
+// memory. Valid until the next Route.
+struct Routing {
+  Operand input;
+  int experts = 0;
+  int experts_per_row = 0;
+};
+
+// One of the three matrices inside every expert's slot.
+struct ExpertPart {
+  int64_t offset_bytes = 0;  // A multiple of kAlignmentBytes.
+  WeightType type = WeightType::kF32;
+};
+
+// A rank's share of a layer's experts. Ops find an expert only through `slots`, so the table can
+// change between steps. An expert whose slot is null adds nothing on this rank.
+struct Experts {
+  const std::byte* const* slots = nullptr;  // [the layer's experts]
+  ExpertPart gate, up, down;  // gate and up are width x hidden; down is hidden x width.
+  int width = 0;
+};
+
+// How a slot's tokens are drawn. The steps apply in the order of the fields.
+struct Sampling {
+  // A logit whose token is in the sequence is divided by this if positive, and else multiplied.
+  float repetition_penalty = 1;
+  // A token that occurs n > 0 times after the prompt loses presence + n * frequency.
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
+  float temperature = 1;  // 0 takes the largest logit, ties to the lowest token.
+  int32_t top_k = 0;      // Keeps the k best, ties to the lowest token; 0 keeps all.
+  float top_p = 1;        // Of those, keeps the fewest best whose share reaches top_p.
+  float min_p = 0;        // Of those, keeps each with at least min_p times the best's probability.
+  int32_t prompt_length = 0;
+  int32_t top_logprobs = 0;  // Alternatives to report, at most kMaxTopLogprobs.
+  uint64_t seed = 0;
+};
+
+// Log-probabilities are the model's, before penalties and temperature. Where the logits are not
+// finite, `logprob` is not either, but every token still lies within the vocabulary.
+struct SampledToken {
+  int32_t token = 0;
+  float logprob = 0;
+  int32_t top_tokens[kMaxTopLogprobs] = {};  // Best first, ties to the lowest token.
+  float top_logprobs[kMaxTopLogprobs] = {};
+};
+
+}  // namespace yoke
