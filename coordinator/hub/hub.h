@@ -1,0 +1,41 @@
+// Turns the MODEL argument into files on this machine, downloading them if it names a repository.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+
+#include "common/status.h"
+
+namespace yoke {
+
+struct DownloadProgress {
+  std::string file;        // The one now arriving, as the repository names it.
+  int64_t done_bytes = 0;  // Over all the files that the cache lacked, resumed bytes included.
+  int64_t total_bytes = 0;
+};
+
+struct HubOptions {
+  // Reads what huggingface_hub reads: HF_ENDPOINT, HF_HUB_CACHE, HF_HOME, XDG_CACHE_HOME, HF_TOKEN,
+  // HF_TOKEN_PATH or the token file, and HF_HUB_OFFLINE.
+  static HubOptions FromEnvironment();
+
+  std::string endpoint;
+  std::string cache_folder;
+  std::string token;  // Sent to the endpoint only, and never to a host that it redirects to.
+  bool offline = false;
+
+  // All optional, and called on the caller's thread.
+  std::function<void(const DownloadProgress&)> on_progress;  // Often; last with done == total.
+  std::function<void(const std::string&)> on_notice;  // A line for the user, such as a choice made.
+  std::function<bool()> cancelled;                    // Asked at least once a second.
+};
+
+// Returns the path of a GGUF file or of a Hugging Face folder. `model` is a path that exists, which
+// is returned as it is, or `owner/repo`, or `owner/repo:QUANT`. Downloads go into the cache that
+// huggingface_hub uses; an interrupted one resumes, and a complete one serves when the hub cannot
+// be reached. Fails with NotFound, PermissionDenied, Unavailable, DataLoss, ResourceExhausted (the
+// disk) or Cancelled, in words for the user.
+absl::StatusOr<std::string> ResolveModel(const std::string& model, const HubOptions& options);
+
+}  // namespace yoke
