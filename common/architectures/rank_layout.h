@@ -1,0 +1,117 @@
+// Where everything lies in a rank's memory. The planner reads the sizes and the worker allocates by
+// the same layout, so the two cannot disagree.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "common/architectures/model_spec.h"
+#include "common/op_limits.h"
+#include "common/status.h"
+
+namespace yoke {
+
+namespace v1 {
+class Plan;
+class RankPlan;
+}  // namespace v1
+
+// The most steps that a rank holds between receiving and reporting them.
+inline constexpr int kStepsInFlight = 4;
+
+// The sizes of RowPlace, Sampling and SampledToken in kernels/operands.h.
+inline constexpr int64_t kRowPlaceBytes = 8;
+inline constexpr int64_t kSamplingBytes = 48;
+inline constexpr int64_t kSampledTokenBytes = 8 + 8 * kMaxTopLogprobs;
+
+// Weights and their place in the weights' allocation. Vectors are stored as float32.
+struct Placed {
+  Window source;
+  int64_t offset_bytes = 0;
+};
+
+// In each of these shares, nothing is placed if the rank has no part in the block.
+struct AttentionShare {
+  Interval heads, kv_heads;
+  Placed norm, query, key, value, output, query_norm, key_norm;
+  int64_t page_offset_bytes = 0;  // Of this layer in a KV page.
+};
+
+struct DenseShare {
+  Interval columns;
+  Placed norm, gate, up, down;
+};
+
+// Each expert fills one slot with its gate, up and down matrices.
+struct ExpertsShare {
+  Interval experts, columns;
+  Placed norm, router;
+  int64_t table_offset_bytes = 0;  // Of a pointer for each of the layer's experts.
+  int64_t slots_offset_bytes = 0;
+  int64_t slot_bytes = 0;
+  int64_t up_in_slot_bytes = 0;
+  int64_t down_in_slot_bytes = 0;
+};
+
+struct LayerLayout {
+  AttentionShare attention;
+  DenseShare dense;
+  ExpertsShare experts;
+};
+
+struct WeightsLayout {
+  Interval vocabulary;
+  Placed embedding, final_norm, head;  // A tied head is empty.
+  int64_t frequencies_offset_bytes = 0;
+  std::vector<LayerLayout> layers;
+  int64_t bytes = 0;
+};
+
+// Offsets in the allocation of a step's activations.
+struct ActivationsLayout {
+  int64_t residual = 0;       // [rows, hidden] floats
+  int64_t qkv = 0;            // [rows, the widest layer's queries, keys and values]
+  int64_t picked = 0;         // [sampled_rows, hidden]
+  int64_t logits = 0;         // [sampled_rows, vocabulary]
+  int64_t places = 0;         // [rows] RowPlace
+  int64_t output_places = 0;  // [rows] RowPlace
+  int64_t output_rows = 0;    // [rows] int32
+  int64_t sampled = 0;        // [rows] SampledToken
+  int64_t bytes = 0;
+};
+
+// Offsets in the allocation of the tables that have a row for each slot.
+struct SequencesLayout {
+  int tokens_per_slot = 0;
+  int pages_per_slot = 0;
+  int64_t tokens = 0;
+  int64_t pages = 0;
+  int64_t sampling = 0;
+  int64_t bytes = 0;
+};
+
+// Host memory for one step in flight: what it uploads, then what it samples.
+struct StagingLayout {
+  int64_t upload_bytes = 0;
+  int64_t bytes = 0;
+};
+
+struct RankLayout {
+  OpLimits limits;
+  WeightsLayout weights;  // weights.bytes is MemoryBudget.weight_bytes.
+  ActivationsLayout activations;
+  SequencesLayout sequences;
+  StagingLayout staging;
+  int64_t page_bytes = 0;  // kPageTokens tokens in all layers; 0 if the rank has no heads.
+  // MemoryBudget.working_bytes: activations, tables, the back end's own, and staging on a CPU rank.
+  int64_t working_bytes = 0;
+};
+
+// Reads `context`, `parallel` and `step_rows` of `plan`, and `gpu`, `cpus` (a thread for each; one
+// if there are none), `vocabulary` and `layers` of `rank`, which need not be in `plan` yet. Takes
+// microseconds. Fails, with the numbers, if a range is out of bounds or not on a legal cut, or
+// unless 1 <= parallel <= step_rows and 1 <= context.
+absl::StatusOr<RankLayout> LayOutRank(const ModelSpec& model, const v1::Plan& plan,
+                                      const v1::RankPlan& rank);
+
+}  // namespace yoke

@@ -1,0 +1,40 @@
+// A whole file in memory, read-only.
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string_view>
+
+#include "common/status.h"
+
+namespace yoke {
+
+// The bytes keep their address when this is moved.
+class MappedFile {
+ public:
+  // Fails, naming `path`, if that is missing, unreadable, empty, no regular file, or a Git LFS
+  // pointer.
+  static absl::StatusOr<MappedFile> Open(const std::filesystem::path& path);
+
+  std::span<const std::byte> bytes() const { return {data_.get(), data_.get_deleter().bytes}; }
+  std::string_view text() const {
+    return {reinterpret_cast<const char*>(data_.get()), bytes().size()};
+  }
+
+  // Takes the pages read so far out of this process's resident memory. They stay readable.
+  void ReleasePages() const;
+
+ private:
+  struct Unmap {
+    size_t bytes;
+    void operator()(std::byte* data) const;
+  };
+
+  MappedFile(std::byte* data, size_t bytes) : data_(data, Unmap{bytes}) {}
+
+  std::unique_ptr<std::byte, Unmap> data_;
+};
+
+}  // namespace yoke
