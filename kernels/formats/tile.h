@@ -68,6 +68,11 @@ YOKE_PORTABLE uint32_t ReadWord(const uint8_t* bytes) {
   return word;
 }
 
+// `count` bits of a 64-bit value, from bit `first`.
+YOKE_PORTABLE uint32_t BitField(uint32_t low, uint32_t high, int first, int count) {
+  return static_cast<uint32_t>((uint64_t{high} << 32 | low) >> first) & ((1U << count) - 1);
+}
+
 // The float16 in the low half of `bits`.
 YOKE_PORTABLE float HalfToFloat(uint32_t bits) {
 #ifdef __CUDA_ARCH__
@@ -76,7 +81,10 @@ YOKE_PORTABLE float HalfToFloat(uint32_t bits) {
   const uint32_t sign = (bits & 0x8000U) << 16;
   const uint32_t magnitude = (bits & 0x7FFFU) << 13;
   if (magnitude >= 0x0F800000U) return std::bit_cast<float>(sign | 0x7F800000U | magnitude);
-  return std::bit_cast<float>(sign | magnitude) * 0x1p112F;
+  // Adding to the exponent, unlike multiplying, never meets a slow subnormal float.
+  const float value = magnitude >= 0x00800000U ? std::bit_cast<float>(magnitude + 0x38000000U)
+                                               : static_cast<float>(bits & 0x3FFU) * 0x1p-24F;
+  return std::bit_cast<float>(sign | std::bit_cast<uint32_t>(value));
 #endif
 }
 
@@ -87,6 +95,28 @@ YOKE_PORTABLE void UnpackNibbles(const uint32_t* words, uint32_t (&codes)[8]) {
     codes[i] = words[i] & 0x0F0F0F0FU;
     codes[i + 4] = words[i] >> 4 & 0x0F0F0F0FU;
   }
+}
+
+// A word for each half of a group, whose byte j holds codes j, 4 + j, 8 + j and 12 + j.
+YOKE_PORTABLE void UnpackPairs(const uint32_t* words, uint32_t (&codes)[8]) {
+  YOKE_UNROLL
+  for (int i = 0; i < 8; ++i) codes[i] = words[i / 4] >> i % 4 * 2 & 0x03030303U;
+}
+
+// Sets bit `kBit` of code 4i + j from bit i of byte j of `plane`.
+template <int kBit>
+YOKE_PORTABLE void AddBitPlane(uint32_t plane, uint32_t (&codes)[8]) {
+  YOKE_UNROLL
+  for (int i = 0; i < 8; ++i) codes[i] |= std::rotl(plane, kBit - i) & 0x01010101U << kBit;
+}
+
+// Moves each of the low four bits to the bottom of a byte.
+YOKE_PORTABLE uint32_t SpreadBits(uint32_t bits) { return (bits & 15) * 0x00204081U & 0x01010101U; }
+
+// Gives both halves of a tile one scale and one offset.
+YOKE_PORTABLE void SetScale(Tile& tile, float scale, float offset = 0) {
+  tile.scale[0] = tile.scale[1] = scale;
+  tile.offset[0] = tile.offset[1] = offset;
 }
 
 }  // namespace yoke::formats

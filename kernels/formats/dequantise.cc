@@ -1,0 +1,28 @@
+#include "kernels/formats/dequantise.h"
+
+#include "kernels/formats/formats.h"
+
+namespace yoke {
+namespace {
+
+template <class Format>
+void DequantiseBlocks(const uint8_t* block, std::span<float> weights) {
+  for (size_t next = 0; next < weights.size(); block += formats::kBlockBytes<Format>) {
+    const auto head = Format::ReadHead(block);
+    for (int group = 0; group < formats::kBlockGroups<Format>; ++group) {
+      const auto tile = Format::Unpack(Format::ReadGroup(block, group), head, group);
+      for (int i = 0; i < kGroupWeights; ++i)
+        weights[next++] = formats::TileWeight<Format>(tile, i);
+    }
+  }
+}
+
+}  // namespace
+
+void Dequantise(WeightType type, const std::byte* blocks, std::span<float> weights) {
+  WithFormat(type, [&]<class Format>(Format) {
+    DequantiseBlocks<Format>(reinterpret_cast<const uint8_t*>(blocks), weights);
+  });
+}
+
+}  // namespace yoke
