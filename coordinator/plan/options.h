@@ -1,0 +1,21 @@
+// What a user may say about a plan. Each field is the command-line option of the same name.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace yoke {
+
+// The planner chooses whatever is not set, and checks the range of whatever is.
+struct PlanOptions {
+  std::string devices;  // "cpu", or GPUs by index or UUID, as in "0,2". May repeat a GPU.
+  std::optional<int> ranks;
+  std::string split = "auto";  // Or "tensor".
+  std::optional<int> context;
+  std::optional<int> parallel;
+  std::optional<int64_t> vram_mib;  // For each rank.
+  std::optional<int64_t> ram_mib;   // For all ranks together.
+};
+
+}  // namespace yoke

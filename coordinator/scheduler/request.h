@@ -1,0 +1,80 @@
+// Requests as the scheduler sees them: tokens in and tokens out.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "absl/status/status.h"
+
+namespace yoke {
+
+using RequestId = int64_t;
+
+// The steps apply in the order of the fields.
+struct SamplingOptions {
+  float repetition_penalty = 1;  // 0.01 to 100.
+  float presence_penalty = 0;    // -2 to 2.
+  float frequency_penalty = 0;   // -2 to 2.
+  float temperature = 1;         // 0 or more; 0 is greedy.
+  int top_k = 0;                 // 0 or more; 0 keeps all.
+  float top_p = 1;               // 0 to 1; 0 keeps only the best.
+  float min_p = 0;               // 0 to 1.
+  uint64_t seed = 0;             // The caller draws one if the client gave none.
+};
+
+struct TokenRequest {
+  std::vector<int32_t> prompt;
+  std::optional<int> max_tokens;  // 0 or more. If not set, up to the end of the context.
+  SamplingOptions sampling;
+  // Drawing one of these ends the reply. Leave the model's end tokens out for `ignore_eos`.
+  std::vector<int32_t> stop_tokens;
+  int top_logprobs = 0;  // Alternatives to report with each token: 0 to kMaxTopLogprobs.
+  bool score_prompt = false;
+};
+
+// Log-probabilities are the model's, before penalties and temperature, and always finite.
+struct TokenLogprob {
+  int32_t token = 0;
+  float logprob = 0;
+};
+
+struct ScoredToken {
+  int32_t token = 0;
+  float logprob = 0;
+  std::vector<TokenLogprob> top;  // Best first.
+};
+
+enum class Ending : uint8_t {
+  kStopToken,  // The last token delivered is the stop token.
+  kLength,     // At max_tokens, or prompt and reply together fill the context.
+  kCancelled,
+  kFailed,
+};
+
+// What a request has gained since its last update.
+struct TokenUpdate {
+  // With `score_prompt`, the prompt's tokens from the second on, all before the first drawn token.
+  std::vector<ScoredToken> prompt_scores;
+  std::vector<ScoredToken> tokens;
+  std::optional<Ending> ending;  // Set in the last update, and in no other.
+  absl::Status failure;          // Why, for Ending::kFailed.
+};
+
+// Receives a request's updates in order, and is destroyed after the last. It runs on the thread
+// that feeds the ranks, so it must not block: put the update in a queue and return.
+using TokenSink = std::function<void(TokenUpdate)>;
+
+struct SchedulerStatus {
+  int running = 0;  // Requests that hold a slot.
+  int queued = 0;
+  int kv_pages_used = 0;
+  // Totals since the start.
+  int64_t steps = 0;
+  int64_t prompt_tokens = 0;  // Computed, so a preempted request's count again.
+  int64_t generated_tokens = 0;
+  int64_t preemptions = 0;
+};
+
+}  // namespace yoke

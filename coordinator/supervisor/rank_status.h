@@ -1,0 +1,27 @@
+// How workers are run, and what is known of each.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+
+namespace yoke {
+
+struct WorkerOptions {
+  // If empty, yoke-worker beside the running executable.
+  std::string program;
+  // A worker fails if it sends nothing, not even a heartbeat, for this long.
+  std::chrono::milliseconds silence_limit = std::chrono::seconds(60);
+  // The ranks fail if they have work, but none loads a byte or ends a step for this long. Compiling
+  // PTX and running under a sanitizer are both slow.
+  std::chrono::milliseconds stall_limit = std::chrono::minutes(15);
+};
+
+struct RankStatus {
+  int pid = 0;  // 0 when the worker is not running.
+  bool ready = false;
+  int64_t loaded_bytes = 0;
+  int64_t total_bytes = 0;
+};
+
+}  // namespace yoke
