@@ -43,6 +43,7 @@ class Ops {
   virtual Operand GatedUp(int rows, const Normed& input, const Matrix& gate, const Matrix& up) = 0;
 
   // Chooses each row's experts. Equal batches give equal choices on any two devices of a back end.
+  // The rows of `input` must stay as they are until ExpertsUp has run.
   virtual Routing Route(const Batch& batch, const Normed& input, const Router& router) = 0;
 
   // GatedUp for each row and each of its experts.
