@@ -1,0 +1,35 @@
+// The subcommands of `yoke`. Results go to stdout and all else to stderr. A command returns
+// Cancelled if SIGINT or SIGTERM stopped it; the caller must have blocked those (stop_signals.h).
+#pragma once
+
+#include <string>
+
+#include "absl/status/status.h"
+#include "coordinator/plan/options.h"
+#include "proto/inference.pb.h"
+
+namespace yoke {
+
+struct ModelOptions {
+  std::string model;  // A path or a hub name.
+  PlanOptions plan;
+};
+
+struct Addresses {
+  std::string grpc = "127.0.0.1:50051";
+  std::string http = "127.0.0.1:8080";
+};
+
+absl::Status ServeCommand(const ModelOptions& options, const Addresses& addresses);
+
+// Answers the last message of `request`.
+absl::Status RunCommand(ModelOptions options, v1::GenerateRequest request);
+
+absl::Status PlanCommand(const ModelOptions& options, bool json);
+
+// `request` has the settings of every turn, and any messages that open the conversation.
+absl::Status ChatCommand(const std::string& address, const v1::GenerateRequest& request);
+
+absl::Status StatusCommand(const std::string& address, bool json);
+
+}  // namespace yoke

@@ -1,0 +1,151 @@
+#include "coordinator/cli/console.h"
+
+#include <google/protobuf/util/json_util.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <mutex>
+#include <system_error>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
+#include "coordinator/text/utf8.h"
+
+namespace yoke {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr int kBarWidth = 20;
+constexpr char kEraseLine[] = "\r\033[K";
+
+struct ProgressDisplay {
+  std::mutex mutex;
+  bool bar_shown = false;
+  std::string activity;
+  std::chrono::steady_clock::time_point last_shown;
+} display;
+
+std::string SafeFor(FILE* stream, std::string_view text) {
+  if (isatty(fileno(stream)) == 0) return std::string(text);
+  std::string safe;
+  while (!text.empty()) {
+    const Utf8Character character = FirstCharacter(text);
+    const char32_t code = character.code;
+    const bool control = code < 0x20 || (code >= 0x7F && code < 0xA0);
+    if (!control || code == '\n' || code == '\t') AppendUtf8(code, safe);
+    text.remove_prefix(character.size);
+  }
+  return safe;
+}
+
+double Share(const v1::Progress& progress) {
+  if (progress.total_bytes() <= 0) return 0;
+  return std::clamp(
+      static_cast<double>(progress.done_bytes()) / static_cast<double>(progress.total_bytes()), 0.0,
+      1.0);
+}
+
+}  // namespace
+
+absl::Status Print(std::string_view text) {
+  const std::string safe = SafeFor(stdout, text);
+  if (std::fwrite(safe.data(), 1, safe.size(), stdout) == safe.size() && std::fflush(stdout) == 0) {
+    return absl::OkStatus();
+  }
+  // A reader such as `head` has seen enough, which is a way to ask for a stop.
+  if (errno == EPIPE) return absl::CancelledError("the output was closed");
+  return absl::DataLossError("cannot write the output: " + std::generic_category().message(errno));
+}
+
+absl::Status PrintJson(const google::protobuf::Message& message) {
+  google::protobuf::util::JsonPrintOptions options;
+  options.add_whitespace = true;
+  options.always_print_primitive_fields = true;
+  options.preserve_proto_field_names = true;
+  std::string json;
+  const auto status = google::protobuf::util::MessageToJsonString(message, &json, options);
+  return status.ok() ? Print(json) : absl::InternalError(status.ToString());
+}
+
+void Log(std::string_view text) {
+  ClearProgress();
+  std::string lines;
+  for (const auto line : absl::StrSplit(SafeFor(stderr, text), '\n', absl::SkipEmpty())) {
+    absl::StrAppend(&lines, "yoke: ", line, "\n");
+  }
+  std::fwrite(lines.data(), 1, lines.size(), stderr);
+}
+
+void ShowProgress(const v1::Progress& progress) {
+  const bool terminal = isatty(STDERR_FILENO) != 0;
+  const auto now = std::chrono::steady_clock::now();
+  {
+    const std::lock_guard lock(display.mutex);
+    if (progress.activity() == display.activity &&
+        now - display.last_shown < (terminal ? 100ms : 5s)) {
+      return;
+    }
+    display.activity = progress.activity();
+    display.last_shown = now;
+    if (terminal) {
+      const std::string bar(static_cast<size_t>(Share(progress) * kBarWidth), '#');
+      // Wrapping is off while it is drawn, since only one row can be erased.
+      absl::FPrintF(stderr, "%s\033[?7l[%-*s] %s\033[?7h", kEraseLine, kBarWidth, bar,
+                    SafeFor(stderr, DescribeProgress(progress)));
+      display.bar_shown = true;
+      return;
+    }
+  }
+  Log(DescribeProgress(progress));
+}
+
+void ClearProgress() {
+  const std::lock_guard lock(display.mutex);
+  if (display.bar_shown) std::fputs(kEraseLine, stderr);
+  display.bar_shown = false;
+}
+
+std::string DescribeProgress(const v1::Progress& progress) {
+  if (progress.total_bytes() <= 0) return progress.activity();
+  const bool large = progress.total_bytes() >= 1'000'000'000;
+  const double unit = large ? 1e9 : 1e6;
+  return absl::StrFormat("%s: %.1f of %.1f %s (%.0f%%)", progress.activity(),
+                         static_cast<double>(progress.done_bytes()) / unit,
+                         static_cast<double>(progress.total_bytes()) / unit, large ? "GB" : "MB",
+                         100 * Share(progress));
+}
+
+absl::Status ReplyPrinter::Add(const v1::GenerateResponse& response) {
+  end_ = Clock::now();
+  if (!first_) {
+    first_ = end_;
+    first_tokens_ = response.token_ids_size();
+  }
+  last_ = response;
+  text_ += response.text();
+  return Print(response.text());
+}
+
+absl::Status ReplyPrinter::Finish() const {
+  return text_.empty() || text_.ends_with('\n') ? absl::OkStatus() : Print("\n");
+}
+
+std::string ReplyPrinter::Summary() const {
+  using Seconds = std::chrono::duration<double>;
+  const Clock::time_point first = first_.value_or(end_);
+  const v1::Usage& usage = last_.usage();
+  std::string summary =
+      absl::StrFormat("prompt: %d tokens in %.2f s; reply: %d tokens", usage.prompt_tokens(),
+                      Seconds(first - start_).count(), usage.completion_tokens());
+  if (const int timed = usage.completion_tokens() - first_tokens_; timed > 0) {
+    absl::StrAppendFormat(&summary, " at %.1f tokens/s", timed / Seconds(end_ - first).count());
+  }
+  if (last_.finish_reason() == v1::FINISH_REASON_LENGTH) summary += ", cut off at the length limit";
+  return summary;
+}
+
+}  // namespace yoke

@@ -1,0 +1,53 @@
+// What the commands print. On a terminal, control characters in a model's or a user's text are
+// dropped, so that text cannot act as a command.
+#pragma once
+
+#include <chrono>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "proto/inference.pb.h"
+
+namespace yoke {
+
+// Writes to stdout and flushes.
+absl::Status Print(std::string_view text);
+// With the proto's field names, and with default values.
+absl::Status PrintJson(const google::protobuf::Message& message);
+
+// Any thread may call these, which write to stderr.
+
+// Each line of `text`, after the program's name.
+void Log(std::string_view text);
+// A bar on a terminal, which the next line replaces. Elsewhere, a line every few seconds.
+void ShowProgress(const v1::Progress& progress);
+void ClearProgress();
+
+// As in "loading weights: 1.2 of 18.6 GB (6%)".
+std::string DescribeProgress(const v1::Progress& progress);
+
+// Prints one reply as it arrives, and times it.
+class ReplyPrinter {
+ public:
+  absl::Status Add(const v1::GenerateResponse& response);
+  // Ends the line, if the reply left one open.
+  absl::Status Finish() const;
+
+  const std::string& text() const { return text_; }
+  // The token counts and speeds of a complete reply.
+  std::string Summary() const;
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  std::string text_;
+  v1::GenerateResponse last_;
+  int first_tokens_ = 0;
+  Clock::time_point start_ = Clock::now();
+  std::optional<Clock::time_point> first_;
+  Clock::time_point end_;
+};
+
+}  // namespace yoke

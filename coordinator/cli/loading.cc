@@ -1,0 +1,98 @@
+#include "coordinator/cli/loading.h"
+
+#include <chrono>
+#include <filesystem>
+#include <utility>
+
+#include "common/architectures/model_spec.h"
+#include "coordinator/cli/console.h"
+#include "coordinator/cli/stop_signals.h"
+#include "coordinator/hub/hub.h"
+#include "coordinator/plan/planner.h"
+#include "coordinator/text/text_model.h"
+#include "coordinator/text/utf8.h"
+#include "coordinator/topology/discover.h"
+
+namespace yoke {
+namespace {
+
+using ProgressReport = std::function<void(const v1::Progress&)>;
+
+constexpr std::chrono::milliseconds kLoadCheckInterval(10);
+
+v1::Progress MakeProgress(const std::string& activity, int64_t done_bytes, int64_t total_bytes) {
+  v1::Progress progress;
+  progress.set_activity(ToValidUtf8(activity));
+  progress.set_done_bytes(done_bytes);
+  progress.set_total_bytes(total_bytes);
+  return progress;
+}
+
+absl::StatusOr<std::string> Fetch(const std::string& model, const ProgressReport& report) {
+  HubOptions hub = HubOptions::FromEnvironment();
+  hub.on_progress = [&](const DownloadProgress& download) {
+    report(MakeProgress("downloading " + download.file, download.done_bytes, download.total_bytes));
+  };
+  hub.on_notice = Log;
+  hub.cancelled = [] { return !CheckForStop().ok(); };
+  absl::StatusOr<std::string> path = ResolveModel(model, hub);
+  ClearProgress();
+  return path;
+}
+
+absl::Status AwaitRanks(const Engine& engine, const ProgressReport& report) {
+  while (true) {
+    RETURN_IF_ERROR(CheckForStop(kLoadCheckInterval));
+    const EngineStatus status = engine.status();
+    if (status.state != EngineState::kLoading) return status.failure;
+    int64_t loaded_bytes = 0;
+    int64_t total_bytes = 0;
+    for (const RankStatus& rank : status.ranks) {
+      loaded_bytes += rank.loaded_bytes;
+      total_bytes += rank.total_bytes;
+    }
+    report(MakeProgress(total_bytes == 0 ? "starting the ranks" : "loading weights", loaded_bytes,
+                        total_bytes));
+  }
+}
+
+}  // namespace
+
+std::string ModelName(const std::string& model) {
+  std::error_code error;
+  if (!std::filesystem::exists(model, error)) return model;
+  std::filesystem::path path = std::filesystem::absolute(model, error).lexically_normal();
+  if (!path.has_filename()) path = path.parent_path();
+  return path.extension() == ".gguf" ? path.stem() : path.filename();
+}
+
+absl::StatusOr<PlannedModel> PlanModel(const ModelOptions& options, const ProgressReport& report) {
+  ASSIGN_OR_RETURN(std::string path, Fetch(options.model, report));
+  ASSIGN_OR_RETURN(const ModelSpec model, OpenModel(path));
+  ASSIGN_OR_RETURN(const v1::Topology topology, DiscoverTopology());
+  ASSIGN_OR_RETURN(const v1::Plan plan, MakePlan(topology, model, options.plan));
+  RETURN_IF_ERROR(CheckForStop());
+  return PlannedModel{std::move(path), plan, DescribePlan(plan, topology)};
+}
+
+absl::StatusOr<std::shared_ptr<Engine>> LoadModel(const ModelOptions& options, Service& service) {
+  service.SetProgress(MakeProgress("reading the model", 0, 0));
+  const ProgressReport report = [&](const v1::Progress& progress) {
+    service.SetProgress(progress);
+    ShowProgress(progress);
+  };
+  ASSIGN_OR_RETURN(PlannedModel model, PlanModel(options, report));
+  Log(model.description);
+  std::shared_ptr<Engine> engine = Engine::Start({
+      .model_path = model.path,
+      .plan = model.plan,
+      .on_warning = [](const std::string& warning) { Log("warning: " + warning); },
+  });
+  ASSIGN_OR_RETURN(TextModel text, LoadTextModel(model.path));  // While the ranks start.
+  RETURN_IF_ERROR(AwaitRanks(*engine, report));
+  ClearProgress();
+  service.SetReady(std::move(text), std::move(model.plan), engine);
+  return engine;
+}
+
+}  // namespace yoke

@@ -1,0 +1,38 @@
+#include "coordinator/cli/stop_signals.h"
+
+#include <atomic>
+#include <csignal>
+
+namespace yoke {
+namespace {
+
+sigset_t StopSignals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGINT);
+  sigaddset(&signals, SIGTERM);
+  return signals;
+}
+
+}  // namespace
+
+void BlockStopSignals() {
+  const sigset_t signals = StopSignals();
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  std::signal(SIGPIPE, SIG_IGN);
+}
+
+std::optional<int> TakeStopSignal(std::chrono::milliseconds patience) {
+  const sigset_t signals = StopSignals();
+  const timespec timeout = {patience.count() / 1000, patience.count() % 1000 * 1'000'000};
+  const int signal = sigtimedwait(&signals, nullptr, &timeout);
+  return signal > 0 ? std::optional(signal) : std::nullopt;
+}
+
+absl::Status CheckForStop(std::chrono::milliseconds patience) {
+  static std::atomic<bool> stopped = false;
+  if (!stopped && TakeStopSignal(patience)) stopped = true;
+  return stopped ? absl::CancelledError("stopped by a signal") : absl::OkStatus();
+}
+
+}  // namespace yoke

@@ -1,0 +1,28 @@
+// The way from a client's request to tokens. Every failure is worded for the client.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "common/status.h"
+#include "coordinator/scheduler/request.h"
+#include "coordinator/text/text_model.h"
+#include "proto/inference.pb.h"
+
+namespace yoke {
+
+struct Prompt {
+  std::string text;  // Valid UTF-8. For token ids it is only filled in if the request has `echo`.
+  std::vector<int32_t> tokens;
+};
+
+absl::StatusOr<Prompt> ReadPrompt(const TextModel& model, const v1::GenerateRequest& request);
+absl::StatusOr<Prompt> ReadPrompt(const TextModel& model, const v1::TokenizeRequest& request);
+
+// Fills in the defaults, and checks what the engine does not: that checks the length, the token ids
+// and the ranges of the sampling options.
+absl::StatusOr<TokenRequest> MakeTokenRequest(const v1::GenerateRequest& request,
+                                              const Prompt& prompt, const Tokenizer& tokenizer);
+
+}  // namespace yoke

@@ -1,0 +1,90 @@
+#include "coordinator/service/service.h"
+
+#include <utility>
+
+#include "coordinator/service/prompt.h"
+#include "coordinator/service/version.h"
+#include "coordinator/text/utf8.h"
+
+namespace yoke {
+
+Service::Service(const std::string& model_name) : model_name_(ToValidUtf8(model_name)) {}
+
+void Service::SetProgress(const v1::Progress& progress) {
+  const std::lock_guard lock(mutex_);
+  progress_ = progress;
+}
+
+void Service::SetReady(TextModel text, v1::Plan plan, std::shared_ptr<Engine> engine) {
+  const std::lock_guard lock(mutex_);
+  model_ = std::make_shared<Model>(Model{std::move(text), std::move(plan), std::move(engine)});
+  state_ = v1::STATE_READY;
+}
+
+void Service::SetFailed(const absl::Status& failure) {
+  const std::lock_guard lock(mutex_);
+  error_ = ToValidUtf8(std::string(failure.message()));
+  state_ = v1::STATE_FAILED;
+}
+
+void Service::SetStopping() {
+  const std::lock_guard lock(mutex_);
+  state_ = v1::STATE_STOPPING;
+}
+
+absl::StatusOr<std::shared_ptr<const Service::Model>> Service::ReadyModel() const {
+  const std::lock_guard lock(mutex_);
+  switch (state_) {
+    case v1::STATE_READY:
+      return model_;
+    case v1::STATE_LOADING:
+      return absl::UnavailableError("the model is still loading");
+    case v1::STATE_FAILED:
+      return absl::UnavailableError("the server has failed: " + error_);
+    default:
+      return absl::UnavailableError("the server is stopping");
+  }
+}
+
+absl::StatusOr<std::unique_ptr<Generation>> Service::Generate(
+    const v1::GenerateRequest& request) const {
+  ASSIGN_OR_RETURN(const std::shared_ptr<const Model> model, ReadyModel());
+  const Tokenizer& tokenizer = model->text.tokenizer;
+  ASSIGN_OR_RETURN(const Prompt prompt, ReadPrompt(model->text, request));
+  ASSIGN_OR_RETURN(TokenRequest tokens, MakeTokenRequest(request, prompt, tokenizer));
+  return Generation::Start(model->engine, std::move(tokens),
+                           ResponseBuilder(request, prompt, tokenizer));
+}
+
+absl::StatusOr<v1::TokenizeResponse> Service::Tokenize(const v1::TokenizeRequest& request) const {
+  ASSIGN_OR_RETURN(const std::shared_ptr<const Model> model, ReadyModel());
+  ASSIGN_OR_RETURN(Prompt prompt, ReadPrompt(model->text, request));
+  v1::TokenizeResponse response;
+  response.mutable_token_ids()->Assign(prompt.tokens.begin(), prompt.tokens.end());
+  response.set_text(std::move(prompt.text));
+  return response;
+}
+
+v1::StatusResponse Service::Status() const {
+  v1::StatusResponse status;
+  status.set_version(Version());
+  status.set_model(model_name_);
+
+  std::unique_lock lock(mutex_);
+  status.set_state(state_);
+  status.set_error(error_);
+  if (state_ == v1::STATE_LOADING) *status.mutable_progress() = progress_;
+  const std::shared_ptr<const Model> model = model_;
+  lock.unlock();
+  if (model == nullptr) return status;
+
+  const SchedulerStatus scheduler = model->engine->status().scheduler;
+  *status.mutable_plan() = model->plan;
+  status.set_running_requests(scheduler.running);
+  status.set_queued_requests(scheduler.queued);
+  status.set_prompt_tokens(scheduler.prompt_tokens);
+  status.set_generated_tokens(scheduler.generated_tokens);
+  return status;
+}
+
+}  // namespace yoke

@@ -1,0 +1,53 @@
+// yoke.v1.Inference without a transport. gRPC, HTTP and `yoke run` all call this.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "common/status.h"
+#include "coordinator/engine/engine.h"
+#include "coordinator/service/generation.h"
+#include "coordinator/text/text_model.h"
+#include "proto/inference.pb.h"
+
+namespace yoke {
+
+// Any thread may call any method. inference.proto describes the requests and their failures.
+class Service {
+ public:
+  // Starts in STATE_LOADING.
+  explicit Service(const std::string& model_name);
+
+  void SetProgress(const v1::Progress& progress);
+  void SetReady(TextModel text, v1::Plan plan, std::shared_ptr<Engine> engine);
+  // These refuse new requests. Open ones end when the engine fails or is stopped.
+  void SetFailed(const absl::Status& failure);
+  void SetStopping();
+
+  // Renders, tokenises and checks the request on the caller's thread, and submits it.
+  absl::StatusOr<std::unique_ptr<Generation>> Generate(const v1::GenerateRequest& request) const;
+  absl::StatusOr<v1::TokenizeResponse> Tokenize(const v1::TokenizeRequest& request) const;
+  v1::StatusResponse Status() const;
+
+  const std::string& model_name() const { return model_name_; }
+
+ private:
+  struct Model {
+    TextModel text;
+    v1::Plan plan;
+    std::shared_ptr<Engine> engine;
+  };
+
+  absl::StatusOr<std::shared_ptr<const Model>> ReadyModel() const;
+
+  const std::string model_name_;
+
+  mutable std::mutex mutex_;  // Guards the rest.
+  v1::State state_ = v1::STATE_LOADING;
+  v1::Progress progress_;
+  std::string error_;
+  std::shared_ptr<const Model> model_;
+};
+
+}  // namespace yoke

@@ -1,0 +1,7 @@
+#include "coordinator/service/version.h"
+
+namespace yoke {
+
+const char* Version() { return YOKE_VERSION; }
+
+}  // namespace yoke
