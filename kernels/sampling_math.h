@@ -49,14 +49,19 @@ YOKE_PORTABLE uint64_t MixBits(uint64_t x) {
   return x ^ (x >> 31);
 }
 
-// Standard Gumbel noise for drawing the token after `position`. The largest of logit plus noise is
-// a draw from the softmax, so sampling needs no sort and no running state.
-YOKE_PORTABLE float GumbelNoise(uint64_t seed, int position, int token) {
+// The number in (0, 1] from which GumbelNoise is made.
+YOKE_PORTABLE float UniformNoise(uint64_t seed, int position, int token) {
   constexpr uint64_t kStep = 0x9E3779B97F4A7C15U;
   const uint64_t counter = static_cast<uint64_t>(position) << 32 | static_cast<uint32_t>(token);
   const uint64_t bits = MixBits(MixBits(seed + kStep) + counter * kStep);
+  return (static_cast<float>(bits >> 16) + 0.5F) * 0x1p-48F;
+}
+
+// Standard Gumbel noise for drawing the token after `position`. The largest of logit plus noise is
+// a draw from the softmax, so sampling needs no sort and no running state.
+YOKE_PORTABLE float GumbelNoise(uint64_t seed, int position, int token) {
   // Winners have a tiny `uniform`, where floats are dense, so rare tokens keep their true odds.
-  const float uniform = (static_cast<float>(bits >> 16) + 0.5F) * 0x1p-48F;
+  const float uniform = UniformNoise(seed, position, token);
   return -logf(-log1pf(-fminf(uniform, 0x1.fffffep-1F)));
 }
 

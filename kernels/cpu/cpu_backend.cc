@@ -1,0 +1,103 @@
+#include "kernels/cpu/cpu_backend.h"
+
+#include <sys/mman.h>
+
+#include <cerrno>
+#include <cstring>
+#include <system_error>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "kernels/cpu/cpu_ops.h"
+
+namespace yoke::cpu {
+namespace {
+
+constexpr int64_t kHugePageBytes = 2 * kMib;
+
+// Zeroed memory, on huge pages if it is large and the system offers them.
+absl::StatusOr<Buffer> MapPages(int64_t bytes) {
+  const int64_t alignment = bytes >= kHugePageBytes ? kHugePageBytes : kAlignmentBytes;
+  const auto mapped_bytes = static_cast<size_t>(bytes) + alignment;
+  void* mapped =
+      mmap(nullptr, mapped_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapped == MAP_FAILED) {
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "cannot allocate %d bytes of RAM: %s", bytes, std::generic_category().message(errno)));
+  }
+  void* start = mapped;
+  size_t room = mapped_bytes;
+  std::align(alignment, bytes, start, room);
+  if (alignment == kHugePageBytes) madvise(start, bytes, MADV_HUGEPAGE);  // Only a hint.
+  return Buffer(static_cast<std::byte*>(start),
+                [mapped, mapped_bytes](std::byte*) { munmap(mapped, mapped_bytes); });
+}
+
+// Every call has finished by the time it returns.
+class PassedFence final : public Fence {
+ public:
+  void Record() override {}
+  absl::Status Wait() override { return absl::OkStatus(); }
+};
+
+class CpuBackend final : public CpuOps {
+ public:
+  CpuBackend(std::unique_ptr<ThreadPool> pool, InstructionSet set) {
+    work_.pool = std::move(pool);
+    work_.kernels = KernelsFor(set);
+  }
+
+  absl::Status Reserve(const OpLimits& limits) override {
+    work_.limits = limits;
+    work_.layout = LayOutScratch(limits, work_.pool->threads());
+    ASSIGN_OR_RETURN(work_.scratch, MapPages(work_.layout.total_bytes));
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<Buffer> Allocate(int64_t bytes) override { return MapPages(bytes); }
+  absl::StatusOr<Buffer> AllocateHost(int64_t bytes) override { return MapPages(bytes); }
+
+  Matrix LoadMatrix(const HostMatrix& source, std::byte* destination) override {
+    const int64_t row_bytes = WeightBytes(source.type, source.columns);
+    const int task_rows = static_cast<int>(kMib / std::max<int64_t>(row_bytes, 1) + 1);
+    work_.pool->Run(DivideUp(source.rows, task_rows), [&](int task, int /*thread*/) {
+      const int first = task * task_rows;
+      for (int row = first; row < std::min(source.rows, first + task_rows); ++row) {
+        std::copy_n(source.data + row * source.row_stride_bytes, row_bytes,
+                    destination + row * row_bytes);
+      }
+    });
+    return {destination, source.type, source.rows, source.columns};
+  }
+
+  void CopyIn(const void* host, void* device, int64_t bytes) override {
+    if (bytes > 0) memcpy(device, host, bytes);
+  }
+  void CopyOut(const void* device, void* host, int64_t bytes) override {
+    if (bytes > 0) memcpy(host, device, bytes);
+  }
+  void Clear(void* device, int64_t bytes) override {
+    if (bytes > 0) memset(device, 0, bytes);
+  }
+
+  void Replay(int /*key*/, const std::function<void()>& work) override { work(); }
+  std::unique_ptr<Fence> MakeFence() override { return std::make_unique<PassedFence>(); }
+  void* stream() override { return nullptr; }
+};
+
+}  // namespace
+}  // namespace yoke::cpu
+
+namespace yoke {
+
+absl::StatusOr<std::unique_ptr<Backend>> MakeCpuBackend(const std::vector<int>& cpus,
+                                                        InstructionSet set) {
+  if (!IsSupported(set)) {
+    return absl::NotFoundError(absl::StrFormat(
+        "this processor lacks %s", set == InstructionSet::kAvx2 ? "AVX2" : "AVX-512 with VNNI"));
+  }
+  ASSIGN_OR_RETURN(std::unique_ptr<cpu::ThreadPool> pool, cpu::ThreadPool::Create(cpus));
+  return std::make_unique<cpu::CpuBackend>(std::move(pool), set);
+}
+
+}  // namespace yoke

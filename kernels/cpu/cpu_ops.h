@@ -1,0 +1,80 @@
+// The ops on the CPU. Each family is implemented in a file of its own.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <span>
+
+#include "common/arithmetic.h"
+#include "common/cpu_scratch.h"
+#include "kernels/backend.h"
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/thread_pool.h"
+
+namespace yoke::cpu {
+
+// What every op works with.
+struct Workspace {
+  std::unique_ptr<ThreadPool> pool;
+  Kernels kernels;
+  OpLimits limits;
+  ScratchLayout layout;
+  Buffer scratch;
+
+  template <class T>
+  T* At(int64_t offset) const {
+    return reinterpret_cast<T*>(scratch.get() + offset);
+  }
+
+  // Calls work(row) for each row. Light work on a few rows is done sooner than it is shared.
+  template <class Work>
+  void ForEachRow(int rows, const Work& work) const {
+    constexpr int kTaskRows = 8;
+    pool->Run(DivideUp(rows, kTaskRows), [&](int task, int /*thread*/) {
+      const int end = std::min(rows, (task + 1) * kTaskRows);
+      for (int row = task * kTaskRows; row < end; ++row) work(row);
+    });
+  }
+};
+
+inline float* RowOf(Rows rows, int64_t row) { return rows.data + row * rows.width; }
+
+// An Operand of this back end is rows of floats.
+inline Rows RowsOf(const Operand& operand) {
+  return {static_cast<float*>(operand.data), operand.width};
+}
+
+class CpuOps : public Backend {
+ public:
+  // tokens.cc
+  void Embed(const Batch& batch, const TokenTable& tokens, const Matrix& table, int first_token,
+             float scale, Rows out) override;
+  void PickRows(int rows, const int32_t* indices, Rows input, Rows out) override;
+  void AppendTokens(int rows, const RowPlace* places, const SampledToken* sampled,
+                    const TokenTable& tokens) override;
+
+  // dense.cc
+  void Project(int rows, const Normed& input, std::span<const Matrix> matrices, Rows out) override;
+  void ProjectInto(int rows, const Operand& input, const Matrix& matrix, const Sum& sum) override;
+  Operand GatedUp(int rows, const Normed& input, const Matrix& gate, const Matrix& up) override;
+
+  // attention.cc
+  Operand Attend(const Batch& batch, Rows qkv, const Attention& attention,
+                 const KvLayer& kv) override;
+
+  // experts.cc
+  Routing Route(const Batch& batch, const Normed& input, const Router& router) override;
+  Operand ExpertsUp(const Batch& batch, const Routing& routing, const Experts& experts) override;
+  void ExpertsDown(const Batch& batch, const Routing& routing, const Operand& input,
+                   const Experts& experts, const Sum& sum) override;
+
+  // sampling.cc
+  void Sample(int rows, const RowPlace* places, Rows logits, const TokenTable& tokens,
+              const Sampling* sampling, SampledToken* out) override;
+
+ protected:
+  Workspace work_;
+  int bundle_count_ = 0;  // Left by the last Route.
+};
+
+}  // namespace yoke::cpu

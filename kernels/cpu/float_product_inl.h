@@ -1,0 +1,104 @@
+// Products of float weights and float32 activations. kernels.cc includes this once for each
+// instruction set.
+
+namespace yoke::cpu::HWY_NAMESPACE {
+namespace {
+
+// As many input rows as leave a register for each total, each input and one weight.
+constexpr int kTileRows = kLanes == 16 ? 6 : 3;
+
+template <class T>
+using TileRows = const T* [kTileOutputs];
+
+// Each total is one vector, summed along the row, whatever the tile's shape.
+template <int kRows, bool kPrefetch, class T>
+HWY_INLINE void MultiplyTile(const Product& product, const TileRows<T>& weights, int first_row,
+                             int first_output) {
+  const ptrdiff_t columns = product.matrix.columns;
+  const float* inputs[kRows];
+  Floats totals[kRows][kTileOutputs];
+  YOKE_CPU_UNROLL
+  for (int row = 0; row < kRows; ++row) {
+    inputs[row] = static_cast<const float*>(product.inputs[first_row + row]);
+    YOKE_CPU_UNROLL
+    for (Floats& total : totals[row]) total = hn::Zero(kFloats);
+  }
+  for (ptrdiff_t column = 0; column < columns; column += kLanes) {
+    if constexpr (kPrefetch) {
+      // The next tile follows this one, and is fetched in order at the pace of the reads.
+      YOKE_CPU_UNROLL
+      for (size_t ahead = 0; ahead < kLanes * kTileOutputs; ahead += 64 / sizeof(T)) {
+        __builtin_prefetch(weights[0] + (columns + column) * kTileOutputs + ahead);
+      }
+    }
+    YOKE_CPU_UNROLL
+    for (int output = 0; output < kTileOutputs; ++output) {
+      const Floats w = LoadFloats(weights[output] + column);
+      YOKE_CPU_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        totals[row][output] = hn::MulAdd(w, LoadFloats(inputs[row] + column), totals[row][output]);
+      }
+    }
+  }
+  YOKE_CPU_UNROLL
+  for (int row = 0; row < kRows; ++row) {
+    YOKE_CPU_UNROLL
+    for (int output = 0; output < kTileOutputs; ++output) {
+      product.results[first_row + row][first_output + output] = SumLanes(totals[row][output]);
+    }
+  }
+}
+
+// Multiplies the rows from `first_row` on, `kRows` at a time and then fewer.
+template <int kRows, bool kPrefetch, class T>
+void MultiplyRows(const Product& product, const TileRows<T>& weights, int first_row,
+                  int first_output) {
+  for (; first_row + kRows <= product.rows; first_row += kRows) {
+    MultiplyTile<kRows, kPrefetch>(product, weights, first_row, first_output);
+  }
+  if constexpr (kRows > 1) {
+    if (first_row == product.rows) return;
+    MultiplyRows<kRows - 1, kPrefetch>(product, weights, first_row, first_output);
+  }
+}
+
+template <class T>
+void WidenRow(const T* weights, ptrdiff_t columns, float* out) {
+  for (ptrdiff_t column = 0; column < columns; column += kLanes) {
+    __builtin_prefetch(weights + kTileOutputs * columns + column, 0, 2);
+    hn::StoreU(LoadFloats(weights + column), kFloats, out + column);
+  }
+}
+
+template <class T>
+void MultiplyMatrix(const Product& product) {
+  const ptrdiff_t columns = product.matrix.columns;
+  const T* matrix =
+      reinterpret_cast<const T*>(product.matrix.data) + product.first_output * columns;
+  for (int first = 0; first < product.outputs; first += kTileOutputs) {
+    TileRows<T> weights;
+    for (int i = 0; i < kTileOutputs; ++i) {
+      weights[i] = matrix + std::min(first + i, product.outputs - 1) * columns;
+    }
+    if (product.rows <= 3) {
+      MultiplyRows<3, true>(product, weights, 0, first);
+      continue;
+    }
+    TileRows<float> widened;
+    for (int i = 0; i < kTileOutputs; ++i) {
+      float* row = static_cast<float*>(product.tile) + i * columns;
+      WidenRow(weights[i], columns, row);
+      widened[i] = row;
+    }
+    MultiplyRows<kTileRows, false>(product, widened, 0, first);
+  }
+}
+
+void MultiplyFloats(const Product& product) {
+  if (product.matrix.type == WeightType::kBF16) return MultiplyMatrix<hwy::bfloat16_t>(product);
+  if (product.matrix.type == WeightType::kF16) return MultiplyMatrix<hwy::float16_t>(product);
+  MultiplyMatrix<float>(product);
+}
+
+}  // namespace
+}  // namespace yoke::cpu::HWY_NAMESPACE

@@ -1,0 +1,125 @@
+// Vector loops over one row. kernels.cc includes this once for each instruction set, and kernels.h
+// has the contracts.
+
+namespace yoke::cpu::HWY_NAMESPACE {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using FloatTag = hn::ScalableTag<float>;
+using Floats = hn::Vec<FloatTag>;
+constexpr FloatTag kFloats;
+constexpr ptrdiff_t kLanes = hn::MaxLanes(kFloats);
+
+template <class T>
+HWY_INLINE Floats LoadFloats(const T* from) {
+  if constexpr (std::is_same_v<T, float>) {
+    return hn::LoadU(kFloats, from);
+  } else {
+    return hn::PromoteTo(kFloats, hn::LoadU(hn::Rebind<T, FloatTag>(), from));
+  }
+}
+
+HWY_INLINE float SumLanes(Floats v) { return hn::GetLane(hn::SumOfLanes(kFloats, v)); }
+
+// Keeps NaNs, and gives zero instead of subnormal results, which are slow to compute with.
+HWY_INLINE Floats Exp(Floats x) {
+  const Floats floor = hn::Set(kFloats, -70);
+  const Floats power = hn::IfThenZeroElse(hn::Lt(x, floor), hn::Exp(kFloats, hn::Max(x, floor)));
+  return hn::IfThenElse(hn::Eq(x, x), power, x);
+}
+
+void RmsNorm(const float* in, const float* weights, float epsilon, int count, float* out) {
+  Floats squares = hn::Zero(kFloats);
+  for (ptrdiff_t i = 0; i < count; i += kLanes) {
+    squares = hn::MulAdd(LoadFloats(in + i), LoadFloats(in + i), squares);
+  }
+  const float mean = SumLanes(squares) / static_cast<float>(count);
+  const Floats factor = hn::Set(kFloats, 1 / std::sqrt(mean + epsilon));
+  for (ptrdiff_t i = 0; i < count; i += kLanes) {
+    hn::StoreU(LoadFloats(in + i) * factor * LoadFloats(weights + i), kFloats, out + i);
+  }
+}
+
+// Compares as integers, among which a NaN is the largest and so reaches the result.
+HWY_INLINE float LargestMagnitude(const float* group) {
+  const hn::RebindToSigned<FloatTag> integers;
+  auto largest = hn::Zero(integers);
+  for (ptrdiff_t i = 0; i < kGroupWeights; i += kLanes) {
+    largest = hn::Max(largest, hn::BitCast(integers, hn::Abs(LoadFloats(group + i))));
+  }
+  return hn::GetLane(hn::BitCast(kFloats, hn::MaxOfLanes(integers, largest)));
+}
+
+HWY_INLINE void QuantiseGroup(const float* in, int group, InputSpan& span) {
+  const hn::Rebind<int8_t, FloatTag> bytes;
+  const float largest = LargestMagnitude(in);
+  const Floats factor = hn::Set(kFloats, largest > 1e-30F ? 127 / largest : 0);
+  for (int half = 0; half < 2; ++half, in += 16) {
+    int8_t codes[16];
+    Floats sum = hn::Zero(kFloats);
+    for (ptrdiff_t i = 0; i < 16; i += kLanes) {
+      const auto rounded = hn::NearestInt(LoadFloats(in + i) * factor);
+      hn::StoreU(hn::DemoteTo(bytes, rounded), bytes, codes + i);
+      sum += hn::ConvertTo(kFloats, rounded);
+    }
+    const int lane = LaneOf(group, half);
+    for (ptrdiff_t i = 0; i < 4; ++i) memcpy(&span.codes[i][lane], codes + 4 * i, 4);
+    span.scales[lane] = largest / 127;
+    span.sums[lane] = SumLanes(sum);
+  }
+}
+
+void Quantise(const float* in, int count, InputSpan* out) {
+  if (count % kSpanWeights != 0) out[count / kSpanWeights] = {};
+  for (int i = 0; i < count; i += kGroupWeights) {
+    QuantiseGroup(in + i, i % kSpanWeights / kGroupWeights, out[i / kSpanWeights]);
+  }
+}
+
+void ToHalves(const float* in, int count, uint16_t* out) {
+  const hn::Rebind<hwy::float16_t, FloatTag> halves;
+  for (ptrdiff_t i = 0; i < count; i += kLanes) {
+    Floats x = LoadFloats(in + i);
+    if constexpr (kLanes < 8) {
+      // Without F16C, Highway truncates. Veltkamp's split rounds to 11 bits beforehand.
+      const Floats spread = x * hn::Set(kFloats, 0x1p13F + 1);
+      x = spread - (spread - x);
+    }
+    hn::StoreU(hn::DemoteTo(halves, x), halves, reinterpret_cast<hwy::float16_t*>(out + i));
+  }
+}
+
+void Gate(const float* gate, const float* up, int count, float* out) {
+  for (ptrdiff_t i = 0; i < count; i += kLanes) {
+    const Floats x = LoadFloats(gate + i);
+    const Floats power = Exp(hn::Min(hn::Neg(x), hn::Set(kFloats, 70)));
+    hn::StoreU(x / (hn::Set(kFloats, 1) + power) * LoadFloats(up + i), kFloats, out + i);
+  }
+}
+
+float SumExp(const float* in, int count, float max, float factor, float* out) {
+  // Partial sums stay short, so that small terms are not lost beside large ones.
+  constexpr ptrdiff_t kBlock = 16 * kLanes;
+  double total = 0;
+  ptrdiff_t i = 0;
+  while (i + kBlock <= count) {
+    Floats sum = hn::Zero(kFloats);
+    for (const ptrdiff_t end = i + kBlock; i < end; i += kLanes) {
+      const Floats term =
+          Exp((LoadFloats(in + i) - hn::Set(kFloats, max)) * hn::Set(kFloats, factor));
+      if (out != nullptr) hn::StoreU(term, kFloats, out + i);
+      sum += term;
+    }
+    total += SumLanes(sum);
+  }
+  for (; i < count; ++i) {
+    const float term = hn::GetLane(Exp(hn::Set(kFloats, (in[i] - max) * factor)));
+    if (out != nullptr) out[i] = term;
+    total += term;
+  }
+  return static_cast<float>(total);
+}
+
+}  // namespace
+}  // namespace yoke::cpu::HWY_NAMESPACE

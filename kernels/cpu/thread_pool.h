@@ -1,0 +1,75 @@
+// The threads of the CPU back end.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "common/status.h"
+
+namespace yoke::cpu {
+
+// Each thread starts on its own consecutive share of a job's tasks, which keeps its reads
+// sequential, and then helps with the others' shares. A job ends when its tasks are done, so a
+// thread that is asleep or has lost its core delays nobody. Idle threads spin briefly, then sleep.
+class ThreadPool {
+ public:
+  // Makes the caller thread 0. Pins thread i to cpus[i], unless that is -1.
+  static absl::StatusOr<std::unique_ptr<ThreadPool>> Create(const std::vector<int>& cpus);
+  ~ThreadPool();
+
+  int threads() const { return static_cast<int>(shares_.size()); }
+
+  // Calls work(task, thread) once for each task below `tasks`, and returns when all have finished.
+  // Only thread 0 may call it, and not from within `work`.
+  template <class Work>
+  void Run(int tasks, const Work& work) {
+    RunJob(tasks, {&work, [](const void* erased, int task, int thread) {
+                     (*static_cast<const Work*>(erased))(task, thread);
+                   }});
+  }
+
+ private:
+  // Two lines, because processors fetch them in pairs.
+  static constexpr int kApartBytes = 128;
+
+  struct Job {
+    const void* work;
+    void (*call)(const void* work, int task, int thread);
+  };
+
+  // The next task in the low half, and the end in the high half.
+  struct alignas(kApartBytes) Share {
+    std::atomic<uint64_t> tasks{0};
+  };
+
+  // A counter whose next step other threads can wait for.
+  class alignas(kApartBytes) Signal {
+   public:
+    uint32_t count() const { return count_.load(); }
+    void Raise();
+    void WaitPast(uint32_t count);
+
+   private:
+    std::atomic<uint32_t> count_{0};
+    std::atomic<int> sleepers_{0};
+  };
+
+  explicit ThreadPool(size_t threads) : shares_(threads) {}
+
+  void RunJob(int tasks, Job job);
+  void RunTasks(int thread);
+  void Serve(int thread);
+
+  Signal started_;
+  Signal finished_;
+  alignas(kApartBytes) std::atomic<int> unfinished_{0};
+  alignas(kApartBytes) Job job_{};  // Read only by a thread that holds an unfinished task.
+  std::atomic<bool> stopping_{false};
+  std::vector<Share> shares_;
+  std::vector<std::thread> helpers_;
+};
+
+}  // namespace yoke::cpu
