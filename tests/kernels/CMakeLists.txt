@@ -1,1 +1,9 @@
-yoke_test(kernels_test USES yoke_cpu_kernels nlohmann_json::nlohmann_json)
+# Makes weights and computes the expected results, which is most of the suite's work.
+yoke_library(yoke_kernel_reference FOLDERS reference USES yoke_cpu_kernels)
+target_compile_options(yoke_kernel_reference PRIVATE -O2)
+
+yoke_test(kernels_test USES yoke_kernel_reference nlohmann_json::nlohmann_json)
+if(TARGET yoke_cuda_kernels)
+  target_link_libraries(kernels_test PRIVATE yoke_cuda_kernels)
+  target_compile_definitions(kernels_test PRIVATE YOKE_CUDA)
+endif()

@@ -1,0 +1,173 @@
+// Route, ExpertsUp and ExpertsDown.
+#include <algorithm>
+#include <cmath>
+
+#include "absl/strings/str_format.h"
+#include "tests/kernels/ops_fixture.h"
+
+namespace yoke::testing {
+namespace {
+
+using enum WeightType;
+
+struct Layer {
+  WeightType gate, up, down;
+  int hidden, width;
+  int experts = 8;
+  int per_row = 2;
+  WeightType router = kF32;
+  int absent_every = 0;  // Every n-th expert has a null slot.
+  bool padded = false;   // Row 1 is a padding row.
+  bool tied = false;     // All logits are equal.
+};
+
+// A layer on the device, and the expected output for the most rows that it will be given.
+class LayerCheck {
+ public:
+  LayerCheck(Device& device, Random& random, double rounding, const Layer& layer, int rows)
+      : device_(device), layer_(layer) {
+    std::vector<Expert> experts;
+    for (int id = 0; id < layer.experts; ++id) {
+      experts.push_back({RandomWeights(random, layer.gate, layer.width, layer.hidden),
+                         RandomWeights(random, layer.up, layer.width, layer.hidden),
+                         RandomWeights(random, layer.down, layer.hidden, layer.width),
+                         layer.absent_every == 0 || id % layer.absent_every != 0});
+    }
+    Weights router = RandomWeights(random, layer.router, layer.experts, layer.hidden);
+    if (layer.tied) std::ranges::fill(router.bytes, std::byte{0});
+    const std::vector<float> norm = RandomNormal(random, layer.hidden, 1, 0.2F);
+
+    Table normed;
+    Table logits;
+    while (std::ssize(normed) < rows) {
+      const std::vector<float> row = RandomActivations(random, 1, layer.hidden);
+      const Table row_normed = RmsNorm(Exactly(row, layer.hidden), norm, kEpsilon);
+      const Row row_logits = Multiply(router, row_normed, rounding)[0];
+      if (IsNearTie(row_logits, layer.per_row)) continue;
+      input_.insert(input_.end(), row.begin(), row.end());
+      normed.push_back(row_normed[0]);
+      logits.push_back(row_logits);
+    }
+    output_ = MixExperts(normed, logits, experts, layer.per_row, rounding);
+    experts_ = device.Load(experts);
+    router_ = {device.Load(router), layer.per_row};
+    norm_ = device.Upload(norm);
+  }
+
+  // As in a model, the sum goes to the rows that were the input.
+  void Check(int rows, bool keep) {
+    const int single_rows = rows <= 16 ? rows : 3;
+    std::vector<RowPlace> places(rows);
+    for (int row = 0; row < rows; ++row) places[row] = {std::min(row, single_rows), row};
+    std::vector<float> input(input_.begin(), input_.begin() + int64_t{rows} * layer_.hidden);
+    const float scale = keep ? 0.5F : 1;
+    Table expected = AddTo(Exactly(input, layer_.hidden), {output_.begin(), output_.begin() + rows},
+                           keep, scale);
+    if (layer_.padded && rows > 1) {
+      places[1] = {};
+      std::fill_n(input.begin() + layer_.hidden, layer_.hidden, NAN);
+      expected[1].clear();
+    }
+    const Batch batch = device_.MakeBatch(places, single_rows);
+    const Rows residual = {device_.Upload(input), layer_.hidden};
+    const Routing routing = device_->Route(batch, {residual, norm_, kEpsilon}, router_);
+    const Operand gated = device_->ExpertsUp(batch, routing, experts_);
+    device_->ExpertsDown(batch, routing, gated, experts_, {residual, keep, scale});
+    EXPECT_TABLE(
+        device_.Download(residual, rows), layer_.hidden, expected,
+        absl::StrFormat("%d of %d experts %s, %s, %s, router %s, %d rows, %d -> %d, keep %d",
+                        layer_.per_row, layer_.experts, FormatOf(layer_.gate).name,
+                        FormatOf(layer_.up).name, FormatOf(layer_.down).name,
+                        FormatOf(layer_.router).name, rows, layer_.hidden, layer_.width, keep));
+  }
+
+ private:
+  Device& device_;
+  Layer layer_;
+  std::vector<float> input_;
+  Table output_;
+  Experts experts_;
+  Router router_;
+  const float* norm_;
+};
+
+void CheckLayer(Device& device, Random& random, double rounding, const Layer& layer,
+                std::span<const int> batches = kBatchSizes) {
+  LayerCheck check(device, random, rounding, layer, batches.back());
+  for (const int rows : batches) {
+    check.Check(rows, true);
+    if (rows < 300) check.Check(rows, false);
+  }
+  device.Release();
+}
+
+TEST_P(OpsTest, MixesExpertsOfEveryFormat) {
+  for (const WeightFormat& format : kWeightFormats) {
+    const WeightType type = format.type;
+    const int cut = CutWeights(type);
+    CheckLayer(device(), random(), rounding(),
+               {type, type, type, cut < 256 ? 3 * cut : cut, cut < 256 ? 5 * cut : cut, 4},
+               std::array{1, 4, 5, 70});
+  }
+}
+
+TEST_P(OpsTest, MixesExpertsOfMixedFormats) {
+  CheckLayer(device(), random(), rounding(), {kQ4_K, kQ5_K, kQ6_K, 256, 256});
+  CheckLayer(device(), random(), rounding(), {kIQ2_XS, kF16, kQ8_0, 256, 96});
+  CheckLayer(device(), random(), rounding(), {kBF16, kMXFP4, kF16, 576, 32});
+  CheckLayer(device(), random(), rounding(), {kF32, kF32, kIQ4_XS, 32, 768});
+}
+
+TEST_P(OpsTest, RoutesAmongAnyNumberOfExperts) {
+  for (const auto& [experts, per_row] :
+       {std::pair{1, 1}, {3, 3}, {32, 8}, {40, 1}, {128, 8}, {kMaxExperts, kMaxExpertsPerRow}}) {
+    CheckLayer(device(), random(), rounding(), {kF16, kF16, kF16, 96, 32, experts, per_row});
+  }
+}
+
+TEST_P(OpsTest, RoutesWithRoutersOfOtherFormats) {
+  for (const WeightType router : {kF16, kBF16, kQ8_0, kQ4_K}) {
+    CheckLayer(device(), random(), rounding(), {kF16, kQ8_0, kF16, 256, 32, 8, 2, router});
+  }
+}
+
+TEST_P(OpsTest, RoutesTiesToTheLowestExperts) {
+  CheckLayer(device(), random(), rounding(),
+             {.gate = kF16,
+              .up = kF16,
+              .down = kF16,
+              .hidden = 64,
+              .width = 32,
+              .experts = 70,
+              .per_row = 3,
+              .tied = true});
+}
+
+TEST_P(OpsTest, SkipsAbsentExperts) {
+  for (const WeightType type : {kF16, kQ4_0}) {
+    for (const int absent_every : {2, 1}) {
+      CheckLayer(device(), random(), rounding(),
+                 {.gate = type,
+                  .up = type,
+                  .down = type,
+                  .hidden = 96,
+                  .width = 64,
+                  .absent_every = absent_every});
+    }
+  }
+}
+
+TEST_P(OpsTest, KeepsPaddingRowsOutOfExperts) {
+  for (const WeightType type : {kF16, kQ4_0}) {
+    CheckLayer(device(), random(), rounding(),
+               {.gate = type, .up = type, .down = type, .hidden = 96, .width = 64, .padded = true});
+  }
+}
+
+TEST_P(OpsTest, MixesExpertsOfARealShape) {
+  CheckLayer(device(), random(), rounding(), {kQ4_K, kQ4_K, kQ6_K, 2048, 768, 128, 8},
+             {kBatchSizes, is_slow() ? 1U : 7U});
+}
+
+}  // namespace
+}  // namespace yoke::testing
