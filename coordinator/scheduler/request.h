@@ -67,7 +67,7 @@ struct TokenUpdate {
 using TokenSink = std::function<void(TokenUpdate)>;
 
 struct SchedulerStatus {
-  int running = 0;  // Requests that hold a slot.
+  int running = 0;
   int queued = 0;
   int kv_pages_used = 0;
   // Totals since the start.

@@ -1,0 +1,104 @@
+// Turns requests into steps, and the steps' reports into tokens. Knows no thread, clock or RPC.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "coordinator/scheduler/request.h"
+#include "coordinator/scheduler/sequence.h"
+#include "proto/plan.pb.h"
+#include "proto/step.pb.h"
+
+namespace yoke {
+
+struct SchedulerLimits {
+  // The plan's sizes, and the run-ahead that suits its devices.
+  static SchedulerLimits For(const v1::Plan& plan);
+
+  int vocabulary = 0;
+  int context = 0;
+  int slots = 0;
+  int kv_pages = 0;   // Enough for one whole context.
+  int step_rows = 0;  // No fewer than `slots`.
+  int prompt_rows_beside_decoding = 0;
+  // The most steps that are sent but not reported, and the most of those with prompt rows.
+  int steps_ahead = 1;
+  int prompt_steps_ahead = 1;
+};
+
+// Requests are served oldest first. The ranks run steps in order, so a slot or a page may go to
+// another sequence while steps that use it are still in flight. One thread makes all calls, and
+// sinks, which run inside them, must not call back.
+class Scheduler {
+ public:
+  explicit Scheduler(const SchedulerLimits& limits);
+
+  // `request` must have passed ValidateRequest, and a lower id must mean an older request.
+  void Add(RequestId id, TokenRequest request, TokenSink sink);
+
+  // Does nothing if the request has ended.
+  void Cancel(RequestId id);
+
+  // The next step to send, if one should be sent now. After any other call, ask until there is
+  // none.
+  std::optional<internal::Step> NextStep();
+
+  // Takes the report of the oldest step in flight. Fails if it does not match that step.
+  absl::Status Report(const internal::StepReport& report);
+
+  // Ends every request with `failure`, and forgets the steps in flight.
+  void FailAll(const absl::Status& failure);
+
+  SchedulerStatus status() const;
+
+ private:
+  struct Lease {
+    Sequence* sequence = nullptr;
+    int slot = 0;
+    std::vector<int> pages;
+  };
+
+  struct SentChunk {
+    RequestId id = 0;
+    int outputs = 0;
+  };
+
+  struct SentStep {
+    int64_t number = 0;
+    bool has_prompt_rows = false;
+    std::vector<SentChunk> chunks;
+  };
+
+  // A step that is being put together.
+  struct Draft {
+    internal::Step step;
+    SentStep sent;
+    int rows = 0;
+  };
+
+  void AddDecodeRows(Draft& draft);
+  void AddPromptRows(Draft& draft);
+  bool CanAdmit(RequestId id) const;
+  void Admit(RequestId id, Draft& draft);
+  void AddChunk(RequestId id, int rows, Draft& draft);
+  static int MissingPages(const Lease& lease, int rows);
+  void GrantPages(Lease& lease, int rows, Draft& draft);
+  void PreemptYoungest();
+  void Release(RequestId id);
+  void ForgetIfEnded(RequestId id);
+
+  const SchedulerLimits limits_;
+  // Every open request. One that has sent its last row is neither running nor queued.
+  std::map<RequestId, Sequence> sequences_;
+  std::map<RequestId, Lease> running_;
+  std::set<RequestId> queued_;
+  std::vector<int> free_slots_;
+  std::vector<int> free_pages_;
+  std::deque<SentStep> in_flight_;
+  SchedulerStatus totals_;
+};
+
+}  // namespace yoke

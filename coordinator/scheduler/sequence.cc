@@ -1,0 +1,127 @@
+#include "coordinator/scheduler/sequence.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "common/status.h"
+
+namespace yoke {
+namespace {
+
+// Below this, sampling is greedy in all but name, and logit / temperature could overflow.
+constexpr float kLowestTemperature = 1e-5F;
+
+internal::SamplingRule MakeRule(const TokenRequest& request, int vocabulary) {
+  const SamplingOptions& options = request.sampling;
+  const bool greedy = options.temperature < kLowestTemperature || options.top_p == 0;
+  internal::SamplingRule rule;
+  rule.set_repetition_penalty(options.repetition_penalty);
+  rule.set_presence_penalty(options.presence_penalty);
+  rule.set_frequency_penalty(options.frequency_penalty);
+  rule.set_temperature(greedy ? 0 : options.temperature);
+  rule.set_top_k(greedy || options.top_k >= vocabulary ? 0 : options.top_k);
+  rule.set_top_p(greedy ? 1 : options.top_p);
+  rule.set_min_p(greedy ? 0 : options.min_p);
+  rule.set_top_logprobs(std::min(request.top_logprobs, vocabulary));
+  rule.set_seed(options.seed);
+  return rule;
+}
+
+bool IsFinite(const internal::OutputToken& output) {
+  return std::isfinite(output.logprob()) &&
+         std::ranges::all_of(output.top_logprobs(), [](float x) { return std::isfinite(x); });
+}
+
+ScoredToken ToScoredToken(const internal::OutputToken& output) {
+  ScoredToken scored{.token = output.token(), .logprob = output.logprob()};
+  for (int i = 0; i < std::min(output.top_tokens_size(), output.top_logprobs_size()); ++i) {
+    scored.top.push_back({output.top_tokens(i), output.top_logprobs(i)});
+  }
+  return scored;
+}
+
+}  // namespace
+
+Sequence::Sequence(TokenRequest request, TokenSink sink, int vocabulary, int context)
+    : rule_(MakeRule(request, vocabulary)),
+      prompt_length_(static_cast<int>(request.prompt.size())),
+      final_length_(prompt_length_ +
+                    std::min(request.max_tokens.value_or(context), context - prompt_length_)),
+      stop_tokens_(std::move(request.stop_tokens)),
+      tokens_(std::move(request.prompt)),
+      sink_(std::move(sink)),
+      next_output_(request.score_prompt ? 1 : prompt_length_) {
+  if (next_output_ == final_length_) End(Ending::kLength);
+}
+
+int Sequence::known_rows() const {
+  return std::min(static_cast<int>(tokens_.size()), final_length_ - 1);
+}
+
+int Sequence::prompt_rows_left() const { return std::max(prompt_rows_ - rows_sent_, 0); }
+
+internal::Admission Sequence::Admit(int slot) {
+  YOKE_CHECK(!awaits_outputs());
+  prompt_rows_ = known_rows();
+  rows_sent_ = 0;
+  internal::Admission admission;
+  admission.set_slot(slot);
+  admission.mutable_tokens()->Add(tokens_.begin(), tokens_.end());
+  admission.set_prompt_length(prompt_length_);
+  *admission.mutable_sampling() = rule_;
+  return admission;
+}
+
+internal::Chunk Sequence::NextChunk(int slot, int rows) {
+  internal::Chunk chunk;
+  chunk.set_slot(slot);
+  chunk.set_position(rows_sent_);
+  chunk.set_rows(rows);
+  rows_sent_ += rows;
+  chunk.set_outputs(std::max(rows_sent_ + 1 - (next_output_ + outputs_in_flight_), 0));
+  outputs_in_flight_ += chunk.outputs();
+  return chunk;
+}
+
+void Sequence::Receive(std::span<const internal::OutputToken* const> outputs) {
+  outputs_in_flight_ -= static_cast<int>(outputs.size());
+  if (ended() || outputs.empty()) return;
+  TokenUpdate update;
+  for (const internal::OutputToken* output : outputs) {
+    if (!update.ending) Accept(*output, update);
+  }
+  Deliver(std::move(update));
+}
+
+void Sequence::Accept(const internal::OutputToken& output, TokenUpdate& update) {
+  if (!IsFinite(output)) {
+    update.ending = Ending::kFailed;
+    update.failure = absl::InternalError(absl::StrFormat(
+        "the model's output for position %d is not a finite number: its weights may be damaged, or "
+        "its activations overflowed",
+        next_output_));
+    return;
+  }
+  if (next_output_++ < prompt_length_) {
+    update.prompt_scores.push_back(ToScoredToken(output));
+  } else {
+    tokens_.push_back(output.token());
+    update.tokens.push_back(ToScoredToken(output));
+    if (std::ranges::count(stop_tokens_, output.token()) > 0) update.ending = Ending::kStopToken;
+  }
+  if (!update.ending && next_output_ == final_length_) update.ending = Ending::kLength;
+}
+
+void Sequence::End(Ending ending, absl::Status failure) {
+  if (!ended()) Deliver({.ending = ending, .failure = std::move(failure)});
+}
+
+void Sequence::Deliver(TokenUpdate update) {
+  const bool last = update.ending.has_value();
+  sink_(std::move(update));
+  if (last) sink_ = nullptr;
+}
+
+}  // namespace yoke

@@ -1,0 +1,60 @@
+// One request's progress: which rows have been sent, and which tokens have come back.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "coordinator/scheduler/request.h"
+#include "proto/step.pb.h"
+
+namespace yoke {
+
+// The row at position p gives the token at position p + 1, so the last token needs no row.
+class Sequence {
+ public:
+  // `request` must be valid.
+  Sequence(TokenRequest request, TokenSink sink, int vocabulary, int context);
+
+  bool ended() const { return sink_ == nullptr; }
+  int rows_sent() const { return rows_sent_; }
+  bool has_rows_left() const { return rows_sent_ < final_length_ - 1; }
+  bool awaits_outputs() const { return outputs_in_flight_ > 0; }
+
+  // The rows that an admission now would run before it draws a token.
+  int known_rows() const;
+
+  // Of the last admission's rows, those not yet sent. At 0, the sequence is decoding.
+  int prompt_rows_left() const;
+
+  // Starts again from position 0 in `slot`. No outputs may be in flight.
+  internal::Admission Admit(int slot);
+
+  // Marks the next `rows` rows as sent.
+  internal::Chunk NextChunk(int slot, int rows);
+
+  // Takes the outputs of the oldest chunk in flight and passes them on, perhaps with an ending.
+  void Receive(std::span<const internal::OutputToken* const> outputs);
+
+  // Does nothing if the sequence has ended.
+  void End(Ending ending, absl::Status failure = absl::OkStatus());
+
+  // Drawn tokens that have come back.
+  int generated() const { return static_cast<int>(tokens_.size()) - prompt_length_; }
+
+ private:
+  void Accept(const internal::OutputToken& output, TokenUpdate& update);
+  void Deliver(TokenUpdate update);
+
+  const internal::SamplingRule rule_;
+  const int prompt_length_;
+  const int final_length_;  // Of prompt and reply, unless a stop token comes first.
+  const std::vector<int32_t> stop_tokens_;
+  std::vector<int32_t> tokens_;
+  TokenSink sink_;
+  int next_output_;  // The position of the next token to report.
+  int outputs_in_flight_ = 0;
+  int prompt_rows_ = 0;
+  int rows_sent_ = 0;
+};
+
+}  // namespace yoke

@@ -1,0 +1,1 @@
+yoke_test(scheduler_test USES yoke_scheduler)

@@ -1,0 +1,81 @@
+#include "tests/coordinator/scheduler/fake_ranks.h"
+
+#include <gtest/gtest.h>
+
+#include <set>
+
+#include "common/op_limits.h"
+
+namespace yoke::testing {
+
+int32_t FakeNextToken(const std::vector<int32_t>& tokens, uint64_t seed, int vocabulary) {
+  uint64_t hash = seed;
+  for (const int32_t token : tokens) hash = (hash + token + 1) * 0x9E3779B97F4A7C15;
+  return static_cast<int32_t>((hash >> 32) % vocabulary);
+}
+
+FakeRanks::FakeRanks(const SchedulerLimits& limits)
+    : limits_(limits),
+      slots_(limits.slots),
+      kv_(static_cast<size_t>(limits.kv_pages) * kPageTokens) {}
+
+internal::StepReport FakeRanks::Run(const internal::Step& step) {
+  for (const internal::Admission& admission : step.admissions()) {
+    EXPECT_LE(admission.tokens_size(), limits_.context);
+    slots_.at(admission.slot()) = {admission,
+                                   {admission.tokens().begin(), admission.tokens().end()}};
+  }
+  for (const internal::PageGrant& grant : step.grants()) {
+    std::vector<int>& pages = slots_.at(grant.slot()).pages;
+    EXPECT_EQ(grant.first(), std::ssize(pages));
+    pages.insert(pages.end(), grant.pages().begin(), grant.pages().end());
+  }
+  internal::StepReport report;
+  report.set_number(step.number());
+  std::set<int> slots;
+  std::set<int> pages;
+  int rows = 0;
+  for (const internal::Chunk& chunk : step.chunks()) {
+    EXPECT_TRUE(slots.insert(chunk.slot()).second) << "slot " << chunk.slot() << " is shared";
+    for (const int page : slots_.at(chunk.slot()).pages) {
+      EXPECT_TRUE(pages.insert(page).second) << "page " << page << " is shared";
+    }
+    rows += chunk.rows();
+    RunChunk(chunk, report);
+  }
+  EXPECT_LE(rows, limits_.step_rows);
+  return report;
+}
+
+void FakeRanks::RunChunk(const internal::Chunk& chunk, internal::StepReport& report) {
+  Slot& slot = slots_.at(chunk.slot());
+  ASSERT_EQ(chunk.position(), slot.next_position);
+  ASSERT_GE(chunk.rows(), std::max(chunk.outputs(), 1));
+  const int end = slot.next_position += chunk.rows();
+  ASSERT_LT(end, limits_.context);
+  for (int position = chunk.position(); position < end; ++position) {
+    Kv(slot, position) = slot.tokens.at(position);
+  }
+  for (int position = end - chunk.outputs() + 1; position <= end; ++position) {
+    if (position >= slot.admission.prompt_length()) {
+      ASSERT_EQ(position, std::ssize(slot.tokens)) << "a token is drawn twice";
+      std::vector<int32_t> seen(position);
+      for (int i = 0; i < position; ++i) seen[i] = Kv(slot, i);
+      slot.tokens.push_back(
+          FakeNextToken(seen, slot.admission.sampling().seed(), limits_.vocabulary));
+    }
+    internal::OutputToken& output = *report.add_outputs();
+    output.set_token(slot.tokens[position]);
+    output.set_logprob(static_cast<float>(-position));
+    for (int i = 0; i < slot.admission.sampling().top_logprobs(); ++i) {
+      output.add_top_tokens(i);
+      output.add_top_logprobs(static_cast<float>(-i));
+    }
+  }
+}
+
+int32_t& FakeRanks::Kv(const Slot& slot, int position) {
+  return kv_.at(slot.pages.at(position / kPageTokens) * kPageTokens + position % kPageTokens);
+}
+
+}  // namespace yoke::testing

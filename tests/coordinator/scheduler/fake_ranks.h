@@ -1,0 +1,39 @@
+// Ranks that keep tokens, page tables and KV as real ones do, with a hash for a model.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "coordinator/scheduler/scheduler.h"
+
+namespace yoke::testing {
+
+// What the fake model draws after `tokens`. It depends on every one of them.
+int32_t FakeNextToken(const std::vector<int32_t>& tokens, uint64_t seed, int vocabulary);
+
+// Fails the test on a step that breaks the protocol. Draws from what the slot's pages hold, so a
+// page that was shared, or never filled, gives wrong tokens.
+class FakeRanks {
+ public:
+  explicit FakeRanks(const SchedulerLimits& limits);
+
+  // A token's log-probability is minus its position.
+  internal::StepReport Run(const internal::Step& step);
+
+ private:
+  struct Slot {
+    internal::Admission admission;
+    std::vector<int32_t> tokens;
+    std::vector<int> pages;
+    int next_position = 0;
+  };
+
+  void RunChunk(const internal::Chunk& chunk, internal::StepReport& report);
+  int32_t& Kv(const Slot& slot, int position);
+
+  const SchedulerLimits limits_;
+  std::vector<Slot> slots_;
+  std::vector<int32_t> kv_;
+};
+
+}  // namespace yoke::testing

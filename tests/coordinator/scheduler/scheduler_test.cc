@@ -1,0 +1,339 @@
+#include "coordinator/scheduler/scheduler.h"
+
+#include <cmath>
+#include <deque>
+#include <numeric>
+#include <random>
+
+#include "common/arithmetic.h"
+#include "common/op_limits.h"
+#include "coordinator/scheduler/validation.h"
+#include "tests/coordinator/scheduler/fake_ranks.h"
+#include "tests/support/status_matchers.h"
+
+namespace yoke {
+namespace {
+
+using ::testing::ElementsAre;
+using testing::FailsWith;
+using ::testing::IsEmpty;
+
+constexpr SchedulerLimits kLimits = {.vocabulary = 1000,
+                                     .context = 512,
+                                     .slots = 4,
+                                     .kv_pages = 32,
+                                     .step_rows = 128,
+                                     .prompt_rows_beside_decoding = 32,
+                                     .steps_ahead = 3,
+                                     .prompt_steps_ahead = 2};
+
+TokenRequest Request(int prompt_length, std::optional<int> max_tokens, uint64_t seed = 0) {
+  TokenRequest request{.prompt = std::vector<int32_t>(prompt_length), .max_tokens = max_tokens};
+  std::iota(request.prompt.begin(), request.prompt.end(), 0);
+  request.sampling.seed = seed;
+  return request;
+}
+
+struct Reply {
+  std::vector<int32_t> scored;
+  std::vector<int32_t> tokens;
+  std::optional<Ending> ending;
+  absl::Status failure;
+};
+
+// The reply that `request` must get, however it is scheduled.
+Reply Expected(const TokenRequest& request, const SchedulerLimits& limits) {
+  Reply reply{.ending = Ending::kLength};
+  if (request.score_prompt) reply.scored.assign(request.prompt.begin() + 1, request.prompt.end());
+  std::vector<int32_t> all = request.prompt;
+  while (std::ssize(all) < limits.context && std::ssize(reply.tokens) != request.max_tokens) {
+    all.push_back(testing::FakeNextToken(all, request.sampling.seed, limits.vocabulary));
+    reply.tokens.push_back(all.back());
+    if (std::ranges::count(request.stop_tokens, all.back()) > 0) {
+      reply.ending = Ending::kStopToken;
+      break;
+    }
+  }
+  return reply;
+}
+
+// A scheduler, its ranks and its clients. Steps stay in flight until the test lets them finish.
+struct Rig {
+  explicit Rig(const SchedulerLimits& limits = kLimits)
+      : limits(limits), scheduler(limits), ranks(limits) {}
+
+  RequestId Add(const TokenRequest& request) {
+    EXPECT_OK(ValidateRequest(request, limits.vocabulary, limits.context));
+    const auto id = static_cast<RequestId>(requests.size());
+    requests.push_back(request);
+    replies.emplace_back();
+    scheduler.Add(id, request, [this, id](const TokenUpdate& update) { Take(id, update); });
+    return id;
+  }
+
+  void Take(RequestId id, const TokenUpdate& update) {
+    Reply& reply = replies[id];
+    EXPECT_FALSE(reply.ending) << "an update follows the ending";
+    for (const ScoredToken& score : update.prompt_scores) {
+      reply.scored.push_back(score.token);
+      EXPECT_EQ(-score.logprob, reply.scored.size());
+    }
+    for (const ScoredToken& drawn : update.tokens) {
+      EXPECT_EQ(-drawn.logprob, requests[id].prompt.size() + reply.tokens.size());
+      EXPECT_EQ(std::ssize(drawn.top), requests[id].top_logprobs);
+      reply.tokens.push_back(drawn.token);
+    }
+    reply.ending = update.ending;
+    reply.failure = update.failure;
+  }
+
+  // Returns the rows of each chunk of each step that the scheduler sends now.
+  std::vector<std::vector<int>> Send() {
+    std::vector<std::vector<int>> shapes;
+    while (const auto step = scheduler.NextStep()) {
+      reports.push_back(ranks.Run(*step));
+      shapes.emplace_back();
+      for (const internal::Chunk& chunk : step->chunks()) shapes.back().push_back(chunk.rows());
+    }
+    EXPECT_LE(std::ssize(reports), limits.steps_ahead);
+    return shapes;
+  }
+
+  void FinishStep() {
+    EXPECT_OK(scheduler.Report(reports.front()));
+    reports.pop_front();
+  }
+
+  // Runs until all is done, and checks every reply and that nothing is still held.
+  void Drain() {
+    for (Send(); !reports.empty(); Send()) FinishStep();
+    for (size_t id = 0; id < requests.size(); ++id) {
+      SCOPED_TRACE(id);
+      Reply expected = Expected(requests[id], limits);
+      const Reply& reply = replies[id];
+      if (stopped_early.contains(id) && reply.ending != expected.ending) {
+        EXPECT_EQ(reply.ending, stopped_early[id]);
+        expected.scored.resize(std::min(expected.scored.size(), reply.scored.size()));
+        expected.tokens.resize(std::min(expected.tokens.size(), reply.tokens.size()));
+      } else {
+        EXPECT_EQ(reply.ending, expected.ending);
+      }
+      EXPECT_EQ(reply.scored, expected.scored);
+      EXPECT_EQ(reply.tokens, expected.tokens);
+    }
+    const SchedulerStatus status = scheduler.status();
+    EXPECT_EQ(status.running + status.queued + status.kv_pages_used, 0);
+  }
+
+  void Cancel(RequestId id) {
+    scheduler.Cancel(id);
+    EXPECT_TRUE(replies[id].ending);
+    stopped_early[id] = Ending::kCancelled;
+  }
+
+  const SchedulerLimits limits;
+  Scheduler scheduler;
+  testing::FakeRanks ranks;
+  std::deque<internal::StepReport> reports;
+  std::vector<TokenRequest> requests;
+  std::vector<Reply> replies;
+  std::map<size_t, Ending> stopped_early;
+};
+
+TEST(SchedulerTest, DecodesAheadOfTheReportsButNotPastMaxTokens) {
+  Rig rig;
+  rig.Add(Request(10, 4));
+  EXPECT_THAT(rig.Send(), ElementsAre(ElementsAre(10), ElementsAre(1), ElementsAre(1)));
+  rig.FinishStep();
+  EXPECT_THAT(rig.Send(), ElementsAre(ElementsAre(1)));
+  rig.FinishStep();
+  EXPECT_THAT(rig.Send(), IsEmpty());
+  rig.Drain();
+}
+
+TEST(SchedulerTest, CutsALongPromptIntoWholeStepsAndQueuesFewOfThem) {
+  Rig rig;
+  rig.Add(Request(300, 1));
+  EXPECT_THAT(rig.Send(), ElementsAre(ElementsAre(128), ElementsAre(128)));
+  rig.FinishStep();
+  EXPECT_THAT(rig.Send(), ElementsAre(ElementsAre(44)));
+  rig.Drain();
+}
+
+TEST(SchedulerTest, PutsShortPromptsInOneStep) {
+  Rig rig;
+  for (const int length : {30, 40, 50, 60}) rig.Add(Request(length, 1));
+  EXPECT_THAT(rig.Send(), ElementsAre(ElementsAre(30, 40, 50, 8), ElementsAre(52)));
+  rig.Drain();
+}
+
+TEST(SchedulerTest, UsesSmallerChunksBesideDecoding) {
+  Rig rig;
+  rig.Add(Request(5, 100));
+  rig.Send();
+  rig.Add(Request(300, 1));
+  rig.FinishStep();
+  EXPECT_THAT(rig.Send(), ElementsAre(ElementsAre(1, 32)));
+  rig.Drain();
+}
+
+TEST(SchedulerTest, DropsWhatWasDrawnAfterAStopToken) {
+  Rig rig;
+  TokenRequest request = Request(10, 50);
+  request.stop_tokens = {Expected(request, kLimits).tokens[5]};
+  rig.Add(request);
+  rig.Drain();
+  EXPECT_EQ(rig.replies[0].ending, Ending::kStopToken);
+  EXPECT_EQ(rig.scheduler.status().generated_tokens, 6);
+}
+
+TEST(SchedulerTest, EndsWithLengthAtTheContext) {
+  Rig rig;
+  rig.Add(Request(500, std::nullopt));
+  rig.Add(Request(511, std::numeric_limits<int>::max()));
+  rig.Drain();
+  EXPECT_EQ(rig.replies[0].tokens.size(), 12);
+  EXPECT_EQ(rig.replies[1].tokens.size(), 1);
+}
+
+TEST(SchedulerTest, ScoresAPromptThatFillsTheContext) {
+  Rig rig;
+  for (const int length : {512, 1}) {
+    TokenRequest request = Request(length, 0);
+    request.score_prompt = true;
+    rig.Add(request);
+  }
+  rig.Add(Request(20, 0));
+  rig.Drain();
+  EXPECT_EQ(rig.replies[0].scored.size(), 511);
+  EXPECT_EQ(rig.scheduler.status().prompt_tokens, 511);
+}
+
+TEST(SchedulerTest, CancellingFreesAtOnceInTheQueueThePromptAndDecoding) {
+  Rig rig;
+  const RequestId decoding = rig.Add(Request(5, 100));
+  const RequestId in_prompt = rig.Add(Request(400, 100));
+  const RequestId queued = rig.Add(Request(5, 100));
+  rig.Send();
+  rig.FinishStep();
+  EXPECT_EQ(rig.scheduler.status().queued, 1);
+  EXPECT_EQ(rig.scheduler.status().kv_pages_used, 1 + 7);
+  for (const RequestId id : {queued, in_prompt, decoding, decoding}) rig.Cancel(id);
+  EXPECT_EQ(rig.scheduler.status().kv_pages_used, 0);
+  EXPECT_THAT(rig.Send(), IsEmpty());
+  rig.Add(Request(70, 9));
+  rig.Drain();
+}
+
+TEST(SchedulerTest, TheYoungestGivesWayWhenPagesRunOut) {
+  SchedulerLimits limits = kLimits;
+  limits.kv_pages = 8;
+  Rig rig(limits);
+  rig.Add(Request(10, 400, 1));
+  rig.Add(Request(10, 400, 2));
+  for (rig.Send(); rig.scheduler.status().preemptions == 0; rig.Send()) rig.FinishStep();
+  EXPECT_GT(rig.replies[1].tokens.size(), 200) << "pages are granted only as they are needed";
+  for (; !rig.replies[0].ending; rig.Send()) rig.FinishStep();
+  EXPECT_FALSE(rig.replies[1].ending);
+  rig.Drain();
+  EXPECT_EQ(rig.scheduler.status().preemptions, 1);
+}
+
+TEST(SchedulerTest, ANonFiniteOutputFailsOnlyItsRequest) {
+  Rig rig;
+  rig.Add(Request(10, 20));
+  rig.Add(Request(11, 20));
+  rig.Send();
+  rig.reports[1].mutable_outputs(0)->set_logprob(NAN);
+  rig.stopped_early[0] = Ending::kFailed;
+  rig.Drain();
+  EXPECT_THAT(rig.replies[0].failure, FailsWith("position 11 is not a finite number"));
+}
+
+TEST(SchedulerTest, RefusesAReportThatDoesNotMatch) {
+  Rig rig;
+  rig.Add(Request(10, 20));
+  rig.Send();
+  EXPECT_THAT(rig.scheduler.Report(rig.reports[1]), FailsWith("step 1 out of turn"));
+  rig.reports[0].add_outputs();
+  EXPECT_THAT(rig.scheduler.Report(rig.reports[0]), FailsWith("2 tokens for step 0, not 1"));
+  rig.scheduler.FailAll(absl::UnavailableError("gone"));
+  EXPECT_THAT(rig.replies[0].failure, FailsWith("gone"));
+}
+
+TEST(SchedulerTest, EveryRequestGetsExactlyItsTokensUnderRandomLoad) {
+  int64_t preemptions = 0;
+  for (unsigned seed = 0; seed < 200 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    const auto draw = [&](int low, int high) {
+      return std::uniform_int_distribution(low, high)(random);
+    };
+    SchedulerLimits limits{.vocabulary = 300, .context = draw(2, 400), .slots = draw(1, 6)};
+    limits.kv_pages = DivideUp(limits.context, kPageTokens) + draw(0, 5);
+    limits.step_rows = limits.slots + draw(0, 1) * draw(0, 150);
+    limits.prompt_rows_beside_decoding = draw(1, 64);
+    limits.steps_ahead = draw(1, 4);
+    limits.prompt_steps_ahead = draw(1, 2);
+    Rig rig(limits);
+    for (int turn = 0; turn < 500; ++turn) {
+      if (draw(0, 24) == 0) {
+        TokenRequest request =
+            Request(draw(1, draw(1, limits.context - 1)), std::nullopt, random());
+        for (int32_t& token : request.prompt) token = draw(0, limits.vocabulary - 1);
+        if (draw(0, 1) == 0) request.max_tokens = draw(0, 1) * draw(1, 200);
+        if (draw(0, 1) == 0) request.stop_tokens = {draw(0, 299), draw(0, 299)};
+        request.score_prompt = draw(0, 3) == 0;
+        request.top_logprobs = draw(0, 2);
+        rig.Add(request);
+      }
+      const int count = static_cast<int>(rig.requests.size());
+      if (count > 0 && draw(0, 79) == 0) rig.Cancel(draw(0, count - 1));
+      if (draw(0, 3) != 0) rig.Send();
+      if (!rig.reports.empty() && draw(0, 3) != 0) rig.FinishStep();
+    }
+    rig.Drain();
+    preemptions += rig.scheduler.status().preemptions;
+  }
+  EXPECT_GT(preemptions, 100);
+}
+
+TEST(ValidationTest, NamesTheFaultAndTheNumbers) {
+  const auto check = [](const TokenRequest& request) {
+    return ValidateRequest(request, 1000, 512);
+  };
+  EXPECT_THAT(check(Request(0, 1)), FailsWith("the prompt is empty"));
+  EXPECT_THAT(check(Request(513, 0)), FailsWith("513 tokens, but the context holds 512"));
+  EXPECT_THAT(check(Request(512, 1)), FailsWith("no room for a reply in a context of 512"));
+  EXPECT_TRUE(absl::IsOutOfRange(check(Request(513, 1))));
+  EXPECT_THAT(check(Request(1, -1)), FailsWith("max_tokens is -1"));
+  EXPECT_THAT(check({.prompt = {1, 1000}}), FailsWith("token id 1000 at index 1 of the prompt"));
+  EXPECT_THAT(check({.prompt = {-1}}), FailsWith("ids 0 to 999"));
+  EXPECT_THAT(check({.prompt = {1}, .stop_tokens = {1000}}), FailsWith("of the stop tokens"));
+  EXPECT_THAT(check({.prompt = {1}, .top_logprobs = 21}), FailsWith("top_logprobs is 21"));
+
+  const auto sample = [&](const SamplingOptions& sampling) {
+    return check({.prompt = {1}, .sampling = sampling});
+  };
+  EXPECT_THAT(sample({.repetition_penalty = 0}), FailsWith("repetition_penalty is 0"));
+  EXPECT_THAT(sample({.presence_penalty = 3}), FailsWith("presence_penalty is 3"));
+  EXPECT_THAT(sample({.frequency_penalty = NAN}), FailsWith("frequency_penalty is nan"));
+  EXPECT_THAT(sample({.temperature = INFINITY}), FailsWith("temperature is inf"));
+  EXPECT_THAT(sample({.top_k = -2}), FailsWith("top_k is -2"));
+  EXPECT_THAT(sample({.top_p = 1.1F}), FailsWith("top_p is 1.1, but must be from 0 to 1"));
+  EXPECT_THAT(sample({.min_p = -0.5F}), FailsWith("min_p is -0.5"));
+}
+
+TEST(SchedulerTest, SendsDegenerateSamplingAsGreedy) {
+  for (const SamplingOptions& sampling : {SamplingOptions{.temperature = 1e-40F}, {.top_p = 0}}) {
+    Rig rig;
+    rig.Add({.prompt = {1}, .sampling = sampling});
+    const internal::Step step = rig.scheduler.NextStep().value_or(internal::Step());
+    ASSERT_EQ(step.admissions_size(), 1);
+    EXPECT_EQ(step.admissions(0).sampling().temperature(), 0);
+    EXPECT_EQ(step.admissions(0).sampling().top_p(), 1);
+  }
+}
+
+}  // namespace
+}  // namespace yoke
