@@ -7,6 +7,10 @@
 
 namespace yoke {
 
+inline constexpr int kMaxRanks = 16;
+inline constexpr int kMaxParallel = 128;
+inline constexpr int kMaxContext = 1 << 24;
+
 // The planner chooses whatever is not set, and checks the range of whatever is.
 struct PlanOptions {
   std::string devices;  // "cpu", or GPUs by index or UUID, as in "0,2". May repeat a GPU.

@@ -1,0 +1,115 @@
+#include "coordinator/plan/placement.h"
+
+#include <algorithm>
+
+#include "common/affinity.h"
+#include "common/arithmetic.h"
+
+namespace yoke {
+namespace {
+
+// Binding a worker to a node with less free memory than this would only get it killed.
+constexpr int64_t kLeastBytesToBind = 512 * kMib;
+
+// A node that has cores, and the ranks that run on them.
+struct Site {
+  const v1::NumaNode* node = nullptr;
+  std::vector<int> ranks;
+
+  double CoresForOneMore() const {
+    return node->cpus_size() / static_cast<double>(ranks.size() + 1);
+  }
+};
+
+struct Seat {
+  std::vector<int> cpus;
+  int node = -1;
+};
+
+// A rank runs on the node that it wishes for while that has a core left, and otherwise wherever it
+// gets the most cores.
+std::vector<Site> ChooseSites(const v1::Topology& topology, const std::vector<int>& wishes) {
+  std::vector<Site> sites;
+  for (const v1::NumaNode& node : topology.nodes()) {
+    if (node.cpus_size() > 0) sites.push_back({.node = &node});
+  }
+  std::vector<int> unplaced;
+  for (int rank = 0; rank < std::ssize(wishes); ++rank) {
+    const auto site = std::ranges::find_if(sites, [&](const Site& candidate) {
+      return candidate.node->id() == wishes[rank] && candidate.CoresForOneMore() >= 1;
+    });
+    (site == sites.end() ? unplaced : site->ranks).push_back(rank);
+  }
+  for (const int rank : unplaced) {
+    std::ranges::max_element(sites, {}, &Site::CoresForOneMore)->ranks.push_back(rank);
+  }
+  return sites;
+}
+
+// Neighbouring cores stay together, since they are the likeliest to share a cache.
+std::vector<Seat> DivideCores(const std::vector<Site>& sites, int ranks) {
+  std::vector<Seat> seats(ranks);
+  for (const auto& [node, residents] : sites) {
+    const int count = static_cast<int>(residents.size());
+    for (int i = 0; i < count; ++i) {
+      const int begin = node->cpus_size() * i / count;
+      const int end = std::max(node->cpus_size() * (i + 1) / count, begin + 1);
+      seats[residents[i]] = {.cpus = {node->cpus().begin() + begin, node->cpus().begin() + end},
+                             .node = node->free_bytes() >= kLeastBytesToBind ? node->id() : -1};
+    }
+  }
+  return seats;
+}
+
+v1::RankPlan& AddRank(const Seat& seat, v1::Plan& plan) {
+  v1::RankPlan& rank = *plan.add_ranks();
+  rank.set_gpu(-1);
+  rank.set_numa_node(seat.node);
+  rank.set_cpus(FormatCpuList(seat.cpus));
+  return rank;
+}
+
+}  // namespace
+
+int UsableCores(const v1::Topology& topology) {
+  int cores = 0;
+  for (const v1::NumaNode& node : topology.nodes()) cores += node.cpus_size();
+  return topology.cpu_quota() > 0 ? std::min(cores, topology.cpu_quota()) : cores;
+}
+
+v1::Plan PlaceGpuRanks(const v1::Topology& topology, const GpuList& gpus) {
+  const int ranks = static_cast<int>(gpus.size());
+  std::vector<int> wishes;
+  for (const v1::Gpu* gpu : gpus) wishes.push_back(gpu->numa_node());
+  const std::vector<Seat> seats = DivideCores(ChooseSites(topology, wishes), ranks);
+  v1::Plan plan;
+  for (int i = 0; i < ranks; ++i) {
+    v1::RankPlan& rank = AddRank(seats[i], plan);
+    rank.set_gpu(gpus[i]->index());
+    rank.set_gpu_uuid(gpus[i]->uuid());
+  }
+  return plan;
+}
+
+v1::Plan PlaceCpuRanks(const v1::Topology& topology, int ranks) {
+  const std::vector<Site> sites = ChooseSites(topology, std::vector<int>(ranks, -1));
+  std::vector<Seat> seats = DivideCores(sites, ranks);
+  // With fewer ranks than nodes, a rank spans several, and its memory is not bound.
+  for (const auto& [node, residents] : sites) {
+    if (!residents.empty()) continue;
+    Seat& poorest =
+        *std::ranges::min_element(seats, {}, [](const Seat& s) { return s.cpus.size(); });
+    poorest.cpus.insert(poorest.cpus.end(), node->cpus().begin(), node->cpus().end());
+    poorest.node = -1;
+  }
+  v1::Plan plan;
+  for (Seat& seat : seats) {
+    // Threads that spin would use up a quota early in each period, and then all stand still.
+    const size_t allowance = std::max(topology.cpu_quota() / ranks, 1);
+    if (topology.cpu_quota() > 0 && seat.cpus.size() > allowance) seat.cpus.resize(allowance);
+    AddRank(seat, plan);
+  }
+  return plan;
+}
+
+}  // namespace yoke

@@ -1,0 +1,1 @@
+yoke_test(plan_test USES yoke_plan)
