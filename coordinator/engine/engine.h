@@ -49,9 +49,10 @@ class Engine {
   // Blocks until every rank has loaded. Returns a rank's failure, or Cancelled after Stop.
   virtual absl::Status WaitUntilReady() = 0;
 
-  // Fails with InvalidArgument for a bad request, and with Unavailable after a failure or Stop;
-  // then `sink` is never called. Otherwise `sink` gets an ending exactly once, and may be called
-  // before this returns. A request that is submitted while the ranks load waits for them.
+  // Fails with OutOfRange for a prompt that is too long, with InvalidArgument for any other bad
+  // request, and with Unavailable after a failure or Stop; then `sink` is never called. Otherwise
+  // `sink` gets an ending exactly once, and may be called before this returns. A request that is
+  // submitted while the ranks load waits for them.
   virtual absl::StatusOr<RequestId> Submit(TokenRequest request, TokenSink sink) = 0;
 
   // Ends the request soon with Ending::kCancelled, unless it ends by itself first. Does not wait.

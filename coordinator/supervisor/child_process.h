@@ -1,0 +1,50 @@
+// A program that this process runs.
+#pragma once
+
+#include <chrono>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/status.h"
+
+namespace yoke {
+
+// Where a child finds Launch::shared_fd.
+inline constexpr int kInheritedFd = 3;
+
+struct Launch {
+  std::vector<std::string> arguments;              // The program's path first.
+  std::map<std::string, std::string> environment;  // Changes to this process's.
+  int shared_fd = -1;
+};
+
+// The child has a process group of its own, so Ctrl-C does not reach it. It reads nothing, writes
+// to this process's standard error, and inherits no other descriptor and no signal's settings.
+class ChildProcess {
+ public:
+  static absl::StatusOr<std::unique_ptr<ChildProcess>> Start(const Launch& launch);
+
+  ChildProcess(const ChildProcess&) = delete;
+  ChildProcess& operator=(const ChildProcess&) = delete;
+  // Kills and reaps. Gives up after a few seconds on a process that is stuck in a driver.
+  ~ChildProcess();
+
+  int pid() const { return pid_; }
+
+  // Reaps the child if it has ended, and says how, as in "exited with status 1".
+  const std::optional<std::string>& Poll();
+
+  void Kill();
+  void AwaitExit(std::chrono::milliseconds timeout);
+
+ private:
+  explicit ChildProcess(int pid) : pid_(pid) {}
+
+  const int pid_;
+  std::optional<std::string> ending_;
+};
+
+}  // namespace yoke

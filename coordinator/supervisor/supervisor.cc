@@ -1,0 +1,241 @@
+#include "coordinator/supervisor/supervisor.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "common/file_descriptor.h"
+#include "coordinator/supervisor/launch.h"
+
+namespace yoke {
+namespace {
+
+using std::chrono::milliseconds;
+
+constexpr milliseconds kTick{250};
+constexpr milliseconds kTickAfterFault{10};
+
+// A worker that reports an error then waits to be killed, so a death is always a first cause.
+constexpr milliseconds kNoPatience{0};
+constexpr milliseconds kPatienceForOwnError{100};
+constexpr milliseconds kPatienceForClosedStream{2000};
+constexpr milliseconds kPatienceForAbortedExchange{3000};
+
+constexpr milliseconds kTimeToExit{3000};
+
+double InSeconds(milliseconds time) { return std::chrono::duration<double>(time).count(); }
+
+std::pair<int64_t, int64_t> LoadedAndTotalBytes(const std::vector<RankStatus>& ranks) {
+  std::pair<int64_t, int64_t> sums;
+  for (const RankStatus& rank : ranks) {
+    sums.first += rank.loaded_bytes;
+    sums.second += rank.total_bytes;
+  }
+  return sums;
+}
+
+}  // namespace
+
+Supervisor::Supervisor(std::string model_path, v1::Plan plan, WorkerOptions options,
+                       SupervisorEvents events)
+    : model_path_(std::move(model_path)),
+      plan_(std::move(plan)),
+      options_(std::move(options)),
+      events_(std::move(events)) {
+  for (const v1::RankPlan& rank : plan_.ranks()) {
+    ranks_.push_back({.total_bytes = rank.memory().weight_bytes()});
+  }
+  thread_ = std::thread(&Supervisor::Run, this);
+}
+
+void Supervisor::Send(internal::Step step) {
+  internal::Command command;
+  *command.mutable_step() = std::move(step);
+  ++steps_sent_;
+  SendFrom(0, std::move(command));
+}
+
+void Supervisor::SendFrom(int first_rank, internal::Command command) {
+  const auto shared = std::make_shared<const internal::Command>(std::move(command));
+  for (int rank = first_rank; rank < plan_.ranks_size(); ++rank) server_->Send(rank, shared);
+}
+
+std::vector<RankStatus> Supervisor::ranks() const {
+  const std::lock_guard lock(mutex_);
+  return ranks_;
+}
+
+void Supervisor::Stop() {
+  stopping_ = true;
+  inbox_.Close();
+  if (thread_.joinable()) thread_.join();
+}
+
+void Supervisor::Run() {
+  absl::Status status = StartWorkers();
+  if (status.ok()) {
+    const CoreCourtesy courtesy(plan_);
+    status = Watch();
+  }
+  EndWorkers(/*gently=*/status.ok() && is_ready_);
+  if (!status.ok()) events_.failure(std::move(status));
+}
+
+absl::Status Supervisor::StartWorkers() {
+  ASSIGN_OR_RETURN(const std::string program,
+                   options_.program.empty() ? FindWorkerProgram() : options_.program);
+  const auto receive = [this](int rank, std::optional<internal::WorkerMessage> message) {
+    // Reports are the hot path, and need nothing of the supervisor's thread.
+    if (message && message->has_report()) {
+      ++steps_reported_;
+      events_.report(std::move(*message->mutable_report()));
+    } else {
+      inbox_.Push({rank, std::move(message)});
+    }
+  };
+  ASSIGN_OR_RETURN(server_, RankServer::Start(plan_.ranks_size(), receive));
+
+  const FileDescriptor shared(memfd_create("yoke-exchange", MFD_CLOEXEC));
+  if (shared.get() < 0) return absl::ErrnoToStatus(errno, "cannot make the ranks' shared memory");
+
+  internal::Command command;
+  command.mutable_assignment()->set_model_path(model_path_);
+  *command.mutable_assignment()->mutable_plan() = plan_;
+  command.mutable_assignment()->set_shared_memory_fd(kInheritedFd);
+  SendFrom(0, std::move(command));
+
+  for (int rank = 0; rank < plan_.ranks_size(); ++rank) {
+    Launch launch = WorkerLaunch(program, server_->address(), plan_, rank);
+    launch.shared_fd = shared.get();
+    ASSIGN_OR_RETURN(std::unique_ptr<ChildProcess> process, ChildProcess::Start(launch));
+    const std::lock_guard lock(mutex_);
+    ranks_[rank].pid = process->pid();
+    workers_.push_back({.process = std::move(process)});
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Supervisor::Watch() {
+  for (Clock::time_point last = Clock::now(); !stopping_;) {
+    const std::optional<Letter> letter = inbox_.PopWithin(fault_ ? kTickAfterFault : kTick);
+    // Time in which this process was itself suspended is not the workers' fault.
+    const Clock::time_point now = Clock::now();
+    CheckHealth(std::min<Clock::duration>(now - last, 2 * kTick));
+    last = now;
+    if (letter) Read(*letter);
+    if (fault_ && fault_->age >= fault_->patience) return fault_->status;
+  }
+  return absl::OkStatus();
+}
+
+void Supervisor::Read(const Letter& letter) {
+  const int rank = letter.rank;
+  if (!letter.message) {
+    Blame(rank, absl::StatusCode::kUnavailable, "closed its connection", kPatienceForClosedStream);
+    return;
+  }
+  workers_[rank].silence = {};
+  const internal::WorkerMessage& message = *letter.message;
+  if (message.has_heartbeat()) {
+    NoteProgress(rank, message.heartbeat());
+  } else if (message.has_nccl_id()) {
+    internal::Command command;
+    command.set_nccl_id(message.nccl_id());
+    SendFrom(1, std::move(command));
+  } else if (message.has_warning()) {
+    if (warnings_.insert(message.warning()).second) events_.warning(message.warning());
+  } else if (message.has_ready()) {
+    NoteReady(rank);
+  } else if (message.has_failure()) {
+    const auto code = static_cast<absl::StatusCode>(message.failure().code());
+    Blame(rank, code, "failed: " + message.failure().message(),
+          code == absl::StatusCode::kAborted ? kPatienceForAbortedExchange : kPatienceForOwnError);
+  }
+}
+
+void Supervisor::NoteProgress(int rank, const internal::Heartbeat& heartbeat) {
+  if (heartbeat.loaded_bytes() <= ranks_[rank].loaded_bytes) return;
+  stall_ = {};
+  {
+    const std::lock_guard lock(mutex_);
+    ranks_[rank].loaded_bytes = heartbeat.loaded_bytes();
+    ranks_[rank].total_bytes = heartbeat.total_bytes();
+  }
+  const auto [loaded, total] = LoadedAndTotalBytes(ranks_);
+  if (loaded < total) events_.progress(loaded, total);
+}
+
+void Supervisor::NoteReady(int rank) {
+  stall_ = {};
+  {
+    const std::lock_guard lock(mutex_);
+    ranks_[rank].ready = true;
+    ranks_[rank].loaded_bytes = ranks_[rank].total_bytes;
+  }
+  if (fault_ || !std::ranges::all_of(ranks_, &RankStatus::ready)) return;
+  is_ready_ = true;
+  const auto [loaded, total] = LoadedAndTotalBytes(ranks_);
+  events_.progress(loaded, total);
+  events_.ready();
+}
+
+void Supervisor::CheckHealth(Clock::duration elapsed) {
+  if (fault_) fault_->age += elapsed;
+  for (int rank = 0; rank < std::ssize(workers_); ++rank) {
+    Worker& worker = workers_[rank];
+    worker.silence += elapsed;
+    if (const std::optional<std::string>& ending = worker.process->Poll()) {
+      Blame(rank, absl::StatusCode::kUnavailable, *ending, kNoPatience);
+    } else if (worker.silence > options_.silence_limit) {
+      Blame(rank, absl::StatusCode::kDeadlineExceeded,
+            absl::StrFormat("has sent no heartbeat for %g s", InSeconds(options_.silence_limit)),
+            kNoPatience);
+    }
+  }
+
+  const int64_t reported = steps_reported_;
+  const bool has_work = !is_ready_ || steps_sent_ > reported;
+  const bool has_moved = std::exchange(steps_seen_, reported) != reported;
+  stall_ = has_work && !has_moved ? stall_ + elapsed : Clock::duration();
+  if (!fault_ && stall_ > options_.stall_limit) {
+    const auto [loaded, total] = LoadedAndTotalBytes(ranks_);
+    fault_ = Fault{absl::DeadlineExceededError(absl::StrFormat(
+        "the ranks have made no progress for %g s, %s", InSeconds(options_.stall_limit),
+        is_ready_ ? absl::StrFormat("in step %d", reported)
+                  : absl::StrFormat("after loading %d of %d bytes", loaded, total)))};
+  }
+}
+
+void Supervisor::Blame(int rank, absl::StatusCode code, const std::string& what,
+                       Clock::duration patience) {
+  if (fault_ && fault_->patience <= patience) return;
+  const int gpu = plan_.ranks(rank).gpu();
+  const std::string message =
+      absl::StrFormat("the worker of rank %d (%s, process %d) %s", rank,
+                      gpu < 0 ? "CPU" : absl::StrFormat("GPU %d", gpu), ranks_[rank].pid, what);
+  fault_ = Fault{absl::Status(code, message), patience};
+}
+
+void Supervisor::EndWorkers(bool gently) {
+  if (gently) {
+    // A worker exits when its stream ends, which lets a profiler or a sanitizer finish its report.
+    server_->Close();
+    const Clock::time_point deadline = Clock::now() + kTimeToExit;
+    for (Worker& worker : workers_) {
+      worker.process->AwaitExit(std::chrono::duration_cast<milliseconds>(deadline - Clock::now()));
+    }
+  }
+  for (Worker& worker : workers_) worker.process->Kill();
+  workers_.clear();
+  if (server_) server_->Close();
+  const std::lock_guard lock(mutex_);
+  for (RankStatus& rank : ranks_) {
+    rank.pid = 0;
+    rank.ready = false;
+  }
+}
+
+}  // namespace yoke

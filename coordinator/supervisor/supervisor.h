@@ -1,0 +1,104 @@
+// Starts a worker for each rank of a plan, watches them, and ends them all together.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "common/blocking_queue.h"
+#include "coordinator/supervisor/child_process.h"
+#include "coordinator/supervisor/rank_server.h"
+#include "coordinator/supervisor/rank_status.h"
+
+namespace yoke {
+
+// All must be set. They are called from the supervisor's threads, and must not block.
+struct SupervisorEvents {
+  std::function<void(int64_t loaded_bytes, int64_t total_bytes)> progress;
+  std::function<void(std::string)> warning;  // Once for each text.
+  std::function<void()> ready;
+  std::function<void(internal::StepReport)> report;
+  std::function<void(absl::Status)> failure;  // The last event, when the workers are gone.
+};
+
+class Supervisor {
+ public:
+  // Returns at once. A failure to start is an event like any other.
+  Supervisor(std::string model_path, v1::Plan plan, WorkerOptions options, SupervisorEvents events);
+  ~Supervisor() { Stop(); }
+
+  // Sends `step` to every rank, without blocking. Call it only after `ready`.
+  void Send(internal::Step step);
+
+  // Any thread may call it.
+  std::vector<RankStatus> ranks() const;
+
+  // Returns when the workers are gone and no event will follow.
+  void Stop();
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  struct Letter {
+    int rank = 0;
+    std::optional<internal::WorkerMessage> message;  // None when the stream has ended.
+  };
+
+  struct Worker {
+    std::unique_ptr<ChildProcess> process;
+    Clock::duration silence{};
+  };
+
+  // One rank's failure soon makes the others fail. So each fault waits a while for a likelier
+  // cause to show, and the one that needs the least patience is reported.
+  struct Fault {
+    absl::Status status;
+    Clock::duration patience{};
+    Clock::duration age{};
+  };
+
+  void Run();
+  absl::Status StartWorkers();
+  absl::Status Watch();
+  void Read(const Letter& letter);
+  void NoteProgress(int rank, const internal::Heartbeat& heartbeat);
+  void NoteReady(int rank);
+  void CheckHealth(Clock::duration elapsed);
+  void Blame(int rank, absl::StatusCode code, const std::string& what, Clock::duration patience);
+  void EndWorkers(bool gently);
+  void SendFrom(int first_rank, internal::Command command);
+
+  const std::string model_path_;
+  const v1::Plan plan_;
+  const WorkerOptions options_;
+  const SupervisorEvents events_;
+
+  std::unique_ptr<RankServer> server_;  // Set before `ready`.
+  BlockingQueue<Letter> inbox_;
+  std::atomic<bool> stopping_ = false;
+  std::atomic<int64_t> steps_sent_ = 0;
+  std::atomic<int64_t> steps_reported_ = 0;
+
+  mutable std::mutex mutex_;
+  std::vector<RankStatus> ranks_;  // Written under `mutex_`, and only by `thread_`.
+
+  // Only `thread_` uses these.
+  std::vector<Worker> workers_;
+  std::set<std::string> warnings_;
+  std::optional<Fault> fault_;
+  Clock::duration stall_{};
+  int64_t steps_seen_ = 0;
+  bool is_ready_ = false;
+
+  // Starts the workers and outlives them: the kernel kills them when their starting thread ends.
+  std::thread thread_;
+};
+
+}  // namespace yoke

@@ -1,0 +1,88 @@
+// What requests get from real workers.
+#include <cmath>
+#include <fstream>
+#include <nlohmann/json.hpp>
+
+#include "tests/coordinator/engine/rig/engine_rig.h"
+#include "tests/support/status_matchers.h"
+
+namespace yoke {
+namespace {
+
+using testing::Client;
+using testing::FailsWith;
+using testing::ReferenceEngine;
+
+class RanksTest : public ::testing::TestWithParam<int> {};
+
+TEST_P(RanksTest, MatchTheReference) {
+  const auto reference = nlohmann::json::parse(std::ifstream("tests/data/reference/qwen3moe.json"));
+  EngineOptions options = ReferenceEngine({.ranks = GetParam()});
+  options.plan.set_step_rows(77);
+  const auto engine = Engine::Start(options);
+  const Client greedy(
+      *engine,
+      {.prompt = reference["greedy"]["prompt"], .max_tokens = 32, .sampling = {.temperature = 0}});
+  const Client scored(*engine,
+                      {.prompt = reference["tokens"], .max_tokens = 0, .score_prompt = true});
+  ASSERT_OK(engine->WaitUntilReady());
+
+  EXPECT_EQ(greedy.AwaitTokens(), reference["greedy"]["tokens"].get<std::vector<int32_t>>());
+  const std::vector<float> expected = reference["next_logprob"];
+  const std::vector<ScoredToken>& scores = scored.AwaitEnd().prompt_scores;
+  ASSERT_EQ(scores.size(), expected.size());
+  // The reference files' limit for a float16 KV cache.
+  for (size_t i = 0; i < scores.size(); ++i) EXPECT_NEAR(scores[i].logprob, expected[i], 0.05) << i;
+}
+
+INSTANTIATE_TEST_SUITE_P(, RanksTest, ::testing::Values(1, 2, 3));
+
+TEST(ServingTest, PreemptedRequestsGetTheTokensThatTheyGetAlone) {
+  EngineOptions options = ReferenceEngine({.ranks = 2, .context = 256, .parallel = 4});
+  options.plan.set_kv_pages(6);
+  const auto engine = Engine::Start(options);
+  const auto request = [](int i) {
+    return TokenRequest{
+        .prompt = std::vector<int32_t>(5 + 9 * i, i),
+        .max_tokens = 150,
+        .sampling = {.frequency_penalty = 0.5F, .top_k = 40, .seed = static_cast<uint64_t>(i)}};
+  };
+  constexpr int kRequests = 5;
+  std::vector<Client> together;
+  together.reserve(kRequests);
+  for (int i = 0; i < kRequests; ++i) together.emplace_back(*engine, request(i));
+  for (const Client& client : together) EXPECT_EQ(client.AwaitTokens().size(), 150);
+  EXPECT_GT(engine->status().scheduler.preemptions, 0);
+  for (int i = 0; i < kRequests; ++i) {
+    EXPECT_EQ(Client(*engine, request(i)).AwaitTokens(), together[i].AwaitTokens()) << i;
+  }
+}
+
+TEST(ServingTest, ABadOrCancelledRequestLeavesTheOthersRunning) {
+  const auto engine = Engine::Start(ReferenceEngine({.context = 30000, .parallel = 1}));
+  const Client endless(*engine, {.prompt = {1, 2, 3}});
+  const Client waiting(*engine, {.prompt = {4}, .max_tokens = 5});
+  EXPECT_THAT(engine->Submit({.prompt = {512}}, nullptr), FailsWith("ids 0 to 511"));
+  endless.AwaitFirstUpdate();
+  engine->Cancel(endless.id());
+  EXPECT_EQ(endless.AwaitEnd().ending, Ending::kCancelled);
+  EXPECT_EQ(waiting.AwaitTokens().size(), 5);
+}
+
+TEST(ServingTest, ProgressEndsAtThePlannedBytes) {
+  EngineOptions options = ReferenceEngine({.ranks = 2});
+  std::vector<std::pair<int64_t, int64_t>> progress;
+  options.on_progress = [&](int64_t loaded, int64_t total) {
+    progress.emplace_back(loaded, total);
+  };
+  const auto engine = Engine::Start(options);
+  ASSERT_OK(engine->WaitUntilReady());
+  ASSERT_FALSE(progress.empty());
+  EXPECT_TRUE(std::ranges::is_sorted(progress));
+  EXPECT_EQ(progress.back().first, progress.back().second);
+  EXPECT_EQ(progress.back().first, options.plan.ranks(0).memory().weight_bytes() +
+                                       options.plan.ranks(1).memory().weight_bytes());
+}
+
+}  // namespace
+}  // namespace yoke
