@@ -5,13 +5,7 @@
 
 namespace yoke::cpu {
 
-// Unpacks one row of a matrix into whole spans. What lies past its last column is finite.
-using UnpackRow = void (*)(const Matrix& matrix, int row, WeightSpan* spans);
-
-// Serves every quantised format through kernels/formats, with codes as signed bytes.
-void UnpackAnyRow(const Matrix& matrix, int row, WeightSpan* spans);
-
-// Each of these takes every quantised format.
+// Each of these takes every quantised format. The portable one needs only kernels/formats.
 namespace portable {
 void MultiplyQuantised(const Product& product);
 }

@@ -26,6 +26,12 @@ HWY_INLINE Words Load16(const uint8_t* bytes, ptrdiff_t stride, int part) {
       _mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes + part * stride))));
 }
 
+// The 32 bytes that Format::Entries gives for group i of each half span.
+template <class Format>
+HWY_INLINE Words LoadEntries(const uint8_t* block, ptrdiff_t i, int part) {
+  return AsWords(Format::Entries(block, i + ptrdiff_t{4} * part));
+}
+
 // Gives each lane the 16 bits of its group, where those of successive groups lie `stride` apart.
 HWY_INLINE __m128i GatherShorts(const uint8_t* bytes, ptrdiff_t stride, int part) {
   return _mm_set1_epi64x(GatherFourShorts(bytes + 4 * stride * part, stride));
@@ -53,7 +59,6 @@ HWY_INLINE void Interleave64(Words a, Words b, Words& low, Words& high) {
   high = AsWords(_mm256_unpackhi_epi64(Raw(a), Raw(b)));
 }
 
-HWY_INLINE Words MinBytes(Words a, Words b) { return AsWords(_mm256_min_epu8(Raw(a), Raw(b))); }
 HWY_INLINE __m256 FoldToEight(Floats floats) { return floats; }
 
 // Each lane's exact sum of 16 products. The instruction multiplies unsigned by signed bytes and

@@ -32,6 +32,12 @@ HWY_INLINE Words Load16(const uint8_t* bytes, ptrdiff_t stride, int /*part*/) {
   return AsWords(_mm512_mask_broadcast_i32x4(first, 0xFF00, second));
 }
 
+template <class Format>
+HWY_INLINE Words LoadEntries(const uint8_t* block, ptrdiff_t i, int /*part*/) {
+  return AsWords(_mm512_inserti64x4(_mm512_castsi256_si512(Format::Entries(block, i)),
+                                    Format::Entries(block, i + 4), 1));
+}
+
 HWY_INLINE __m256i GatherShorts(const uint8_t* bytes, ptrdiff_t stride, int /*part*/) {
   const int64_t first = GatherFourShorts(bytes, stride);
   const int64_t second = GatherFourShorts(bytes + 4 * stride, stride);
@@ -59,8 +65,6 @@ HWY_INLINE void Interleave64(Words a, Words b, Words& low, Words& high) {
   high = AsWords(_mm512_unpackhi_epi64(Raw(a), Raw(b)));
 }
 
-HWY_INLINE Words MinBytes(Words a, Words b) { return AsWords(_mm512_min_epu8(Raw(a), Raw(b))); }
-
 HWY_INLINE __m256 FoldToEight(Floats floats) {
   return _mm256_add_ps(_mm512_castps512_ps256(floats), _mm512_extractf32x8_ps(floats, 1));
 }
@@ -69,7 +73,7 @@ HWY_INLINE __m256 FoldToEight(Floats floats) {
 // input's `sums` is taken off again. Floats hold all these integers exactly.
 template <Codes kCodes>
 HWY_INLINE Floats DotLanes(const Words (&weights)[4], const Words (&input)[4], Floats sums) {
-  constexpr bool kRaise = kCodes == Codes::kSigned || kCodes == Codes::kAny;
+  constexpr bool kRaise = kCodes == Codes::kSigned;
   __m512i dots = _mm512_setzero_si512();
   YOKE_CPU_UNROLL
   for (int i = 0; i < 4; ++i) {

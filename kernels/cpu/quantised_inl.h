@@ -2,6 +2,7 @@
 // and, in that namespace, the vector operations.
 #pragma once
 
+#include "kernels/cpu/codebook_unpackers_inl.h"
 #include "kernels/cpu/unpackers_inl.h"
 
 namespace yoke::cpu::YOKE_TARGET {
@@ -20,14 +21,6 @@ HWY_INLINE Vector LoadPart(const Lane (&lanes)[kSpanLanes], int part) {
 template <class Vector, class Lane>
 HWY_INLINE void StorePart(Vector vector, Lane (&lanes)[kSpanLanes], int part) {
   memcpy(lanes + part * kLanes, &vector, sizeof(vector));
-}
-
-HWY_INLINE void Transpose(Words (&codes)[4]) {
-  Words low01, high01, low23, high23;
-  Interleave32(codes[0], codes[1], low01, high01);
-  Interleave32(codes[2], codes[3], low23, high23);
-  Interleave64(low01, low23, codes[0], codes[1]);
-  Interleave64(high01, high23, codes[2], codes[3]);
 }
 
 struct Input {
@@ -113,8 +106,7 @@ void MultiplyOneRow(const Product& product) {
         const uint8_t* bytes = reader.Read(row, span);
         YOKE_CPU_UNROLL
         for (int part = 0; part < kParts; ++part) {
-          Weights w = Format::Unpack(bytes, part);
-          Transpose(w.codes);
+          const Weights w = Format::Unpack(bytes, part);
           total = Accumulate<Format::kCodes>(w, LoadInput(input[span], part), total);
         }
       }
@@ -131,8 +123,7 @@ void UnpackRowOf(const Matrix& matrix, int row, WeightSpan* HWY_RESTRICT spans) 
     const uint8_t* bytes = reader.Read(row, span);
     YOKE_CPU_UNROLL
     for (int part = 0; part < kParts; ++part) {
-      Weights w = Format::Unpack(bytes, part);
-      Transpose(w.codes);
+      const Weights w = Format::Unpack(bytes, part);
       YOKE_CPU_UNROLL
       for (int i = 0; i < 4; ++i) StorePart(w.codes[i], spans[span].codes[i], part);
       StorePart(w.scales, spans[span].scales, part);
@@ -159,6 +150,8 @@ HWY_INLINE void MultiplyTile(const WeightSpan* tile, ptrdiff_t spans, const Inpu
   StoreTotals(totals, results);
 }
 
+using UnpackRow = void (*)(const Matrix& matrix, int row, WeightSpan* spans);
+
 // Prompts: a few rows of weights are unpacked into the nearest cache, and serve every input row.
 template <Codes kCodes>
 void MultiplyRows(const Product& product, UnpackRow unpack) {
@@ -176,7 +169,7 @@ void MultiplyRows(const Product& product, UnpackRow unpack) {
   }
 }
 
-// Uses the first of the unpackers that fits, or else the shared formats.
+// Uses the first of the unpackers that fits, so that a new format works before it has one.
 template <class Format, class... Others>
 void MultiplyWith(const Product& product) {
   if (product.matrix.type == Format::kType) {
@@ -186,7 +179,7 @@ void MultiplyWith(const Product& product) {
   if constexpr (sizeof...(Others) > 0) {
     MultiplyWith<Others...>(product);
   } else {
-    MultiplyRows<Codes::kAny>(product, UnpackAnyRow);
+    portable::MultiplyQuantised(product);
   }
 }
 
@@ -197,8 +190,9 @@ void MultiplyQuantised(const Product& product) {  // NOLINT(misc-definitions-in-
   MultiplyWith<NibbleKUnpacker<kQ4_K, 4>, NibbleKUnpacker<kQ5_K, 5>, Q6_KUnpacker, Q8_0Unpacker,
                Q2_KUnpacker, Q3_KUnpacker, NibbleUnpacker<kQ4_0, 4, false>,
                NibbleUnpacker<kQ4_1, 4, true>, NibbleUnpacker<kQ5_0, 5, false>,
-               NibbleUnpacker<kQ5_1, 5, true>, IQ4_NLUnpacker, IQ4_XSUnpacker, MXFP4Unpacker>(
-      product);
+               NibbleUnpacker<kQ5_1, 5, true>, IQ4_NLUnpacker, IQ4_XSUnpacker, MXFP4Unpacker,
+               Q2_0Unpacker, IQ1_SUnpacker, IQ1_MUnpacker, IQ2_XXSUnpacker, IQ2_XSUnpacker,
+               IQ2_SUnpacker, IQ3_XXSUnpacker, IQ3_SUnpacker>(product);
 }
 
 }  // namespace yoke::cpu::YOKE_TARGET

@@ -52,9 +52,7 @@ float Dot(const WeightSpan* weights, const InputSpan* input, int spans) {
   return sum;
 }
 
-}  // namespace
-
-void UnpackAnyRow(const Matrix& matrix, int row, WeightSpan* spans) {
+void UnpackRow(const Matrix& matrix, int row, WeightSpan* spans) {
   const auto* blocks = reinterpret_cast<const uint8_t*>(matrix.data) +
                        row * WeightBytes(matrix.type, matrix.columns);
   WithFormat(matrix.type, [&]<class Format>(Format) {
@@ -64,11 +62,13 @@ void UnpackAnyRow(const Matrix& matrix, int row, WeightSpan* spans) {
   });
 }
 
+}  // namespace
+
 void portable::MultiplyQuantised(const Product& product) {
   auto* weights = static_cast<WeightSpan*>(product.tile);
   const int spans = DivideUp(product.matrix.columns, kSpanWeights);
   for (int output = 0; output < product.outputs; ++output) {
-    UnpackAnyRow(product.matrix, product.first_output + output, weights);
+    UnpackRow(product.matrix, product.first_output + output, weights);
     for (int row = 0; row < product.rows; ++row) {
       product.results[row][output] =
           Dot(weights, static_cast<const InputSpan*>(product.inputs[row]), spans);

@@ -18,6 +18,7 @@
 
 #include "common/arithmetic.h"
 #include "kernels/cpu/quantised.h"
+#include "kernels/formats/codebooks.h"
 #include "kernels/formats/lookup_quants.h"
 
 namespace yoke::cpu {
@@ -27,7 +28,6 @@ enum class Codes : uint8_t {
   kFiveBits,  // 0..31, with an offset.
   kSixBits,   // 0..63, with an offset.
   kSigned,    // With no offset.
-  kAny,       // Signed, with an offset.
 };
 
 // Four 16-bit values that lie `stride` bytes apart.

@@ -12,6 +12,22 @@
 namespace yoke::cpu {
 namespace {
 
+// Calls visit(token) for every value that is not below `bar`, which `visit` may raise. Most blocks
+// have no such value, and a loop that the compiler vectorises rules them out.
+template <class Visit>
+void ForEachReaching(const float* values, int count, const float& bar, const Visit& visit) {
+  constexpr int kBlock = 64;
+  for (int first = 0; first < count; first += kBlock) {
+    const int end = std::min(count, first + kBlock);
+    int below = 0;
+    for (int token = first; token < end; ++token) below += values[token] < bar;
+    if (below == end - first) continue;
+    for (int token = first; token < end; ++token) {
+      if (!(values[token] < bar)) visit(token);
+    }
+  }
+}
+
 // Samples one row at a time in its own working memory.
 class Sampler {
  public:
@@ -66,14 +82,13 @@ class Sampler {
       std::nth_element(keys_, keys_ + count - 1, keys_ + size, std::greater<>());
       size = count;
     };
-    float bar = NAN;  // Lets everything pass.
-    for (int token = 0; token < vocabulary_; ++token) {
-      if (values[token] <= bar) continue;
+    float bar = -INFINITY;
+    ForEachReaching(values, vocabulary_, bar, [&](int token) {
       keys_[size++] = RankKey(values[token], token);
-      if (size < capacity) continue;
+      if (size < capacity) return;
       drop_worst();
       bar = KeyValue(keys_[count - 1]);
-    }
+    });
     drop_worst();
     return {keys_, keys_ + count};
   }
@@ -124,11 +139,9 @@ class Sampler {
   template <class Visit>
   void ForEachKept(const float* values, uint64_t last, const Visit& visit) const {
     const float last_value = KeyValue(last);
-    for (int token = 0; token < vocabulary_; ++token) {
-      if (values[token] >= last_value && (values[token] > last_value || token <= KeyIndex(last))) {
-        visit(token);
-      }
-    }
+    ForEachReaching(values, vocabulary_, last_value, [&](int token) {
+      if (values[token] > last_value || token <= KeyIndex(last)) visit(token);
+    });
   }
 
   // A histogram of probability finds the bucket that holds the last token, and only that is

@@ -1,8 +1,7 @@
-// Vector unpackers for the common formats, whose layouts kernels/formats describes. Compiled once
-// for each instruction set, as part of quantised_inl.h.
+// Vector unpackers for the formats without a codebook, whose layouts kernels/formats describes.
+// Compiled once for each instruction set, as part of quantised_inl.h.
 //
 // Unpack(span, part) takes 256 weights in the file's layout, and fills one vector's worth of lanes.
-// It leaves `codes[i]` holding group i of each half span, in order, for Transpose to finish.
 #pragma once
 
 namespace yoke::cpu::YOKE_TARGET {
@@ -19,6 +18,38 @@ HWY_INLINE Words SpanHalf(int part) { return Lanes(part) >> 3; }
 HWY_INLINE Words Group(int part) { return SpanHalf(part) * 4 + (Lanes(part) & 3); }
 HWY_INLINE Words GroupHalf(int part) { return Lanes(part) >> 2 & 1; }
 HWY_INLINE Words Sixteen(int part) { return Group(part) * 2 + GroupHalf(part); }
+
+// Turns vectors that each hold one group of each half span, in order, into the span's lanes.
+HWY_INLINE void Transpose(Words (&codes)[4]) {
+  Words low01, high01, low23, high23;
+  Interleave32(codes[0], codes[1], low01, high01);
+  Interleave32(codes[2], codes[3], low23, high23);
+  Interleave64(low01, low23, codes[0], codes[1]);
+  Interleave64(high01, high23, codes[2], codes[3]);
+}
+
+// Gives each lane the two words of its group, where a half span's eight words lie in two runs of
+// 16 bytes, `gap` apart.
+HWY_INLINE void LoadWordPairs(const uint8_t* bytes, ptrdiff_t gap, int part, Words& first,
+                              Words& second) {
+  Words even, odd;
+  Interleave32(Load16(bytes, 2 * gap, part), Load16(bytes + gap, 2 * gap, part), even, odd);
+  Interleave32(even, odd, first, second);
+}
+
+// Likewise, but only the word of the lane's half.
+HWY_INLINE Words LoadLaneWords(const uint8_t* bytes, ptrdiff_t gap, int part) {
+  Words first, second;
+  LoadWordPairs(bytes, gap, part, first, second);
+  return GroupHalf(part) == 0 ? first : second;
+}
+
+using Bytes = int8_t __attribute__((vector_size(sizeof(Words))));
+
+// All ones in each byte that is zero.
+HWY_INLINE Words ZeroBytes(Words words) {
+  return reinterpret_cast<Words>(reinterpret_cast<Bytes>(words) == 0);
+}
 
 // Gives each lane one byte of `table`, which Load16 has filled.
 HWY_INLINE Words PickByte(Words table, Words index) { return LookUp(table, index | 0x80808000U); }
@@ -59,17 +90,37 @@ struct NibbleUnpacker : Unpacker<kType, Codes::kFiveBits> {
     for (int i = 0; i < 4; ++i) {
       w.codes[i] = LoadNibbles(span + kStride - 16, kStride, i, part);
       if constexpr (kBits == 5) {
-        // Each byte picks the byte with its bit, isolates the bit, and clamps it to 1.
+        // Each byte picks the byte with its bit, and isolates the bit.
         const Words lane = Lanes(part) & 7;
         const Words fifths = Load16(span + i * kStride + kStride - 20, 4 * kStride, part);
         const Words bits = LookUp(fifths, (lane >> 1) * 0x01010101U) & (Words{} + 0x08040201U)
                                                                            << (lane & 1) * 4;
-        w.codes[i] |= MinBytes(bits, Words{} + 0x01010101U) << 4;
+        w.codes[i] |= ~ZeroBytes(bits) & 0x10101010U;
       }
     }
     w.scales = WidenHalves(GatherShorts(span, kStride, part));
     constexpr float kMiddle = 1 << (kBits - 1);
     w.offsets = kHasMin ? WidenHalves(GatherShorts(span + 2, kStride, part)) : w.scales * -kMiddle;
+    Transpose(w.codes);
+    return w;
+  }
+};
+
+struct Q2_0Unpacker : Unpacker<WeightType::kQ2_0, Codes::kFiveBits> {
+  static HWY_INLINE Weights Unpack(const uint8_t* span, int part) {
+    Weights w;
+    const Words pairs = LoadLaneWords(span + 2, kBlock, part);
+    YOKE_CPU_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      Words four = pairs >> 8 * i & 0xFF;
+      four |= four << 12;
+      w.codes[i] = (four | four << 6) & 0x03030303U;
+    }
+    // A block has two groups, so only the even ones find a scale here, and the odd ones copy it.
+    const auto found = reinterpret_cast<Words>(WidenHalves(GatherShorts(span, kBlock / 2, part)));
+    w.scales =
+        reinterpret_cast<Floats>(LookUp(found, 0x03020100U + (Lanes(part) & 2) * 0x04040404U));
+    w.offsets = -w.scales;
     return w;
   }
 };
@@ -80,6 +131,7 @@ struct Q8_0Unpacker : Unpacker<WeightType::kQ8_0, Codes::kSigned> {
     YOKE_CPU_UNROLL
     for (int i = 0; i < 4; ++i) w.codes[i] = Load32(span + 2 + i * kBlock, 4 * kBlock, part);
     w.scales = WidenHalves(GatherShorts(span, kBlock, part));
+    Transpose(w.codes);
     return w;
   }
 };
@@ -93,6 +145,7 @@ struct Q2_KUnpacker : Unpacker<WeightType::kQ2_K, Codes::kFiveBits> {
     const Words levels = PickByte(Load16(block, 0, part), Sixteen(part));
     w.scales = ToFloats(levels & 15) * BroadcastHalf(block + 80);
     w.offsets = ToFloats(levels >> 4) * -BroadcastHalf(block + 82);
+    Transpose(w.codes);
     return w;
   }
 };
@@ -112,6 +165,7 @@ struct Q3_KUnpacker : Unpacker<WeightType::kQ3_K, Codes::kFiveBits> {
     const Words high = PickByte(tail, 10 + (n & 3)) >> (n >> 2) * 2 & 3;
     w.scales = ToFloats((low | high << 4) - 32) * BroadcastHalf(block + 108);
     w.offsets = w.scales * -4.0F;
+    Transpose(w.codes);
     return w;
   }
 };
@@ -145,6 +199,7 @@ struct NibbleKUnpacker : Unpacker<kType, Codes::kFiveBits> {
     const Words levels = SixBitLevels(block);
     w.scales = ToFloats(PickByte(levels, Group(part))) * BroadcastHalf(block);
     w.offsets = ToFloats(PickByte(levels, Group(part) + 8)) * -BroadcastHalf(block + 2);
+    Transpose(w.codes);
     return w;
   }
 };
@@ -162,6 +217,7 @@ struct Q6_KUnpacker : Unpacker<WeightType::kQ6_K, Codes::kSixBits> {
     const Words levels = LookUp(Load16(block + 192, 0, part), Sixteen(part) << 24 | 0x808080U);
     w.scales = ToFloats(levels) * (BroadcastHalf(block + 208) * 0x1p-24F);
     w.offsets = w.scales * -32.0F;
+    Transpose(w.codes);
     return w;
   }
 };
@@ -171,6 +227,7 @@ struct IQ4_NLUnpacker : Unpacker<WeightType::kIQ4_NL, Codes::kSigned> {
     Weights w = {};
     LookUpNibbles(formats::kIq4Values, span + 2, kBlock, part, w.codes);
     w.scales = WidenHalves(GatherShorts(span, kBlock, part));
+    Transpose(w.codes);
     return w;
   }
 };
@@ -182,6 +239,7 @@ struct IQ4_XSUnpacker : Unpacker<WeightType::kIQ4_XS, Codes::kSigned> {
     const Words low = (Words{} + formats::ReadWord(block + 4)) >> Group(part) * 4 & 15;
     const Words high = (Words{} + formats::ReadWord(block)) >> (12 + Group(part) * 2) & 48;
     w.scales = ToFloats((low | high) - 32) * BroadcastHalf(block);
+    Transpose(w.codes);
     return w;
   }
 };
@@ -194,6 +252,7 @@ struct MXFP4Unpacker : Unpacker<WeightType::kMXFP4, Codes::kFiveBits> {
     const Words exponents = WidenShorts(GatherShorts(span, kBlock, part)) & 0xFF;
     w.scales = reinterpret_cast<Floats>(exponents << 23) * 0.5F;
     w.offsets = w.scales * static_cast<float>(-formats::kFp4Zero);
+    Transpose(w.codes);
     return w;
   }
 };

@@ -7,3 +7,7 @@ if(TARGET yoke_cuda_kernels)
   target_link_libraries(kernels_test PRIVATE yoke_cuda_kernels)
   target_compile_definitions(kernels_test PRIVATE YOKE_CUDA)
 endif()
+
+find_package(benchmark REQUIRED)
+add_executable(cpu_bench bench/cpu_bench.cc)
+target_link_libraries(cpu_bench PRIVATE yoke_kernel_reference benchmark::benchmark)

@@ -136,9 +136,8 @@ TEST_P(OpsTest, EmbedsEveryFormat) {
 TEST_P(OpsTest, ProjectsEveryFormat) {
   for (const WeightFormat& format : kWeightFormats) {
     for (const int width : WidthsFor(format.type)) {
-      const size_t batches = std::size(kBatchSizes) - (width > 768 ? 1 : 0);
       CheckProject(device(), random(), rounding(), width, {{format.type, width > 256 ? 37 : 150}},
-                   {kBatchSizes, batches});
+                   batches());
     }
   }
 }
@@ -154,9 +153,9 @@ TEST_P(OpsTest, ProjectsMixedFormatsSideBySide) {
 }
 
 TEST_P(OpsTest, ProjectsRealShapes) {
-  const std::span batches(kBatchSizes, is_slow() ? 2 : 8);
+  const std::span sizes(kBatchSizes, is_slow() ? 2 : 8);
   CheckProject(device(), random(), rounding(), 2048, {{kQ4_K, 4096}, {kQ4_K, 512}, {kQ6_K, 512}},
-               batches);
+               sizes);
   CheckProject(device(), random(), rounding(), 256, {{kQ6_K, 151936}}, std::array{1, 5});
 }
 
@@ -197,7 +196,7 @@ TEST_P(OpsTest, GatesEveryFormat) {
   for (const WeightFormat& format : kWeightFormats) {
     CheckFeedForward(device(), random(), rounding(),
                      {format.type, format.type, kF32, WidthsFor(format.type)[1], 96, 32},
-                     kBatchSizes);
+                     batches());
   }
 }
 
@@ -205,7 +204,7 @@ TEST_P(OpsTest, ProjectsEveryFormatIntoASum) {
   for (const WeightFormat& format : kWeightFormats) {
     for (const int width : {WidthsFor(format.type)[0], CutWeights(format.type) < 256 ? 576 : 768}) {
       CheckFeedForward(device(), random(), rounding(), {kF32, kF32, format.type, 32, width, 44},
-                       kBatchSizes);
+                       batches());
     }
   }
 }
@@ -219,10 +218,9 @@ TEST_P(OpsTest, FeedsForwardWithMixedFormats) {
 }
 
 TEST_P(OpsTest, FeedsForwardWithRealShapes) {
-  const std::span batches(kBatchSizes, is_slow() ? 2 : 7);
-  CheckFeedForward(device(), random(), rounding(), {kBF16, kBF16, kBF16, 576, 1536, 576}, batches);
-  CheckFeedForward(device(), random(), rounding(), {kQ4_K, kQ4_K, kQ6_K, 2048, 6144, 2048},
-                   batches);
+  const std::span sizes(kBatchSizes, is_slow() ? 2 : 7);
+  CheckFeedForward(device(), random(), rounding(), {kBF16, kBF16, kBF16, 576, 1536, 576}, sizes);
+  CheckFeedForward(device(), random(), rounding(), {kQ4_K, kQ4_K, kQ6_K, 2048, 6144, 2048}, sizes);
 }
 
 }  // namespace

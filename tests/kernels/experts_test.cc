@@ -107,7 +107,7 @@ TEST_P(OpsTest, MixesExpertsOfEveryFormat) {
     const int cut = CutWeights(type);
     CheckLayer(device(), random(), rounding(),
                {type, type, type, cut < 256 ? 3 * cut : cut, cut < 256 ? 5 * cut : cut, 4},
-               std::array{1, 4, 5, 70});
+               std::array{1, 4, 5, is_slow() ? 6 : 70});
   }
 }
 

@@ -114,6 +114,11 @@ class OpsTest : public ::testing::TestWithParam<std::string> {
   // What the back end rounds the operands of a product to.
   static double rounding() { return GetParam() == "Cuda" ? kFloat16Rounding : kFloat32Rounding; }
 
+  // The batch sizes to try with every format. The CPU has no other kernels for larger ones.
+  static std::span<const int> batches() {
+    return {kBatchSizes, GetParam() == "Cuda" ? std::size(kBatchSizes) : is_slow() ? 5 : 8};
+  }
+
   // The portable kernels are too slow for the largest cases.
   static bool is_slow() { return GetParam() == "Portable"; }
 
