@@ -21,7 +21,7 @@ class ChatTemplate {
   };
 
   // Fails with InvalidArgument, naming the line, if the template does not parse.
-  static absl::StatusOr<ChatTemplate> Create(Source source);
+  static absl::StatusOr<ChatTemplate> Create(const Source& source);
 
   // `variables` is an object, whose keys keep their order:
   //   "messages"               [{"role": "user", "content": "Hi"}, ...]

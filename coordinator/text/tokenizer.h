@@ -22,11 +22,11 @@ struct EncodeOptions {
 // Immutable, cheap to copy, and safe to use from any number of threads.
 class Tokenizer {
  public:
-  // Fails with InvalidArgument if a merge, an id or a pattern makes no sense.
+  // Fails with InvalidArgument if an id or a pattern makes no sense.
   static absl::StatusOr<Tokenizer> Create(Vocabulary vocabulary);
 
   // Takes time close to linear in the length. Bytes that are not UTF-8 are encoded as they are.
-  // Fails with InvalidArgument only if a splitting rule gives up on the text.
+  // Fails with InvalidArgument only on 512 MiB or more, or if a splitting rule gives up.
   absl::StatusOr<std::vector<TokenId>> Encode(std::string_view text,
                                               EncodeOptions options = {}) const;
 
@@ -45,7 +45,7 @@ class Tokenizer {
   int size() const;
 
  private:
-  class Tables;
+  struct Tables;
   explicit Tokenizer(std::shared_ptr<const Tables> tables) : tables_(std::move(tables)) {}
 
   std::shared_ptr<const Tables> tables_;

@@ -31,4 +31,25 @@ void AppendUtf8(char32_t code, std::string& text);
 // Unicode's White_Space property.
 bool IsWhiteSpace(char32_t code);
 
+// `text` without the characters at that end for which `drop(code)` holds.
+template <typename Predicate>
+std::string_view TrimStart(std::string_view text, const Predicate& drop) {
+  while (!text.empty()) {
+    const Utf8Character first = FirstCharacter(text);
+    if (!drop(first.code)) break;
+    text.remove_prefix(first.size);
+  }
+  return text;
+}
+
+template <typename Predicate>
+std::string_view TrimEnd(std::string_view text, const Predicate& drop) {
+  while (!text.empty()) {
+    const Utf8Character last = LastCharacter(text);
+    if (!drop(last.code)) break;
+    text.remove_suffix(last.size);
+  }
+  return text;
+}
+
 }  // namespace yoke

@@ -2,10 +2,12 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
+
+#include "common/status.h"
 
 namespace yoke {
 
@@ -35,8 +37,20 @@ struct Vocabulary {
   bool ignore_merges = false;    // A piece that is a token is taken whole.
   std::vector<TokenId> prefix;   // What opens a prompt: the BOS token, or nothing.
   std::vector<TokenId> end_ids;  // Every token that ends a turn.
-  std::optional<TokenId> bos;
-  std::optional<TokenId> eos;
 };
+
+// `id`, from a file, if it is below `count`.
+absl::StatusOr<TokenId> CheckTokenId(int64_t id, size_t count);
+
+// Files spell each byte as a printable character, such as "Ġ" for a space. This gives the bytes, or
+// the spelling itself if it has other characters.
+std::string FromByteLevel(std::string_view spelling);
+
+// Adds a merge that is spelled as "left right".
+absl::Status AddMerge(std::string_view spelling, Vocabulary& vocabulary);
+
+// How GPT-2 splits text, and so does the ByteLevel step of a tokenizer.json.
+inline constexpr char kGpt2Pattern[] =
+    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
 }  // namespace yoke

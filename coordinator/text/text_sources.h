@@ -1,0 +1,22 @@
+// The two places that a tokenizer and a chat template are read from.
+#pragma once
+
+#include <filesystem>
+
+#include "common/files/metadata.h"
+#include "common/status.h"
+#include "coordinator/text/chat_template.h"
+#include "coordinator/text/vocabulary.h"
+
+namespace yoke {
+
+struct TextSource {
+  Vocabulary vocabulary;
+  // Its text is empty if the model has none, and it is an error if the one there is unreadable.
+  absl::StatusOr<ChatTemplate::Source> chat_template;
+};
+
+absl::StatusOr<TextSource> ReadGgufText(const Metadata& metadata);
+absl::StatusOr<TextSource> ReadHuggingFaceText(const std::filesystem::path& folder);
+
+}  // namespace yoke
