@@ -22,6 +22,11 @@ struct AttentionSpec {
 // The matrices of a SwiGLU block.
 struct GatedSpec {
   Window gate, up, down;
+
+  // The block with only these columns of its inner width.
+  GatedSpec Cut(Interval columns) const {
+    return {gate.CutRows(columns), up.CutRows(columns), down.CutColumns(columns)};
+  }
 };
 
 // A layer has either `dense`, or `router` and `experts`.

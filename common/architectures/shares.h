@@ -8,7 +8,10 @@ namespace yoke {
 
 namespace v1 {
 class Plan;
-}
+class Range;
+}  // namespace v1
+
+Interval ToInterval(const v1::Range& range);
 
 // Both ends of a layer's ranges must be multiples of these, because a matrix's input can be cut
 // only between blocks. Each divides its whole. Expert ids and the vocabulary can be cut anywhere.

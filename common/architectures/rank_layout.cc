@@ -1,0 +1,234 @@
+#include "common/architectures/rank_layout.h"
+
+#include <algorithm>
+
+#include "common/affinity.h"
+#include "common/architectures/shares.h"
+#include "common/arithmetic.h"
+#include "common/files/errors.h"
+#include "proto/plan.pb.h"
+
+namespace yoke {
+namespace {
+
+constexpr int64_t kWordBytes = 4;  // Of a float or an int32_t.
+constexpr int64_t kHalfBytes = 2;
+
+// Scoring a prompt reads the whole head once for each group of this many rows.
+constexpr int kLeastSampledRows = 16;
+
+// Small enough that sizes cannot overflow.
+constexpr int kMaxStepRows = 1 << 16;
+constexpr int kMaxContext = 1 << 25;
+
+// Hands out aligned offsets, one after another.
+class Packer {
+ public:
+  int64_t Take(int64_t bytes) {
+    return std::exchange(bytes_, bytes_ + RoundUp(bytes, kAlignmentBytes));
+  }
+  Placed Matrix(const Window& source) { return {source, Take(source.bytes())}; }
+  Placed Vector(const Window& source) { return {source, Take(source.columns * kWordBytes)}; }
+
+  int64_t bytes() const { return bytes_; }
+
+ private:
+  int64_t bytes_ = 0;
+};
+
+absl::Status CheckRange(const v1::Range& range, int whole, int cut, const char* what) {
+  if (range.begin() < 0 || range.begin() > range.end() || range.end() > whole) {
+    return Invalid("%s %d to %d do not lie within 0 to %d", what, range.begin(), range.end(),
+                   whole);
+  }
+  if (range.begin() % cut != 0 || range.end() % cut != 0) {
+    return Invalid("%s %d to %d are not cut at multiples of %d", what, range.begin(), range.end(),
+                   cut);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckShare(const ModelSpec& model, int layer, const v1::LayerShare& share) {
+  const LayerCuts cuts = LegalCuts(model, layer);
+  RETURN_IF_ERROR(CheckRange(share.heads(), model.heads, cuts.heads, "heads"));
+  RETURN_IF_ERROR(
+      CheckRange(share.dense_columns(), model.dense_width, cuts.dense_columns, "dense columns"));
+  RETURN_IF_ERROR(CheckRange(share.experts(), model.experts, 1, "experts"));
+  return CheckRange(share.expert_columns(), model.expert_width, cuts.expert_columns,
+                    "expert columns");
+}
+
+absl::Status CheckRank(const ModelSpec& model, const v1::Plan& plan, const v1::RankPlan& rank) {
+  if (plan.parallel() < 1 || plan.parallel() > plan.step_rows() ||
+      plan.step_rows() > kMaxStepRows) {
+    return Invalid("a plan needs 1 <= parallel <= step_rows <= %d, but has %d and %d", kMaxStepRows,
+                   plan.parallel(), plan.step_rows());
+  }
+  if (plan.context() < 1 || plan.context() > kMaxContext) {
+    return Invalid("a context of %d tokens is outside 1 to %d", plan.context(), kMaxContext);
+  }
+  if (rank.layers_size() != std::ssize(model.layers)) {
+    return Invalid("the plan has %d layers, but the model has %d", rank.layers_size(),
+                   model.layers.size());
+  }
+  for (int layer = 0; layer < rank.layers_size(); ++layer) {
+    const absl::Status status = CheckShare(model, layer, rank.layers(layer));
+    if (!status.ok()) return Invalid("in layer %d of the plan, %s", layer, status.message());
+  }
+  return CheckRange(rank.vocabulary(), model.vocabulary, 1, "vocabulary rows");
+}
+
+AttentionShare PlaceAttention(const ModelSpec& model, const AttentionSpec& spec, Interval heads,
+                              Packer& weights, Packer& page) {
+  if (heads.empty()) return {};
+  const Interval kv_heads = KvHeadsOf(model, heads);
+  const Interval queries = heads * model.head_width;
+  const Interval keys = kv_heads * model.head_width;
+  return {.heads = heads,
+          .kv_heads = kv_heads,
+          .norm = weights.Vector(spec.norm),
+          .query = weights.Matrix(spec.query.CutRows(queries)),
+          .key = weights.Matrix(spec.key.CutRows(keys)),
+          .value = weights.Matrix(spec.value.CutRows(keys)),
+          .output = weights.Matrix(spec.output.CutColumns(queries)),
+          .query_norm = weights.Vector(spec.query_norm),
+          .key_norm = weights.Vector(spec.key_norm),
+          .page_offset_bytes = page.Take(2 * kHalfBytes * kPageTokens * keys.size())};
+}
+
+DenseShare PlaceDense(const LayerSpec& spec, Interval columns, Packer& weights) {
+  if (columns.empty()) return {};
+  const GatedSpec part = spec.dense.Cut(columns);
+  return {.columns = columns,
+          .norm = weights.Vector(spec.feed_forward_norm),
+          .gate = weights.Matrix(part.gate),
+          .up = weights.Matrix(part.up),
+          .down = weights.Matrix(part.down)};
+}
+
+ExpertsShare PlaceExperts(const LayerSpec& spec, Interval experts, Interval columns,
+                          Packer& weights) {
+  if (experts.empty() || columns.empty()) return {};
+  const GatedSpec part = spec.experts.front().Cut(columns);
+  Packer slot;
+  slot.Take(part.gate.bytes());
+  const int64_t up = slot.Take(part.up.bytes());
+  const int64_t down = slot.Take(part.down.bytes());
+  return {.experts = experts,
+          .columns = columns,
+          .norm = weights.Vector(spec.feed_forward_norm),
+          .router = weights.Matrix(spec.router),
+          .table_offset_bytes = weights.Take(std::ssize(spec.experts) * int64_t{sizeof(void*)}),
+          .slots_offset_bytes = weights.Take(experts.size() * slot.bytes()),
+          .slot_bytes = slot.bytes(),
+          .up_in_slot_bytes = up,
+          .down_in_slot_bytes = down};
+}
+
+WeightsLayout PlaceWeights(const ModelSpec& model, const v1::RankPlan& rank, Packer& page) {
+  Packer weights;
+  WeightsLayout layout{.vocabulary = ToInterval(rank.vocabulary())};
+  if (!layout.vocabulary.empty()) {
+    layout.embedding = weights.Matrix(model.embedding.CutRows(layout.vocabulary));
+    layout.final_norm = weights.Vector(model.final_norm);
+    if (!model.head.empty()) layout.head = weights.Matrix(model.head.CutRows(layout.vocabulary));
+  }
+  layout.frequencies_offset_bytes = weights.Take(std::ssize(model.rope_frequencies) * kWordBytes);
+  for (int layer = 0; layer < rank.layers_size(); ++layer) {
+    const LayerSpec& spec = model.layers[layer];
+    const v1::LayerShare& share = rank.layers(layer);
+    layout.layers.push_back(
+        {PlaceAttention(model, spec.attention, ToInterval(share.heads()), weights, page),
+         PlaceDense(spec, ToInterval(share.dense_columns()), weights),
+         PlaceExperts(spec, ToInterval(share.experts()), ToInterval(share.expert_columns()),
+                      weights)});
+  }
+  layout.bytes = weights.bytes();
+  return layout;
+}
+
+OpLimits LimitsOf(const ModelSpec& model, const v1::Plan& plan, const WeightsLayout& weights) {
+  OpLimits limits{.rows = plan.step_rows(),
+                  .sampled_rows = std::clamp(kLeastSampledRows, plan.parallel(), plan.step_rows()),
+                  .hidden = model.hidden,
+                  .head_width = model.head_width,
+                  .experts = model.experts,
+                  .experts_per_row = model.experts_per_row,
+                  .vocabulary = model.vocabulary};
+  for (const LayerLayout& layer : weights.layers) {
+    limits.heads = std::max(limits.heads, layer.attention.heads.size());
+    limits.dense_width = std::max(limits.dense_width, layer.dense.columns.size());
+    limits.expert_width = std::max(limits.expert_width, layer.experts.columns.size());
+  }
+  return limits;
+}
+
+ActivationsLayout PlaceActivations(const OpLimits& limits, const WeightsLayout& weights) {
+  int qkv_heads = 0;
+  for (const LayerLayout& layer : weights.layers) {
+    qkv_heads =
+        std::max(qkv_heads, layer.attention.heads.size() + 2 * layer.attention.kv_heads.size());
+  }
+  Packer memory;
+  return {.residual = memory.Take(kWordBytes * limits.rows * limits.hidden),
+          .qkv = memory.Take(kWordBytes * limits.rows * qkv_heads * limits.head_width),
+          .picked = memory.Take(kWordBytes * limits.sampled_rows * limits.hidden),
+          .logits = memory.Take(kWordBytes * limits.sampled_rows * limits.vocabulary),
+          .places = memory.Take(kRowPlaceBytes * limits.rows),
+          .output_places = memory.Take(kRowPlaceBytes * limits.rows),
+          .output_rows = memory.Take(kWordBytes * limits.rows),
+          .sampled = memory.Take(kSampledTokenBytes * limits.rows),
+          .bytes = memory.bytes()};
+}
+
+SequencesLayout PlaceSequences(const v1::Plan& plan) {
+  // The token drawn after a full context is stored too.
+  const int tokens = plan.context() + 1;
+  const int pages = DivideUp(plan.context(), kPageTokens);
+  Packer memory;
+  return {.tokens_per_slot = tokens,
+          .pages_per_slot = pages,
+          .tokens = memory.Take(kWordBytes * plan.parallel() * tokens),
+          .pages = memory.Take(kWordBytes * plan.parallel() * pages),
+          .sampling = memory.Take(kSamplingBytes * plan.parallel()),
+          .bytes = memory.bytes()};
+}
+
+// Has room for a step's rows and one prompt of full length. Uploads beyond that wait for the queue.
+StagingLayout PlaceStaging(const v1::Plan& plan, const SequencesLayout& sequences) {
+  Packer memory;
+  memory.Take((2 * kRowPlaceBytes + kWordBytes) * plan.step_rows());
+  memory.Take(kWordBytes * (sequences.tokens_per_slot + sequences.pages_per_slot));
+  memory.Take((kSamplingBytes + kWordBytes) * plan.parallel());
+  return {.upload_bytes = memory.Take(kSampledTokenBytes * plan.step_rows()),
+          .bytes = memory.bytes()};
+}
+
+absl::StatusOr<int64_t> BackendBytes(const RankLayout& layout, const v1::RankPlan& rank) {
+  if (rank.gpu() >= 0) return CudaScratchBytes(layout.limits);
+  int threads = 1;
+  if (!rank.cpus().empty()) {
+    ASSIGN_OR_RETURN(const std::vector<int> cpus, ParseCpuList(rank.cpus()));
+    threads = static_cast<int>(cpus.size());
+  }
+  return CpuScratchBytes(layout.limits, threads) + kStepsInFlight * layout.staging.bytes;
+}
+
+}  // namespace
+
+absl::StatusOr<RankLayout> LayOutRank(const ModelSpec& model, const v1::Plan& plan,
+                                      const v1::RankPlan& rank) {
+  RETURN_IF_ERROR(CheckRank(model, plan, rank));
+  Packer page;
+  RankLayout layout{.weights = PlaceWeights(model, rank, page)};
+  layout.page_bytes = page.bytes();
+  layout.limits = LimitsOf(model, plan, layout.weights);
+  layout.activations = PlaceActivations(layout.limits, layout.weights);
+  layout.sequences = PlaceSequences(plan);
+  layout.staging = PlaceStaging(plan, layout.sequences);
+  ASSIGN_OR_RETURN(const int64_t backend_bytes, BackendBytes(layout, rank));
+  layout.working_bytes = layout.activations.bytes + layout.sequences.bytes + backend_bytes;
+  return layout;
+}
+
+}  // namespace yoke

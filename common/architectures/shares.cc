@@ -1,0 +1,90 @@
+#include "common/architectures/shares.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "common/files/errors.h"
+#include "proto/plan.pb.h"
+
+namespace yoke {
+namespace {
+
+// Fails unless `parts`, less the empty ones, lie end to end from 0 to `whole`.
+absl::Status CheckTiling(std::vector<Interval> parts, int whole, const std::string& what) {
+  std::erase_if(parts, [](Interval part) { return part.begin >= part.end; });
+  std::ranges::sort(parts, {}, &Interval::begin);
+  parts.push_back({whole, whole});
+  int covered = 0;
+  for (const Interval part : parts) {
+    if (part.begin != covered) {
+      return Invalid("the plan gives %d to %d of the %d %s %s", std::min(covered, part.begin),
+                     std::max(covered, part.begin), whole, what,
+                     part.begin > covered ? "to no rank" : "to a rank too many");
+    }
+    covered = part.end;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckLayerCoverage(const ModelSpec& model, const v1::Plan& plan, int layer) {
+  std::vector<Interval> heads;
+  std::vector<Interval> dense;
+  std::vector<std::vector<Interval>> columns(model.experts);
+  for (const v1::RankPlan& rank : plan.ranks()) {
+    const v1::LayerShare& share = rank.layers(layer);
+    heads.push_back(ToInterval(share.heads()));
+    dense.push_back(ToInterval(share.dense_columns()));
+    const Interval experts = ToInterval(share.experts());
+    for (int i = std::max(experts.begin, 0); i < std::min(experts.end, model.experts); ++i) {
+      columns[i].push_back(ToInterval(share.expert_columns()));
+    }
+  }
+  const std::string where = " of layer " + std::to_string(layer);
+  RETURN_IF_ERROR(CheckTiling(heads, model.heads, "heads" + where));
+  RETURN_IF_ERROR(CheckTiling(dense, model.dense_width, "dense columns" + where));
+  for (int i = 0; i < model.experts; ++i) {
+    RETURN_IF_ERROR(CheckTiling(columns[i], model.expert_width,
+                                "columns of expert " + std::to_string(i) + where));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+Interval ToInterval(const v1::Range& range) { return {range.begin(), range.end()}; }
+
+LayerCuts LegalCuts(const ModelSpec& model, int layer) {
+  const LayerSpec& spec = model.layers[layer];
+  const int output_cut = CutWeights(spec.attention.output.type);
+  LayerCuts cuts{.heads = std::lcm(output_cut, model.head_width) / model.head_width};
+  if (spec.experts.empty()) {
+    cuts.dense_columns = CutWeights(spec.dense.down.type);
+  } else {
+    cuts.expert_columns = CutWeights(spec.experts.front().down.type);
+  }
+  return cuts;
+}
+
+Interval KvHeadsOf(const ModelSpec& model, Interval heads) {
+  if (heads.empty()) return {};
+  const int group = model.heads / model.kv_heads;
+  return {heads.begin / group, (heads.end - 1) / group + 1};
+}
+
+absl::Status CheckCoverage(const ModelSpec& model, const v1::Plan& plan) {
+  const auto layers = static_cast<int>(model.layers.size());
+  std::vector<Interval> vocabulary;
+  for (const v1::RankPlan& rank : plan.ranks()) {
+    if (rank.layers_size() != layers) {
+      return Invalid("the plan has %d layers, but the model has %d", rank.layers_size(), layers);
+    }
+    vocabulary.push_back(ToInterval(rank.vocabulary()));
+  }
+  RETURN_IF_ERROR(CheckTiling(vocabulary, model.vocabulary, "rows of the vocabulary"));
+  for (int layer = 0; layer < layers; ++layer) {
+    RETURN_IF_ERROR(CheckLayerCoverage(model, plan, layer));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace yoke

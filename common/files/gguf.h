@@ -1,0 +1,21 @@
+// The GGUF format, versions 2 and 3.
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "common/files/metadata.h"
+#include "common/files/tensor.h"
+#include "common/status.h"
+
+namespace yoke {
+
+struct GgufContents {
+  Metadata metadata;
+  Tensors tensors;  // Point into the parsed bytes.
+};
+
+// Parses one file, which may be a part of a split model. Safe on any bytes.
+absl::StatusOr<GgufContents> ParseGguf(std::span<const std::byte> file);
+
+}  // namespace yoke
