@@ -22,7 +22,7 @@ constexpr milliseconds kTickAfterFault{10};
 constexpr milliseconds kNoPatience{0};
 constexpr milliseconds kPatienceForOwnError{100};
 constexpr milliseconds kPatienceForClosedStream{2000};
-constexpr milliseconds kPatienceForAbortedExchange{3000};
+constexpr milliseconds kPatienceForFailedExchange{3000};
 
 constexpr milliseconds kTimeToExit{3000};
 
@@ -151,8 +151,11 @@ void Supervisor::Read(const Letter& letter) {
     NoteReady(rank);
   } else if (message.has_failure()) {
     const auto code = static_cast<absl::StatusCode>(message.failure().code());
+    // These are how an exchange fails when a peer has left it.
+    const bool may_be_an_echo =
+        code == absl::StatusCode::kAborted || code == absl::StatusCode::kUnavailable;
     Blame(rank, code, "failed: " + message.failure().message(),
-          code == absl::StatusCode::kAborted ? kPatienceForAbortedExchange : kPatienceForOwnError);
+          may_be_an_echo ? kPatienceForFailedExchange : kPatienceForOwnError);
   }
 }
 
