@@ -22,6 +22,7 @@ class JsonWriter {
     if (value.is_string()) {
       WriteString(value.string());
     } else if (value.is_list()) {
+      if (value.list_kind() == ListKind::kGenerator) Fail({"JSON cannot hold a generator"});
       WriteEach(value.items(), "[", "]", [this](const Value& item) { Write(item); });
     } else if (value.is_dict()) {
       WriteDict(value.entries());

@@ -43,7 +43,9 @@ class Value {
     kObject,
   };
 
-  Value() = default;  // Undefined.
+  // Undefined. This is not constexpr, because GCC 12 corrupts a variant that it copies while
+  // folding constants.
+  Value() : data_(std::string_view()) {}
   // `name` is for error messages, and must outlive the value.
   static Value Undefined(std::string_view name);
   static Value None();

@@ -1,0 +1,140 @@
+#include "coordinator/hub/http.h"
+
+#include <curl/curl.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <memory>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_format.h"
+
+namespace yoke::hub {
+namespace {
+
+constexpr long kConnectSeconds = 10;
+constexpr long kStallSeconds = 60;
+constexpr long kMaxRedirects = 10;
+
+absl::Status StatusFromHttp(long code) {
+  const std::string message = absl::StrFormat("the server answered with HTTP status %d", code);
+  if (code == 404) return absl::NotFoundError(message);
+  if (code == 401 || code == 403) return absl::PermissionDeniedError(message);
+  return absl::UnavailableError(message);
+}
+
+class Transfer {
+ public:
+  explicit Transfer(const HttpRequest& request) : request_(request) {}
+
+  absl::StatusOr<std::string> Run() {
+    Configure();
+    const CURLcode result = curl_easy_perform(curl_.get());
+    RETURN_IF_ERROR(failure_);
+    if (result != CURLE_OK) {
+      return absl::UnavailableError(error_[0] != '\0' ? error_ : curl_easy_strerror(result));
+    }
+    if (!succeeded()) return StatusFromHttp(code());
+    return NextPage();
+  }
+
+ private:
+  template <typename T>
+  void Set(CURLoption option, T value) {
+    curl_easy_setopt(curl_.get(), option, value);
+  }
+
+  void Configure() {
+    Set(CURLOPT_URL, request_.url.c_str());
+    Set(CURLOPT_USERAGENT, "yoke");
+    Set(CURLOPT_PROTOCOLS_STR, "http,https");
+    Set(CURLOPT_REDIR_PROTOCOLS_STR, request_.url.starts_with("https:") ? "https" : "http,https");
+    Set(CURLOPT_FOLLOWLOCATION, 1L);
+    Set(CURLOPT_MAXREDIRS, kMaxRedirects);
+    Set(CURLOPT_NOSIGNAL, 1L);
+    Set(CURLOPT_CONNECTTIMEOUT, kConnectSeconds);
+    Set(CURLOPT_LOW_SPEED_LIMIT, 1L);
+    Set(CURLOPT_LOW_SPEED_TIME, kStallSeconds);
+    Set(CURLOPT_BUFFERSIZE, 1L << 19);
+    Set(CURLOPT_ERRORBUFFER, error_);
+    Set(CURLOPT_WRITEFUNCTION, OnData);
+    Set(CURLOPT_WRITEDATA, this);
+    Set(CURLOPT_XFERINFOFUNCTION, OnTick);
+    Set(CURLOPT_XFERINFODATA, this);
+    Set(CURLOPT_NOPROGRESS, 0L);
+    if (const char* bundle = std::getenv("SSL_CERT_FILE")) Set(CURLOPT_CAINFO, bundle);
+    if (request_.offset_bytes > 0) {
+      Set(CURLOPT_RANGE, absl::StrFormat("%d-", request_.offset_bytes).c_str());
+    }
+    if (!request_.token.empty()) {
+      Set(CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
+      Set(CURLOPT_XOAUTH2_BEARER, request_.token.c_str());
+    }
+  }
+
+  long code() const {
+    long code = 0;
+    curl_easy_getinfo(curl_.get(), CURLINFO_RESPONSE_CODE, &code);
+    return code;
+  }
+
+  bool succeeded() const { return code() == 200 || code() == 206; }
+
+  absl::Status Receive(std::string_view data) {
+    if (!succeeded()) return StatusFromHttp(code());
+    if (code() == 200) {  // The whole file, whatever range was asked for.
+      const int64_t known = std::min(request_.offset_bytes - skipped_bytes_, std::ssize(data));
+      skipped_bytes_ += known;
+      data.remove_prefix(known);
+    }
+    return request_.on_data(data);
+  }
+
+  // From a header such as `Link: <address>; rel="next"`.
+  std::string NextPage() const {
+    curl_header* header = nullptr;
+    if (curl_easy_header(curl_.get(), "Link", 0, CURLH_HEADER, -1, &header) != CURLHE_OK) return "";
+    const std::string_view links = header->value;
+    const size_t end = links.find(">; rel=\"next\"");
+    if (end == std::string_view::npos) return "";
+    const size_t start = links.rfind('<', end) + 1;
+    return std::string(links.substr(start, end - start));
+  }
+
+  static size_t OnData(char* data, size_t /*size*/, size_t count, void* context) {
+    auto& self = *static_cast<Transfer*>(context);
+    self.failure_ = self.Receive({data, count});
+    return self.failure_.ok() ? count : 0;
+  }
+
+  static int OnTick(void* context, curl_off_t, curl_off_t, curl_off_t, curl_off_t) {
+    auto& self = *static_cast<Transfer*>(context);
+    if (!self.request_.cancelled || !self.request_.cancelled()) return 0;
+    self.failure_ = absl::CancelledError("the download was cancelled");
+    return 1;
+  }
+
+  const HttpRequest& request_;
+  char error_[CURL_ERROR_SIZE] = {};
+  std::unique_ptr<CURL, decltype(&curl_easy_cleanup)> curl_{curl_easy_init(), curl_easy_cleanup};
+  int64_t skipped_bytes_ = 0;
+  absl::Status failure_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::string> HttpGet(const HttpRequest& request) { return Transfer(request).Run(); }
+
+std::string EscapeUrlPath(std::string_view path) {
+  std::string escaped;
+  for (const char c : path) {
+    if (absl::ascii_isalnum(c) || std::string_view("/-_.").find(c) != std::string_view::npos) {
+      escaped += c;
+    } else {
+      absl::StrAppendFormat(&escaped, "%%%02X", static_cast<uint8_t>(c));
+    }
+  }
+  return escaped;
+}
+
+}  // namespace yoke::hub

@@ -1,0 +1,27 @@
+// Which of a repository's files make up the model.
+#pragma once
+
+#include <functional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "common/status.h"
+
+namespace yoke::hub {
+
+struct Selection {
+  std::vector<std::string> files;  // With the weights last.
+  std::string entry;               // The first part of a GGUF model; empty for a folder.
+  std::string notice;              // For the user, if a choice was made for them.
+};
+
+// Gives the path on this machine of one of the repository's files.
+using FileSource = std::function<absl::StatusOr<std::string>(const std::string&)>;
+
+// With no `quant` it takes the safetensors checkpoint, or the only GGUF model, or a usual
+// quantisation. Fails with NotFound, listing the choices or naming the missing file.
+absl::StatusOr<Selection> SelectFiles(const std::set<std::string>& names, const std::string& quant,
+                                      const FileSource& source);
+
+}  // namespace yoke::hub
