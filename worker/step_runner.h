@@ -1,8 +1,6 @@
 // One rank: its share of a model, and the steps that run on it.
 #pragma once
 
-#include <cstdint>
-#include <functional>
 #include <memory>
 
 #include "common/architectures/model_spec.h"
@@ -11,6 +9,7 @@
 #include "proto/plan.pb.h"
 #include "proto/step.pb.h"
 #include "worker/collectives/collectives.h"
+#include "worker/layers/weight_loader.h"
 
 namespace yoke {
 
@@ -33,9 +32,6 @@ class StepRunner {
   // thread may call it. A broken GPU may never let go, so exit at a deadline.
   virtual void Abort() = 0;
 };
-
-// Called often while weights load.
-using LoadProgress = std::function<void(int64_t loaded_bytes, int64_t total_bytes)>;
 
 // Checks the plan and the collectives, allocates what LayOutRank says, loads the share of
 // plan.ranks(rank), and warms up. All ranks must call it at the same time. `backend` is new, and

@@ -1,0 +1,154 @@
+#include "worker/collectives/nccl/nccl_collectives.h"
+
+#include <nccl.h>
+#include <sys/statvfs.h>
+
+#include <cstring>
+#include <mutex>
+#include <thread>
+
+#include "absl/strings/str_format.h"
+#include "common/arithmetic.h"
+
+namespace yoke {
+namespace {
+
+// Without peer-to-peer access NCCL passes data through /dev/shm, which containers keep small.
+std::string SharedMemoryHint(const std::string& detail) {
+  constexpr int64_t kAmpleMib = 256;
+  struct statvfs facts{};
+  if (statvfs("/dev/shm", &facts) != 0) return "; it may need /dev/shm, which is missing";
+  const auto free_mib = static_cast<int64_t>(facts.f_bavail * facts.f_frsize / kMib);
+  const auto size_mib = static_cast<int64_t>(facts.f_blocks * facts.f_frsize / kMib);
+  if (free_mib >= kAmpleMib && detail.find("/dev/shm") == std::string::npos) return "";
+  return absl::StrFormat(
+      "; the likely cause is /dev/shm, with %d of %d MiB free: enlarge it (for Docker, "
+      "--shm-size=1g)",
+      free_mib, size_mib);
+}
+
+absl::Status ToStatus(ncclResult_t result, const char* doing) {
+  if (result == ncclSuccess) return absl::OkStatus();
+  const std::string detail = ncclGetLastError(nullptr);
+  return absl::UnavailableError(
+      absl::StrFormat("NCCL failed while %s: %s%s%s", doing, ncclGetErrorString(result),
+                      detail.empty() ? "" : ": " + detail,
+                      result == ncclSystemError ? SharedMemoryHint(detail) : ""));
+}
+
+class NcclCollectives final : public Collectives {
+ public:
+  NcclCollectives(ncclComm_t communicator, int rank, cudaStream_t stream)
+      : communicator_(communicator), rank_(rank), stream_(stream) {}
+
+  // Aborting needs no help from the other ranks, which may be gone.
+  ~NcclCollectives() override {
+    Abort();
+    aborter_.join();
+  }
+
+  void Sum(float* data, int64_t count) override {
+    Call("summing", [&] {
+      return ncclAllReduce(data, data, count, ncclFloat, ncclSum, communicator_, stream_);
+    });
+  }
+
+  void GatherColumns(int rows, Rows matrix, std::span<const Interval> columns) override {
+    Call("gathering", [&] {
+      ncclResult_t result = ncclGroupStart();
+      for (int64_t row = 0; row < rows && result == ncclSuccess; ++row) {
+        result = GatherRow(matrix.data + row * matrix.width, columns);
+      }
+      const ncclResult_t launched = ncclGroupEnd();
+      return result != ncclSuccess ? result : launched;
+    });
+  }
+
+  void Broadcast(void* data, int64_t bytes) override {
+    Call("broadcasting",
+         [&] { return ncclBroadcast(data, data, bytes, ncclChar, 0, communicator_, stream_); });
+  }
+
+  absl::Status status() override {
+    const std::lock_guard lock(mutex_);
+    if (!failure_.ok()) return failure_;
+    ncclResult_t background = ncclSuccess;
+    const ncclResult_t asked = ncclCommGetAsyncError(communicator_, &background);
+    if (background == ncclInProgress) background = ncclSuccess;
+    failure_ = ToStatus(asked != ncclSuccess ? asked : background, "exchanging");
+    return failure_;
+  }
+
+  // ncclCommAbort ends the kernels that wait, but then blocks until the graphs are destroyed.
+  void Abort() override {
+    const std::lock_guard lock(mutex_);
+    if (aborter_.joinable()) return;
+    failure_.Update(absl::AbortedError("the exchanges between the ranks were aborted"));
+    aborter_ = std::thread([this] {
+      const std::lock_guard no_calls(calling_);
+      ncclCommAbort(communicator_);
+    });
+  }
+
+ private:
+  ncclResult_t GatherRow(float* row, std::span<const Interval> columns) {
+    for (int from = 1; from < std::ssize(columns); ++from) {
+      if (columns[from].empty() || (rank_ != 0 && rank_ != from)) continue;
+      float* part = row + columns[from].begin;
+      const int count = columns[from].size();
+      const ncclResult_t result =
+          rank_ == 0 ? ncclRecv(part, count, ncclFloat, from, communicator_, stream_)
+                     : ncclSend(part, count, ncclFloat, 0, communicator_, stream_);
+      if (result != ncclSuccess) return result;
+    }
+    return ncclSuccess;
+  }
+
+  template <typename Exchange>
+  void Call(const char* doing, const Exchange& exchange) {
+    // Only the aborter can hold the lock, and it may never let go.
+    const std::unique_lock calling(calling_, std::try_to_lock);
+    if (!calling.owns_lock() || Failed()) return;
+    const absl::Status result = ToStatus(exchange(), doing);
+    const std::lock_guard lock(mutex_);
+    failure_.Update(result);
+  }
+
+  bool Failed() {
+    const std::lock_guard lock(mutex_);
+    return !failure_.ok();
+  }
+
+  ncclComm_t communicator_;  // Not to be used once `failure_` is set, except to abort it.
+  int rank_;
+  cudaStream_t stream_;
+  std::mutex calling_;  // Keeps the communicator from being freed during a call.
+  std::mutex mutex_;    // Guards the fields below, and is never held for long.
+  absl::Status failure_;
+  std::thread aborter_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::string> MakeNcclId() {
+  ncclUniqueId id;
+  RETURN_IF_ERROR(ToStatus(ncclGetUniqueId(&id), "opening its meeting point"));
+  return std::string(id.internal, sizeof(id.internal));
+}
+
+absl::StatusOr<std::unique_ptr<Collectives>> MakeNcclCollectives(const std::string& id, int rank,
+                                                                 int ranks, Backend& backend) {
+  ncclUniqueId unique_id;
+  if (id.size() != sizeof(unique_id.internal)) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("an NCCL id has %d bytes, not %d", sizeof(unique_id.internal), id.size()));
+  }
+  std::memcpy(unique_id.internal, id.data(), id.size());
+  ncclComm_t communicator = nullptr;
+  RETURN_IF_ERROR(
+      ToStatus(ncclCommInitRank(&communicator, ranks, unique_id, rank), "connecting the ranks"));
+  return std::make_unique<NcclCollectives>(communicator, rank,
+                                           static_cast<cudaStream_t>(backend.stream()));
+}
+
+}  // namespace yoke

@@ -1,0 +1,65 @@
+#include "worker/layers/feed_forward.h"
+
+#include <vector>
+
+namespace yoke {
+namespace {
+
+Experts LoadExperts(const LayerSpec& layer, const ExpertsShare& share, WeightLoader& loader) {
+  if (share.experts.empty()) return {};
+  std::vector<const std::byte*> slots(layer.experts.size());
+  int64_t slot = share.slots_offset_bytes;
+  for (int id = share.experts.begin; id < share.experts.end; ++id, slot += share.slot_bytes) {
+    const GatedSpec expert = layer.experts[id].Cut(share.columns);
+    slots[id] = loader.LoadMatrix({expert.gate, slot}).data;
+    loader.LoadMatrix({expert.up, slot + share.up_in_slot_bytes});
+    loader.LoadMatrix({expert.down, slot + share.down_in_slot_bytes});
+  }
+  const GatedSpec& any = layer.experts.front();
+  return {.slots = loader.Store<const std::byte*>(slots, share.table_offset_bytes),
+          .gate = {0, any.gate.type},
+          .up = {share.up_in_slot_bytes, any.up.type},
+          .down = {share.down_in_slot_bytes, any.down.type},
+          .width = share.columns.size()};
+}
+
+}  // namespace
+
+DenseBlock::DenseBlock(const ModelSpec& model, const DenseShare& share, WeightLoader& loader)
+    : norm_(loader.LoadVector(share.norm)),
+      epsilon_(model.norm_epsilon),
+      gate_(loader.LoadMatrix(share.gate)),
+      up_(loader.LoadMatrix(share.up)),
+      down_(loader.LoadMatrix(share.down)) {}
+
+void DenseBlock::AddTo(const Pass& pass, float scale) const {
+  if (gate_.rows == 0) {
+    pass.AddNothing();
+  } else {
+    const int rows = pass.batch.rows;
+    const Operand inner = pass.backend.GatedUp(rows, {pass.residual, norm_, epsilon_}, gate_, up_);
+    pass.backend.ProjectInto(rows, inner, down_, pass.Term(scale));
+  }
+  pass.SumOverRanks();
+}
+
+ExpertsBlock::ExpertsBlock(const ModelSpec& model, const LayerSpec& layer,
+                           const ExpertsShare& share, WeightLoader& loader)
+    : norm_(loader.LoadVector(share.norm)),
+      epsilon_(model.norm_epsilon),
+      router_{loader.LoadMatrix(share.router), model.experts_per_row},
+      experts_(LoadExperts(layer, share, loader)) {}
+
+void ExpertsBlock::AddTo(const Pass& pass, float scale) const {
+  if (experts_.width == 0) {
+    pass.AddNothing();
+  } else {
+    const Routing routing =
+        pass.backend.Route(pass.batch, {pass.residual, norm_, epsilon_}, router_);
+    const Operand inner = pass.backend.ExpertsUp(pass.batch, routing, experts_);
+    pass.backend.ExpertsDown(pass.batch, routing, inner, experts_, pass.Term(scale));
+  }
+  pass.SumOverRanks();
+}
+
+}  // namespace yoke

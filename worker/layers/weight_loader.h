@@ -1,0 +1,54 @@
+// Copies weights from a model's files to their places in a rank's memory.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <span>
+
+#include "common/architectures/rank_layout.h"
+#include "kernels/backend.h"
+
+namespace yoke {
+
+// Called often while weights load.
+using LoadProgress = std::function<void(int64_t loaded_bytes, int64_t total_bytes)>;
+
+// Keeps only a little of the files resident at a time. A failed copy shows at the next fence.
+class WeightLoader {
+ public:
+  // `memory` has `total_bytes`. `progress` may be null. All arguments must outlive the loader.
+  WeightLoader(const ModelFiles& files, Backend& backend, std::byte* memory, int64_t total_bytes,
+               const LoadProgress& progress)
+      : files_(files),
+        backend_(backend),
+        memory_(memory),
+        total_bytes_(total_bytes),
+        progress_(progress) {}
+
+  // Empty weights give an empty matrix, and a null vector.
+  Matrix LoadMatrix(const Placed& weights);
+  const float* LoadVector(const Placed& weights, float scale = 1);
+
+  template <typename T>
+  const T* Store(std::span<const T> values, int64_t offset_bytes) {
+    backend_.CopyIn(values.data(), memory_ + offset_bytes,
+                    static_cast<int64_t>(values.size_bytes()));
+    return reinterpret_cast<const T*>(memory_ + offset_bytes);
+  }
+
+  // Releases the last of the files' pages, and reports the load as complete.
+  void Finish();
+
+ private:
+  void ReleasePages();
+
+  const ModelFiles& files_;
+  Backend& backend_;
+  std::byte* memory_;
+  int64_t total_bytes_;
+  const LoadProgress& progress_;
+  int64_t loaded_bytes_ = 0;
+  int64_t resident_bytes_ = 0;
+};
+
+}  // namespace yoke

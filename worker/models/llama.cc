@@ -1,0 +1,41 @@
+// Llama: attention, then a dense block. Qwen3 adds only the norms of its heads.
+#include <vector>
+
+#include "worker/layers/feed_forward.h"
+#include "worker/layers/self_attention.h"
+#include "worker/models/model.h"
+
+namespace yoke {
+namespace {
+
+class Llama final : public Model {
+ public:
+  explicit Llama(const ModelSource& source) {
+    for (const LayerLayout& share : source.layout.layers) {
+      layers_.push_back({{source.spec, share.attention, source.rope_frequencies, source.loader},
+                         {source.spec, share.dense, source.loader}});
+    }
+  }
+
+  void Run(const Pass& pass) const override {
+    for (const Layer& layer : layers_) {
+      layer.attention.AddTo(pass);
+      layer.dense.AddTo(pass);
+    }
+  }
+
+ private:
+  struct Layer {
+    SelfAttention attention;
+    DenseBlock dense;
+  };
+  std::vector<Layer> layers_;
+};
+
+}  // namespace
+
+std::unique_ptr<Model> LoadLlama(const ModelSource& source) {
+  return std::make_unique<Llama>(source);
+}
+
+}  // namespace yoke

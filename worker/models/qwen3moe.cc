@@ -1,0 +1,44 @@
+// Qwen3-MoE: attention, then routed experts. Granite's mixture lacks the norms of the heads, and
+// scales what each block adds.
+#include <vector>
+
+#include "worker/layers/feed_forward.h"
+#include "worker/layers/self_attention.h"
+#include "worker/models/model.h"
+
+namespace yoke {
+namespace {
+
+class Qwen3Moe final : public Model {
+ public:
+  explicit Qwen3Moe(const ModelSource& source) : scale_(source.spec.residual_scale) {
+    for (size_t i = 0; i < source.layout.layers.size(); ++i) {
+      const LayerLayout& share = source.layout.layers[i];
+      layers_.push_back({{source.spec, share.attention, source.rope_frequencies, source.loader},
+                         {source.spec, source.spec.layers[i], share.experts, source.loader}});
+    }
+  }
+
+  void Run(const Pass& pass) const override {
+    for (const Layer& layer : layers_) {
+      layer.attention.AddTo(pass, scale_);
+      layer.experts.AddTo(pass, scale_);
+    }
+  }
+
+ private:
+  struct Layer {
+    SelfAttention attention;
+    ExpertsBlock experts;
+  };
+  std::vector<Layer> layers_;
+  float scale_;
+};
+
+}  // namespace
+
+std::unique_ptr<Model> LoadQwen3Moe(const ModelSource& source) {
+  return std::make_unique<Qwen3Moe>(source);
+}
+
+}  // namespace yoke

@@ -1,0 +1,68 @@
+#include "worker/sequences.h"
+
+#include "absl/types/span.h"
+#include "proto/step.pb.h"
+#include "worker/layers/pass.h"
+
+namespace yoke {
+namespace {
+
+Sampling SamplingOf(const internal::Admission& admission) {
+  const internal::SamplingRule& rule = admission.sampling();
+  return {.repetition_penalty = rule.repetition_penalty(),
+          .presence_penalty = rule.presence_penalty(),
+          .frequency_penalty = rule.frequency_penalty(),
+          .temperature = rule.temperature(),
+          .top_k = rule.top_k(),
+          .top_p = rule.top_p(),
+          .min_p = rule.min_p(),
+          .prompt_length = admission.prompt_length(),
+          .top_logprobs = rule.top_logprobs(),
+          .seed = rule.seed()};
+}
+
+std::span<const int32_t> AsSpan(const google::protobuf::RepeatedField<int32_t>& values) {
+  return {values.data(), static_cast<size_t>(values.size())};
+}
+
+}  // namespace
+
+absl::StatusOr<Sequences> Sequences::Allocate(Backend& backend, const RankLayout& layout,
+                                              int kv_pages) {
+  ASSIGN_OR_RETURN(Buffer tables, backend.Allocate(layout.sequences.bytes));
+  ASSIGN_OR_RETURN(Buffer pages, backend.Allocate(layout.page_bytes * kv_pages));
+  return Sequences(layout, std::move(tables), std::move(pages));
+}
+
+Sequences::Sequences(const RankLayout& layout, Buffer tables, Buffer pages)
+    : layout_(layout.sequences),
+      page_bytes_(layout.page_bytes),
+      tables_(std::move(tables)),
+      pages_(std::move(pages)) {}
+
+void Sequences::Update(const internal::Step& step, Staging& staging) {
+  for (const internal::Admission& admission : step.admissions()) {
+    const int64_t slot = admission.slot();
+    const Sampling sampling = SamplingOf(admission);
+    staging.Upload<Sampling>({&sampling, 1}, At<Sampling>(tables_, layout_.sampling) + slot);
+    staging.Upload<int32_t>(absl::MakeConstSpan(admission.tokens()),
+                            tokens().tokens + slot * layout_.tokens_per_slot);
+  }
+  for (const internal::PageGrant& grant : step.grants()) {
+    const int64_t first = int64_t{grant.slot()} * layout_.pages_per_slot + grant.first();
+    staging.Upload<int32_t>(absl::MakeConstSpan(grant.pages()),
+                            At<int32_t>(tables_, layout_.pages) + first);
+  }
+}
+
+TokenTable Sequences::tokens() const {
+  return {At<int32_t>(tables_, layout_.tokens), layout_.tokens_per_slot};
+}
+
+const Sampling* Sequences::sampling() const { return At<Sampling>(tables_, layout_.sampling); }
+
+KvLayer Sequences::kv() const {
+  return {pages_.get(), page_bytes_, At<int32_t>(tables_, layout_.pages), layout_.pages_per_slot};
+}
+
+}  // namespace yoke

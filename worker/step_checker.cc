@@ -1,0 +1,107 @@
+#include "worker/step_checker.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "common/arithmetic.h"
+#include "common/files/errors.h"
+#include "common/op_limits.h"
+
+namespace yoke {
+namespace {
+
+// NaNs fail too.
+template <typename T>
+absl::Status CheckWithin(const char* what, T value, std::type_identity_t<T> least,
+                         std::type_identity_t<T> most) {
+  if (value >= least && value <= most) return absl::OkStatus();
+  return Invalid("%s is %.9g, outside %.9g to %.9g", what, value, least, most);
+}
+
+absl::Status CheckSampling(const internal::SamplingRule& rule) {
+  constexpr float kHuge = std::numeric_limits<float>::max();
+  constexpr float kTiny = std::numeric_limits<float>::denorm_min();
+  RETURN_IF_ERROR(CheckWithin("repetition_penalty", rule.repetition_penalty(), kTiny, kHuge));
+  RETURN_IF_ERROR(CheckWithin("presence_penalty", rule.presence_penalty(), -kHuge, kHuge));
+  RETURN_IF_ERROR(CheckWithin("frequency_penalty", rule.frequency_penalty(), -kHuge, kHuge));
+  RETURN_IF_ERROR(CheckWithin("temperature", rule.temperature(), 0, kHuge));
+  RETURN_IF_ERROR(CheckWithin("top_k", rule.top_k(), 0, std::numeric_limits<int>::max()));
+  RETURN_IF_ERROR(CheckWithin("top_p", rule.top_p(), 0, 1));
+  RETURN_IF_ERROR(CheckWithin("min_p", rule.min_p(), 0, 1));
+  return CheckWithin("top_logprobs", rule.top_logprobs(), 0, kMaxTopLogprobs);
+}
+
+}  // namespace
+
+StepChecker::StepChecker(const v1::Plan& plan, int vocabulary)
+    : vocabulary_(vocabulary),
+      context_(plan.context()),
+      step_rows_(plan.step_rows()),
+      kv_pages_(plan.kv_pages()),
+      slots_(plan.parallel()) {}
+
+absl::Status StepChecker::Accept(const internal::Step& step) {
+  next_ = slots_;
+  const absl::Status status = Apply(step);
+  if (!status.ok()) return Invalid("step %d is invalid: %s", step.number(), status.message());
+  slots_.swap(next_);
+  for (Slot& slot : slots_) slot.has_chunk = false;
+  return absl::OkStatus();
+}
+
+absl::Status StepChecker::Apply(const internal::Step& step) {
+  const auto apply_each = [&](const auto& parts) {
+    for (const auto& part : parts) {
+      RETURN_IF_ERROR(CheckWithin("a slot", part.slot(), 0, static_cast<int>(next_.size()) - 1));
+      RETURN_IF_ERROR(Apply(part));
+    }
+    return absl::OkStatus();
+  };
+  RETURN_IF_ERROR(apply_each(step.admissions()));
+  RETURN_IF_ERROR(apply_each(step.grants()));
+  RETURN_IF_ERROR(apply_each(step.chunks()));
+  int64_t rows = 0;
+  for (const internal::Chunk& chunk : step.chunks()) rows += chunk.rows();
+  return CheckWithin("the number of rows", rows, 0, step_rows_);
+}
+
+absl::Status StepChecker::Apply(const internal::Admission& admission) {
+  const int tokens = admission.tokens_size();
+  RETURN_IF_ERROR(CheckWithin("the number of admitted tokens", tokens, 1, context_));
+  RETURN_IF_ERROR(CheckWithin("prompt_length", admission.prompt_length(), 1, tokens));
+  for (const int token : admission.tokens()) {
+    RETURN_IF_ERROR(CheckWithin("a token", token, 0, vocabulary_ - 1));
+  }
+  RETURN_IF_ERROR(CheckSampling(admission.sampling()));
+  next_[admission.slot()] = {.tokens = tokens, .top_logprobs = admission.sampling().top_logprobs()};
+  return absl::OkStatus();
+}
+
+absl::Status StepChecker::Apply(const internal::PageGrant& grant) {
+  Slot& slot = next_[grant.slot()];
+  RETURN_IF_ERROR(CheckWithin("a grant's first page index", grant.first(), 0, slot.pages));
+  RETURN_IF_ERROR(CheckWithin("the number of granted pages", grant.pages_size(), 0,
+                              DivideUp(context_, kPageTokens) - grant.first()));
+  for (const int page : grant.pages())
+    RETURN_IF_ERROR(CheckWithin("a page", page, 0, kv_pages_ - 1));
+  slot.pages = std::max(slot.pages, grant.first() + grant.pages_size());
+  return absl::OkStatus();
+}
+
+absl::Status StepChecker::Apply(const internal::Chunk& chunk) {
+  Slot& slot = next_[chunk.slot()];
+  if (std::exchange(slot.has_chunk, true)) return Invalid("slot %d has two chunks", chunk.slot());
+  RETURN_IF_ERROR(CheckWithin("a chunk's position", chunk.position(), 0, context_ - 1));
+  RETURN_IF_ERROR(
+      CheckWithin("a chunk's number of rows", chunk.rows(), 1, context_ - chunk.position()));
+  RETURN_IF_ERROR(CheckWithin("a chunk's number of outputs", chunk.outputs(), 0, chunk.rows()));
+  const int end = chunk.position() + chunk.rows();
+  if (end > slot.tokens || end > slot.pages * kPageTokens) {
+    return Invalid("a chunk ends at position %d, but slot %d has %d tokens and pages for %d", end,
+                   chunk.slot(), slot.tokens, slot.pages * kPageTokens);
+  }
+  if (chunk.outputs() > 0) slot.tokens = std::max(slot.tokens, end + 1);
+  return absl::OkStatus();
+}
+
+}  // namespace yoke

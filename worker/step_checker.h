@@ -1,0 +1,44 @@
+// Keeps a faulty step from reaching the kernels, which check no bounds.
+#pragma once
+
+#include <vector>
+
+#include "common/status.h"
+#include "proto/plan.pb.h"
+#include "proto/step.pb.h"
+
+namespace yoke {
+
+// Follows what each slot will hold once the accepted steps have run.
+class StepChecker {
+ public:
+  StepChecker(const v1::Plan& plan, int vocabulary);
+
+  // Fails with InvalidArgument, and remembers nothing of the step, unless it can run.
+  absl::Status Accept(const internal::Step& step);
+
+  // The alternatives that the sequence in `slot` wants with each token.
+  int top_logprobs(int slot) const { return slots_[slot].top_logprobs; }
+
+ private:
+  struct Slot {
+    int tokens = 0;
+    int pages = 0;
+    int top_logprobs = 0;
+    bool has_chunk = false;
+  };
+
+  absl::Status Apply(const internal::Step& step);
+  absl::Status Apply(const internal::Admission& admission);
+  absl::Status Apply(const internal::PageGrant& grant);
+  absl::Status Apply(const internal::Chunk& chunk);
+
+  int vocabulary_;
+  int context_;
+  int step_rows_;
+  int kv_pages_;
+  std::vector<Slot> slots_;
+  std::vector<Slot> next_;  // As the step under test would leave them.
+};
+
+}  // namespace yoke

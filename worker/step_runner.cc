@@ -1,0 +1,186 @@
+#include "worker/step_runner.h"
+
+#include <algorithm>
+#include <array>
+#include <condition_variable>
+#include <mutex>
+
+#include "common/architectures/shares.h"
+#include "common/arithmetic.h"
+#include "common/files/errors.h"
+#include "worker/executor.h"
+#include "worker/step_checker.h"
+
+namespace yoke {
+namespace {
+
+absl::Status Aborted() { return absl::AbortedError("the rank was stopped"); }
+
+// A prompt of `rows` zeros in slot 0.
+internal::Step WarmUpStep(int rows) {
+  internal::Step step;
+  internal::Admission& admission = *step.add_admissions();
+  admission.mutable_tokens()->Resize(rows, 0);
+  admission.set_prompt_length(rows);
+  admission.mutable_sampling()->set_repetition_penalty(1);
+  admission.mutable_sampling()->set_top_p(1);
+  internal::PageGrant& grant = *step.add_grants();
+  for (int page = 0; page < DivideUp(rows, kPageTokens); ++page) grant.add_pages(page);
+  internal::Chunk& chunk = *step.add_chunks();
+  chunk.set_rows(rows);
+  chunk.set_outputs(1);
+  return step;
+}
+
+class RingRunner final : public StepRunner {
+ public:
+  RingRunner(const ModelSpec& model, const v1::Plan& plan, int rank,
+             std::unique_ptr<Backend> backend, std::unique_ptr<Collectives> collectives)
+      : collectives_(std::move(collectives)),
+        backend_(std::move(backend)),
+        rank_(rank),
+        checker_(plan, model.vocabulary) {}
+
+  absl::Status Start(const ModelSpec& model, const v1::Plan& plan, const RankLayout& layout,
+                     const LoadProgress& progress) {
+    if (collectives_)
+      RETURN_IF_ERROR(CheckCollectives(*collectives_, *backend_, rank_, plan.ranks_size()));
+    staging_layout_ = layout.staging;
+    for (Flight& flight : flights_) {
+      ASSIGN_OR_RETURN(flight.staging, backend_->AllocateHost(layout.staging.bytes));
+      flight.done = backend_->MakeFence();
+    }
+    ASSIGN_OR_RETURN(executor_, Executor::Load({*backend_, collectives_.get(), rank_}, model, plan,
+                                               layout, progress));
+    RETURN_IF_ERROR(WarmUpPrompts(plan));
+    checker_ = StepChecker(plan, model.vocabulary);
+    return executor_->CaptureDecoding();
+  }
+
+  absl::Status Submit(const internal::Step& step) override {
+    ASSIGN_OR_RETURN(Flight* const flight, AwaitFlight(submitted_, [&] {
+                       return submitted_ - reported_ < kStepsInFlight;
+                     }));
+    RETURN_IF_ERROR(checker_.Accept(step));
+    flight->number = step.number();
+    flight->top_logprobs.clear();
+    for (const internal::Chunk& chunk : step.chunks()) {
+      flight->top_logprobs.insert(flight->top_logprobs.end(), rank_ == 0 ? chunk.outputs() : 0,
+                                  checker_.top_logprobs(chunk.slot()));
+    }
+    Staging staging(*backend_, flight->staging.get(), staging_layout_);
+    executor_->Queue(step, staging);
+    flight->outputs = staging.Download(executor_->sampled(), std::ssize(flight->top_logprobs));
+    flight->done->Record();
+    Advance(submitted_);
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<internal::StepReport> NextReport() override {
+    ASSIGN_OR_RETURN(const Flight* flight,
+                     AwaitFlight(reported_, [&] { return reported_ < submitted_; }));
+    RETURN_IF_ERROR(flight->done->Wait());
+    if (collectives_) RETURN_IF_ERROR(collectives_->status());
+    internal::StepReport report = ReportOf(*flight);
+    Advance(reported_);
+    return report;
+  }
+
+  void Abort() override {
+    {
+      const std::lock_guard lock(mutex_);
+      aborted_ = true;
+    }
+    changed_.notify_all();
+    if (collectives_) collectives_->Abort();
+  }
+
+ private:
+  // A step between Submit, which fills this, and NextReport, which reads it.
+  struct Flight {
+    Buffer staging;
+    std::unique_ptr<Fence> done;
+    int64_t number = 0;
+    std::vector<int> top_logprobs;  // For each output.
+    const SampledToken* outputs = nullptr;
+  };
+
+  static internal::StepReport ReportOf(const Flight& flight) {
+    internal::StepReport report;
+    report.set_number(flight.number);
+    for (size_t i = 0; i < flight.top_logprobs.size(); ++i) {
+      const SampledToken& sampled = flight.outputs[i];
+      const int count = flight.top_logprobs[i];
+      internal::OutputToken& output = *report.add_outputs();
+      output.set_token(sampled.token);
+      output.set_logprob(sampled.logprob);
+      output.mutable_top_tokens()->Add(sampled.top_tokens, sampled.top_tokens + count);
+      output.mutable_top_logprobs()->Add(sampled.top_logprobs, sampled.top_logprobs + count);
+    }
+    return report;
+  }
+
+  // A device loads its kernels for long prompts now. The CPU has none to load, and would be slow.
+  absl::Status WarmUpPrompts(const v1::Plan& plan) {
+    constexpr int kCpuRows = 2;
+    const int pages = std::min(plan.kv_pages(), plan.step_rows());
+    const int rows = std::min({plan.step_rows(), plan.context(),
+                               backend_->stream() == nullptr ? kCpuRows : pages * kPageTokens});
+    RETURN_IF_ERROR(Submit(WarmUpStep(rows)));
+    return NextReport().status();
+  }
+
+  // Waits until `ready`, and returns the flight that `counter` then points at.
+  template <typename Ready>
+  absl::StatusOr<Flight*> AwaitFlight(const int64_t& counter, const Ready& ready) {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return aborted_ || ready(); });
+    if (aborted_) return Aborted();
+    return &flights_[counter % kStepsInFlight];
+  }
+
+  void Advance(int64_t& counter) {
+    {
+      const std::lock_guard lock(mutex_);
+      ++counter;
+    }
+    changed_.notify_all();
+  }
+
+  // In this order, memory is freed before its back end, and graphs before their communicator.
+  std::unique_ptr<Collectives> collectives_;
+  std::unique_ptr<Backend> backend_;
+  std::unique_ptr<Executor> executor_;
+  std::array<Flight, kStepsInFlight> flights_;
+
+  int rank_;
+  StagingLayout staging_layout_;
+  StepChecker checker_;
+
+  std::mutex mutex_;  // Guards the fields below.
+  std::condition_variable changed_;
+  int64_t submitted_ = 0;
+  int64_t reported_ = 0;
+  bool aborted_ = false;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<StepRunner>> StartRank(const ModelSpec& model, const v1::Plan& plan,
+                                                      int rank, std::unique_ptr<Backend> backend,
+                                                      std::unique_ptr<Collectives> collectives,
+                                                      const LoadProgress& progress) {
+  if (rank < 0 || rank >= plan.ranks_size()) {
+    return Invalid("there is no rank %d in a plan of %d ranks", rank, plan.ranks_size());
+  }
+  YOKE_CHECK((collectives != nullptr) == (plan.ranks_size() > 1));
+  if (plan.kv_pages() < 1) return Invalid("the plan has %d KV pages", plan.kv_pages());
+  ASSIGN_OR_RETURN(const RankLayout layout, LayOutRank(model, plan, plan.ranks(rank)));
+  RETURN_IF_ERROR(CheckCoverage(model, plan));
+  auto runner =
+      std::make_unique<RingRunner>(model, plan, rank, std::move(backend), std::move(collectives));
+  RETURN_IF_ERROR(runner->Start(model, plan, layout, progress));
+  return runner;
+}
+
+}  // namespace yoke
