@@ -1,6 +1,4 @@
 // yoke-worker: one rank of a plan. The coordinator starts it, and it has no use by itself.
-#include <sys/prctl.h>
-
 #include <csignal>
 #include <cstdio>
 
@@ -9,8 +7,6 @@
 #include "worker/rpc/session.h"
 
 int main(int argc, char** argv) {
-  // If the coordinator died even before this, the connection fails and the worker exits by itself.
-  prctl(PR_SET_PDEATHSIG, SIGKILL);
   std::signal(SIGPIPE, SIG_IGN);
 
   int rank = 0;

@@ -1,9 +1,14 @@
 #include "worker/rpc/session.h"
 
+#include <sys/prctl.h>
+#include <unistd.h>
+
 #include <atomic>
 #include <chrono>
+#include <csignal>
 #include <cstdio>
 #include <cstdlib>
+#include <filesystem>
 #include <latch>
 #include <thread>
 #include <utility>
@@ -158,15 +163,27 @@ class Session {
   std::unique_ptr<StepRunner> runner_;  // Set before `loaded_` opens.
 };
 
+// A coordinator that is killed before all ranks have connected cannot do this itself.
+void RemoveSocketFolder(const std::string& address) {
+  const std::filesystem::path socket = address.substr(address.find(':') + 1);
+  std::error_code ignored;
+  if (std::filesystem::is_socket(socket, ignored) && unlink(socket.c_str()) == 0) {
+    rmdir(socket.parent_path().c_str());
+  }
+}
+
 }  // namespace
 
 void ServeRank(const std::string& address, int rank, const Seat& seat) {
   const std::unique_ptr<CoordinatorStream> stream = CoordinatorStream::Open(address, rank);
   std::optional<internal::Command> first = stream->Read();
   if (!first || !first->has_assignment()) {
+    RemoveSocketFolder(address);
     std::fprintf(stderr, "yoke-worker: got no assignment from %s\n", address.c_str());
     std::_Exit(EXIT_FAILURE);
   }
+  // The stream's end already makes a worker exit, but this reaches one that is stopped too.
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
   Session(*stream, rank, seat, std::move(*first->mutable_assignment())).Run();
 }
 

@@ -1,4 +1,5 @@
 // How workers start, fail and end.
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -206,6 +207,18 @@ TEST_F(ProcessesTest, WorkersDieWithTheCoordinator) {
     for (int i = 0; i < 500 && !is_gone(); ++i) std::this_thread::sleep_for(10ms);
     EXPECT_TRUE(is_gone());
   }
+}
+
+TEST_F(ProcessesTest, AWorkerWhoseCoordinatorDiedEarlyRemovesTheSocket) {
+  const fs::path socket = sockets() / "yoke-dead" / "ranks";
+  fs::create_directory(socket.parent_path());
+  ASSERT_EQ(mknod(socket.c_str(), S_IFSOCK | S_IRWXU, 0), 0);
+  Launch launch = WorkerLaunch(YOKE_WORKER, "unix:" + socket.string(), options_.plan, 0);
+  launch.shared_fd = STDERR_FILENO;
+  ASSERT_OK_AND_ASSIGN(const auto worker, ChildProcess::Start(launch));
+  worker->AwaitExit(20s);
+  EXPECT_EQ(worker->Poll(), "exited with status 1");
+  EXPECT_TRUE(fs::is_empty(sockets()));
 }
 
 TEST_F(ProcessesTest, StreamsCarryMessagesBeyondGrpcsUsualLimit) {
