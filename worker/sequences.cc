@@ -1,6 +1,5 @@
 #include "worker/sequences.h"
 
-#include "absl/types/span.h"
 #include "proto/step.pb.h"
 #include "worker/layers/pass.h"
 
@@ -45,13 +44,11 @@ void Sequences::Update(const internal::Step& step, Staging& staging) {
     const int64_t slot = admission.slot();
     const Sampling sampling = SamplingOf(admission);
     staging.Upload<Sampling>({&sampling, 1}, At<Sampling>(tables_, layout_.sampling) + slot);
-    staging.Upload<int32_t>(absl::MakeConstSpan(admission.tokens()),
-                            tokens().tokens + slot * layout_.tokens_per_slot);
+    staging.Upload(AsSpan(admission.tokens()), tokens().tokens + slot * layout_.tokens_per_slot);
   }
   for (const internal::PageGrant& grant : step.grants()) {
     const int64_t first = int64_t{grant.slot()} * layout_.pages_per_slot + grant.first();
-    staging.Upload<int32_t>(absl::MakeConstSpan(grant.pages()),
-                            At<int32_t>(tables_, layout_.pages) + first);
+    staging.Upload(AsSpan(grant.pages()), At<int32_t>(tables_, layout_.pages) + first);
   }
 }
 
