@@ -1,0 +1,171 @@
+"""The tokenizer, against the Tokenizers package and published cases."""
+
+import json
+import random
+import unicodedata
+
+import pytest
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
+FRAGMENTS = [
+    *("Hello", " world", "don't", "I'LL", "we've", "'\u017f", "naïve", "Straße", "привет"),
+    *(
+        "你好",
+        "カタカナ",
+        "한국어",
+        "مرحبا",
+        "नमस्ते",
+        "ไทย",
+        "👩\u200d🚀",
+        "🇫🇷",
+        "\ufffd",
+        "\0",
+        "\x04",
+    ),
+    *("1", "2024", "3.14159", "½", "²", "٣", "Ⅷ", "x += f(y);", "https://a.b/c?d=e", "...", "'"),
+    *(" ", "  ", "\t", "\n", "\r\n", " \n ", "\xa0", "\x85", "\x1c", "\u180e", "\u2028", "\u3000"),
+    *("e\u0301", "\u0323", "\u0307", "\u212b", "\u1100\u1161", "\u11a7", "\u11a8", "\u0958"),
+    *("<|im_start|>", "<|im_end|>", "<|im_", "<|end_of_text|>", "<|tool_call|>", "<t>", "<t>>"),
+]
+GPT4_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def corpus():
+    rng = random.Random(0)
+    # Characters of an old Unicode version, on which all libraries agree.
+    old = [c for c in map(chr, range(0x20000)) if unicodedata.ucd_3_2_0.category(c) not in "CnCs"]
+
+    def fragment():
+        kind = rng.random()
+        if kind < 0.2:
+            return rng.choice(old)
+        if kind < 0.21:
+            return "".join(rng.choices("etaoinshr", k=600))
+        return rng.choice(FRAGMENTS) * (rng.randint(2, 300) if kind < 0.24 else 1)
+
+    return ["".join(fragment() for _ in range(rng.randint(0, 24))) for _ in range(3000)]
+
+
+def assert_matches_tokenizers(probe, folder):
+    reference = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+    texts = corpus()
+    for text, answer in zip(texts, probe([{"text": t} for t in texts], folder), strict=True):
+        ids = list(map(int, reference.encode(text).ids))
+        assert answer.get("ids") == ids, ascii(text)
+        assert answer["decoded"] == reference.decode(ids), ascii(text)
+
+
+def assert_fast(probe, model):
+    rng = random.Random(0)
+    units = ["a", " ", "\n", "1", "=", "<", "你", "\u0301\u0323", " \n", "The cat sat. "]
+    texts = [unit * (2**20 // len(unit.encode())) for unit in units]
+    texts.append("".join(rng.choices("etaoinshr", k=2**20)))
+    for text, answer in zip(texts, probe([{"text": t} for t in texts], model), strict=True):
+        assert answer["seconds"] < 0.5, ascii(text[:8])
+
+
+@pytest.fixture
+def variant(tmp_path):
+    """Writes SmolLM2's tokenizer with some of its stages changed."""
+    with open(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")) as file:
+        base = json.load(file)
+
+    def write(model=None, added=(), **stages):
+        changed = base | stages | {"model": base["model"] | (model or {})}
+        for number, token in enumerate(added, len(base["model"]["vocab"])):
+            changed["added_tokens"].append(base["added_tokens"][0] | token | {"id": number})
+        (tmp_path / "tokenizer.json").write_text(json.dumps(changed))
+        return tmp_path
+
+    return write
+
+
+def test_published_models(probe, published_folder):
+    assert_matches_tokenizers(probe, published_folder)
+    assert_fast(probe, published_folder)
+
+
+def test_the_stages_of_qwen_and_llama(probe, variant):
+    split = {"pattern": {"Regex": GPT4_PATTERN}, "behavior": "Isolated", "invert": False}
+    byte_level = {"add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    byte_level["type"] = "ByteLevel"
+    text = {"Sequence": {"id": "A", "type_id": 0}}
+    bos = {
+        "type": "TemplateProcessing",
+        "single": [{"SpecialToken": {"id": "<|im_start|>", "type_id": 0}}, text],
+        "pair": [text, {"Sequence": {"id": "B", "type_id": 1}}],
+        "special_tokens": {
+            "<|im_start|>": {"id": "<|im_start|>", "ids": [1], "tokens": ["<|im_start|>"]}
+        },
+    }
+    folder = variant(
+        model={"ignore_merges": True},
+        normalizer={"type": "NFC"},
+        pre_tokenizer={
+            "type": "Sequence",
+            "pretokenizers": [split | {"type": "Split"}, byte_level],
+        },
+        post_processor={"type": "Sequence", "processors": [byte_level, bos]},
+        added=[
+            {"content": "<t>", "special": False, "lstrip": True},
+            {"content": "<t>>", "rstrip": True},
+        ],
+    )
+    assert_matches_tokenizers(probe, folder)
+    assert_fast(probe, folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model": {"type": "Unigram"}}, "Unigram"),
+        ({"model": {"byte_fallback": True}}, "SentencePiece"),
+        ({"model": {"vocab": {"a": -1}}}, "token id -1"),
+        ({"model": {"vocab": [["a"]]}}, "not an integer"),
+        ({"model": {"merges": [7]}}, "no pair"),
+        ({"normalizer": {"type": "NFKC"}}, "NFKC"),
+        ({"pre_tokenizer": {"type": "Metaspace"}}, "Metaspace"),
+        ({"pre_tokenizer": None}, "ByteLevel"),
+    ],
+)
+def test_what_cannot_be_read_is_named(probe, variant, change, message):
+    error = probe([{"text": "a"}], variant(**change))[0]["error"]
+    assert "tokenizer.json" in error
+    assert message in error
+
+
+def test_ends_come_from_both_configurations(probe, variant):
+    folder = variant()
+    (folder / "generation_config.json").write_text('{"eos_token_id": [5, 0]}')
+    (folder / "tokenizer_config.json").write_text('{"eos_token": {"content": "<|im_end|>"}}')
+    assert probe([{"text": ""}], folder)[0]["end_ids"] == [0, 2, 5]
+
+
+def test_a_missing_or_broken_template_fails_only_chat(probe, variant):
+    folder = variant()
+
+    def chat():
+        completion, answer = probe([{"text": "a"}, {"variables": {}}], folder)
+        assert completion["decoded"] == "a"
+        return answer
+
+    assert "no chat template" in chat()["error"]
+    config = {"chat_template": [{"name": "default", "template": "{% if"}], "bos_token": "<s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    assert "invalid at line 1" in chat()["error"]
+    (folder / "chat_template.jinja").write_text("{{ bos_token }}")
+    assert chat() == {"text": "<s>"}
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen35", "llama-bpe", "gpt-2", "refact", "starcoder"])
+def test_public_vocabulary_cases(probe, public_cases, name):
+    model = public_cases / f"ggml-vocab-{name}.gguf"
+    texts = model.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    lines = model.with_suffix(".gguf.out").read_text().splitlines()
+    answers = probe([{"text": text, "bos": False} for text in texts[:-1]], model)
+    assert [a.get("ids", a) for a in answers] == [list(map(int, line.split())) for line in lines]
+    assert_fast(probe, model)
