@@ -1,0 +1,187 @@
+#include <cmath>
+
+#include "common/architectures/rank_layout.h"
+#include "common/architectures/shares.h"
+#include "tests/common/models/test_plan.h"
+#include "tests/common/models/variants.h"
+#include "tests/support/status_matchers.h"
+
+namespace yoke::testing {
+namespace {
+
+using namespace std::string_literals;
+
+absl::StatusOr<ModelSpec> Describe(const TestModel& model) {
+  const ModelFolder folder;
+  return OpenModel(model.metadata.contains("model_type") ? folder.WriteHuggingFace(model)
+                                                         : folder.WriteGguf(model));
+}
+
+struct BadSetting {
+  const char* key;
+  Metadata::Value value;
+  const char* message;
+};
+
+void ExpectRefused(const TestModel& intact, const std::vector<BadSetting>& settings) {
+  ASSERT_OK(Describe(intact));
+  for (const auto& [key, value, message] : settings) {
+    TestModel model = intact;
+    model.metadata[key] = value;
+    EXPECT_THAT(Describe(model).status(), FailsWith(message)) << key;
+  }
+}
+
+TEST(ModelSpecTest, DescribesAMixture) {
+  ASSERT_OK_AND_ASSIGN(const ModelSpec model, OpenModel(ReferencePath("qwen3moe")));
+  EXPECT_EQ(model.architecture, "qwen3moe");
+  EXPECT_EQ(model.trained_context, 8192);
+  EXPECT_EQ(
+      std::tuple(model.vocabulary, model.hidden, model.heads, model.kv_heads, model.head_width),
+      std::tuple(512, 128, 8, 4, 64));
+  EXPECT_EQ(std::tuple(model.dense_width, model.experts, model.experts_per_row, model.expert_width),
+            std::tuple(0, 8, 2, 64));
+  EXPECT_EQ(model.layers.size(), 2);
+  EXPECT_FALSE(model.head.empty());
+}
+
+TEST(ModelSpecTest, BothFormatsGiveLlama3Frequencies) {
+  ASSERT_OK_AND_ASSIGN(const ModelSpec gguf, OpenModel(ReferencePath("llama")));
+  TestModel older = HuggingFaceLlama();
+  TestModel newer{.tensors = older.tensors};
+  for (const auto& [key, value] : older.metadata) {
+    const bool moves = key.starts_with("rope_");
+    newer.metadata[moves ? "rope_parameters." + key.substr(key.find('.') + 1) : key] = value;
+  }
+  for (const TestModel* model : {&older, &newer}) {
+    ASSERT_OK_AND_ASSIGN(const ModelSpec spec, Describe(*model));
+    ASSERT_EQ(spec.rope_frequencies.size(), 32);
+    for (int i = 0; i < 32; ++i)
+      EXPECT_NEAR(spec.rope_frequencies[i] / gguf.rope_frequencies[i], 1, 1e-5) << i;
+  }
+}
+
+TEST(ModelSpecTest, NamesTheGgufSettingThatItCannotHonour) {
+  ExpectRefused(
+      ReadReference("qwen3moe"),
+      {
+          {"general.architecture", "mamba"s,
+           "unknown architecture \"mamba\"; Yoke runs llama, qwen3"},
+          {"qwen3moe.block_count", 3, "\"blk.2.attn_norm.weight\" is missing"},
+          {"qwen3moe.block_count", 1, "unknown tensor \"blk.1."},
+          {"qwen3moe.block_count", "two"s, "should be an integer"},
+          {"qwen3moe.embedding_length", 256,
+           "has the shape [512, 128], but the model's settings call for [512, 256]"},
+          {"qwen3moe.embedding_length", 100, "must be a multiple of 32"},
+          {"qwen3moe.attention.head_count", 0, "head_count is 0"},
+          {"qwen3moe.attention.head_count_kv", 3, "8 heads cannot share 3 KV heads"},
+          {"qwen3moe.attention.key_length", 96, "96 wide, but Yoke supports 64 and 128"},
+          {"qwen3moe.attention.layer_norm_rms_epsilon", std::nan(""),
+           "must be positive and finite"},
+          {"qwen3moe.attention.sliding_window", 128, "sliding-window"},
+          {"qwen3moe.expert_count", 1024, "expert_count is 1024, but Yoke supports 1 to 512"},
+          {"qwen3moe.expert_used_count", 9, "expert_used_count is 9"},
+          {"qwen3moe.rope.scaling.type", "yarn"s, "RoPE scaling \"yarn\""},
+          {"qwen3moe.rope.scaling.factor", 4.0, "RoPE scaling \"linear\""},
+          {"qwen3moe.rope.dimension_count", 32, "must turn all 64"},
+      });
+  ExpectRefused(ReadReference("llama"), {{"llama.expert_count", 8, "not supported with experts"}});
+}
+
+TEST(ModelSpecTest, NamesTheConfigSettingThatItCannotHonour) {
+  ExpectRefused(HuggingFaceQwen3Moe(false),
+                {
+                    {"model_type", "gpt2"s, "unknown architecture \"gpt2\""},
+                    {"norm_topk_prob", false, "norm_topk_prob is not set"},
+                    {"attention_bias", true, "biases are not supported"},
+                    {"use_sliding_window", true, "sliding-window"},
+                    {"layer_types", std::vector{"full_attention"s, "sliding_attention"s},
+                     "\"sliding_attention\""},
+                    {"hidden_act", "gelu"s, "activation \"gelu\""},
+                    {"rope_parameters.rope_type", "yarn"s, "RoPE scaling \"yarn\""},
+                    {"rope_scaling.type", "dynamic"s, "RoPE scaling \"dynamic\""},
+                    {"partial_rotary_factor", 0.5, "partial_rotary_factor is 0.5"},
+                });
+  ExpectRefused(HuggingFaceLlama(),
+                {{"tie_word_embeddings", false, "\"lm_head.weight\" is missing"}});
+}
+
+TEST(ModelSpecTest, NamesTheTensorThatItCannotUse) {
+  TestModel biased = ReadReference("llama");
+  biased.tensors["blk.0.attn_q.bias"] = biased.tensors.at("output_norm.weight");
+  EXPECT_THAT(Describe(biased).status(),
+              FailsWith("\"blk.0.attn_q.bias\" for the architecture llama: biases"));
+
+  TestModel quantised_norm = ReadReference("llama");
+  quantised_norm.tensors.at("output_norm.weight").type = WeightType::kQ8_0;
+  EXPECT_THAT(Describe(quantised_norm).status(), FailsWith("\"output_norm.weight\" is Q8_0"));
+
+  TestModel mixed = HuggingFaceQwen3Moe(false);
+  mixed.tensors.at("model.layers.1.mlp.experts.5.up_proj.weight").type = WeightType::kBF16;
+  EXPECT_THAT(Describe(mixed).status(), FailsWith("model.layers.1.mlp.experts.5.* differ in type"));
+}
+
+TEST(WindowTest, ReadsHalvesOfEveryKind) {
+  const uint16_t halves[] = {0x3C00, 0xC100, 0x0001, 0x7BFF, 0xFC00};
+  EXPECT_THAT(ReadFloats({reinterpret_cast<const std::byte*>(halves), 0, WeightType::kF16, 1, 5}),
+              ::testing::ElementsAre(1, -2.5, 0x1p-24, 65504, -INFINITY));
+}
+
+class SharesTest : public ::testing::Test {
+ protected:
+  absl::Status LayOut() const { return LayOutRank(model_, plan_, plan_.ranks(0)).status(); }
+  v1::LayerShare& share() { return *plan_.mutable_ranks(0)->mutable_layers(1); }
+
+  ModelSpec model_ = OpenModel(ReferencePath("qwen3moe")).value();
+  v1::Plan plan_ = DividedPlan(model_, {1, 1});
+};
+
+TEST_F(SharesTest, CutsFollowTheBlocksOfTheMatricesThatReadThem) {
+  EXPECT_EQ(LegalCuts(model_, 0).heads, 1);
+  EXPECT_EQ(LegalCuts(model_, 0).expert_columns, 32);
+  model_.layers[1].attention.output.type = WeightType::kQ4_K;
+  model_.layers[1].experts[0].down.type = WeightType::kQ2_0;
+  EXPECT_EQ(LegalCuts(model_, 1).heads, 4);
+  EXPECT_EQ(LegalCuts(model_, 1).expert_columns, 64);
+}
+
+TEST_F(SharesTest, HeadsBringTheirKvHeads) {
+  EXPECT_EQ(KvHeadsOf(model_, {0, 2}), (Interval{0, 1}));
+  EXPECT_EQ(KvHeadsOf(model_, {3, 5}), (Interval{1, 3}));
+  EXPECT_TRUE(KvHeadsOf(model_, {3, 3}).empty());
+}
+
+TEST_F(SharesTest, CountsTheBytesOfAShare) {
+  ASSERT_OK_AND_ASSIGN(const RankLayout layout, LayOutRank(model_, plan_, plan_.ranks(1)));
+  constexpr int kNorm = 128 * 4;
+  constexpr int kAttention = kNorm + (4 + 2 + 2 + 4) * 64 * 128 * 2 + 2 * 64 * 4;
+  constexpr int kExperts = kNorm + 8 * 128 * 4 + kAlignmentBytes + 8 * 3 * 32 * 128 * 2;
+  EXPECT_EQ(layout.weights.bytes,
+            2 * 256 * 128 * 2 + kNorm + kAlignmentBytes + 2 * (kAttention + kExperts));
+  EXPECT_EQ(layout.page_bytes, 2 * 2 * 2 * kPageTokens * 64 * 2);
+  EXPECT_EQ(std::tuple(layout.limits.heads, layout.limits.expert_width), std::tuple(4, 32));
+}
+
+TEST_F(SharesTest, RefusesIllegalRanges) {
+  share().mutable_expert_columns()->set_end(48);
+  EXPECT_THAT(
+      LayOut(),
+      FailsWith("layer 1 of the plan, expert columns 0 to 48 are not cut at multiples of 32"));
+  share().mutable_heads()->set_end(9);
+  EXPECT_THAT(LayOut(), FailsWith("heads 0 to 9 do not lie within 0 to 8"));
+  plan_.set_step_rows(1);
+  EXPECT_THAT(LayOut(), FailsWith("parallel <= step_rows"));
+}
+
+TEST_F(SharesTest, EveryWeightNeedsOneOwner) {
+  EXPECT_OK(CheckCoverage(model_, plan_));
+  share().mutable_experts()->set_end(7);
+  EXPECT_THAT(CheckCoverage(model_, plan_),
+              FailsWith("0 to 32 of the 64 columns of expert 7 of layer 1 to no rank"));
+  share().mutable_heads()->set_end(5);
+  EXPECT_THAT(CheckCoverage(model_, plan_),
+              FailsWith("4 to 5 of the 8 heads of layer 1 to a rank too many"));
+}
+
+}  // namespace
+}  // namespace yoke::testing

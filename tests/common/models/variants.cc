@@ -1,0 +1,255 @@
+#include "tests/common/models/variants.h"
+
+#include "absl/strings/str_replace.h"
+#include "common/architectures/window.h"
+
+namespace yoke::testing {
+namespace {
+
+using namespace std::string_literals;
+
+constexpr int kHeadWidth = 64;
+constexpr int kQwenExperts = 8;
+constexpr const char* kLayers[] = {"blk.0.", "blk.1."};
+
+// Item `index` along the outermost dimension.
+TestTensor Item(const TestTensor& tensor, int64_t index) {
+  const size_t bytes = tensor.bytes.size() / tensor.shape[0];
+  return {tensor.type,
+          {tensor.shape.begin() + 1, tensor.shape.end()},
+          tensor.bytes.substr(index * bytes, bytes)};
+}
+
+TestTensor Stack(const std::vector<TestTensor>& items) {
+  TestTensor stack{items[0].type, items[0].shape};
+  stack.shape.insert(stack.shape.begin(), std::ssize(items));
+  for (const TestTensor& item : items) stack.bytes += item.bytes;
+  return stack;
+}
+
+TestTensor JoinRows(TestTensor first, const TestTensor& second) {
+  first.shape[0] += second.shape[0];
+  first.bytes += second.bytes;
+  return first;
+}
+
+// Widens `tensor` to float32, and multiplies it by `factor`.
+void Scale(TestTensor& tensor, float factor) {
+  const auto count = static_cast<int>(tensor.bytes.size() / FormatOf(tensor.type).block_bytes);
+  std::vector<float> values = ReadFloats(
+      {reinterpret_cast<const std::byte*>(tensor.bytes.data()), 0, tensor.type, 1, count});
+  for (float& value : values) value *= factor;
+  tensor.type = WeightType::kF32;
+  tensor.bytes.assign(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float));
+}
+
+void RenameArchitecture(TestModel& model, const std::string& from, const std::string& to) {
+  Metadata::Values renamed;
+  for (const auto& [key, value] : model.metadata) {
+    renamed[absl::StrReplaceAll(key, {{from + ".", to + "."}})] = value;
+  }
+  renamed["general.architecture"] = to;
+  model.metadata = renamed;
+}
+
+void FuseGateAndUp(TestModel& model) {
+  for (const std::string layer : kLayers) {
+    const TestTensor gates = model.Take(layer + "ffn_gate_exps.weight");
+    const TestTensor ups = model.Take(layer + "ffn_up_exps.weight");
+    std::vector<TestTensor> experts(gates.shape[0]);
+    for (int i = 0; i < gates.shape[0]; ++i) experts[i] = JoinRows(Item(gates, i), Item(ups, i));
+    model.tensors[layer + "ffn_gate_up_exps.weight"] = Stack(experts);
+  }
+}
+
+// Moves each head's even rows before its odd ones, so that RoPE turns halves.
+void UnpermuteHeads(TestModel& model) {
+  for (const std::string layer : kLayers) {
+    for (const char* name : {"attn_q.weight", "attn_k.weight"}) {
+      TestTensor& matrix = model.tensors.at(layer + name);
+      std::vector<TestTensor> rows;
+      for (int row = 0; row < matrix.shape[0]; ++row) {
+        const int i = row % kHeadWidth;
+        rows.push_back(Item(matrix, row - i + i % (kHeadWidth / 2) * 2 + i / (kHeadWidth / 2)));
+      }
+      matrix = Stack(rows);
+    }
+  }
+}
+
+using Renames = std::vector<std::pair<absl::string_view, absl::string_view>>;
+
+TestModel ToHuggingFace(const TestModel& gguf, Metadata::Values config, Renames renames) {
+  renames.insert(renames.end(), {{"blk.", "model.layers."},
+                                 {"token_embd", "model.embed_tokens"},
+                                 {"output_norm", "model.norm"},
+                                 {"output.", "lm_head."},
+                                 {"attn_norm", "input_layernorm"},
+                                 {"attn_q.", "self_attn.q_proj."},
+                                 {"attn_k.", "self_attn.k_proj."},
+                                 {"attn_v.", "self_attn.v_proj."},
+                                 {"attn_output.", "self_attn.o_proj."},
+                                 {"attn_q_norm", "self_attn.q_norm"},
+                                 {"attn_k_norm", "self_attn.k_norm"},
+                                 {"ffn_norm", "post_attention_layernorm"},
+                                 {"ffn_gate.", "mlp.gate_proj."},
+                                 {"ffn_up.", "mlp.up_proj."},
+                                 {"ffn_down.", "mlp.down_proj."}});
+  config.insert({{"num_hidden_layers", 2},
+                 {"max_position_embeddings", 8192},
+                 {"vocab_size", 512},
+                 {"num_attention_heads", 8},
+                 {"head_dim", kHeadWidth}});
+  TestModel model{.metadata = std::move(config)};
+  for (const auto& [name, tensor] : gguf.tensors)
+    model.tensors[absl::StrReplaceAll(name, renames)] = tensor;
+  return model;
+}
+
+TestModel LlamaToHuggingFace(TestModel gguf, Metadata::Values config, const Renames& renames) {
+  UnpermuteHeads(gguf);
+  gguf.Take("rope_freqs.weight");
+  config.insert({{"hidden_size", 64},
+                 {"intermediate_size", 128},
+                 {"num_key_value_heads", 2},
+                 {"tie_word_embeddings", true},
+                 {"rope_theta", 5e5},
+                 {"rope_scaling.rope_type", "llama3"s},
+                 {"rope_scaling.factor", 8.0},
+                 {"rope_scaling.low_freq_factor", 1.0},
+                 {"rope_scaling.high_freq_factor", 4.0},
+                 {"rope_scaling.original_max_position_embeddings", 256}});
+  return ToHuggingFace(gguf, std::move(config), renames);
+}
+
+TestModel QwenToHuggingFace(const TestModel& gguf, Metadata::Values config,
+                            const Renames& renames) {
+  config.insert({{"hidden_size", 128},
+                 {"num_key_value_heads", 4},
+                 {"rms_norm_eps", 1e-6},
+                 {"rope_parameters.rope_type", "default"s},
+                 {"rope_parameters.rope_theta", 1e6}});
+  return ToHuggingFace(gguf, std::move(config), renames);
+}
+
+// The residual is kEmbeddingScale times the original's, and so the norms' epsilon must grow.
+constexpr float kEmbeddingScale = 4;
+constexpr float kResidualScale = 0.5;
+constexpr float kAttentionScale = 0.25;  // Twice the usual.
+constexpr float kLogitDivisor = 8;
+constexpr double kGraniteEpsilon = 1e-5 * kEmbeddingScale * kEmbeddingScale;
+
+}  // namespace
+
+TestModel FusedQwen3Moe() {
+  TestModel model = ReadReference("qwen3moe");
+  FuseGateAndUp(model);
+  for (const std::string layer : kLayers) {
+    model.tensors[layer + "attn_qkv.weight"] =
+        JoinRows(JoinRows(model.Take(layer + "attn_q.weight"), model.Take(layer + "attn_k.weight")),
+                 model.Take(layer + "attn_v.weight"));
+  }
+  return model;
+}
+
+TestModel HuggingFaceLlama() {
+  return LlamaToHuggingFace(ReadReference("llama"),
+                            {{"model_type", "llama"s}, {"rms_norm_eps", 1e-5}}, {});
+}
+
+TestModel HuggingFaceQwen3Moe(bool fused) {
+  TestModel model = ReadReference("qwen3moe");
+  if (fused) {
+    FuseGateAndUp(model);
+  } else {
+    for (const std::string layer : kLayers) {
+      for (const char* part : {"gate", "up", "down"}) {
+        const TestTensor stack = model.Take(layer + "ffn_" + part + "_exps.weight");
+        for (int i = 0; i < kQwenExperts; ++i) {
+          model.tensors[layer + "mlp.experts." + std::to_string(i) + "." + part + "_proj.weight"] =
+              Item(stack, i);
+        }
+      }
+    }
+  }
+  return QwenToHuggingFace(model,
+                           {{"model_type", "qwen3_moe"s},
+                            {"num_experts", kQwenExperts},
+                            {"num_experts_per_tok", 2},
+                            {"moe_intermediate_size", 64},
+                            {"norm_topk_prob", true}},
+                           {{"ffn_gate_inp", "mlp.gate"},
+                            {"ffn_gate_up_exps.weight", "mlp.experts.gate_up_proj"},
+                            {"ffn_down_exps.weight", "mlp.experts.down_proj"}});
+}
+
+TestModel Granite() {
+  TestModel model = ReadReference("llama");
+  RenameArchitecture(model, "llama", "granitemoe");
+  model.metadata["granitemoe.attention.layer_norm_rms_epsilon"] = kGraniteEpsilon;
+  model.metadata.insert({{"granitemoe.expert_count", 2},
+                         {"granitemoe.expert_used_count", 2},
+                         {"granitemoe.embedding_scale", kEmbeddingScale},
+                         {"granitemoe.residual_scale", kResidualScale},
+                         {"granitemoe.attention.scale", kAttentionScale},
+                         {"granitemoe.logit_scale", kLogitDivisor}});
+  Scale(model.tensors.at("output_norm.weight"), kLogitDivisor);
+  for (const std::string layer : kLayers) {
+    Scale(model.tensors.at(layer + "attn_q.weight"), 0.5);
+    Scale(model.tensors.at(layer + "attn_output.weight"), kEmbeddingScale / kResidualScale);
+    Scale(model.tensors.at(layer + "ffn_down.weight"), kEmbeddingScale / kResidualScale);
+    const TestTensor any = model.tensors.at(layer + "ffn_up.weight");
+    model.tensors[layer + "ffn_gate_inp.weight"] = Stack({Item(any, 0), Item(any, 1)});
+    for (const char* part : {"ffn_gate", "ffn_up", "ffn_down"}) {
+      const TestTensor matrix = model.Take(layer + part + ".weight");
+      model.tensors[layer + part + "_exps.weight"] = Stack({matrix, matrix});
+    }
+  }
+  return model;
+}
+
+TestModel HuggingFaceGranite() {
+  TestModel model = Granite();
+  FuseGateAndUp(model);
+  return LlamaToHuggingFace(model,
+                            {{"model_type", "granitemoe"s},
+                             {"rms_norm_eps", kGraniteEpsilon},
+                             {"num_local_experts", 2},
+                             {"num_experts_per_tok", 2},
+                             {"embedding_multiplier", kEmbeddingScale},
+                             {"residual_multiplier", kResidualScale},
+                             {"attention_multiplier", kAttentionScale},
+                             {"logits_scaling", kLogitDivisor}},
+                            {{"ffn_gate_inp", "block_sparse_moe.router.layer"},
+                             {"ffn_gate_up_exps", "block_sparse_moe.input_linear"},
+                             {"ffn_down_exps", "block_sparse_moe.output_linear"}});
+}
+
+TestModel Qwen3MoeOfEqualExperts() {
+  TestModel model = ReadReference("qwen3moe");
+  for (auto& [name, tensor] : model.tensors) {
+    if (name.ends_with("_exps.weight")) tensor = Stack(std::vector(kQwenExperts, Item(tensor, 0)));
+  }
+  return model;
+}
+
+TestModel Qwen3() {
+  TestModel model = ReadReference("qwen3moe");
+  std::erase_if(model.metadata,
+                [](const auto& pair) { return pair.first.starts_with("qwen3moe.expert"); });
+  RenameArchitecture(model, "qwen3moe", "qwen3");
+  model.metadata["qwen3.feed_forward_length"] = 64;
+  for (const std::string layer : kLayers) {
+    model.Take(layer + "ffn_gate_inp.weight");
+    for (const char* part : {"ffn_gate", "ffn_up", "ffn_down"}) {
+      model.tensors[layer + part + ".weight"] = Item(model.Take(layer + part + "_exps.weight"), 0);
+    }
+  }
+  return model;
+}
+
+TestModel HuggingFaceQwen3() {
+  return QwenToHuggingFace(Qwen3(), {{"model_type", "qwen3"s}, {"intermediate_size", 64}}, {});
+}
+
+}  // namespace yoke::testing

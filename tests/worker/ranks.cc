@@ -1,0 +1,119 @@
+#include "tests/worker/ranks.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <future>
+#include <thread>
+
+#include "common/arithmetic.h"
+#include "kernels/cpu/cpu_backend.h"
+#include "worker/collectives/shared_memory.h"
+
+namespace yoke::testing {
+namespace {
+
+absl::Status Collect(StepRunner& runner, const Script& script, bool has_outputs,
+                     std::vector<Outputs>& slots) {
+  for (const internal::Step& step : script.steps()) {
+    ASSIGN_OR_RETURN(const internal::StepReport report, runner.NextReport());
+    YOKE_CHECK(report.number() == step.number());
+    int next = 0;
+    for (const internal::Chunk& chunk : step.chunks()) {
+      for (int i = 0; has_outputs && i < chunk.outputs(); ++i) {
+        YOKE_CHECK(next < report.outputs_size());
+        slots[chunk.slot()].push_back(report.outputs(next++));
+      }
+    }
+    YOKE_CHECK(next == report.outputs_size());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Drive(StepRunner& runner, const Script& script, bool has_outputs,
+                   std::vector<Outputs>& slots) {
+  std::future<absl::Status> collected = std::async(std::launch::async, [&] {
+    absl::Status status = Collect(runner, script, has_outputs, slots);
+    if (!status.ok()) runner.Abort();
+    return status;
+  });
+  for (const internal::Step& step : script.steps()) {
+    absl::Status status = runner.Submit(step);
+    if (absl::IsAborted(status)) break;
+    if (status.ok()) continue;
+    runner.Abort();
+    return status;
+  }
+  return collected.get();
+}
+
+}  // namespace
+
+Script& Script::Step() {
+  steps_.emplace_back();
+  steps_.back().set_number(std::ssize(steps_));
+  return *this;
+}
+
+Script& Script::Admit(int slot, const std::vector<int>& prompt) {
+  internal::Admission& admission = *steps_.back().add_admissions();
+  admission.set_slot(slot);
+  admission.mutable_tokens()->Add(prompt.begin(), prompt.end());
+  admission.set_prompt_length(admission.tokens_size());
+  last_sampling().set_repetition_penalty(1);
+  last_sampling().set_top_p(1);
+  last_sampling().set_top_logprobs(kMaxTopLogprobs);
+  internal::PageGrant& grant = *steps_.back().add_grants();
+  grant.set_slot(slot);
+  for (int page = DivideUp(plan_.context(), kPageTokens) - 1; page >= 0; --page) {
+    grant.add_pages(page * plan_.parallel() + slot);
+  }
+  positions_[slot] = 0;
+  return *this;
+}
+
+internal::SamplingRule& Script::last_sampling() {
+  return *steps_.back().mutable_admissions()->rbegin()->mutable_sampling();
+}
+
+Script& Script::Chunk(int slot, int rows, int outputs) {
+  internal::Chunk& chunk = *steps_.back().add_chunks();
+  chunk.set_slot(slot);
+  chunk.set_position(positions_[slot]);
+  chunk.set_rows(rows);
+  chunk.set_outputs(outputs);
+  positions_[slot] += rows;
+  return *this;
+}
+
+absl::StatusOr<std::unique_ptr<Backend>> OneCpuThread() { return MakeCpuBackend({-1}); }
+
+void OnEachRank(int ranks, const std::function<void(int, std::unique_ptr<Collectives>)>& body) {
+  const int fd = memfd_create("ranks", MFD_CLOEXEC);
+  std::vector<std::jthread> threads(ranks);
+  for (int rank = 0; rank < ranks; ++rank) {
+    threads[rank] = std::jthread(
+        body, rank, ranks == 1 ? nullptr : MakeSharedMemoryCollectives(fd, rank, ranks).value());
+  }
+  close(fd);
+}
+
+absl::StatusOr<std::vector<Outputs>> RunScript(const ModelSpec& model, const v1::Plan& plan,
+                                               const Script& script,
+                                               const MakeBackend& make_backend) {
+  std::vector<Outputs> slots(plan.parallel());
+  const auto run = [&](int rank, std::unique_ptr<Collectives> collectives) -> absl::Status {
+    ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, make_backend());
+    ASSIGN_OR_RETURN(const auto runner, StartRank(model, plan, rank, std::move(backend),
+                                                  std::move(collectives), nullptr));
+    return Drive(*runner, script, rank == 0, slots);
+  };
+  std::vector<absl::Status> results(plan.ranks_size());
+  OnEachRank(plan.ranks_size(), [&](int rank, std::unique_ptr<Collectives> collectives) {
+    results[rank] = run(rank, std::move(collectives));
+  });
+  for (const absl::Status& result : results) RETURN_IF_ERROR(result);
+  return slots;
+}
+
+}  // namespace yoke::testing

@@ -1,0 +1,49 @@
+// Runs steps on all ranks of a plan, as threads of the test.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "worker/step_runner.h"
+
+namespace yoke::testing {
+
+using Outputs = std::vector<internal::OutputToken>;
+
+// Steps written down ahead of time, which is possible because the ranks keep the tokens.
+class Script {
+ public:
+  explicit Script(const v1::Plan& plan) : plan_(plan) {}
+
+  // Begins a step, which the calls below add to.
+  Script& Step();
+
+  // Admits a prompt for greedy sampling, and grants pages that are neither adjacent nor in order.
+  Script& Admit(int slot, const std::vector<int>& prompt);
+  internal::SamplingRule& last_sampling();
+
+  // Runs the slot's next `rows` positions.
+  Script& Chunk(int slot, int rows, int outputs);
+
+  const std::vector<internal::Step>& steps() const { return steps_; }
+
+ private:
+  const v1::Plan& plan_;
+  std::vector<internal::Step> steps_;
+  std::vector<int> positions_ = std::vector<int>(plan_.parallel());
+};
+
+using MakeBackend = std::function<absl::StatusOr<std::unique_ptr<Backend>>()>;
+absl::StatusOr<std::unique_ptr<Backend>> OneCpuThread();
+
+// Calls `body` for each rank on a thread of its own, with shared-memory collectives, or null for
+// one rank.
+void OnEachRank(int ranks, const std::function<void(int, std::unique_ptr<Collectives>)>& body);
+
+// Submits the steps as fast as the ranks take them, and returns each slot's outputs.
+absl::StatusOr<std::vector<Outputs>> RunScript(const ModelSpec& model, const v1::Plan& plan,
+                                               const Script& script,
+                                               const MakeBackend& make_backend = OneCpuThread);
+
+}  // namespace yoke::testing

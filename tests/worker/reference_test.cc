@@ -1,0 +1,280 @@
+// Whole models against the values in tests/data/reference, whose README gives the tolerances.
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <numeric>
+
+#include "tests/common/models/test_plan.h"
+#include "tests/common/models/variants.h"
+#include "tests/support/status_matchers.h"
+#include "tests/worker/ranks.h"
+
+#ifdef YOKE_CUDA
+#include "kernels/cuda/cuda_backend.h"
+#endif
+
+namespace yoke::testing {
+namespace {
+
+constexpr int kTokens = 200;
+constexpr double kFloatMean = 0.005;
+constexpr double kFloatMost = 0.05;
+constexpr double kQuantisedMean = 0.1;
+constexpr double kQuantisedNearlyAll = 0.4;
+
+struct Expected {
+  bool quantised = false;
+  std::vector<int> tokens;
+  std::vector<std::vector<std::pair<int, double>>> top;
+  std::vector<double> next_logprob;
+  std::vector<int> prompt, greedy;
+};
+
+Expected ReadExpected(const std::string& name) {
+  const auto json = nlohmann::json::parse(std::ifstream("tests/data/reference/" + name + ".json"));
+  return {name.ends_with("quant"), json["tokens"],           json["top"],
+          json["next_logprob"],    json["greedy"]["prompt"], json["greedy"]["tokens"]};
+}
+
+// A token that is not among the alternatives counts as impossible.
+double LogprobOf(const internal::OutputToken& output, int token) {
+  for (int i = 0; i < output.top_tokens_size(); ++i) {
+    if (output.top_tokens(i) == token) return output.top_logprobs(i);
+  }
+  return -INFINITY;
+}
+
+void ExpectScores(const Outputs& outputs, const Expected& expected) {
+  ASSERT_EQ(outputs.size(), kTokens);
+  std::vector<double> errors;
+  for (int i = 0; i < kTokens; ++i) {
+    for (const auto& [token, logprob] : expected.top[i])
+      errors.push_back(std::abs(LogprobOf(outputs[i], token) - logprob));
+    if (i + 1 == kTokens) break;
+    ASSERT_EQ(outputs[i].token(), expected.tokens[i + 1]);
+    errors.push_back(std::abs(outputs[i].logprob() - expected.next_logprob[i]));
+  }
+  const double mean =
+      std::accumulate(errors.begin(), errors.end(), 0.0) / static_cast<double>(errors.size());
+  ASSERT_LE(mean, expected.quantised ? kQuantisedMean : kFloatMean);
+  std::ranges::sort(errors);
+  if (expected.quantised) {
+    EXPECT_LE(errors[errors.size() * 99 / 100], kQuantisedNearlyAll);
+  } else {
+    EXPECT_LE(errors.back(), kFloatMost);
+  }
+  ::testing::Test::RecordProperty("mean_error", std::to_string(mean));
+  ::testing::Test::RecordProperty("largest_error", std::to_string(errors.back()));
+}
+
+// Compares as many outputs as `actual` has.
+void ExpectBitEqual(const Outputs& actual, const Outputs& expected) {
+  ASSERT_LE(actual.size(), expected.size());
+  for (size_t i = 0; i < actual.size(); ++i) {
+    ASSERT_TRUE(actual[i].SerializeAsString() == expected[i].SerializeAsString()) << "output " << i;
+  }
+}
+
+std::vector<int> TokensOf(const Outputs& outputs) {
+  std::vector<int> tokens;
+  for (const internal::OutputToken& output : outputs) tokens.push_back(output.token());
+  return tokens;
+}
+
+// Scores `tokens` in `slot`, taking chunks of the given sizes in turn.
+void Score(Script& script, int slot, const std::vector<int>& tokens,
+           const std::vector<int>& sizes) {
+  script.Step().Admit(slot, tokens);
+  for (int left = static_cast<int>(tokens.size()), turn = 0; left > 0; ++turn) {
+    const int rows = std::min(left, sizes[turn % sizes.size()]);
+    script.Step().Chunk(slot, rows, rows);
+    left -= rows;
+  }
+}
+
+struct Ranks {
+  const char* name;
+  std::vector<int> weights;
+  bool whole_experts = false;
+  bool cuda = false;
+};
+
+const Ranks kRanks[] = {
+    {"Cpu1", {1}},
+    {"Cpu2", {1, 1}},
+    {"Cpu3", {1, 1, 1}},
+    {"Cpu3WholeExperts", {3, 1, 4}, true},
+    {"Cpu4TwoIdle", {0, 5, 0, 3}},
+#ifdef YOKE_CUDA
+    {"Cuda", {1}, false, true},
+#endif
+};
+
+class ReferenceTest : public ::testing::TestWithParam<std::tuple<std::string, Ranks>> {
+ protected:
+  void SetUp() override {
+#ifdef YOKE_CUDA
+    if (ranks_.cuda) {
+      make_backend_ = [] { return MakeCudaBackend(""); };
+      const absl::Status status = make_backend_().status();
+      if (absl::IsNotFound(status)) GTEST_SKIP() << status;
+      plan_.mutable_ranks(0)->set_gpu(0);
+    }
+#endif
+  }
+
+  absl::StatusOr<std::vector<Outputs>> Play() const {
+    return RunScript(model_, plan_, script_, make_backend_);
+  }
+
+  const std::string name_ = std::get<0>(GetParam());
+  const Ranks ranks_ = std::get<1>(GetParam());
+  const Expected expected_ = ReadExpected(name_);
+  const ModelSpec model_ = OpenModel(ReferencePath(name_)).value();
+  v1::Plan plan_ = DividedPlan(model_, ranks_.weights, ranks_.whole_experts);
+  Script script_{plan_};
+  MakeBackend make_backend_ = OneCpuThread;
+};
+
+TEST_P(ReferenceTest, MatchesInOneChunkInOddChunksAndTokenByToken) {
+  Score(script_, 0, expected_.tokens, {kTokens});
+  Score(script_, 1, expected_.tokens, {7, 1, 67, 2, 33});
+  Score(script_, 2, expected_.tokens, {1});
+  ASSERT_OK_AND_ASSIGN(const std::vector<Outputs> slots, Play());
+  for (int slot = 0; slot < 3; ++slot) {
+    SCOPED_TRACE(slot);
+    ExpectScores(slots[slot], expected_);
+    if (!ranks_.cuda) ExpectBitEqual(slots[slot], slots[0]);
+  }
+}
+
+// Sequences join one by one, so steps mix runs with single rows, and decode steps take every size.
+TEST_P(ReferenceTest, MatchesInABatch) {
+  constexpr int kAlone = 6;
+  Score(script_, kAlone, expected_.tokens, {kTokens});
+  std::vector<int> left(kAlone, kTokens);
+  for (int turn = 0; std::ranges::max(left) > 0; ++turn) {
+    script_.Step();
+    for (int slot = kAlone - 1; slot >= 0; --slot) {
+      const int age = turn - 4 * slot;
+      if (age == 0) script_.Admit(slot, expected_.tokens);
+      const int rows = std::min(left[slot], age == 0 || turn == 40 + slot % 2 ? 9 + 11 * slot : 1);
+      if (age < 0 || rows == 0) continue;
+      script_.Chunk(slot, rows, rows);
+      left[slot] -= rows;
+    }
+  }
+  ASSERT_OK_AND_ASSIGN(const std::vector<Outputs> slots, Play());
+  for (int slot = 0; slot < kAlone; ++slot) {
+    SCOPED_TRACE(slot);
+    ExpectScores(slots[slot], expected_);
+    if (!ranks_.cuda) ExpectBitEqual(slots[slot], slots[kAlone]);
+  }
+}
+
+TEST_P(ReferenceTest, GeneratesTheGreedyTokens) {
+  std::vector<int> prompt = expected_.prompt;
+  // 8-bit noise may flip a near tie, so the expected tokens are fed and must be nearly the best.
+  if (expected_.quantised)
+    prompt.insert(prompt.end(), expected_.greedy.begin(), expected_.greedy.end());
+  // The slot has held another sequence before.
+  script_.Step().Admit(3, {expected_.tokens.rbegin(), expected_.tokens.rend()}).Chunk(3, 100, 0);
+  script_.Step().Admit(3, prompt).Chunk(3, 1, 0);
+  script_.Step().Chunk(3, static_cast<int>(expected_.prompt.size()) - 1, 1);
+  for (size_t i = 1; i < expected_.greedy.size(); ++i) script_.Step().Chunk(3, 1, 1);
+  ASSERT_OK_AND_ASSIGN(const std::vector<Outputs> slots, Play());
+  EXPECT_EQ(TokensOf(slots[3]), expected_.greedy);
+  for (const internal::OutputToken& output : slots[3]) {
+    EXPECT_LE(output.top_logprobs(0) - output.logprob(),
+              expected_.quantised ? kQuantisedNearlyAll : 0);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Models, ReferenceTest,
+                         ::testing::Combine(::testing::Values("llama", "qwen3moe",
+                                                              "qwen3moe-quant"),
+                                            ::testing::ValuesIn(kRanks)),
+                         [](const auto& test) {
+                           std::string name =
+                               std::get<0>(test.param) + "_" + std::get<1>(test.param).name;
+                           std::ranges::replace(name, '-', '_');
+                           return name;
+                         });
+
+class LayoutTest : public ::testing::Test {
+ protected:
+  static Outputs ScoresOf(const std::filesystem::path& path, const Expected& expected) {
+    const ModelSpec model = OpenModel(path).value();
+    const v1::Plan plan = DividedPlan(model, {1, 1});
+    Script script(plan);
+    Score(script, 0, expected.tokens, {kTokens});
+    return RunScript(model, plan, script).value()[0];
+  }
+
+  const ModelFolder folder_;
+  const Expected llama_ = ReadExpected("llama");
+  const Expected qwen_ = ReadExpected("qwen3moe");
+};
+
+TEST_F(LayoutTest, SplitGguf) {
+  ExpectScores(ScoresOf(folder_.WriteSplitGguf(ReadReference("qwen3moe"), 3)[1], qwen_), qwen_);
+}
+
+TEST_F(LayoutTest, FusedGguf) {
+  ExpectScores(ScoresOf(folder_.WriteGguf(FusedQwen3Moe()), qwen_), qwen_);
+}
+
+TEST_F(LayoutTest, HuggingFaceLlama) {
+  ExpectScores(ScoresOf(folder_.WriteHuggingFace(HuggingFaceLlama()), llama_), llama_);
+}
+
+TEST_F(LayoutTest, HuggingFaceQwen3Moe) {
+  for (const bool fused : {false, true}) {
+    ExpectScores(ScoresOf(folder_.WriteHuggingFace(HuggingFaceQwen3Moe(fused), 3), qwen_), qwen_);
+  }
+}
+
+TEST_F(LayoutTest, Granite) {
+  ExpectScores(ScoresOf(folder_.WriteGguf(Granite()), llama_), llama_);
+  ExpectScores(ScoresOf(folder_.WriteHuggingFace(HuggingFaceGranite()), llama_), llama_);
+}
+
+TEST_F(LayoutTest, DenseQwen3EqualsAMixtureOfEqualExperts) {
+  const Outputs mixture = ScoresOf(folder_.WriteGguf(Qwen3MoeOfEqualExperts()), qwen_);
+  Expected expected = qwen_;
+  for (int i = 0; i < kTokens; ++i) {
+    if (i + 1 < kTokens) expected.next_logprob[i] = mixture[i].logprob();
+    expected.top[i] = {{mixture[i].top_tokens(0), mixture[i].top_logprobs(0)}};
+  }
+  ExpectScores(ScoresOf(folder_.WriteGguf(Qwen3()), expected), expected);
+  ExpectScores(ScoresOf(folder_.WriteHuggingFace(HuggingFaceQwen3()), expected), expected);
+}
+
+TEST(SamplingTest, ASeedGivesTheSameTokensInAnySlotAndAfterReadmission) {
+  constexpr int kDrawn = 20;
+  const ModelSpec model = OpenModel(ReferencePath("llama")).value();
+  const v1::Plan plan = DividedPlan(model, {1, 2});
+  const auto admit = [](Script& script, int slot, const std::vector<int>& tokens, uint64_t seed) {
+    internal::SamplingRule& rule = script.Step().Admit(slot, tokens).last_sampling();
+    rule.set_temperature(2);
+    rule.set_top_logprobs(slot);
+    rule.set_seed(seed);
+    script.Chunk(slot, static_cast<int>(tokens.size()), 1);
+  };
+  Script first(plan);
+  for (int slot = 0; slot < 3; ++slot) admit(first, slot, {1, 2, 3}, slot / 2);
+  for (int i = 1; i < kDrawn; ++i) first.Step().Chunk(2, 1, 1).Chunk(0, 1, 1).Chunk(1, 1, 1);
+  ASSERT_OK_AND_ASSIGN(const std::vector<Outputs> slots, RunScript(model, plan, first));
+  const std::vector<int> drawn = TokensOf(slots[0]);
+  EXPECT_EQ(TokensOf(slots[1]), drawn);
+  EXPECT_NE(TokensOf(slots[2]), drawn);
+  for (int slot = 0; slot < 3; ++slot) EXPECT_EQ(slots[slot].back().top_tokens_size(), slot);
+
+  std::vector<int> known = {1, 2, 3};
+  known.insert(known.end(), drawn.begin(), drawn.end() - 1);
+  Script second(plan);
+  admit(second, 4, known, 0);
+  EXPECT_EQ(RunScript(model, plan, second).value()[4][0].token(), drawn.back());
+}
+
+}  // namespace
+}  // namespace yoke::testing

@@ -1,0 +1,210 @@
+#include <future>
+
+#include "common/architectures/rank_layout.h"
+#include "tests/common/models/test_model.h"
+#include "tests/common/models/test_plan.h"
+#include "tests/support/status_matchers.h"
+#include "tests/worker/ranks.h"
+
+namespace yoke::testing {
+namespace {
+
+using namespace std::chrono_literals;
+
+struct Ledger {
+  int64_t allocated_bytes = 0;
+  int64_t host_bytes = 0;
+  OpLimits limits;
+  std::map<const std::byte*, int64_t> matrices;  // Where each was loaded, and its bytes.
+  std::vector<int> replays;
+  int copies_in = 0;
+  int copies_out = 0;
+  int ops = 0;
+};
+
+// Notes what it is asked to do, and computes nothing.
+class NotingBackend final : public Backend {
+ public:
+  explicit NotingBackend(Ledger& ledger) : ledger_(ledger) {}
+
+  absl::Status Reserve(const OpLimits& limits) override {
+    ledger_.limits = limits;
+    return absl::OkStatus();
+  }
+  absl::StatusOr<Buffer> Allocate(int64_t bytes) override {
+    ledger_.allocated_bytes += bytes;
+    return memory_->Allocate(bytes);
+  }
+  absl::StatusOr<Buffer> AllocateHost(int64_t bytes) override {
+    ledger_.host_bytes += bytes;
+    return memory_->AllocateHost(bytes);
+  }
+  Matrix LoadMatrix(const HostMatrix& source, std::byte* destination) override {
+    ledger_.matrices[destination] = source.rows * WeightBytes(source.type, source.columns);
+    return {destination, source.type, source.rows, source.columns};
+  }
+  void CopyIn(const void*, void*, int64_t) override { ++ledger_.copies_in; }
+  void CopyOut(const void*, void*, int64_t) override { ++ledger_.copies_out; }
+  void Clear(void*, int64_t) override { Op(); }
+  void Replay(int key, const std::function<void()>&) override { ledger_.replays.push_back(key); }
+  std::unique_ptr<Fence> MakeFence() override { return memory_->MakeFence(); }
+  void* stream() override { return nullptr; }
+
+  void Embed(const Batch&, const TokenTable&, const Matrix&, int, float, Rows) override { Op(); }
+  void Project(int, const Normed&, std::span<const Matrix>, Rows) override { Op(); }
+  void ProjectInto(int, const Operand&, const Matrix&, const Sum&) override { Op(); }
+  Operand Attend(const Batch&, Rows, const Attention&, const KvLayer&) override { return Op(); }
+  Operand GatedUp(int, const Normed&, const Matrix&, const Matrix&) override { return Op(); }
+  Routing Route(const Batch&, const Normed&, const Router&) override { return {Op()}; }
+  Operand ExpertsUp(const Batch&, const Routing&, const Experts&) override { return Op(); }
+  void ExpertsDown(const Batch&, const Routing&, const Operand&, const Experts&,
+                   const Sum&) override {
+    Op();
+  }
+  void PickRows(int, const int32_t*, Rows, Rows) override { Op(); }
+  void Sample(int, const RowPlace*, Rows, const TokenTable&, const Sampling*,
+              SampledToken*) override {
+    Op();
+  }
+  void AppendTokens(int, const RowPlace*, const SampledToken*, const TokenTable&) override { Op(); }
+
+ private:
+  Operand Op() {
+    ++ledger_.ops;
+    return {};
+  }
+
+  Ledger& ledger_;
+  std::unique_ptr<Backend> memory_ = OneCpuThread().value();
+};
+
+class StepRunnerTest : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    ASSERT_OK_AND_ASSIGN(
+        runner_,
+        StartRank(model_, plan_, 0, std::make_unique<NotingBackend>(ledger_), nullptr,
+                  [&](int64_t loaded, int64_t total) { progress_.emplace_back(loaded, total); }));
+  }
+
+  absl::Status RunLastStep() {
+    RETURN_IF_ERROR(runner_->Submit(script_.steps().back()));
+    return runner_->NextReport().status();
+  }
+
+  const ModelSpec model_ = OpenModel(ReferencePath("qwen3moe-quant")).value();
+  const v1::Plan plan_ = DividedPlan(model_, {1});
+  const RankLayout layout_ = LayOutRank(model_, plan_, plan_.ranks(0)).value();
+  Script script_{plan_};
+  Ledger ledger_;
+  std::vector<std::pair<int64_t, int64_t>> progress_;
+  std::unique_ptr<StepRunner> runner_;
+};
+
+TEST_F(StepRunnerTest, AllocatesExactlyWhatThePlannerCounts) {
+  const int64_t fixed_bytes = layout_.weights.bytes + layout_.page_bytes * plan_.kv_pages();
+  EXPECT_EQ(ledger_.allocated_bytes + ledger_.host_bytes + CpuScratchBytes(ledger_.limits, 1),
+            fixed_bytes + layout_.working_bytes);
+  v1::RankPlan gpu = plan_.ranks(0);
+  gpu.set_gpu(0);
+  EXPECT_EQ(ledger_.allocated_bytes + CudaScratchBytes(ledger_.limits),
+            fixed_bytes + LayOutRank(model_, plan_, gpu)->working_bytes);
+}
+
+TEST_F(StepRunnerTest, LoadsMatricesAlignedApartAndWithProgress) {
+  const std::byte* start = ledger_.matrices.begin()->first;
+  const std::byte* end = start;
+  for (const auto& [data, bytes] : ledger_.matrices) {
+    EXPECT_EQ((data - start) % kAlignmentBytes, 0);
+    EXPECT_GE(data, end);
+    end = data + bytes;
+  }
+  EXPECT_LE(end - start, layout_.weights.bytes);
+  EXPECT_GE(progress_.size(), ledger_.matrices.size());
+  EXPECT_TRUE(std::ranges::is_sorted(progress_));
+  EXPECT_EQ(progress_.back(), std::pair(layout_.weights.bytes, layout_.weights.bytes));
+}
+
+TEST_F(StepRunnerTest, ADecodeStepIsOneCopyInOneReplayAndOneCopyOut) {
+  EXPECT_THAT(ledger_.replays, ::testing::ElementsAre(1, 2, 3, 4, 7));
+  script_.Step();
+  for (int slot = 0; slot < 5; ++slot) script_.Admit(slot, {1, 2}).Chunk(slot, 2, 1);
+  ASSERT_OK(RunLastStep());
+  ledger_ = {};
+  script_.Step();
+  for (int slot = 0; slot < 5; ++slot) script_.Chunk(slot, 1, 1);
+  ASSERT_OK(RunLastStep());
+  EXPECT_THAT(ledger_.replays, ::testing::ElementsAre(7));
+  EXPECT_EQ(std::tuple(ledger_.copies_in, ledger_.copies_out, ledger_.ops), std::tuple(1, 1, 0));
+}
+
+TEST_F(StepRunnerTest, RefusesABadStepAndQueuesNothingOfIt) {
+  using internal::Step;
+  const Step good = script_.Step().Admit(1, {5, 6, 7}).Chunk(1, 3, 1).steps().back();
+  const std::pair<void (*)(Step&), const char*> faults[] = {
+      {[](Step& s) { s.mutable_admissions(0)->set_slot(7); }, "a slot is 7, outside 0 to 6"},
+      {[](Step& s) { s.mutable_admissions(0)->set_tokens(1, 512); },
+       "a token is 512, outside 0 to 511"},
+      {[](Step& s) { s.mutable_admissions(0)->mutable_tokens()->Resize(257, 0); }, "tokens is 257"},
+      {[](Step& s) { s.mutable_admissions(0)->set_prompt_length(4); }, "prompt_length is 4"},
+      {[](Step& s) { s.mutable_admissions(0)->mutable_sampling()->set_top_logprobs(21); },
+       "top_logprobs is 21"},
+      {[](Step& s) { s.mutable_admissions(0)->mutable_sampling()->set_temperature(NAN); },
+       "temperature is nan"},
+      {[](Step& s) { s.mutable_grants(0)->set_pages(0, 28); }, "a page is 28"},
+      {[](Step& s) { s.mutable_grants(0)->set_first(1); }, "first page index is 1"},
+      {[](Step& s) { s.mutable_grants(0)->add_pages(0); }, "granted pages is 5"},
+      {[](Step& s) { s.mutable_chunks(0)->set_rows(4); },
+       "ends at position 4, but slot 1 has 3 tokens"},
+      {[](Step& s) { s.mutable_chunks(0)->set_position(-1); }, "position is -1"},
+      {[](Step& s) { s.mutable_chunks(0)->set_outputs(4); }, "outputs is 4"},
+      {[](Step& s) { *s.add_chunks() = s.chunks(0); }, "slot 1 has two chunks"},
+      {[](Step& s) { s.clear_grants(); }, "pages for 0"},
+      {[](Step& s) { s.clear_admissions(); }, "slot 1 has 0 tokens"},
+  };
+  ledger_ = {};
+  for (const auto& [spoil, message] : faults) {
+    Step step = good;
+    spoil(step);
+    EXPECT_THAT(runner_->Submit(step), FailsWith(message));
+  }
+  script_.Step().Admit(2, std::vector<int>(256)).Chunk(2, 225, 0);
+  EXPECT_THAT(RunLastStep(), FailsWith("number of rows is 225, outside 0 to 224"));
+  EXPECT_EQ(ledger_.copies_in + ledger_.ops, 0);
+  EXPECT_OK(runner_->Submit(good));
+}
+
+TEST_F(StepRunnerTest, RunsAFewStepsAheadOfTheReports) {
+  const auto submit = [&] { return runner_->Submit(script_.Step().steps().back()); };
+  for (int i = 0; i < kStepsInFlight; ++i) ASSERT_OK(submit());
+  std::future<absl::Status> one_more = std::async(std::launch::async, submit);
+  EXPECT_EQ(one_more.wait_for(20ms), std::future_status::timeout);
+  for (int number = 1; number <= kStepsInFlight + 1; ++number)
+    EXPECT_EQ(runner_->NextReport()->number(), number);
+  EXPECT_OK(one_more.get());
+}
+
+TEST_F(StepRunnerTest, AbortEndsAWaitForAReport) {
+  auto report = std::async(std::launch::async, [&] { return runner_->NextReport().status(); });
+  EXPECT_EQ(report.wait_for(20ms), std::future_status::timeout);
+  runner_->Abort();
+  EXPECT_TRUE(absl::IsAborted(report.get()));
+  EXPECT_TRUE(absl::IsAborted(runner_->Submit({})));
+}
+
+TEST(LostRankTest, FailsTheOthersInsteadOfHangingThem) {
+  const ModelSpec model = OpenModel(ReferencePath("llama")).value();
+  const v1::Plan plan = DividedPlan(model, {1, 1, 1});
+  Script script(plan);
+  script.Step().Admit(0, {1, 2}).Chunk(0, 2, 1);
+  OnEachRank(3, [&](int rank, std::unique_ptr<Collectives> collectives) {
+    ASSERT_OK_AND_ASSIGN(const auto runner, StartRank(model, plan, rank, OneCpuThread().value(),
+                                                      std::move(collectives), nullptr));
+    if (rank == 1) return;
+    ASSERT_OK(runner->Submit(script.steps()[0]));
+    EXPECT_THAT(runner->NextReport().status(), FailsWith("a rank has stopped"));
+  });
+}
+
+}  // namespace
+}  // namespace yoke::testing
