@@ -22,16 +22,14 @@ class GrpcServer {
   // Gives open calls a moment to end, and then cancels them.
   ~GrpcServer();
 
-  // What the health service says, which is NOT_SERVING at first.
-  void SetServing(bool serving);
-
   // With the port that was picked.
   const std::string& address() const { return address_; }
 
  private:
   GrpcServer();
 
-  std::unique_ptr<grpc::Service> handlers_;
+  std::unique_ptr<grpc::Service> inference_;
+  std::unique_ptr<grpc::Service> health_;
   std::unique_ptr<grpc::Server> server_;
   std::string address_;
 };

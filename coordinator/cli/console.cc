@@ -131,7 +131,7 @@ absl::Status ReplyPrinter::Add(const v1::GenerateResponse& response) {
 }
 
 absl::Status ReplyPrinter::Finish() const {
-  return text_.empty() || text_.ends_with('\n') ? absl::OkStatus() : Print("\n");
+  return !first_ || text_.ends_with('\n') ? absl::OkStatus() : Print("\n");
 }
 
 std::string ReplyPrinter::Summary() const {

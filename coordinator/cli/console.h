@@ -32,7 +32,7 @@ std::string DescribeProgress(const v1::Progress& progress);
 class ReplyPrinter {
  public:
   absl::Status Add(const v1::GenerateResponse& response);
-  // Ends the line, if the reply left one open.
+  // Ends the line, so that even an empty reply takes one.
   absl::Status Finish() const;
 
   const std::string& text() const { return text_; }

@@ -1,6 +1,7 @@
 // The commands that open a model: serve, run and plan.
 #include <chrono>
 #include <memory>
+#include <utility>
 
 #include "absl/strings/str_format.h"
 #include "coordinator/api/grpc_server.h"
@@ -58,13 +59,11 @@ absl::Status ServeCommand(const ModelOptions& options, const Addresses& addresse
   Log("listening on " + where);
 
   ASSIGN_OR_RETURN(const std::shared_ptr<Engine> engine, LoadModel(options, service));
-  grpc->SetServing(true);
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
   Log(absl::StrFormat("ready in %.1f s: %s on %s", elapsed.count(), service.model_name(), where));
 
   absl::Status end = Watch(*engine);
   absl::IsCancelled(end) ? service.SetStopping() : service.SetFailed(end);
-  grpc->SetServing(false);
   engine->Stop();  // Ends the open requests, which the servers wait for.
   return end;
 }

@@ -1,0 +1,1 @@
+yoke_test(service_test USES yoke_service)

@@ -1,0 +1,51 @@
+"""Reads log-probabilities from a server, and compares them."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+# Limits on the absolute error: its mean, and the value at a percentile.
+F16_CACHE = {"mean": 0.005, "percentile": 100, "limit": 0.05}
+EIGHT_BIT_ACTIVATIONS = {"mean": 0.1, "percentile": 99, "limit": 0.4}
+
+
+def assert_close(actual, expected, limits):
+    assert len(actual) == len(expected) > 0
+    errors = np.abs(np.array(actual) - np.array(expected))
+    mean, high = errors.mean(), np.percentile(errors, limits["percentile"])
+    report = f"mean {mean:.4f}, percentile {limits['percentile']} {high:.4f}, of {len(errors)}"
+    print(report)
+    assert mean <= limits["mean"] and high <= limits["limit"], report
+
+
+def score(server, tokens, top=0):
+    """The `logprobs` of a prompt."""
+    return server.choice(prompt=tokens, max_tokens=0, echo=True, logprobs=top)["logprobs"]
+
+
+def decode(server, prompt, count, **sampling):
+    """The generated tokens and their log-probabilities. Greedy unless told otherwise."""
+    choice = server.choice(
+        prompt=prompt,
+        max_tokens=count,
+        ignore_eos=True,
+        logprobs=0,
+        return_token_ids=True,
+        **{"temperature": 0, **sampling},
+    )
+    assert len(choice["token_ids"]) == count
+    return choice["token_ids"], choice["logprobs"]["token_logprobs"]
+
+
+def decode_together(server, prompts, count, **sampling):
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        return list(pool.map(lambda prompt: decode(server, prompt, count, **sampling), prompts))
+
+
+def assert_replies_score_alike(judge, prompts, replies, limits):
+    """Each reply's log-probabilities are those that `judge` gives its tokens as a prompt."""
+    actual, expected = [], []
+    for prompt, (tokens, logprobs) in zip(prompts, replies, strict=True):
+        actual += logprobs
+        expected += score(judge, prompt + tokens)["token_logprobs"][len(prompt) :]
+    assert_close(actual, expected, limits)

@@ -1,0 +1,108 @@
+"""A start that cannot work ends quickly, with one message and no process left behind."""
+
+import struct
+
+import pytest
+from harness import CPU, FREE_PORTS, REFERENCE, TINY, Process, error_lines
+
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:%s\nsize 5\n" % (b"0" * 64)
+
+
+def refusal(*arguments):
+    with Process(*arguments) as yoke:
+        assert yoke.process.wait(10) in (1, 2), yoke.log
+        assert yoke.members() == []
+        (line,) = error_lines(yoke.log)
+        assert yoke.log.endswith(line + "\n")
+        assert all(line.startswith("yoke: ") for line in yoke.log.splitlines())
+        return line
+
+
+def with_weight_type(model, type_id):
+    name = b"token_embd.weight"
+    offset = model.index(name) + len(name) + 4 + 2 * 8  # Past the rank and two dimensions.
+    return model[:offset] + struct.pack("<I", type_id) + model[offset + 4 :]
+
+
+def as_first_of_two_parts(model):
+    (keys,) = struct.unpack_from("<Q", model, 16)
+
+    def entry(key, layout, *values):
+        return struct.pack("<Q", len(key)) + key + struct.pack(layout, *values)
+
+    added = entry(b"split.no", "<IH", 2, 0) + entry(b"split.count", "<IH", 2, 2)
+    added += entry(b"split.tensors.count", "<Ii", 5, 99)
+    padding = b"p" * (-(len(added) + 13) % 32 + 32)  # Keeps the weights aligned.
+    added += entry(padding, "<IB", 0, 0)
+    return model[:16] + struct.pack("<Q", keys + 4) + added + model[24:]
+
+
+DAMAGE = {
+    "truncated weights": (lambda model: model[:-1000], "truncated"),
+    "truncated header": (lambda model: model[:1000], "truncated"),
+    "empty": (lambda _: b"", "empty"),
+    "wrong magic": (lambda model: b"JUNK" + model[4:], "GGUF"),
+    "absurd count": (lambda model: model[:8] + b"\x7f" * 8 + model[16:], "corrupt"),
+    "LFS pointer": (lambda _: LFS_POINTER, "Git LFS pointer"),
+    "architecture": (lambda model: model.replace(b"qwen3moe", b"novel123"), "novel123"),
+    "weight type": (lambda model: with_weight_type(model, 77), "77"),
+    "tokenizer": (lambda model: model.replace(b"gpt2", b"rwkv"), "rwkv"),
+    "missing part": (as_first_of_two_parts, "m-00002-of-00002.gguf"),
+}
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_damaged_models(tmp_path_factory, kind):
+    damage, message = DAMAGE[kind]
+    name = "m-00001-of-00002.gguf" if kind == "missing part" else "m.gguf"
+    path = tmp_path_factory.mktemp("damaged") / name
+    path.write_bytes(damage(TINY.read_bytes()))
+    assert message in refusal("serve", path, *CPU, *FREE_PORTS)
+
+
+def test_a_missing_model(tmp_path):
+    assert "absent.gguf" in refusal("run", tmp_path / "absent.gguf", *CPU, "--prompt", "Hi")
+    assert "config.json" in refusal("run", tmp_path, *CPU, "--prompt", "Hi")
+
+
+def test_a_model_that_does_not_fit():
+    line = refusal("serve", REFERENCE / "qwen3moe-quant.gguf", *CPU, *FREE_PORTS, "--ram-mib", 2)
+    assert "MiB" in line and "--ram-mib" in line
+
+
+@pytest.mark.parametrize("option", ["--http", "--grpc"])
+def test_a_taken_port_is_found_before_the_model_is_read(server, tmp_path, option):
+    taken = server.grpc if option == "--grpc" else server.url.removeprefix("http://")
+    other = "--http" if option == "--grpc" else "--grpc"
+    line = refusal("serve", tmp_path / "absent.gguf", option, taken, other, "127.0.0.1:0")
+    assert taken in line and "in use" in line and option in line
+
+
+@pytest.mark.parametrize("address", ["8080", "127.0.0.1:99999", "127.0.0.1:http"])
+def test_a_bad_address(address):
+    assert "HOST:PORT" in refusal("serve", TINY, "--http", address, "--grpc", "127.0.0.1:0")
+
+
+@pytest.mark.parametrize(
+    "option, value",
+    [
+        ("--split", "layer"),
+        ("--kv", "int8"),
+        ("--speculate", "on"),
+        ("--ranks", "auto"),
+        ("--ranks", "0"),
+        ("--context", "-5"),
+        ("--parallel", "99999999999"),
+    ],
+)
+def test_unsupported_values(option, value):
+    assert f"{option}: {value} is not supported" in refusal("plan", TINY, *CPU, option, value)
+
+
+def test_a_gpu_that_is_not_there():
+    assert "GPU" in refusal("plan", TINY, "--devices", "99")
+
+
+def test_a_prompt_longer_than_the_context():
+    line = refusal("run", TINY, *CPU, "--context", 64, "--prompt", "word " * 100)
+    assert "context holds 64" in line

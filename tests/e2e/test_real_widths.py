@@ -1,0 +1,87 @@
+"""Four layers of the benchmark model take the kernels that are timed, and match the CPU's."""
+
+import random
+import subprocess
+import sys
+
+import pytest
+from harness import CPU, ROOT, Server
+from scoring import (
+    EIGHT_BIT_ACTIVATIONS,
+    assert_close,
+    assert_replies_score_alike,
+    decode,
+    decode_together,
+    score,
+)
+
+pytestmark = pytest.mark.gpu
+
+CONTEXT = ["--context", 4096]
+SAMPLING = {"temperature": 1, "top_k": 40, "seed": 7}
+
+
+def make_prompt(length, seed):
+    """Runs of ten tokens from one topic of 32, which is how the model's own text goes."""
+    rng = random.Random(seed)
+    topics = [rng.randrange(9, 4748) for _ in range(length // 10 + 1)]
+    return [topics[i // 10] * 32 + rng.randrange(32) for i in range(length)]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    path = tmp_path_factory.mktemp("model") / "four-layers.gguf"
+    script = ROOT / "tests/bench/make_model.py"
+    subprocess.run([sys.executable, script, path, "--layers", "4"], check=True)
+    yield path
+    path.unlink()
+
+
+@pytest.fixture(scope="module")
+def cpu(model):
+    with Server(model, *CPU, *CONTEXT) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def gpu(model):
+    with Server(model, "--devices", "0", *CONTEXT) as server:
+        yield server
+
+
+def test_one_stream(cpu, gpu):
+    prompt = make_prompt(32, seed=1)
+    reply = decode(gpu, prompt, 200, **SAMPLING)
+    assert_replies_score_alike(cpu, [prompt], [reply], EIGHT_BIT_ACTIVATIONS)
+
+
+def test_sixteen_streams(cpu, gpu):
+    prompts = [make_prompt(20 + 5 * i, seed=i) for i in range(16)]
+    # One request, so that all sixteen are sure to decode in the same steps.
+    choices = gpu.complete(
+        prompt=prompts,
+        max_tokens=48,
+        ignore_eos=True,
+        logprobs=0,
+        return_token_ids=True,
+        **SAMPLING,
+    )["choices"]
+    replies = [(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in choices]
+    assert_replies_score_alike(cpu, prompts, replies, EIGHT_BIT_ACTIVATIONS)
+
+
+def test_a_long_prompt_and_decoding_after_it(cpu, gpu):
+    prompt = make_prompt(2003, seed=2)
+    tokens, decoded = decode(gpu, prompt, 64, **SAMPLING)
+    expected = score(cpu, prompt + tokens)["token_logprobs"]
+    scored = score(gpu, prompt)["token_logprobs"]
+    assert_close(scored[1:], expected[1 : len(prompt)], EIGHT_BIT_ACTIVATIONS)
+    assert_close(decoded, expected[len(prompt) :], EIGHT_BIT_ACTIVATIONS)
+
+
+def test_two_nccl_ranks(cpu, model):
+    prompts = [make_prompt(150, seed=3), make_prompt(21, seed=4), make_prompt(70, seed=5)]
+    with Server(model, "--devices", "0,0", *CONTEXT) as server:
+        replies = [decode(server, prompts[0], 24, **SAMPLING)]
+        replies += decode_together(server, prompts[1:], 16, **SAMPLING)
+    assert_replies_score_alike(cpu, prompts, replies, EIGHT_BIT_ACTIVATIONS)

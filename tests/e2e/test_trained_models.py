@@ -1,0 +1,54 @@
+"""Trained models, fetched by their hub names, against what Transformers computes."""
+
+import json
+import os
+from types import SimpleNamespace
+
+import pytest
+from harness import CPU, ROOT, Server
+from scoring import F16_CACHE, assert_close, score
+
+MODELS = [
+    pytest.param("smollm2", marks=pytest.mark.hub),
+    pytest.param("granite", marks=pytest.mark.large),
+]
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def model(request):
+    path = ROOT / f"tests/data/transformers/{request.param}.json"
+    expected = json.loads(path.read_text(encoding="utf-8"))
+    options = [*CPU, "--ranks", 2, "--context", 512, "--parallel", 2]
+    with Server(expected["model"], *options, env=os.environ) as server:
+        yield SimpleNamespace(server=server, **expected)
+
+
+def test_template_and_tokens(model, proto, connect):
+    client = connect(model.server)
+    for case in model.cases:
+        response = client.Tokenize(proto.TokenizeRequest(messages=case["messages"]))
+        assert response.text == case["rendered"]
+        assert list(response.token_ids) == case["prompt_ids"]
+
+
+def test_greedy_answers(model):
+    for case in model.cases:
+        reply = model.server.complete(
+            messages=case["messages"],
+            temperature=0,
+            max_tokens=model.max_tokens,
+            return_token_ids=True,
+        )
+        (choice,) = reply["choices"]
+        assert reply["model"] == model.model
+        assert choice["message"]["content"] == case["greedy_text"]
+        assert choice["token_ids"] == case["greedy_ids"]
+        assert choice["finish_reason"] == case["finish_reason"]
+
+
+def test_log_probabilities(model):
+    actual, expected = [], []
+    for case in model.cases:
+        actual += score(model.server, case["prompt_ids"] + case["greedy_ids"])["token_logprobs"][1:]
+        expected += case["prompt_logprobs"] + case["logprobs"]
+    assert_close(actual, expected, F16_CACHE)
