@@ -104,12 +104,10 @@ TEST_F(ModelFilesTest, SaysWhatAFileIsInstead) {
 TEST_F(ModelFilesTest, RefusesImpossibleTensors) {
   TestTensor& tensor = llama_.tensors.at("blk.0.attn_q.weight");
   const auto open = [&] { return OpenBytes(GgufBytes(llama_)); };
-  tensor.type =
-      static_cast<WeightType>(35);  // NOLINT(clang-analyzer-optin.core.EnumCastOutOfRange)
+  tensor.type = static_cast<WeightType>(35);
   EXPECT_THAT(open(),
               FailsWith("\"blk.0.attn_q.weight\" has the unsupported weight type 35 (TQ2_0)"));
-  tensor.type =
-      static_cast<WeightType>(200);  // NOLINT(clang-analyzer-optin.core.EnumCastOutOfRange)
+  tensor.type = static_cast<WeightType>(200);
   EXPECT_THAT(open(), FailsWith("unknown weight type 200"));
   tensor.type = WeightType::kQ4_K;
   EXPECT_THAT(open(), FailsWith("rows of 64 weights, which do not fill Q4_K blocks of 256"));

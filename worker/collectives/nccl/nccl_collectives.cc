@@ -38,8 +38,8 @@ absl::Status ToStatus(ncclResult_t result, const char* doing) {
 
 class NcclCollectives final : public Collectives {
  public:
-  NcclCollectives(ncclComm_t communicator, int rank, cudaStream_t stream)
-      : communicator_(communicator), rank_(rank), stream_(stream) {}
+  NcclCollectives(ncclComm_t communicator, int rank, Backend& backend)
+      : communicator_(communicator), rank_(rank), backend_(backend) {}
 
   // Aborting needs no help from the other ranks, which may be gone.
   ~NcclCollectives() override {
@@ -49,7 +49,7 @@ class NcclCollectives final : public Collectives {
 
   void Sum(float* data, int64_t count) override {
     Call("summing", [&] {
-      return ncclAllReduce(data, data, count, ncclFloat, ncclSum, communicator_, stream_);
+      return ncclAllReduce(data, data, count, ncclFloat, ncclSum, communicator_, Stream());
     });
   }
 
@@ -66,7 +66,7 @@ class NcclCollectives final : public Collectives {
 
   void Broadcast(void* data, int64_t bytes) override {
     Call("broadcasting",
-         [&] { return ncclBroadcast(data, data, bytes, ncclChar, 0, communicator_, stream_); });
+         [&] { return ncclBroadcast(data, data, bytes, ncclChar, 0, communicator_, Stream()); });
   }
 
   absl::Status status() override {
@@ -91,14 +91,17 @@ class NcclCollectives final : public Collectives {
   }
 
  private:
+  // Asked for at each exchange, so that the back end knows of what joins its queue.
+  cudaStream_t Stream() { return static_cast<cudaStream_t>(backend_.stream()); }
+
   ncclResult_t GatherRow(float* row, std::span<const Interval> columns) {
     for (int from = 1; from < std::ssize(columns); ++from) {
       if (columns[from].empty() || (rank_ != 0 && rank_ != from)) continue;
       float* part = row + columns[from].begin;
       const int count = columns[from].size();
       const ncclResult_t result =
-          rank_ == 0 ? ncclRecv(part, count, ncclFloat, from, communicator_, stream_)
-                     : ncclSend(part, count, ncclFloat, 0, communicator_, stream_);
+          rank_ == 0 ? ncclRecv(part, count, ncclFloat, from, communicator_, Stream())
+                     : ncclSend(part, count, ncclFloat, 0, communicator_, Stream());
       if (result != ncclSuccess) return result;
     }
     return ncclSuccess;
@@ -121,7 +124,7 @@ class NcclCollectives final : public Collectives {
 
   ncclComm_t communicator_;  // Not to be used once `failure_` is set, except to abort it.
   int rank_;
-  cudaStream_t stream_;
+  Backend& backend_;    // Gone by the time of the destructor.
   std::mutex calling_;  // Keeps the communicator from being freed during a call.
   std::mutex mutex_;    // Guards the fields below, and is never held for long.
   absl::Status failure_;
@@ -147,8 +150,7 @@ absl::StatusOr<std::unique_ptr<Collectives>> MakeNcclCollectives(const std::stri
   ncclComm_t communicator = nullptr;
   RETURN_IF_ERROR(
       ToStatus(ncclCommInitRank(&communicator, ranks, unique_id, rank), "connecting the ranks"));
-  return std::make_unique<NcclCollectives>(communicator, rank,
-                                           static_cast<cudaStream_t>(backend.stream()));
+  return std::make_unique<NcclCollectives>(communicator, rank, backend);
 }
 
 }  // namespace yoke
