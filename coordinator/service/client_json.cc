@@ -7,22 +7,35 @@
 namespace yoke {
 namespace {
 
-bool NestsTooDeep(std::string_view text) {
+// Copying and printing a value recurse, so deeper input could exhaust a thread's stack.
+constexpr int kMaxDepth = 64;
+// Each string, array and object is an allocation that is many times the size of its text.
+constexpr int kMaxAllocations = 500'000;
+
+absl::Status CheckShape(std::string_view text, const std::string& name) {
   int depth = 0;
+  int allocations = 0;
   bool in_string = false;
   for (size_t i = 0; i < text.size(); ++i) {
     const char byte = text[i];
-    if (byte == '"') {
-      in_string = !in_string;
-    } else if (in_string) {
+    if (in_string) {
       if (byte == '\\') ++i;
-    } else if (byte == '[' || byte == '{') {
-      if (++depth > kMaxJsonDepth) return true;
-    } else if (byte == ']' || byte == '}') {
-      --depth;
+      in_string = byte != '"';
+      continue;
+    }
+    in_string = byte == '"';
+    const bool opens = byte == '[' || byte == '{';
+    if (byte == ']' || byte == '}') --depth;
+    if (opens && ++depth > kMaxDepth) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(name, " is JSON that nests deeper than ", kMaxDepth, " levels"));
+    }
+    if ((opens || in_string) && ++allocations > kMaxAllocations) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(name, " has more than ", kMaxAllocations, " strings, arrays and objects"));
     }
   }
-  return false;
+  return absl::OkStatus();
 }
 
 // The library's message less its identifier and its quotation of the input, which has no bound.
@@ -36,10 +49,7 @@ std::string Reason(const std::string& message) {
 
 template <typename Json>
 absl::StatusOr<Json> ParseJsonObject(std::string_view text, const std::string& name) {
-  if (NestsTooDeep(text)) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(name, " is JSON that nests deeper than ", kMaxJsonDepth, " levels"));
-  }
+  RETURN_IF_ERROR(CheckShape(text, name));
   try {
     Json value = Json::parse(text);
     if (!value.is_object()) return absl::InvalidArgumentError(name + " must be a JSON object");

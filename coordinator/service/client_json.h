@@ -9,11 +9,9 @@
 
 namespace yoke {
 
-// Copying and printing a value recurse, so deeper input could exhaust a thread's stack.
-inline constexpr int kMaxJsonDepth = 64;
-
 // Parses an object into nlohmann::json or nlohmann::ordered_json. The latter takes time quadratic
-// in the number of keys, so limit its input. Fails with InvalidArgument, calling the text `name`.
+// in the number of keys, so limit its input. Fails with InvalidArgument, calling the text `name`,
+// also if the value is too deep or has too many parts to handle safely.
 template <typename Json>
 absl::StatusOr<Json> ParseJsonObject(std::string_view text, const std::string& name);
 

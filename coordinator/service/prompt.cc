@@ -15,6 +15,7 @@ namespace {
 using Json = nlohmann::ordered_json;
 using Messages = google::protobuf::RepeatedPtrField<v1::Message>;
 
+constexpr int kMaxMessages = 50'000;
 constexpr int kMaxStops = 64;
 constexpr size_t kMaxStopBytes = 1024;
 constexpr size_t kMaxKwargsBytes = 64 << 10;
@@ -30,6 +31,10 @@ absl::StatusOr<Json> ReadKwargs(const std::string& kwargs) {
 absl::StatusOr<Prompt> FromMessages(const TextModel& model, const Messages& messages,
                                     const std::string& kwargs) {
   RETURN_IF_ERROR(model.chat_template.status());
+  if (messages.size() > kMaxMessages) {
+    return absl::InvalidArgumentError(absl::StrFormat("there are %d messages, but the limit is %d",
+                                                      messages.size(), kMaxMessages));
+  }
   ASSIGN_OR_RETURN(Json variables, ReadKwargs(kwargs));
   Json& turns = variables["messages"] = Json::array();
   for (const v1::Message& message : messages) {

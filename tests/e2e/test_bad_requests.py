@@ -46,6 +46,7 @@ BAD_FIELDS = [
     ({"prompt": "a", "logit_bias": {"1": 5}}, "logit_bias is not supported"),
     ({"prompt": "a", "suffix": "b"}, "suffix is not supported"),
     ({"prompt": "a", "best_of": 2}, "best_of is not supported"),
+    ({"messages": HELLO * 50_001}, "limit is 50000"),
     ({"messages": []}, "messages must be"),
     ({"messages": ["Hi"]}, "messages[0] must be an object"),
     ({"messages": [{"content": "Hi"}]}, "messages[0].role is required"),
@@ -67,6 +68,7 @@ BAD_BODIES = [
     (b'{"prompt": "a", "top_p": NaN}', "not valid JSON"),
     (b'{"prompt": "a", "top_p": 1e999}', "not valid JSON"),
     (b'{"prompt": "' + b"a" * 100_000, "not valid JSON"),
+    (b"[" + b"{}," * 500_000 + b"{}]", "more than 500000"),
     (b"[]", "must be a JSON object"),
     (b'{"prompt": ' + b"[" * 100_000 + b"]" * 100_000 + b"}", "deeper than 64"),
 ]

@@ -8,6 +8,13 @@ import pytest
 from harness import CPU, ROOT, Server
 from scoring import F16_CACHE, assert_close, score
 
+# The usual limits hold only where no choice of experts is a near tie. On Granite's cases, rounding
+# K and V to float16 flips some, and moves Transformers' own values by 0.027 on average and 0.99 at
+# most. Twice that is allowed.
+LIMITS = {
+    "smollm2": F16_CACHE,
+    "granite": {"mean": 2 * 0.027, "percentile": 100, "limit": 2 * 0.99},
+}
 MODELS = [
     pytest.param("smollm2", marks=pytest.mark.hub),
     pytest.param("granite", marks=pytest.mark.large),
@@ -20,7 +27,7 @@ def model(request):
     expected = json.loads(path.read_text(encoding="utf-8"))
     options = [*CPU, "--ranks", 2, "--context", 512, "--parallel", 2]
     with Server(expected["model"], *options, env=os.environ) as server:
-        yield SimpleNamespace(server=server, **expected)
+        yield SimpleNamespace(server=server, limits=LIMITS[request.param], **expected)
 
 
 def test_template_and_tokens(model, proto, connect):
@@ -51,4 +58,4 @@ def test_log_probabilities(model):
     for case in model.cases:
         actual += score(model.server, case["prompt_ids"] + case["greedy_ids"])["token_logprobs"][1:]
         expected += case["prompt_logprobs"] + case["logprobs"]
-    assert_close(actual, expected, F16_CACHE)
+    assert_close(actual, expected, model.limits)
