@@ -155,7 +155,7 @@ absl::Status DownloadBlob(const std::string& url, const RemoteFile& file, const 
   for (int failures = 0; blob.size_bytes() < file.size_bytes;) {
     std::this_thread::sleep_for(failures * 400ms);
     request.offset_bytes = blob.size_bytes();
-    const absl::Status status = HttpGet(request).status();
+    absl::Status status = HttpGet(request).status();
     if (!status.ok() && !absl::IsUnavailable(status)) return status;
     failures = blob.size_bytes() > request.offset_bytes ? 0 : failures + 1;
     if (failures == kAttempts) {
