@@ -19,8 +19,11 @@ if(NOT CMAKE_CUDA_ARCHITECTURES)
 endif()
 
 enable_language(CUDA)
-# CMake 3.25 ignores CMAKE_CUDA_STANDARD 20.
-add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr>")
+# CMake 3.25 does not know C++20 for nvcc, and would take it from CMAKE_CXX_STANDARD.
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_CUDA17_STANDARD_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA17_EXTENSION_COMPILE_OPTION -std=c++20)
+add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
 
 get_filename_component(cuda_root ${CMAKE_CUDA_COMPILER} DIRECTORY)
 get_filename_component(cuda_root ${cuda_root} DIRECTORY)

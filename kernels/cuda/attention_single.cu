@@ -1,0 +1,294 @@
+// Attention for one new token of each sequence, with head norms, RoPE and the KV write fused in.
+//
+// A block takes one KV head with up to eight of its query heads, and a share of the context. Its
+// warps take turns along that share, loading keys and values straight into tensor-core operands.
+// The new token never comes back from the cache: it joins when the warps' results are merged, so
+// all loads can start before the projection has finished.
+#include <algorithm>
+
+#include "common/arithmetic.h"
+#include "common/cuda_scratch.h"
+#include "kernels/cuda/attention_heads.cuh"
+#include "kernels/cuda/tensor_cores.cuh"
+
+namespace yoke::cuda {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kBlockHeads = 8;
+constexpr int kStepTokens = 16;
+constexpr int kRoundTokens = kWarps * kStepTokens;
+static_assert(kWarps == kBlockHeads, "each warp also prepares and merges one head");
+
+struct SingleArgs {
+  AttentionProblem problem;
+  int head_tiles;    // Blocks for each KV head.
+  int split_tokens;  // A context up to this long is not worth the merge that a split needs.
+  float* split_results;
+  int32_t* split_counts;
+};
+
+// A softmax-weighted sum of values, before the division: scores are in base 2, and `sum` and
+// `total` are relative to `best`.
+template <int kWidth>
+struct PartialHead {
+  using Head = WarpHead<kWidth>;
+  static constexpr int kFloats = kWidth + 4;  // When stored: the sum, best, total.
+  Head sum = {};
+  float best = kNoScore;
+  float total = 0;
+
+  template <typename Load>
+  static YOKE_DEVICE PartialHead Read(const float* stored, Load load) {
+    const auto* pairs = reinterpret_cast<const float2*>(stored);
+    const float2 weights = load(pairs + kWidth / 2);
+    PartialHead partial = {.best = weights.x, .total = weights.y};
+#pragma unroll
+    for (int i = 0; i < Head::kPairs; ++i) partial.sum.pairs[i] = load(pairs + i * kWarp + Lane());
+    return partial;
+  }
+
+  YOKE_DEVICE void Write(float* stored) const {
+    auto* pairs = reinterpret_cast<float2*>(stored);
+#pragma unroll
+    for (int i = 0; i < Head::kPairs; ++i) pairs[i * kWarp + Lane()] = sum.pairs[i];
+    if (Lane() == 0) pairs[kWidth / 2] = {best, total};
+  }
+
+  YOKE_DEVICE void Merge(const PartialHead& other) {
+    const float merged = fmaxf(best, other.best);
+    const float mine = Exp2(best - merged);
+    const float theirs = Exp2(other.best - merged);
+    best = merged;
+    total = total * mine + other.total * theirs;
+#pragma unroll
+    for (int i = 0; i < Head::kPairs; ++i) {
+      sum.pairs[i] = {sum.pairs[i].x * mine + other.sum.pairs[i].x * theirs,
+                      sum.pairs[i].y * mine + other.sum.pairs[i].y * theirs};
+    }
+  }
+
+  YOKE_DEVICE void Finish(half* out) {
+    const float inverse = __fdividef(1, total);
+#pragma unroll
+    for (float2& pair : sum.pairs) pair = {pair.x * inverse, pair.y * inverse};
+    sum.Store(out);
+  }
+};
+
+// A warp's walk over the cache, 16 tokens a step. Scores come out as (head g, tokens 2t and 2t + 1),
+// which is also the B operand of values-transposed times weights-transposed.
+template <int kWidth>
+class WarpAttention {
+ public:
+  YOKE_DEVICE void RequestKeys(const half* keys) {
+#pragma unroll
+    for (int i = 0; i < 2 * kKeyPieces; ++i) {
+      const half* key = keys + (i / kKeyPieces * 8 + LaneRow()) * kWidth;
+      keys_[i / kKeyPieces][i % kKeyPieces] = Stream(key, i % kKeyPieces * 4 + LaneColumn());
+    }
+  }
+
+  YOKE_DEVICE void RequestValues(const half* values) {
+#pragma unroll
+    for (int i = 0; i < 4 * kValuePieces; ++i) {
+      const half* value = values + (i % 4 / 2 * 8 + 2 * LaneColumn() + i % 2) * kWidth;
+      values_[i / 4][i % 4] = Stream(value, i / 4 * 8 + LaneRow());
+    }
+  }
+
+  // `query` is head g. The first `tokens` of the requested keys count.
+  YOKE_DEVICE void Score(const half* query, int tokens, float scale) {
+    float scores[2][4] = {};
+#pragma unroll
+    for (int piece = 0; piece < kKeyPieces; ++piece) {
+      const uint4 q = reinterpret_cast<const uint4*>(query)[piece * 4 + LaneColumn()];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        Mma(scores[i], {q.x, 0, q.y, 0}, keys_[i][piece].x, keys_[i][piece].y);
+        Mma(scores[i], {q.z, 0, q.w, 0}, keys_[i][piece].z, keys_[i][piece].w);
+      }
+    }
+    float best = best_;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      float& score = scores[i / 2][i % 2];
+      score = i / 2 * 8 + 2 * LaneColumn() + i % 2 < tokens ? score * scale : kNoScore;
+      best = fmaxf(best, score);
+    }
+    best = MaxLanes<4>(best);
+    decay_ = Exp2(best_ - best);
+    best_ = best;
+    total_ *= decay_;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float2 weights = {Exp2(scores[i][0] - best), Exp2(scores[i][1] - best)};
+      total_ += weights.x + weights.y;
+      weights_[i] = PackHalves(weights.x, weights.y);
+    }
+  }
+
+  YOKE_DEVICE void AddValues() {
+    const float decays[2] = {__shfl_sync(kAllLanes, decay_, 8 * LaneColumn()),
+                             __shfl_sync(kAllLanes, decay_, 8 * LaneColumn() + 4)};
+#pragma unroll
+    for (int tile = 0; tile < 4 * kValuePieces; ++tile) {
+      const auto word = [&](int token) {
+        return reinterpret_cast<const uint32_t*>(&values_[tile / 4][token])[tile % 4];
+      };
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums_[tile][i] *= decays[i % 2];
+      Mma(sums_[tile],
+          {__byte_perm(word(0), word(1), 0x5410), __byte_perm(word(0), word(1), 0x7632),
+           __byte_perm(word(2), word(3), 0x5410), __byte_perm(word(2), word(3), 0x7632)},
+          weights_[0], weights_[1]);
+    }
+  }
+
+  // Stores a PartialHead for each head.
+  YOKE_DEVICE void Write(float (*heads)[PartialHead<kWidth>::kFloats]) const {
+#pragma unroll
+    for (int tile = 0; tile < 4 * kValuePieces; tile += 2) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        float* sum = heads[2 * LaneColumn() + i] + tile / 4 * 64 + 8 * LaneRow() + tile % 4 * 2;
+        *reinterpret_cast<float4*>(sum) = {sums_[tile][i], sums_[tile][i + 2], sums_[tile + 1][i],
+                                           sums_[tile + 1][i + 2]};
+      }
+    }
+    const float total = SumLanes<4>(total_);
+    if (LaneColumn() == 0) *reinterpret_cast<float2*>(heads[LaneRow()] + kWidth) = {best_, total};
+  }
+
+ private:
+  // A lane's 16-byte pieces of one token.
+  static constexpr int kKeyPieces = kWidth / 32;
+  static constexpr int kValuePieces = kWidth / 64;
+
+  static YOKE_DEVICE uint4 Stream(const half* head, int piece) {
+    return __ldcs(reinterpret_cast<const uint4*>(head) + piece);
+  }
+
+  uint4 keys_[2][kKeyPieces];
+  uint4 values_[kValuePieces][4];
+  float sums_[4 * kValuePieces][4] = {};
+  uint32_t weights_[2];
+  float best_ = kNoScore;
+  float total_ = 0;
+  float decay_;
+};
+
+// Whether this block is the last of `splits` to arrive, and so can read what all of them wrote.
+YOKE_DEVICE bool ArrivesLast(int32_t* count, int splits) {
+  __threadfence();
+  __syncthreads();
+  const bool last =
+      threadIdx.x == 0 && atomicInc(reinterpret_cast<unsigned*>(count), splits - 1) == splits - 1;
+  if (last) __threadfence();
+  return __syncthreads_or(last);
+}
+
+// The grid is (KV heads * head tiles, splits, rows).
+template <int kWidth>
+__global__ void __launch_bounds__(kWarps* kWarp, 2)
+    AttendSingle(const __grid_constant__ SingleArgs args) {
+  using Partial = PartialHead<kWidth>;
+  __shared__ __align__(16) half queries[kBlockHeads][kWidth + 32];
+  __shared__ __align__(16) float partials[kWarps][kBlockHeads][Partial::kFloats];
+  const AttentionProblem& problem = args.problem;
+  const Attention& attention = problem.attention;
+  const int row = blockIdx.z;
+  const int split = blockIdx.y;
+  const int kv_head = blockIdx.x / args.head_tiles;
+  const int tile = blockIdx.x % args.head_tiles;
+  const HeadGroup group(attention, kv_head);
+  const auto [slot, position] = problem.places[row];
+  const int splits = min(max((position + args.split_tokens - 1) / args.split_tokens, 1), gridDim.y);
+  if (slot < 0 || split >= splits || tile * kBlockHeads >= group.count) {
+    if (split == 0) AwaitPrevious();
+    return;
+  }
+
+  const PagedKeys<kWidth> cache(problem.kv, slot, kv_head);
+  const int stride = splits * kRoundTokens;
+  int token = split * kRoundTokens + Warp() * kStepTokens;
+  WarpAttention<kWidth> walk;
+  if (token < position) {
+    walk.RequestKeys(cache.At(token));
+    walk.RequestValues(cache.At(token) + cache.kValueOffset);
+  }
+  for (int ahead = token + stride; ahead < min(position, token + 4 * stride); ahead += stride) {
+    PrefetchToL2(cache.At(ahead) + Lane() * kStepTokens * kWidth / kWarp);
+    PrefetchToL2(cache.At(ahead) + Lane() * kStepTokens * kWidth / kWarp + cache.kValueOffset);
+  }
+  int next_page = cache.PageOf(min(token + stride, position));
+  half* own_key = cache.At(position);
+  const RowHeads<kWidth> heads(problem, row, position);
+  const bool has_head = tile * kBlockHeads + Warp() < group.count;
+  const int head = group.first + min(tile * kBlockHeads + Warp(), group.count - 1);
+  const float scale = attention.scale * kLog2E;
+
+  AwaitPrevious();
+  AllowNext();
+  auto query = heads.RawQuery(head);
+  auto key = heads.RawKey(kv_head);
+  Partial result = {.sum = heads.Value(kv_head)};
+  query = heads.Query(query);
+  key = heads.Key(key);
+  query.Store(queries[Warp()]);
+  if (split == 0) {
+    if (tile == 0 && Warp() == 0) key.Store(own_key);
+    if (tile == 0 && Warp() == 1) result.sum.Store(own_key + cache.kValueOffset);
+    result.best = query.Dot(key) * scale;
+    result.total = 1;
+  } else {
+    result = {};
+  }
+  __syncthreads();
+
+#pragma unroll 1
+  for (; token < position; token += stride) {
+    const half* next = cache.In(next_page, token + stride);
+    next_page = cache.PageOf(min(token + 2 * stride, position));
+    walk.Score(queries[LaneRow()], position - token, scale);
+    if (token + stride < position) walk.RequestKeys(next);
+    walk.AddValues();
+    if (token + stride < position) walk.RequestValues(next + cache.kValueOffset);
+  }
+  walk.Write(partials[Warp()]);
+  __syncthreads();
+#pragma unroll
+  for (int warp = 0; warp < kWarps; ++warp) {
+    result.Merge(Partial::Read(partials[warp][Warp()], [](const float2* p) { return *p; }));
+  }
+
+  const int64_t row_head = int64_t{row} * attention.heads + head;
+  if (splits > 1) {
+    float* stored = args.split_results + row_head * kMaxKvSplits * Partial::kFloats;
+    if (has_head) result.Write(stored + split * Partial::kFloats);
+    if (!ArrivesLast(args.split_counts + row_head - Warp(), splits)) return;
+    result = {};
+#pragma unroll 8
+    for (int i = 0; i < splits; ++i) {
+      result.Merge(Partial::Read(stored + i * Partial::kFloats, [](const float2* p) { return __ldcg(p); }));
+    }
+  }
+  if (has_head) result.Finish(static_cast<half*>(problem.out) + row_head * kWidth);
+}
+
+}  // namespace
+
+void AttendSingleRows(Queue& queue, const AttentionProblem& problem, int rows, float* split_results,
+                      int32_t* split_counts) {
+  const Attention& attention = problem.attention;
+  const int head_tiles = DivideUp(std::min(attention.group_size, attention.heads), kBlockHeads);
+  const int blocks = attention.kv_heads * head_tiles;
+  // One long context in a batch of short ones must still spread out.
+  const int splits = std::clamp(Tune("AT_FILL", 1) * queue.traits().multiprocessors / (blocks * rows), Tune("AT_MIN", 8), kMaxKvSplits);
+  WithHeadWidth(attention.head_width, [&](auto width) {
+    queue.Launch(AttendSingle<width()>, {dim3(blocks, splits, rows), kWarps * kWarp},
+                 {problem, head_tiles, Tune("AT_SPLIT", 3) * kRoundTokens, split_results, split_counts});
+  });
+}
+
+}  // namespace yoke::cuda

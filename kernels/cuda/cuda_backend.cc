@@ -1,0 +1,190 @@
+#include "kernels/cuda/cuda_backend.h"
+
+#include <algorithm>
+#include <map>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
+#include "common/arithmetic.h"
+#include "kernels/cuda/cuda_ops.h"
+#include "kernels/cuda/matrix_loader.h"
+#include "kernels/cuda/row_ops.h"
+
+namespace yoke {
+namespace cuda {
+namespace {
+
+class EventFence final : public Fence {
+ public:
+  EventFence(Queue& queue, int device) : queue_(queue), device_(device) {
+    queue_.Check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "creating an event");
+  }
+  ~EventFence() override { cudaEventDestroy(event_); }
+
+  void Record() override {
+    queue_.Check(cudaEventRecord(event_, queue_.stream()), "recording an event");
+    queue_.ForbidOverlap();
+  }
+
+  absl::Status Wait() override {
+    // A new thread would otherwise open a context on the first GPU.
+    queue_.Check(cudaSetDevice(device_), "selecting the device");
+    queue_.Check(cudaEventSynchronize(event_), "running a step");
+    return queue_.status();
+  }
+
+ private:
+  Queue& queue_;
+  int device_;
+  cudaEvent_t event_ = nullptr;
+};
+
+class CudaBackend final : public CudaOps {
+ public:
+  CudaBackend(int device, cudaStream_t stream, const DeviceTraits& traits)
+      : CudaOps(stream, traits), device_(device), loader_(queue_) {}
+
+  ~CudaBackend() override {
+    for (const auto& [key, graph] : graphs_) cudaGraphExecDestroy(graph);
+  }
+
+  absl::StatusOr<Buffer> Allocate(int64_t bytes) override {
+    // Kernels copy whole 16-byte pieces, and so may read a little past a matrix.
+    bytes = RoundUp(std::max<int64_t>(bytes, 1), kAlignmentBytes);
+    void* memory = nullptr;
+    if (const cudaError_t result = cudaMalloc(&memory, bytes); result != cudaSuccess) {
+      cudaGetLastError();
+      size_t free = 0;
+      size_t total = 0;
+      cudaMemGetInfo(&free, &total);
+      return absl::ResourceExhaustedError(
+          absl::StrFormat("cannot allocate %d MiB of VRAM with %d MiB free: %s",
+                          DivideUp(bytes, kMib), free / kMib, cudaGetErrorString(result)));
+    }
+    queue_.Clear(memory, bytes);
+    return Buffer(static_cast<std::byte*>(memory), [](std::byte* data) { cudaFree(data); });
+  }
+
+  absl::StatusOr<Buffer> AllocateHost(int64_t bytes) override {
+    void* memory = nullptr;
+    const cudaError_t result = cudaMallocHost(&memory, std::max<int64_t>(bytes, 1));
+    if (result != cudaSuccess) {
+      cudaGetLastError();
+      return absl::ResourceExhaustedError(absl::StrFormat(
+          "cannot page-lock %d MiB of RAM: %s", DivideUp(bytes, kMib), cudaGetErrorString(result)));
+    }
+    return Buffer(static_cast<std::byte*>(memory), [](std::byte* data) { cudaFreeHost(data); });
+  }
+
+  Matrix LoadMatrix(const HostMatrix& source, std::byte* destination) override {
+    return loader_.Load(source, destination);
+  }
+
+  void CopyIn(const void* host, void* device, int64_t bytes) override {
+    queue_.Copy(host, device, bytes, cudaMemcpyHostToDevice);
+  }
+
+  void CopyOut(const void* device, void* host, int64_t bytes) override {
+    queue_.Copy(device, host, bytes, cudaMemcpyDeviceToHost);
+  }
+
+  void Clear(void* device, int64_t bytes) override { queue_.Clear(device, bytes); }
+
+  void Replay(int key, const std::function<void()>& work) override {
+    const auto [entry, is_new] = graphs_.try_emplace(key, nullptr);
+    if (is_new) entry->second = Capture(work);
+    queue_.Check(cudaGraphLaunch(entry->second, queue_.stream()), "launching a graph");
+    queue_.ForbidOverlap();
+  }
+
+  std::unique_ptr<Fence> MakeFence() override {
+    return std::make_unique<EventFence>(queue_, device_);
+  }
+
+  // What the caller adds to the stream knows nothing of overlapping launches.
+  void* stream() override {
+    queue_.ForbidOverlap();
+    return queue_.stream();
+  }
+
+ private:
+  cudaGraphExec_t Capture(const std::function<void()>& work) {
+    constexpr const char* kAction = "capturing a graph";
+    queue_.ForbidOverlap();
+    queue_.Check(cudaStreamBeginCapture(queue_.stream(), cudaStreamCaptureModeRelaxed), kAction);
+    work();
+    cudaGraph_t graph = nullptr;
+    cudaGraphExec_t executable = nullptr;
+    queue_.Check(cudaStreamEndCapture(queue_.stream(), &graph), kAction);
+    if (graph == nullptr) return nullptr;
+    queue_.Check(cudaGraphInstantiateWithFlags(&executable, graph, 0), kAction);
+    cudaGraphDestroy(graph);
+    return executable;
+  }
+
+  int device_;
+  MatrixLoader loader_;
+  std::map<int, cudaGraphExec_t> graphs_;
+};
+
+absl::StatusOr<int> FindDevice(const std::string& uuid) {
+  int count = 0;
+  if (const cudaError_t result = cudaGetDeviceCount(&count); result != cudaSuccess) {
+    return absl::NotFoundError(absl::StrFormat("CUDA %d finds no usable GPU: %s",
+                                               CUDART_VERSION / 1000, cudaGetErrorString(result)));
+  }
+  const std::string digits = absl::StrReplaceAll(uuid, {{"GPU-", ""}, {"-", ""}});
+  for (int device = 0; device < count; ++device) {
+    cudaDeviceProp properties;
+    if (cudaGetDeviceProperties(&properties, device) != cudaSuccess) continue;
+    const absl::string_view bytes(properties.uuid.bytes, sizeof(properties.uuid.bytes));
+    if (uuid.empty() || absl::BytesToHexString(bytes) == digits) return device;
+  }
+  return absl::NotFoundError(absl::StrFormat("none of CUDA's %d GPUs is %s", count, uuid));
+}
+
+// Code for an older architecture keeps to the shared memory of its cards, so that a newer card runs
+// the same launch shapes as they would.
+int SharedBytesOf(int architecture, int card_bytes) {
+  switch (architecture) {
+    case 75:
+      return std::min(card_bytes, 64 * 1024);
+    case 86:
+    case 89:
+      return std::min(card_bytes, 99 * 1024);
+    default:
+      return card_bytes;
+  }
+}
+
+}  // namespace
+}  // namespace cuda
+
+absl::StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(const std::string& uuid) {
+  ASSIGN_OR_RETURN(const int device, cuda::FindDevice(uuid));
+  cudaDeviceProp card = {};
+  cudaStream_t stream = nullptr;
+  cudaError_t result = cudaGetDeviceProperties(&card, device);
+  if (result == cudaSuccess) result = cudaSetDevice(device);
+  if (result == cudaSuccess) result = cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
+  if (result != cudaSuccess) {
+    return absl::FailedPreconditionError(
+        absl::StrFormat("cannot open the %s: %s", card.name, cudaGetErrorString(result)));
+  }
+  const absl::StatusOr<int> architecture = cuda::RunningArchitecture();
+  if (!architecture.ok()) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "this build cannot run on the %s (%s); build with -DCMAKE_CUDA_ARCHITECTURES=%d%d",
+        card.name, architecture.status().message(), card.major, card.minor));
+  }
+  const int card_bytes = static_cast<int>(card.sharedMemPerBlockOptin);
+  std::unique_ptr<Backend> backend = std::make_unique<cuda::CudaBackend>(
+      device, stream,
+      cuda::DeviceTraits{card.multiProcessorCount, cuda::SharedBytesOf(*architecture, card_bytes),
+                         *architecture});
+  RETURN_IF_ERROR(backend->Finish());
+  return backend;
+}
+
+}  // namespace yoke

@@ -1,0 +1,170 @@
+#include "kernels/cuda/cuda_ops.h"
+
+#include "kernels/cuda/attention.h"
+#include "kernels/cuda/routing.h"
+#include "kernels/cuda/row_ops.h"
+#include "kernels/cuda/sampling.h"
+
+namespace yoke::cuda {
+namespace {
+
+// The matrix-vector kernels read the weights again for each row, so tensor cores soon win.
+const int kMatVecRows = Tune("MV_ROWS", 4);
+// A router is small enough to be read again and again from the cache.
+constexpr int kMatVecRouterRows = 64;
+
+}  // namespace
+
+absl::Status CudaOps::Reserve(const OpLimits& limits) {
+  layout_ = CudaScratchLayout(limits);
+  ASSIGN_OR_RETURN(scratch_, Allocate(layout_.total_bytes));
+  return absl::OkStatus();
+}
+
+void CudaOps::Embed(const Batch& batch, const TokenTable& tokens, const Matrix& table,
+                    int first_token, float scale, Rows out) {
+  cuda::Embed(queue_, batch, tokens, table, first_token, scale, out);
+}
+
+void CudaOps::Project(int rows, const Normed& input, std::span<const Matrix> matrices, Rows out) {
+  if (rows <= kMatVecRows && MatVecProject(queue_, rows, input, matrices, out)) return;
+  Normalise(queue_, rows, input, Scratch(layout_.normed));
+  int column = 0;
+  for (const Matrix& matrix : matrices) {
+    MatMul(queue_, {.input = Scratch(layout_.normed),
+                    .rows = rows,
+                    .matrix = matrix,
+                    .out = {.data = out.data + column, .row_stride = out.width},
+                    .shares_input = column > 0});
+    column += matrix.rows;
+  }
+}
+
+void CudaOps::ProjectInto(int rows, const Operand& input, const Matrix& matrix, const Sum& sum) {
+  if (rows <= kMatVecRows && MatVecProjectInto(queue_, rows, input, matrix, sum)) return;
+  MatMul(queue_, {.input = input.data,
+                  .rows = rows,
+                  .matrix = matrix,
+                  .out = {sum.rows.data, sum.rows.width, Epilogue::kSum, sum.keep, sum.scale}});
+}
+
+Operand CudaOps::Attend(const Batch& batch, Rows qkv, const Attention& attention,
+                        const KvLayer& kv) {
+  const AttentionProblem problem = {qkv, attention, kv, batch.places, Scratch(layout_.attended)};
+  if (batch.single_rows > 0) {
+    AttendSingleRows(queue_, problem, batch.single_rows, Scratch<float>(layout_.split_results),
+                     Scratch<int32_t>(layout_.split_counts));
+  }
+  if (!batch.runs.empty()) AttendRuns(queue_, problem, batch.runs);
+  return {problem.out, attention.heads * attention.head_width};
+}
+
+// Two passes, so that kernels are compiled for each format and not for each pair of formats.
+void CudaOps::GatedProduct(MatMulProblem gate, MatMulProblem up) {
+  gate.out = {Scratch(layout_.gated), gate.matrix.rows, Epilogue::kHalves};
+  up.out = {Scratch(layout_.gated), up.matrix.rows, Epilogue::kGate};
+  up.shares_input = true;
+  MatMul(queue_, gate);
+  MatMul(queue_, up);
+}
+
+Operand CudaOps::GatedUp(int rows, const Normed& input, const Matrix& gate, const Matrix& up) {
+  const Operand out = {Scratch(layout_.gated), gate.rows};
+  if (rows <= kMatVecRows && MatVecGatedUp(queue_, rows, input, gate, up, out.data)) return out;
+  void* normed = Scratch(layout_.normed);
+  Normalise(queue_, rows, input, normed);
+  GatedProduct({.input = normed, .rows = rows, .matrix = gate},
+               {.input = normed, .rows = rows, .matrix = up});
+  return out;
+}
+
+Routing CudaOps::Route(const Batch& batch, const Normed& input, const Router& router) {
+  const Routing routing = {
+      {Scratch(layout_.normed), input.rows.width}, router.logits.rows, router.experts_per_row};
+  const Rows logits = {Scratch<float>(layout_.router_logits), routing.experts};
+  unnormalised_ = input;
+  if (batch.rows > kMatVecRouterRows ||
+      !MatVecProject(queue_, batch.rows, input, {&router.logits, 1}, logits)) {
+    unnormalised_.reset();
+    Normalise(queue_, batch.rows, input, routing.input.data);
+    RouterProduct(queue_, batch.rows, routing.input.data, router.logits, logits.data);
+  }
+  return routing;
+}
+
+bool CudaOps::UsesMatVec(const Batch& batch, const Routing& routing, const Experts& experts) const {
+  return batch.rows <= Tune("MV_EXPERT_ROWS", kMatVecRows) && unnormalised_ &&
+         MatVecFitsExperts(queue_, routing.input.width, routing.experts_per_row, experts);
+}
+
+RouterLogits CudaOps::LogitsOf(const Routing& routing) const {
+  return {Scratch<float>(layout_.router_logits), routing.experts, routing.experts_per_row};
+}
+
+PairsByExpert CudaOps::PairsOf(const Batch& batch, const Routing& routing) const {
+  return {.counts = Scratch<int32_t>(layout_.expert_counts),
+          .pairs = Scratch<int32_t>(layout_.expert_pairs),
+          .tiles = Scratch<ExpertTile>(layout_.tiles),
+          .experts = routing.experts,
+          .experts_per_row = routing.experts_per_row,
+          .rows = batch.rows,
+          .tile_rows = ChooseTileRows(2 * batch.rows * routing.experts_per_row / routing.experts)};
+}
+
+MatMulProblem CudaOps::GroupedProduct(const Batch& batch, const Routing& routing,
+                                      const Experts& experts, const ExpertPart& part,
+                                      const Operand& input, int width) const {
+  return {.input = input.data,
+          .matrix = {nullptr, part.type, width, input.width},
+          .slots = experts.slots,
+          .slot_offset_bytes = part.offset_bytes,
+          .groups = PairsOf(batch, routing),
+          .pairs_per_input_row = input.data == routing.input.data ? routing.experts_per_row : 1};
+}
+
+Operand CudaOps::ExpertsUp(const Batch& batch, const Routing& routing, const Experts& experts) {
+  const Operand out = {Scratch(layout_.gated), experts.width};
+  if (unnormalised_) {
+    if (UsesMatVec(batch, routing, experts)) {
+      MatVecExpertsUp(queue_, batch.rows, *unnormalised_, LogitsOf(routing), experts, out.data);
+      return out;
+    }
+    Normalise(queue_, batch.rows, *unnormalised_, routing.input.data);
+  }
+  GroupByExpert(queue_, batch.places, LogitsOf(routing).logits, Scratch(layout_.choices),
+                PairsOf(batch, routing));
+  GatedProduct(GroupedProduct(batch, routing, experts, experts.gate, routing.input, experts.width),
+               GroupedProduct(batch, routing, experts, experts.up, routing.input, experts.width));
+  return out;
+}
+
+void CudaOps::ExpertsDown(const Batch& batch, const Routing& routing, const Operand& input,
+                          const Experts& experts, const Sum& sum) {
+  if (UsesMatVec(batch, routing, experts)) {
+    MatVecExpertsDown(queue_, batch.rows, input, LogitsOf(routing), experts, sum);
+    return;
+  }
+  MatMulProblem down = GroupedProduct(batch, routing, experts, experts.down, input, sum.rows.width);
+  down.out = {Scratch(layout_.expert_outputs), sum.rows.width, Epilogue::kHalves};
+  MatMul(queue_, down);
+  SumExperts(queue_, batch.rows, routing.experts_per_row, Scratch(layout_.choices), experts.slots,
+             down.out.data, sum);
+}
+
+void CudaOps::PickRows(int rows, const int32_t* indices, Rows input, Rows out) {
+  cuda::PickRows(queue_, rows, indices, input, out);
+}
+
+void CudaOps::Sample(int rows, const RowPlace* places, Rows logits, const TokenTable& tokens,
+                     const Sampling* sampling, SampledToken* out) {
+  cuda::Sample(queue_, rows,
+               {places, logits, tokens, sampling, out, Scratch<int32_t>(layout_.occurrences),
+                Scratch(layout_.slices)});
+}
+
+void CudaOps::AppendTokens(int rows, const RowPlace* places, const SampledToken* sampled,
+                           const TokenTable& tokens) {
+  cuda::AppendTokens(queue_, rows, places, sampled, tokens);
+}
+
+}  // namespace yoke::cuda

@@ -1,0 +1,64 @@
+// Products of a matrix with many rows, on tensor cores. Weights are unpacked to float16 in
+// registers, and never pass through shared memory.
+#pragma once
+
+#include "kernels/cuda/queue.h"
+#include "kernels/operands.h"
+
+namespace yoke::cuda {
+
+// Input rows that a block takes: few, with the inner dimension divided among its warps, or many.
+inline constexpr int kShortTileRows = 16;
+inline constexpr int kTallTileRows = 128;
+
+struct ExpertTile {
+  int32_t expert;
+  int32_t first;  // In the expert's list of pairs.
+};
+
+// The pairs of a batch by expert. Pair p is row p / experts_per_row with one of its experts.
+struct PairsByExpert {
+  int32_t* counts = nullptr;  // [experts] pairs, then the number of tiles.
+  int32_t* pairs = nullptr;   // [experts][rows]
+  ExpertTile* tiles = nullptr;
+  int experts = 0;
+  int experts_per_row = 0;
+  int rows = 0;
+  int tile_rows = 0;
+};
+
+enum class Epilogue : uint8_t {
+  kSum,     // float32 out = (keep ? out : 0) + scale * product
+  kHalves,  // float16 out = product
+  kGate,    // float16 out = SiLU(out) * product
+};
+
+struct MatMulOutput {
+  void* data = nullptr;
+  int row_stride = 0;
+  Epilogue epilogue = Epilogue::kSum;
+  bool keep = false;
+  float scale = 1;
+};
+
+struct MatMulProblem {
+  const void* input = nullptr;  // float16 rows of matrix.columns.
+  int rows = 0;
+  // With `slots`, the product is grouped: matrix.data is unused, each pair is multiplied by the
+  // matrix at `slot_offset_bytes` in its expert's slot, and pair p writes row p.
+  Matrix matrix;
+  const std::byte* const* slots = nullptr;
+  int64_t slot_offset_bytes = 0;
+  PairsByExpert groups;
+  int pairs_per_input_row = 1;
+  MatMulOutput out;
+  // The previous kernel was a product that had this input too, so the two may run side by side.
+  bool shares_input = false;
+};
+
+// The tile height for matrices that each get `rows` rows on average.
+int ChooseTileRows(int rows);
+
+void MatMul(Queue& queue, const MatMulProblem& problem);
+
+}  // namespace yoke::cuda

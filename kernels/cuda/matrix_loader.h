@@ -1,0 +1,35 @@
+// Moves matrices from the model file into VRAM, and repacks them into planes on the way.
+#pragma once
+
+#include <array>
+
+#include "kernels/cuda/queue.h"
+#include "kernels/operands.h"
+
+namespace yoke::cuda {
+
+class MatrixLoader {
+ public:
+  // Failures are recorded in `queue`, which must outlive the loader.
+  explicit MatrixLoader(Queue& queue);
+  ~MatrixLoader();
+  MatrixLoader(const MatrixLoader&) = delete;
+  MatrixLoader& operator=(const MatrixLoader&) = delete;
+
+  // See Backend::LoadMatrix.
+  Matrix Load(const HostMatrix& source, std::byte* destination);
+
+ private:
+  // The host fills one of these while the GPU drains another.
+  struct Stage {
+    void* host = nullptr;
+    cudaEvent_t drained = nullptr;
+  };
+
+  Queue& queue_;
+  std::array<Stage, 2> stages_;
+  size_t next_stage_ = 0;
+  void* device_stage_ = nullptr;
+};
+
+}  // namespace yoke::cuda

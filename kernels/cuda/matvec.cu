@@ -1,0 +1,272 @@
+#include <array>
+
+#include "common/arithmetic.h"
+#include "kernels/cuda/choose_experts.cuh"
+#include "kernels/cuda/matvec.h"
+#include "kernels/cuda/matvec_block.cuh"
+
+namespace yoke::cuda {
+namespace {
+
+constexpr int kMaxMatrices = 3;
+
+// Norm weights come from VRAM, so fetching them on demand would cost more than the input does.
+YOKE_DEVICE void PrefetchNorm(const MatVecInput& input) {
+  constexpr int kLineFloats = 32;
+  for (int i = threadIdx.x * kLineFloats; i < input.normed.rows.width;
+       i += kMatVecThreads * kLineFloats) {
+    PrefetchToL2(input.normed.weights + i);
+  }
+}
+
+// One element of a Sum, whose old value is read early so that the block does not end on a load.
+class SumElement {
+ public:
+  YOKE_DEVICE SumElement(const Sum& sum, int row, int column, bool present)
+      : address_(sum.rows.data + int64_t{row} * sum.rows.width + column),
+        old_(present && sum.keep ? *address_ : 0),
+        scale_(sum.scale) {}
+
+  YOKE_DEVICE void Add(float value) const { *address_ = fmaf(scale_, value, old_); }
+
+ private:
+  float* address_;
+  float old_;
+  float scale_;
+};
+
+struct ProjectArgs {
+  MatVecShape shape;
+  MatVecInput input;
+  MatVecWeights matrices[kMaxMatrices];
+  int first_block[kMaxMatrices];
+  int first_column[kMaxMatrices];
+  Sum sum;
+};
+
+// The grid is (blocks of each matrix in turn, input rows).
+__global__ void __launch_bounds__(kMatVecThreads, 2)
+    ProjectRows(const __grid_constant__ ProjectArgs args) {
+  MatVecBlock block(args.shape);
+  const int matrix = (blockIdx.x >= args.first_block[1]) + (blockIdx.x >= args.first_block[2]);
+  const int first_row = (blockIdx.x - args.first_block[matrix]) * args.shape.block_rows;
+  const int row = first_row + threadIdx.x;
+  const bool has_row = threadIdx.x < args.shape.block_rows && row < args.matrices[matrix].rows;
+  PrefetchNorm(args.input);
+  block.RequestWeights(args.matrices[matrix], nullptr, first_row);
+
+  AwaitPrevious();
+  AllowNext();
+  const SumElement out(args.sum, blockIdx.y, args.first_column[matrix] + row, has_row);
+  block.LoadInput(args.input, blockIdx.y, 1);
+  block.Multiply(0);
+  if (has_row) out.Add(block.RowSum(0, threadIdx.x) * block.input_scale(args.input));
+}
+
+struct GatedArgs {
+  MatVecShape shape;
+  MatVecInput input;
+  MatVecWeights gate_and_up[2];
+  const std::byte* const* slots;  // Null for a dense block.
+  RouterLogits router;
+  half* out;
+};
+
+// The grid is (blocks, a row's experts, input rows).
+__global__ void __launch_bounds__(kMatVecThreads, 2)
+    GatedRows(const __grid_constant__ GatedArgs args) {
+  MatVecBlock block(args.shape);
+  const MatVecWeights& weights = args.gate_and_up[block.stream()];
+  const int first_row = blockIdx.x * args.shape.block_rows;
+  if (args.slots == nullptr) {
+    PrefetchNorm(args.input);
+    block.RequestWeights(weights, nullptr, first_row);
+    AwaitPrevious();
+    block.LoadInput(args.input, blockIdx.z, 1);
+  } else {
+    // The previous kernel is the router, so here it is the input that is known early.
+    __shared__ const std::byte* chosen;
+    static_assert(kMaxExperts <= kMatVecThreads);
+    const std::byte* slot = threadIdx.x < args.router.experts ? args.slots[threadIdx.x] : nullptr;
+    __shared__ int expert;
+    block.LoadInput(args.input, blockIdx.z, 1);
+    AwaitPrevious();
+    if (Warp() == 0) {
+      const uint32_t key = BestKeys(args.router.logits + blockIdx.z * args.router.experts,
+                                    args.router.experts, blockIdx.y + 1);
+      if (Lane() == blockIdx.y) expert = ExpertOf(key);
+    }
+    __syncthreads();
+    if (threadIdx.x == expert) chosen = slot;
+    __syncthreads();
+    if (chosen == nullptr) return;
+    block.RequestWeights(weights, chosen, first_row);
+  }
+  AllowNext();
+
+  block.Multiply(0);
+  const int row = first_row + threadIdx.x;
+  if (threadIdx.x >= args.shape.block_rows || row >= weights.rows) return;
+  const float scale = block.input_scale(args.input);
+  const float value = Silu(block.RowSum(0, threadIdx.x) * scale) * block.RowSum(1, threadIdx.x);
+  args.out[(blockIdx.z * gridDim.y + blockIdx.y) * weights.rows + row] =
+      __float2half(Saturate(value * scale));
+}
+
+struct DownArgs {
+  MatVecShape shape;
+  MatVecInput input;
+  MatVecWeights down;
+  const std::byte* const* slots;
+  RouterLogits router;
+  Sum sum;
+};
+
+// The grid is (blocks, input rows).
+__global__ void __launch_bounds__(kMatVecThreads, 2)
+    SumExpertRows(const __grid_constant__ DownArgs args) {
+  __shared__ const std::byte* slots[kMaxExpertsPerRow];
+  __shared__ float weights[kMaxExpertsPerRow];
+  const int count = args.router.experts_per_row;
+  if (Warp() == 0) {
+    const Choice choice = ChooseExperts(args.router.logits + blockIdx.y * args.router.experts,
+                                        args.router.experts, count);
+    if (Lane() < count) {
+      slots[Lane()] = args.slots[choice.expert];
+      weights[Lane()] = choice.weight;
+    }
+  }
+  MatVecBlock block(args.shape);
+  __syncthreads();
+  const int first_row = blockIdx.x * args.shape.block_rows;
+  const int row = first_row + threadIdx.x;
+  const bool has_row = threadIdx.x < args.shape.block_rows && row < args.down.rows;
+  if (block.stream() < count && slots[block.stream()] != nullptr) {
+    block.RequestWeights(args.down, slots[block.stream()], first_row);
+  }
+
+  AwaitPrevious();
+  AllowNext();
+  const SumElement out(args.sum, blockIdx.y, row, has_row);
+  block.LoadInput(args.input, blockIdx.y * count, count);
+  block.Multiply(block.stream());
+  if (!has_row) return;
+  float total = 0;
+#pragma unroll 4
+  for (int i = 0; i < count; ++i) {
+    if (slots[i] != nullptr) total = fmaf(weights[i], block.RowSum(i, threadIdx.x), total);
+  }
+  out.Add(total);
+}
+
+MatVecWeights WeightsOf(const Matrix& matrix) {
+  return {reinterpret_cast<int64_t>(matrix.data), matrix.rows, matrix.type,
+          PlaneWidthsOf(matrix.type)};
+}
+
+MatVecWeights WeightsOf(const ExpertPart& part, int rows) {
+  return {part.offset_bytes, rows, part.type, PlaneWidthsOf(part.type)};
+}
+
+MatVecInput InputOf(const Operand& operand) {
+  return {.halves = static_cast<const half*>(operand.data)};
+}
+
+Grid GridOf(const MatVecShape& shape, int x, int y, int z = 1) {
+  return {dim3(x, y, z), kMatVecThreads, shape.shared_bytes};
+}
+
+bool Project(Queue& queue, int rows, const MatVecInput& input, std::span<const Matrix> matrices,
+             const Sum& sum) {
+  YOKE_CHECK(matrices.size() <= kMaxMatrices);
+  const std::optional<MatVecShape> shape = ChooseMatVecShape(
+      {.matrices = matrices, .side_by_side = true, .copies = rows}, queue.traits());
+  if (!shape) return false;
+  ProjectArgs args = {.shape = *shape, .input = input, .sum = sum};
+  int blocks = 0;
+  int columns = 0;
+  for (size_t i = 0; i < kMaxMatrices; ++i) {
+    args.first_block[i] = blocks;
+    args.first_column[i] = columns;
+    if (i >= matrices.size()) continue;
+    args.matrices[i] = WeightsOf(matrices[i]);
+    blocks += DivideUp(matrices[i].rows, shape->block_rows);
+    columns += matrices[i].rows;
+  }
+  queue.Launch(ProjectRows, GridOf(*shape, blocks, rows), args);
+  return true;
+}
+
+std::optional<MatVecShape> UpShape(const Queue& queue, int pairs, int hidden,
+                                   const Experts& experts) {
+  const std::array<Matrix, 2> matrices = {{{nullptr, experts.gate.type, experts.width, hidden},
+                                           {nullptr, experts.up.type, experts.width, hidden}}};
+  return ChooseMatVecShape({.matrices = matrices, .streams = 2, .copies = pairs}, queue.traits());
+}
+
+std::optional<MatVecShape> DownShape(const Queue& queue, int rows, int hidden, int experts_per_row,
+                                     const Experts& experts) {
+  const Matrix down = {nullptr, experts.down.type, hidden, experts.width};
+  return ChooseMatVecShape({.matrices = {&down, 1},
+                            .streams = experts_per_row,
+                            .inputs = experts_per_row,
+                            .copies = rows},
+                           queue.traits());
+}
+
+}  // namespace
+
+bool MatVecProject(Queue& queue, int rows, const Normed& input, std::span<const Matrix> matrices,
+                   Rows out) {
+  return Project(queue, rows, {.normed = input}, matrices, {.rows = out, .keep = false});
+}
+
+bool MatVecProjectInto(Queue& queue, int rows, const Operand& input, const Matrix& matrix,
+                       const Sum& sum) {
+  return Project(queue, rows, InputOf(input), {&matrix, 1}, sum);
+}
+
+bool MatVecGatedUp(Queue& queue, int rows, const Normed& input, const Matrix& gate,
+                   const Matrix& up, void* out) {
+  const std::array matrices = {gate, up};
+  const std::optional<MatVecShape> shape =
+      ChooseMatVecShape({.matrices = matrices, .streams = 2, .copies = rows}, queue.traits());
+  if (!shape) return false;
+  queue.Launch(GatedRows, GridOf(*shape, DivideUp(gate.rows, shape->block_rows), 1, rows),
+               {.shape = *shape,
+                .input = {.normed = input},
+                .gate_and_up = {WeightsOf(gate), WeightsOf(up)},
+                .out = static_cast<half*>(out)});
+  return true;
+}
+
+bool MatVecFitsExperts(const Queue& queue, int hidden, int experts_per_row,
+                       const Experts& experts) {
+  return UpShape(queue, 1, hidden, experts) &&
+         DownShape(queue, 1, hidden, experts_per_row, experts);
+}
+
+void MatVecExpertsUp(Queue& queue, int rows, const Normed& input, const RouterLogits& router,
+                     const Experts& experts, void* out) {
+  const MatVecShape shape =
+      UpShape(queue, rows * router.experts_per_row, input.rows.width, experts).value();
+  queue.Launch(
+      GatedRows,
+      GridOf(shape, DivideUp(experts.width, shape.block_rows), router.experts_per_row, rows),
+      {.shape = shape,
+       .input = {.normed = input},
+       .gate_and_up = {WeightsOf(experts.gate, experts.width), WeightsOf(experts.up, experts.width)},
+       .slots = experts.slots,
+       .router = router,
+       .out = static_cast<half*>(out)});
+}
+
+void MatVecExpertsDown(Queue& queue, int rows, const Operand& input, const RouterLogits& router,
+                       const Experts& experts, const Sum& sum) {
+  const int hidden = sum.rows.width;
+  const MatVecShape shape = DownShape(queue, rows, hidden, router.experts_per_row, experts).value();
+  queue.Launch(SumExpertRows, GridOf(shape, DivideUp(hidden, shape.block_rows), rows),
+               {shape, InputOf(input), WeightsOf(experts.down, hidden), experts.slots, router, sum});
+}
+
+}  // namespace yoke::cuda

@@ -1,0 +1,36 @@
+// Fused matrix-vector products, for the few rows of a decode step. Quantised weights meet 8-bit
+// activations in integer dot products. Each function returns false, having queued nothing, if the
+// matrices are too wide for shared memory.
+#pragma once
+
+#include <span>
+
+#include "kernels/cuda/queue.h"
+#include "kernels/operands.h"
+
+namespace yoke::cuda {
+
+// Each block chooses its experts anew from the router's logits, which is quicker than waiting for
+// a kernel that would do it once.
+struct RouterLogits {
+  const float* logits = nullptr;  // [rows][experts]
+  int experts = 0;
+  int experts_per_row = 0;
+};
+
+// These have the contracts of Ops::Project, ProjectInto and GatedUp. Operands are float16 rows.
+bool MatVecProject(Queue& queue, int rows, const Normed& input, std::span<const Matrix> matrices,
+                   Rows out);
+bool MatVecProjectInto(Queue& queue, int rows, const Operand& input, const Matrix& matrix,
+                       const Sum& sum);
+bool MatVecGatedUp(Queue& queue, int rows, const Normed& input, const Matrix& gate,
+                   const Matrix& up, void* out);
+
+// Whether the next two, which have the contracts of Ops::ExpertsUp and ExpertsDown, can run.
+bool MatVecFitsExperts(const Queue& queue, int hidden, int experts_per_row, const Experts& experts);
+void MatVecExpertsUp(Queue& queue, int rows, const Normed& input, const RouterLogits& router,
+                     const Experts& experts, void* out);
+void MatVecExpertsDown(Queue& queue, int rows, const Operand& input, const RouterLogits& router,
+                       const Experts& experts, const Sum& sum);
+
+}  // namespace yoke::cuda

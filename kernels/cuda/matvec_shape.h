@@ -1,0 +1,45 @@
+// Divides a matrix-vector product among blocks, and lays out a block's shared memory.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "kernels/cuda/device_traits.h"
+#include "kernels/operands.h"
+
+namespace yoke::cuda {
+
+inline constexpr int kMatVecThreads = 512;
+// A team of this many lanes multiplies a span of as many groups, in kTeamRows rows at once.
+inline constexpr int kTeamLanes = 8;
+inline constexpr int kTeamRows = 4;
+
+// A block computes the same rows of `streams` matrices: one for a projection, gate and up for a
+// gated one, and each of a row's experts for their sum.
+struct MatVecProblem {
+  std::span<const Matrix> matrices;  // Only their types and sizes count. All have one width.
+  bool side_by_side = false;         // Each of `matrices` has blocks of its own.
+  int streams = 1;
+  int inputs = 1;  // Vectors that a block reads.
+  int copies = 1;  // How many times the whole problem occurs in the grid.
+};
+
+struct MatVecShape {
+  int block_rows = 0;
+  int groups = 0;  // In a row.
+  int spans = 0;   // In a row.
+  int stream_threads = 0;
+
+  // Offsets in shared memory. The weights come first, stream after stream.
+  int stream_bytes = 0;
+  int codes = -1;   // The input in 8 bits, if a matrix is quantised.
+  int floats = -1;  // The input as floats, if a matrix is not.
+  int partials = 0;
+  int shared_bytes = 0;
+};
+
+// Empty if not even one row fits in shared memory.
+std::optional<MatVecShape> ChooseMatVecShape(const MatVecProblem& problem,
+                                             const DeviceTraits& traits);
+
+}  // namespace yoke::cuda

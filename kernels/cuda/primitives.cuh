@@ -1,0 +1,163 @@
+// Device functions that every kernel uses, each with its fallback for older cards.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include <bit>
+#include <cstdint>
+
+#define YOKE_DEVICE __device__ __forceinline__
+
+namespace yoke::cuda {
+
+inline constexpr int kWarp = 32;
+inline constexpr unsigned kAllLanes = 0xFFFFFFFFU;
+inline constexpr float kLog2E = 1.44269504F;
+
+YOKE_DEVICE int Lane() { return static_cast<int>(threadIdx.x % kWarp); }
+YOKE_DEVICE int Warp() { return static_cast<int>(threadIdx.x / kWarp); }
+
+// The block's dynamic shared memory, from `offset` on.
+template <typename T = uint8_t>
+YOKE_DEVICE T* Shared(int offset = 0) {
+  extern __shared__ __align__(128) uint8_t dynamic_shared[];
+  return reinterpret_cast<T*>(dynamic_shared + offset);
+}
+
+YOKE_DEVICE uint32_t SharedAddress(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// See Queue for the rules of these two.
+YOKE_DEVICE void AwaitPrevious() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+YOKE_DEVICE void AllowNext() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+YOKE_DEVICE void PrefetchToL2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Combines the values of each `kLanes` neighbouring lanes, and gives all of them the result.
+template <int kLanes = kWarp, typename T, typename Combine>
+YOKE_DEVICE T ReduceLanes(T value, Combine combine) {
+#pragma unroll
+  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
+struct Add {
+  template <typename T>
+  YOKE_DEVICE T operator()(T a, T b) const {
+    return a + b;
+  }
+};
+
+struct Larger {
+  template <typename T>
+  YOKE_DEVICE T operator()(T a, T b) const {
+    return max(a, b);
+  }
+};
+
+template <int kLanes = kWarp, typename T>
+YOKE_DEVICE T SumLanes(T value) {
+  return ReduceLanes<kLanes>(value, Add());
+}
+
+template <int kLanes = kWarp, typename T>
+YOKE_DEVICE T MaxLanes(T value) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (kLanes == kWarp && std::is_same_v<T, uint32_t>) {
+    return __reduce_max_sync(kAllLanes, value);
+  }
+#endif
+  return ReduceLanes<kLanes>(value, Larger());
+}
+
+// Combines the values of a whole block, for which zero must be neutral. Every thread calls it, and
+// gets the result.
+template <typename T, typename Combine>
+YOKE_DEVICE T ReduceBlock(T value, Combine combine) {
+  __shared__ T of_warp[kWarp];
+  value = ReduceLanes(value, combine);
+  __syncthreads();
+  if (Lane() == 0) of_warp[Warp()] = value;
+  __syncthreads();
+  return ReduceLanes(Lane() < blockDim.x / kWarp ? of_warp[Lane()] : T{}, combine);
+}
+
+YOKE_DEVICE uint32_t Bits(half2 pair) { return reinterpret_cast<uint32_t&>(pair); }
+YOKE_DEVICE half2 AsHalves(uint32_t bits) { return reinterpret_cast<half2&>(bits); }
+YOKE_DEVICE float2 UnpackHalves(uint32_t bits) { return __half22float2(AsHalves(bits)); }
+YOKE_DEVICE uint32_t PackHalves(float low, float high) { return Bits(__floats2half2_rn(low, high)); }
+
+// Activations are stored finite, so that an outlier cannot become an infinity, and stale values in
+// a reused KV page vanish when they are multiplied by zero.
+YOKE_DEVICE float Saturate(float value) { return fminf(fmaxf(value, -65504.0F), 65504.0F); }
+YOKE_DEVICE uint32_t PackActivations(float low, float high) {
+  return PackHalves(Saturate(low), Saturate(high));
+}
+YOKE_DEVICE uint2 PackActivations(float4 v) {
+  return {PackActivations(v.x, v.y), PackActivations(v.z, v.w)};
+}
+YOKE_DEVICE float4 UnpackHalves(uint2 bits) {
+  const float2 low = UnpackHalves(bits.x);
+  const float2 high = UnpackHalves(bits.y);
+  return {low.x, low.y, high.x, high.y};
+}
+
+YOKE_DEVICE float4 operator+(float4 a, float4 b) {
+  return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+}
+YOKE_DEVICE float4 operator*(float4 a, float4 b) {
+  return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w};
+}
+YOKE_DEVICE float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
+
+// sum + a . b, in one order on every card.
+YOKE_DEVICE float AddDot(float sum, float4 a, float4 b) {
+  return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
+}
+
+// What an RMS norm multiplies by. It is correctly rounded, so every card gives the same bits.
+YOKE_DEVICE float InverseRms(float sum_of_squares, int width, float epsilon) {
+  return __frsqrt_rn(fmaf(sum_of_squares, __frcp_rn(static_cast<float>(width)), epsilon));
+}
+
+YOKE_DEVICE float Exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+YOKE_DEVICE float Silu(float x) { return __fdividef(x, 1 + Exp2(-kLog2E * x)); }
+
+// Starts to copy 16 bytes into shared memory, or zeros if `present` is false.
+YOKE_DEVICE void CopyAsync(void* shared, const void* global, bool present = true) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(shared)),
+               "l"(global), "r"(present ? 16 : 0));
+#else
+  *static_cast<uint4*>(shared) = present ? *static_cast<const uint4*>(global) : uint4{};
+#endif
+}
+
+// Waits for the block's copies.
+YOKE_DEVICE void AwaitCopies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+  __syncthreads();
+}
+
+}  // namespace yoke::cuda

@@ -1,0 +1,57 @@
+#include "kernels/cuda/queue.h"
+
+#include "absl/strings/str_cat.h"
+
+namespace yoke::cuda {
+
+void Queue::Check(cudaError_t result, const char* action) {
+  if (result == cudaSuccess) return;
+  const std::lock_guard lock(mutex_);
+  status_.Update(absl::InternalError(
+      absl::StrCat("the GPU failed while ", action, ": ", cudaGetErrorString(result))));
+}
+
+absl::Status Queue::status() const {
+  const std::lock_guard lock(mutex_);
+  return status_;
+}
+
+void Queue::Copy(const void* from, void* to, int64_t bytes, cudaMemcpyKind kind) {
+  if (bytes > 0) Check(cudaMemcpyAsync(to, from, bytes, kind, stream_), "copying");
+  ForbidOverlap();
+}
+
+void Queue::Clear(void* device, int64_t bytes) {
+  if (bytes > 0) Check(cudaMemsetAsync(device, 0, bytes, stream_), "clearing memory");
+  ForbidOverlap();
+}
+
+void Queue::Configure(const void* kernel) {
+  cudaFuncAttributes attributes;
+  Check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+  Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             traits_.shared_bytes - static_cast<int>(attributes.sharedSizeBytes)),
+        "configuring a kernel");
+  // Two kernels share a multiprocessor only if they divide its cache in the same way.
+  Check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             Tune("CARVE", cudaSharedmemCarveoutMaxShared)),
+        "configuring a kernel");
+}
+
+void Queue::Launch(const void* kernel, const Grid& grid, void* args) {
+  if (configured_.insert(kernel).second) Configure(kernel);
+  cudaLaunchAttribute overlap = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config = {
+      .gridDim = grid.blocks,
+      .blockDim = dim3(grid.threads),
+      .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
+      .stream = stream_,
+      .attrs = &overlap,
+      .numAttrs = may_overlap_ ? 1U : 0U,
+  };
+  Check(cudaLaunchKernelExC(&config, kernel, &args), "launching a kernel");
+  may_overlap_ = traits_.architecture >= 90 && Tune("PDL", 1);
+}
+
+}  // namespace yoke::cuda

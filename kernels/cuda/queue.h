@@ -1,0 +1,61 @@
+// A CUDA stream that launches kernels and remembers its first failure.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <mutex>
+#include <unordered_set>
+
+#include "common/status.h"
+#include "kernels/cuda/device_traits.h"
+
+namespace yoke::cuda {
+
+struct Grid {
+  dim3 blocks;
+  int threads = 0;
+  int shared_bytes = 0;
+};
+
+// From Hopper on, a kernel starts while the one before it still runs, and loads its weights
+// meanwhile. So every kernel calls AwaitPrevious() before it reads what that kernel writes, or
+// writes anything, and AllowNext() only after that. It follows that a kernel may read what the
+// kernel before the previous one wrote as soon as it starts.
+class Queue {
+ public:
+  Queue(cudaStream_t stream, const DeviceTraits& traits) : stream_(stream), traits_(traits) {}
+  ~Queue() { cudaStreamDestroy(stream_); }
+  Queue(const Queue&) = delete;
+  Queue& operator=(const Queue&) = delete;
+
+  cudaStream_t stream() const { return stream_; }
+  const DeviceTraits& traits() const { return traits_; }
+
+  template <typename Args>
+  void Launch(void (*kernel)(Args), const Grid& grid, Args args) {
+    Launch(reinterpret_cast<const void*>(kernel), grid, &args);
+  }
+
+  void Copy(const void* from, void* to, int64_t bytes, cudaMemcpyKind kind);
+  void Clear(void* device, int64_t bytes);
+
+  // Makes the next kernel start only when all earlier work is done.
+  void ForbidOverlap() { may_overlap_ = false; }
+
+  // Records `result` if it is the first failure. Any thread may call these two.
+  void Check(cudaError_t result, const char* action);
+  absl::Status status() const;
+
+ private:
+  void Launch(const void* kernel, const Grid& grid, void* args);
+  void Configure(const void* kernel);
+
+  cudaStream_t stream_;
+  DeviceTraits traits_;
+  bool may_overlap_ = false;
+  std::unordered_set<const void*> configured_;
+  mutable std::mutex mutex_;
+  absl::Status status_;  // Guarded by mutex_.
+};
+
+}  // namespace yoke::cuda
