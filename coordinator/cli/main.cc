@@ -93,7 +93,7 @@ void AddModelOptions(CLI::App& command, ModelOptions& options) {
                   "GPUs by nvidia-smi index or UUID, as in 0,2 [the best ones]")
       ->type_name("cpu|LIST");
   AddCount(command, "--ranks", plan.ranks, 1,
-           "Worker processes [one for each of --devices, else up to 2]");
+           "Worker processes [one for each of --devices; else 2 with two GPUs, or 1]");
   command.add_option("--split", plan.split, "How ranks share the model [auto]")
       ->type_name("auto|tensor")
       ->check(OneOf({"auto", "tensor"}));

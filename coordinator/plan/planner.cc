@@ -68,8 +68,7 @@ absl::StatusOr<v1::Plan> TryPlan(const v1::Topology& topology, const ModelSpec& 
                                  const PlanOptions& options) {
   const bool has_no_card = topology.gpus().empty() && topology.gpu_problems().empty();
   if (options.devices == "cpu" || (options.devices.empty() && has_no_card)) {
-    const int ranks = options.ranks.value_or(std::min(UsableCores(topology), 2));
-    return SizePlan(topology, model, options, PlaceCpuRanks(topology, ranks));
+    return SizePlan(topology, model, options, PlaceCpuRanks(topology, options.ranks.value_or(1)));
   }
   ASSIGN_OR_RETURN(const std::vector<GpuList> candidates, GpuCandidates(topology, options));
   return PlanBestSubset(topology, model, options, candidates);

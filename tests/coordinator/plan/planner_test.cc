@@ -64,14 +64,14 @@ int Suggested(const absl::StatusOr<v1::Plan>& refusal, const std::string& option
 }
 
 TEST(PlacementTest, CpuRanksDivideTheCores) {
-  EXPECT_THAT(Seats(Machine({8})), ElementsAre("-1/0/0-3", "-1/0/4-7"));
-  EXPECT_THAT(Seats(Machine({1})), ElementsAre("-1/0/0"));
-  EXPECT_THAT(Seats(Machine({4, 0, 4})), ElementsAre("-1/0/0-3", "-1/4/4-7"));
-  EXPECT_THAT(Seats(Machine({4, 4}), {.ranks = 1}), ElementsAre("-1/-1/0-7"));
+  EXPECT_THAT(Seats(Machine({8}), {.ranks = 2}), ElementsAre("-1/0/0-3", "-1/0/4-7"));
+  EXPECT_THAT(Seats(Machine({8})), ElementsAre("-1/0/0-7"));
+  EXPECT_THAT(Seats(Machine({4, 0, 4}), {.ranks = 2}), ElementsAre("-1/0/0-3", "-1/4/4-7"));
+  EXPECT_THAT(Seats(Machine({4, 4})), ElementsAre("-1/-1/0-7"));
   EXPECT_THAT(Seats(Machine({2}), {.ranks = 3}), ElementsAre("-1/0/0", "-1/0/0", "-1/0/1"));
   v1::Topology rationed = Machine({32});
   rationed.set_cpu_quota(4);
-  EXPECT_THAT(Seats(rationed), ElementsAre("-1/0/0-1", "-1/0/16-17"));
+  EXPECT_THAT(Seats(rationed, {.ranks = 2}), ElementsAre("-1/0/0-1", "-1/0/16-17"));
 }
 
 TEST(PlacementTest, GpuRanksRunNearTheirCards) {
