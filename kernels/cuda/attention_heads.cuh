@@ -85,6 +85,18 @@ struct WarpHead {
     return SumLanes(sum);
   }
 
+  YOKE_DEVICE void Scale(float factor) {
+#pragma unroll
+    for (float2& pair : pairs) pair = {pair.x * factor, pair.y * factor};
+  }
+
+  YOKE_DEVICE void Add(const WarpHead& other, float weight) {
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      pairs[i] = {pairs[i].x + other.pairs[i].x * weight, pairs[i].y + other.pairs[i].y * weight};
+    }
+  }
+
   YOKE_DEVICE void Normalise(const WarpHead& weights, float epsilon) {
     const float scale = rsqrtf(Dot(*this) / kWidth + epsilon);
 #pragma unroll

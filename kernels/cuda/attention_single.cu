@@ -38,14 +38,30 @@ struct PartialHead {
   float best = kNoScore;
   float total = 0;
 
-  template <typename Load>
-  static YOKE_DEVICE PartialHead Read(const float* stored, Load load) {
-    const auto* pairs = reinterpret_cast<const float2*>(stored);
-    const float2 weights = load(pairs + kWidth / 2);
-    PartialHead partial = {.best = weights.x, .total = weights.y};
+  // Merges `count` stored heads, at most kMost, that lie `stride` floats apart.
+  template <int kMost, typename Load>
+  static YOKE_DEVICE PartialHead Merge(const float* stored, int stride, int count, Load load) {
+    constexpr int kBatch = kMost < 16 ? kMost : 16;  // Loads in flight.
+    const auto pairs_of = [&](int i) { return reinterpret_cast<const float2*>(stored + min(i, count - 1) * stride); };
+    PartialHead merged;
+#pragma unroll 1
+    for (int first = 0; first < count; first += kBatch) {
+      Head sums[kBatch];
+      const float2 own = load(pairs_of(first + Lane() % 16) + kWidth / 2);
 #pragma unroll
-    for (int i = 0; i < Head::kPairs; ++i) partial.sum.pairs[i] = load(pairs + i * kWarp + Lane());
-    return partial;
+      for (int i = 0; i < kBatch * Head::kPairs; ++i) {
+        sums[i / Head::kPairs].pairs[i % Head::kPairs] = load(pairs_of(first + i / Head::kPairs) + i % Head::kPairs * kWarp + Lane());
+      }
+      const float best = fmaxf(merged.best, MaxLanes<16>(own.x));
+      const float decay = Exp2(merged.best - best);
+      const float weight = first + Lane() % 16 < count ? Exp2(own.x - best) : 0;
+      merged.best = best;
+      merged.total = merged.total * decay + SumLanes<16>(own.y * weight);
+      merged.sum.Scale(decay);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) merged.sum.Add(sums[i], __shfl_sync(kAllLanes, weight, i));
+    }
+    return merged;
   }
 
   YOKE_DEVICE void Write(float* stored) const {
@@ -55,23 +71,8 @@ struct PartialHead {
     if (Lane() == 0) pairs[kWidth / 2] = {best, total};
   }
 
-  YOKE_DEVICE void Merge(const PartialHead& other) {
-    const float merged = fmaxf(best, other.best);
-    const float mine = Exp2(best - merged);
-    const float theirs = Exp2(other.best - merged);
-    best = merged;
-    total = total * mine + other.total * theirs;
-#pragma unroll
-    for (int i = 0; i < Head::kPairs; ++i) {
-      sum.pairs[i] = {sum.pairs[i].x * mine + other.sum.pairs[i].x * theirs,
-                      sum.pairs[i].y * mine + other.sum.pairs[i].y * theirs};
-    }
-  }
-
   YOKE_DEVICE void Finish(half* out) {
-    const float inverse = __fdividef(1, total);
-#pragma unroll
-    for (float2& pair : sum.pairs) pair = {pair.x * inverse, pair.y * inverse};
+    sum.Scale(__fdividef(1, total));
     sum.Store(out);
   }
 };
@@ -194,7 +195,9 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
     AttendSingle(const __grid_constant__ SingleArgs args) {
   using Partial = PartialHead<kWidth>;
   __shared__ __align__(16) half queries[kBlockHeads][kWidth + 32];
-  __shared__ __align__(16) float partials[kWarps][kBlockHeads][Partial::kFloats];
+  // Each warp's, and then the new token's.
+  __shared__ __align__(16) float partials[kWarps + 1][kBlockHeads][Partial::kFloats];
+  FetchArguments(args);
   const AttentionProblem& problem = args.problem;
   const Attention& attention = problem.attention;
   const int row = blockIdx.z;
@@ -244,6 +247,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
   } else {
     result = {};
   }
+  result.Write(partials[kWarps][Warp()]);
   __syncthreads();
 
 #pragma unroll 1
@@ -257,21 +261,14 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
   }
   walk.Write(partials[Warp()]);
   __syncthreads();
-#pragma unroll
-  for (int warp = 0; warp < kWarps; ++warp) {
-    result.Merge(Partial::Read(partials[warp][Warp()], [](const float2* p) { return *p; }));
-  }
+result = Partial::template Merge<kWarps + 1>(partials[0][Warp()], kBlockHeads * Partial::kFloats, kWarps + 1, [](const float2* p) { return *p; });
 
   const int64_t row_head = int64_t{row} * attention.heads + head;
   if (splits > 1) {
     float* stored = args.split_results + row_head * kMaxKvSplits * Partial::kFloats;
     if (has_head) result.Write(stored + split * Partial::kFloats);
     if (!ArrivesLast(args.split_counts + row_head - Warp(), splits)) return;
-    result = {};
-#pragma unroll 8
-    for (int i = 0; i < splits; ++i) {
-      result.Merge(Partial::Read(stored + i * Partial::kFloats, [](const float2* p) { return __ldcg(p); }));
-    }
+    result = Partial::template Merge<kMaxKvSplits>(stored, Partial::kFloats, splits, [](const float2* p) { return __ldcg(p); });
   }
   if (has_head) result.Finish(static_cast<half*>(problem.out) + row_head * kWidth);
 }
@@ -286,7 +283,7 @@ void AttendSingleRows(Queue& queue, const AttentionProblem& problem, int rows, f
   // One long context in a batch of short ones must still spread out.
   const int splits = std::clamp(Tune("AT_FILL", 1) * queue.traits().multiprocessors / (blocks * rows), Tune("AT_MIN", 8), kMaxKvSplits);
   WithHeadWidth(attention.head_width, [&](auto width) {
-    queue.Launch(AttendSingle<width()>, {dim3(blocks, splits, rows), kWarps * kWarp},
+    queue.Launch(AttendSingle<width()>, {dim3(blocks, splits, rows), kWarps * kWarp, 0, Cache::kSmallest},
                  {problem, head_tiles, Tune("AT_SPLIT", 3) * kRoundTokens, split_results, split_counts});
   });
 }

@@ -45,6 +45,11 @@ struct TileWork {
   }
 };
 
+// Exact below a million rows, and quicker than dividing integers.
+YOKE_DEVICE uint32_t InputRow(const MatMulProblem& problem, int output_row) {
+  return __float2uint_rz(__fdividef(static_cast<float>(output_row) + 0.5F, static_cast<float>(problem.pairs_per_input_row)));
+}
+
 // The A operands for 16 weights of a lane's four rows: [pair of rows][step of 4 weights].
 using HalfSlab = uint32_t[2][4][4];
 
@@ -59,6 +64,14 @@ class SlabWeights {
     planes_ = Planes::Of(data, kPlaneWidths<Format>, int64_t{shape.rows} * groups_)
                   .Skip(kPlaneWidths<Format>, int64_t{first_row} * groups_);
     last_row_ = shape.rows - 1 - first_row;
+  }
+
+  // The block's threads start to bring the warp's rows into the L2 cache.
+  YOKE_DEVICE void PrefetchRows() const {
+    const Planes end = planes_.Skip(kPlaneWidths<Format>, min(kWarpRows, last_row_ + 1) * groups_);
+    PrefetchToL2(planes_.words, end.words);
+    PrefetchToL2(planes_.sides, end.sides);
+    PrefetchToL2(planes_.heads, end.heads);
   }
 
   // Starts to load a slab. Float weights would fill the registers, so they wait in the cache.
@@ -107,13 +120,12 @@ class SlabWeights {
       constexpr formats::TileForm kForm = Format::kForm;
       const formats::Tile tile = packed_[row].Unpack(group_);
       const int part = kForm.split_scale ? half : 0;
-      const half2 scale = __float2half2_rn(tile.scale[part]);
-      const half2 offset = __float2half2_rn(kForm.has_offset ? tile.offset[part] : 0.0F);
+      const half2 factors = __floats2half2_rn(tile.scale[part], kForm.has_offset ? tile.offset[part] : 0.0F);
       // A byte under 0x64 is the float16 1024 + byte.
       const half2 bias = AsHalves(kForm.is_signed ? 0x64806480U : 0x64006400U);
       const auto weights = [&](uint32_t codes, uint32_t selector) {
         const half2 code = __hsub2(AsHalves(__byte_perm(codes, 0x64646464U, selector)), bias);
-        return Bits(__hfma2(code, scale, offset));
+        return Bits(__hfma2(code, __low2half2(factors), __high2half2(factors)));
       };
 #pragma unroll
       for (int i = 0; i < 4; ++i) {

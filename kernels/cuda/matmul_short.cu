@@ -30,10 +30,11 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 2)
   const int slabs = (columns + kSlabColumns - 1) / kSlabColumns;
   SlabWeights<Format> weights(work.matrix, problem.matrix, blockIdx.x * kWarpRows);
   weights.Request(Warp());
+  if (problem.pf) weights.PrefetchRows();
   const uint4* inputs[kEights];
 #pragma unroll
   for (int i = 0; i < kEights; ++i) {
-    const int64_t row = work.OutputRow(min(8 * i + LaneRow(), work.rows - 1)) / problem.pairs_per_input_row;
+    const int64_t row = InputRow(problem, work.OutputRow(min(8 * i + LaneRow(), work.rows - 1)));
     inputs[i] = reinterpret_cast<const uint4*>(static_cast<const half*>(problem.input) + row * columns);
   }
   if (!problem.shares_input) AwaitPrevious();
@@ -44,7 +45,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 2)
   for (int slab = Warp(); slab < slabs; slab += warps) {
     const int group = slab * kSlabGroups + LaneColumn();
     const bool inside = group * kGroupWeights < columns;
-    const SlabWeights<Format> current = weights;
+    
     uint4 x[kEights][4];
 #pragma unroll
     for (int i = 0; i < kEights; ++i) {
@@ -56,7 +57,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 2)
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       HalfSlab a;
-      current.Unpack(half, a);
+      weights.Unpack(half, a);
       if (half == 1 && slab + warps < slabs) weights.Request(slab + warps);
 #pragma unroll
       for (int i = 0; i < kEights; ++i) {
@@ -104,10 +105,10 @@ void ShortMatMul(Queue& queue, const MatMulProblem& problem, int tiles) {
   const Grid grid = {dim3(blocks, tiles), warps * kWarp,
                      warps * kWarpQuads * static_cast<int>(sizeof(float4))};
   WithFormat(problem.matrix.type,
-             [&]<typename Format>(Format) { queue.Launch(ShortProduct<Format>, grid, problem); });
+             [&]<typename Format>(Format) { auto p = problem; p.pf = Tune("SHORT_PF", 1); queue.Launch(ShortProduct<Format>, grid, p); });
 }
 
-int ChooseTileRows(int rows) { return rows <= Tune("SHORT_ROWS", 32) ? kShortTileRows : kTallTileRows; }
+int ChooseTileRows(int rows) { return rows <= Tune("SHORT_ROWS", 64) ? kShortTileRows : kTallTileRows; }
 
 void MatMul(Queue& queue, const MatMulProblem& problem) {
   const PairsByExpert& groups = problem.groups;

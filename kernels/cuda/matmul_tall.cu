@@ -6,7 +6,8 @@
 namespace yoke::cuda {
 namespace {
 
-constexpr int kMostWarps = 8;
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarp;
 constexpr int kEights = kTallTileRows / 8;
 constexpr int kRowPieces = kSlabColumns / 8;  // Of 16 bytes.
 constexpr int kStagePieces = kTallTileRows * kRowPieces;
@@ -16,43 +17,68 @@ constexpr int kChunkRows = 32;
 // Results leave in two rounds, as the stages have room for half of them.
 constexpr int kRoundRows = kTallTileRows / 2;
 
-// The pieces that the four lanes of a row read together are neighbours, and odd rows use the other
-// banks. So position p of a row holds piece (p % 4) * 4 + p / 4, with bit 2 of p flipped if odd.
-YOKE_DEVICE int PieceIndex(int row, int position) {
-  return row * kRowPieces + (position ^ row % 2 * 4);
+// Pieces trade places so that those which a quarter of a warp reads together, pieces i, i + 4, i + 8
+// and i + 12 of two rows, lie in different banks.
+YOKE_DEVICE int PieceIndex(int row, int piece) {
+  return row * kRowPieces + (piece ^ piece / 8 ^ row % 2 * 2);
 }
 
-// Copies a tile's input rows into shared memory, a slab at a time. Lane i of a warp knows where the
-// warp's i-th row starts.
+// Copies a tile's input rows into shared memory, a slab at a time. A thread has the same piece of
+// every 16th row.
 class TileInput {
  public:
   YOKE_DEVICE TileInput(const MatMulProblem& problem, const TileWork& work)
-      : problem_(problem), warps_(blockDim.x / kWarp) {
-    rows_ = (work.rows + kChunkRows - 1) / kChunkRows * kChunkRows;
-    source_row_ = work.OutputRow(min(RowOf(Lane()), work.rows - 1)) / problem.pairs_per_input_row;
+      : problem_(problem), rows_(work.rows) {
+#pragma unroll
+    for (int i = 0; i < kThreadRows; ++i) {
+      const int row = work.OutputRow(min(FirstRow() + i * kRowStep, work.rows - 1));
+      first_pieces_[i] = InputRow(problem, row) * (problem.matrix.columns / 8);
+    }
   }
 
   YOKE_DEVICE void Request(int slab) const {
-    const int columns = problem_.matrix.columns;
-    const int position = Lane() % kRowPieces;
-    const int column = slab * kSlabColumns + (position % 4 * 4 + position / 4) * 8;
-    const half* source = static_cast<const half*>(problem_.input) + (column < columns ? column : 0);
-    uint4* stage = Shared<uint4>() + slab % 2 * kStagePieces;
-#pragma unroll 2
-    for (int i = Lane() / kRowPieces; RowOf(i) < rows_; i += 2) {
-      const int64_t row = __shfl_sync(kAllLanes, source_row_, i);
-      CopyAsync(stage + PieceIndex(RowOf(i), position), source + row * columns, column < columns);
+    const int piece = slab * kRowPieces + threadIdx.x % kRowPieces;
+    const bool inside = piece * 8 < problem_.matrix.columns;
+    const uint4* source = static_cast<const uint4*>(problem_.input) + (inside ? piece : 0);
+    uint4* target = Shared<uint4>() + slab % 2 * kStagePieces + PieceIndex(FirstRow(), threadIdx.x % kRowPieces);
+#pragma unroll
+    for (int i = 0; i < kThreadRows; ++i) {
+      if (i * kRowStep < rows_) CopyAsync(target + i * kThreads, source + first_pieces_[i], inside);
     }
   }
 
  private:
-  YOKE_DEVICE int RowOf(int i) const { return (i / 2 * warps_ + Warp()) * 2 + i % 2; }
+  static constexpr int kRowStep = kThreads / kRowPieces;
+  static constexpr int kThreadRows = kTallTileRows / kRowStep;
+
+  static YOKE_DEVICE int FirstRow() { return threadIdx.x / kRowPieces; }
 
   const MatMulProblem& problem_;
-  const int warps_;
-  int rows_;
-  int source_row_;
+  const int rows_;
+  uint32_t first_pieces_[kThreadRows];
 };
+
+// Adds half a slab's product for the first `rows` input rows, rounded up to whole chunks. Inputs are
+// read one step ahead of their use.
+YOKE_DEVICE void MultiplyHalf(const HalfSlab& a, const uint4* stage, int half, int rows,
+                              Results (&results)[kEights]) {
+  const auto read = [&](int eight, int eighth) {
+    return stage[eight % kEights * 8 * kRowPieces + PieceIndex(LaneRow(), 4 * LaneColumn() + 2 * half + eighth)];
+  };
+  uint4 x[2] = {read(0, 0), read(1, 0)};
+#pragma unroll
+  for (int eight = 0; eight < kEights; eight += 2) {
+    if (eight * 8 % kChunkRows == 0 && eight > 0 && eight * 8 >= rows) break;
+#pragma unroll
+    for (int eighth = 0; eighth < 2; ++eighth) {
+      const uint4 now[2] = {x[0], x[1]};
+      x[0] = read(eight + 2 * eighth, 1 - eighth);
+      x[1] = read(eight + 2 * eighth + 1, 1 - eighth);
+      MultiplyEight(a, eighth, now[0], results[eight]);
+      MultiplyEight(a, eighth, now[1], results[eight + 1]);
+    }
+  }
+}
 
 // Not inlined, so that it is compiled once and not for every format.
 __device__ __noinline__ void WriteRound(MatMulOutput output, TileWork work, int first_row,
@@ -80,7 +106,7 @@ __device__ __noinline__ void WriteRound(MatMulOutput output, TileWork work, int 
 }
 
 template <typename Format>
-__global__ void __launch_bounds__(kMostWarps* kWarp, 1)
+__global__ void __launch_bounds__(kThreads, 1)
     TallProduct(const __grid_constant__ MatMulProblem problem) {
   if (!problem.shares_input) AwaitPrevious();
   AllowNext();
@@ -89,7 +115,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
     if (blockIdx.y == 0) AwaitPrevious();
     return;
   }
-  const int first_column = (blockIdx.x * blockDim.x / kWarp + Warp()) * kWarpRows;
+  const int first_column = (blockIdx.x * kWarps + Warp()) * kWarpRows;
   const int slabs = (problem.matrix.columns + kSlabColumns - 1) / kSlabColumns;
   SlabWeights<Format> weights(work.matrix, problem.matrix, first_column);
   weights.Request(0);
@@ -106,19 +132,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
       weights.Unpack(half, a);
       if (half == 0) AwaitCopies();
       if (slab + 1 < slabs) half == 0 ? input.Request(slab + 1) : weights.Request(slab + 1);
-#pragma unroll
-      for (int chunk = 0; chunk < kTallTileRows; chunk += kChunkRows) {
-        if (chunk >= work.rows) break;
-#pragma unroll
-        for (int eighth = 0; eighth < 2; ++eighth) {
-          const int position = (2 * half + eighth) * 4 + LaneColumn();
-#pragma unroll
-          for (int row = chunk; row < chunk + kChunkRows; row += 8) {
-            const uint4 x = stage[row * kRowPieces + PieceIndex(LaneRow(), position)];
-            MultiplyEight(a, eighth, x, results[row / 8]);
-          }
-        }
-      }
+MultiplyHalf(a, stage, half, work.rows, results);
     }
   }
 
@@ -140,11 +154,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
 }  // namespace
 
 void TallMatMul(Queue& queue, const MatMulProblem& problem, int tiles) {
-  // The registers hold eight warps. Two blocks of four hide each other's start and end, if their
-  // shared memory fits.
-  const int warps = Tune("TALL_WARPS", queue.traits().shared_bytes > 2 * kSharedBytes ? kMostWarps / 2 : kMostWarps);
-  const Grid grid = {dim3(DivideUp(problem.matrix.rows, warps * kWarpRows), tiles), warps * kWarp,
-                     kSharedBytes};
+  const Grid grid = {dim3(DivideUp(problem.matrix.rows, kWarps * kWarpRows), tiles), kThreads, kSharedBytes};
   WithFormat(problem.matrix.type,
              [&]<typename Format>(Format) { queue.Launch(TallProduct<Format>, grid, problem); });
 }

@@ -10,15 +10,6 @@ namespace {
 
 constexpr int kMaxMatrices = 3;
 
-// Norm weights come from VRAM, so fetching them on demand would cost more than the input does.
-YOKE_DEVICE void PrefetchNorm(const MatVecInput& input) {
-  constexpr int kLineFloats = 32;
-  for (int i = threadIdx.x * kLineFloats; i < input.normed.rows.width;
-       i += kMatVecThreads * kLineFloats) {
-    PrefetchToL2(input.normed.weights + i);
-  }
-}
-
 // One element of a Sum, whose old value is read early so that the block does not end on a load.
 class SumElement {
  public:
@@ -47,20 +38,19 @@ struct ProjectArgs {
 // The grid is (blocks of each matrix in turn, input rows).
 __global__ void __launch_bounds__(kMatVecThreads, 2)
     ProjectRows(const __grid_constant__ ProjectArgs args) {
-  MatVecBlock block(args.shape);
+  FetchArguments(args);
   const int matrix = (blockIdx.x >= args.first_block[1]) + (blockIdx.x >= args.first_block[2]);
   const int first_row = (blockIdx.x - args.first_block[matrix]) * args.shape.block_rows;
-  const int row = first_row + threadIdx.x;
-  const bool has_row = threadIdx.x < args.shape.block_rows && row < args.matrices[matrix].rows;
-  PrefetchNorm(args.input);
-  block.RequestWeights(args.matrices[matrix], nullptr, first_row);
+  StagedInput input(args.shape, args.input, blockIdx.y, 1);
+  MatVecBlock block(args.shape, args.matrices[matrix], first_row);
+  block.RequestWeights();
 
   AwaitPrevious();
+  const SumElement out(args.sum, blockIdx.y, args.first_column[matrix] + first_row + threadIdx.x, block.has_row());
+  input.Load();
   AllowNext();
-  const SumElement out(args.sum, blockIdx.y, args.first_column[matrix] + row, has_row);
-  block.LoadInput(args.input, blockIdx.y, 1);
-  block.Multiply(0);
-  if (has_row) out.Add(block.RowSum(0, threadIdx.x) * block.input_scale(args.input));
+  block.Multiply(input);
+  if (block.has_row()) out.Add(block.RowSum(0) * input.scale());
 }
 
 struct GatedArgs {
@@ -75,21 +65,22 @@ struct GatedArgs {
 // The grid is (blocks, a row's experts, input rows).
 __global__ void __launch_bounds__(kMatVecThreads, 2)
     GatedRows(const __grid_constant__ GatedArgs args) {
-  MatVecBlock block(args.shape);
-  const MatVecWeights& weights = args.gate_and_up[block.stream()];
+  FetchArguments(args);
   const int first_row = blockIdx.x * args.shape.block_rows;
+  StagedInput input(args.shape, args.input, blockIdx.z, 1);
+  MatVecBlock block(args.shape, args.gate_and_up[MatVecBlock::StreamOf(args.shape)], first_row);
   if (args.slots == nullptr) {
-    PrefetchNorm(args.input);
-    block.RequestWeights(weights, nullptr, first_row);
+    block.RequestWeights();
     AwaitPrevious();
-    block.LoadInput(args.input, blockIdx.z, 1);
+    input.Load();
   } else {
     // The previous kernel is the router, so here it is the input that is known early.
-    __shared__ const std::byte* chosen;
+    __shared__ const std::byte* slots[kMaxExperts];
+    __shared__ int expert;
     static_assert(kMaxExperts <= kMatVecThreads);
     const std::byte* slot = threadIdx.x < args.router.experts ? args.slots[threadIdx.x] : nullptr;
-    __shared__ int expert;
-    block.LoadInput(args.input, blockIdx.z, 1);
+    input.Load();
+    slots[threadIdx.x] = slot;
     AwaitPrevious();
     if (Warp() == 0) {
       const uint32_t key = BestKeys(args.router.logits + blockIdx.z * args.router.experts,
@@ -97,20 +88,16 @@ __global__ void __launch_bounds__(kMatVecThreads, 2)
       if (Lane() == blockIdx.y) expert = ExpertOf(key);
     }
     __syncthreads();
-    if (threadIdx.x == expert) chosen = slot;
-    __syncthreads();
-    if (chosen == nullptr) return;
-    block.RequestWeights(weights, chosen, first_row);
+    if (slots[expert] == nullptr) return;
+    block.RequestWeights(slots[expert]);
   }
   AllowNext();
 
-  block.Multiply(0);
-  const int row = first_row + threadIdx.x;
-  if (threadIdx.x >= args.shape.block_rows || row >= weights.rows) return;
-  const float scale = block.input_scale(args.input);
-  const float value = Silu(block.RowSum(0, threadIdx.x) * scale) * block.RowSum(1, threadIdx.x);
-  args.out[(blockIdx.z * gridDim.y + blockIdx.y) * weights.rows + row] =
-      __float2half(Saturate(value * scale));
+  block.Multiply(input);
+  if (!block.has_row()) return;
+  const float value = Silu(block.RowSum(0) * input.scale()) * block.RowSum(1) * input.scale();
+  const int pair = blockIdx.z * gridDim.y + blockIdx.y;
+  args.out[pair * args.gate_and_up[0].rows + first_row + threadIdx.x] = __float2half(Saturate(value));
 }
 
 struct DownArgs {
@@ -127,6 +114,7 @@ __global__ void __launch_bounds__(kMatVecThreads, 2)
     SumExpertRows(const __grid_constant__ DownArgs args) {
   __shared__ const std::byte* slots[kMaxExpertsPerRow];
   __shared__ float weights[kMaxExpertsPerRow];
+  FetchArguments(args);
   const int count = args.router.experts_per_row;
   if (Warp() == 0) {
     const Choice choice = ChooseExperts(args.router.logits + blockIdx.y * args.router.experts,
@@ -136,27 +124,18 @@ __global__ void __launch_bounds__(kMatVecThreads, 2)
       weights[Lane()] = choice.weight;
     }
   }
-  MatVecBlock block(args.shape);
-  __syncthreads();
   const int first_row = blockIdx.x * args.shape.block_rows;
-  const int row = first_row + threadIdx.x;
-  const bool has_row = threadIdx.x < args.shape.block_rows && row < args.down.rows;
-  if (block.stream() < count && slots[block.stream()] != nullptr) {
-    block.RequestWeights(args.down, slots[block.stream()], first_row);
-  }
+  StagedInput input(args.shape, args.input, blockIdx.y * count, count);
+  MatVecBlock block(args.shape, args.down, first_row);
+  const int choice = min(block.stream(), count - 1);
+  if (block.stream() < count && slots[choice] != nullptr) block.RequestWeights(slots[choice]);
 
   AwaitPrevious();
+  const SumElement out(args.sum, blockIdx.y, first_row + threadIdx.x, block.has_row());
+  input.Load();
   AllowNext();
-  const SumElement out(args.sum, blockIdx.y, row, has_row);
-  block.LoadInput(args.input, blockIdx.y * count, count);
-  block.Multiply(block.stream());
-  if (!has_row) return;
-  float total = 0;
-#pragma unroll 4
-  for (int i = 0; i < count; ++i) {
-    if (slots[i] != nullptr) total = fmaf(weights[i], block.RowSum(i, threadIdx.x), total);
-  }
-  out.Add(total);
+  block.Multiply(input, choice, weights[choice]);
+  if (block.has_row()) out.Add(block.RowSum(0, count));
 }
 
 MatVecWeights WeightsOf(const Matrix& matrix) {
@@ -173,7 +152,7 @@ MatVecInput InputOf(const Operand& operand) {
 }
 
 Grid GridOf(const MatVecShape& shape, int x, int y, int z = 1) {
-  return {dim3(x, y, z), kMatVecThreads, shape.shared_bytes};
+  return {dim3(x, y, z), kMatVecThreads, shape.shared_bytes, Cache::kSmallest};
 }
 
 bool Project(Queue& queue, int rows, const MatVecInput& input, std::span<const Matrix> matrices,

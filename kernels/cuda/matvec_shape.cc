@@ -12,13 +12,17 @@ constexpr int kCopySlackBytes = 3 * 32;
 // 32 codes, a scale and three sums.
 constexpr int kQuantisedGroupBytes = 48;
 // For the kernels' static variables.
-constexpr int kStaticBytes = 1024;
+constexpr int kStaticBytes = 7 * 1024;
 
 MatVecShape ShapeWith(const MatVecProblem& problem, int block_rows) {
   const int columns = problem.matrices.front().columns;
   MatVecShape shape = {.block_rows = block_rows, .groups = columns / kGroupWeights};
   shape.spans = DivideUp(shape.groups, kTeamLanes);
   shape.stream_threads = kMatVecThreads / kTeamLanes / problem.streams * kTeamLanes;
+  while (kMostChunks * kTeamRows << shape.chunk_shift < block_rows) ++shape.chunk_shift;
+  shape.quad_row_groups = block_rows == 1 ? 0 : shape.groups;
+  shape.stream_partials = RoundUp(shape.spans, 4);
+  shape.row_partials = problem.streams * shape.stream_partials | 4;  // Spreads rows over the banks.
   for (const Matrix& matrix : problem.matrices) {
     const int bytes = block_rows * static_cast<int>(WeightBytes(matrix.type, columns));
     shape.stream_bytes = std::max(shape.stream_bytes, RoundUp(bytes + kCopySlackBytes, 128));
@@ -33,7 +37,7 @@ MatVecShape ShapeWith(const MatVecProblem& problem, int block_rows) {
   if (!std::ranges::all_of(problem.matrices, is_float)) {
     shape.codes = take(problem.inputs * shape.groups * kQuantisedGroupBytes);
   }
-  shape.partials = take(problem.streams * shape.spans * RoundUp(block_rows, kTeamRows) * 4);
+  shape.partials = take(block_rows * shape.row_partials * 4);
   return shape;
 }
 
@@ -45,7 +49,7 @@ int CountBlocks(const MatVecProblem& problem, int block_rows) {
   return blocks * problem.copies;
 }
 
-int NextBlockRows(int rows) { return rows < kTeamRows ? 2 * rows : rows + kTeamRows; }
+int NextBlockRows(int rows) { return RoundUp(rows + 1, kTeamRows); }
 
 }  // namespace
 
@@ -56,7 +60,7 @@ std::optional<MatVecShape> ChooseMatVecShape(const MatVecProblem& problem,
                                              const DeviceTraits& traits) {
   MatVecShape shape = ShapeWith(problem, 1);
   if (shape.shared_bytes + kStaticBytes > traits.shared_bytes) return std::nullopt;
-  const int most_bytes = std::min(traits.shared_bytes / 2 + Tune("MV_EXTRA", 8192), traits.shared_bytes) - kStaticBytes;
+  const int most_bytes = std::min(traits.shared_bytes / 2 + Tune("MV_EXTRA", 16384), traits.shared_bytes) - kStaticBytes;
   const int blocks = traits.multiprocessors * Tune("MV_BLOCKS", 1);
   int most_rows = kMatVecThreads;
   while (CountBlocks(problem, shape.block_rows) > blocks) {

@@ -13,6 +13,8 @@ inline constexpr int kMatVecThreads = 512;
 // A team of this many lanes multiplies a span of as many groups, in kTeamRows rows at once.
 inline constexpr int kTeamLanes = 8;
 inline constexpr int kTeamRows = 4;
+// A block's rows arrive in at most this many chunks.
+inline constexpr int kMostChunks = 4;
 
 // A block computes the same rows of `streams` matrices: one for a projection, gate and up for a
 // gated one, and each of a row's experts for their sum.
@@ -25,10 +27,14 @@ struct MatVecProblem {
 };
 
 struct MatVecShape {
-  int block_rows = 0;
+  int block_rows = 0;  // 1, or a multiple of kTeamRows.
   int groups = 0;  // In a row.
   int spans = 0;   // In a row.
   int stream_threads = 0;
+  int chunk_shift = 0;      // A chunk has kTeamRows << chunk_shift rows.
+  int quad_row_groups = 0;  // From one of a team's rows to the next: 0 if the block has only one.
+  int stream_partials = 0;  // Sums of spans: room for those of one stream's row,
+  int row_partials = 0;     // and of all streams'.
 
   // Offsets in shared memory. The weights come first, stream after stream.
   int stream_bytes = 0;

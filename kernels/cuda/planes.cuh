@@ -32,7 +32,8 @@ struct Planes {
   }
 
   // `groups` must fill whole blocks.
-  YOKE_DEVICE Planes Skip(PlaneWidths widths, int64_t groups) const {
+  template <typename Count>
+  YOKE_DEVICE Planes Skip(PlaneWidths widths, Count groups) const {
     return {words + groups * widths.word_bytes, sides + groups * widths.side_bytes,
             heads + (groups >> widths.block_shift) * widths.head_bytes};
   }

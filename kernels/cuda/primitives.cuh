@@ -41,8 +41,28 @@ YOKE_DEVICE void AllowNext() {
 #endif
 }
 
+// A kernel's arguments come from memory when they are first read, which takes microseconds while
+// weights fill the bus. This reads them all now.
+template <typename Args>
+YOKE_DEVICE void FetchArguments(const Args& args) {
+  constexpr int kLineBytes = 32;
+  // Lanes read different lines, or the compiler would drop the reads.
+  const int index = min(static_cast<int>(threadIdx.x) * kLineBytes, int{sizeof(Args)} - 4) / 4;
+  __shared__ volatile uint32_t sink[kWarp];
+  if (threadIdx.x <= sizeof(Args) / kLineBytes) sink[Lane()] = reinterpret_cast<const uint32_t*>(&args)[index];
+}
+
 YOKE_DEVICE void PrefetchToL2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// The block's threads share the work.
+YOKE_DEVICE void PrefetchToL2(const uint8_t* begin, const uint8_t* end) {
+  constexpr int kLineBytes = 128;
+#pragma unroll 1
+  for (int i = threadIdx.x * kLineBytes; i < end - begin; i += blockDim.x * kLineBytes) {
+    PrefetchToL2(begin + i);
+  }
 }
 
 // Combines the values of each `kLanes` neighbouring lanes, and gives all of them the result.

@@ -26,20 +26,20 @@ void Queue::Clear(void* device, int64_t bytes) {
   ForbidOverlap();
 }
 
-void Queue::Configure(const void* kernel) {
+void Queue::Configure(const void* kernel, Cache cache) {
   cudaFuncAttributes attributes;
   Check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
   Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              traits_.shared_bytes - static_cast<int>(attributes.sharedSizeBytes)),
         "configuring a kernel");
-  // Two kernels share a multiprocessor only if they divide its cache in the same way.
+  if (cache == Cache::kLargest) return;
   Check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                             Tune("CARVE", cudaSharedmemCarveoutMaxShared)),
+                             cudaSharedmemCarveoutMaxShared),
         "configuring a kernel");
 }
 
 void Queue::Launch(const void* kernel, const Grid& grid, void* args) {
-  if (configured_.insert(kernel).second) Configure(kernel);
+  if (configured_.insert(kernel).second) Configure(kernel, grid.cache);
   cudaLaunchAttribute overlap = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
   overlap.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config = {

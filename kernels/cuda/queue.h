@@ -11,10 +11,15 @@
 
 namespace yoke::cuda {
 
+// How much of a multiprocessor's memory is its L1 cache. Two kernels run side by side on one only if
+// they agree on that, so the kernels of a decode step all leave the most to shared memory.
+enum class Cache : uint8_t { kLargest, kSmallest };
+
 struct Grid {
   dim3 blocks;
   int threads = 0;
   int shared_bytes = 0;
+  Cache cache = Cache::kLargest;  // The same in every launch of a kernel.
 };
 
 // From Hopper on, a kernel starts while the one before it still runs, and loads its weights
@@ -48,7 +53,7 @@ class Queue {
 
  private:
   void Launch(const void* kernel, const Grid& grid, void* args);
-  void Configure(const void* kernel);
+  void Configure(const void* kernel, Cache cache);
 
   cudaStream_t stream_;
   DeviceTraits traits_;

@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(kThreads) SummariseSlices(SampleProblem proble
     if (!draws) continue;
     slice.tempered_mass +=
         Mass(KeyValue(adjusted[i]), KeyValue(slice.best_adjusted), row.rule.temperature);
-    if (!row.filters()) slice.best_noisy = max(slice.best_noisy, row.NoisyKey(adjusted[i]));
+    if (!row.has_top_k()) slice.best_noisy = max(slice.best_noisy, row.NoisyKey(adjusted[i]));
   }
   slice.best_noisy = MaxLanes(slice.best_noisy);
   slice.raw_mass = SumLanes(slice.raw_mass);
@@ -167,13 +167,15 @@ class RowSampler {
 
   YOKE_DEVICE int Draw() {
     const Sampling& rule = row_.rule;
-    if (rule.temperature > 0 && !row_.filters()) {
-      return KeyIndex(OverSlices([](const Slice& s) { return s.best_noisy; }, Larger()));
-    }
+    if (rule.temperature > 0 && !row_.filters()) return UnfilteredDraw();
     best_ = OverSlices([](const Slice& s) { return s.best_adjusted; }, Larger());
     if (rule.temperature == 0 || !isfinite(KeyValue(best_))) return KeyIndex(best_);
 
-    if (row_.has_top_k()) KeepTopK();
+    if (row_.has_top_k()) {
+      KeepTopK();
+    } else if (const int token = UnfilteredDraw(); IsSurelyKept(row_.AdjustedKey(token))) {
+      return token;
+    }
     if (rule.top_p < 1) KeepTopP();
     if (rule.min_p > 0) threshold_ = max(threshold_, KeyAtProbability(rule.min_p));
     if (live_count_ < 0) FindLiveSlices();
@@ -183,6 +185,24 @@ class RowSampler {
   }
 
  private:
+  YOKE_DEVICE int UnfilteredDraw() const {
+    return KeyIndex(OverSlices([](const Slice& s) { return s.best_noisy; }, Larger()));
+  }
+
+  // The mass of the slices that have a token above `key`, relative to the best token's.
+  YOKE_DEVICE float MassOfSlicesAbove(Key key) const {
+    return OverSlices([&](const Slice& s) {
+          if (s.best_adjusted <= key) return 0.0F;
+          return s.tempered_mass * Mass(KeyValue(s.best_adjusted), KeyValue(best_), row_.rule.temperature);
+        }, Add());
+  }
+
+  // Without top-k. The winner among all tokens is usually kept, and then it has won among the kept.
+  YOKE_DEVICE bool IsSurelyKept(Key key) const {
+    return key >= KeyAtProbability(row_.rule.min_p) &&
+           MassOfSlicesAbove(key) < row_.rule.top_p * MassOfSlicesAbove(0);
+  }
+
   // The lowest key with `ratio` times the best token's probability.
   YOKE_DEVICE Key KeyAtProbability(float ratio) const {
     const float logit = KeyValue(best_) + row_.rule.temperature * logf(ratio);
@@ -246,11 +266,7 @@ class RowSampler {
       ForEachKept([&](Key key) { sum += weight(key); });
       total = static_cast<double>(ReduceBlock(sum, Add()));
     } else {
-      const float mass = OverSlices(
-          [&](const Slice& s) {
-            return s.tempered_mass * Mass(KeyValue(s.best_adjusted), KeyValue(best_), rule.temperature);
-          },
-          Add());
+      const float mass = MassOfSlicesAbove(0);
       // Tokens this rare do not add up to what is cut off, even if all of them are.
       threshold_ = KeyAtProbability((1 - rule.top_p) * mass / static_cast<float>(row_.vocabulary));
       FindLiveSlices();

@@ -5,17 +5,25 @@ if(NVCC AND NOT CMAKE_CUDA_COMPILER)
   set(CMAKE_CUDA_COMPILER ${NVCC})
 endif()
 
+set(before_turing "^([1-6][0-9]|7[0-4])(-|$)")
 if(NOT CMAKE_CUDA_ARCHITECTURES)
   execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
                   OUTPUT_VARIABLE cards ERROR_QUIET)
   string(REGEX MATCHALL "[0-9]+\\.[0-9]" cards "${cards}")
   list(TRANSFORM cards REPLACE "\\." "")
-  list(FILTER cards EXCLUDE REGEX "^[1-6][0-9]$")  # No tensor cores before Volta.
   list(REMOVE_DUPLICATES cards)
+  set(usable ${cards})
+  list(FILTER usable EXCLUDE REGEX "${before_turing}")
   if(NOT cards)
-    set(cards 86)
+    set(usable 86)
   endif()
-  set(CMAKE_CUDA_ARCHITECTURES ${cards})
+  set(CMAKE_CUDA_ARCHITECTURES ${usable})
+endif()
+set(too_old ${CMAKE_CUDA_ARCHITECTURES})
+list(FILTER too_old INCLUDE REGEX "${before_turing}")
+if(too_old OR NOT CMAKE_CUDA_ARCHITECTURES)
+  message(FATAL_ERROR "Yoke's CUDA kernels need compute capability 7.5 (Turing) or later, so Volta "
+                      "and older cards will not do. To use only the CPU, give -DYOKE_CUDA=OFF.")
 endif()
 
 enable_language(CUDA)
