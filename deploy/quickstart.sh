@@ -6,6 +6,7 @@ source deploy/packages.sh
 source deploy/cuda.sh
 
 [[ $# == 0 || $* == --cpu ]] || fail "usage: deploy/quickstart.sh [--cpu]"
+cpu_command='deploy/quickstart.sh --cpu'
 model=HuggingFaceTB/SmolLM2-135M-Instruct
 cmake_options=(-DYOKE_TESTS=OFF -DYOKE_WERROR=OFF)
 run_options=()

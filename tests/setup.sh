@@ -1,8 +1,19 @@
 # shellcheck shell=bash
 # Sourced by run.sh and lint.sh: installs what both need, and configures the folder build/.
 source deploy/packages.sh
+source deploy/cuda.sh
+
+cpu_command="YOKE_CUDA=OFF $0"
+cmake_options=(-DYOKE_TESTS=ON -DYOKE_WERROR=ON)
+if [[ ${YOKE_CUDA:-} != OFF ]] && driver_shows_card; then
+  prepare_cuda
+elif [[ ${YOKE_CUDA:-} != OFF ]] && (($(cuda_major "$(find_nvcc)") >= 12)); then
+  use_toolkit "$(find_nvcc)" # With no card, the kernels are still compiled.
+else
+  cmake_options+=(-DYOKE_CUDA=OFF)
+fi
 
 install_build_packages
 install_packages ccache git libbenchmark-dev libgmock-dev libgtest-dev
 install_python_packages .venv --requirement tests/requirements.txt
-cmake --preset default -DYOKE_TESTS=ON -DYOKE_WERROR=ON -DYOKE_CUDA="${YOKE_CUDA:-AUTO}"
+cmake --preset default "${cmake_options[@]}"

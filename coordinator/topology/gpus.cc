@@ -12,8 +12,8 @@
 namespace yoke {
 namespace {
 
-// Volta, the first with tensor cores.
-constexpr int kOldestCapability = 70;
+// Turing, the first with the tensor-core instructions that the kernels use.
+constexpr int kOldestCapability = 75;
 
 struct Card {
   v1::Gpu gpu;
@@ -62,8 +62,9 @@ absl::Status ReadCard(const Nvml& nvml, const std::string& root, Card& card) {
   RETURN_IF_ERROR(check(nvml.GetComputeCapability(card.device, &major, &minor)));
   gpu.set_compute_capability(major * 10 + minor);
   if (gpu.compute_capability() < kOldestCapability) {
-    return absl::FailedPreconditionError(absl::StrFormat(
-        "(%s) has compute capability %d.%d, but Yoke needs 7.0", gpu.name(), major, minor));
+    return absl::FailedPreconditionError(
+        absl::StrFormat("(%s) has compute capability %d.%d, but Yoke needs 7.5 (Turing) or later",
+                        gpu.name(), major, minor));
   }
   unsigned mig = 0;
   unsigned pending_mig = 0;

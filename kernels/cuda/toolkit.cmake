@@ -26,6 +26,9 @@ if(too_old OR NOT CMAKE_CUDA_ARCHITECTURES)
                       "and older cards will not do. To use only the CPU, give -DYOKE_CUDA=OFF.")
 endif()
 
+# Hopper's own tensor-core instructions need the target 90a.
+list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^90(-real)?$" "90a-real")
+
 enable_language(CUDA)
 # CMake 3.25 does not know C++20 for nvcc, and would take it from CMAKE_CXX_STANDARD.
 set(CMAKE_CUDA_STANDARD 17)

@@ -166,7 +166,7 @@ TEST_F(DiscoverTest, SaysWhyACardIsLeftOut) {
   EXPECT_EQ(topology.gpus_size(), 1);
   EXPECT_THAT(topology.gpu_problems(),
               ElementsAre("GPU 1 does not answer (GPU is lost)", HasSubstr("GPU 2 is in MIG mode"),
-                          HasSubstr("GPU 3 (V100) has compute capability 6.0")));
+                          HasSubstr("GPU 3 (T4) has compute capability 7.0, but")));
   EXPECT_THAT(Discover("mismatch").gpu_problems(), ElementsAre(HasSubstr("version mismatch")));
   sources_.built_with_cuda = false;
   EXPECT_THAT(Discover().gpus(), IsEmpty());

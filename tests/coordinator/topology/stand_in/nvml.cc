@@ -5,7 +5,7 @@
 //   0    RTX 3090  17   PIX to 1; four NVLinks to 2
 //   1    RTX 4090  18   PHB to 2
 //   2    RTX 3090  b3
-//   3    V100      ca   SYS to all
+//   3    T4        ca   SYS to all
 #include <algorithm>
 #include <cstdint>
 #include <cstdio>
@@ -32,7 +32,7 @@ struct Card {
 constexpr Card kCards[] = {{"RTX 3090", "GPU-aa10-0", 8, 6, 24576, 24000, 0x17},
                            {"RTX 4090", "GPU-aa20-1", 8, 9, 24564, 9000, 0x18},
                            {"RTX 3090", "GPU-bb30-2", 8, 6, 24576, 24000, 0xb3},
-                           {"V100", "GPU-cc40-3", 7, 0, 16384, 16000, 0xca}};
+                           {"T4", "GPU-cc40-3", 7, 5, 16384, 16000, 0xca}};
 
 bool Is(std::string_view name) {
   const char* chosen = std::getenv("STAND_IN_NVML_CASE");
@@ -83,8 +83,8 @@ int nvmlDeviceGetName(const Card* card, char* text, unsigned bytes) {
 }
 
 int nvmlDeviceGetCudaComputeCapability(const Card* card, int* major, int* minor) {
-  *major = Is("faulty") && card == &kCards[3] ? 6 : card->major;
-  *minor = card->minor;
+  *major = card->major;
+  *minor = Is("faulty") && card == &kCards[3] ? 0 : card->minor;  // Which is Volta's.
   return 0;
 }
 
