@@ -3,6 +3,7 @@
 #include <set>
 #include <system_error>
 
+#include "common/files/config.h"
 #include "common/files/errors.h"
 #include "common/files/gguf.h"
 #include "common/files/safetensors.h"
@@ -101,11 +102,6 @@ absl::StatusOr<ModelFiles> OpenGguf(const fs::path& path) {
   return files;
 }
 
-absl::StatusOr<Metadata> ReadJsonFile(const fs::path& path) {
-  ASSIGN_OR_RETURN(const MappedFile file, MappedFile::Open(path));
-  return InFile(path, Metadata::FromJson(file.text()));
-}
-
 absl::Status AddSafetensors(ModelFiles& files, const fs::path& path) {
   ASSIGN_OR_RETURN(MappedFile file, MappedFile::Open(path));
   ASSIGN_OR_RETURN(Tensors tensors, InFile(path, ParseSafetensors(file.bytes())));
@@ -128,16 +124,6 @@ absl::Status AddShards(ModelFiles& files, const fs::path& index_path) {
     if (files.tensors.contains(tensor)) continue;
     return InFile(files.path / shard,
                   Invalid("tensor %s is missing, though the index lists it", Quoted(tensor)));
-  }
-  return absl::OkStatus();
-}
-
-absl::Status RefuseQuantised(const Metadata& config) {
-  for (const auto& [key, value] : config.values()) {
-    if (!key.starts_with("quantization_config.") && !key.starts_with("quantization.")) continue;
-    const auto method = config.Text("quantization_config.quant_method");
-    return Invalid("the checkpoint is quantised%s; use its BF16 or F16 original, or a GGUF file",
-                   method.ok() ? " with " + Quoted(*method) : "");
   }
   return absl::OkStatus();
 }
@@ -166,10 +152,9 @@ absl::StatusOr<ModelFiles> OpenHuggingFace(const fs::path& folder) {
   if (!Exists(config) || (!Exists(weights) && !Exists(index))) return NoModelIn(folder);
 
   ModelFiles files{.format = ModelFormat::kHuggingFace, .path = folder};
-  ASSIGN_OR_RETURN(files.metadata, ReadJsonFile(config));
-  RETURN_IF_ERROR(InFile(folder, RefuseQuantised(files.metadata)));
+  ASSIGN_OR_RETURN(files.metadata, ReadConfig(config));
   if (Exists(generation)) {
-    ASSIGN_OR_RETURN(files.generation, ReadJsonFile(generation));
+    ASSIGN_OR_RETURN(files.generation, ReadConfig(generation));
   }
   RETURN_IF_ERROR(Exists(weights) ? AddSafetensors(files, weights) : AddShards(files, index));
   return files;

@@ -41,8 +41,9 @@ class InferenceHandlers final : public v1::Inference::Service {
   grpc::Status Tokenize(grpc::ServerContext* /*context*/, const v1::TokenizeRequest* request,
                         v1::TokenizeResponse* response) override {
     absl::StatusOr<v1::TokenizeResponse> result = service_.Tokenize(*request);
-    if (result.ok()) *response = *std::move(result);
-    return ToGrpc(result.status());
+    if (!result.ok()) return ToGrpc(result.status());
+    *response = *std::move(result);
+    return grpc::Status::OK;
   }
 
   grpc::Status Status(grpc::ServerContext* /*context*/, const v1::StatusRequest* /*request*/,

@@ -1,10 +1,12 @@
 #include "coordinator/cli/console.h"
 
 #include <google/protobuf/util/json_util.h>
+#include <poll.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
+#include <climits>
 #include <cstdio>
 #include <mutex>
 #include <system_error>
@@ -12,6 +14,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
+#include "common/status.h"
+#include "coordinator/cli/stop_signals.h"
 #include "coordinator/text/utf8.h"
 
 namespace yoke {
@@ -20,6 +24,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr int kBarWidth = 20;
+constexpr int kStopCheckMilliseconds = 50;
 constexpr char kEraseLine[] = "\r\033[K";
 
 struct ProgressDisplay {
@@ -49,17 +54,32 @@ double Share(const v1::Progress& progress) {
       1.0);
 }
 
+// Stop signals are blocked and interrupt nothing, so this must not sleep in `write` behind a reader
+// that has stalled. A pipe that polls as writable has room for PIPE_BUF bytes.
+absl::Status WriteAll(int descriptor, std::string_view bytes) {
+  while (!bytes.empty()) {
+    if (pollfd watched = {descriptor, POLLOUT}; poll(&watched, 1, kStopCheckMilliseconds) == 0) {
+      RETURN_IF_ERROR(CheckForStop());
+      continue;
+    }
+    const ssize_t written =
+        write(descriptor, bytes.data(), std::min<size_t>(bytes.size(), PIPE_BUF));
+    if (written >= 0) {
+      bytes.remove_prefix(static_cast<size_t>(written));
+    } else if (errno == EPIPE) {
+      // A reader such as `head` has seen enough, which is a way to ask for a stop.
+      return absl::CancelledError("the output was closed");
+    } else if (errno != EAGAIN && errno != EINTR) {
+      return absl::DataLossError("cannot write the output: " +
+                                 std::generic_category().message(errno));
+    }
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
-absl::Status Print(std::string_view text) {
-  const std::string safe = SafeFor(stdout, text);
-  if (std::fwrite(safe.data(), 1, safe.size(), stdout) == safe.size() && std::fflush(stdout) == 0) {
-    return absl::OkStatus();
-  }
-  // A reader such as `head` has seen enough, which is a way to ask for a stop.
-  if (errno == EPIPE) return absl::CancelledError("the output was closed");
-  return absl::DataLossError("cannot write the output: " + std::generic_category().message(errno));
-}
+absl::Status Print(std::string_view text) { return WriteAll(STDOUT_FILENO, SafeFor(stdout, text)); }
 
 absl::Status PrintJson(const google::protobuf::Message& message) {
   google::protobuf::util::JsonPrintOptions options;
@@ -77,7 +97,7 @@ void Log(std::string_view text) {
   for (const auto line : absl::StrSplit(SafeFor(stderr, text), '\n', absl::SkipEmpty())) {
     absl::StrAppend(&lines, "yoke: ", line, "\n");
   }
-  std::fwrite(lines.data(), 1, lines.size(), stderr);
+  WriteAll(STDERR_FILENO, lines).IgnoreError();
 }
 
 void ShowProgress(const v1::Progress& progress) {

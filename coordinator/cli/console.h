@@ -12,7 +12,8 @@
 
 namespace yoke {
 
-// Writes to stdout and flushes.
+// Writes to stdout at once. Returns Cancelled if the reader has gone, or if a stop signal comes
+// while it waits for the reader.
 absl::Status Print(std::string_view text);
 // With the proto's field names, and with default values.
 absl::Status PrintJson(const google::protobuf::Message& message);

@@ -4,7 +4,9 @@
 #include <filesystem>
 #include <utility>
 
+#include "absl/strings/str_format.h"
 #include "common/architectures/model_spec.h"
+#include "common/architectures/settings.h"
 #include "coordinator/cli/console.h"
 #include "coordinator/cli/stop_signals.h"
 #include "coordinator/hub/hub.h"
@@ -34,6 +36,7 @@ absl::StatusOr<std::string> Fetch(const std::string& model, const ProgressReport
     report(MakeProgress("downloading " + download.file, download.done_bytes, download.total_bytes));
   };
   hub.on_notice = Log;
+  hub.check_config = CheckConfig;
   hub.cancelled = [] { return !CheckForStop().ok(); };
   absl::StatusOr<std::string> path = ResolveModel(model, hub);
   ClearProgress();
@@ -45,14 +48,8 @@ absl::Status AwaitRanks(const Engine& engine, const ProgressReport& report) {
     RETURN_IF_ERROR(CheckForStop(kLoadCheckInterval));
     const EngineStatus status = engine.status();
     if (status.state != EngineState::kLoading) return status.failure;
-    int64_t loaded_bytes = 0;
-    int64_t total_bytes = 0;
-    for (const RankStatus& rank : status.ranks) {
-      loaded_bytes += rank.loaded_bytes;
-      total_bytes += rank.total_bytes;
-    }
-    report(MakeProgress(total_bytes == 0 ? "starting the ranks" : "loading weights", loaded_bytes,
-                        total_bytes));
+    const auto [loaded_bytes, total_bytes] = LoadedAndTotalBytes(status.ranks);
+    report(MakeProgress("loading weights", loaded_bytes, total_bytes));
   }
 }
 
@@ -72,6 +69,12 @@ absl::StatusOr<PlannedModel> PlanModel(const ModelOptions& options, const Progre
   ASSIGN_OR_RETURN(const v1::Topology topology, DiscoverTopology());
   ASSIGN_OR_RETURN(const v1::Plan plan, MakePlan(topology, model, options.plan));
   RETURN_IF_ERROR(CheckForStop());
+  if (plan.context() > model.trained_context) {
+    Log(absl::StrFormat(
+        "warning: --context is %d, but the model was trained on %d tokens, so expect poor answers "
+        "beyond that",
+        plan.context(), model.trained_context));
+  }
   return PlannedModel{std::move(path), plan, DescribePlan(plan, topology)};
 }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <limits>
 #include <optional>
 #include <string>
 #include <vector>
@@ -71,6 +72,16 @@ CLI::Validator WholeNumber(int least) {
   return {check, ""};
 }
 
+// The service would refuse these too, but only after the model has loaded.
+CLI::Validator Number(float most, const std::string& wanted) {
+  const auto check = [=](const std::string& value) -> std::string {
+    float number = 0;
+    if (absl::SimpleAtof(value, &number) && number >= 0 && number <= most) return "";
+    return absl::StrCat(value, " is not supported; use ", wanted);
+  };
+  return {check, ""};
+}
+
 template <typename T>
 void AddCount(CLI::App& command, const std::string& name, std::optional<T>& count, int least,
               const std::string& help) {
@@ -111,16 +122,20 @@ void AddModelOptions(CLI::App& command, ModelOptions& options) {
 }
 
 void AddReplyOptions(CLI::App& command, ReplyOptions& options) {
+  const CLI::Validator fraction = Number(1, "a number from 0 to 1");
   command.add_option("--system", options.system, "A system message");
   command
       .add_option("--temperature", options.temperature,
                   absl::StrCat("0 takes the most likely token [", options.temperature, "]"))
-      ->type_name("X");
+      ->type_name("X")
+      ->check(Number(std::numeric_limits<float>::max(), "a number of at least 0"));
   AddCount(command, "--top-k", options.top_k, 0, "Draw among the N most likely tokens [all]");
   command.add_option("--top-p", options.top_p, "Draw among the best tokens that add up to X [1]")
-      ->type_name("X");
+      ->type_name("X")
+      ->check(fraction);
   command.add_option("--min-p", options.min_p, "Drop tokens under X times the best one's odds [0]")
-      ->type_name("X");
+      ->type_name("X")
+      ->check(fraction);
   command.add_option("--seed", options.seed, "Makes sampling repeatable")->type_name("N");
   AddCount(command, "--max-tokens", options.max_tokens, 0,
            "Most tokens in a reply [until the context is full]");

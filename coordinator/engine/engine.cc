@@ -62,9 +62,6 @@ class ThreadedEngine final : public Engine {
  private:
   SupervisorEvents MakeEvents() {
     SupervisorEvents events;
-    events.progress = [this](int64_t loaded, int64_t total) {
-      if (options_.on_progress) tasks_.Push([=, this] { options_.on_progress(loaded, total); });
-    };
     events.warning = [this](std::string text) {
       if (!options_.on_warning) return;
       tasks_.Push([this, text = std::move(text)] { options_.on_warning(text); });
@@ -94,9 +91,6 @@ class ThreadedEngine final : public Engine {
     scheduler_.FailAll(Refusal());
     Publish();
     supervisor_.Stop();
-    if (status_.state == EngineState::kFailed && options_.on_failure) {
-      options_.on_failure(status_.failure);
-    }
   }
 
   EngineState Publish() {

@@ -14,18 +14,12 @@
 
 namespace yoke {
 
-// The callbacks may be empty. They run on the engine's thread, and must not block.
 struct EngineOptions {
   std::string model_path;  // A local GGUF file or folder, which every rank opens.
   v1::Plan plan;
   WorkerOptions workers;
-  // Sums over the ranks, a few times a second while they load, and once with the two equal.
-  std::function<void(int64_t loaded_bytes, int64_t total_bytes)> on_progress;
-  // Each distinct warning, once.
+  // Optional. Gets each distinct warning once, on the engine's thread.
   std::function<void(const std::string&)> on_warning;
-  // Called at most once, if a rank fails while loading or later. By then the workers are gone and
-  // all requests have failed; the owner should print the message and exit non-zero.
-  std::function<void(const absl::Status&)> on_failure;
 };
 
 enum class EngineState : uint8_t { kLoading, kReady, kFailed, kStopped };
@@ -41,7 +35,7 @@ struct EngineStatus {
 class Engine {
  public:
   // Starts the workers and returns at once. Every failure, even to start them, comes through
-  // WaitUntilReady and on_failure. The workers die with this process.
+  // WaitUntilReady and status. The workers die with this process.
   static std::unique_ptr<Engine> Start(EngineOptions options);
 
   virtual ~Engine() = default;  // Stops.

@@ -106,6 +106,10 @@ class Resolver {
     ASSIGN_OR_RETURN(const hub::Selection selection,
                      hub::SelectFiles(names, name_.quant, fetch_one));
     Tell(selection.notice);
+    if (selection.entry.empty() && options_.check_config) {
+      ASSIGN_OR_RETURN(const std::string config, fetch_one("config.json"));
+      RETURN_IF_ERROR(options_.check_config(config));
+    }
     RETURN_IF_ERROR(Fetch(listing, selection.files, options_.on_progress));
     // A cache that is complete but read-only still serves.
     cache_.SetMain(listing.commit).IgnoreError();

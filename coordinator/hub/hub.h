@@ -29,6 +29,8 @@ struct HubOptions {
   std::function<void(const DownloadProgress&)> on_progress;  // Often; last with done == total.
   std::function<void(const std::string&)> on_notice;  // A line for the user, such as a choice made.
   std::function<bool()> cancelled;                    // Asked at least once a second.
+  // Gets the path of a checkpoint's config.json before its weights are fetched, and may refuse it.
+  std::function<absl::Status(const std::string&)> check_config;
 };
 
 // Returns the path of a GGUF file or of a Hugging Face folder. `model` is a path that exists, which

@@ -53,8 +53,8 @@ Scheduler::Scheduler(const SchedulerLimits& limits)
 }
 
 void Scheduler::Add(RequestId id, TokenRequest request, TokenSink sink) {
-  sequences_.try_emplace(id, std::move(request), std::move(sink), limits_.vocabulary,
-                         limits_.context);
+  sequences_.emplace(
+      id, Sequence(std::move(request), std::move(sink), limits_.vocabulary, limits_.context));
   queued_.insert(id);
   ForgetIfEnded(id);
 }

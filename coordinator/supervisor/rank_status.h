@@ -4,6 +4,8 @@
 #include <chrono>
 #include <cstdint>
 #include <string>
+#include <utility>
+#include <vector>
 
 namespace yoke {
 
@@ -23,5 +25,14 @@ struct RankStatus {
   int64_t loaded_bytes = 0;
   int64_t total_bytes = 0;
 };
+
+inline std::pair<int64_t, int64_t> LoadedAndTotalBytes(const std::vector<RankStatus>& ranks) {
+  std::pair<int64_t, int64_t> sums;
+  for (const RankStatus& rank : ranks) {
+    sums.first += rank.loaded_bytes;
+    sums.second += rank.total_bytes;
+  }
+  return sums;
+}
 
 }  // namespace yoke

@@ -28,15 +28,6 @@ constexpr milliseconds kTimeToExit{3000};
 
 double InSeconds(milliseconds time) { return std::chrono::duration<double>(time).count(); }
 
-std::pair<int64_t, int64_t> LoadedAndTotalBytes(const std::vector<RankStatus>& ranks) {
-  std::pair<int64_t, int64_t> sums;
-  for (const RankStatus& rank : ranks) {
-    sums.first += rank.loaded_bytes;
-    sums.second += rank.total_bytes;
-  }
-  return sums;
-}
-
 }  // namespace
 
 Supervisor::Supervisor(std::string model_path, v1::Plan plan, WorkerOptions options,
@@ -162,13 +153,9 @@ void Supervisor::Read(const Letter& letter) {
 void Supervisor::NoteProgress(int rank, const internal::Heartbeat& heartbeat) {
   if (heartbeat.loaded_bytes() <= ranks_[rank].loaded_bytes) return;
   stall_ = {};
-  {
-    const std::lock_guard lock(mutex_);
-    ranks_[rank].loaded_bytes = heartbeat.loaded_bytes();
-    ranks_[rank].total_bytes = heartbeat.total_bytes();
-  }
-  const auto [loaded, total] = LoadedAndTotalBytes(ranks_);
-  if (loaded < total) events_.progress(loaded, total);
+  const std::lock_guard lock(mutex_);
+  ranks_[rank].loaded_bytes = heartbeat.loaded_bytes();
+  ranks_[rank].total_bytes = heartbeat.total_bytes();
 }
 
 void Supervisor::NoteReady(int rank) {
@@ -180,8 +167,6 @@ void Supervisor::NoteReady(int rank) {
   }
   if (fault_ || !std::ranges::all_of(ranks_, &RankStatus::ready)) return;
   is_ready_ = true;
-  const auto [loaded, total] = LoadedAndTotalBytes(ranks_);
-  events_.progress(loaded, total);
   events_.ready();
 }
 

@@ -21,7 +21,6 @@ namespace yoke {
 
 // All must be set. They are called from the supervisor's threads, and must not block.
 struct SupervisorEvents {
-  std::function<void(int64_t loaded_bytes, int64_t total_bytes)> progress;
   std::function<void(std::string)> warning;  // Once for each text.
   std::function<void()> ready;
   std::function<void(internal::StepReport)> report;

@@ -99,6 +99,15 @@ def test_unsupported_values(option, value):
     assert f"{option}: {value} is not supported" in refusal("plan", TINY, *CPU, option, value)
 
 
+@pytest.mark.parametrize(
+    "option, value",
+    [("--temperature", "-1"), ("--temperature", "nan"), ("--top-p", "1.5"), ("--min-p", "half")],
+)
+def test_bad_sampling_is_found_before_the_model_is_read(option, value):
+    line = refusal("run", "absent.gguf", "--prompt", "Hi", option, value)
+    assert f"{option}: {value} is not supported" in line
+
+
 def test_a_gpu_that_is_not_there():
     assert "GPU" in refusal("plan", TINY, "--devices", "99")
 

@@ -1,5 +1,6 @@
 """run, chat, plan and status."""
 
+import fcntl
 import json
 import os
 import pty
@@ -84,6 +85,24 @@ def test_run_stops_cleanly(how):
         assert yoke.members() == [] and "reply:" not in yoke.log
 
 
+@pytest.mark.parametrize("stream", ["stdout", "stderr"])
+def test_run_stops_behind_a_reader_that_has_stalled(stream):
+    unread, full = os.pipe()
+    os.write(full, bytes(fcntl.fcntl(full, fcntl.F_GETPIPE_SZ)))
+    command = [YOKE, "run", TINY, *CPU, "--prompt", "Hi", "--max-tokens", "8"]
+    streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, stream: full}
+    with subprocess.Popen(command, **streams) as yoke:
+        try:
+            with pytest.raises(subprocess.TimeoutExpired):
+                yoke.wait(2)
+            yoke.terminate()
+            assert yoke.wait(10) == 0
+        finally:
+            yoke.kill()
+            os.close(unread)
+            os.close(full)
+
+
 def test_chat_from_a_pipe_keeps_the_conversation(server):
     lines = "Hello\n\nAgain\n/clear\nHello\n/exit\nUnread\n"
     result = run_yoke("chat", "--grpc", server.grpc, *GREEDY, stdin=lines)
@@ -154,6 +173,15 @@ def test_plan():
     assert "subsets" in plan and [rank["gpu"] for rank in plan["ranks"]] == [-1, -1]
     assert all("numa_node" in rank and rank["cpus"] for rank in plan["ranks"])
     assert "300" in run_yoke("plan", TINY, *options).stdout
+
+
+def test_a_context_beyond_the_trained_length_warns():
+    usual = run_yoke("plan", TINY, *CPU, "--json")
+    plan = json.loads(usual.stdout)
+    assert (usual.stderr, len(plan["ranks"])) == ("", 1)
+    longer = run_yoke("plan", TINY, *CPU, "--context", plan["context"] + 1)
+    assert longer.returncode == 0
+    assert re.match(rf"yoke: warning: .* trained on {plan['context']} tokens", longer.stderr)
 
 
 def test_status(server):

@@ -71,9 +71,10 @@ def test_greedy_tokens(case):
 
 
 def test_decoding_agrees_with_prompt_processing(case):
-    prompt = case.tokens[:40]
-    reply = decode(case.server, prompt, 48, temperature=1, seed=1)  # Crosses into a second page.
-    assert_replies_score_alike(case.server, [prompt], [reply], case.limits)
+    # A 99th percentile needs hundreds of values. Each reply crosses into a second page.
+    prompts = [case.tokens[start : start + 40] for start in range(0, 160, 20)]
+    replies = [decode(case.server, prompt, 64, temperature=1, seed=1) for prompt in prompts]
+    assert_replies_score_alike(case.server, prompts, replies, case.limits)
 
 
 def test_a_batch_agrees_with_requests_alone(case):

@@ -55,7 +55,6 @@ class ProcessesTest : public ::testing::Test {
     fs::create_directory(sockets());
     setenv("TMPDIR", sockets().c_str(), 1);
     options_ = ReferenceEngine({.ranks = 2, .context = 30000, .parallel = 1});
-    options_.on_failure = [this](const absl::Status& failure) { failure_.set_value(failure); };
   }
 
   void TearDown() override {
@@ -82,14 +81,15 @@ class ProcessesTest : public ::testing::Test {
 
   int Pid(int rank) const { return engine_->status().ranks[rank].pid; }
 
-  absl::Status AwaitFailure() {
-    std::future<absl::Status> failure = failure_.get_future();
-    return failure.wait_for(20s) == std::future_status::ready ? failure.get() : absl::OkStatus();
+  absl::Status AwaitFailure() const {
+    for (int i = 0; i < 2000 && engine_->status().failure.ok(); ++i) {
+      std::this_thread::sleep_for(10ms);
+    }
+    return engine_->status().failure;
   }
 
   fs::path folder_;
   EngineOptions options_;
-  std::promise<absl::Status> failure_;
   std::unique_ptr<Engine> engine_;
 };
 
@@ -167,7 +167,6 @@ TEST_F(ProcessesTest, AWorkersOwnErrorIsTheOneMessage) {
 }
 
 TEST_F(ProcessesTest, AWorkerThatCannotStartIsNamed) {
-  options_.on_failure = nullptr;
   options_.workers.program = folder_ / "absent";
   EXPECT_THAT(Start(), FailsWith("cannot start " + options_.workers.program));
   ReplaceWorker("[ \"$2\" = 1 ] || exit 7\nexec sleep 100");

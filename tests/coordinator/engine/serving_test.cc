@@ -70,18 +70,12 @@ TEST(ServingTest, ABadOrCancelledRequestLeavesTheOthersRunning) {
 }
 
 TEST(ServingTest, ProgressEndsAtThePlannedBytes) {
-  EngineOptions options = ReferenceEngine({.ranks = 2});
-  std::vector<std::pair<int64_t, int64_t>> progress;
-  options.on_progress = [&](int64_t loaded, int64_t total) {
-    progress.emplace_back(loaded, total);
-  };
+  const EngineOptions options = ReferenceEngine({.ranks = 2});
   const auto engine = Engine::Start(options);
   ASSERT_OK(engine->WaitUntilReady());
-  ASSERT_FALSE(progress.empty());
-  EXPECT_TRUE(std::ranges::is_sorted(progress));
-  EXPECT_EQ(progress.back().first, progress.back().second);
-  EXPECT_EQ(progress.back().first, options.plan.ranks(0).memory().weight_bytes() +
-                                       options.plan.ranks(1).memory().weight_bytes());
+  const int64_t planned =
+      options.plan.ranks(0).memory().weight_bytes() + options.plan.ranks(1).memory().weight_bytes();
+  EXPECT_EQ(LoadedAndTotalBytes(engine->status().ranks), std::pair(planned, planned));
 }
 
 }  // namespace

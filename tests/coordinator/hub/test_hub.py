@@ -63,6 +63,23 @@ def test_paths_need_no_hub(resolve, hub, tmp_path):
     assert "no such file or folder, and" in resolve("models/typo")
 
 
+@pytest.mark.parametrize(
+    "config, reason",
+    [
+        ({"model_type": "novel"}, 'unknown architecture "novel"'),
+        ({"model_type": "llama", "quantization_config": {"quant_method": "awq"}}, '"awq"'),
+        ({"model_type": "llama", "num_hidden_layers": 5000}, "num_hidden_layers is 5000"),
+    ],
+)
+def test_a_checkpoint_that_cannot_run_is_not_downloaded(programs, hub, environment, config, reason):
+    hub.files = named(["tokenizer.json", "model.safetensors"])
+    hub.files["config.json"] = json.dumps(config).encode()
+    command = [programs.parents[1] / "bin/yoke", "plan", REPOSITORY]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 1 and reason in done.stderr
+    assert len(hub.downloads) == 1
+
+
 def test_a_checkpoint_is_fetched_once_and_shared(resolve, hub, tmp_path):
     index = json.dumps({"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}})
     needed = named(["config.json", "tokenizer.json", "chat_template.jinja"])

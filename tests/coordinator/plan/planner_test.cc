@@ -155,7 +155,7 @@ TEST(SizingTest, CpuRanksLeaveRoomUnlessTheyAreGivenABudget) {
   EXPECT_EQ(modest.step_rows(), 256);
   ASSERT_OK_AND_ASSIGN(const v1::Plan full,
                        MakePlan(topology, model, {.ranks = 1, .ram_mib = 30000}));
-  EXPECT_NEAR(Bytes(full.ranks(0)) / kMib, 29995, 5);
+  EXPECT_NEAR(static_cast<double>(Bytes(full.ranks(0))) / kMib, 29995, 5);
 }
 
 TEST(RefusalTest, SuggestsTheNearestValuesThatFit) {
