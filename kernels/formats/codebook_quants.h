@@ -8,7 +8,7 @@
 #include "kernels/formats/codebooks.h"
 #include "kernels/formats/tile.h"
 
-namespace yoke::formats {
+namespace yoke::formats {  // NOLINTBEGIN(*-implicit-widening-*): offsets within a block are tiny.
 
 // The sign word's bits for weights 8n to 8n + 7, whose signs are the low bits of `signs`.
 YOKE_PORTABLE uint32_t PlaceSigns(uint32_t signs, int n) {
@@ -289,3 +289,4 @@ struct IQ1_M {
 };
 
 }  // namespace yoke::formats
+// NOLINTEND(*-implicit-widening-*)

@@ -3,7 +3,7 @@
 
 #include "kernels/formats/tile.h"
 
-namespace yoke::formats {
+namespace yoke::formats {  // NOLINTBEGIN(*-implicit-widening-*): offsets within a block are tiny.
 
 // In the file, groups 4n to 4n + 3 are the bit pairs of the same 32 bytes. Arranges one group for
 // UnpackPairs.
@@ -211,3 +211,4 @@ struct Q6_K {
 };
 
 }  // namespace yoke::formats
+// NOLINTEND(*-implicit-widening-*)

@@ -5,7 +5,7 @@
 
 #include "kernels/formats/tile.h"
 
-namespace yoke::formats {
+namespace yoke::formats {  // NOLINTBEGIN(*-implicit-widening-*): offsets within a block are tiny.
 
 inline constexpr std::array<int8_t, 16> kIq4Values = {-127, -104, -83, -65, -49, -35, -22, -10,
                                                       1,    13,   25,  38,  53,  69,  89,  113};
@@ -169,3 +169,4 @@ struct MXFP4 {
 };
 
 }  // namespace yoke::formats
+// NOLINTEND(*-implicit-widening-*)

@@ -155,9 +155,9 @@ TEST_F(SharesTest, CountsTheBytesOfAShare) {
   ASSERT_OK_AND_ASSIGN(const RankLayout layout, LayOutRank(model_, plan_, plan_.ranks(1)));
   constexpr int kNorm = 128 * 4;
   constexpr int kAttention = kNorm + (4 + 2 + 2 + 4) * 64 * 128 * 2 + 2 * 64 * 4;
-  constexpr int kExperts = kNorm + 8 * 128 * 4 + kAlignmentBytes + 8 * 3 * 32 * 128 * 2;
-  EXPECT_EQ(layout.weights.bytes,
-            2 * 256 * 128 * 2 + kNorm + kAlignmentBytes + 2 * (kAttention + kExperts));
+  constexpr int kExperts = kNorm + 8 * 128 * 4 + int{kAlignmentBytes} + 8 * 3 * 32 * 128 * 2;
+  constexpr int kTensors = 2 * 256 * 128 * 2 + kNorm + 2 * kAttention + 2 * kExperts;
+  EXPECT_EQ(layout.weights.bytes, kTensors + kAlignmentBytes);
   EXPECT_EQ(layout.page_bytes, 2 * 2 * 2 * kPageTokens * 64 * 2);
   EXPECT_EQ(std::tuple(layout.limits.heads, layout.limits.expert_width), std::tuple(4, 32));
 }

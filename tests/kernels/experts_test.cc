@@ -27,6 +27,7 @@ class LayerCheck {
   LayerCheck(Device& device, Random& random, double rounding, const Layer& layer, int rows)
       : device_(device), layer_(layer) {
     std::vector<Expert> experts;
+    experts.reserve(layer.experts);
     for (int id = 0; id < layer.experts; ++id) {
       experts.push_back({RandomWeights(random, layer.gate, layer.width, layer.hidden),
                          RandomWeights(random, layer.up, layer.width, layer.hidden),

@@ -55,7 +55,8 @@ class Device {
 
   template <class T>
   void Write(const std::vector<T>& values, T* data) {
-    backend_->CopyIn(values.data(), data, BytesOf(values));
+    backend_->CopyIn(std::as_bytes(std::span(values)).data(), static_cast<void*>(data),
+                     BytesOf(values));
   }
 
   template <class T>

@@ -40,7 +40,7 @@ double LogprobOf(const internal::OutputToken& output, int token) {
   for (int i = 0; i < output.top_tokens_size(); ++i) {
     if (output.top_tokens(i) == token) return output.top_logprobs(i);
   }
-  return -INFINITY;
+  return -HUGE_VAL;
 }
 
 void ExpectScores(const Outputs& outputs, const Expected& expected) {

@@ -34,7 +34,7 @@ Row NormAndRotate(const Attention& a, Row head, const float* norm, int position)
 // The probability of each position, with the variance of its score.
 Row Probabilities(const Row& query, const Table& keys, size_t first, double scale) {
   Row scores;
-  double largest = -INFINITY;
+  double largest = -HUGE_VAL;
   for (const Row& key : keys) {
     Estimate score;
     for (size_t i = 0; i < query.size(); ++i) {

@@ -70,7 +70,7 @@ std::vector<int> PossibleDraws(std::span<const float> logits, const Sampling& sa
   const size_t surely_kept = KeptCount(scores, sampling, -kSlack);
   scores.resize(KeptCount(scores, sampling, kSlack));
   const int position = static_cast<int>(sequence.size()) - 1;
-  double best = -INFINITY;
+  double best = -HUGE_VAL;
   for (size_t i = 0; i < scores.size(); ++i) {
     scores[i] += GumbelNoise(sampling.seed, position, order[i]);
     if (i < surely_kept) best = std::max(best, scores[i]);
