@@ -57,7 +57,8 @@ struct WarpHead {
     for (int i = 0; i < kPairs && head != nullptr; ++i) {
       const int pair = i * kWarp + Lane();
       const bool halves = order == RopePairs::kHalves;
-      result.pairs[i] = {head[halves ? pair : 2 * pair], head[halves ? pair + kWidth / 2 : 2 * pair + 1]};
+      result.pairs[i] = {head[halves ? pair : 2 * pair],
+                         head[halves ? pair + kWidth / 2 : 2 * pair + 1]};
     }
     return result;
   }
@@ -67,7 +68,8 @@ struct WarpHead {
     WarpHead result;
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
-      const float angle = __fmul_rn(static_cast<float>(position), attention.frequencies[i * kWarp + Lane()]);
+      const float angle =
+          __fmul_rn(static_cast<float>(position), attention.frequencies[i * kWarp + Lane()]);
       // The hardware's sine is accurate only near zero. 2 pi comes off in two parts.
       const float turns = rintf(angle * 0.159154943F);
       const float reduced = fmaf(turns, 1.74845553e-7F, fmaf(turns, -6.28318548F, angle));
@@ -117,7 +119,8 @@ struct WarpHead {
   YOKE_DEVICE void Store(half* head) const {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
-      reinterpret_cast<uint32_t*>(head)[i * kWarp + Lane()] = PackActivations(pairs[i].x, pairs[i].y);
+      reinterpret_cast<uint32_t*>(head)[i * kWarp + Lane()] =
+          PackActivations(pairs[i].x, pairs[i].y);
     }
   }
 };
@@ -136,7 +139,9 @@ class RowHeads {
         query_norm_(Head::Load(attention_.query_norm, attention_.pairs)),
         key_norm_(Head::Load(attention_.key_norm, attention_.pairs)) {}
 
-  YOKE_DEVICE Head RawQuery(int head) const { return Head::Load(row_ + head * kWidth, attention_.pairs); }
+  YOKE_DEVICE Head RawQuery(int head) const {
+    return Head::Load(row_ + head * kWidth, attention_.pairs);
+  }
   YOKE_DEVICE Head RawKey(int kv_head) const { return RawQuery(attention_.heads + kv_head); }
   YOKE_DEVICE Head Value(int kv_head) const {
     return Head::Load(row_ + (attention_.heads + attention_.kv_heads + kv_head) * kWidth,

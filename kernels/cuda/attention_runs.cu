@@ -1,13 +1,14 @@
 // Causal flash attention for runs of prompt tokens. A first kernel prepares the heads: keys and
 // values go to the cache, and queries to the output, where the results then replace them.
 //
-// A query row is one token with one query head. A block takes consecutive query rows of one KV head,
-// so that a page of keys and values is read once for the whole group of heads.
+// A query row is one token with one query head. A block takes consecutive query rows of one KV
+// head, so that a page of keys and values is read once for the whole group of heads.
 #include <algorithm>
 
 #include "common/arithmetic.h"
 #include "kernels/cuda/attention_heads.cuh"
 #include "kernels/cuda/tensor_cores.cuh"
+#include "kernels/cuda/warpgroups.cuh"
 
 namespace yoke::cuda {
 namespace {
@@ -50,24 +51,43 @@ __global__ void __launch_bounds__(kThreads) PrepareHeads(const __grid_constant__
   }
 }
 
-// Heads in shared memory, as 16-byte pieces. Eight consecutive rows keep a piece in different banks.
+// 64 heads in shared memory, as 16-byte pieces: the first eight pieces of each, then the next
+// eight. Eight consecutive rows keep a piece in different banks.
 template <int kWidth>
 struct SharedHeads {
+  static constexpr int kRows = kPageTokens;
   static constexpr int kPieces = kWidth / 8;
   uint4* data;
 
-  YOKE_DEVICE uint4* At(int row, int piece) const { return data + row * kPieces + (piece ^ row % 8); }
+  // The start of the 128 bytes that hold `piece` of `row`.
+  static constexpr YOKE_DEVICE int Line(int row, int piece) {
+    return (piece / 8 * kRows + row) * 8;
+  }
+
+  YOKE_DEVICE SharedHeads Next(int count = 1) const { return {data + count * kRows * kPieces}; }
+  YOKE_DEVICE uint4* At(int row, int piece) const {
+    return data + Line(row, piece) + (piece % 8 ^ row % 8);
+  }
 
   YOKE_DEVICE void RequestPage(const half* source) const {
     uint4* target = At(threadIdx.x / kPieces, threadIdx.x % kPieces);
 #pragma unroll
-    for (int i = 0; i < kPageTokens * kPieces; i += kThreads) {
-      CopyAsync(target + i, reinterpret_cast<const uint4*>(source) + threadIdx.x + i);
+    for (int row = 0; row < kRows; row += kThreads / kPieces) {
+      CopyAsync(target + Line(row, 0),
+                reinterpret_cast<const uint4*>(source) + threadIdx.x + row * kPieces);
     }
   }
 };
 
-// A warp's kTiles * 16 query rows. A lane has rows g and g + 8 of each tile.
+YOKE_DEVICE void AwaitHeads() {
+#ifdef YOKE_WARPGROUPS
+  AwaitOwnCopies();
+  PublishToProducts();
+#endif
+  AwaitCopies();
+}
+
+// A warp's 16 rows of each of kTiles tiles of 64 query rows. A lane has rows g and g + 8 of those.
 template <int kWidth, int kTiles>
 class WarpQueries {
  public:
@@ -78,22 +98,39 @@ class WarpQueries {
     for (auto& best : best_) best[0] = best[1] = kNoScore;
   }
 
-  static YOKE_DEVICE int FirstRow(int tile) { return (Warp() * kTiles + tile) * 16; }
+  static YOKE_DEVICE int FirstRow(int tile) { return tile * Heads::kRows + Warp() * 16; }
 
   YOKE_DEVICE void Score(Heads queries, Heads keys) {
+#ifdef YOKE_WARPGROUPS
+    BeginProducts();
 #pragma unroll
-    for (int i = 0; i < kTiles * kEights * 4; ++i) scores_[i / 4 / kEights][i / 4 % kEights][i % 4] = 0;
+    for (int i = 0; i < kTiles * Heads::kPieces / 2; ++i) {
+      const int tile = i % kTiles;
+      const int piece = i / kTiles * 2;
+      const int offset = Heads::Line(0, piece) + piece % 8;
+      StartProduct([&](int eight) { return scores_[tile][eight]; },
+                   SharedOperand(queries.Next(tile).data).After(offset),
+                   SharedOperand(keys.data).After(offset), piece > 0);
+    }
+    EndProducts();
+    AwaitProducts<0>();
+    Pin(scores_);
+#else
+#pragma unroll
+    for (int i = 0; i < kTiles * kEights * 4; ++i)
+      scores_[i / 4 / kEights][i / 4 % kEights][i % 4] = 0;
 #pragma unroll
     for (int piece = 0; piece < Heads::kPieces; piece += 2) {
       uint32_t q[kTiles][4];
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
-        LoadTiles(q[tile], queries.At(Lane() % 16, piece + Lane() / 16) + FirstRow(tile) * Heads::kPieces);
+        LoadTiles(q[tile], queries.Next(tile).At(FirstRow(0) + Lane() % 16, piece + Lane() / 16));
       }
 #pragma unroll
       for (int eight = 0; eight < kEights; eight += 2) {
         uint32_t k[4];
-        LoadTiles(k, keys.At(Lane() / 16 * 8 + Lane() % 8, piece + Lane() / 8 % 2) + eight * 8 * Heads::kPieces);
+        LoadTiles(k, keys.At(Lane() / 16 * 8 + Lane() % 8, piece + Lane() / 8 % 2) +
+                         Heads::Line(eight * 8, 0));
 #pragma unroll
         for (int tile = 0; tile < kTiles; ++tile) {
           Mma(scores_[tile][eight], q[tile], k[0], k[1]);
@@ -101,6 +138,7 @@ class WarpQueries {
         }
       }
     }
+#endif
   }
 
   // Drops the scores after token `last_of(row)` of the page.
@@ -129,7 +167,8 @@ class WarpQueries {
         page_best = fmaxf(page_best, fmaxf(scores[low], scores[low + 1]));
       }
       page_best = MaxLanes<4>(page_best) * scale;
-      // The sums are rescaled only when a weight would pass 2^8, which is rare after the first pages.
+      // The sums are rescaled only when a weight would pass 2^8, which is rare after the first
+      // pages.
       if (__any_sync(kAllLanes, page_best > best + 8)) {
         const float decay = Exp2(best - fmaxf(best, page_best));
         best = fmaxf(best, page_best);
@@ -148,12 +187,32 @@ class WarpQueries {
   }
 
   YOKE_DEVICE void AddValues(Heads values) {
+#ifdef YOKE_WARPGROUPS
+    Pin(sums_);
+    Pin(weights_);
+    BeginProducts();
+#pragma unroll
+    for (int step = 0; step < kEights / 2; ++step) {
+#pragma unroll
+      for (int i = 0; i < kTiles * Heads::kPieces / 8; ++i) {
+        const int tile = i % kTiles;
+        const int piece = i / kTiles * 8;
+        StartProduct<true>([&](int eight) { return sums_[tile][piece + eight]; },
+                           weights_[tile][step],
+                           SharedOperand(values.data).After(Heads::Line(step * 16, piece)));
+      }
+    }
+    EndProducts();
+    AwaitProducts<0>();
+    Pin(sums_);
+#else
 #pragma unroll
     for (int step = 0; step < kEights / 2; ++step) {
 #pragma unroll
       for (int piece = 0; piece < Heads::kPieces; piece += 2) {
         uint32_t v[4];
-        LoadTransposedTiles(v, values.At(Lane() % 16, piece + Lane() / 16) + step * 16 * Heads::kPieces);
+        LoadTransposedTiles(
+            v, values.At(Lane() % 16, piece + Lane() / 16) + Heads::Line(step * 16, 0));
 #pragma unroll
         for (int tile = 0; tile < kTiles; ++tile) {
           Mma(sums_[tile][piece], weights_[tile][step], v[0], v[1]);
@@ -161,6 +220,7 @@ class WarpQueries {
         }
       }
     }
+#endif
   }
 
   YOKE_DEVICE void Finish(Heads out) const {
@@ -170,7 +230,8 @@ class WarpQueries {
 #pragma unroll
       for (int piece = 0; piece < Heads::kPieces; ++piece) {
         const float* sums = sums_[i / 2][piece] + i % 2 * 2;
-        auto* words = reinterpret_cast<uint32_t*>(out.At(FirstRow(i / 2) + i % 2 * 8 + LaneRow(), piece));
+        auto* words = reinterpret_cast<uint32_t*>(
+            out.Next(i / 2).At(FirstRow(0) + i % 2 * 8 + LaneRow(), piece));
         words[LaneColumn()] = PackActivations(sums[0] * inverse, sums[1] * inverse);
       }
     }
@@ -205,36 +266,38 @@ __global__ void __launch_bounds__(kThreads, 2) AttendRun(const __grid_constant__
   const int first_row = (gridDim.y - 1 - blockIdx.y) * kBlockRows;
   const int rows = min(kBlockRows, run.rows * group.count - first_row);
   if (rows <= 0) return;
+  const Heads queries = {Shared<uint4>()};
+  const Heads keys = queries.Next(kTiles);
+  const Heads values = keys.Next();
   const auto token_of = [&](int row) { return (first_row + min(row, rows - 1)) / group.count; };
   const auto for_each_piece = [&](auto visit) {
 #pragma unroll 2
-    for (int row = threadIdx.x / Heads::kPieces; row < kBlockRows; row += kThreads / Heads::kPieces) {
+    for (int row = threadIdx.x / Heads::kPieces; row < kBlockRows;
+         row += kThreads / Heads::kPieces) {
       const int token = token_of(row);
       const int head = group.first + first_row + min(row, rows - 1) - token * group.count;
       const int64_t index = int64_t{run.first_row + token} * problem.attention.heads + head;
       const int piece = threadIdx.x % Heads::kPieces;
-      visit(row, piece, static_cast<uint4*>(problem.out) + index * Heads::kPieces + piece);
+      visit(row, queries.Next(row / Heads::kRows).At(row % Heads::kRows, piece),
+            static_cast<uint4*>(problem.out) + index * Heads::kPieces + piece);
     }
   };
 
-  const Heads queries = {Shared<uint4>()};
-  const Heads keys = {queries.data + kBlockRows * Heads::kPieces};
-  const Heads values = {keys.data + kPageTokens * Heads::kPieces};
   const PagedKeys<kWidth> cache(problem.kv, run.first.slot, blockIdx.x);
   const int first_position = run.first.position + token_of(0);
   const int last_position = run.first.position + token_of(rows - 1);
   const half* page = cache.At(0);
-  for_each_piece([&](int row, int piece, uint4* head) { CopyAsync(queries.At(row, piece), head); });
+  for_each_piece([](int /*row*/, uint4* shared, uint4* global) { CopyAsync(shared, global); });
   keys.RequestPage(page);
 
   WarpQueries<kWidth, kTiles> warp;
 #pragma unroll 1
   for (int position = 0; position <= last_position; position += kPageTokens) {
     const int next_page = cache.PageOf(min(position + kPageTokens, last_position));
-    AwaitCopies();
+    AwaitHeads();
     values.RequestPage(page + cache.kValueOffset);
     warp.Score(queries, keys);
-    AwaitCopies();
+    AwaitHeads();
     page = cache.In(next_page, 0);
     if (position + kPageTokens <= last_position) keys.RequestPage(page);
     if (position + kPageTokens - 1 > first_position) {
@@ -244,10 +307,11 @@ __global__ void __launch_bounds__(kThreads, 2) AttendRun(const __grid_constant__
     warp.AddValues(values);
   }
 
+  __syncthreads();
   warp.Finish(queries);
   __syncthreads();
-  for_each_piece([&](int row, int piece, uint4* head) {
-    if (row < rows) *head = *queries.At(row, piece);
+  for_each_piece([&](int row, uint4* shared, uint4* global) {
+    if (row < rows) *global = *shared;
   });
 }
 
@@ -259,8 +323,8 @@ void LaunchRuns(Queue& queue, const AttentionProblem& problem, std::span<const R
   const Attention& attention = problem.attention;
   RunArgs args = {.problem = problem};
   std::ranges::copy(runs, args.runs);
-  const int query_rows = std::ranges::max(runs, {}, &Run::rows).rows *
-                         std::min(attention.group_size, attention.heads);
+  const int query_rows =
+      std::ranges::max(runs, {}, &Run::rows).rows * std::min(attention.group_size, attention.heads);
   const auto grid = [&](int tiles, int shared_bytes) {
     return Grid{dim3(attention.kv_heads, DivideUp(query_rows, kWarps * tiles * 16), runs.size()),
                 kThreads, shared_bytes};
@@ -269,8 +333,9 @@ void LaunchRuns(Queue& queue, const AttentionProblem& problem, std::span<const R
   // and there are enough of them.
   const Grid large = grid(2, kSharedBytes<kWidth, 2>);
   const DeviceTraits& traits = queue.traits();
-  if (Tune("AT_LARGE", traits.shared_bytes > 2 * large.shared_bytes &&
-      static_cast<int>(large.blocks.x * large.blocks.y) >= traits.multiprocessors)) {
+  if (Tune("AT_LARGE",
+           traits.shared_bytes > 2 * large.shared_bytes &&
+               static_cast<int>(large.blocks.x * large.blocks.y) >= traits.multiprocessors)) {
     queue.Launch(AttendRun<kWidth, 2>, large, args);
   } else {
     queue.Launch(AttendRun<kWidth, 1>, grid(1, kSharedBytes<kWidth, 1>), args);

@@ -42,7 +42,9 @@ struct PartialHead {
   template <int kMost, typename Load>
   static YOKE_DEVICE PartialHead Merge(const float* stored, int stride, int count, Load load) {
     constexpr int kBatch = kMost < 16 ? kMost : 16;  // Loads in flight.
-    const auto pairs_of = [&](int i) { return reinterpret_cast<const float2*>(stored + min(i, count - 1) * stride); };
+    const auto pairs_of = [&](int i) {
+      return reinterpret_cast<const float2*>(stored + min(i, count - 1) * stride);
+    };
     PartialHead merged;
 #pragma unroll 1
     for (int first = 0; first < count; first += kBatch) {
@@ -50,7 +52,8 @@ struct PartialHead {
       const float2 own = load(pairs_of(first + Lane() % 16) + kWidth / 2);
 #pragma unroll
       for (int i = 0; i < kBatch * Head::kPairs; ++i) {
-        sums[i / Head::kPairs].pairs[i % Head::kPairs] = load(pairs_of(first + i / Head::kPairs) + i % Head::kPairs * kWarp + Lane());
+        sums[i / Head::kPairs].pairs[i % Head::kPairs] =
+            load(pairs_of(first + i / Head::kPairs) + i % Head::kPairs * kWarp + Lane());
       }
       const float best = fmaxf(merged.best, MaxLanes<16>(own.x));
       const float decay = Exp2(merged.best - best);
@@ -77,8 +80,8 @@ struct PartialHead {
   }
 };
 
-// A warp's walk over the cache, 16 tokens a step. Scores come out as (head g, tokens 2t and 2t + 1),
-// which is also the B operand of values-transposed times weights-transposed.
+// A warp's walk over the cache, 16 tokens a step. Scores come out as (head g, tokens 2t and 2t +
+// 1), which is also the B operand of values-transposed times weights-transposed.
 template <int kWidth>
 class WarpAttention {
  public:
@@ -261,14 +264,16 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
   }
   walk.Write(partials[Warp()]);
   __syncthreads();
-result = Partial::template Merge<kWarps + 1>(partials[0][Warp()], kBlockHeads * Partial::kFloats, kWarps + 1, [](const float2* p) { return *p; });
+  result = Partial::template Merge<kWarps + 1>(partials[0][Warp()], kBlockHeads * Partial::kFloats,
+                                               kWarps + 1, [](const float2* p) { return *p; });
 
   const int64_t row_head = int64_t{row} * attention.heads + head;
   if (splits > 1) {
     float* stored = args.split_results + row_head * kMaxKvSplits * Partial::kFloats;
     if (has_head) result.Write(stored + split * Partial::kFloats);
     if (!ArrivesLast(args.split_counts + row_head - Warp(), splits)) return;
-    result = Partial::template Merge<kMaxKvSplits>(stored, Partial::kFloats, splits, [](const float2* p) { return __ldcg(p); });
+    result = Partial::template Merge<kMaxKvSplits>(stored, Partial::kFloats, splits,
+                                                   [](const float2* p) { return __ldcg(p); });
   }
   if (has_head) result.Finish(static_cast<half*>(problem.out) + row_head * kWidth);
 }
@@ -281,10 +286,13 @@ void AttendSingleRows(Queue& queue, const AttentionProblem& problem, int rows, f
   const int head_tiles = DivideUp(std::min(attention.group_size, attention.heads), kBlockHeads);
   const int blocks = attention.kv_heads * head_tiles;
   // One long context in a batch of short ones must still spread out.
-  const int splits = std::clamp(Tune("AT_FILL", 1) * queue.traits().multiprocessors / (blocks * rows), Tune("AT_MIN", 8), kMaxKvSplits);
+  const int splits =
+      std::clamp(Tune("AT_FILL", 1) * queue.traits().multiprocessors / (blocks * rows),
+                 Tune("AT_MIN", 8), kMaxKvSplits);
   WithHeadWidth(attention.head_width, [&](auto width) {
-    queue.Launch(AttendSingle<width()>, {dim3(blocks, splits, rows), kWarps * kWarp, 0, Cache::kSmallest},
-                 {problem, head_tiles, Tune("AT_SPLIT", 3) * kRoundTokens, split_results, split_counts});
+    queue.Launch(
+        AttendSingle<width()>, {dim3(blocks, splits, rows), kWarps * kWarp, 0, Cache::kSmallest},
+        {problem, head_tiles, Tune("AT_SPLIT", 3) * kRoundTokens, split_results, split_counts});
   });
 }
 

@@ -108,7 +108,8 @@ PairsByExpert CudaOps::PairsOf(const Batch& batch, const Routing& routing) const
           .experts = routing.experts,
           .experts_per_row = routing.experts_per_row,
           .rows = batch.rows,
-          .tile_rows = ChooseTileRows(Tune("EXPERT_X", 4) * batch.rows * routing.experts_per_row / routing.experts)};
+          .tile_rows = ChooseTileRows(Tune("EXPERT_X", 4) * batch.rows * routing.experts_per_row /
+                                      routing.experts)};
 }
 
 MatMulProblem CudaOps::GroupedProduct(const Batch& batch, const Routing& routing,

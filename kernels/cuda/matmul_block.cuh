@@ -38,16 +38,20 @@ struct TileWork {
     if (slot != nullptr) matrix = slot + problem.slot_offset_bytes;
   }
 
-  // Where the tile's row `i` goes, or -1 past the last.
-  YOKE_DEVICE int OutputRow(int i) const {
-    if (i >= rows) return -1;
-    return pairs != nullptr ? pairs[i] : first + i;
+  // Where the tile's row `i` goes, or its last row if `i` is past that.
+  YOKE_DEVICE int ClampedRow(int i) const {
+    i = min(i, rows - 1);
+    return pairs != nullptr ? __ldcg(pairs + i) : first + i;
   }
+
+  // Likewise, but -1 past the last.
+  YOKE_DEVICE int OutputRow(int i) const { return i < rows ? ClampedRow(i) : -1; }
 };
 
 // Exact below a million rows, and quicker than dividing integers.
 YOKE_DEVICE uint32_t InputRow(const MatMulProblem& problem, int output_row) {
-  return __float2uint_rz(__fdividef(static_cast<float>(output_row) + 0.5F, static_cast<float>(problem.pairs_per_input_row)));
+  return __float2uint_rz(__fdividef(static_cast<float>(output_row) + 0.5F,
+                                    static_cast<float>(problem.pairs_per_input_row)));
 }
 
 // The A operands for 16 weights of a lane's four rows: [pair of rows][step of 4 weights].
@@ -77,6 +81,10 @@ class SlabWeights {
   // Starts to load a slab. Float weights would fill the registers, so they wait in the cache.
   YOKE_DEVICE void Request(int slab) {
     group_ = min(slab * kSlabGroups + LaneColumn(), groups_ - 1);
+    // A pointer from the slot table might otherwise lead to shared memory.
+    __builtin_assume(__isGlobal(planes_.words));
+    __builtin_assume(__isGlobal(planes_.sides));
+    __builtin_assume(__isGlobal(planes_.heads));
 #pragma unroll
     for (int row = 0; row < 4; ++row) {
       if constexpr (IsFloat(Format::kType)) {
@@ -120,7 +128,8 @@ class SlabWeights {
       constexpr formats::TileForm kForm = Format::kForm;
       const formats::Tile tile = packed_[row].Unpack(group_);
       const int part = kForm.split_scale ? half : 0;
-      const half2 factors = __floats2half2_rn(tile.scale[part], kForm.has_offset ? tile.offset[part] : 0.0F);
+      const half2 factors =
+          __floats2half2_rn(tile.scale[part], kForm.has_offset ? tile.offset[part] : 0.0F);
       // A byte under 0x64 is the float16 1024 + byte.
       const half2 bias = AsHalves(kForm.is_signed ? 0x64806480U : 0x64006400U);
       const auto weights = [&](uint32_t codes, uint32_t selector) {

@@ -34,8 +34,9 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 2)
   const uint4* inputs[kEights];
 #pragma unroll
   for (int i = 0; i < kEights; ++i) {
-    const int64_t row = InputRow(problem, work.OutputRow(min(8 * i + LaneRow(), work.rows - 1)));
-    inputs[i] = reinterpret_cast<const uint4*>(static_cast<const half*>(problem.input) + row * columns);
+    const int64_t row = InputRow(problem, work.ClampedRow(8 * i + LaneRow()));
+    inputs[i] =
+        reinterpret_cast<const uint4*>(static_cast<const half*>(problem.input) + row * columns);
   }
   if (!problem.shares_input) AwaitPrevious();
   AllowNext();
@@ -45,7 +46,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 2)
   for (int slab = Warp(); slab < slabs; slab += warps) {
     const int group = slab * kSlabGroups + LaneColumn();
     const bool inside = group * kGroupWeights < columns;
-    
+
     uint4 x[kEights][4];
 #pragma unroll
     for (int i = 0; i < kEights; ++i) {
@@ -104,11 +105,16 @@ void ShortMatMul(Queue& queue, const MatMulProblem& problem, int tiles) {
       ChooseWarps(blocks * tiles, DivideUp(problem.matrix.columns, kSlabColumns), queue.traits());
   const Grid grid = {dim3(blocks, tiles), warps * kWarp,
                      warps * kWarpQuads * static_cast<int>(sizeof(float4))};
-  WithFormat(problem.matrix.type,
-             [&]<typename Format>(Format) { auto p = problem; p.pf = Tune("SHORT_PF", 1); queue.Launch(ShortProduct<Format>, grid, p); });
+  WithFormat(problem.matrix.type, [&]<typename Format>(Format) {
+    auto p = problem;
+    p.pf = Tune("SHORT_PF", 1);
+    queue.Launch(ShortProduct<Format>, grid, p);
+  });
 }
 
-int ChooseTileRows(int rows) { return rows <= Tune("SHORT_ROWS", 64) ? kShortTileRows : kTallTileRows; }
+int ChooseTileRows(int rows) {
+  return rows <= Tune("SHORT_ROWS", 64) ? kShortTileRows : kTallTileRows;
+}
 
 void MatMul(Queue& queue, const MatMulProblem& problem) {
   const PairsByExpert& groups = problem.groups;

@@ -97,9 +97,9 @@ Matrix MatrixLoader::Load(const HostMatrix& source, std::byte* destination) {
     queue_.Check(cudaEventRecord(stage.drained, queue_.stream()), kAction);
     if (IsFloat(source.type)) continue;
     const int groups = rows * row_groups;
-    queue_.Launch(Repack, {dim3(DivideUp(groups, kThreads)), kThreads},
-                  {static_cast<const uint8_t*>(device_stage_), groups, matrix,
-                   int64_t{first} * row_groups});
+    queue_.Launch(
+        Repack, {dim3(DivideUp(groups, kThreads)), kThreads},
+        {static_cast<const uint8_t*>(device_stage_), groups, matrix, int64_t{first} * row_groups});
     queue_.ForbidOverlap();
   }
   return matrix;

@@ -46,7 +46,8 @@ __global__ void __launch_bounds__(kMatVecThreads, 2)
   block.RequestWeights();
 
   AwaitPrevious();
-  const SumElement out(args.sum, blockIdx.y, args.first_column[matrix] + first_row + threadIdx.x, block.has_row());
+  const SumElement out(args.sum, blockIdx.y, args.first_column[matrix] + first_row + threadIdx.x,
+                       block.has_row());
   input.Load();
   AllowNext();
   block.Multiply(input);
@@ -97,7 +98,8 @@ __global__ void __launch_bounds__(kMatVecThreads, 2)
   if (!block.has_row()) return;
   const float value = Silu(block.RowSum(0) * input.scale()) * block.RowSum(1) * input.scale();
   const int pair = blockIdx.z * gridDim.y + blockIdx.y;
-  args.out[pair * args.gate_and_up[0].rows + first_row + threadIdx.x] = __float2half(Saturate(value));
+  args.out[pair * args.gate_and_up[0].rows + first_row + threadIdx.x] =
+      __float2half(Saturate(value));
 }
 
 struct DownArgs {
@@ -234,7 +236,8 @@ void MatVecExpertsUp(Queue& queue, int rows, const Normed& input, const RouterLo
       GridOf(shape, DivideUp(experts.width, shape.block_rows), router.experts_per_row, rows),
       {.shape = shape,
        .input = {.normed = input},
-       .gate_and_up = {WeightsOf(experts.gate, experts.width), WeightsOf(experts.up, experts.width)},
+       .gate_and_up = {WeightsOf(experts.gate, experts.width),
+                       WeightsOf(experts.up, experts.width)},
        .slots = experts.slots,
        .router = router,
        .out = static_cast<half*>(out)});
@@ -244,8 +247,9 @@ void MatVecExpertsDown(Queue& queue, int rows, const Operand& input, const Route
                        const Experts& experts, const Sum& sum) {
   const int hidden = sum.rows.width;
   const MatVecShape shape = DownShape(queue, rows, hidden, router.experts_per_row, experts).value();
-  queue.Launch(SumExpertRows, GridOf(shape, DivideUp(hidden, shape.block_rows), rows),
-               {shape, InputOf(input), WeightsOf(experts.down, hidden), experts.slots, router, sum});
+  queue.Launch(
+      SumExpertRows, GridOf(shape, DivideUp(hidden, shape.block_rows), rows),
+      {shape, InputOf(input), WeightsOf(experts.down, hidden), experts.slots, router, sum});
 }
 
 }  // namespace yoke::cuda

@@ -13,7 +13,9 @@ namespace yoke::cuda {
 class MatVecBlock {
  public:
   // Spare threads get the stream after the last.
-  static YOKE_DEVICE int StreamOf(const MatVecShape& shape) { return threadIdx.x / shape.stream_threads; }
+  static YOKE_DEVICE int StreamOf(const MatVecShape& shape) {
+    return threadIdx.x / shape.stream_threads;
+  }
 
   // `weights` are those of the thread's stream. Ends with a barrier.
   YOKE_DEVICE MatVecBlock(const MatVecShape& shape, const MatVecWeights& weights, int first_row)
@@ -68,7 +70,9 @@ class MatVecBlock {
   struct Unit {
     int quad, span;
 
-    static YOKE_DEVICE Unit Number(int number, int spans) { return {number / spans, number % spans}; }
+    static YOKE_DEVICE Unit Number(int number, int spans) {
+      return {number / spans, number % spans};
+    }
     YOKE_DEVICE void Advance(Unit step, int spans) {
       const bool wraps = span + step.span >= spans;
       quad += step.quad + wraps;
@@ -77,7 +81,8 @@ class MatVecBlock {
   };
 
   YOKE_DEVICE float* Partials(int row, int stream) const {
-    return Shared<float>(shape_.partials) + row * shape_.row_partials + stream * shape_.stream_partials;
+    return Shared<float>(shape_.partials) + row * shape_.row_partials +
+           stream * shape_.stream_partials;
   }
 
   // A quad may reach past the block's rows, but not past the room for them.
@@ -154,9 +159,11 @@ class MatVecBlock {
       // Each exchange halves the rows that a lane is left with, until lanes 2r and 2r + 1 have r.
       const auto exchange = [=](float low, float high, int distance) {
         const bool upper = (lane & distance) != 0;
-        return __fadd_rn(upper ? high : low, __shfl_xor_sync(kAllLanes, upper ? low : high, distance));
+        return __fadd_rn(upper ? high : low,
+                         __shfl_xor_sync(kAllLanes, upper ? low : high, distance));
       };
-      const float sum = SumLanes<2>(exchange(exchange(sums[0], sums[2], 4), exchange(sums[1], sums[3], 4), 2));
+      const float sum =
+          SumLanes<2>(exchange(exchange(sums[0], sums[2], 4), exchange(sums[1], sums[3], 4), 2));
       const int row = first_row + lane / 2;
       if (lane % 2 == 0 && row < rows_) Partials(row, stream_)[unit.span] = sum * factor;
     }

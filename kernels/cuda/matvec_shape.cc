@@ -43,7 +43,8 @@ MatVecShape ShapeWith(const MatVecProblem& problem, int block_rows) {
 
 int CountBlocks(const MatVecProblem& problem, int block_rows) {
   int blocks = 0;
-  for (const Matrix& matrix : problem.matrices.first(problem.side_by_side ? problem.matrices.size() : 1)) {
+  for (const Matrix& matrix :
+       problem.matrices.first(problem.side_by_side ? problem.matrices.size() : 1)) {
     blocks += DivideUp(matrix.rows, block_rows);
   }
   return blocks * problem.copies;
@@ -60,13 +61,16 @@ std::optional<MatVecShape> ChooseMatVecShape(const MatVecProblem& problem,
                                              const DeviceTraits& traits) {
   MatVecShape shape = ShapeWith(problem, 1);
   if (shape.shared_bytes + kStaticBytes > traits.shared_bytes) return std::nullopt;
-  const int most_bytes = std::min(traits.shared_bytes / 2 + Tune("MV_EXTRA", 16384), traits.shared_bytes) - kStaticBytes;
+  const int most_bytes =
+      std::min(traits.shared_bytes / 2 + Tune("MV_EXTRA", 16384), traits.shared_bytes) -
+      kStaticBytes;
   const int blocks = traits.multiprocessors * Tune("MV_BLOCKS", 1);
   int most_rows = kMatVecThreads;
   while (CountBlocks(problem, shape.block_rows) > blocks) {
     const MatVecShape larger = ShapeWith(problem, NextBlockRows(shape.block_rows));
     if (larger.shared_bytes > most_bytes || larger.block_rows > most_rows) {
-      while (shape.block_rows > kTeamRows && shape.shared_bytes > Tune("MV_WAVES_KB", 72) * 1024) shape = ShapeWith(problem, shape.block_rows - kTeamRows);
+      while (shape.block_rows > kTeamRows && shape.shared_bytes > Tune("MV_WAVES_KB", 72) * 1024)
+        shape = ShapeWith(problem, shape.block_rows - kTeamRows);
       break;
     }
     shape = larger;

@@ -28,8 +28,8 @@ struct MatVecProblem {
 
 struct MatVecShape {
   int block_rows = 0;  // 1, or a multiple of kTeamRows.
-  int groups = 0;  // In a row.
-  int spans = 0;   // In a row.
+  int groups = 0;      // In a row.
+  int spans = 0;       // In a row.
   int stream_threads = 0;
   int chunk_shift = 0;      // A chunk has kTeamRows << chunk_shift rows.
   int quad_row_groups = 0;  // From one of a team's rows to the next: 0 if the block has only one.

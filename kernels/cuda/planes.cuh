@@ -117,7 +117,8 @@ YOKE_DEVICE formats::FloatTile UnpackToFloats(const Matrix& matrix, int row, int
     const auto tile = PackedGroup<Format>::Load(planes, group).Unpack(group);
     formats::FloatTile floats;
 #pragma unroll
-    for (int i = 0; i < kGroupWeights; ++i) floats.weights[i] = formats::TileWeight<Format>(tile, i);
+    for (int i = 0; i < kGroupWeights; ++i)
+      floats.weights[i] = formats::TileWeight<Format>(tile, i);
     return floats;
   });
 }

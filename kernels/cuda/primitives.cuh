@@ -20,7 +20,7 @@ YOKE_DEVICE int Warp() { return static_cast<int>(threadIdx.x / kWarp); }
 // The block's dynamic shared memory, from `offset` on.
 template <typename T = uint8_t>
 YOKE_DEVICE T* Shared(int offset = 0) {
-  extern __shared__ __align__(128) uint8_t dynamic_shared[];
+  extern __shared__ __align__(1024) uint8_t dynamic_shared[];
   return reinterpret_cast<T*>(dynamic_shared + offset);
 }
 
@@ -49,7 +49,8 @@ YOKE_DEVICE void FetchArguments(const Args& args) {
   // Lanes read different lines, or the compiler would drop the reads.
   const int index = min(static_cast<int>(threadIdx.x) * kLineBytes, int{sizeof(Args)} - 4) / 4;
   __shared__ volatile uint32_t sink[kWarp];
-  if (threadIdx.x <= sizeof(Args) / kLineBytes) sink[Lane()] = reinterpret_cast<const uint32_t*>(&args)[index];
+  if (threadIdx.x <= sizeof(Args) / kLineBytes)
+    sink[Lane()] = reinterpret_cast<const uint32_t*>(&args)[index];
 }
 
 YOKE_DEVICE void PrefetchToL2(const void* address) {
@@ -119,7 +120,9 @@ YOKE_DEVICE T ReduceBlock(T value, Combine combine) {
 YOKE_DEVICE uint32_t Bits(half2 pair) { return reinterpret_cast<uint32_t&>(pair); }
 YOKE_DEVICE half2 AsHalves(uint32_t bits) { return reinterpret_cast<half2&>(bits); }
 YOKE_DEVICE float2 UnpackHalves(uint32_t bits) { return __half22float2(AsHalves(bits)); }
-YOKE_DEVICE uint32_t PackHalves(float low, float high) { return Bits(__floats2half2_rn(low, high)); }
+YOKE_DEVICE uint32_t PackHalves(float low, float high) {
+  return Bits(__floats2half2_rn(low, high));
+}
 
 // Activations are stored finite, so that an outlier cannot become an infinity, and stale values in
 // a reused KV page vanish when they are multiplied by zero.
@@ -172,11 +175,15 @@ YOKE_DEVICE void CopyAsync(void* shared, const void* global, bool present = true
 #endif
 }
 
-// Waits for the block's copies.
-YOKE_DEVICE void AwaitCopies() {
+YOKE_DEVICE void AwaitOwnCopies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
+}
+
+// Waits for the whole block's copies.
+YOKE_DEVICE void AwaitCopies() {
+  AwaitOwnCopies();
   __syncthreads();
 }
 

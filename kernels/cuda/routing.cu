@@ -55,7 +55,8 @@ __global__ void __launch_bounds__(kThreads, 2) MultiplyByRouter(ProductArgs args
 #pragma unroll
       for (int i = 0; i < kTileRows / 4; ++i) {
         const int row = 4 * i + thread / kWarp;
-        const half* source = args.input + int64_t{min(first_row + row, args.rows - 1)} * width + column;
+        const half* source =
+            args.input + int64_t{min(first_row + row, args.rows - 1)} * width + column;
         inputs[row * kRowQuads + Lane()] =
             UnpackHalves(inside ? reinterpret_cast<const uint2*>(source)[Lane()] : uint2{});
       }
@@ -65,8 +66,9 @@ __global__ void __launch_bounds__(kThreads, 2) MultiplyByRouter(ProductArgs args
     for (int quad = side * kStepColumns / 8; quad < (side + 1) * kStepColumns / 8; ++quad) {
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
-        sums[i / 4][i % 4] = AddDot(sums[i / 4][i % 4], inputs[(my_row + i / 4 * 16) * kRowQuads + quad],
-                                    weights[(my_expert + i % 4 * 8) * kRowQuads + quad]);
+        sums[i / 4][i % 4] =
+            AddDot(sums[i / 4][i % 4], inputs[(my_row + i / 4 * 16) * kRowQuads + quad],
+                   weights[(my_expert + i % 4 * 8) * kRowQuads + quad]);
       }
     }
     __syncthreads();

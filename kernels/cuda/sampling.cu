@@ -80,7 +80,8 @@ __global__ void __launch_bounds__(kThreads) CountTokens(SampleProblem problem) {
   AllowNext();
   const Row row(problem, blockIdx.y);
   if (!row.penalised()) return;
-  for (int i = blockIdx.x * kThreads + threadIdx.x; i <= row.place.position; i += gridDim.x * kThreads) {
+  for (int i = blockIdx.x * kThreads + threadIdx.x; i <= row.place.position;
+       i += gridDim.x * kThreads) {
     int32_t* count = row.occurrences + row.history[i];
     i < row.rule.prompt_length ? atomicOr(count, 1) : atomicAdd(count, 2);
   }
@@ -150,10 +151,14 @@ class RowSampler {
     Key previous = ~Key{0};
     for (int rank = 0; rank < min(row_.rule.top_logprobs, row_.vocabulary); ++rank) {
       Key best = 0;
-      const auto offer = [&](Key key) { best = key < previous || rank == 0 ? max(best, key) : best; };
-      for (int i = threadIdx.x; i < row_.slice_count; i += kSelectThreads) offer(row_.slices[i].best_raw);
+      const auto offer = [&](Key key) {
+        best = key < previous || rank == 0 ? max(best, key) : best;
+      };
+      for (int i = threadIdx.x; i < row_.slice_count; i += kSelectThreads)
+        offer(row_.slices[i].best_raw);
       for (int i = threadIdx.x; i < rank * kSliceTokens; i += kSelectThreads) {
-        const int token = out.top_tokens[i / kSliceTokens] / kSliceTokens * kSliceTokens + i % kSliceTokens;
+        const int token =
+            out.top_tokens[i / kSliceTokens] / kSliceTokens * kSliceTokens + i % kSliceTokens;
         if (token < row_.vocabulary) offer(RankKey(row_.logits[token], token));
       }
       previous = ReduceBlock(best, Larger());
@@ -191,10 +196,13 @@ class RowSampler {
 
   // The mass of the slices that have a token above `key`, relative to the best token's.
   YOKE_DEVICE float MassOfSlicesAbove(Key key) const {
-    return OverSlices([&](const Slice& s) {
+    return OverSlices(
+        [&](const Slice& s) {
           if (s.best_adjusted <= key) return 0.0F;
-          return s.tempered_mass * Mass(KeyValue(s.best_adjusted), KeyValue(best_), row_.rule.temperature);
-        }, Add());
+          return s.tempered_mass *
+                 Mass(KeyValue(s.best_adjusted), KeyValue(best_), row_.rule.temperature);
+        },
+        Add());
   }
 
   // Without top-k. The winner among all tokens is usually kept, and then it has won among the kept.
@@ -252,14 +260,15 @@ class RowSampler {
       });
     }
     FindLiveSlices();
-    threshold_ = SelectThreshold(threshold_, best_, k, [&](auto visit) {
-      ForEachKept([&](Key key) { visit(key, 1); });
-    });
+    threshold_ = SelectThreshold(threshold_, best_, k,
+                                 [&](auto visit) { ForEachKept([&](Key key) { visit(key, 1); }); });
   }
 
   YOKE_DEVICE void KeepTopP() {
     const Sampling& rule = row_.rule;
-    const auto weight = [&](Key key) { return __float2ull_rn(expf(row_.Tempered(key, best_)) * kMassUnit); };
+    const auto weight = [&](Key key) {
+      return __float2ull_rn(expf(row_.Tempered(key, best_)) * kMassUnit);
+    };
     double total = 0;
     if (row_.has_top_k()) {
       Key sum = 0;
@@ -317,7 +326,8 @@ __global__ void __launch_bounds__(kThreads) Append(AppendArgs args) {
   for (int row = threadIdx.x; row < args.rows; row += kThreads) {
     const auto [slot, position] = args.places[row];
     if (slot < 0) continue;
-    args.tokens.tokens[int64_t{slot} * args.tokens.slot_stride + position + 1] = args.sampled[row].token;
+    args.tokens.tokens[int64_t{slot} * args.tokens.slot_stride + position + 1] =
+        args.sampled[row].token;
   }
 }
 
@@ -327,7 +337,8 @@ void Sample(Queue& queue, int rows, const SampleProblem& problem) {
   constexpr int kCountBlocks = 8;
   const int slices = DivideUp(problem.logits.width, kSliceTokens);
   queue.Launch(CountTokens, {dim3(kCountBlocks, rows), kThreads}, problem);
-  queue.Launch(SummariseSlices, {dim3(DivideUp(slices, kThreads / kWarp), rows), kThreads}, problem);
+  queue.Launch(SummariseSlices, {dim3(DivideUp(slices, kThreads / kWarp), rows), kThreads},
+               problem);
   queue.Launch(SampleRow, {dim3(rows), kSelectThreads, slices * int{sizeof(int)}}, problem);
 }
 

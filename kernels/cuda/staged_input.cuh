@@ -18,8 +18,12 @@ struct MatVecInput {
 class StagedInput {
  public:
   // For `vectors` consecutive vectors from number `first` on. Reads only the norm's weights.
-  YOKE_DEVICE StagedInput(const MatVecShape& shape, const MatVecInput& input, int first, int vectors)
-      : shape_(shape), input_(input), groups_(vectors * shape.groups), first_piece_(first * shape.groups * 4) {
+  YOKE_DEVICE StagedInput(const MatVecShape& shape, const MatVecInput& input, int first,
+                          int vectors)
+      : shape_(shape),
+        input_(input),
+        groups_(vectors * shape.groups),
+        first_piece_(first * shape.groups * 4) {
     if (input.halves == nullptr) weights_ = ReadFloats(input.normed.weights, 0, threadIdx.x);
   }
 
@@ -103,7 +107,8 @@ class StagedInput {
     const auto largest = [](float4 v) {
       return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w)));
     };
-    const float scale = MaxLanes<4>(fmaxf(largest(values.low), largest(values.high))) * (1.0F / 127);
+    const float scale =
+        MaxLanes<4>(fmaxf(largest(values.low), largest(values.high))) * (1.0F / 127);
     const float inverse = __frcp_rn(fmaxf(scale, 1e-30F));
     const auto pack = [inverse](float4 v) {
       // Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.
@@ -119,7 +124,8 @@ class StagedInput {
     reinterpret_cast<int2*>(codes(piece / 2 % 2) + piece / 4)[piece % 2] = packed;
     if (piece % 4 != 0) return;
     factors()[piece / 4] = float4{1, static_cast<float>(first), static_cast<float>(second),
-                                  static_cast<float>(first + second)} * scale;
+                                  static_cast<float>(first + second)} *
+                           scale;
   }
 
   const MatVecShape& shape_;

@@ -14,9 +14,9 @@ struct MatVecWeights {
   PlaneWidths widths;
 };
 
-// Hopper's copy engine fetches the side bytes, the heads, and then the words in chunks of rows, each
-// with a barrier of its own, so that the first rows are multiplied while the last are on their way.
-// On older cards the threads of a stream copy, and the block waits once.
+// Hopper's copy engine fetches the side bytes, the heads, and then the words in chunks of rows,
+// each with a barrier of its own, so that the first rows are multiplied while the last are on their
+// way. On older cards the threads of a stream copy, and the block waits once.
 class StagedRows {
  public:
   // `thread` counts within `stream`. The block must pass a barrier before the first Request.
@@ -75,7 +75,8 @@ class StagedRows {
 #if __CUDA_ARCH__ >= 900
     __syncthreads();
     if (threadIdx.x < kMostChunks) {
-      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(Barrier(threadIdx.x)) : "memory");
+      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(Barrier(threadIdx.x))
+                   : "memory");
     }
     AwaitQuad(0);
 #else

@@ -37,7 +37,8 @@ class Bench {
   void RunLayers(benchmark::State& state, int rows, int context, int ops) {
     const bool decodes = rows <= kSlots;
     std::vector<RowPlace> places(rows);
-    for (int i = 0; i < rows; ++i) places[i] = decodes ? RowPlace{i, context} : RowPlace{0, context + i};
+    for (int i = 0; i < rows; ++i)
+      places[i] = decodes ? RowPlace{i, context} : RowPlace{0, context + i};
     const Run run = {0, rows, places[0]};
     const Batch batch = {rows, decodes ? rows : 0, Upload(places), {&run, decodes ? 0U : 1U}};
     Time(state, kLayers, [&] {
@@ -52,7 +53,8 @@ class Bench {
       for (int i = 0; i < 4; ++i) gpu_->Project(rows, input_, {&head, 1}, logits_);
     });
     const auto rate = [](int64_t count) {
-      return benchmark::Counter(static_cast<double>(count), benchmark::Counter::kIsIterationInvariantRate);
+      return benchmark::Counter(static_cast<double>(count),
+                                benchmark::Counter::kIsIterationInvariantRate);
     };
     state.counters["weights"] = rate(int64_t{kVocabulary} * kHidden);
     state.counters["bytes"] = rate(WeightBytes(type, int64_t{kVocabulary} * kHidden));
@@ -81,14 +83,19 @@ class Bench {
 
   Bench() : gpu_(MakeCudaBackend("").value()) {
     YOKE_CHECK(gpu_->Reserve({kMostRows, kSlots, kHidden, kHeads, kHeadWidth, 0, kExperts,
-                              kExpertsPerRow, kExpertWidth, kVocabulary}).ok());
+                              kExpertsPerRow, kExpertWidth, kVocabulary})
+                   .ok());
     const float* ones = Upload(std::vector<float>(kHidden, 1));
     input_ = {{Upload(RandomNormal(random_, int64_t{kMostRows} * kHidden)), kHidden}, ones, 1e-6F};
     sum_ = {{Allocate<float>(int64_t{kMostRows} * kHidden), kHidden}};
-    qkv_ = {Allocate<float>(int64_t{kMostRows} * (kQueryWidth + 2 * kKvWidth)), kQueryWidth + 2 * kKvWidth};
+    qkv_ = {Allocate<float>(int64_t{kMostRows} * (kQueryWidth + 2 * kKvWidth)),
+            kQueryWidth + 2 * kKvWidth};
     logits_ = {Allocate<float>(int64_t{kSlots} * kVocabulary), kVocabulary};
-    attention_ = {kHeads, kKvHeads, kHeadWidth, kHeads / kKvHeads, 0, 1 / std::sqrt(float{kHeadWidth}),
-                  ones, ones, 1e-6F, Upload(RandomNormal(random_, kHeadWidth / 2))};
+    attention_ = {kHeads,     kKvHeads,
+                  kHeadWidth, kHeads / kKvHeads,
+                  0,          1 / std::sqrt(float{kHeadWidth}),
+                  ones,       ones,
+                  1e-6F,      Upload(RandomNormal(random_, kHeadWidth / 2))};
 
     // Slot 0 has every page, and the others overlap it at different starts.
     std::vector<int32_t> pages(size_t{kSlots} * kSlotPages);
@@ -115,7 +122,8 @@ class Bench {
       gpu_->LoadMatrix(down.View(), slot + 2 * bytes);
       slots.push_back(slot);
     }
-    return {{Load(kNarrow, kQueryWidth, kHidden), Load(kNarrow, kKvWidth, kHidden), Load(wide, kKvWidth, kHidden)},
+    return {{Load(kNarrow, kQueryWidth, kHidden), Load(kNarrow, kKvWidth, kHidden),
+             Load(wide, kKvWidth, kHidden)},
             Load(kNarrow, kHidden, kQueryWidth),
             {Load(WeightType::kF32, kExperts, kHidden), kExpertsPerRow},
             {Upload(slots), {0, kNarrow}, {bytes, kNarrow}, {2 * bytes, wide}, kExpertWidth}};
@@ -192,11 +200,13 @@ void Format(benchmark::State& state) {
 }
 
 void Sample(benchmark::State& state) {
-  Bench::Get().RunSampling(state, {.top_k = Arg(state, 0), .top_p = static_cast<float>(Arg(state, 1)) / 100});
+  Bench::Get().RunSampling(
+      state, {.top_k = Arg(state, 0), .top_p = static_cast<float>(Arg(state, 1)) / 100});
 }
 
 void LayerCases(benchmark::internal::Benchmark* cases) {
-  for (const auto& [rows, context] : {std::pair{1, 160}, {16, 160}, {512, 0}, {2048, 0}, {8192, 0}}) {
+  for (const auto& [rows, context] :
+       {std::pair{1, 160}, {16, 160}, {512, 0}, {2048, 0}, {8192, 0}}) {
     for (int ops = 1; ops <= std::ssize(kOpNames); ++ops) cases->Args({rows, context, ops});
   }
   for (const int context : {1024, 4096, 32768}) cases->Args({1, context, kOpNames.size()});
