@@ -31,7 +31,7 @@ class WeightLoader {
 
   template <typename T>
   const T* Store(std::span<const T> values, int64_t offset_bytes) {
-    backend_.CopyIn(values.data(), memory_ + offset_bytes,
+    backend_.CopyIn(std::as_bytes(values).data(), memory_ + offset_bytes,
                     static_cast<int64_t>(values.size_bytes()));
     return reinterpret_cast<const T*>(memory_ + offset_bytes);
   }
