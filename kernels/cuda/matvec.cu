@@ -10,20 +10,34 @@ namespace {
 
 constexpr int kMaxMatrices = 3;
 
-// One element of a Sum, whose old value is read early so that the block does not end on a load.
+// Keeps the compiler from putting off the arithmetic behind `address` until the block's last
+// moment.
+template <typename T>
+YOKE_DEVICE T* ComputedNow(T* address) {
+  asm volatile("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
+// One element of a Sum.
 class SumElement {
  public:
-  YOKE_DEVICE SumElement(const Sum& sum, int row, int column, bool present)
-      : address_(sum.rows.data + int64_t{row} * sum.rows.width + column),
-        old_(present && sum.keep ? *address_ : 0),
-        scale_(sum.scale) {}
+  YOKE_DEVICE SumElement(const Sum& sum, int row, int column)
+      : sum_(sum), address_(ComputedNow(sum.rows.data + int64_t{row} * sum.rows.width + column)) {}
 
-  YOKE_DEVICE void Add(float value) const { *address_ = fmaf(scale_, value, old_); }
+  // An element has one writer, so the atomic leaves no order open. It only saves waiting for a
+  // load.
+  YOKE_DEVICE void Add(float value) const {
+    if (sum_.keep) {
+      atomicAdd(address_, sum_.scale * value);
+    } else {
+      *address_ = sum_.scale * value;
+    }
+  }
 
  private:
+  const Sum& sum_;
   float* address_;
-  float old_;
-  float scale_;
 };
 
 struct ProjectArgs {
@@ -45,9 +59,9 @@ __global__ void __launch_bounds__(kMatVecThreads, 2)
   MatVecBlock block(args.shape, args.matrices[matrix], first_row);
   block.RequestWeights();
 
+  const SumElement out(args.sum, blockIdx.y, args.first_column[matrix] + first_row + threadIdx.x);
+
   AwaitPrevious();
-  const SumElement out(args.sum, blockIdx.y, args.first_column[matrix] + first_row + threadIdx.x,
-                       block.has_row());
   input.Load();
   AllowNext();
   block.Multiply(input);
@@ -70,6 +84,8 @@ __global__ void __launch_bounds__(kMatVecThreads, 2)
   const int first_row = blockIdx.x * args.shape.block_rows;
   StagedInput input(args.shape, args.input, blockIdx.z, 1);
   MatVecBlock block(args.shape, args.gate_and_up[MatVecBlock::StreamOf(args.shape)], first_row);
+  const int pair = blockIdx.z * gridDim.y + blockIdx.y;
+  half* out = ComputedNow(args.out + pair * args.gate_and_up[0].rows + first_row + threadIdx.x);
   if (args.slots == nullptr) {
     block.RequestWeights();
     AwaitPrevious();
@@ -97,9 +113,7 @@ __global__ void __launch_bounds__(kMatVecThreads, 2)
   block.Multiply(input);
   if (!block.has_row()) return;
   const float value = Silu(block.RowSum(0) * input.scale()) * block.RowSum(1) * input.scale();
-  const int pair = blockIdx.z * gridDim.y + blockIdx.y;
-  args.out[pair * args.gate_and_up[0].rows + first_row + threadIdx.x] =
-      __float2half(Saturate(value));
+  *out = __float2half(Saturate(value));
 }
 
 struct DownArgs {
@@ -132,8 +146,9 @@ __global__ void __launch_bounds__(kMatVecThreads, 2)
   const int choice = min(block.stream(), count - 1);
   if (block.stream() < count && slots[choice] != nullptr) block.RequestWeights(slots[choice]);
 
+  const SumElement out(args.sum, blockIdx.y, first_row + threadIdx.x);
+
   AwaitPrevious();
-  const SumElement out(args.sum, blockIdx.y, first_row + threadIdx.x, block.has_row());
   input.Load();
   AllowNext();
   block.Multiply(input, choice, weights[choice]);

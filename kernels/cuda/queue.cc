@@ -1,6 +1,7 @@
 #include "kernels/cuda/queue.h"
 
 #include "absl/strings/str_cat.h"
+#include "common/arithmetic.h"
 
 namespace yoke::cuda {
 
@@ -27,10 +28,13 @@ void Queue::Clear(void* device, int64_t bytes) {
 }
 
 void Queue::Configure(const void* kernel, Cache cache) {
+  constexpr int kSharedAlignmentBytes = 1024;  // Of the dynamic part, after the static one.
   cudaFuncAttributes attributes;
   Check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
-  Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             traits_.shared_bytes - static_cast<int>(attributes.sharedSizeBytes)),
+  Check(cudaFuncSetAttribute(
+            kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+            traits_.shared_bytes -
+                RoundUp(static_cast<int>(attributes.sharedSizeBytes), kSharedAlignmentBytes)),
         "configuring a kernel");
   if (cache == Cache::kLargest) return;
   Check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
