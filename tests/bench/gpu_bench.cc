@@ -164,7 +164,8 @@ class Bench {
   template <typename T>
   T* Upload(const std::vector<T>& values) {
     T* device = Allocate<T>(std::ssize(values));
-    gpu_->CopyIn(values.data(), device, std::ssize(values) * static_cast<int64_t>(sizeof(T)));
+    gpu_->CopyIn(static_cast<const void*>(values.data()), static_cast<void*>(device),
+                 std::ssize(values) * static_cast<int64_t>(sizeof(T)));
     return device;
   }
 
