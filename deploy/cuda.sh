@@ -3,6 +3,7 @@
 
 CUDA_FOLDER=$PWD/.cache/cuda
 CUDA_PACKAGE='cuda-toolkit[nvcc,crt,nvvm,cudart,cccl]==13.0.2'
+CUDA_ARCHIVE=https://developer.nvidia.com/cuda-toolkit-archive
 NCCL_VERSION=2.28.9
 
 # The caller sets `cpu_command` to the way of running it without a GPU.
@@ -50,23 +51,25 @@ use_toolkit() {
 
 # Uses a toolkit that suits the cards and their driver, or fails and says what to install.
 prepare_cuda() {
-  local cards driver nvcc major
+  local cards driver nvcc major newest=13
   cards=$(nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>&1) ||
     refuse_gpu "there is an NVIDIA card, but nvidia-smi fails ($cards)." \
       "Install NVIDIA's driver, version 580 or later, and reboot."
-  [[ -n $(awk -F', ' '$2 + 0 >= 7.5' <<<"$cards") ]] ||
-    refuse_gpu "Yoke needs compute capability 7.5 (Turing) or later, so Volta and older cards will" \
-      "not do, and this one has ${cards##*, }."
+  [[ -n $(awk -F', ' '$2 + 0 >= 7' <<<"$cards") ]] ||
+    refuse_gpu "Yoke needs compute capability 7.0 (Volta) or later, and this card has ${cards##*, }."
   driver=${cards%%.*}
   ((driver >= 525)) || refuse_gpu "NVIDIA's driver $driver is too old. Install 580 or later."
 
+  if ((driver < 580)); then newest=12; fi
+
   nvcc=$(find_nvcc)
   major=$(cuda_major "$nvcc")
-  if ((major < 12 || major > (driver < 580 ? 12 : 13))); then
-    # PyPI's packages of CUDA 12 do not include nvcc.
-    ((driver >= 580)) || refuse_gpu "CUDA 13 needs driver 580, and this is $driver. Upgrade the" \
-      "driver, or install CUDA 12 from https://developer.nvidia.com/cuda-toolkit-archive and set" \
-      "CUDA_HOME to it."
+  # PyPI's packages of CUDA 12 do not include nvcc.
+  if [[ $major != 12 && -z $(awk -F', ' '$2 + 0 >= 7.5' <<<"$cards") ]]; then
+    refuse_gpu "a Volta card needs CUDA 12: install it from $CUDA_ARCHIVE and set CUDA_HOME to it."
+  elif ((major < 12 || major > newest)); then
+    ((newest == 13)) || refuse_gpu "CUDA 13 needs driver 580, and this is $driver. Upgrade the" \
+      "driver, or install CUDA 12 from $CUDA_ARCHIVE and set CUDA_HOME to it."
     echo "Installing CUDA 13 from NVIDIA's PyPI packages into $CUDA_FOLDER"
     install_python_packages "$CUDA_FOLDER" "$CUDA_PACKAGE"
     ln -sfn lib "$(pypi_folder cu13)/lib64" # Where nvcc looks for the runtime.

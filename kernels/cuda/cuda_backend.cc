@@ -148,6 +148,8 @@ absl::StatusOr<int> FindDevice(const std::string& uuid) {
 // the same launch shapes as they would.
 int SharedBytesOf(int architecture, int card_bytes) {
   switch (architecture) {
+    case 70:
+      return std::min(card_bytes, 96 * 1024);
     case 75:
       return std::min(card_bytes, 64 * 1024);
     case 86:

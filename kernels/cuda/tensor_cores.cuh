@@ -16,6 +16,7 @@ namespace yoke::cuda {
 YOKE_DEVICE int LaneRow() { return Lane() / 4; }     // g
 YOKE_DEVICE int LaneColumn() { return Lane() % 4; }  // t
 
+#if __CUDA_ARCH__ >= 750
 // C += A B
 YOKE_DEVICE void Mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #if __CUDA_ARCH__ >= 800
@@ -47,5 +48,59 @@ YOKE_DEVICE void LoadTransposedTiles(uint32_t (&tiles)[4], const void* row) {
                : "=r"(tiles[0]), "=r"(tiles[1]), "=r"(tiles[2]), "=r"(tiles[3])
                : "r"(SharedAddress(row)));
 }
+
+#else
+// Volta has neither of those products nor their loads, so lanes pass operands to each other. Unlike
+// __shfl_sync, this lets the compiler do so once for an operand that several products use.
+YOKE_DEVICE uint32_t FromLane(uint32_t value, int lane) {
+  asm("shfl.sync.idx.b32 %0, %0, %1, 31, -1;" : "+r"(value) : "r"(lane));
+  return value;
+}
+
+// The eight lanes with g = i and g = i + 4 share an 8 x 8 x 4 product, to which each gives a row of
+// A and a column of B. They give their own four rows twice, in an order that brings each lane its
+// four results and those of its neighbour.
+YOKE_DEVICE void Mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  const bool lower_row = Lane() & 2;
+  const int column = (Lane() & 2) * 2 + Lane() / 16 * 2 + Lane() % 2;
+  float d[8] = {c[0], c[1], c[2], c[3], c[0], c[1], c[2], c[3]};
+#pragma unroll
+  for (int t = 0; t < 4; ++t) {
+    const auto of_a = [&](int i) {
+      const uint32_t upper = FromLane(a[i], 4 * LaneRow() + t);
+      const uint32_t lower = FromLane(a[i + 1], 4 * LaneRow() + t);
+      return lower_row ? lower : upper;
+    };
+    asm("mma.sync.aligned.m8n8k4.row.col.f32.f16.f16.f32 {%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9}, "
+        "{%10,%11}, {%0,%1,%2,%3,%4,%5,%6,%7};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]),
+          "+f"(d[7])
+        : "r"(of_a(0)), "r"(of_a(2)), "r"(FromLane(b0, 4 * column + t)),
+          "r"(FromLane(b1, 4 * column + t)));
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) c[i] = Lane() % 2 == 0 ? d[i] : d[i + 4];
+}
+
+// The row in shared memory that `lane` points to.
+template <typename T>
+YOKE_DEVICE const T* RowOf(const void* row, int lane) {
+  return static_cast<const T*>(__cvta_shared_to_generic(FromLane(SharedAddress(row), lane)));
+}
+
+YOKE_DEVICE void LoadTiles(uint32_t (&tiles)[4], const void* row) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) tiles[i] = RowOf<uint32_t>(row, 8 * i + LaneRow())[LaneColumn()];
+}
+
+YOKE_DEVICE void LoadTransposedTiles(uint32_t (&tiles)[4], const void* row) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int first = 8 * i + 2 * LaneColumn();
+    tiles[i] = RowOf<uint16_t>(row, first)[LaneRow()] |
+               uint32_t{RowOf<uint16_t>(row, first + 1)[LaneRow()]} << 16;
+  }
+}
+#endif
 
 }  // namespace yoke::cuda

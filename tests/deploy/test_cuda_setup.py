@@ -37,7 +37,8 @@ def run_with(tmp_path):
 @pytest.mark.parametrize(
     "cards, release, reason",
     [
-        ("580.65.06, 7.0", "12.9", "Volta and older cards will not do, and this one has 7.0"),
+        ("580.65.06, 6.1", "12.9", "7.0 (Volta) or later, and this card has 6.1"),
+        ("580.65.06, 7.0", "13.0", "a Volta card needs CUDA 12"),
         ("470.82.01, 8.6", "12.9", "driver 470 is too old"),
         ("550.54.14, 8.6", "11.8", "CUDA 13 needs driver 580, and this is 550"),
         ("550.54.14, 8.6", "13.0", "CUDA 13 needs driver 580, and this is 550"),
@@ -53,6 +54,7 @@ def test_the_quick_start_never_settles_for_the_cpu(run_with, cards, release, rea
     "cards, release, installed",
     [
         ("550.54.14, 7.0\n550.54.14, 7.5", "12.4", ["nvidia-nccl-cu12"]),
+        ("580.65.06, 7.0", "12.9", ["nvidia-nccl-cu12"]),
         ("580.65.06, 12.0", "13.0", ["nvidia-nccl-cu13"]),
     ],
 )
@@ -66,10 +68,14 @@ def test_a_toolkit_that_suits_is_used(run_with, tmp_path, cards, release, instal
 
 
 @pytest.mark.parametrize(
-    "cards, options",
-    [("580.1, 7.0", []), ("580.1, 8.6", ["-DCMAKE_CUDA_ARCHITECTURES=70-real;86"])],
+    "cards, release, options",
+    [
+        ("580.1, 6.1", "12.9", []),
+        ("580.1, 7.0", "13.0", []),
+        ("580.1, 8.6", "13.0", ["-DCMAKE_CUDA_ARCHITECTURES=70-real;86"]),
+    ],
 )
-def test_the_build_refuses_volta(run_with, tmp_path, cards, options):
-    result = run_with(cards, "12.9", "cmake", "-GNinja", "-B", tmp_path / "build", *options)
+def test_the_build_refuses_cards_it_cannot_serve(run_with, tmp_path, cards, release, options):
+    result = run_with(cards, release, "cmake", "-GNinja", "-B", tmp_path / "build", *options)
     assert result.returncode == 1
-    assert "compute capability 7.5 (Turing) or later" in " ".join(result.stderr.split())
+    assert "(Turing) or later, or 7.0 (Volta) with CUDA 12" in " ".join(result.stderr.split())
