@@ -43,8 +43,6 @@ class RingRunner final : public StepRunner {
 
   absl::Status Start(const ModelSpec& model, const v1::Plan& plan, const RankLayout& layout,
                      const LoadProgress& progress) {
-    if (collectives_)
-      RETURN_IF_ERROR(CheckCollectives(*collectives_, *backend_, rank_, plan.ranks_size()));
     staging_layout_ = layout.staging;
     for (Flight& flight : flights_) {
       ASSIGN_OR_RETURN(flight.staging, backend_->AllocateHost(layout.staging.bytes));

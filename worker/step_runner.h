@@ -33,7 +33,7 @@ class StepRunner {
   virtual void Abort() = 0;
 };
 
-// Checks the plan and the collectives, allocates what LayOutRank says, loads the share of
+// Checks the plan, allocates what LayOutRank says, loads the share of
 // plan.ranks(rank), and warms up. All ranks must call it at the same time. `backend` is new, and
 // `collectives` is null if the plan has one rank. `model` is not needed afterwards.
 absl::StatusOr<std::unique_ptr<StepRunner>> StartRank(const ModelSpec& model, const v1::Plan& plan,

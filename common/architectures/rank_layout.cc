@@ -75,7 +75,8 @@ absl::Status CheckRank(const ModelSpec& model, const v1::Plan& plan, const v1::R
     const absl::Status status = CheckShare(model, layer, rank.layers(layer));
     if (!status.ok()) return Invalid("in layer %d of the plan, %s", layer, status.message());
   }
-  return CheckRange(rank.vocabulary(), model.vocabulary, 1, "vocabulary rows");
+  RETURN_IF_ERROR(CheckRange(rank.vocabulary(), model.vocabulary, 1, "vocabulary rows"));
+  return CheckRange(EmbeddingRows(rank), model.vocabulary, 1, "embedding rows");
 }
 
 AttentionShare PlaceAttention(const ModelSpec& model, const AttentionSpec& spec, Interval heads,
@@ -127,11 +128,16 @@ ExpertsShare PlaceExperts(const LayerSpec& spec, Interval experts, Interval colu
 
 WeightsLayout PlaceWeights(const ModelSpec& model, const v1::RankPlan& rank, Packer& page) {
   Packer weights;
-  WeightsLayout layout{.vocabulary = ToInterval(rank.vocabulary())};
+  WeightsLayout layout{.embedding_rows = ToInterval(EmbeddingRows(rank)),
+                       .vocabulary = ToInterval(rank.vocabulary())};
+  layout.embedding = weights.Matrix(model.embedding.CutRows(layout.embedding_rows));
   if (!layout.vocabulary.empty()) {
-    layout.embedding = weights.Matrix(model.embedding.CutRows(layout.vocabulary));
     layout.final_norm = weights.Vector(model.final_norm);
-    if (!model.head.empty()) layout.head = weights.Matrix(model.head.CutRows(layout.vocabulary));
+    const bool is_tied = model.head.empty();
+    if (!is_tied || layout.embedding_rows != layout.vocabulary) {
+      const Window& head = is_tied ? model.embedding : model.head;
+      layout.head = weights.Matrix(head.CutRows(layout.vocabulary));
+    }
   }
   layout.frequencies_offset_bytes = weights.Take(std::ssize(model.rope_frequencies) * kWordBytes);
   for (int layer = 0; layer < rank.layers_size(); ++layer) {

@@ -60,8 +60,8 @@ struct LayerLayout {
 };
 
 struct WeightsLayout {
-  Interval vocabulary;
-  Placed embedding, final_norm, head;  // A tied head is empty.
+  Interval embedding_rows, vocabulary;  // The latter are the head's rows.
+  Placed embedding, final_norm, head;   // The head is empty if the embedding serves as it.
   int64_t frequencies_offset_bytes = 0;
   std::vector<LayerLayout> layers;
   int64_t bytes = 0;
@@ -108,7 +108,7 @@ struct RankLayout {
 };
 
 // Reads `context`, `parallel` and `step_rows` of `plan`, and `gpu`, `cpus` (a thread for each; one
-// if there are none), `vocabulary` and `layers` of `rank`, which need not be in `plan` yet. Takes
+// if there are none), and the ranges of `rank`, which need not be in `plan` yet. Takes
 // microseconds. Fails, with the numbers, if a range is out of bounds or not on a legal cut, or
 // unless 1 <= parallel <= step_rows and 1 <= context.
 absl::StatusOr<RankLayout> LayOutRank(const ModelSpec& model, const v1::Plan& plan,

@@ -53,6 +53,10 @@ absl::Status CheckLayerCoverage(const ModelSpec& model, const v1::Plan& plan, in
 
 Interval ToInterval(const v1::Range& range) { return {range.begin(), range.end()}; }
 
+const v1::Range& EmbeddingRows(const v1::RankPlan& rank) {
+  return rank.has_embedding() ? rank.embedding() : rank.vocabulary();
+}
+
 LayerCuts LegalCuts(const ModelSpec& model, int layer) {
   const LayerSpec& spec = model.layers[layer];
   const int output_cut = CutWeights(spec.attention.output.type);
@@ -74,13 +78,16 @@ Interval KvHeadsOf(const ModelSpec& model, Interval heads) {
 absl::Status CheckCoverage(const ModelSpec& model, const v1::Plan& plan) {
   const auto layers = static_cast<int>(model.layers.size());
   std::vector<Interval> vocabulary;
+  std::vector<Interval> embedding;
   for (const v1::RankPlan& rank : plan.ranks()) {
     if (rank.layers_size() != layers) {
       return Invalid("the plan has %d layers, but the model has %d", rank.layers_size(), layers);
     }
     vocabulary.push_back(ToInterval(rank.vocabulary()));
+    embedding.push_back(ToInterval(EmbeddingRows(rank)));
   }
   RETURN_IF_ERROR(CheckTiling(vocabulary, model.vocabulary, "rows of the vocabulary"));
+  RETURN_IF_ERROR(CheckTiling(embedding, model.vocabulary, "rows of the embedding"));
   for (int layer = 0; layer < layers; ++layer) {
     RETURN_IF_ERROR(CheckLayerCoverage(model, plan, layer));
   }

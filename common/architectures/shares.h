@@ -9,9 +9,12 @@ namespace yoke {
 namespace v1 {
 class Plan;
 class Range;
+class RankPlan;
 }  // namespace v1
 
 Interval ToInterval(const v1::Range& range);
+
+const v1::Range& EmbeddingRows(const v1::RankPlan& rank);
 
 // Both ends of a layer's ranges must be multiples of these, because a matrix's input can be cut
 // only between blocks. Each divides its whole. Expert ids and the vocabulary can be cut anywhere.

@@ -9,7 +9,7 @@
 #include "common/arithmetic.h"
 #include "common/op_limits.h"
 #include "coordinator/plan/pools.h"
-#include "coordinator/plan/tensor_split.h"
+#include "coordinator/plan/splits.h"
 
 namespace yoke {
 namespace {
@@ -173,9 +173,9 @@ std::vector<double> WeightsByMemory(const std::vector<Pool>& pools, const v1::Pl
 absl::StatusOr<v1::Plan> SizePlan(const v1::Topology& topology, const ModelSpec& model,
                                   const PlanOptions& options, const v1::Plan& placed) {
   const std::vector<Pool> pools = MakePools(topology, options, placed);
-  const auto size = [&](const std::vector<double>& weights) {
+  const auto size = [&](const std::vector<double>& weights) -> absl::StatusOr<v1::Plan> {
     v1::Plan plan = placed;
-    SplitTensors(model, weights, plan);
+    RETURN_IF_ERROR(SplitModel(model, "tensor", weights, plan));
     return Sizer(model, options, pools, std::move(plan)).Finish();
   };
   absl::StatusOr<v1::Plan> fast = size(WeightsBySpeed(placed));

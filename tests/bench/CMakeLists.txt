@@ -4,3 +4,6 @@ if(YOKE_CUDA)
   target_link_libraries(gpu_bench PRIVATE yoke_cuda_kernels yoke_kernel_reference
                                           benchmark::benchmark)
 endif()
+
+add_executable(share_bench share_bench.cc)
+target_link_libraries(share_bench PRIVATE yoke_worker yoke_plan)

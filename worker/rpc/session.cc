@@ -99,6 +99,10 @@ class Session {
   absl::Status Load() {
     ASSIGN_OR_RETURN(const ModelSpec model, OpenModel(assignment_.model_path()));
     ASSIGN_OR_RETURN(Device device, plan().ranks(rank_).gpu() < 0 ? OpenCpu() : OpenGpu());
+    if (device.collectives) {
+      RETURN_IF_ERROR(
+          CheckCollectives(*device.collectives, *device.backend, rank_, plan().ranks_size()));
+    }
     const auto note_progress = [this](int64_t loaded_bytes, int64_t total_bytes) {
       total_bytes_ = total_bytes;
       loaded_bytes_ = loaded_bytes;

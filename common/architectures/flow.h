@@ -1,0 +1,53 @@
+// How activations travel among ranks. That follows from who holds what, so the workers have no code
+// for any particular split.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace yoke {
+
+namespace v1 {
+class Plan;
+}
+
+struct Exchange {
+  enum class Kind : uint8_t {
+    kNone,
+    kSend,       // From `from` to `to`. The other ranks take no part, and may run ahead.
+    kBroadcast,  // From `from` to all.
+    kSumInto,    // Of all ranks' terms, for `to`.
+    kSum,        // Of all ranks' terms, for all.
+  };
+
+  Kind kind = Kind::kNone;
+  int from = 0;
+  int to = 0;
+
+  bool sums() const { return kind == Kind::kSumInto || kind == Kind::kSum; }
+  bool operator==(const Exchange&) const = default;
+};
+
+// A part of the model that writes the residual.
+struct Block {
+  std::vector<int> holders;  // The ranks with a share of it, in order.
+  Exchange after;            // Completes the residual on the next block's holders.
+};
+
+struct Flow {
+  // The embedding, and then each layer's attention and feed-forward block.
+  std::vector<Block> blocks;
+  // The ranks with a share of the output head. The first gathers the logits, samples and reports.
+  std::vector<int> head_holders;
+  // Takes sampled tokens to the embedding's holders.
+  Exchange tokens;
+  // How many steps can run at once, each on another rank.
+  int stages = 1;
+
+  int sampler() const { return head_holders.front(); }
+};
+
+// `plan` must give every weight an owner.
+Flow FlowOf(const v1::Plan& plan);
+
+}  // namespace yoke

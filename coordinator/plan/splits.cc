@@ -1,0 +1,209 @@
+#include "coordinator/plan/splits.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <utility>
+
+#include "common/architectures/shares.h"
+#include "common/arithmetic.h"
+#include "common/files/errors.h"
+
+namespace yoke {
+namespace {
+
+// Keeps each rank's logits aligned for wide stores.
+constexpr int kVocabularyUnit = 64;
+
+// With whole experts, routing leaves the busier of two ranks about 1.24 times its share. Columns
+// are the better cut while they are more even than that by a margin.
+constexpr double kMostColumnImbalance = 1.2;
+
+constexpr double kRoundingSlack = 1e-9;
+
+v1::Range MakeRange(int begin, int end) {
+  v1::Range range;
+  range.set_begin(begin);
+  range.set_end(end);
+  return range;
+}
+
+// Divides one dimension, layer after layer. A rank that rounding left short in one layer is first
+// in line in the next, so the totals stay in proportion even if no single layer can.
+class Dealer {
+ public:
+  explicit Dealer(std::vector<double> weights)
+      : fractions_(std::move(weights)), owed_(fractions_.size()) {
+    const double sum = std::reduce(fractions_.begin(), fractions_.end());
+    for (double& fraction : fractions_) fraction /= sum;
+  }
+
+  // Consecutive ranges that cover `size`, and begin at multiples of `unit`.
+  std::vector<v1::Range> Deal(int size, int unit) {
+    const int units = DivideUp(size, unit);
+    std::vector<int> counts;
+    for (size_t rank = 0; rank < fractions_.size(); ++rank) {
+      const double fair = units * fractions_[rank];
+      counts.push_back(static_cast<int>(fair + kRoundingSlack));
+      owed_[rank] += (fair - counts[rank]) * unit;
+    }
+    for (int left = units - std::reduce(counts.begin(), counts.end()); left > 0; --left) {
+      const auto neediest = std::ranges::max_element(owed_);
+      ++counts[neediest - owed_.begin()];
+      *neediest -= unit;
+    }
+    std::vector<v1::Range> ranges;
+    for (int begin = 0; const int count : counts) {
+      ranges.push_back(MakeRange(begin, std::min(begin + count * unit, size)));
+      begin = ranges.back().end();
+    }
+    return ranges;
+  }
+
+  bool DividesEvenly(int units) const {
+    return std::ranges::all_of(fractions_, [&](double fraction) {
+      return std::ceil(units * fraction - kRoundingSlack) <=
+             kMostColumnImbalance * units * fraction;
+    });
+  }
+
+ private:
+  std::vector<double> fractions_;
+  std::vector<double> owed_;
+};
+
+// Whole groups while every rank can have one, so that no KV head is held twice.
+int HeadUnit(const ModelSpec& model, const LayerCuts& cuts, int ranks) {
+  const int groups = std::lcm(cuts.heads, model.heads / model.kv_heads);
+  return model.heads / groups >= ranks ? groups : cuts.heads;
+}
+
+void SplitTensors(const ModelSpec& model, const std::vector<double>& weights, v1::Plan& plan) {
+  const int ranks = plan.ranks_size();
+  const std::vector<v1::Range> vocabulary = Dealer(weights).Deal(model.vocabulary, kVocabularyUnit);
+  for (int rank = 0; rank < ranks; ++rank) {
+    *plan.mutable_ranks(rank)->mutable_vocabulary() = vocabulary[rank];
+  }
+
+  Dealer head_dealer(weights);
+  Dealer column_dealer(weights);
+  Dealer expert_dealer(weights);
+  const std::vector<v1::Range> all_experts(ranks, MakeRange(0, model.experts));
+  const std::vector<v1::Range> all_columns(ranks, MakeRange(0, model.expert_width));
+  for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
+    const LayerCuts cuts = LegalCuts(model, layer);
+    const auto heads = head_dealer.Deal(model.heads, HeadUnit(model, cuts, ranks));
+    const auto dense = column_dealer.Deal(model.dense_width, cuts.dense_columns);
+    const bool by_columns = column_dealer.DividesEvenly(model.expert_width / cuts.expert_columns);
+    const auto experts = by_columns ? all_experts : expert_dealer.Deal(model.experts, 1);
+    const auto columns =
+        by_columns ? column_dealer.Deal(model.expert_width, cuts.expert_columns) : all_columns;
+    for (int rank = 0; rank < ranks; ++rank) {
+      v1::LayerShare& share = *plan.mutable_ranks(rank)->mutable_layers(layer);
+      *share.mutable_heads() = heads[rank];
+      *share.mutable_dense_columns() = dense[rank];
+      *share.mutable_experts() = experts[rank];
+      *share.mutable_expert_columns() = columns[rank];
+    }
+  }
+}
+
+// Every expert of a layer has the same types.
+double LayerBytes(const LayerSpec& layer) {
+  const AttentionSpec& attention = layer.attention;
+  const GatedSpec& gated = layer.experts.empty() ? layer.dense : layer.experts.front();
+  const int64_t copies = std::max<int64_t>(std::ssize(layer.experts), 1);
+  return static_cast<double>(attention.query.bytes() + attention.key.bytes() +
+                             attention.value.bytes() + attention.output.bytes() +
+                             copies * (gated.gate.bytes() + gated.up.bytes() + gated.down.bytes()));
+}
+
+// A layer goes to the rank whose part of all bytes holds the layer's middle, except where that
+// would leave a rank with none.
+void SplitLayers(const ModelSpec& model, const std::vector<double>& weights, v1::Plan& plan) {
+  const int ranks = plan.ranks_size();
+  const auto layers = static_cast<int>(model.layers.size());
+  double all_bytes = 0;
+  for (const LayerSpec& layer : model.layers) all_bytes += LayerBytes(layer);
+  const double bytes_per_weight = all_bytes / std::reduce(weights.begin(), weights.end());
+
+  int rank = 0;
+  double room_bytes = weights[0] * bytes_per_weight;
+  for (int layer = 0; layer < layers; ++layer) {
+    const double bytes = LayerBytes(model.layers[layer]);
+    const int later_ranks = ranks - 1 - rank;
+    if (layer > 0 && later_ranks > 0 && (room_bytes < bytes / 2 || later_ranks == layers - layer)) {
+      room_bytes += weights[++rank] * bytes_per_weight;
+    }
+    room_bytes -= bytes;
+    v1::LayerShare& share = *plan.mutable_ranks(rank)->mutable_layers(layer);
+    *share.mutable_heads() = MakeRange(0, model.heads);
+    *share.mutable_dense_columns() = MakeRange(0, model.dense_width);
+    *share.mutable_experts() = MakeRange(0, model.experts);
+    *share.mutable_expert_columns() = MakeRange(0, model.expert_width);
+  }
+  *plan.mutable_ranks(ranks - 1)->mutable_vocabulary() = MakeRange(0, model.vocabulary);
+  if (ranks == 1) return;
+  *plan.mutable_ranks(0)->mutable_embedding() = MakeRange(0, model.vocabulary);
+  *plan.mutable_ranks(ranks - 1)->mutable_embedding() = MakeRange(0, 0);
+}
+
+void SplitExperts(const ModelSpec& model, const std::vector<double>& weights, v1::Plan& plan) {
+  *plan.mutable_ranks(0)->mutable_vocabulary() = MakeRange(0, model.vocabulary);
+  Dealer dealer(weights);
+  for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
+    *plan.mutable_ranks(0)->mutable_layers(layer)->mutable_heads() = MakeRange(0, model.heads);
+    const std::vector<v1::Range> experts = dealer.Deal(model.experts, 1);
+    for (int rank = 0; rank < plan.ranks_size(); ++rank) {
+      v1::LayerShare& share = *plan.mutable_ranks(rank)->mutable_layers(layer);
+      *share.mutable_experts() = experts[rank];
+      *share.mutable_expert_columns() = MakeRange(0, model.expert_width);
+    }
+  }
+}
+
+absl::Status CheckShape(const ModelSpec& model, std::string_view split, int ranks) {
+  if (std::ranges::count(kSplits, split) == 0) {
+    return Invalid("--split is \"%s\", but must be auto, tensor, layer or expert",
+                   std::string(split));
+  }
+  if (split == "layer" && ranks > std::ssize(model.layers)) {
+    return Invalid(
+        "--split layer needs a layer for each of the %d ranks, but the model has %d layers; "
+        "--split tensor suits any number of ranks",
+        ranks, model.layers.size());
+  }
+  if (split == "expert" && ranks > model.experts) {
+    return Invalid(
+        "--split expert needs an expert for each of the %d ranks, but the model has %d experts in "
+        "a layer; --split tensor suits any model",
+        ranks, model.experts);
+  }
+  return absl::OkStatus();
+}
+
+void EmptyRanges(const ModelSpec& model, v1::RankPlan& rank) {
+  v1::LayerShare none;
+  *none.mutable_heads() = *none.mutable_dense_columns() = MakeRange(0, 0);
+  *none.mutable_experts() = *none.mutable_expert_columns() = MakeRange(0, 0);
+  *rank.mutable_vocabulary() = MakeRange(0, 0);
+  rank.clear_embedding();
+  rank.clear_layers();
+  for (size_t layer = 0; layer < model.layers.size(); ++layer) *rank.add_layers() = none;
+}
+
+}  // namespace
+
+absl::Status SplitModel(const ModelSpec& model, std::string_view split,
+                        const std::vector<double>& weights, v1::Plan& plan) {
+  YOKE_CHECK(!weights.empty() && std::ssize(weights) == plan.ranks_size());
+  RETURN_IF_ERROR(CheckShape(model, split, plan.ranks_size()));
+  plan.set_split(std::string(split));
+  for (v1::RankPlan& rank : *plan.mutable_ranks()) EmptyRanges(model, rank);
+  if (split == "tensor") SplitTensors(model, weights, plan);
+  if (split == "layer") SplitLayers(model, weights, plan);
+  if (split == "expert") SplitExperts(model, weights, plan);
+  return absl::OkStatus();
+}
+
+}  // namespace yoke

@@ -1,0 +1,27 @@
+// The three splits. Each is only a setting of the plan's ranges: common/architectures/flow.h
+// derives the exchanges from those.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "common/architectures/model_spec.h"
+#include "common/status.h"
+#include "proto/plan.pb.h"
+
+namespace yoke {
+
+// | Split  | Divided by the weights                  | Not divided                                |
+// | tensor | Every matrix; shares may be empty       | Norms and routers are on every rank        |
+// | layer  | The layers' bytes; at least one layer   | Embedding: first rank. Head: last rank     |
+// | expert | Each layer's experts, given out whole   | Attention, KV and vocabulary: first rank   |
+inline constexpr std::string_view kSplits[] = {"tensor", "layer", "expert"};
+
+// Sets the plan's `split`, and the ranges of its ranks in proportion to their positive `weights`,
+// as far as the model's cuts allow. Fails with InvalidArgument and the numbers, and leaves the plan
+// as it was, if the model's shape does not allow that split over so many ranks. The weights never
+// cause a failure.
+absl::Status SplitModel(const ModelSpec& model, std::string_view split,
+                        const std::vector<double>& weights, v1::Plan& plan);
+
+}  // namespace yoke
