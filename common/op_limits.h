@@ -29,7 +29,7 @@ struct OpLimits {
   int experts = 0;  // Of the whole layer.
   int experts_per_row = 0;
   int expert_width = 0;
-  int vocabulary = 0;  // Of the whole model.
+  int vocabulary = 0;  // Of the whole model, or 0 on a rank with no share of the head.
 };
 
 // The working memory that each back end allocates in Backend::Reserve.

@@ -5,8 +5,8 @@ if(YOKE_CUDA)
   list(APPEND libraries yoke_cuda_kernels nccl)
 endif()
 yoke_library(yoke_worker FOLDERS ${folders} USES ${libraries})
-# At -O2 the compiler leaves the loop that sums the ranks scalar.
-set_source_files_properties(collectives/shared_memory.cc PROPERTIES COMPILE_OPTIONS -O3)
+# At -O2 the compiler leaves the loops that sum the ranks and read RAM scalar.
+set_source_files_properties(collectives/shared_memory.cc rates.cc PROPERTIES COMPILE_OPTIONS -O3)
 
 if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/rpc/CMakeLists.txt)
   add_subdirectory(rpc)

@@ -48,6 +48,7 @@ Executor::Executor(const RankContext& context, const v1::Plan& plan, const RankL
       limits_(layout.limits),
       offsets_(layout.activations),
       parallel_(plan.parallel()),
+      flow_(FlowOf(plan)),
       weights_(std::move(memory.weights)),
       activations_(std::move(memory.activations)),
       sequences_(std::move(memory.sequences)),
@@ -64,8 +65,9 @@ absl::Status Executor::CaptureDecoding() {
   for (int rows = 1; rows <= parallel_; ++rows) {
     if (PaddedRows(rows, parallel_) != rows) continue;
     // Kernels load and NCCL connects on first use, which must not fall within a capture.
-    if (backend.stream() != nullptr) Decode(rows);
-    backend.Replay(rows, [&] { Decode(rows); });
+    if (backend.stream() != nullptr) Decode(rows, false);
+    ReplayDecode(rows, false);
+    if (flow_.stages > 1) ReplayDecode(rows, true);
     RETURN_IF_ERROR(backend.Finish());
     if (context_.collectives != nullptr) RETURN_IF_ERROR(context_.collectives->status());
   }
@@ -87,7 +89,7 @@ void Executor::QueueDecoding(const internal::Step& step, Staging& staging) {
   Arrange(step);
   places_.resize(rows);
   staging.Upload<RowPlace>(places_, Activation<RowPlace>(offsets_.places));
-  context_.backend.Replay(rows, [this, rows] { Decode(rows); });
+  ReplayDecode(rows, step.withholds_tokens());
 }
 
 void Executor::QueueMixed(const internal::Step& step, Staging& staging) {
@@ -103,8 +105,12 @@ void Executor::QueueMixed(const internal::Step& step, Staging& staging) {
   const Rows picked{Activation<float>(offsets_.picked), limits_.hidden};
   for (int first = 0; first < outputs; first += limits_.sampled_rows) {
     const int rows = std::min(limits_.sampled_rows, outputs - first);
-    context_.backend.PickRows(rows, output_rows + first, residual(), picked);
-    Emit(rows, picked, output_places + first, Activation<SampledToken>(offsets_.sampled) + first);
+    SampledToken* out = Activation<SampledToken>(offsets_.sampled) + first;
+    if (vocabulary_.has_head()) {
+      context_.backend.PickRows(rows, output_rows + first, residual(), picked);
+    }
+    Emit(rows, picked, output_places + first, out);
+    if (!step.withholds_tokens()) AppendTokens(rows, output_places + first, out);
   }
 }
 
@@ -135,16 +141,23 @@ int Executor::Arrange(const internal::Step& step) {
   return single_rows;
 }
 
-void Executor::Decode(int rows) {
+void Executor::ReplayDecode(int rows, bool withholds_tokens) {
+  context_.backend.Replay(withholds_tokens ? -rows : rows,
+                          [this, rows, withholds_tokens] { Decode(rows, withholds_tokens); });
+}
+
+void Executor::Decode(int rows, bool withholds_tokens) {
+  const auto* places = Activation<RowPlace>(offsets_.places);
+  auto* out = Activation<SampledToken>(offsets_.sampled);
   Forward(rows, rows, {});
-  Emit(rows, residual(), Activation<RowPlace>(offsets_.places),
-       Activation<SampledToken>(offsets_.sampled));
+  Emit(rows, residual(), places, out);
+  if (!withholds_tokens) AppendTokens(rows, places, out);
 }
 
 void Executor::Forward(int rows, int single_rows, std::span<const Run> runs) {
+  Relay relay(context_, flow_, rows, residual());
   const Pass pass{.backend = context_.backend,
-                  .collectives = context_.collectives,
-                  .rank = context_.rank,
+                  .relay = relay,
                   .batch = {rows, single_rows, Activation<RowPlace>(offsets_.places), runs},
                   .tokens = sequences_.tokens(),
                   .kv = sequences_.kv(),
@@ -157,12 +170,22 @@ void Executor::Forward(int rows, int single_rows, std::span<const Run> runs) {
 void Executor::Emit(int rows, Rows hidden, const RowPlace* places, SampledToken* out) {
   const auto& [backend, collectives, rank] = context_;
   const Rows logits{Activation<float>(offsets_.logits), limits_.vocabulary};
-  vocabulary_.Project(backend, rows, hidden, logits);
-  if (collectives != nullptr) collectives->GatherColumns(rows, logits, vocabulary_shares_);
-  if (rank == 0)
+  if (vocabulary_.has_head()) vocabulary_.Project(backend, rows, hidden, logits);
+  if (flow_.head_holders.size() > 1) {
+    collectives->GatherColumns(flow_.sampler(), rows, logits, vocabulary_shares_);
+  }
+  if (samples())
     backend.Sample(rows, places, logits, sequences_.tokens(), sequences_.sampling(), out);
-  if (collectives != nullptr) collectives->Broadcast(out, rows * kSampledTokenBytes);
-  backend.AppendTokens(rows, places, out, sequences_.tokens());
+}
+
+void Executor::AppendTokens(int rows, const RowPlace* places, SampledToken* sampled) {
+  const auto& [backend, collectives, rank] = context_;
+  if (flow_.tokens.involves(rank)) {
+    collectives->Run(flow_.tokens, sampled, rows * kSampledTokenBytes);
+  }
+  if (samples() || vocabulary_.has_embedding()) {
+    backend.AppendTokens(rows, places, sampled, sequences_.tokens());
+  }
 }
 
 }  // namespace yoke

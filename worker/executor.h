@@ -11,13 +11,6 @@
 
 namespace yoke {
 
-// A rank's device and its place among the others.
-struct RankContext {
-  Backend& backend;
-  Collectives* collectives = nullptr;  // Null if this is the only rank.
-  int rank = 0;
-};
-
 // Owns the rank's weights, activations and sequences. Only the back end's thread may call it.
 class Executor {
  public:
@@ -31,9 +24,11 @@ class Executor {
   // Prepares the Replay of every size of decode step.
   absl::Status CaptureDecoding();
 
-  // Queues a step that StepChecker has accepted. Its outputs will be at sampled(), in its order.
+  // Queues a step that StepChecker has accepted. Its outputs will be at sampled(), in its order,
+  // if this rank samples.
   void Queue(const internal::Step& step, Staging& staging);
 
+  bool samples() const { return context_.rank == flow_.sampler(); }
   const SampledToken* sampled() const { return At<SampledToken>(activations_, offsets_.sampled); }
 
  private:
@@ -50,9 +45,11 @@ class Executor {
   // Orders a step's rows, fills the vectors below, and returns the number of single rows.
   int Arrange(const internal::Step& step);
 
-  void Decode(int rows);
+  void ReplayDecode(int rows, bool withholds_tokens);
+  void Decode(int rows, bool withholds_tokens);
   void Forward(int rows, int single_rows, std::span<const Run> runs);
   void Emit(int rows, Rows hidden, const RowPlace* places, SampledToken* out);
+  void AppendTokens(int rows, const RowPlace* places, SampledToken* sampled);
 
   template <typename T>
   T* Activation(int64_t offset_bytes) const {
@@ -64,6 +61,7 @@ class Executor {
   OpLimits limits_;
   ActivationsLayout offsets_;
   int parallel_;
+  Flow flow_;
   std::vector<Interval> vocabulary_shares_;  // By rank.
   Buffer weights_;
   Buffer activations_;

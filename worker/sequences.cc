@@ -50,6 +50,12 @@ void Sequences::Update(const internal::Step& step, Staging& staging) {
     const int64_t first = int64_t{grant.slot()} * layout_.pages_per_slot + grant.first();
     staging.Upload(AsSpan(grant.pages()), At<int32_t>(tables_, layout_.pages) + first);
   }
+  for (const internal::Chunk& chunk : step.chunks()) {
+    if (!chunk.has_token()) continue;
+    const int32_t token = chunk.token();
+    const int64_t index = int64_t{chunk.slot()} * layout_.tokens_per_slot + chunk.position();
+    staging.Upload<int32_t>({&token, 1}, tokens().tokens + index);
+  }
 }
 
 TokenTable Sequences::tokens() const {

@@ -18,7 +18,7 @@ class Sequences {
   static absl::StatusOr<Sequences> Allocate(Backend& backend, const RankLayout& layout,
                                             int kv_pages);
 
-  // Queues the admissions and grants of a step that StepChecker has accepted.
+  // Queues the admissions, grants and tokens of a step that StepChecker has accepted.
   void Update(const internal::Step& step, Staging& staging);
 
   TokenTable tokens() const;

@@ -61,7 +61,12 @@ absl::Status StepChecker::Apply(const internal::Step& step) {
   RETURN_IF_ERROR(apply_each(step.grants()));
   RETURN_IF_ERROR(apply_each(step.chunks()));
   int64_t rows = 0;
-  for (const internal::Chunk& chunk : step.chunks()) rows += chunk.rows();
+  for (const internal::Chunk& chunk : step.chunks()) {
+    rows += chunk.rows();
+    if (chunk.outputs() == 0 || step.withholds_tokens()) continue;
+    int& tokens = next_[chunk.slot()].tokens;
+    tokens = std::max(tokens, chunk.position() + chunk.rows() + 1);
+  }
   return CheckWithin("the number of rows", rows, 0, step_rows_);
 }
 
@@ -95,12 +100,13 @@ absl::Status StepChecker::Apply(const internal::Chunk& chunk) {
   RETURN_IF_ERROR(
       CheckWithin("a chunk's number of rows", chunk.rows(), 1, context_ - chunk.position()));
   RETURN_IF_ERROR(CheckWithin("a chunk's number of outputs", chunk.outputs(), 0, chunk.rows()));
+  RETURN_IF_ERROR(CheckWithin("a token", chunk.token(), 0, vocabulary_ - 1));
+  if (chunk.has_token() && chunk.position() == slot.tokens) ++slot.tokens;
   const int end = chunk.position() + chunk.rows();
   if (end > slot.tokens || end > slot.pages * kPageTokens) {
     return Invalid("a chunk ends at position %d, but slot %d has %d tokens and pages for %d", end,
                    chunk.slot(), slot.tokens, slot.pages * kPageTokens);
   }
-  if (chunk.outputs() > 0) slot.tokens = std::max(slot.tokens, end + 1);
   return absl::OkStatus();
 }
 

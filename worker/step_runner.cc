@@ -63,7 +63,8 @@ class RingRunner final : public StepRunner {
     flight->number = step.number();
     flight->top_logprobs.clear();
     for (const internal::Chunk& chunk : step.chunks()) {
-      flight->top_logprobs.insert(flight->top_logprobs.end(), rank_ == 0 ? chunk.outputs() : 0,
+      flight->top_logprobs.insert(flight->top_logprobs.end(),
+                                  executor_->samples() ? chunk.outputs() : 0,
                                   checker_.top_logprobs(chunk.slot()));
     }
     Staging staging(*backend_, flight->staging.get(), staging_layout_);

@@ -37,12 +37,12 @@ Exchange Between(const std::vector<int>& writers, const std::vector<int>& reader
   return from == to ? Exchange() : Exchange{Kind::kSend, from, to};
 }
 
-// An exchange among all ranks keeps them in the same step.
+// An exchange among all ranks keeps them in the same step, and so does a send back.
 int CountStages(const std::vector<Block>& blocks) {
   int stages = 1;
   for (const Block& block : blocks) {
     if (block.after.kind == Kind::kNone) continue;
-    if (block.after.kind != Kind::kSend) return 1;
+    if (block.after.kind != Kind::kSend || block.after.to < block.after.from) return 1;
     ++stages;
   }
   return stages;

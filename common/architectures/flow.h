@@ -25,6 +25,9 @@ struct Exchange {
   int to = 0;
 
   bool sums() const { return kind == Kind::kSumInto || kind == Kind::kSum; }
+  bool involves(int rank) const {
+    return kind == Kind::kSend ? rank == from || rank == to : kind != Kind::kNone;
+  }
   bool operator==(const Exchange&) const = default;
 };
 

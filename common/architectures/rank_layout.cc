@@ -160,7 +160,7 @@ OpLimits LimitsOf(const ModelSpec& model, const v1::Plan& plan, const WeightsLay
                   .head_width = model.head_width,
                   .experts = model.experts,
                   .experts_per_row = model.experts_per_row,
-                  .vocabulary = model.vocabulary};
+                  .vocabulary = weights.vocabulary.empty() ? 0 : model.vocabulary};
   for (const LayerLayout& layer : weights.layers) {
     limits.heads = std::max(limits.heads, layer.attention.heads.size());
     limits.dense_width = std::max(limits.dense_width, layer.dense.columns.size());
@@ -205,7 +205,7 @@ StagingLayout PlaceStaging(const v1::Plan& plan, const SequencesLayout& sequence
   Packer memory;
   memory.Take((2 * kRowPlaceBytes + kWordBytes) * plan.step_rows());
   memory.Take(kWordBytes * (sequences.tokens_per_slot + sequences.pages_per_slot));
-  memory.Take((kSamplingBytes + kWordBytes) * plan.parallel());
+  memory.Take((kSamplingBytes + 2 * kWordBytes) * plan.parallel());
   return {.upload_bytes = memory.Take(kSampledTokenBytes * plan.step_rows()),
           .bytes = memory.bytes()};
 }

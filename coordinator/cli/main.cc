@@ -106,8 +106,8 @@ void AddModelOptions(CLI::App& command, ModelOptions& options) {
   AddCount(command, "--ranks", plan.ranks, 1,
            "Worker processes [one for each of --devices; else 2 with two GPUs, or 1]");
   command.add_option("--split", plan.split, "How ranks share the model [auto]")
-      ->type_name("auto|tensor")
-      ->check(OneOf({"auto", "tensor"}));
+      ->type_name("auto|tensor|layer|expert")
+      ->check(OneOf({"auto", "tensor", "layer", "expert"}));
   AddCount(command, "--context", plan.context, 1,
            "Most tokens in a sequence [the trained length, or the most that fits]");
   AddCount(command, "--parallel", plan.parallel, 1, "Most sequences in a step [up to 16]");

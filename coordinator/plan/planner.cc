@@ -11,6 +11,7 @@
 #include "common/arithmetic.h"
 #include "coordinator/plan/placement.h"
 #include "coordinator/plan/sizing.h"
+#include "coordinator/plan/splits.h"
 #include "coordinator/plan/subsets.h"
 
 namespace yoke {
@@ -25,9 +26,9 @@ absl::Status CheckRange(const char* option, std::optional<int64_t> value, int64_
 }
 
 absl::Status CheckOptions(const PlanOptions& options) {
-  if (options.split != "auto" && options.split != "tensor") {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("--split is \"%s\", but must be auto or tensor", options.split));
+  if (options.split != "auto" && std::ranges::count(kSplits, options.split) == 0) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "--split is \"%s\", but must be auto, tensor, layer or expert", options.split));
   }
   RETURN_IF_ERROR(CheckRange("--ranks", options.ranks, kMaxRanks));
   RETURN_IF_ERROR(CheckRange("--context", options.context, kMaxContext));

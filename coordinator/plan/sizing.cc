@@ -175,7 +175,8 @@ absl::StatusOr<v1::Plan> SizePlan(const v1::Topology& topology, const ModelSpec&
   const std::vector<Pool> pools = MakePools(topology, options, placed);
   const auto size = [&](const std::vector<double>& weights) -> absl::StatusOr<v1::Plan> {
     v1::Plan plan = placed;
-    RETURN_IF_ERROR(SplitModel(model, "tensor", weights, plan));
+    RETURN_IF_ERROR(
+        SplitModel(model, options.split == "auto" ? "tensor" : options.split, weights, plan));
     return Sizer(model, options, pools, std::move(plan)).Finish();
   };
   absl::StatusOr<v1::Plan> fast = size(WeightsBySpeed(placed));

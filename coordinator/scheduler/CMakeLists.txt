@@ -1,1 +1,1 @@
-yoke_library(yoke_scheduler FOLDERS . USES yoke_base yoke_messages)
+yoke_library(yoke_scheduler FOLDERS . USES yoke_architectures)

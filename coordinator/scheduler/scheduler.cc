@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "common/architectures/flow.h"
 #include "common/arithmetic.h"
 #include "common/op_limits.h"
 #include "common/status.h"
@@ -43,6 +44,8 @@ SchedulerLimits SchedulerLimits::For(const v1::Plan& plan) {
   limits.prompt_steps_ahead = on_gpus ? 2 : 1;
   // Decoding streams pause for a whole chunk, but smaller chunks would leave each expert few rows.
   limits.prompt_rows_beside_decoding = on_gpus ? 2048 : 128;
+  limits.stages = FlowOf(plan).stages;
+  limits.fewest_pipelined_rows = on_gpus ? 512 : 32;
   return limits;
 }
 
@@ -75,16 +78,19 @@ void Scheduler::FailAll(const absl::Status& failure) {
 }
 
 std::optional<internal::Step> Scheduler::NextStep() {
-  if (std::ssize(in_flight_) >= limits_.steps_ahead) return std::nullopt;
+  const int steps_ahead = std::max(limits_.steps_ahead, RunsInLockStep() ? 1 : limits_.stages + 1);
+  if (std::ssize(in_flight_) >= steps_ahead) return std::nullopt;
   Draft draft;
   AddDecodeRows(draft);
-  if (std::ranges::count_if(in_flight_, &SentStep::has_prompt_rows) < limits_.prompt_steps_ahead) {
-    AddPromptRows(draft);
-  }
+  const int64_t prompt_steps = std::ranges::count_if(in_flight_, &SentStep::has_prompt_rows);
+  if (prompt_steps < limits_.prompt_steps_ahead + limits_.stages - 1) AddPromptRows(draft);
   if (draft.rows == 0) return std::nullopt;
 
+  draft.step.set_withholds_tokens(!RunsInLockStep());
   for (const SentChunk& chunk : draft.sent.chunks) {
-    if (!sequences_.at(chunk.id).has_rows_left()) Release(chunk.id);
+    Sequence& sequence = sequences_.at(chunk.id);
+    if (draft.step.withholds_tokens()) sequence.NoteWithholding();
+    if (!sequence.has_rows_left()) Release(chunk.id);
   }
   draft.sent.number = totals_.steps++;
   draft.step.set_number(draft.sent.number);
@@ -92,11 +98,35 @@ std::optional<internal::Step> Scheduler::NextStep() {
   return std::move(draft.step);
 }
 
+// A sequence that decodes alone leaves the other stages nothing to do, so the ranks may as well
+// wait for its tokens, which spares them the way through the coordinator.
+bool Scheduler::RunsInLockStep() const {
+  if (limits_.stages == 1) return true;
+  if (running_.size() != 1 || (!queued_.empty() && CanAdmit(*queued_.begin()))) return false;
+  const Sequence& sequence = *running_.begin()->second.sequence;
+  return sequence.prompt_rows_left() == 0 && sequence.has_rows_left();
+}
+
+int Scheduler::DecodeGroupRows() const {
+  const auto decoding = std::ranges::count_if(
+      running_, [](const auto& entry) { return entry.second.sequence->prompt_rows_left() == 0; });
+  return DivideUp(static_cast<int>(decoding), limits_.stages);
+}
+
+// Stages idle while a pipeline fills and drains, but small chunks leave each expert few rows.
+int Scheduler::PromptChunkRows(const Sequence& sequence) const {
+  constexpr int kChunksPerStage = 2;
+  if (limits_.stages == 1) return limits_.step_rows;
+  return std::max(DivideUp(sequence.known_rows(), kChunksPerStage * limits_.stages),
+                  limits_.fewest_pipelined_rows);
+}
+
 // Oldest first, so that a sequence that is preempted has no row in this step.
 void Scheduler::AddDecodeRows(Draft& draft) {
-  for (auto next = running_.begin(); next != running_.end(); ++next) {
+  const int group_rows = DecodeGroupRows();
+  for (auto next = running_.begin(); next != running_.end() && draft.rows < group_rows; ++next) {
     auto& [id, lease] = *next;
-    if (lease.sequence->prompt_rows_left() > 0) continue;
+    if (lease.sequence->prompt_rows_left() > 0 || lease.sequence->awaits_token()) continue;
     const int rows = lease.sequence->rows_sent() + 1;
     while (MissingPages(lease, rows) > std::ssize(free_pages_)) {
       const bool is_youngest = id == running_.rbegin()->first;
@@ -112,8 +142,10 @@ void Scheduler::AddPromptRows(Draft& draft) {
   int budget = limits_.step_rows - draft.rows;
   if (draft.rows > 0) budget = std::min(budget, limits_.prompt_rows_beside_decoding);
   const auto add_rows_of = [&](RequestId id) {
-    const int rows = std::min(sequences_.at(id).prompt_rows_left(), budget);
-    if (rows == 0) return;
+    const Sequence& sequence = sequences_.at(id);
+    if (sequence.prompt_rows_left() == 0 || budget == 0) return;
+    budget = std::min(budget, PromptChunkRows(sequence));
+    const int rows = std::min(sequence.prompt_rows_left(), budget);
     AddChunk(id, rows, draft);
     budget -= rows;
     totals_.prompt_tokens += rows;

@@ -27,11 +27,17 @@ struct SchedulerLimits {
   // The most steps that are sent but not reported, and the most of those with prompt rows.
   int steps_ahead = 1;
   int prompt_steps_ahead = 1;
+  // Ranks that can each work on another step. They raise both of those limits.
+  int stages = 1;
+  int fewest_pipelined_rows = 1;  // No prompt is cut finer than this to occupy the stages.
 };
 
 // Requests are served oldest first. The ranks run steps in order, so a slot or a page may go to
 // another sequence while steps that use it are still in flight. One thread makes all calls, and
 // sinks, which run inside them, must not call back.
+//
+// Several stages are kept busy with a prompt's successive chunks, and with groups of sequences that
+// decode in turn. Those steps withhold their tokens, so a group runs again when it is reported.
 class Scheduler {
  public:
   explicit Scheduler(const SchedulerLimits& limits);
@@ -79,6 +85,9 @@ class Scheduler {
     int rows = 0;
   };
 
+  bool RunsInLockStep() const;
+  int DecodeGroupRows() const;
+  int PromptChunkRows(const Sequence& sequence) const;
   void AddDecodeRows(Draft& draft);
   void AddPromptRows(Draft& draft);
   bool CanAdmit(RequestId id) const;

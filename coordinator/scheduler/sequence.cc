@@ -66,6 +66,7 @@ internal::Admission Sequence::Admit(int slot) {
   YOKE_CHECK(!awaits_outputs());
   prompt_rows_ = known_rows();
   rows_sent_ = 0;
+  is_token_withheld_ = false;
   internal::Admission admission;
   admission.set_slot(slot);
   admission.mutable_tokens()->Add(tokens_.begin(), tokens_.end());
@@ -79,6 +80,7 @@ internal::Chunk Sequence::NextChunk(int slot, int rows) {
   chunk.set_slot(slot);
   chunk.set_position(rows_sent_);
   chunk.set_rows(rows);
+  if (std::exchange(is_token_withheld_, false)) chunk.set_token(tokens_.at(rows_sent_));
   rows_sent_ += rows;
   chunk.set_outputs(std::max(rows_sent_ + 1 - (next_output_ + outputs_in_flight_), 0));
   outputs_in_flight_ += chunk.outputs();

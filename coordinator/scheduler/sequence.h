@@ -20,6 +20,9 @@ class Sequence {
   bool has_rows_left() const { return rows_sent_ < final_length_ - 1; }
   bool awaits_outputs() const { return outputs_in_flight_ > 0; }
 
+  // Whether the next row's token is neither on the ranks nor here yet.
+  bool awaits_token() const { return is_token_withheld_ && awaits_outputs(); }
+
   // The rows that an admission now would run before it draws a token.
   int known_rows() const;
 
@@ -31,6 +34,9 @@ class Sequence {
 
   // Marks the next `rows` rows as sent.
   internal::Chunk NextChunk(int slot, int rows);
+
+  // Says that the step with the last chunk withholds its tokens.
+  void NoteWithholding() { is_token_withheld_ = prompt_rows_left() == 0; }
 
   // Takes the outputs of the oldest chunk in flight and passes them on, perhaps with an ending.
   void Receive(std::span<const internal::OutputToken* const> outputs);
@@ -55,6 +61,7 @@ class Sequence {
   int outputs_in_flight_ = 0;
   int prompt_rows_ = 0;
   int rows_sent_ = 0;
+  bool is_token_withheld_ = false;
 };
 
 }  // namespace yoke

@@ -35,7 +35,9 @@ Supervisor::Supervisor(std::string model_path, v1::Plan plan, WorkerOptions opti
     : model_path_(std::move(model_path)),
       plan_(std::move(plan)),
       options_(std::move(options)),
-      events_(std::move(events)) {
+      events_(std::move(events)),
+      links_(plan_, options_),
+      rates_(plan_.ranks_size()) {
   for (const v1::RankPlan& rank : plan_.ranks()) {
     ranks_.push_back({.total_bytes = rank.memory().weight_bytes()});
   }
@@ -66,13 +68,35 @@ void Supervisor::Stop() {
 }
 
 void Supervisor::Run() {
+  absl::Status status = RunWorkers();
+  while (!status.ok() && fault_ && fault_->is_of_links) {
+    status = PrepareRetry(status);
+    if (status.ok()) status = RunWorkers();
+  }
+  if (!status.ok()) events_.failure(std::move(status));
+}
+
+// A GPU that hangs in an exchange is freed only by ending its process, so a retry has new workers.
+absl::Status Supervisor::PrepareRetry(const absl::Status& cause) {
+  fault_.reset();
+  stall_ = {};
+  while (inbox_.TryPop()) {
+  }
+  ASSIGN_OR_RETURN(std::string warning, links_.Retry(cause));
+  events_.warning(std::move(warning));
+  const std::lock_guard lock(mutex_);
+  for (RankStatus& rank : ranks_) rank.loaded_bytes = 0;
+  return absl::OkStatus();
+}
+
+absl::Status Supervisor::RunWorkers() {
   absl::Status status = StartWorkers();
   if (status.ok()) {
     const CoreCourtesy courtesy(plan_);
     status = Watch();
   }
   EndWorkers(/*gently=*/status.ok() && is_ready_);
-  if (!status.ok()) events_.failure(std::move(status));
+  return status;
 }
 
 absl::Status Supervisor::StartWorkers() {
@@ -101,6 +125,7 @@ absl::Status Supervisor::StartWorkers() {
   for (int rank = 0; rank < plan_.ranks_size(); ++rank) {
     Launch launch = WorkerLaunch(program, server_->address(), plan_, rank);
     launch.shared_fd = shared.get();
+    if (links_.p2p_off()) launch.environment.emplace("NCCL_P2P_DISABLE", "1");
     ASSIGN_OR_RETURN(std::unique_ptr<ChildProcess> process, ChildProcess::Start(launch));
     const std::lock_guard lock(mutex_);
     ranks_[rank].pid = process->pid();
@@ -138,16 +163,23 @@ void Supervisor::Read(const Letter& letter) {
     SendFrom(1, std::move(command));
   } else if (message.has_warning()) {
     if (warnings_.insert(message.warning()).second) events_.warning(message.warning());
+  } else if (message.has_link_test()) {
+    message.link_test().passed() ? links_.NotePassed(rank) : links_.NoteBegun(rank);
   } else if (message.has_ready()) {
-    NoteReady(rank);
+    NoteReady(rank, message.ready());
   } else if (message.has_failure()) {
-    const auto code = static_cast<absl::StatusCode>(message.failure().code());
-    // These are how an exchange fails when a peer has left it.
-    const bool may_be_an_echo =
-        code == absl::StatusCode::kAborted || code == absl::StatusCode::kUnavailable;
-    Blame(rank, code, "failed: " + message.failure().message(),
-          may_be_an_echo ? kPatienceForFailedExchange : kPatienceForOwnError);
+    NoteFailure(rank, message.failure());
   }
+}
+
+void Supervisor::NoteFailure(int rank, const internal::Failure& failure) {
+  const auto code = static_cast<absl::StatusCode>(failure.code());
+  // These are how an exchange fails when a peer has left it.
+  const bool may_be_an_echo =
+      code == absl::StatusCode::kAborted || code == absl::StatusCode::kUnavailable;
+  Blame(rank, code, "failed: " + failure.message(),
+        may_be_an_echo ? kPatienceForFailedExchange : kPatienceForOwnError,
+        /*is_of_links=*/links_.is_testing(rank) && code != absl::StatusCode::kResourceExhausted);
 }
 
 void Supervisor::NoteProgress(int rank, const internal::Heartbeat& heartbeat) {
@@ -158,7 +190,8 @@ void Supervisor::NoteProgress(int rank, const internal::Heartbeat& heartbeat) {
   ranks_[rank].total_bytes = heartbeat.total_bytes();
 }
 
-void Supervisor::NoteReady(int rank) {
+void Supervisor::NoteReady(int rank, const internal::Ready& ready) {
+  rates_[rank] = ready.rates();
   stall_ = {};
   {
     const std::lock_guard lock(mutex_);
@@ -184,6 +217,10 @@ void Supervisor::CheckHealth(Clock::duration elapsed) {
     }
   }
 
+  if (const absl::Status late = links_.Wait(elapsed); !late.ok() && !fault_) {
+    fault_ = Fault{.status = late, .is_of_links = true};
+  }
+
   const int64_t reported = steps_reported_;
   const bool has_work = !is_ready_ || steps_sent_ > reported;
   const bool has_moved = std::exchange(steps_seen_, reported) != reported;
@@ -198,13 +235,13 @@ void Supervisor::CheckHealth(Clock::duration elapsed) {
 }
 
 void Supervisor::Blame(int rank, absl::StatusCode code, const std::string& what,
-                       Clock::duration patience) {
+                       Clock::duration patience, bool is_of_links) {
   if (fault_ && fault_->patience <= patience) return;
   const int gpu = plan_.ranks(rank).gpu();
   const std::string message =
       absl::StrFormat("the worker of rank %d (%s, process %d) %s", rank,
                       gpu < 0 ? "CPU" : absl::StrFormat("GPU %d", gpu), ranks_[rank].pid, what);
-  fault_ = Fault{absl::Status(code, message), patience};
+  fault_ = Fault{absl::Status(code, message), patience, is_of_links};
 }
 
 void Supervisor::EndWorkers(bool gently) {

@@ -14,6 +14,7 @@
 
 #include "common/blocking_queue.h"
 #include "coordinator/supervisor/child_process.h"
+#include "coordinator/supervisor/link_trial.h"
 #include "coordinator/supervisor/rank_server.h"
 #include "coordinator/supervisor/rank_status.h"
 
@@ -29,7 +30,8 @@ struct SupervisorEvents {
 
 class Supervisor {
  public:
-  // Returns at once. A failure to start is an event like any other.
+  // Returns at once. A failure to start is an event like any other. With an empty `model_path`
+  // the workers only measure their rates.
   Supervisor(std::string model_path, v1::Plan plan, WorkerOptions options, SupervisorEvents events);
   ~Supervisor() { Stop(); }
 
@@ -41,6 +43,10 @@ class Supervisor {
 
   // Returns when the workers are gone and no event will follow.
   void Stop();
+
+  // Call these two only after Stop. The rates are by rank.
+  const std::vector<v1::Rates>& rates() const { return rates_; }
+  bool turned_p2p_off() const { return links_.p2p_off(); }
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -60,17 +66,22 @@ class Supervisor {
   struct Fault {
     absl::Status status;
     Clock::duration patience{};
+    bool is_of_links = false;
     Clock::duration age{};
   };
 
   void Run();
+  absl::Status RunWorkers();
+  absl::Status PrepareRetry(const absl::Status& cause);
   absl::Status StartWorkers();
   absl::Status Watch();
   void Read(const Letter& letter);
   void NoteProgress(int rank, const internal::Heartbeat& heartbeat);
-  void NoteReady(int rank);
+  void NoteReady(int rank, const internal::Ready& ready);
+  void NoteFailure(int rank, const internal::Failure& failure);
   void CheckHealth(Clock::duration elapsed);
-  void Blame(int rank, absl::StatusCode code, const std::string& what, Clock::duration patience);
+  void Blame(int rank, absl::StatusCode code, const std::string& what, Clock::duration patience,
+             bool is_of_links = false);
   void EndWorkers(bool gently);
   void SendFrom(int first_rank, internal::Command command);
 
@@ -90,6 +101,8 @@ class Supervisor {
 
   // Only `thread_` uses these.
   std::vector<Worker> workers_;
+  LinkTrial links_;
+  std::vector<v1::Rates> rates_;
   std::set<std::string> warnings_;
   std::optional<Fault> fault_;
   Clock::duration stall_{};

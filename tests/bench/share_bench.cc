@@ -39,9 +39,9 @@ struct Options {
 
 class NoExchanges final : public Collectives {
  public:
-  void Sum(float* /*data*/, int64_t /*count*/) override {}
-  void GatherColumns(int /*rows*/, Rows /*matrix*/, std::span<const Interval> /*all*/) override {}
-  void Broadcast(void* /*data*/, int64_t /*bytes*/) override {}
+  void Run(const Exchange& /*exchange*/, void* /*data*/, int64_t /*bytes*/) override {}
+  void GatherColumns(int /*to*/, int /*rows*/, Rows /*matrix*/,
+                     std::span<const Interval> /*all*/) override {}
   absl::Status status() override { return absl::OkStatus(); }
   void Abort() override {}
 };

@@ -7,6 +7,11 @@ import numpy as np
 # Limits on the absolute error: its mean, and the value at a percentile.
 F16_CACHE = {"mean": 0.005, "percentile": 100, "limit": 0.05}
 EIGHT_BIT_ACTIVATIONS = {"mean": 0.1, "percentile": 99, "limit": 0.4}
+REFERENCE_LIMITS = {
+    "llama": F16_CACHE,
+    "qwen3moe": F16_CACHE,
+    "qwen3moe-quant": EIGHT_BIT_ACTIVATIONS,
+}
 
 
 def assert_close(actual, expected, limits):
@@ -23,18 +28,22 @@ def score(server, tokens, top=0):
     return server.choice(prompt=tokens, max_tokens=0, echo=True, logprobs=top)["logprobs"]
 
 
-def decode(server, prompt, count, **sampling):
-    """The generated tokens and their log-probabilities. Greedy unless told otherwise."""
-    choice = server.choice(
-        prompt=prompt,
+def decode_in_one_request(server, prompts, count, **sampling):
+    """Each prompt's generated tokens and their log-probabilities. Greedy unless told otherwise."""
+    choices = server.complete(
+        prompt=prompts,
         max_tokens=count,
         ignore_eos=True,
         logprobs=0,
         return_token_ids=True,
         **{"temperature": 0, **sampling},
-    )
-    assert len(choice["token_ids"]) == count
-    return choice["token_ids"], choice["logprobs"]["token_logprobs"]
+    )["choices"]
+    assert [len(choice["token_ids"]) for choice in choices] == [count] * len(prompts)
+    return [(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in choices]
+
+
+def decode(server, prompt, count, **sampling):
+    return decode_in_one_request(server, [prompt], count, **sampling)[0]
 
 
 def decode_together(server, prompts, count, **sampling):

@@ -86,7 +86,7 @@ def test_a_bad_address(address):
 @pytest.mark.parametrize(
     "option, value",
     [
-        ("--split", "layer"),
+        ("--split", "diagonal"),
         ("--kv", "int8"),
         ("--speculate", "on"),
         ("--ranks", "auto"),

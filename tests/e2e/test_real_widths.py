@@ -11,6 +11,7 @@ from scoring import (
     assert_close,
     assert_replies_score_alike,
     decode,
+    decode_in_one_request,
     decode_together,
     score,
 )
@@ -58,15 +59,7 @@ def test_one_stream(cpu, gpu):
 def test_sixteen_streams(cpu, gpu):
     prompts = [make_prompt(20 + 5 * i, seed=i) for i in range(16)]
     # One request, so that all sixteen are sure to decode in the same steps.
-    choices = gpu.complete(
-        prompt=prompts,
-        max_tokens=48,
-        ignore_eos=True,
-        logprobs=0,
-        return_token_ids=True,
-        **SAMPLING,
-    )["choices"]
-    replies = [(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in choices]
+    replies = decode_in_one_request(gpu, prompts, 48, **SAMPLING)
     assert_replies_score_alike(cpu, prompts, replies, EIGHT_BIT_ACTIVATIONS)
 
 
@@ -79,9 +72,10 @@ def test_a_long_prompt_and_decoding_after_it(cpu, gpu):
     assert_close(decoded, expected[len(prompt) :], EIGHT_BIT_ACTIVATIONS)
 
 
-def test_two_nccl_ranks(cpu, model):
+@pytest.mark.parametrize("split", ["tensor", "layer", "expert"])
+def test_two_nccl_ranks(cpu, model, split):
     prompts = [make_prompt(150, seed=3), make_prompt(21, seed=4), make_prompt(70, seed=5)]
-    with Server(model, "--devices", "0,0", *CONTEXT) as server:
+    with Server(model, "--devices", "0,0", "--split", split, "--parallel", 2, *CONTEXT) as server:
         replies = [decode(server, prompts[0], 24, **SAMPLING)]
         replies += decode_together(server, prompts[1:], 16, **SAMPLING)
     assert_replies_score_alike(cpu, prompts, replies, EIGHT_BIT_ACTIVATIONS)

@@ -1,4 +1,4 @@
-"""The reference models against Transformers' values, on every kind of rank."""
+"""The reference models against Transformers' values. test_splits.py has more kinds of rank."""
 
 import json
 from types import SimpleNamespace
@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 from harness import CPU, REFERENCE, Server
 from scoring import (
-    EIGHT_BIT_ACTIVATIONS,
     F16_CACHE,
+    REFERENCE_LIMITS,
     assert_close,
     assert_replies_score_alike,
     decode,
@@ -15,19 +15,17 @@ from scoring import (
     score,
 )
 
-LIMITS = {"llama": F16_CACHE, "qwen3moe": F16_CACHE, "qwen3moe-quant": EIGHT_BIT_ACTIVATIONS}
 RANKS = {
     "cpu1": [*CPU, "--ranks", 1],
     "cpu2": [*CPU, "--ranks", 2],
     "gpu1": ["--devices", "0"],
-    "nccl2": ["--devices", "0,0"],
 }
 VOCABULARY = 512
 CASES = [
     pytest.param(
         (name, ranks), id=f"{name}-{ranks}", marks=[pytest.mark.gpu] * ("cpu" not in ranks)
     )
-    for name in LIMITS
+    for name in REFERENCE_LIMITS
     for ranks in RANKS
 ]
 
@@ -38,7 +36,8 @@ def case(request):
     expected = json.loads((REFERENCE / f"{name}.json").read_text())
     with Server(REFERENCE / f"{name}.gguf", *RANKS[ranks], "--context", 1024) as server:
         assert len(server.workers()) == int(ranks[-1])
-        yield SimpleNamespace(server=server, limits=LIMITS[name], cpu="cpu" in ranks, **expected)
+        limits = REFERENCE_LIMITS[name]
+        yield SimpleNamespace(server=server, limits=limits, cpu="cpu" in ranks, **expected)
 
 
 def test_log_probabilities(case):

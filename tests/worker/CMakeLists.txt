@@ -1,1 +1,1 @@
-yoke_test(worker_test USES yoke_worker yoke_test_models)
+yoke_test(worker_test USES yoke_worker yoke_plan yoke_test_models)

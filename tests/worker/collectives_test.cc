@@ -8,6 +8,8 @@
 namespace yoke::testing {
 namespace {
 
+using Kind = Exchange::Kind;
+
 // Several pieces and a remainder.
 constexpr int kLong = 200'003;
 
@@ -20,6 +22,10 @@ std::vector<float> ValuesOf(int rank, int count) {
   std::vector<float> values(count);
   for (int i = 0; i < count; ++i) values[i] = ValueOf(rank, i);
   return values;
+}
+
+void RunOn(Collectives& collectives, const Exchange& exchange, std::vector<float>& values) {
+  collectives.Run(exchange, values.data(), std::ssize(values) * int64_t{sizeof(float)});
 }
 
 class SharedMemoryTest : public ::testing::TestWithParam<int> {
@@ -35,7 +41,9 @@ TEST_P(SharedMemoryTest, SumsInRankOrder) {
   OnEachRank(ranks_, [&](int rank, std::unique_ptr<Collectives> collectives) {
     for (int turn = 0; turn < 300; ++turn) {
       std::vector<float> values = ValuesOf(rank, turn == 150 ? kLong : turn);
-      collectives->Sum(values.data(), std::ssize(values));
+      const Exchange sum{.kind = turn % 3 == 0 ? Kind::kSum : Kind::kSumInto, .to = turn % ranks_};
+      RunOn(*collectives, sum, values);
+      if (sum.kind == Kind::kSumInto && rank != sum.to) continue;
       ASSERT_TRUE(std::equal(values.begin(), values.end(), expected.begin())) << turn;
     }
     EXPECT_OK(collectives->status());
@@ -49,10 +57,25 @@ TEST_P(SharedMemoryTest, GathersUnevenColumnsAndBroadcastsThem) {
   columns.back() = {5, kLong};
   OnEachRank(ranks_, [&](int rank, std::unique_ptr<Collectives> collectives) {
     std::vector<float> values = ValuesOf(rank, kRows * kLong);
-    collectives->GatherColumns(kRows, {values.data(), kLong}, columns);
-    collectives->Broadcast(values.data(), std::ssize(values) * int64_t{sizeof(float)});
+    collectives->GatherColumns(1, kRows, {values.data(), kLong}, columns);
+    RunOn(*collectives, {Kind::kBroadcast, 1}, values);
     for (int i = 0; i < kRows * kLong; ++i)
       ASSERT_EQ(values[i], ValueOf(i % kLong < 5 ? 0 : ranks_ - 1, i)) << i;
+  });
+}
+
+TEST_P(SharedMemoryTest, SendsBetweenAnyTwoRanks) {
+  OnEachRank(ranks_, [&](int rank, std::unique_ptr<Collectives> collectives) {
+    for (int from = 0; from < ranks_; ++from) {
+      for (int to = 0; to < ranks_; ++to) {
+        const Exchange send{Kind::kSend, from, to};
+        if (from == to || !send.involves(rank)) continue;
+        std::vector<float> values = ValuesOf(rank, to == 1 ? kLong : 3);
+        RunOn(*collectives, send, values);
+        EXPECT_EQ(values, ValuesOf(from, static_cast<int>(values.size())));
+      }
+    }
+    EXPECT_OK(CheckCollectives(*collectives, *OneCpuThread().value(), rank, ranks_));
   });
 }
 
@@ -62,8 +85,8 @@ TEST_P(SharedMemoryTest, AnAbortWakesTheRanksThatWait) {
       std::this_thread::sleep_for(std::chrono::milliseconds(20));
       collectives->Abort();
     }
-    float value = 1;
-    collectives->Sum(&value, 1);
+    std::vector<float> values(1);
+    RunOn(*collectives, rank == 1 ? Exchange{Kind::kSend, 0, 1} : Exchange{Kind::kSum}, values);
     EXPECT_TRUE(absl::IsAborted(collectives->status()));
   });
 }
@@ -73,9 +96,8 @@ INSTANTIATE_TEST_SUITE_P(Ranks, SharedMemoryTest, ::testing::Values(2, 3, 8));
 // Moves nothing, and reports no failure.
 class SilentLink final : public Collectives {
  public:
-  void Sum(float*, int64_t) override {}
-  void GatherColumns(int, Rows, std::span<const Interval>) override {}
-  void Broadcast(void*, int64_t) override {}
+  void Run(const Exchange&, void*, int64_t) override {}
+  void GatherColumns(int, int, Rows, std::span<const Interval>) override {}
   absl::Status status() override { return absl::OkStatus(); }
   void Abort() override {}
 };

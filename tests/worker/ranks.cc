@@ -76,6 +76,17 @@ internal::SamplingRule& Script::last_sampling() {
   return *steps_.back().mutable_admissions()->rbegin()->mutable_sampling();
 }
 
+Script& Script::WithholdTokens() {
+  steps_.back().set_withholds_tokens(true);
+  return *this;
+}
+
+Script& Script::Feed(int slot, int token) {
+  Chunk(slot, 1, 1);
+  steps_.back().mutable_chunks()->rbegin()->set_token(token);
+  return *this;
+}
+
 Script& Script::Chunk(int slot, int rows, int outputs) {
   internal::Chunk& chunk = *steps_.back().add_chunks();
   chunk.set_slot(slot);
@@ -102,11 +113,13 @@ absl::StatusOr<std::vector<Outputs>> RunScript(const ModelSpec& model, const v1:
                                                const Script& script,
                                                const MakeBackend& make_backend) {
   std::vector<Outputs> slots(plan.parallel());
+  // A rank that is destroyed aborts the others, and the first stage ends before the last.
+  std::vector<std::unique_ptr<StepRunner>> runners(plan.ranks_size());
   const auto run = [&](int rank, std::unique_ptr<Collectives> collectives) -> absl::Status {
     ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, make_backend());
-    ASSIGN_OR_RETURN(const auto runner, StartRank(model, plan, rank, std::move(backend),
-                                                  std::move(collectives), nullptr));
-    return Drive(*runner, script, rank == 0, slots);
+    ASSIGN_OR_RETURN(runners[rank], StartRank(model, plan, rank, std::move(backend),
+                                              std::move(collectives), nullptr));
+    return Drive(*runners[rank], script, rank == FlowOf(plan).sampler(), slots);
   };
   std::vector<absl::Status> results(plan.ranks_size());
   OnEachRank(plan.ranks_size(), [&](int rank, std::unique_ptr<Collectives> collectives) {

@@ -26,6 +26,10 @@ class Script {
   // Runs the slot's next `rows` positions.
   Script& Chunk(int slot, int rows, int outputs);
 
+  Script& WithholdTokens();
+  // Runs the slot's next position, whose token was withheld.
+  Script& Feed(int slot, int token);
+
   const std::vector<internal::Step>& steps() const { return steps_; }
 
  private:

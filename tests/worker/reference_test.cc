@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 #include <numeric>
 
+#include "coordinator/plan/splits.h"
 #include "tests/common/models/test_plan.h"
 #include "tests/common/models/variants.h"
 #include "tests/support/status_matchers.h"
@@ -96,6 +97,7 @@ struct Ranks {
   std::vector<int> weights;
   bool whole_experts = false;
   bool cuda = false;
+  const char* split = nullptr;  // Or else DividedPlan's.
 };
 
 const Ranks kRanks[] = {
@@ -104,6 +106,7 @@ const Ranks kRanks[] = {
     {"Cpu3", {1, 1, 1}},
     {"Cpu3WholeExperts", {3, 1, 4}, true},
     {"Cpu4TwoIdle", {0, 5, 0, 3}},
+    {.name = "Cpu2Layer", .weights = {1, 1}, .split = "layer"},
 #ifdef YOKE_CUDA
     {"Cuda", {1}, false, true},
 #endif
@@ -112,6 +115,10 @@ const Ranks kRanks[] = {
 class ReferenceTest : public ::testing::TestWithParam<std::tuple<std::string, Ranks>> {
  protected:
   void SetUp() override {
+    if (ranks_.split != nullptr) {
+      ASSERT_OK(
+          SplitModel(model_, ranks_.split, {ranks_.weights.begin(), ranks_.weights.end()}, plan_));
+    }
 #ifdef YOKE_CUDA
     if (ranks_.cuda) {
       make_backend_ = [] { return MakeCudaBackend(""); };
@@ -186,6 +193,21 @@ TEST_P(ReferenceTest, GeneratesTheGreedyTokens) {
   for (const internal::OutputToken& output : slots[3]) {
     EXPECT_LE(output.top_logprobs(0) - output.logprob(),
               expected_.quantised ? kQuantisedNearlyAll : 0);
+  }
+}
+
+TEST_P(ReferenceTest, GoesOnFromWithheldTokensThatAreFedBack) {
+  constexpr int kFed = 20;
+  const std::vector<int>& tokens = expected_.tokens;
+  script_.Step().Admit(0, tokens).Chunk(0, 1, 1);
+  script_.Step().WithholdTokens().Admit(1, {tokens[0]}).Chunk(1, 1, 1);
+  for (int i = 1; i < kFed; ++i) {
+    script_.Step().Chunk(0, 1, 1).Step().WithholdTokens().Feed(1, tokens[i]);
+  }
+  ASSERT_OK_AND_ASSIGN(const std::vector<Outputs> slots, Play());
+  for (int i = 0; i < kFed; ++i) {
+    EXPECT_EQ(slots[1][i].token(), slots[0][i].top_tokens(0));
+    EXPECT_FLOAT_EQ(slots[1][i].top_logprobs(0), slots[0][i].top_logprobs(0));
   }
 }
 

@@ -1,6 +1,8 @@
 #include <future>
+#include <latch>
 
 #include "common/architectures/rank_layout.h"
+#include "coordinator/plan/splits.h"
 #include "tests/common/models/test_model.h"
 #include "tests/common/models/test_plan.h"
 #include "tests/support/status_matchers.h"
@@ -159,6 +161,7 @@ TEST_F(StepRunnerTest, RefusesABadStepAndQueuesNothingOfIt) {
       {[](Step& s) { s.mutable_chunks(0)->set_position(-1); }, "position is -1"},
       {[](Step& s) { s.mutable_chunks(0)->set_outputs(4); }, "outputs is 4"},
       {[](Step& s) { *s.add_chunks() = s.chunks(0); }, "slot 1 has two chunks"},
+      {[](Step& s) { s.mutable_chunks(0)->set_token(512); }, "a token is 512"},
       {[](Step& s) { s.clear_grants(); }, "pages for 0"},
       {[](Step& s) { s.clear_admissions(); }, "slot 1 has 0 tokens"},
   };
@@ -172,6 +175,15 @@ TEST_F(StepRunnerTest, RefusesABadStepAndQueuesNothingOfIt) {
   EXPECT_THAT(RunLastStep(), FailsWith("number of rows is 225, outside 0 to 224"));
   EXPECT_EQ(ledger_.copies_in + ledger_.ops, 0);
   EXPECT_OK(runner_->Submit(good));
+}
+
+TEST_F(StepRunnerTest, RefusesToGoOnWithoutAWithheldToken) {
+  script_.Step().WithholdTokens().Admit(0, {1, 2}).Chunk(0, 2, 1);
+  ASSERT_OK(RunLastStep());
+  internal::Step next = script_.Step().Feed(0, 9).steps().back();
+  next.mutable_chunks(0)->clear_token();
+  EXPECT_THAT(runner_->Submit(next), FailsWith("slot 0 has 2 tokens"));
+  EXPECT_OK(RunLastStep());
 }
 
 TEST_F(StepRunnerTest, RunsAFewStepsAheadOfTheReports) {
@@ -190,6 +202,28 @@ TEST_F(StepRunnerTest, AbortEndsAWaitForAReport) {
   runner_->Abort();
   EXPECT_TRUE(absl::IsAborted(report.get()));
   EXPECT_TRUE(absl::IsAborted(runner_->Submit({})));
+}
+
+TEST(PipelineTest, TheFirstStageEndsAStepBeforeTheLastBeginsIt) {
+  const ModelSpec model = OpenModel(ReferencePath("llama")).value();
+  v1::Plan plan = DividedPlan(model, {1, 1});
+  ASSERT_OK(SplitModel(model, "layer", {1, 1}, plan));
+  Script script(plan);
+  script.Step().WithholdTokens().Admit(0, {1, 2}).Chunk(0, 2, 1);
+  std::promise<void> first_has_ended;
+  std::latch both_have_ended(2);
+  OnEachRank(2, [&](int rank, std::unique_ptr<Collectives> collectives) {
+    const auto runner =
+        StartRank(model, plan, rank, OneCpuThread().value(), std::move(collectives), nullptr)
+            .value();
+    if (rank == 1) {
+      EXPECT_EQ(first_has_ended.get_future().wait_for(30s), std::future_status::ready);
+    }
+    EXPECT_OK(runner->Submit(script.steps()[0]));
+    EXPECT_EQ(runner->NextReport()->outputs_size(), rank);
+    if (rank == 0) first_has_ended.set_value();
+    both_have_ended.arrive_and_wait();
+  });
 }
 
 TEST(LostRankTest, FailsTheOthersInsteadOfHangingThem) {

@@ -1,5 +1,6 @@
 #include "worker/collectives/collectives.h"
 
+#include <functional>
 #include <vector>
 
 #include "absl/strings/str_format.h"
@@ -7,56 +8,85 @@
 namespace yoke {
 namespace {
 
-constexpr int kRows = 2;
-constexpr int kColumnsPerRank = 1024;
+using Kind = Exchange::Kind;
+
+// NCCL moves small and large messages by different protocols.
+constexpr int kFewFloats = 4096;
+constexpr int kManyFloats = 256 * 1024;
 
 // Small whole numbers, whose sums are exact, and which differ between ranks and places.
 float ValueOf(int rank, int index) { return static_cast<float>((rank + 1) * (index % 251 + 1)); }
 
-// Runs `exchange` on this rank's values, and compares the result with `expected(index)`.
-template <typename Exchange, typename Expected>
-absl::Status Check(const char* name, Collectives& collectives, Backend& backend, int rank,
-                   int count, const Exchange& exchange, const Expected& expected) {
-  std::vector<float> values(count);
-  for (int i = 0; i < count; ++i) values[i] = ValueOf(rank, i);
-  const int64_t bytes = count * int64_t{sizeof(float)};
-  ASSIGN_OR_RETURN(const Buffer buffer, backend.Allocate(bytes));
-  backend.CopyIn(values.data(), buffer.get(), bytes);
-  exchange(reinterpret_cast<float*>(buffer.get()));
-  backend.CopyOut(buffer.get(), values.data(), bytes);
-  RETURN_IF_ERROR(backend.Finish());
-  RETURN_IF_ERROR(collectives.status());
-  for (int i = 0; i < count; ++i) {
-    if (values[i] == expected(i)) continue;
-    return absl::DataLossError(
-        absl::StrFormat("the link between the ranks corrupts data: a test %s gave rank %d %g "
-                        "instead of %g (between "
-                        "GPUs, NCCL_P2P_DISABLE=1 avoids faulty peer-to-peer access)",
-                        name, rank, values[i], expected(i)));
+class Checker {
+ public:
+  Checker(Collectives& collectives, Backend& backend, int rank, int ranks)
+      : collectives_(collectives), backend_(backend), rank_(rank), ranks_(ranks) {}
+
+  absl::Status Check(const char* name, const Exchange& exchange, int count) {
+    if (!exchange.involves(rank_)) return absl::OkStatus();
+    const bool receives = exchange.kind != Kind::kSumInto || rank_ == exchange.to;
+    const int sum_of_factors = ranks_ * (ranks_ + 1) / 2;
+    return Compare(
+        name, count, [&](float* data) { collectives_.Run(exchange, data, BytesOf(count)); },
+        [&](int i) {
+          if (!exchange.sums()) return ValueOf(exchange.from, i);
+          return receives ? ValueOf(0, i) * static_cast<float>(sum_of_factors) : ValueOf(rank_, i);
+        });
   }
-  return absl::OkStatus();
-}
+
+  absl::Status CheckGather() {
+    constexpr int kRows = 2;
+    constexpr int kColumnsPerRank = 1024;
+    const int width = ranks_ * kColumnsPerRank;
+    std::vector<Interval> columns(ranks_);
+    for (int i = 0; i < ranks_; ++i) columns[i] = Interval{i, i + 1} * kColumnsPerRank;
+    return Compare(
+        "gather", kRows * width,
+        [&](float* data) { collectives_.GatherColumns(0, kRows, {data, width}, columns); },
+        [&](int i) { return ValueOf(rank_ == 0 ? i % width / kColumnsPerRank : rank_, i); });
+  }
+
+ private:
+  static int64_t BytesOf(int floats) { return floats * int64_t{sizeof(float)}; }
+
+  // Runs `exchange` on this rank's values, and compares the result with `expected(index)`.
+  absl::Status Compare(const char* name, int count, const std::function<void(float*)>& exchange,
+                       const std::function<float(int)>& expected) {
+    std::vector<float> values(count);
+    for (int i = 0; i < count; ++i) values[i] = ValueOf(rank_, i);
+    ASSIGN_OR_RETURN(const Buffer buffer, backend_.Allocate(BytesOf(count)));
+    backend_.CopyIn(values.data(), buffer.get(), BytesOf(count));
+    exchange(reinterpret_cast<float*>(buffer.get()));
+    backend_.CopyOut(buffer.get(), values.data(), BytesOf(count));
+    RETURN_IF_ERROR(backend_.Finish());
+    RETURN_IF_ERROR(collectives_.status());
+    for (int i = 0; i < count; ++i) {
+      if (values[i] == expected(i)) continue;
+      return absl::DataLossError(absl::StrFormat(
+          "the link between the ranks corrupts data: a test %s gave rank %d %g instead of %g", name,
+          rank_, values[i], expected(i)));
+    }
+    return absl::OkStatus();
+  }
+
+  Collectives& collectives_;
+  Backend& backend_;
+  int rank_;
+  int ranks_;
+};
 
 }  // namespace
 
 absl::Status CheckCollectives(Collectives& collectives, Backend& backend, int rank, int ranks) {
-  const int width = ranks * kColumnsPerRank;
-  const int count = kRows * width;
-  const int sum_of_factors = ranks * (ranks + 1) / 2;
-  std::vector<Interval> columns(ranks);
-  for (int i = 0; i < ranks; ++i) columns[i] = Interval{i, i + 1} * kColumnsPerRank;
-
-  RETURN_IF_ERROR(Check(
-      "sum", collectives, backend, rank, count, [&](float* data) { collectives.Sum(data, count); },
-      [&](int i) { return ValueOf(0, i) * static_cast<float>(sum_of_factors); }));
-  RETURN_IF_ERROR(Check(
-      "gather", collectives, backend, rank, count,
-      [&](float* data) { collectives.GatherColumns(kRows, {data, width}, columns); },
-      [&](int i) { return ValueOf(rank == 0 ? i % width / kColumnsPerRank : rank, i); }));
-  return Check(
-      "broadcast", collectives, backend, rank, count,
-      [&](float* data) { collectives.Broadcast(data, count * int64_t{sizeof(float)}); },
-      [&](int i) { return ValueOf(0, i); });
+  Checker checker(collectives, backend, rank, ranks);
+  RETURN_IF_ERROR(checker.Check("sum", {Kind::kSum}, kFewFloats));
+  RETURN_IF_ERROR(checker.Check("sum", {Kind::kSum}, kManyFloats));
+  RETURN_IF_ERROR(checker.Check("sum", {Kind::kSumInto}, kFewFloats));
+  RETURN_IF_ERROR(checker.Check("broadcast", {Kind::kBroadcast}, kFewFloats));
+  for (int from = 0; from < ranks; ++from) {
+    RETURN_IF_ERROR(checker.Check("send", {Kind::kSend, from, (from + 1) % ranks}, kManyFloats));
+  }
+  return checker.CheckGather();
 }
 
 }  // namespace yoke

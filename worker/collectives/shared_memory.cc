@@ -22,6 +22,8 @@ constexpr int64_t kPieceBytes = int64_t{256} * 1024;
 constexpr int64_t kFloatBytes = sizeof(float);
 constexpr int64_t kPieceFloats = kPieceBytes / kFloatBytes;
 constexpr int64_t kHeaderBytes = 4096;
+constexpr int64_t kBoxesPerRank = 3;
+constexpr int kMostRanks = 32;
 
 // Tens of microseconds: enough for ranks on their own cores to meet without the kernel, and little
 // to lose when the awaited rank needs this core.
@@ -29,19 +31,38 @@ constexpr int kSpins = 2000;
 // Bounds the delay when an abort falls between a sleeper's last look and its sleep.
 constexpr timespec kLongestSleep = {.tv_sec = 0, .tv_nsec = 50'000'000};
 
+// A word that ranks can sleep on.
+struct alignas(64) Signal {
+  std::atomic<uint32_t> value;
+  std::atomic<uint32_t> sleepers;
+
+  void SleepWhile(uint32_t old_value) {
+    ++sleepers;
+    syscall(SYS_futex, &value, FUTEX_WAIT, old_value, &kLongestSleep);
+    --sleepers;
+  }
+
+  void WakeAll() {
+    if (sleepers != 0) syscall(SYS_futex, &value, FUTEX_WAKE, INT_MAX);
+  }
+};
+
 // All zeros is the starting state, so no rank has to set it up.
 struct Header {
-  std::atomic<uint32_t> arrivals;  // At all barriers so far. It wraps around.
-  std::atomic<uint32_t> sleepers;
   std::atomic<bool> aborted;
+  Signal arrivals;  // At all barriers so far. It wraps around.
+  // For each sender, 1 + the rank that its parcel is for, or 0 while it has none.
+  Signal addressees[kMostRanks];
 };
+static_assert(sizeof(Header) <= kHeaderBytes);
 
 // Data moves in pieces. For each, the ranks fill their own mailboxes, meet at a barrier, and read
 // the others'. Every rank has two mailboxes, used in turn, so a piece needs only that one barrier:
 // nobody can refill a mailbox before all have passed the barrier that follows their reading it.
+// A send must not hold up the other ranks, so it goes through a third box, the sender's parcel.
 class SharedMemoryCollectives final : public Collectives {
  public:
-  static int64_t Bytes(int ranks) { return kHeaderBytes + 2 * kPieceBytes * ranks; }
+  static int64_t Bytes(int ranks) { return kHeaderBytes + kBoxesPerRank * kPieceBytes * ranks; }
 
   SharedMemoryCollectives(void* memory, int rank, int ranks)
       : memory_(static_cast<std::byte*>(memory)),
@@ -54,37 +75,26 @@ class SharedMemoryCollectives final : public Collectives {
     munmap(memory_, Bytes(ranks_));
   }
 
-  void Sum(float* data, int64_t count) override {
-    for (int64_t first = 0; first < count; first += kPieceFloats) {
-      const int64_t floats = std::min(kPieceFloats, count - first);
-      float* piece = data + first;
-      std::copy_n(piece, floats, Outbox());
-      if (!Meet()) return;
-      if (rank_ != 0) std::copy_n(Inbox(0), floats, piece);
-      for (int from = 1; from < ranks_; ++from) {
-        const float* term = Inbox(from);
-        for (int64_t i = 0; i < floats; ++i) piece[i] += term[i];
-      }
-    }
-  }
-
-  void GatherColumns(int rows, Rows matrix, std::span<const Interval> columns) override {
-    int widest = 0;
-    for (const Interval part : columns.subspan(1)) widest = std::max(widest, part.size());
-    for (int64_t row = 0; row < rows; ++row) {
-      for (int64_t first = 0; first < widest; first += kPieceFloats) {
-        if (!GatherPiece(matrix.data + row * matrix.width, columns, first)) return;
-      }
-    }
-  }
-
-  void Broadcast(void* data, int64_t bytes) override {
-    for (int64_t first = 0; first < bytes; first += kPieceBytes) {
+  void Run(const Exchange& exchange, void* data, int64_t bytes) override {
+    for (int64_t first = 0; first < bytes && !failed_; first += kPieceBytes) {
       std::byte* piece = static_cast<std::byte*>(data) + first;
       const int64_t piece_bytes = std::min(kPieceBytes, bytes - first);
-      if (rank_ == 0) std::memcpy(Outbox(), piece, piece_bytes);
-      if (!Meet()) return;
-      if (rank_ != 0) std::memcpy(piece, Inbox(0), piece_bytes);
+      if (exchange.sums()) {
+        SumPiece(exchange, reinterpret_cast<float*>(piece), piece_bytes / kFloatBytes);
+      } else if (exchange.kind == Exchange::Kind::kBroadcast) {
+        BroadcastPiece(exchange.from, piece, piece_bytes);
+      } else {
+        SendPiece(exchange, piece, piece_bytes);
+      }
+    }
+  }
+
+  void GatherColumns(int to, int rows, Rows matrix, std::span<const Interval> columns) override {
+    const int widest = std::ranges::max(columns, {}, &Interval::size).size();
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t first = 0; first < widest && !failed_; first += kPieceFloats) {
+        GatherPiece(to, matrix.data + row * matrix.width, columns, first);
+      }
     }
   }
 
@@ -95,47 +105,83 @@ class SharedMemoryCollectives final : public Collectives {
 
   void Abort() override {
     header_.aborted = true;
-    WakeAll();
+    header_.arrivals.WakeAll();
+    for (Signal& addressee : header_.addressees) addressee.WakeAll();
   }
 
  private:
+  void SumPiece(const Exchange& exchange, float* piece, int64_t floats) {
+    std::copy_n(piece, floats, Outbox());
+    if (!Meet() || (exchange.kind == Exchange::Kind::kSumInto && rank_ != exchange.to)) return;
+    if (rank_ != 0) std::copy_n(Inbox(0), floats, piece);
+    for (int from = 1; from < ranks_; ++from) {
+      const float* term = Inbox(from);
+      for (int64_t i = 0; i < floats; ++i) piece[i] += term[i];
+    }
+  }
+
+  void BroadcastPiece(int from, std::byte* piece, int64_t bytes) {
+    if (rank_ == from) std::memcpy(Outbox(), piece, bytes);
+    if (Meet() && rank_ != from) std::memcpy(piece, Inbox(from), bytes);
+  }
+
+  void SendPiece(const Exchange& send, std::byte* piece, int64_t bytes) {
+    Signal& addressee = header_.addressees[send.from];
+    float* parcel = Box(send.from, kBoxesPerRank - 1);
+    const bool sends = rank_ == send.from;
+    const uint32_t full = send.to + 1;
+    if (!Await(addressee, [&](uint32_t value) { return value == (sends ? 0 : full); })) return;
+    if (sends) {
+      std::memcpy(parcel, piece, bytes);
+    } else {
+      std::memcpy(piece, parcel, bytes);
+    }
+    addressee.value = sends ? full : 0;
+    addressee.WakeAll();
+  }
+
   // Gathers one piece of each rank's columns of `row`, from their column `first` on.
-  bool GatherPiece(float* row, std::span<const Interval> columns, int64_t first) {
+  void GatherPiece(int to, float* row, std::span<const Interval> columns, int64_t first) {
     const auto piece_of = [&](int rank) {
       const int64_t begin = std::min<int64_t>(columns[rank].begin + first, columns[rank].end);
       return std::span(row + begin, std::min(kPieceFloats, columns[rank].end - begin));
     };
-    if (rank_ != 0) std::ranges::copy(piece_of(rank_), Outbox());
-    if (!Meet()) return false;
-    for (int from = 1; rank_ == 0 && from < ranks_; ++from) {
+    if (rank_ != to) std::ranges::copy(piece_of(rank_), Outbox());
+    if (!Meet() || rank_ != to) return;
+    for (int from = 0; from < ranks_; ++from) {
       const std::span<float> piece = piece_of(from);
-      std::copy_n(Inbox(from), piece.size(), piece.begin());
+      if (from != to) std::copy_n(Inbox(from), piece.size(), piece.begin());
     }
-    return true;
   }
 
-  float* Mailbox(int rank, uint32_t barrier) const {
-    const int64_t index = int64_t{2} * rank + barrier % 2;
+  float* Box(int rank, int64_t box) const {
+    const int64_t index = kBoxesPerRank * rank + box;
     return reinterpret_cast<float*>(memory_ + kHeaderBytes + index * kPieceBytes);
   }
-  float* Outbox() const { return Mailbox(rank_, barriers_ + 1); }
-  const float* Inbox(int from) const { return Mailbox(from, barriers_); }
+  float* Outbox() const { return Box(rank_, (barriers_ + 1) % 2); }
+  const float* Inbox(int from) const { return Box(from, barriers_ % 2); }
 
-  // Waits for all ranks. Returns false, now and from then on, if that is aborted.
+  // Waits for all ranks. Returns false if that is aborted.
   bool Meet() {
-    if (failed_ || header_.aborted) return Fail();
+    if (header_.aborted) return Fail();
     const uint32_t goal = ++barriers_ * ranks_;
-    if (++header_.arrivals == goal && header_.sleepers != 0) WakeAll();
+    if (++header_.arrivals.value == goal) header_.arrivals.WakeAll();
+    return Await(header_.arrivals,
+                 [goal](uint32_t arrivals) { return static_cast<int32_t>(arrivals - goal) >= 0; });
+  }
+
+  template <typename Condition>
+  bool Await(Signal& signal, const Condition& is_met) {
     for (int spins = kSpins;; spins = std::max(spins - 1, 0)) {
-      // Read first, so that a rank that leaves after this barrier does not fail it.
+      // Read first, so that a rank that leaves after doing its part does not fail the wait.
       const bool aborted = header_.aborted;
-      const uint32_t arrivals = header_.arrivals;
-      if (static_cast<int32_t>(arrivals - goal) >= 0) return true;
+      const uint32_t value = signal.value;
+      if (is_met(value)) return true;
       if (aborted) return Fail();
       if (spins > 0) {
         _mm_pause();
       } else {
-        SleepWhile(arrivals);
+        signal.SleepWhile(value);
       }
     }
   }
@@ -144,14 +190,6 @@ class SharedMemoryCollectives final : public Collectives {
     failed_ = true;
     return false;
   }
-
-  void SleepWhile(uint32_t arrivals) {
-    ++header_.sleepers;
-    syscall(SYS_futex, &header_.arrivals, FUTEX_WAIT, arrivals, &kLongestSleep);
-    --header_.sleepers;
-  }
-
-  void WakeAll() { syscall(SYS_futex, &header_.arrivals, FUTEX_WAKE, INT_MAX); }
 
   std::byte* memory_;
   Header& header_;
@@ -165,7 +203,7 @@ class SharedMemoryCollectives final : public Collectives {
 
 absl::StatusOr<std::unique_ptr<Collectives>> MakeSharedMemoryCollectives(int fd, int rank,
                                                                          int ranks) {
-  YOKE_CHECK(0 <= rank && rank < ranks);
+  YOKE_CHECK(0 <= rank && rank < ranks && ranks <= kMostRanks);
   const int64_t bytes = SharedMemoryCollectives::Bytes(ranks);
   void* memory = ftruncate(fd, bytes) == 0
                      ? mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)

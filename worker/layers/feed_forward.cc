@@ -33,14 +33,12 @@ DenseBlock::DenseBlock(const ModelSpec& model, const DenseShare& share, WeightLo
       down_(loader.LoadMatrix(share.down)) {}
 
 void DenseBlock::AddTo(const Pass& pass, float scale) const {
-  if (gate_.rows == 0) {
-    pass.AddNothing();
-  } else {
+  if (gate_.rows > 0) {
     const int rows = pass.batch.rows;
     const Operand inner = pass.backend.GatedUp(rows, {pass.residual, norm_, epsilon_}, gate_, up_);
-    pass.backend.ProjectInto(rows, inner, down_, pass.Term(scale));
+    pass.backend.ProjectInto(rows, inner, down_, pass.relay.Term(scale));
   }
-  pass.SumOverRanks();
+  pass.relay.EndBlock();
 }
 
 ExpertsBlock::ExpertsBlock(const ModelSpec& model, const LayerSpec& layer,
@@ -51,15 +49,13 @@ ExpertsBlock::ExpertsBlock(const ModelSpec& model, const LayerSpec& layer,
       experts_(LoadExperts(layer, share, loader)) {}
 
 void ExpertsBlock::AddTo(const Pass& pass, float scale) const {
-  if (experts_.width == 0) {
-    pass.AddNothing();
-  } else {
+  if (experts_.width > 0) {
     const Routing routing =
         pass.backend.Route(pass.batch, {pass.residual, norm_, epsilon_}, router_);
     const Operand inner = pass.backend.ExpertsUp(pass.batch, routing, experts_);
-    pass.backend.ExpertsDown(pass.batch, routing, inner, experts_, pass.Term(scale));
+    pass.backend.ExpertsDown(pass.batch, routing, inner, experts_, pass.relay.Term(scale));
   }
-  pass.SumOverRanks();
+  pass.relay.EndBlock();
 }
 
 }  // namespace yoke

@@ -22,17 +22,15 @@ SelfAttention::SelfAttention(const ModelSpec& model, const AttentionShare& share
       page_offset_bytes_(share.page_offset_bytes) {}
 
 void SelfAttention::AddTo(const Pass& pass, float scale) const {
-  if (attention_.heads == 0) {
-    pass.AddNothing();
-  } else {
+  if (attention_.heads > 0) {
     const Rows qkv{pass.qkv, qkv_[0].rows + qkv_[1].rows + qkv_[2].rows};
     KvLayer kv = pass.kv;
     kv.base += page_offset_bytes_;
     pass.backend.Project(pass.batch.rows, {pass.residual, norm_, attention_.epsilon}, qkv_, qkv);
     const Operand heads = pass.backend.Attend(pass.batch, qkv, attention_, kv);
-    pass.backend.ProjectInto(pass.batch.rows, heads, output_, pass.Term(scale));
+    pass.backend.ProjectInto(pass.batch.rows, heads, output_, pass.relay.Term(scale));
   }
-  pass.SumOverRanks();
+  pass.relay.EndBlock();
 }
 
 }  // namespace yoke

@@ -10,14 +10,18 @@ class Vocabulary {
  public:
   Vocabulary(const ModelSpec& model, const WeightsLayout& layout, WeightLoader& loader);
 
-  // Starts the residual, on all ranks.
+  bool has_embedding() const { return !embedding_rows_.empty(); }
+  bool has_head() const { return !head_rows_.empty(); }
+
+  // Starts the residual.
   void Embed(const Pass& pass) const;
 
   // Applies the final norm to `rows` rows of `hidden`, and fills this rank's columns of `logits`.
+  // Only for a rank that has_head().
   void Project(Backend& backend, int rows, Rows hidden, Rows logits) const;
 
  private:
-  Interval tokens_;
+  Interval embedding_rows_, head_rows_;
   float embedding_scale_;
   float epsilon_;
   Matrix embedding_;

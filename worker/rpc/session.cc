@@ -9,6 +9,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
+#include <functional>
 #include <latch>
 #include <thread>
 #include <utility>
@@ -16,6 +17,7 @@
 #include "common/blocking_queue.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "worker/collectives/shared_memory.h"
+#include "worker/rates.h"
 #include "worker/rpc/coordinator_stream.h"
 #include "worker/step_runner.h"
 
@@ -29,11 +31,6 @@ namespace {
 
 constexpr std::chrono::milliseconds kBeatWhileLoading{200};
 constexpr std::chrono::milliseconds kBeatWhenReady{1000};
-
-struct Device {
-  std::unique_ptr<Collectives> collectives;
-  std::unique_ptr<Backend> backend;
-};
 
 // Four threads: one reads the stream, one computes, one reports and one beats. All but the
 // computing one sleep until there is something to do, and may wake on any of the rank's cores, so
@@ -62,14 +59,7 @@ class Session {
  private:
   const v1::Plan& plan() const { return assignment_.plan(); }
 
-  absl::StatusOr<Device> OpenCpu() {
-    Device device;
-    ASSIGN_OR_RETURN(device.backend, MakeCpuBackend(seat_.cpus));
-    if (plan().ranks_size() == 1) return device;
-    ASSIGN_OR_RETURN(device.collectives, MakeSharedMemoryCollectives(assignment_.shared_memory_fd(),
-                                                                     rank_, plan().ranks_size()));
-    return device;
-  }
+  bool on_gpu() const { return plan().ranks(rank_).gpu() >= 0; }
 
 #ifdef YOKE_CUDA
   absl::StatusOr<std::string> AgreeOnNcclId() {
@@ -80,44 +70,69 @@ class Session {
     stream_.Write(message);
     return id;
   }
-
-  absl::StatusOr<Device> OpenGpu() {
-    Device device;
-    ASSIGN_OR_RETURN(device.backend, MakeCudaBackend(plan().ranks(rank_).gpu_uuid()));
-    if (plan().ranks_size() == 1) return device;
-    ASSIGN_OR_RETURN(const std::string id, AgreeOnNcclId());
-    ASSIGN_OR_RETURN(device.collectives,
-                     MakeNcclCollectives(id, rank_, plan().ranks_size(), *device.backend));
-    return device;
-  }
-#else
-  static absl::StatusOr<Device> OpenGpu() {
-    return absl::FailedPreconditionError("yoke-worker was built without CUDA");
-  }
 #endif
+
+  absl::StatusOr<std::unique_ptr<Backend>> OpenDevice() {
+    if (!on_gpu()) return MakeCpuBackend(seat_.cpus);
+#ifdef YOKE_CUDA
+    return MakeCudaBackend(plan().ranks(rank_).gpu_uuid());
+#else
+    return absl::FailedPreconditionError("yoke-worker was built without CUDA");
+#endif
+  }
+
+  absl::StatusOr<std::unique_ptr<Collectives>> Connect() {
+#ifdef YOKE_CUDA
+    if (on_gpu()) {
+      ASSIGN_OR_RETURN(const std::string id, AgreeOnNcclId());
+      return MakeNcclCollectives(id, rank_, plan().ranks_size(), *backend_);
+    }
+#endif
+    return MakeSharedMemoryCollectives(assignment_.shared_memory_fd(), rank_, plan().ranks_size());
+  }
+
+  // Runs `more` as a part of the links' test. The coordinator keeps the deadline, since a broken
+  // link can hang any of these calls for good.
+  absl::Status OpenDeviceAndLinks(const std::function<absl::Status()>& more = absl::OkStatus) {
+    ASSIGN_OR_RETURN(backend_, OpenDevice());
+    if (plan().ranks_size() == 1) return more();
+    internal::WorkerMessage message;
+    message.mutable_link_test()->set_passed(false);
+    stream_.Write(message);
+    ASSIGN_OR_RETURN(collectives_, Connect());
+    RETURN_IF_ERROR(CheckCollectives(*collectives_, *backend_, rank_, plan().ranks_size()));
+    RETURN_IF_ERROR(more());
+    message.mutable_link_test()->set_passed(true);
+    stream_.Write(message);
+    return absl::OkStatus();
+  }
+
+  absl::Status Measure(v1::Rates& rates) {
+    return OpenDeviceAndLinks([&]() -> absl::Status {
+      ASSIGN_OR_RETURN(rates,
+                       MeasureRates({*backend_, collectives_.get(), rank_}, plan(), seat_.cpus));
+      return absl::OkStatus();
+    });
+  }
 
   absl::Status Load() {
     ASSIGN_OR_RETURN(const ModelSpec model, OpenModel(assignment_.model_path()));
-    ASSIGN_OR_RETURN(Device device, plan().ranks(rank_).gpu() < 0 ? OpenCpu() : OpenGpu());
-    if (device.collectives) {
-      RETURN_IF_ERROR(
-          CheckCollectives(*device.collectives, *device.backend, rank_, plan().ranks_size()));
-    }
+    RETURN_IF_ERROR(OpenDeviceAndLinks());
     const auto note_progress = [this](int64_t loaded_bytes, int64_t total_bytes) {
       total_bytes_ = total_bytes;
       loaded_bytes_ = loaded_bytes;
     };
-    ASSIGN_OR_RETURN(runner_, StartRank(model, plan(), rank_, std::move(device.backend),
-                                        std::move(device.collectives), note_progress));
+    ASSIGN_OR_RETURN(runner_, StartRank(model, plan(), rank_, std::move(backend_),
+                                        std::move(collectives_), note_progress));
+    loaded_.count_down();
+    SendHeartbeat();
     return absl::OkStatus();
   }
 
   absl::Status RunSteps() {
-    RETURN_IF_ERROR(Load());
-    loaded_.count_down();
-    SendHeartbeat();
     internal::WorkerMessage message;
-    message.mutable_ready();
+    internal::Ready& ready = *message.mutable_ready();
+    RETURN_IF_ERROR(assignment_.model_path().empty() ? Measure(*ready.mutable_rates()) : Load());
     stream_.Write(message);
     while (const std::optional<internal::Step> step = steps_.Pop()) {
       RETURN_IF_ERROR(runner_->Submit(*step));
@@ -127,10 +142,11 @@ class Session {
 
   absl::Status ReportSteps() {
     loaded_.wait();
+    const bool samples = FlowOf(plan()).sampler() == rank_;
     while (true) {
       internal::WorkerMessage message;
       ASSIGN_OR_RETURN(*message.mutable_report(), runner_->NextReport());
-      if (rank_ == 0) stream_.Write(message);
+      if (samples) stream_.Write(message);
     }
   }
 
@@ -163,6 +179,9 @@ class Session {
   BlockingQueue<std::string> nccl_ids_;
   std::atomic<int64_t> loaded_bytes_ = 0;
   std::atomic<int64_t> total_bytes_ = 0;
+  // These two pass to the runner. Unwinding a failed link could block, and hold up the report.
+  std::unique_ptr<Backend> backend_;
+  std::unique_ptr<Collectives> collectives_;
   std::latch loaded_{1};
   std::unique_ptr<StepRunner> runner_;  // Set before `loaded_` opens.
 };

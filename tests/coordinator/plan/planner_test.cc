@@ -196,7 +196,7 @@ TEST(RefusalTest, NamesABadOption) {
   EXPECT_THAT(plan({.devices = "0", .ranks = 2}), FailsWith("the --devices list has 1"));
   EXPECT_THAT(plan({.ranks = 3}), FailsWith("the number of usable GPUs is 2"));
   EXPECT_THAT(plan({.ranks = 0}), FailsWith("--ranks is 0"));
-  EXPECT_THAT(plan({.split = "diagonal"}), FailsWith("must be auto or tensor"));
+  EXPECT_THAT(plan({.split = "diagonal"}), FailsWith("must be auto, tensor, layer or expert"));
   EXPECT_THAT(plan({.context = -4}), FailsWith("--context is -4"));
   EXPECT_THAT(plan({.parallel = 1000}), FailsWith("--parallel is 1000"));
   EXPECT_THAT(plan({.ram_mib = int64_t{1} << 60}), FailsWith("--ram-mib is"));

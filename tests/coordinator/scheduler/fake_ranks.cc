@@ -41,16 +41,21 @@ internal::StepReport FakeRanks::Run(const internal::Step& step) {
       EXPECT_TRUE(pages.insert(page).second) << "page " << page << " is shared";
     }
     rows += chunk.rows();
-    RunChunk(chunk, report);
+    RunChunk(chunk, step.withholds_tokens(), report);
   }
   EXPECT_LE(rows, limits_.step_rows);
   return report;
 }
 
-void FakeRanks::RunChunk(const internal::Chunk& chunk, internal::StepReport& report) {
+void FakeRanks::RunChunk(const internal::Chunk& chunk, bool withholds,
+                         internal::StepReport& report) {
   Slot& slot = slots_.at(chunk.slot());
   ASSERT_EQ(chunk.position(), slot.next_position);
   ASSERT_GE(chunk.rows(), std::max(chunk.outputs(), 1));
+  if (chunk.has_token()) {
+    ASSERT_EQ(chunk.position(), std::ssize(slot.tokens)) << "a token is given twice";
+    slot.tokens.push_back(chunk.token());
+  }
   const int end = slot.next_position += chunk.rows();
   ASSERT_LT(end, limits_.context);
   for (int position = chunk.position(); position < end; ++position) {
@@ -66,6 +71,7 @@ void FakeRanks::RunChunk(const internal::Chunk& chunk, internal::StepReport& rep
     }
     internal::OutputToken& output = *report.add_outputs();
     output.set_token(slot.tokens[position]);
+    if (withholds && position >= slot.admission.prompt_length()) slot.tokens.pop_back();
     output.set_logprob(static_cast<float>(-position));
     for (int i = 0; i < slot.admission.sampling().top_logprobs(); ++i) {
       output.add_top_tokens(i);

@@ -28,7 +28,7 @@ class FakeRanks {
     int next_position = 0;
   };
 
-  void RunChunk(const internal::Chunk& chunk, internal::StepReport& report);
+  void RunChunk(const internal::Chunk& chunk, bool withholds, internal::StepReport& report);
   int32_t& Kv(const Slot& slot, int position);
 
   const SchedulerLimits limits_;

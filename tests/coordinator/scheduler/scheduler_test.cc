@@ -95,7 +95,8 @@ struct Rig {
       shapes.emplace_back();
       for (const internal::Chunk& chunk : step->chunks()) shapes.back().push_back(chunk.rows());
     }
-    EXPECT_LE(std::ssize(reports), limits.steps_ahead);
+    EXPECT_LE(std::ssize(reports),
+              std::max(limits.steps_ahead, limits.stages == 1 ? 1 : limits.stages + 1));
     return shapes;
   }
 
@@ -275,6 +276,8 @@ TEST(SchedulerTest, EveryRequestGetsExactlyItsTokensUnderRandomLoad) {
     limits.prompt_rows_beside_decoding = draw(1, 64);
     limits.steps_ahead = draw(1, 4);
     limits.prompt_steps_ahead = draw(1, 2);
+    limits.stages = seed % 2 == 0 ? 1 : draw(2, 8);
+    limits.fewest_pipelined_rows = draw(1, 40);
     Rig rig(limits);
     for (int turn = 0; turn < 500; ++turn) {
       if (draw(0, 24) == 0) {
@@ -296,6 +299,45 @@ TEST(SchedulerTest, EveryRequestGetsExactlyItsTokensUnderRandomLoad) {
     preemptions += rig.scheduler.status().preemptions;
   }
   EXPECT_GT(preemptions, 100);
+}
+
+constexpr SchedulerLimits kThreeStages = [] {
+  SchedulerLimits limits = kLimits;
+  limits.slots = 8;
+  limits.stages = 3;
+  limits.fewest_pipelined_rows = 16;
+  return limits;
+}();
+
+TEST(PipelineTest, APromptIsCutSoThatEveryStageHasAChunk) {
+  Rig rig(kThreeStages);
+  rig.Add(Request(120, 5));
+  EXPECT_EQ(rig.Send(), std::vector(4, std::vector{20}));
+  rig.Drain();
+  rig.Add(Request(20, 1));
+  EXPECT_THAT(rig.Send(), ElementsAre(ElementsAre(16), ElementsAre(4)));
+  rig.Drain();
+}
+
+TEST(PipelineTest, SequencesDecodeInAGroupForEachStage) {
+  Rig rig(kThreeStages);
+  for (int i = 0; i < 6; ++i) rig.Add(Request(1 + 3 * i, 50, i));
+  for (int turn = 0; turn < 100; ++turn) {
+    for (const std::vector<int>& shape : rig.Send()) {
+      EXPECT_TRUE(turn < 10 || shape.size() <= 2);
+    }
+    EXPECT_GE(rig.reports.size(), 3) << "a stage has nothing to do";
+    rig.FinishStep();
+  }
+  for (const Reply& reply : rig.replies) EXPECT_GE(reply.tokens.size(), 20);
+  rig.Drain();
+}
+
+TEST(PipelineTest, ALoneSequenceStillRunsAhead) {
+  Rig rig(kThreeStages);
+  rig.Add(Request(5, 50));
+  EXPECT_THAT(rig.Send(), ElementsAre(ElementsAre(5), ElementsAre(1), ElementsAre(1)));
+  rig.Drain();
 }
 
 TEST(ValidationTest, NamesTheFaultAndTheNumbers) {

@@ -47,26 +47,19 @@ class NcclCollectives final : public Collectives {
     aborter_.join();
   }
 
-  void Sum(float* data, int64_t count) override {
-    Call("summing", [&] {
-      return ncclAllReduce(data, data, count, ncclFloat, ncclSum, communicator_, Stream());
-    });
+  void Run(const Exchange& exchange, void* data, int64_t bytes) override {
+    Call("exchanging", [&] { return Queue(exchange, data, bytes); });
   }
 
-  void GatherColumns(int rows, Rows matrix, std::span<const Interval> columns) override {
+  void GatherColumns(int to, int rows, Rows matrix, std::span<const Interval> columns) override {
     Call("gathering", [&] {
       ncclResult_t result = ncclGroupStart();
       for (int64_t row = 0; row < rows && result == ncclSuccess; ++row) {
-        result = GatherRow(matrix.data + row * matrix.width, columns);
+        result = GatherRow(to, matrix.data + row * matrix.width, columns);
       }
       const ncclResult_t launched = ncclGroupEnd();
       return result != ncclSuccess ? result : launched;
     });
-  }
-
-  void Broadcast(void* data, int64_t bytes) override {
-    Call("broadcasting",
-         [&] { return ncclBroadcast(data, data, bytes, ncclChar, 0, communicator_, Stream()); });
   }
 
   absl::Status status() override {
@@ -94,25 +87,43 @@ class NcclCollectives final : public Collectives {
   // Asked for at each exchange, so that the back end knows of what joins its queue.
   cudaStream_t Stream() { return static_cast<cudaStream_t>(backend_.stream()); }
 
-  ncclResult_t GatherRow(float* row, std::span<const Interval> columns) {
-    for (int from = 1; from < std::ssize(columns); ++from) {
-      if (columns[from].empty() || (rank_ != 0 && rank_ != from)) continue;
-      float* part = row + columns[from].begin;
-      const int count = columns[from].size();
+  ncclResult_t Queue(const Exchange& exchange, void* data, size_t bytes) {
+    const size_t floats = bytes / sizeof(float);
+    switch (exchange.kind) {
+      case Exchange::Kind::kSend:
+        return rank_ == exchange.from
+                   ? ncclSend(data, bytes, ncclChar, exchange.to, communicator_, Stream())
+                   : ncclRecv(data, bytes, ncclChar, exchange.from, communicator_, Stream());
+      case Exchange::Kind::kBroadcast:
+        return ncclBroadcast(data, data, bytes, ncclChar, exchange.from, communicator_, Stream());
+      case Exchange::Kind::kSumInto:
+        return ncclReduce(data, data, floats, ncclFloat, ncclSum, exchange.to, communicator_,
+                          Stream());
+      case Exchange::Kind::kSum:
+        return ncclAllReduce(data, data, floats, ncclFloat, ncclSum, communicator_, Stream());
+      case Exchange::Kind::kNone:
+        break;
+    }
+    return ncclSuccess;
+  }
+
+  ncclResult_t GatherRow(int to, float* row, std::span<const Interval> columns) {
+    for (int from = 0; from < std::ssize(columns); ++from) {
+      const Exchange send{Exchange::Kind::kSend, from, to};
+      if (from == to || columns[from].empty() || !send.involves(rank_)) continue;
       const ncclResult_t result =
-          rank_ == 0 ? ncclRecv(part, count, ncclFloat, from, communicator_, Stream())
-                     : ncclSend(part, count, ncclFloat, 0, communicator_, Stream());
+          Queue(send, row + columns[from].begin, columns[from].size() * sizeof(float));
       if (result != ncclSuccess) return result;
     }
     return ncclSuccess;
   }
 
-  template <typename Exchange>
-  void Call(const char* doing, const Exchange& exchange) {
+  template <typename Calls>
+  void Call(const char* doing, const Calls& calls) {
     // Only the aborter can hold the lock, and it may never let go.
     const std::unique_lock calling(calling_, std::try_to_lock);
     if (!calling.owns_lock() || Failed()) return;
-    const absl::Status result = ToStatus(exchange(), doing);
+    const absl::Status result = ToStatus(calls(), doing);
     const std::lock_guard lock(mutex_);
     failure_.Update(result);
   }

@@ -1,0 +1,114 @@
+// The test of the links, and the measuring of rates.
+#include "coordinator/supervisor/probe.h"
+
+#include <sys/wait.h>
+
+#include "tests/coordinator/engine/rig/engine_rig.h"
+#include "tests/support/status_matchers.h"
+
+namespace yoke::testing {
+namespace {
+
+using namespace std::chrono_literals;
+using ::testing::AllOf;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::IsEmpty;
+
+TEST(ProbeTest, MeasuresRamAndSumsOnCpuRanks) {
+  const EngineOptions engine = ReferenceEngine({.ranks = 2});
+  ASSERT_OK_AND_ASSIGN(const ProbeReport report, ProbeRanks(engine.plan, engine.workers));
+  EXPECT_THAT(report.rates.gpus(), IsEmpty());
+  ASSERT_GE(report.rates.nodes_size(), 1);
+  EXPECT_EQ(report.rates.nodes(0).node(), engine.plan.ranks(0).numa_node());
+  // Wide enough for a busy machine under a sanitizer, but not for a loop that was optimised away.
+  EXPECT_THAT(report.rates.nodes(0).ram_bytes_per_second(),
+              AllOf(::testing::Gt(1e6), ::testing::Lt(2e12)));
+  ASSERT_EQ(report.rates.exchanges_size(), 1);
+  const v1::ExchangeRates& sums = report.rates.exchanges(0);
+  EXPECT_THAT(sums.gpus(), ElementsAre(-1, -1));
+  EXPECT_GT(sums.latency_seconds(), 1e-8);
+  EXPECT_GT(sums.bytes_per_second(), 1e5);
+  EXPECT_FALSE(sums.needs_p2p_off());
+}
+
+class FaultyLinkTest : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    unsetenv("NCCL_P2P_DISABLE");
+    for (const int gpu : {0, 2}) plan_.add_ranks()->set_gpu(gpu);
+  }
+
+  void TearDown() override {
+    for (const char* name : {"FAULT", "FAULT_WITHOUT_P2P", "NCCL_P2P_DISABLE"}) unsetenv(name);
+    EXPECT_EQ(waitpid(-1, nullptr, WNOHANG), -1) << "a child is left";
+  }
+
+  absl::StatusOr<ProbeReport> Probe(const char* fault, const char* fault_without_p2p) {
+    setenv("FAULT", fault, 1);
+    setenv("FAULT_WITHOUT_P2P", fault_without_p2p, 1);
+    options_.link_limit = std::string_view(fault) == "hang" ? 500ms : 30s;
+    return ProbeRanks(plan_, options_);
+  }
+
+  v1::Plan plan_;
+  WorkerOptions options_{.program = FAULTY_LINK_WORKER};
+};
+
+TEST_F(FaultyLinkTest, SoundLinksKeepPeerToPeerAndRatesAreJoined) {
+  ASSERT_OK_AND_ASSIGN(const ProbeReport report, Probe("", "corrupt"));
+  EXPECT_THAT(report.warnings, IsEmpty());
+  ASSERT_EQ(report.rates.gpus_size(), 2);
+  EXPECT_EQ(report.rates.gpus(1).gpu(), 2);
+  EXPECT_EQ(report.rates.nodes(0).ram_bytes_per_second(), 20);
+  EXPECT_FALSE(report.rates.exchanges(0).needs_p2p_off());
+}
+
+TEST_F(FaultyLinkTest, AHangOrAWrongValueIsTriedAgainWithoutPeerToPeer) {
+  for (const auto& [fault, cause] :
+       {std::pair{"hang", "did not end within 0.5 s"}, {"corrupt", "a wrong sum"}}) {
+    ASSERT_OK_AND_ASSIGN(const ProbeReport report, Probe(fault, ""));
+    EXPECT_THAT(report.warnings,
+                ElementsAre(AllOf(HasSubstr("GPUs 0, 2"), HasSubstr(cause),
+                                  HasSubstr("without peer-to-peer"), HasSubstr("iommu=pt"))));
+    EXPECT_TRUE(report.rates.exchanges(0).needs_p2p_off());
+  }
+}
+
+TEST_F(FaultyLinkTest, TheSecondFailureNamesTheGpus) {
+  EXPECT_THAT(Probe("hang", "hang"),
+              FailsWith("GPUs 0, 2 cannot exchange data, even without peer-to-peer access: the "
+                        "test exchanges did not end within 0.5 s"));
+}
+
+TEST_F(FaultyLinkTest, AKnownFaultSkipsTheFirstTry) {
+  options_.p2p_off = true;
+  ASSERT_OK_AND_ASSIGN(const ProbeReport report, Probe("corrupt", ""));
+  EXPECT_THAT(report.warnings, IsEmpty());
+}
+
+TEST_F(FaultyLinkTest, OtherFailuresAreNotTriedAgain) {
+  EXPECT_THAT(Probe("no-card", ""), FailsWith("no such card"));
+  for (v1::RankPlan& rank : *plan_.mutable_ranks()) rank.set_gpu(-1);
+  EXPECT_THAT(Probe("hang", ""), FailsWith("did not end within 0.5 s"));
+}
+
+TEST_F(FaultyLinkTest, AHangCanBeCancelled) {
+  setenv("FAULT", "hang", 1);
+  int calls = 0;
+  EXPECT_TRUE(absl::IsCancelled(ProbeRanks(plan_, options_, [&] { return ++calls > 5; }).status()));
+}
+
+TEST_F(FaultyLinkTest, ServingStartsAfterARetryAndWarns) {
+  setenv("FAULT", "corrupt", 1);
+  EngineOptions options = ReferenceEngine({.ranks = 2});
+  for (v1::RankPlan& rank : *options.plan.mutable_ranks()) rank.set_gpu(0);
+  options.workers = options_;
+  std::vector<std::string> warnings;
+  options.on_warning = [&](const std::string& text) { warnings.push_back(text); };
+  EXPECT_OK(Engine::Start(options)->WaitUntilReady());
+  EXPECT_THAT(warnings, ElementsAre(HasSubstr("without peer-to-peer")));
+}
+
+}  // namespace
+}  // namespace yoke::testing

@@ -1,0 +1,100 @@
+"""The reference models under every split and number of ranks that their shapes allow.
+
+NCCL ranks that share a card take turns on it, and an exchange among four takes tens of
+milliseconds. So each case runs few steps, and NCCL runs one model for each split and size.
+"""
+
+import json
+
+import pytest
+from harness import CPU, REFERENCE, Server, error_lines, run_yoke
+from scoring import (
+    F16_CACHE,
+    REFERENCE_LIMITS,
+    assert_close,
+    assert_replies_score_alike,
+    decode,
+    decode_in_one_request,
+    score,
+)
+
+LAYERS = {"llama": 2, "qwen3moe": 2, "qwen3moe-quant": 6}
+EXPERTS = {"llama": 0, "qwen3moe": 8, "qwen3moe-quant": 8}
+SIZES = ["--context", 1024, "--parallel", 4]
+
+
+def is_possible(name, split, ranks):
+    return ranks <= {"tensor": ranks, "layer": LAYERS[name], "expert": EXPERTS[name]}[split]
+
+
+ON_CPUS = [
+    (name, split, ranks)
+    for name in REFERENCE_LIMITS
+    for split in ("tensor", "layer", "expert")
+    for ranks in (range(1, 9) if name == "qwen3moe-quant" else (1, 2, 3, 4, 8))
+]
+ON_NCCL = [
+    ("qwen3moe-quant", "tensor", 2),
+    ("llama", "tensor", 3),
+    ("qwen3moe", "tensor", 4),
+    ("llama", "layer", 2),
+    ("qwen3moe-quant", "layer", 3),
+    ("qwen3moe-quant", "layer", 4),
+    ("qwen3moe-quant", "expert", 2),
+    ("qwen3moe", "expert", 3),
+    ("qwen3moe", "expert", 4),
+]
+
+
+@pytest.fixture(scope="module")
+def judge_of():
+    """Gives a model's server on one CPU rank."""
+    judges = {}
+
+    def get(name):
+        if name not in judges:
+            judges[name] = Server(REFERENCE / f"{name}.gguf", *CPU, "--ranks", 1, *SIZES)
+        return judges[name]
+
+    yield get
+    for judge in judges.values():
+        judge.__exit__()
+
+
+def check_split(judge, name, split, ranks, devices):
+    limits = REFERENCE_LIMITS[name]
+    expected = json.loads((REFERENCE / f"{name}.json").read_text())
+    tokens, greedy = expected["tokens"], expected["greedy"]
+    # The long prompt is cut into chunks for a pipeline, and the second crosses into a new page.
+    prompts = [tokens[50:] + 3 * tokens, tokens[1:61], tokens[2:3], tokens[3:20]]
+    count = 8 if limits is F16_CACHE else 40  # A 99th percentile needs many values.
+    with Server(REFERENCE / f"{name}.gguf", *devices, "--split", split, *SIZES) as server:
+        assert len(server.workers()) == ranks
+        scores = score(server, tokens)["token_logprobs"][1:]
+        alone = decode(server, greedy["prompt"], 4)
+        together = decode_in_one_request(server, prompts, count)
+        assert "peer-to-peer" not in server.log
+    assert_close(scores, expected["next_logprob"], limits)
+    assert_replies_score_alike(judge, [greedy["prompt"], *prompts], [alone, *together], limits)
+    if limits is F16_CACHE:
+        assert alone[0] == greedy["tokens"][:4]
+
+
+@pytest.mark.parametrize(("name", "split", "ranks"), [c for c in ON_CPUS if is_possible(*c)])
+def test_cpu_ranks(judge_of, name, split, ranks):
+    check_split(judge_of(name), name, split, ranks, [*CPU, "--ranks", ranks])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "split", "ranks"), ON_NCCL)
+def test_nccl_ranks(judge_of, name, split, ranks):
+    check_split(judge_of(name), name, split, ranks, ["--devices", ",".join("0" * ranks)])
+
+
+@pytest.mark.parametrize(("name", "split", "ranks"), [c for c in ON_CPUS if not is_possible(*c)])
+def test_an_impossible_split_is_refused_with_the_numbers(name, split, ranks):
+    result = run_yoke("plan", REFERENCE / f"{name}.gguf", *CPU, "--ranks", ranks, "--split", split)
+    assert result.returncode != 0
+    (error,) = error_lines(result.stderr)
+    has = f"{LAYERS[name]} layers" if split == "layer" else f"{EXPERTS[name]} experts"
+    assert f"{ranks} ranks" in error and f"the model has {has}" in error

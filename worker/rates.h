@@ -1,0 +1,20 @@
+// Measures how fast a rank's hardware is.
+#pragma once
+
+#include <vector>
+
+#include "common/status.h"
+#include "proto/plan.pb.h"
+#include "proto/rates.pb.h"
+#include "worker/layers/relay.h"
+
+namespace yoke {
+
+// Gives this rank's GPU, its RAM as threads on `cpus` read it (-1 for one that is not pinned), and
+// the sum over all ranks, where each exists. All ranks call it at the same time, so each sees the
+// part of a shared bus that it would get in use. Takes a fraction of a second. The back end must
+// not be used for a model afterwards.
+absl::StatusOr<v1::Rates> MeasureRates(const RankContext& context, const v1::Plan& plan,
+                                       const std::vector<int>& cpus);
+
+}  // namespace yoke
