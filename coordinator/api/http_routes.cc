@@ -6,6 +6,9 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
+#include "coordinator/api/anthropic_request.h"
+#include "coordinator/api/anthropic_response.h"
 #include "coordinator/api/openai_request.h"
 #include "coordinator/api/openai_response.h"
 
@@ -15,8 +18,8 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-// A stream that has nothing to say sends a comment this often, so that no client or proxy gives up.
-constexpr auto kCommentInterval = 2s;
+// How long a stream may be silent.
+constexpr auto kIdleInterval = 2s;
 
 int HttpStatus(const absl::Status& error) {
   switch (error.code()) {
@@ -34,11 +37,10 @@ int HttpStatus(const absl::Status& error) {
 // The generations behind a call's choices. Destroying it cancels them.
 class Choices {
  public:
-  absl::Status Start(const Service& service, const OpenAiCall& call) {
-    for (int index = 0; index < call.choices(); ++index) {
-      ASSIGN_OR_RETURN(std::unique_ptr<Generation> started, service.Generate(call.Request(index)));
-      open_.emplace_back(index, std::move(started));
-    }
+  absl::Status Add(const Service& service, const v1::GenerateRequest& request) {
+    ASSIGN_OR_RETURN(std::unique_ptr<Generation> started, service.Generate(request));
+    prompt_tokens_ += started->prompt_tokens();
+    open_.emplace_back(count_++, std::move(started));
     return absl::OkStatus();
   }
 
@@ -55,49 +57,104 @@ class Choices {
   }
 
   bool finished() const { return open_.empty(); }
+  int count() const { return count_; }
+  int prompt_tokens() const { return prompt_tokens_; }
 
  private:
   std::vector<std::pair<int, std::unique_ptr<Generation>>> open_;
+  int count_ = 0;
+  int prompt_tokens_ = 0;
 };
 
-void SendEvents(Choices& choices, OpenAiResponse& response, HttpReply& reply) {
+void SendEvents(Choices& choices, Answer& answer, HttpReply& reply) {
   reply.StartEvents();
-  reply.Write(response.OpeningEvents());
+  reply.Write(answer.OpeningEvents(choices.prompt_tokens()));
   Clock::time_point last_write = Clock::now();
   while (!choices.finished()) {
     if (reply.ClientLeft()) return;
     std::string events;
-    const absl::Status status = choices.Poll([&](int index, const v1::GenerateResponse& news) {
-      events += response.Event(index, news);
-    });
-    if (!status.ok()) return reply.Write(events + ErrorEvents(HttpStatus(status), status));
-    if (events.empty() && Clock::now() - last_write < kCommentInterval) continue;
-    reply.Write(events.empty() ? ": working\n\n" : events);
+    const absl::Status status = choices.Poll(
+        [&](int index, const v1::GenerateResponse& news) { events += answer.Events(index, news); });
+    if (!status.ok()) return reply.Write(events + answer.ErrorEvents(HttpStatus(status), status));
+    if (events.empty() && Clock::now() - last_write < kIdleInterval) continue;
+    reply.Write(events.empty() ? answer.IdleEvent() : events);
     last_write = Clock::now();
   }
-  reply.Write(response.ClosingEvents());
+  reply.Write(answer.ClosingEvents());
 }
 
-absl::Status SendWhole(Choices& choices, OpenAiResponse& response, HttpReply& reply) {
+void Join(const v1::GenerateResponse& news, v1::GenerateResponse& whole) {
+  // Merging appends to lists, but would replace these.
+  std::string text = std::move(*whole.mutable_text());
+  std::string reasoning = std::move(*whole.mutable_reasoning());
+  whole.MergeFrom(news);
+  whole.set_text(std::move(text) + news.text());
+  whole.set_reasoning(std::move(reasoning) + news.reasoning());
+}
+
+absl::Status Send(Choices& choices, bool stream, Answer& answer, HttpReply& reply) {
+  if (stream) {
+    SendEvents(choices, answer, reply);
+    return absl::OkStatus();
+  }
+  std::vector<v1::GenerateResponse> whole(choices.count());
   while (!choices.finished()) {
     if (reply.ClientLeft()) return absl::CancelledError("the client closed the connection");
     RETURN_IF_ERROR(choices.Poll(
-        [&](int index, const v1::GenerateResponse& news) { response.Collect(index, news); }));
+        [&](int index, const v1::GenerateResponse& news) { Join(news, whole[index]); }));
   }
-  reply.Send(200, response.Body());
+  reply.Send(200, answer.Body(whole));
   return absl::OkStatus();
 }
 
-// Sends nothing if it fails.
-absl::Status Complete(const Service& service, OpenAiRoute route, const std::string& body,
-                      HttpReply& reply) {
-  ASSIGN_OR_RETURN(const OpenAiCall call, ParseOpenAiCall(route, body));
+template <OpenAiRoute kRoute>
+absl::Status ServeOpenAi(const Service& service, const std::string& body, HttpReply& reply) {
+  ASSIGN_OR_RETURN(const OpenAiCall call, ParseOpenAiCall(kRoute, body));
   Choices choices;
-  RETURN_IF_ERROR(choices.Start(service, call));
-  OpenAiResponse response(call, service.model_name());
-  if (!call.stream) return SendWhole(choices, response, reply);
-  SendEvents(choices, response, reply);
+  for (int index = 0; index < call.choices(); ++index) {
+    RETURN_IF_ERROR(choices.Add(service, call.Request(index)));
+  }
+  OpenAiResponse answer(call, service.model_name());
+  return Send(choices, call.stream, answer, reply);
+}
+
+absl::Status ServeMessages(const Service& service, const std::string& body, HttpReply& reply) {
+  ASSIGN_OR_RETURN(const AnthropicCall call, ParseAnthropicCall(body));
+  Choices choices;
+  RETURN_IF_ERROR(choices.Add(service, call.request));
+  AnthropicResponse answer(service.model_name());
+  return Send(choices, call.stream, answer, reply);
+}
+
+absl::Status CountTokens(const Service& service, const std::string& body, HttpReply& reply) {
+  ASSIGN_OR_RETURN(const v1::TokenizeRequest request, ParseAnthropicCount(body));
+  ASSIGN_OR_RETURN(const v1::TokenizeResponse response, service.Tokenize(request));
+  reply.Send(200, TokenCountBody(response.token_ids_size()));
   return absl::OkStatus();
+}
+
+struct PostRoute {
+  const char* path;
+  // Sends nothing if it fails.
+  absl::Status (*serve)(const Service& service, const std::string& body, HttpReply& reply);
+  std::string (*error_body)(int http_status, const absl::Status& error);
+};
+
+constexpr PostRoute kPostRoutes[] = {
+    {"/v1/completions", ServeOpenAi<OpenAiRoute::kCompletions>, OpenAiErrorBody},
+    {"/v1/chat/completions", ServeOpenAi<OpenAiRoute::kChat>, OpenAiErrorBody},
+    {"/v1/messages", ServeMessages, AnthropicErrorBody},
+    {"/v1/messages/count_tokens", CountTokens, AnthropicErrorBody},
+};
+
+void Post(const PostRoute& route, const Service& service, const HttpRequest& request,
+          HttpReply& reply) {
+  if (request.method != "POST") {
+    const absl::Status refusal = absl::InvalidArgumentError(request.path + " takes POST");
+    return reply.Send(405, route.error_body(405, refusal));
+  }
+  const absl::Status status = route.serve(service, request.body, reply);
+  if (!status.ok()) reply.Send(HttpStatus(status), route.error_body(HttpStatus(status), status));
 }
 
 }  // namespace
@@ -114,20 +171,16 @@ void HttpRoutes::Handle(const HttpRequest& request, HttpReply& reply) {
     if (path == "/v1/models") return reply.Send(200, ModelsBody(status, started_));
     return reply.Send(status.state() == v1::STATE_READY ? 200 : 503, HealthBody(status));
   }
-  if (path == "/v1/completions" || path == "/v1/chat/completions") {
-    if (request.method != "POST") return Refuse(405, path + " takes POST", reply);
-    const auto route = path == "/v1/completions" ? OpenAiRoute::kCompletions : OpenAiRoute::kChat;
-    const absl::Status status = Complete(service_, route, request.body, reply);
-    if (!status.ok()) reply.Send(HttpStatus(status), ErrorBody(HttpStatus(status), status));
-    return;
+  std::string paths = "/health, /v1/models";
+  for (const PostRoute& route : kPostRoutes) {
+    if (path == route.path) return Post(route, service_, request, reply);
+    absl::StrAppend(&paths, ", ", route.path);
   }
-  Refuse(404,
-         "no such route; there are /health, /v1/models, /v1/completions and /v1/chat/completions",
-         reply);
+  Refuse(404, "no such route; there are " + paths, reply);
 }
 
 void HttpRoutes::Refuse(int status, const std::string& reason, HttpReply& reply) {
-  reply.Send(status, ErrorBody(status, absl::InvalidArgumentError(reason)));
+  reply.Send(status, OpenAiErrorBody(status, absl::InvalidArgumentError(reason)));
 }
 
 }  // namespace yoke

@@ -1,4 +1,4 @@
-// /health and OpenAI's routes, on top of the service.
+// /health, and OpenAI's and Anthropic's routes, on top of the service.
 #pragma once
 
 #include <cstdint>

@@ -2,26 +2,20 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
-#include <span>
 #include <string>
 
 #include "absl/strings/str_cat.h"
+#include "coordinator/api/chat_fields.h"
 #include "coordinator/api/json_fields.h"
-#include "coordinator/service/client_json.h"
+#include "coordinator/text/json_text.h"
 
 namespace yoke {
 namespace {
 
-using Json = nlohmann::json;
+using Json = nlohmann::ordered_json;
 
 constexpr int kMaxChoices = 128;
 constexpr int kDefaultCompletionTokens = 16;  // OpenAI's, on /v1/completions only.
-
-struct Unsupported {
-  const char* name;
-  // A JSON array of the values that change nothing. An empty value never does.
-  const char* harmless = "[]";
-};
 
 constexpr Unsupported kUnsupportedParameters[] = {
     // OpenAI's.
@@ -31,11 +25,9 @@ constexpr Unsupported kUnsupportedParameters[] = {
     {"functions"},
     {"logit_bias"},
     {"modalities", R"([["text"]])"},
-    {"reasoning_effort"},
+    {"moderation"},
     {"response_format", R"([{"type": "text"}])"},
     {"suffix"},
-    {"tool_choice", R"(["none", "auto"])"},
-    {"tools"},
     {"verbosity"},
     {"web_search_options"},
     // vLLM's.
@@ -68,23 +60,9 @@ constexpr Unsupported kUnsupportedParameters[] = {
     {"xtc_probability", "[0]"},
 };
 constexpr Unsupported kUnsupportedInChat[] = {{"echo", "[false]"}};
-constexpr Unsupported kUnsupportedInMessages[] = {
-    {"audio"}, {"function_call"}, {"reasoning_content"}, {"tool_call_id"}, {"tool_calls"}};
-
-void Refuse(const JsonFields& fields, std::span<const Unsupported> parameters) {
-  for (const Unsupported& parameter : parameters) {
-    const Json* value = fields.Find(parameter.name);
-    if (value == nullptr || value->empty() || *value == "") continue;
-    const Json harmless = Json::parse(parameter.harmless);
-    if (std::find(harmless.begin(), harmless.end(), *value) == harmless.end()) {
-      fields.Fail(parameter.name, "is not supported");
-    }
-  }
-}
-
-std::string Element(const std::string& name, size_t index) {
-  return absl::StrCat(name, "[", index, "]");
-}
+constexpr Unsupported kUnsupportedInCompletions[] = {
+    {"reasoning_effort"}, {"tool_choice", R"(["none", "auto"])"}, {"tools"}};
+constexpr Unsupported kUnsupportedInMessages[] = {{"audio"}, {"function_call"}};
 
 v1::GenerateRequest ReadOnePrompt(const JsonFields& fields, const std::string& name,
                                   const Json& value) {
@@ -117,61 +95,58 @@ void ReadPrompts(const JsonFields& fields, OpenAiCall& call) {
   }
 }
 
-// Text parts are joined with line breaks.
-std::string ReadContent(const JsonFields& message) {
-  const Json* content = message.Find("content");
-  if (content == nullptr) {
-    if (message.String("role") != "assistant") message.Fail("content", "is required");
-    return "";
+// A tool, or a call of one.
+JsonFields FunctionOf(const JsonFields& fields) {
+  if (const auto type = fields.String("type"); type && type != "function") {
+    fields.FailValue("type", *type);
   }
-  if (content->is_string()) return content->get<std::string>();
-  if (!content->is_array()) message.FailType("content", *content, "a string or an array of parts");
-  std::string text;
-  for (size_t i = 0; i < content->size() && message.ok(); ++i) {
-    const JsonFields part = message.Nested(Element("content", i), (*content)[i]);
-    if (const std::string type = part.String("type").value_or(""); type != "text") {
-      part.Fail("type",
-                absl::StrCat("is \"", type.substr(0, 32), "\", but only text is supported"));
-    }
-    if (part.Find("text") == nullptr) part.Fail("text", "is required");
-    absl::StrAppend(&text, i > 0 ? "\n" : "", part.String("text").value_or(""));
-  }
-  return text;
+  return fields.RequiredObject("function");
 }
 
-void ReadMessages(const JsonFields& fields, v1::GenerateRequest& prompt) {
-  const Json* messages = fields.Find("messages");
-  if (messages == nullptr) return fields.Fail("messages", "is required");
-  if (!messages->is_array() || messages->empty()) {
-    return fields.FailType("messages", *messages, "an array of at least one message");
-  }
-  for (size_t i = 0; i < messages->size() && fields.ok(); ++i) {
-    const JsonFields given = fields.Nested(Element("messages", i), (*messages)[i]);
-    Refuse(given, kUnsupportedInMessages);
-    v1::Message& message = *prompt.add_messages();
-    message.set_role(given.String("role").value_or(""));
-    if (message.role().empty()) given.Fail("role", "is required");
-    message.set_name(given.String("name").value_or(""));
-    message.set_content(ReadContent(given));
-  }
-  if (const Json* kwargs = fields.Find("chat_template_kwargs")) {
-    if (!kwargs->is_object()) fields.FailType("chat_template_kwargs", *kwargs, "an object");
-    prompt.set_chat_template_kwargs(kwargs->dump());
-  }
+void ReadToolCall(const JsonFields& given, v1::ToolCall& call) {
+  const JsonFields function = FunctionOf(given);
+  call.set_id(given.String("id").value_or(""));
+  call.set_name(function.RequiredString("name"));
+  const Json* arguments = function.Find("arguments");
+  if (arguments == nullptr) return;
+  call.set_arguments(arguments->is_string() ? arguments->get<std::string>() : DumpJson(*arguments));
 }
 
-void ReadSampling(const JsonFields& fields, v1::Sampling& sampling) {
-  if (const auto value = fields.Number("temperature")) sampling.set_temperature(*value);
-  // Clients of other servers turn top_k off with -1.
-  if (const auto value = fields.Integer("top_k")) sampling.set_top_k(*value == -1 ? 0 : *value);
-  if (const auto value = fields.Number("top_p")) sampling.set_top_p(*value);
-  if (const auto value = fields.Number("min_p")) sampling.set_min_p(*value);
-  if (const auto value = fields.Number("repetition_penalty")) {
-    sampling.set_repetition_penalty(*value);
+void ReadMessage(const JsonFields& given, v1::Message& message) {
+  given.Refuse(kUnsupportedInMessages);
+  message.set_role(given.RequiredString("role"));
+  message.set_name(given.String("name").value_or(""));
+  if (given.Find("content") == nullptr && message.role() != "assistant") {
+    given.Fail("content", "is required");
   }
-  if (const auto value = fields.Number("presence_penalty")) sampling.set_presence_penalty(*value);
-  if (const auto value = fields.Number("frequency_penalty")) sampling.set_frequency_penalty(*value);
-  if (const auto value = fields.Bits("seed")) sampling.set_seed(*value);
+  message.set_content(ReadText(given, "content"));
+  // Servers disagree on the name.
+  for (const char* key : {"reasoning", "reasoning_content"}) {
+    if (const auto text = given.String(key); text && !text->empty()) message.set_reasoning(*text);
+  }
+  for (const JsonFields& call : given.Objects("tool_calls")) {
+    ReadToolCall(call, *message.add_tool_calls());
+  }
+  message.set_tool_call_id(given.String("tool_call_id").value_or(""));
+}
+
+void ReadTools(const JsonFields& fields, v1::GenerateRequest& prompt) {
+  for (const JsonFields& tool : fields.Objects("tools")) {
+    ReadTool(FunctionOf(tool), "parameters", *prompt.add_tools());
+  }
+  if (const Json* choice = fields.Find("tool_choice")) {
+    ChooseTools(fields, choice->is_string() ? choice->get<std::string>() : "named", prompt);
+  }
+  prompt.set_single_tool_call(!fields.Bool("parallel_tool_calls").value_or(true));
+}
+
+void ReadThinking(const JsonFields& fields, v1::GenerateRequest& prompt) {
+  Json variables = Json::object();
+  if (const auto effort = fields.String("reasoning_effort"); effort && !effort->empty()) {
+    variables["enable_thinking"] = effort != "none";
+    variables["reasoning_effort"] = *effort;
+  }
+  ReadTemplateVariables(fields, variables, prompt);
 }
 
 void ReadEnding(const JsonFields& fields, v1::GenerateRequest& settings) {
@@ -179,23 +154,14 @@ void ReadEnding(const JsonFields& fields, v1::GenerateRequest& settings) {
     if (const auto count = fields.Integer(name)) settings.set_max_tokens(*count);
   }
   settings.set_ignore_eos(fields.Bool("ignore_eos").value_or(false));
-  const Json* stops = fields.Find("stop");
-  if (stops == nullptr) return;
-  if (stops->is_string()) return settings.add_stop(stops->get<std::string>());
-  if (!stops->is_array()) return fields.FailType("stop", *stops, "a string or an array of strings");
-  for (size_t i = 0; i < stops->size(); ++i) {
-    const Json& stop = (*stops)[i];
-    if (!stop.is_string()) return fields.FailType(Element("stop", i), stop, "a string");
-    settings.add_stop(stop.get<std::string>());
-  }
+  ReadStops(fields, "stop", settings);
 }
 
 void ReadDelivery(const JsonFields& fields, OpenAiCall& call) {
   call.stream = fields.Bool("stream").value_or(false);
   call.return_token_ids = fields.Bool("return_token_ids").value_or(false);
-  if (const Json* options = fields.Find("stream_options")) {
-    call.include_usage =
-        fields.Nested("stream_options", *options).Bool("include_usage").value_or(false);
+  if (const auto options = fields.Object("stream_options")) {
+    call.include_usage = options->Bool("include_usage").value_or(false);
   }
   call.samples = fields.Integer("n").value_or(1);
   const int most = kMaxChoices / std::max(1, static_cast<int>(call.prompts.size()));
@@ -205,6 +171,7 @@ void ReadDelivery(const JsonFields& fields, OpenAiCall& call) {
 }
 
 void ReadCompletion(const JsonFields& fields, OpenAiCall& call) {
+  fields.Refuse(kUnsupportedInCompletions);
   ReadPrompts(fields, call);
   call.settings.set_max_tokens(kDefaultCompletionTokens);
   call.settings.set_echo(fields.Bool("echo").value_or(false));
@@ -212,8 +179,13 @@ void ReadCompletion(const JsonFields& fields, OpenAiCall& call) {
 }
 
 void ReadChat(const JsonFields& fields, OpenAiCall& call) {
-  Refuse(fields, kUnsupportedInChat);
-  ReadMessages(fields, call.prompts.emplace_back());
+  fields.Refuse(kUnsupportedInChat);
+  v1::GenerateRequest& prompt = call.prompts.emplace_back();
+  for (const JsonFields& message : fields.RequiredObjects("messages")) {
+    ReadMessage(message, *prompt.add_messages());
+  }
+  ReadTools(fields, prompt);
+  ReadThinking(fields, prompt);
   const int alternatives = fields.Integer("top_logprobs").value_or(0);
   if (fields.Bool("logprobs").value_or(false)) {
     call.settings.set_logprobs(alternatives);
@@ -234,11 +206,11 @@ v1::GenerateRequest OpenAiCall::Request(int choice) const {
 }
 
 absl::StatusOr<OpenAiCall> ParseOpenAiCall(OpenAiRoute route, std::string_view body) {
-  ASSIGN_OR_RETURN(const Json object, ParseJsonObject<Json>(body, "the body"));
+  ASSIGN_OR_RETURN(const Json object, ParseJsonObject(body, "the body"));
   absl::Status outcome;
   const JsonFields fields(object, outcome);
   OpenAiCall call{.route = route};
-  Refuse(fields, kUnsupportedParameters);
+  fields.Refuse(kUnsupportedParameters);
   route == OpenAiRoute::kChat ? ReadChat(fields, call) : ReadCompletion(fields, call);
   ReadSampling(fields, *call.settings.mutable_sampling());
   ReadEnding(fields, call.settings);

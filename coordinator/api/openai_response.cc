@@ -3,12 +3,13 @@
 #include <algorithm>
 #include <ctime>
 #include <nlohmann/json.hpp>
-#include <random>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "coordinator/api/json_fields.h"
+#include "coordinator/service/parameter_error.h"
+#include "coordinator/service/random_id.h"
+#include "coordinator/text/json_text.h"
 #include "coordinator/text/utf8.h"
 
 namespace yoke {
@@ -18,17 +19,7 @@ using Json = nlohmann::ordered_json;
 
 constexpr char kDoneEvent[] = "data: [DONE]\n\n";
 
-std::string Dump(const Json& value) {
-  return value.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
-}
-
-std::string DataEvent(const Json& value) { return absl::StrCat("data: ", Dump(value), "\n\n"); }
-
-std::string NewId(OpenAiRoute route) {
-  thread_local std::random_device source;
-  return absl::StrFormat("%s-%08x%08x%08x", route == OpenAiRoute::kChat ? "chatcmpl" : "cmpl",
-                         source(), source(), source());
-}
+std::string DataEvent(const Json& value) { return absl::StrCat("data: ", DumpJson(value), "\n\n"); }
 
 int64_t Characters(const std::string& text) {
   return std::ranges::count_if(text, [](char byte) { return (byte & 0xC0) != 0x80; });
@@ -91,8 +82,42 @@ Json CompletionLogprobs(const v1::GenerateResponse& response, int64_t& character
           {"text_offset", std::move(offsets)}};
 }
 
+Json CallJson(const v1::ToolCall& call) {
+  return {{"id", call.id()},
+          {"type", "function"},
+          {"function", {{"name", call.name()}, {"arguments", call.arguments()}}}};
+}
+
+Json MessageJson(const v1::GenerateResponse& reply) {
+  Json message = {{"role", "assistant"}, {"content", reply.text()}};
+  if (reply.text().empty() && !reply.tool_calls().empty()) message["content"] = nullptr;
+  if (!reply.reasoning().empty()) message["reasoning_content"] = reply.reasoning();
+  for (const v1::ToolCall& call : reply.tool_calls()) {
+    message["tool_calls"].push_back(CallJson(call));
+  }
+  return message;
+}
+
+// Advances `calls` past the response's.
+Json DeltaJson(const v1::GenerateResponse& response, int& calls) {
+  Json delta = Json::object();
+  if (!response.reasoning().empty()) delta["reasoning_content"] = response.reasoning();
+  for (const v1::ToolCall& call : response.tool_calls()) {
+    delta["tool_calls"].emplace_back(CallJson(call))["index"] = calls++;
+  }
+  if (!response.text().empty() || delta.empty()) delta["content"] = response.text();
+  return delta;
+}
+
+bool HasNews(const v1::GenerateResponse& response) {
+  return !response.text().empty() || !response.reasoning().empty() ||
+         !response.tool_calls().empty() || !response.logprobs().empty() || response.has_prompt() ||
+         response.has_usage();
+}
+
 Json FinishReason(v1::FinishReason reason) {
   if (reason == v1::FINISH_REASON_UNSPECIFIED) return nullptr;
+  if (reason == v1::FINISH_REASON_TOOL_CALLS) return "tool_calls";
   return reason == v1::FINISH_REASON_LENGTH ? "length" : "stop";
 }
 
@@ -110,11 +135,11 @@ Json ErrorJson(int http_status, const absl::Status& error) {
 OpenAiResponse::OpenAiResponse(const OpenAiCall& call, std::string model)
     : call_(call),
       model_(std::move(model)),
-      id_(NewId(call.route)),
+      id_(RandomId(call.route == OpenAiRoute::kChat ? "chatcmpl-" : "cmpl-")),
       created_(std::time(nullptr)),
       choices_(call.choices()) {}
 
-std::string OpenAiResponse::OpeningEvents() const {
+std::string OpenAiResponse::OpeningEvents(int /*prompt_tokens*/) {
   if (call_.route != OpenAiRoute::kChat) return "";
   std::string events;
   for (int index = 0; index < call_.choices(); ++index) {
@@ -128,34 +153,34 @@ std::string OpenAiResponse::OpeningEvents() const {
   return events;
 }
 
-std::string OpenAiResponse::Event(int choice, const v1::GenerateResponse& response) {
-  if (response.has_usage()) *choices_[choice].collected.mutable_usage() = response.usage();
+std::string OpenAiResponse::Events(int choice, const v1::GenerateResponse& response) {
+  // Some clients take even empty content for the end of the reasoning.
+  if (!HasNews(response) && !call_.return_token_ids) return "";
   Json chunk = Envelope();
   chunk["choices"].push_back(ChoiceJson(choice, response));
   return DataEvent(chunk);
 }
 
-std::string OpenAiResponse::ClosingEvents() const {
+std::string OpenAiResponse::ClosingEvents() {
   if (!call_.include_usage) return kDoneEvent;
   Json chunk = Envelope();
   chunk["usage"] = UsageJson();
   return DataEvent(chunk) + kDoneEvent;
 }
 
-void OpenAiResponse::Collect(int choice, const v1::GenerateResponse& response) {
-  v1::GenerateResponse& collected = choices_[choice].collected;
-  std::string text = std::move(*collected.mutable_text());  // Merging would replace it.
-  collected.MergeFrom(response);
-  collected.set_text(std::move(text) + response.text());
+std::string OpenAiResponse::ErrorEvents(int http_status, const absl::Status& error) const {
+  return DataEvent(ErrorJson(http_status, error)) + kDoneEvent;
 }
 
-std::string OpenAiResponse::Body() {
+std::string OpenAiResponse::IdleEvent() const { return ": working\n\n"; }
+
+std::string OpenAiResponse::Body(std::span<const v1::GenerateResponse> choices) {
   Json body = Envelope();
   for (int index = 0; index < call_.choices(); ++index) {
-    body["choices"].push_back(ChoiceJson(index, choices_[index].collected));
+    body["choices"].push_back(ChoiceJson(index, choices[index]));
   }
   body["usage"] = UsageJson();
-  return Dump(body);
+  return DumpJson(body);
 }
 
 Json OpenAiResponse::Envelope() const {
@@ -171,13 +196,14 @@ Json OpenAiResponse::Envelope() const {
 
 Json OpenAiResponse::ChoiceJson(int index, const v1::GenerateResponse& response) {
   const bool chat = call_.route == OpenAiRoute::kChat;
+  if (response.has_usage()) choices_[index].usage = response.usage();
   Json choice = {{"index", index}};
   if (!chat) {
     choice["text"] = response.prompt().text() + response.text();
   } else if (call_.stream) {
-    choice["delta"] = {{"content", response.text()}};
+    choice["delta"] = DeltaJson(response, choices_[index].calls);
   } else {
-    choice["message"] = {{"role", "assistant"}, {"content", response.text()}};
+    choice["message"] = MessageJson(response);
   }
   choice["logprobs"] = nullptr;
   if (call_.settings.has_logprobs()) {
@@ -196,7 +222,7 @@ Json OpenAiResponse::UsageJson() const {
   int64_t cached = 0;
   int64_t completion = 0;
   for (int index = 0; index < call_.choices(); ++index) {
-    const v1::Usage& usage = choices_[index].collected.usage();
+    const v1::Usage& usage = choices_[index].usage;
     completion += usage.completion_tokens();
     if (index % call_.samples != 0) continue;  // A prompt counts once, however many samples it has.
     prompt += usage.prompt_tokens();
@@ -208,33 +234,29 @@ Json OpenAiResponse::UsageJson() const {
           {"prompt_tokens_details", {{"cached_tokens", cached}}}};
 }
 
-std::string ErrorBody(int http_status, const absl::Status& error) {
-  return Dump(ErrorJson(http_status, error));
-}
-
-std::string ErrorEvents(int http_status, const absl::Status& error) {
-  return DataEvent(ErrorJson(http_status, error)) + kDoneEvent;
+std::string OpenAiErrorBody(int http_status, const absl::Status& error) {
+  return DumpJson(ErrorJson(http_status, error));
 }
 
 std::string ModelsBody(const v1::StatusResponse& status, int64_t created) {
   const Json model = {
       {"id", status.model()}, {"object", "model"}, {"created", created}, {"owned_by", "yoke"}};
-  return Dump({{"object", "list"}, {"data", Json::array({model})}});
+  return DumpJson({{"object", "list"}, {"data", Json::array({model})}});
 }
 
 std::string HealthBody(const v1::StatusResponse& status) {
   switch (status.state()) {
     case v1::STATE_READY:
-      return Dump({{"status", "ok"}});
+      return DumpJson({{"status", "ok"}});
     case v1::STATE_LOADING:
-      return Dump({{"status", "loading"},
-                   {"activity", status.progress().activity()},
-                   {"done_bytes", status.progress().done_bytes()},
-                   {"total_bytes", status.progress().total_bytes()}});
+      return DumpJson({{"status", "loading"},
+                       {"activity", status.progress().activity()},
+                       {"done_bytes", status.progress().done_bytes()},
+                       {"total_bytes", status.progress().total_bytes()}});
     case v1::STATE_FAILED:
-      return Dump({{"status", "failed"}, {"reason", status.error()}});
+      return DumpJson({{"status", "failed"}, {"reason", status.error()}});
     default:
-      return Dump({{"status", "stopping"}});
+      return DumpJson({{"status", "stopping"}});
   }
 }
 

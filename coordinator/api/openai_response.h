@@ -1,4 +1,4 @@
-// Writes OpenAI's JSON. Whatever goes in, what comes out is valid.
+// Writes OpenAI's JSON.
 #pragma once
 
 #include <cstdint>
@@ -7,31 +7,32 @@
 #include <vector>
 
 #include "common/status.h"
+#include "coordinator/api/answer.h"
 #include "coordinator/api/openai_request.h"
 #include "proto/inference.pb.h"
 
 namespace yoke {
 
-// The answer to one call. Use either the events or Collect and Body.
-class OpenAiResponse {
+class OpenAiResponse final : public Answer {
  public:
   // `call` must outlive this.
   OpenAiResponse(const OpenAiCall& call, std::string model);
 
-  // Server-sent events, each with its framing.
-  std::string OpeningEvents() const;
-  std::string Event(int choice, const v1::GenerateResponse& response);
-  std::string ClosingEvents() const;
-
-  void Collect(int choice, const v1::GenerateResponse& response);
-  std::string Body();
+  std::string Body(std::span<const v1::GenerateResponse> choices) override;
+  std::string OpeningEvents(int prompt_tokens) override;
+  std::string Events(int choice, const v1::GenerateResponse& response) override;
+  std::string ClosingEvents() override;
+  std::string ErrorEvents(int http_status, const absl::Status& error) const override;
+  std::string IdleEvent() const override;
 
  private:
   using Json = nlohmann::ordered_json;
 
+  // What has been written of a choice.
   struct Choice {
-    v1::GenerateResponse collected;
+    v1::Usage usage;
     int64_t characters = 0;  // Before the next token, for `text_offset`.
+    int calls = 0;
   };
 
   Json Envelope() const;
@@ -45,9 +46,7 @@ class OpenAiResponse {
   std::vector<Choice> choices_;
 };
 
-std::string ErrorBody(int http_status, const absl::Status& error);
-// Ends a stream that has failed.
-std::string ErrorEvents(int http_status, const absl::Status& error);
+std::string OpenAiErrorBody(int http_status, const absl::Status& error);
 std::string ModelsBody(const v1::StatusResponse& status, int64_t created);
 std::string HealthBody(const v1::StatusResponse& status);
 

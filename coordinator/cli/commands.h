@@ -2,6 +2,7 @@
 // Cancelled if SIGINT or SIGTERM stopped it; the caller must have blocked those (stop_signals.h).
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "absl/status/status.h"
@@ -13,6 +14,7 @@ namespace yoke {
 struct ModelOptions {
   std::string model;  // A path or a hub name.
   PlanOptions plan;
+  std::optional<std::string> chat_template;  // A file to use in place of the model's.
 };
 
 struct Addresses {

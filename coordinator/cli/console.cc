@@ -147,10 +147,25 @@ absl::Status ReplyPrinter::Add(const v1::GenerateResponse& response) {
   }
   last_ = response;
   text_ += response.text();
+  if (!response.reasoning().empty()) ShowReasoning(response.reasoning());
+  if (!response.text().empty()) EndReasoning();
   return Print(response.text());
 }
 
-absl::Status ReplyPrinter::Finish() const {
+void ReplyPrinter::ShowReasoning(const std::string& reasoning) {
+  const bool terminal = isatty(STDERR_FILENO) != 0;
+  const std::string safe = SafeFor(stderr, reasoning);
+  WriteAll(STDERR_FILENO, terminal ? "\033[2m" + safe + "\033[0m" : safe).IgnoreError();
+  in_reasoning_ = true;
+}
+
+void ReplyPrinter::EndReasoning() {
+  if (in_reasoning_) WriteAll(STDERR_FILENO, "\n\n").IgnoreError();
+  in_reasoning_ = false;
+}
+
+absl::Status ReplyPrinter::Finish() {
+  EndReasoning();
   return !first_ || text_.ends_with('\n') ? absl::OkStatus() : Print("\n");
 }
 

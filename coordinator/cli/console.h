@@ -29,12 +29,12 @@ void ClearProgress();
 // As in "loading weights: 1.2 of 18.6 GB (6%)".
 std::string DescribeProgress(const v1::Progress& progress);
 
-// Prints one reply as it arrives, and times it.
+// Prints one reply as it arrives, and times it. The reasoning goes to stderr, dimmed in a terminal.
 class ReplyPrinter {
  public:
   absl::Status Add(const v1::GenerateResponse& response);
   // Ends the line, so that even an empty reply takes one.
-  absl::Status Finish() const;
+  absl::Status Finish();
 
   const std::string& text() const { return text_; }
   // The token counts and speeds of a complete reply.
@@ -43,6 +43,10 @@ class ReplyPrinter {
  private:
   using Clock = std::chrono::steady_clock;
 
+  void ShowReasoning(const std::string& reasoning);
+  void EndReasoning();
+
+  bool in_reasoning_ = false;
   std::string text_;
   v1::GenerateResponse last_;
   int first_tokens_ = 0;

@@ -80,6 +80,10 @@ absl::StatusOr<PlannedModel> PlanModel(const ModelOptions& options, const Progre
 
 absl::StatusOr<std::shared_ptr<Engine>> LoadModel(const ModelOptions& options, Service& service) {
   service.SetProgress(MakeProgress("reading the model", 0, 0));
+  std::optional<std::string> chat_template;
+  if (options.chat_template) {
+    ASSIGN_OR_RETURN(chat_template, ReadTemplateFile(*options.chat_template));
+  }
   const ProgressReport report = [&](const v1::Progress& progress) {
     service.SetProgress(progress);
     ShowProgress(progress);
@@ -91,7 +95,9 @@ absl::StatusOr<std::shared_ptr<Engine>> LoadModel(const ModelOptions& options, S
       .plan = model.plan,
       .on_warning = [](const std::string& warning) { Log("warning: " + warning); },
   });
-  ASSIGN_OR_RETURN(TextModel text, LoadTextModel(model.path));  // While the ranks start.
+  // While the ranks start.
+  ASSIGN_OR_RETURN(TextModel text, LoadTextModel(model.path, chat_template));
+  for (const std::string& warning : text.sampling.warnings) Log("warning: " + warning);
   RETURN_IF_ERROR(AwaitRanks(*engine, report));
   ClearProgress();
   service.SetReady(std::move(text), std::move(model.plan), engine);

@@ -121,6 +121,11 @@ void AddModelOptions(CLI::App& command, ModelOptions& options) {
       ->check(OneOf({"auto", "off"}));
 }
 
+void AddChatTemplate(CLI::App& command, ModelOptions& options) {
+  command.add_option("--chat-template", options.chat_template, "A Jinja template [the model's]")
+      ->type_name("FILE");
+}
+
 void AddReplyOptions(CLI::App& command, ReplyOptions& options) {
   const CLI::Validator fraction = Number(1, "a number from 0 to 1");
   command.add_option("--system", options.system, "A system message");
@@ -129,11 +134,16 @@ void AddReplyOptions(CLI::App& command, ReplyOptions& options) {
                   absl::StrCat("0 takes the most likely token [", options.temperature, "]"))
       ->type_name("X")
       ->check(Number(std::numeric_limits<float>::max(), "a number of at least 0"));
-  AddCount(command, "--top-k", options.top_k, 0, "Draw among the N most likely tokens [all]");
-  command.add_option("--top-p", options.top_p, "Draw among the best tokens that add up to X [1]")
+  AddCount(command, "--top-k", options.top_k, 0,
+           "Draw among the N most likely tokens [the model's, or all]");
+  command
+      .add_option("--top-p", options.top_p,
+                  "Draw among the best tokens that add up to X [the model's, or 1]")
       ->type_name("X")
       ->check(fraction);
-  command.add_option("--min-p", options.min_p, "Drop tokens under X times the best one's odds [0]")
+  command
+      .add_option("--min-p", options.min_p,
+                  "Drop tokens under X times the best one's odds [the model's, or 0]")
       ->type_name("X")
       ->check(fraction);
   command.add_option("--seed", options.seed, "Makes sampling repeatable")->type_name("N");
@@ -169,6 +179,7 @@ int Main(int argc, char** argv) {
 
   CLI::App& serve = *app.add_subcommand("serve", "Serve a model over gRPC and HTTP");
   AddModelOptions(serve, model);
+  AddChatTemplate(serve, model);
   AddAddress(serve, "--grpc", addresses.grpc, "Where to serve gRPC; port 0 picks one");
   AddAddress(serve, "--http", addresses.http, "Where to serve HTTP; port 0 picks one");
   serve.callback([&] { outcome = ServeCommand(model, addresses); });
@@ -176,6 +187,7 @@ int Main(int argc, char** argv) {
   CLI::App& run = *app.add_subcommand("run", "Answer one prompt and exit");
   run.add_option("--prompt", answer.prompt, "The user's message")->required();
   AddModelOptions(run, model);
+  AddChatTemplate(run, model);
   AddReplyOptions(run, answer);
   run.callback([&] { outcome = RunCommand(model, MakeRequest(answer)); });
 

@@ -60,7 +60,7 @@ absl::StatusOr<std::optional<v1::GenerateResponse>> Generation::Next(
       return absl::CancelledError("the request was cancelled");
     builder_.Add(update);
     if (builder_.finished()) {
-      Cancel();  // The engine knows nothing of stop strings.
+      Cancel();  // The engine knows nothing of stop strings or calls.
       break;
     }
   }

@@ -29,6 +29,7 @@ class Generation {
 
   // Whether Next has returned the last response.
   bool finished() const { return builder_.finished(); }
+  int prompt_tokens() const { return builder_.prompt_tokens(); }
 
  private:
   class Inbox;

@@ -6,16 +6,16 @@
 
 #include "absl/strings/str_format.h"
 #include "common/op_limits.h"
-#include "coordinator/service/client_json.h"
+#include "coordinator/service/conversation.h"
+#include "coordinator/service/random_id.h"
+#include "coordinator/text/json_text.h"
 #include "coordinator/text/utf8.h"
 
 namespace yoke {
 namespace {
 
 using Json = nlohmann::ordered_json;
-using Messages = google::protobuf::RepeatedPtrField<v1::Message>;
 
-constexpr int kMaxMessages = 50'000;
 constexpr int kMaxStops = 64;
 constexpr size_t kMaxStopBytes = 1024;
 constexpr size_t kMaxKwargsBytes = 64 << 10;
@@ -25,30 +25,41 @@ absl::StatusOr<Json> ReadKwargs(const std::string& kwargs) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "chat_template_kwargs has %d bytes, but the limit is %d", kwargs.size(), kMaxKwargsBytes));
   }
-  return ParseJsonObject<Json>(kwargs.empty() ? "{}" : kwargs, "chat_template_kwargs");
+  return ParseJsonObject(kwargs.empty() ? "{}" : kwargs, "chat_template_kwargs");
 }
 
-absl::StatusOr<Prompt> FromMessages(const TextModel& model, const Messages& messages,
-                                    const std::string& kwargs) {
+// Renders up to the end of the last message's content, by cutting at a mark that is put there.
+absl::StatusOr<std::string> RenderUnfinished(const ChatTemplate& chat_template, Json& variables) {
+  Json& last = variables["messages"].back();
+  if (last["role"] != "assistant" || last.contains("tool_calls")) {
+    return absl::InvalidArgumentError(
+        "continue_last_message needs the last message to be an assistant's, without calls");
+  }
+  const std::string mark = RandomId("mark");
+  last["content"].get_ref<std::string&>() += mark;
+  variables["add_generation_prompt"] = false;
+  ASSIGN_OR_RETURN(const std::string text, chat_template.Render(variables));
+  const size_t end = text.find(mark);
+  if (end != std::string::npos) return text.substr(0, end);
+  return absl::InvalidArgumentError("the chat template drops the message that is to be continued");
+}
+
+template <typename Request>
+absl::StatusOr<Prompt> FromMessages(const TextModel& model, const Request& request) {
   RETURN_IF_ERROR(model.chat_template.status());
-  if (messages.size() > kMaxMessages) {
-    return absl::InvalidArgumentError(absl::StrFormat("there are %d messages, but the limit is %d",
-                                                      messages.size(), kMaxMessages));
+  ASSIGN_OR_RETURN(Json variables, ReadKwargs(request.chat_template_kwargs()));
+  ReplyFormat reply;
+  if (!request.tools().empty()) {
+    ASSIGN_OR_RETURN(variables["tools"], TemplateTools(request.tools(), model.traits));
+    reply = {.syntax = model.traits.call_syntax, .tools = Toolbox(variables["tools"])};
   }
-  ASSIGN_OR_RETURN(Json variables, ReadKwargs(kwargs));
-  Json& turns = variables["messages"] = Json::array();
-  for (const v1::Message& message : messages) {
-    if (message.role().empty()) {
-      return absl::InvalidArgumentError(absl::StrFormat("messages[%d] has no role", turns.size()));
-    }
-    Json& turn = turns.emplace_back();
-    turn["role"] = message.role() == "developer" ? "system" : message.role();
-    turn["content"] = message.content();
-    if (!message.name().empty()) turn["name"] = message.name();
-  }
-  ASSIGN_OR_RETURN(const std::string text, model.chat_template->Render(variables));
+  ASSIGN_OR_RETURN(variables["messages"], TemplateMessages(request.messages(), model.traits));
+  ASSIGN_OR_RETURN(const std::string text, request.continue_last_message()
+                                               ? RenderUnfinished(*model.chat_template, variables)
+                                               : model.chat_template->Render(variables));
+  reply.starts_in_reasoning = OpensReasoning(text);
   ASSIGN_OR_RETURN(std::vector<int32_t> tokens, model.tokenizer.Encode(text));
-  return Prompt{ToValidUtf8(text), std::move(tokens)};
+  return Prompt{ToValidUtf8(text), std::move(tokens), std::move(reply)};
 }
 
 absl::StatusOr<Prompt> FromText(const Tokenizer& tokenizer, const std::string& text) {
@@ -66,10 +77,17 @@ Prompt FromTokens(const Tokenizer& tokenizer, const v1::GenerateRequest& request
 }
 
 template <typename Request>
+absl::Status CheckChatFields(const Request& request) {
+  if (!request.messages().empty()) return absl::OkStatus();
+  if (request.tools().empty() && !request.continue_last_message()) return absl::OkStatus();
+  return absl::InvalidArgumentError("tools and continue_last_message need messages");
+}
+
+template <typename Request>
 absl::StatusOr<Prompt> FromMessagesOrText(const TextModel& model, const Request& request) {
   if (request.messages().empty()) return FromText(model.tokenizer, request.text());
   if (!request.text().empty()) return absl::InvalidArgumentError("give messages or text, not both");
-  return FromMessages(model, request.messages(), request.chat_template_kwargs());
+  return FromMessages(model, request);
 }
 
 uint64_t NewSeed() {
@@ -77,8 +95,15 @@ uint64_t NewSeed() {
   return uint64_t{source()} << 32 | source();
 }
 
-SamplingOptions WithDefaults(const v1::Sampling& given) {
+SamplingOptions WithDefaults(const v1::Sampling& given, const SamplingDefaults& model) {
   SamplingOptions options;
+  if (model.temperature) options.temperature = static_cast<float>(*model.temperature);
+  if (model.top_k) options.top_k = static_cast<int>(*model.top_k);
+  if (model.top_p) options.top_p = static_cast<float>(*model.top_p);
+  if (model.min_p) options.min_p = static_cast<float>(*model.min_p);
+  if (model.repetition_penalty) {
+    options.repetition_penalty = static_cast<float>(*model.repetition_penalty);
+  }
   if (given.has_temperature()) options.temperature = given.temperature();
   if (given.has_top_k()) options.top_k = given.top_k();
   if (given.has_top_p()) options.top_p = given.top_p();
@@ -107,6 +132,7 @@ absl::Status CheckStops(const v1::GenerateRequest& request) {
 }  // namespace
 
 absl::StatusOr<Prompt> ReadPrompt(const TextModel& model, const v1::GenerateRequest& request) {
+  RETURN_IF_ERROR(CheckChatFields(request));
   if (request.token_ids().empty()) return FromMessagesOrText(model, request);
   if (!request.messages().empty() || !request.text().empty()) {
     return absl::InvalidArgumentError("give only one of messages, text and token_ids");
@@ -115,11 +141,12 @@ absl::StatusOr<Prompt> ReadPrompt(const TextModel& model, const v1::GenerateRequ
 }
 
 absl::StatusOr<Prompt> ReadPrompt(const TextModel& model, const v1::TokenizeRequest& request) {
+  RETURN_IF_ERROR(CheckChatFields(request));
   return FromMessagesOrText(model, request);
 }
 
 absl::StatusOr<TokenRequest> MakeTokenRequest(const v1::GenerateRequest& request,
-                                              const Prompt& prompt, const Tokenizer& tokenizer) {
+                                              const Prompt& prompt, const TextModel& model) {
   if (prompt.tokens.empty()) return absl::InvalidArgumentError("the prompt is empty");
   RETURN_IF_ERROR(CheckStops(request));
   if (request.logprobs() < 0 || request.logprobs() > kMaxTopLogprobs) {
@@ -127,11 +154,11 @@ absl::StatusOr<TokenRequest> MakeTokenRequest(const v1::GenerateRequest& request
                                                       kMaxTopLogprobs, request.logprobs()));
   }
   TokenRequest result{.prompt = prompt.tokens,
-                      .sampling = WithDefaults(request.sampling()),
+                      .sampling = WithDefaults(request.sampling(), model.sampling),
                       .top_logprobs = request.logprobs(),
                       .score_prompt = request.echo() && request.has_logprobs()};
   if (request.has_max_tokens()) result.max_tokens = request.max_tokens();
-  if (!request.ignore_eos()) result.stop_tokens = tokenizer.end_ids();
+  if (!request.ignore_eos()) result.stop_tokens = model.tokenizer.end_ids();
   return result;
 }
 

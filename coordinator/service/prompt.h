@@ -2,11 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "common/status.h"
 #include "coordinator/scheduler/request.h"
+#include "coordinator/text/reply_parser.h"
 #include "coordinator/text/text_model.h"
 #include "proto/inference.pb.h"
 
@@ -15,6 +17,7 @@ namespace yoke {
 struct Prompt {
   std::string text;  // Valid UTF-8. For token ids it is only filled in if the request has `echo`.
   std::vector<int32_t> tokens;
+  std::optional<ReplyFormat> reply;  // For messages.
 };
 
 absl::StatusOr<Prompt> ReadPrompt(const TextModel& model, const v1::GenerateRequest& request);
@@ -23,6 +26,6 @@ absl::StatusOr<Prompt> ReadPrompt(const TextModel& model, const v1::TokenizeRequ
 // Fills in the defaults, and checks what the engine does not: that checks the length, the token ids
 // and the ranges of the sampling options.
 absl::StatusOr<TokenRequest> MakeTokenRequest(const v1::GenerateRequest& request,
-                                              const Prompt& prompt, const Tokenizer& tokenizer);
+                                              const Prompt& prompt, const TextModel& model);
 
 }  // namespace yoke

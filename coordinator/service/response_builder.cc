@@ -3,6 +3,8 @@
 #include <string>
 #include <utility>
 
+#include "coordinator/service/random_id.h"
+
 namespace yoke {
 
 ResponseBuilder::ResponseBuilder(const v1::GenerateRequest& request, const Prompt& prompt,
@@ -12,6 +14,11 @@ ResponseBuilder::ResponseBuilder(const v1::GenerateRequest& request, const Promp
       stops_({request.stop().begin(), request.stop().end()}),
       with_logprobs_(request.has_logprobs()) {
   usage_.set_prompt_tokens(static_cast<int>(prompt.tokens.size()));
+  if (prompt.reply) {
+    ReplyFormat format = *prompt.reply;
+    format.single_call = request.single_tool_call();
+    parser_.emplace(std::move(format));
+  }
   if (!request.echo()) return;
   v1::Echo& echo = *next_.mutable_prompt();
   echo.set_text(prompt.text);
@@ -44,14 +51,40 @@ void ResponseBuilder::AddToken(const ScoredToken& token) {
   if (with_logprobs_) Describe(token, *next_.add_logprobs());
   // Some vocabularies do not mark their end tokens as special.
   if (tokenizer_.EndsTurn(token.token)) return;
-  *next_.mutable_text() += stops_.Push(decoder_.Push(token.token));
-  if (stops_.match()) Finish(v1::FINISH_REASON_STOP_STRING);
+  const bool markup = parser_ && parser_->Needs(tokenizer_.Bytes(token.token));
+  AddText(stops_.Push(decoder_.Push(token.token, markup)));
+  if (stops_.match()) return Finish(v1::FINISH_REASON_STOP_STRING);
+  if (parser_ && parser_->done()) Finish(v1::FINISH_REASON_TOOL_CALLS);
+}
+
+void ResponseBuilder::AddText(const std::string& text) {
+  AddParts(parser_ ? parser_->Push(text) : ReplyParts{.text = text});
+}
+
+void ResponseBuilder::AddParts(const ReplyParts& parts) {
+  *next_.mutable_reasoning() += parts.reasoning;
+  *next_.mutable_text() += parts.text;
+  for (const ToolCall& call : parts.calls) {
+    v1::ToolCall& added = *next_.add_tool_calls();
+    added.set_id(RandomId("call_"));
+    added.set_name(call.name);
+    added.set_arguments(call.arguments);
+  }
 }
 
 void ResponseBuilder::Finish(v1::FinishReason reason) {
-  *next_.mutable_text() += stops_.Push(decoder_.Finish());
-  *next_.mutable_text() += stops_.Finish();
-  next_.set_finish_reason(stops_.match() ? v1::FINISH_REASON_STOP_STRING : reason);
+  AddText(stops_.Push(decoder_.Finish()));
+  AddText(stops_.Finish());
+  if (stops_.match()) reason = v1::FINISH_REASON_STOP_STRING;
+  if (parser_) {
+    const bool turn_ended = reason == v1::FINISH_REASON_END_TOKEN;
+    AddParts(parser_->Finish(turn_ended));
+    if (parser_->done() || (turn_ended && parser_->has_calls())) {
+      reason = v1::FINISH_REASON_TOOL_CALLS;
+    }
+  }
+  next_.set_finish_reason(reason);
+  if (reason == v1::FINISH_REASON_STOP_STRING) next_.set_stop_string(*stops_.match());
   *next_.mutable_usage() = usage_;
   finished_ = true;
 }

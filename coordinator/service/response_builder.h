@@ -1,4 +1,5 @@
-// Turns one request's tokens into its responses: text, stop strings, log-probabilities and usage.
+// Turns one request's tokens into its responses: text, reasoning, calls, stop strings,
+// log-probabilities and usage.
 #pragma once
 
 #include <optional>
@@ -17,7 +18,7 @@ class ResponseBuilder {
   ResponseBuilder(const v1::GenerateRequest& request, const Prompt& prompt,
                   const Tokenizer& tokenizer);
 
-  // `update` must not report a failure or a cancellation. Tokens past a stop string are dropped.
+  // `update` must not report a failure or a cancellation. Tokens past the reply's end are dropped.
   void Add(const TokenUpdate& update);
 
   // What has been added since the last call, if a client can be told any of it yet.
@@ -25,15 +26,19 @@ class ResponseBuilder {
 
   // Whether the last response has been built.
   bool finished() const { return finished_; }
+  int prompt_tokens() const { return usage_.prompt_tokens(); }
 
  private:
   void AddToken(const ScoredToken& token);
+  void AddText(const std::string& text);
+  void AddParts(const ReplyParts& parts);
   void Finish(v1::FinishReason reason);
   void Describe(const ScoredToken& token, v1::Logprobs& logprobs) const;
 
   Tokenizer tokenizer_;
   StreamDecoder decoder_;
   StopMatcher stops_;
+  std::optional<ReplyParser> parser_;  // For a reply to messages.
   bool with_logprobs_;
   bool finished_ = false;
   v1::Usage usage_;

@@ -49,11 +49,10 @@ absl::StatusOr<std::shared_ptr<const Service::Model>> Service::ReadyModel() cons
 absl::StatusOr<std::unique_ptr<Generation>> Service::Generate(
     const v1::GenerateRequest& request) const {
   ASSIGN_OR_RETURN(const std::shared_ptr<const Model> model, ReadyModel());
-  const Tokenizer& tokenizer = model->text.tokenizer;
   ASSIGN_OR_RETURN(const Prompt prompt, ReadPrompt(model->text, request));
-  ASSIGN_OR_RETURN(TokenRequest tokens, MakeTokenRequest(request, prompt, tokenizer));
+  ASSIGN_OR_RETURN(TokenRequest tokens, MakeTokenRequest(request, prompt, model->text));
   return Generation::Start(model->engine, std::move(tokens),
-                           ResponseBuilder(request, prompt, tokenizer));
+                           ResponseBuilder(request, prompt, model->text.tokenizer));
 }
 
 absl::StatusOr<v1::TokenizeResponse> Service::Tokenize(const v1::TokenizeRequest& request) const {

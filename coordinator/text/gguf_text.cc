@@ -138,6 +138,7 @@ absl::StatusOr<TextSource> ReadGgufText(const Metadata& metadata) {
   TextSource source;
   ASSIGN_OR_RETURN(source.vocabulary, ReadVocabulary(metadata));
   source.chat_template = ReadTemplate(metadata, source.vocabulary);
+  source.sampling = ReadSamplingDefaults(metadata);
   return source;
 }
 

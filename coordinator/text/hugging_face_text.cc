@@ -226,6 +226,13 @@ absl::StatusOr<ChatTemplate::Source> ReadTemplate(const fs::path& folder, const 
   return source;
 }
 
+absl::StatusOr<SamplingDefaults> ReadSampling(const fs::path& path) {
+  if (!Exists(path)) return SamplingDefaults();
+  ASSIGN_OR_RETURN(const MappedFile file, MappedFile::Open(path));
+  ASSIGN_OR_RETURN(const Metadata settings, InFile(path, Metadata::FromJson(file.text())));
+  return ReadSamplingDefaults(settings);
+}
+
 }  // namespace
 
 absl::StatusOr<TextSource> ReadHuggingFaceText(const fs::path& folder) {
@@ -246,6 +253,7 @@ absl::StatusOr<TextSource> ReadHuggingFaceText(const fs::path& folder) {
   RETURN_IF_ERROR(InFile(config_path, AddConfiguredTokens(config, source.vocabulary)));
   RETURN_IF_ERROR(FindEndIds(folder, special, source.vocabulary));
   source.chat_template = ReadTemplate(folder, config, std::move(special));
+  ASSIGN_OR_RETURN(source.sampling, ReadSampling(folder / "generation_config.json"));
   return source;
 }
 

@@ -26,8 +26,8 @@ std::string TakeAllBut(size_t kept, std::string& text) {
 
 }  // namespace
 
-std::string StreamDecoder::Push(TokenId id) {
-  if (!tokenizer_.IsSpecial(id)) held_ += tokenizer_.Bytes(id);
+std::string StreamDecoder::Push(TokenId id, bool spell_special) {
+  if (spell_special || !tokenizer_.IsSpecial(id)) held_ += tokenizer_.Bytes(id);
   return ToValidUtf8(TakeAllBut(IncompleteSuffix(held_), held_));
 }
 

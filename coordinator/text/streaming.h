@@ -17,8 +17,9 @@ class StreamDecoder {
  public:
   explicit StreamDecoder(Tokenizer tokenizer) : tokenizer_(std::move(tokenizer)) {}
 
-  // The characters that `id` completes, which may be none.
-  std::string Push(TokenId id);
+  // The characters that `id` completes, which may be none. With `spell_special`, a special token
+  // gives its spelling.
+  std::string Push(TokenId id, bool spell_special = false);
   // At the end of the stream: U+FFFD if a character was left incomplete.
   std::string Finish();
 

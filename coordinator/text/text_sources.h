@@ -6,6 +6,7 @@
 #include "common/files/metadata.h"
 #include "common/status.h"
 #include "coordinator/text/chat_template.h"
+#include "coordinator/text/sampling_defaults.h"
 #include "coordinator/text/vocabulary.h"
 
 namespace yoke {
@@ -14,6 +15,7 @@ struct TextSource {
   Vocabulary vocabulary;
   // Its text is empty if the model has none, and it is an error if the one there is unreadable.
   absl::StatusOr<ChatTemplate::Source> chat_template;
+  SamplingDefaults sampling;
 };
 
 absl::StatusOr<TextSource> ReadGgufText(const Metadata& metadata);

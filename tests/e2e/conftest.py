@@ -1,11 +1,14 @@
+import contextlib
 import functools
 import importlib
+import os
 import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
 
 import pytest
+from families import PUBLISHED, SCRIPTS
 from harness import CPU, HEALTH, NO_PROXY, ROOT, TINY, Server, run_yoke
 
 
@@ -63,3 +66,31 @@ def connect(proto):
     yield make_client
     for channel in channels:
         channel.close()
+
+
+@pytest.fixture(scope="session")
+def reciter(tmp_path_factory):
+    """The path of a model that recites the scripts of families.py."""
+    path = tmp_path_factory.mktemp("reciter") / "reciter.gguf"
+    importlib.import_module("reciter").write_reciter(path, SCRIPTS)
+    return path
+
+
+@pytest.fixture(scope="module")
+def serve_family(reciter, tmp_path_factory):
+    """Gives a server with a template in a family's style, or with the family's published one."""
+
+    @functools.cache
+    def serve(family, published=False, model=reciter):
+        if not published:
+            template = tmp_path_factory.mktemp("template") / "chat.jinja"
+            source = (ROOT / "tests/data/templates/families.jinja").read_bytes()
+            template.write_bytes(b"{%% set family = '%s' %%}" % family.encode() + source)
+        elif folder := os.environ.get("YOKE_PUBLIC_CASES"):
+            template = f"{folder}/templates/{PUBLISHED[family]}.jinja"
+        else:
+            pytest.skip("YOKE_PUBLIC_CASES is not set")
+        return servers.enter_context(Server(model, *CPU, "--chat-template", template))
+
+    with contextlib.ExitStack() as servers:
+        yield serve

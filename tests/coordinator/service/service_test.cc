@@ -19,6 +19,7 @@ using ::testing::IsEmpty;
 // The tokens below these are the bytes.
 constexpr TokenId kBegin = 256;
 constexpr TokenId kEnd = 257;  // Not marked as special.
+constexpr TokenId kEndThink = 258;
 constexpr RequestId kId = 7;
 constexpr std::chrono::milliseconds kNow(0);
 
@@ -29,6 +30,7 @@ TextModel MakeTextModel() {
   }
   vocabulary.tokens.push_back({"<s>", Token::Kind::kSpecial});
   vocabulary.tokens.push_back({"</s>", Token::Kind::kAdded});
+  vocabulary.tokens.push_back({"</think>", Token::Kind::kSpecial});
   return {
       Tokenizer::Create(vocabulary).value(),
       ChatTemplate::Create({"{% for m in messages %}{% if m.role == 'tool' %}"
@@ -140,6 +142,16 @@ TEST_F(ServiceTest, AnEndTokenCountsButIsNeverText) {
   EXPECT_EQ(last.finish_reason(), v1::FINISH_REASON_END_TOKEN);
   generation_.reset();
   EXPECT_THAT(engine_->cancelled, IsEmpty());
+}
+
+TEST_F(ServiceTest, AControlTokenCanEndTheReasoning) {
+  request_.clear_text();
+  request_.add_messages()->set_role("user");
+  request_.set_chat_template_kwargs(R"({"mood": "<think>"})");
+  Start();
+  const v1::GenerateResponse news = Feed({.tokens = {{'a'}, {kBegin}, {kEndThink}, {'b'}}});
+  EXPECT_EQ(news.reasoning(), "a");
+  EXPECT_EQ(news.text(), "b");
 }
 
 TEST_F(ServiceTest, TheEchoComesWholeAndOnce) {

@@ -1,7 +1,8 @@
 // text_probe [MODEL] answers each line of JSON on its input with one on its output:
-//   {"text": ...}                        {"ids": ..., "decoded": ..., "end_ids": ..., "seconds":
-//   ...}
+//   {"text": ...}                        {"ids": ..., "decoded": ..., "end_ids": ...}
+//   {"text": ..., "timed": true}         {"seconds": ...}, of the processor's time
 //   {"variables": ..., "template": ...}  {"text": ...}, by the model's template if none is given
+//   {"sampling": true}                   {"temperature": ..., "top_k": ..., "warnings": ...}
 // or else with {"error": ...}.
 #include <ctime>
 #include <iostream>
@@ -23,15 +24,20 @@ absl::StatusOr<Json> Answer(const Json& request, const absl::StatusOr<TextModel>
     ASSIGN_OR_RETURN(const std::string text, chat.Render(request["variables"]));
     return Json{{"text", text}};
   }
+  if (request.contains("sampling")) {
+    return Json{{"temperature", model->sampling.temperature.value_or(1)},
+                {"top_k", model->sampling.top_k.value_or(0)},
+                {"warnings", model->sampling.warnings}};
+  }
   const std::clock_t start = std::clock();
   ASSIGN_OR_RETURN(const auto ids,
                    model->tokenizer.Encode(request["text"].get<std::string>(),
                                            {.add_bos = request.value("bos", true)}));
   const double seconds = static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC;
+  if (request.contains("timed")) return Json{{"seconds", seconds}};
   return Json{{"ids", ids},
               {"decoded", model->tokenizer.Decode(ids)},
-              {"end_ids", model->tokenizer.end_ids()},
-              {"seconds", seconds}};
+              {"end_ids", model->tokenizer.end_ids()}};
 }
 
 }  // namespace

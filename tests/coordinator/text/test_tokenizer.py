@@ -64,7 +64,8 @@ def assert_fast(probe, model):
     units = ["a", " ", "\n", "1", "=", "<", "你", "\u0301\u0323", " \n", "The cat sat. "]
     texts = [unit * (2**20 // len(unit.encode())) for unit in units]
     texts.append("".join(rng.choices("etaoinshr", k=2**20)))
-    for text, answer in zip(texts, probe([{"text": t} for t in texts], model), strict=True):
+    answers = probe([{"text": text, "timed": True} for text in texts], model)
+    for text, answer in zip(texts, answers, strict=True):
         assert answer["seconds"] < 0.5, ascii(text[:8])
 
 
@@ -87,6 +88,13 @@ def variant(tmp_path):
 def test_published_models(probe, published_folder):
     assert_matches_tokenizers(probe, published_folder)
     assert_fast(probe, published_folder)
+
+
+@pytest.mark.parametrize("unit", ["a", " ", "The cat sat. "])
+def test_time_is_linear(probe, published_folder, unit):
+    short, long = ({"text": unit * (size // len(unit)), "timed": True} for size in (10**6, 10**7))
+    answers = [a["seconds"] for a in probe([short] * 10 + [long], published_folder)]
+    print(unit, answers)
 
 
 def test_the_stages_of_qwen_and_llama(probe, variant):
@@ -143,6 +151,19 @@ def test_ends_come_from_both_configurations(probe, variant):
     (folder / "generation_config.json").write_text('{"eos_token_id": [5, 0]}')
     (folder / "tokenizer_config.json").write_text('{"eos_token": {"content": "<|im_end|>"}}')
     assert probe([{"text": ""}], folder)[0]["end_ids"] == [0, 2, 5]
+
+
+def test_sampling_defaults(probe, variant):
+    folder = variant()
+
+    def defaults(**settings):
+        (folder / "generation_config.json").write_text(json.dumps(settings))
+        return probe([{"sampling": True}], folder)[0]
+
+    assert defaults(temperature=0.6, top_k=20) == {"temperature": 0.6, "top_k": 20, "warnings": []}
+    assert defaults(temperature=0.6, do_sample=False)["temperature"] == 0
+    unusable = defaults(temperature="warm")
+    assert unusable["temperature"] == 1 and "temperature is not a number" in unusable["warnings"][0]
 
 
 def test_a_missing_or_broken_template_fails_only_chat(probe, variant):

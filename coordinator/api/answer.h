@@ -1,0 +1,30 @@
+// The answer to one HTTP call, in the JSON of one API. Whatever goes in, what comes out is valid.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "absl/status/status.h"
+#include "proto/inference.pb.h"
+
+namespace yoke {
+
+// A call has one or more choices, each of which is one generation.
+class Answer {
+ public:
+  virtual ~Answer() = default;
+
+  // Not streamed: the body, from each choice's responses joined.
+  virtual std::string Body(std::span<const v1::GenerateResponse> choices) = 0;
+
+  // Streamed: server-sent events, each with its framing. Any of these may give none.
+  virtual std::string OpeningEvents(int prompt_tokens) = 0;
+  virtual std::string Events(int choice, const v1::GenerateResponse& response) = 0;
+  virtual std::string ClosingEvents() = 0;
+  // Ends a stream that has failed.
+  virtual std::string ErrorEvents(int http_status, const absl::Status& error) const = 0;
+  // For a stream that has had nothing to say, so that no client or proxy gives up.
+  virtual std::string IdleEvent() const = 0;
+};
+
+}  // namespace yoke

@@ -1,0 +1,166 @@
+#include "coordinator/api/anthropic_response.h"
+
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "coordinator/service/random_id.h"
+#include "coordinator/text/json_text.h"
+
+namespace yoke {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+std::string Event(const Json& data) {
+  return absl::StrCat("event: ", data["type"].get<std::string>(), "\ndata: ", DumpJson(data),
+                      "\n\n");
+}
+
+// Some clients send thinking back only if it has a signature. Nothing checks it.
+constexpr char kSignature[] = "unsigned";
+
+Json ThinkingBlock(const std::string& thinking, const char* signature) {
+  return {{"type", "thinking"}, {"thinking", thinking}, {"signature", signature}};
+}
+
+Json TextBlock(const std::string& text) { return {{"type", "text"}, {"text", text}}; }
+
+Json ToolBlock(const v1::ToolCall& call, const std::string& input) {
+  return {{"type", "tool_use"},
+          {"id", call.id()},
+          {"name", call.name()},
+          {"input", ParseJsonObject(input, "the input").value_or(Json::object())}};
+}
+
+Json StopReason(v1::FinishReason reason) {
+  switch (reason) {
+    case v1::FINISH_REASON_END_TOKEN:
+      return "end_turn";
+    case v1::FINISH_REASON_STOP_STRING:
+      return "stop_sequence";
+    case v1::FINISH_REASON_LENGTH:
+      return "max_tokens";
+    case v1::FINISH_REASON_TOOL_CALLS:
+      return "tool_use";
+    default:
+      return nullptr;
+  }
+}
+
+Json EndingJson(const v1::GenerateResponse& reply) {
+  return {{"stop_reason", StopReason(reply.finish_reason())},
+          {"stop_sequence", reply.stop_string().empty() ? Json() : Json(reply.stop_string())}};
+}
+
+// The three kinds of input add up to the prompt.
+Json UsageJson(const v1::Usage& usage) {
+  return {{"input_tokens", usage.prompt_tokens() - usage.cached_tokens()},
+          {"cache_creation_input_tokens", 0},
+          {"cache_read_input_tokens", usage.cached_tokens()},
+          {"output_tokens", usage.completion_tokens()}};
+}
+
+Json ErrorJson(int http_status, const absl::Status& error) {
+  // Clients look for these words, and then shorten the conversation.
+  const char* opening = absl::IsOutOfRange(error) ? "prompt is too long: " : "";
+  return {{"type", "error"},
+          {"error",
+           {{"type", http_status < 500 ? "invalid_request_error" : "api_error"},
+            {"message", absl::StrCat(opening, error.message())}}}};
+}
+
+}  // namespace
+
+AnthropicResponse::AnthropicResponse(std::string model)
+    : model_(std::move(model)), id_(RandomId("msg_")) {}
+
+std::string AnthropicResponse::Body(std::span<const v1::GenerateResponse> choices) {
+  return DumpJson(MessageJson(choices.front()));
+}
+
+std::string AnthropicResponse::OpeningEvents(int prompt_tokens) {
+  v1::GenerateResponse empty;
+  empty.mutable_usage()->set_prompt_tokens(prompt_tokens);
+  return Event({{"type", "message_start"}, {"message", MessageJson(empty)}});
+}
+
+std::string AnthropicResponse::Events(int /*choice*/, const v1::GenerateResponse& response) {
+  std::string events;
+  if (!response.reasoning().empty()) {
+    if (open_block_ != "thinking") events += StartBlock(ThinkingBlock("", ""));
+    events += AddToBlock({{"type", "thinking_delta"}, {"thinking", response.reasoning()}});
+  }
+  if (!response.text().empty()) {
+    if (open_block_ != "text") events += StartBlock(TextBlock(""));
+    events += AddToBlock({{"type", "text_delta"}, {"text", response.text()}});
+  }
+  // More text may follow a call, and a block cannot be opened again, so the calls wait.
+  calls_.insert(calls_.end(), response.tool_calls().begin(), response.tool_calls().end());
+  last_ = response;
+  return events;
+}
+
+std::string AnthropicResponse::ClosingEvents() {
+  std::string events;
+  for (const v1::ToolCall& call : calls_) {
+    events += StartBlock(ToolBlock(call, "{}"));
+    events += AddToBlock({{"type", "input_json_delta"}, {"partial_json", call.arguments()}});
+  }
+  events += StopBlock();
+  events += Event({{"type", "message_delta"},
+                   {"delta", EndingJson(last_)},
+                   {"usage", UsageJson(last_.usage())}});
+  return events + Event({{"type", "message_stop"}});
+}
+
+std::string AnthropicResponse::ErrorEvents(int http_status, const absl::Status& error) const {
+  return Event(ErrorJson(http_status, error));
+}
+
+std::string AnthropicResponse::IdleEvent() const { return Event({{"type", "ping"}}); }
+
+Json AnthropicResponse::MessageJson(const v1::GenerateResponse& reply) const {
+  Json content = Json::array();
+  if (!reply.reasoning().empty()) content.push_back(ThinkingBlock(reply.reasoning(), kSignature));
+  if (!reply.text().empty()) content.push_back(TextBlock(reply.text()));
+  for (const v1::ToolCall& call : reply.tool_calls()) {
+    content.push_back(ToolBlock(call, call.arguments()));
+  }
+  Json message = {{"id", id_},
+                  {"type", "message"},
+                  {"role", "assistant"},
+                  {"model", model_},
+                  {"content", std::move(content)},
+                  {"usage", UsageJson(reply.usage())}};
+  message.update(EndingJson(reply));
+  return message;
+}
+
+std::string AnthropicResponse::StartBlock(const Json& block) {
+  const std::string stop = StopBlock();
+  open_block_ = block["type"].get<std::string>();
+  return stop +
+         Event({{"type", "content_block_start"}, {"index", blocks_}, {"content_block", block}});
+}
+
+std::string AnthropicResponse::AddToBlock(const Json& delta) const {
+  return Event({{"type", "content_block_delta"}, {"index", blocks_}, {"delta", delta}});
+}
+
+std::string AnthropicResponse::StopBlock() {
+  const std::string type = std::exchange(open_block_, {});
+  if (type.empty()) return "";
+  std::string events;
+  if (type == "thinking")
+    events = AddToBlock({{"type", "signature_delta"}, {"signature", kSignature}});
+  return events + Event({{"type", "content_block_stop"}, {"index", blocks_++}});
+}
+
+std::string AnthropicErrorBody(int http_status, const absl::Status& error) {
+  return DumpJson(ErrorJson(http_status, error));
+}
+
+std::string TokenCountBody(int tokens) { return DumpJson({{"input_tokens", tokens}}); }
+
+}  // namespace yoke

@@ -1,0 +1,44 @@
+// Writes the JSON of Anthropic's Messages API.
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+#include <string>
+#include <vector>
+
+#include "coordinator/api/answer.h"
+
+namespace yoke {
+
+// For one choice. Streamed or not, the blocks are the thinking, the text, and then the calls.
+class AnthropicResponse final : public Answer {
+ public:
+  explicit AnthropicResponse(std::string model);
+
+  std::string Body(std::span<const v1::GenerateResponse> choices) override;
+  std::string OpeningEvents(int prompt_tokens) override;
+  std::string Events(int choice, const v1::GenerateResponse& response) override;
+  std::string ClosingEvents() override;
+  std::string ErrorEvents(int http_status, const absl::Status& error) const override;
+  std::string IdleEvent() const override;
+
+ private:
+  using Json = nlohmann::ordered_json;
+
+  Json MessageJson(const v1::GenerateResponse& reply) const;
+  // These give the events that do what they say.
+  std::string StartBlock(const Json& block);
+  std::string AddToBlock(const Json& delta) const;
+  std::string StopBlock();
+
+  std::string model_;
+  std::string id_;
+  int blocks_ = 0;
+  std::string open_block_;  // Its type, or empty.
+  std::vector<v1::ToolCall> calls_;
+  v1::GenerateResponse last_;
+};
+
+std::string AnthropicErrorBody(int http_status, const absl::Status& error);
+std::string TokenCountBody(int tokens);
+
+}  // namespace yoke

@@ -1,0 +1,27 @@
+// A refusal that remembers the parameter at fault, for the APIs whose errors have a field for it.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/strings/cord.h"
+
+namespace yoke {
+
+inline constexpr char kParameterKey[] = "yoke/parameter";
+
+// An InvalidArgument whose message opens with the parameter's name.
+inline absl::Status ParameterError(const std::string& parameter, const std::string& complaint) {
+  absl::Status status = absl::InvalidArgumentError(parameter + " " + complaint);
+  status.SetPayload(kParameterKey, absl::Cord(parameter));
+  return status;
+}
+
+inline std::optional<std::string> ParameterOf(const absl::Status& status) {
+  const auto parameter = status.GetPayload(kParameterKey);
+  if (!parameter) return std::nullopt;
+  return std::string(*parameter);
+}
+
+}  // namespace yoke
