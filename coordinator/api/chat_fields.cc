@@ -70,7 +70,7 @@ void ReadTemplateVariables(const JsonFields& fields, const Json& implied,
                            v1::GenerateRequest& request) {
   const bool given = fields.Object("chat_template_kwargs") && fields.ok();
   Json variables = given ? *fields.Find("chat_template_kwargs") : Json::object();
-  for (const auto& [name, value] : implied.items()) variables.emplace(name, value);
+  for (const auto& [name, value] : implied.items()) variables.emplace(name, Json(value));
   request.set_chat_template_kwargs(DumpJson(variables));
 }
 

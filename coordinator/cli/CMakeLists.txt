@@ -1,6 +1,6 @@
 find_path(CLI11_INCLUDE_DIR CLI/CLI.hpp REQUIRED)
 
-yoke_library(yoke_commands FOLDERS . USES yoke_api yoke_hub yoke_plan yoke_topology)
+yoke_library(yoke_commands FOLDERS . USES yoke_api yoke_doctor yoke_hub)
 
 add_executable(yoke main.cc)
 target_include_directories(yoke SYSTEM PRIVATE ${CLI11_INCLUDE_DIR})

@@ -17,6 +17,17 @@ struct ModelOptions {
   std::optional<std::string> chat_template;  // A file to use in place of the model's.
 };
 
+// Another machine to plan for.
+struct MachineOptions {
+  std::optional<std::string> topology;  // A file.
+  std::optional<int64_t> gpu_mib;
+};
+
+struct DoctorOptions {
+  std::string devices;
+  std::optional<std::string> dump;  // A file.
+};
+
 struct Addresses {
   std::string grpc = "127.0.0.1:50051";
   std::string http = "127.0.0.1:8080";
@@ -27,7 +38,10 @@ absl::Status ServeCommand(const ModelOptions& options, const Addresses& addresse
 // Answers the last message of `request`.
 absl::Status RunCommand(ModelOptions options, v1::GenerateRequest request);
 
-absl::Status PlanCommand(const ModelOptions& options, bool json);
+absl::Status PlanCommand(const ModelOptions& options, const MachineOptions& machine, bool json);
+
+// Fails if a check does.
+absl::Status DoctorCommand(const DoctorOptions& options, bool json);
 
 // `request` has the settings of every turn, and any messages that open the conversation.
 absl::Status ChatCommand(const std::string& address, const v1::GenerateRequest& request);

@@ -9,6 +9,7 @@
 #include <climits>
 #include <cstdio>
 #include <mutex>
+#include <set>
 #include <system_error>
 
 #include "absl/strings/str_cat.h"
@@ -81,14 +82,20 @@ absl::Status WriteAll(int descriptor, std::string_view bytes) {
 
 absl::Status Print(std::string_view text) { return WriteAll(STDOUT_FILENO, SafeFor(stdout, text)); }
 
-absl::Status PrintJson(const google::protobuf::Message& message) {
+absl::StatusOr<std::string> ToJson(const google::protobuf::Message& message) {
   google::protobuf::util::JsonPrintOptions options;
   options.add_whitespace = true;
   options.always_print_primitive_fields = true;
   options.preserve_proto_field_names = true;
   std::string json;
   const auto status = google::protobuf::util::MessageToJsonString(message, &json, options);
-  return status.ok() ? Print(json) : absl::InternalError(status.ToString());
+  if (!status.ok()) return absl::InternalError(status.ToString());
+  return json;
+}
+
+absl::Status PrintJson(const google::protobuf::Message& message) {
+  ASSIGN_OR_RETURN(const std::string json, ToJson(message));
+  return Print(json);
 }
 
 void Log(std::string_view text) {
@@ -98,6 +105,13 @@ void Log(std::string_view text) {
     absl::StrAppend(&lines, "yoke: ", line, "\n");
   }
   WriteAll(STDERR_FILENO, lines).IgnoreError();
+}
+
+void Warn(const std::string& text) {
+  static std::mutex mutex;
+  static std::set<std::string> logged;
+  const std::lock_guard lock(mutex);
+  if (logged.insert(text).second) Log("warning: " + text);
 }
 
 void ShowProgress(const v1::Progress& progress) {

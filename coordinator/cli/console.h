@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "absl/status/status.h"
+#include "common/status.h"
 #include "proto/inference.pb.h"
 
 namespace yoke {
@@ -16,12 +16,15 @@ namespace yoke {
 // while it waits for the reader.
 absl::Status Print(std::string_view text);
 // With the proto's field names, and with default values.
+absl::StatusOr<std::string> ToJson(const google::protobuf::Message& message);
 absl::Status PrintJson(const google::protobuf::Message& message);
 
 // Any thread may call these, which write to stderr.
 
 // Each line of `text`, after the program's name.
 void Log(std::string_view text);
+// Logs a warning, unless it has been logged before.
+void Warn(const std::string& text);
 // A bar on a terminal, which the next line replaces. Elsewhere, a line every few seconds.
 void ShowProgress(const v1::Progress& progress);
 void ClearProgress();

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <filesystem>
+#include <functional>
 #include <utility>
 
 #include "absl/strings/str_format.h"
@@ -10,10 +11,9 @@
 #include "coordinator/cli/console.h"
 #include "coordinator/cli/stop_signals.h"
 #include "coordinator/hub/hub.h"
-#include "coordinator/plan/planner.h"
+#include "coordinator/plan/describe.h"
 #include "coordinator/text/text_model.h"
 #include "coordinator/text/utf8.h"
-#include "coordinator/topology/discover.h"
 
 namespace yoke {
 namespace {
@@ -37,7 +37,7 @@ absl::StatusOr<std::string> Fetch(const std::string& model, const ProgressReport
   };
   hub.on_notice = Log;
   hub.check_config = CheckConfig;
-  hub.cancelled = [] { return !CheckForStop().ok(); };
+  hub.cancelled = WasStopped;
   absl::StatusOr<std::string> path = ResolveModel(model, hub);
   ClearProgress();
   return path;
@@ -53,6 +53,21 @@ absl::Status AwaitRanks(const Engine& engine, const ProgressReport& report) {
   }
 }
 
+void WarnOfUntrainedContext(const ModelSpec& model, const v1::Plan& plan) {
+  if (plan.context() <= model.trained_context) return;
+  Warn(absl::StrFormat(
+      "--context is %d, but the model was trained on %d tokens, so expect poor answers beyond that",
+      plan.context(), model.trained_context));
+}
+
+absl::StatusOr<MachinePlan> PlanFile(const std::string& path, const PlanOptions& options) {
+  ASSIGN_OR_RETURN(const ModelSpec model, OpenModel(path));
+  ASSIGN_OR_RETURN(MachinePlan planned, PlanToLaunch(model, options));
+  RETURN_IF_ERROR(CheckForStop());
+  WarnOfUntrainedContext(model, planned.plan);
+  return planned;
+}
+
 }  // namespace
 
 std::string ModelName(const std::string& model) {
@@ -63,22 +78,15 @@ std::string ModelName(const std::string& model) {
   return path.extension() == ".gguf" ? path.stem() : path.filename();
 }
 
-absl::StatusOr<PlannedModel> PlanModel(const ModelOptions& options, const ProgressReport& report) {
-  ASSIGN_OR_RETURN(std::string path, Fetch(options.model, report));
+absl::StatusOr<MachinePlan> PlanModel(const ModelOptions& options, const MachineOptions& machine) {
+  ASSIGN_OR_RETURN(const std::string path, Fetch(options.model, ShowProgress));
   ASSIGN_OR_RETURN(const ModelSpec model, OpenModel(path));
-  ASSIGN_OR_RETURN(const v1::Topology topology, DiscoverTopology());
-  ASSIGN_OR_RETURN(const v1::Plan plan, MakePlan(topology, model, options.plan));
-  RETURN_IF_ERROR(CheckForStop());
-  if (plan.context() > model.trained_context) {
-    Log(absl::StrFormat(
-        "warning: --context is %d, but the model was trained on %d tokens, so expect poor answers "
-        "beyond that",
-        plan.context(), model.trained_context));
-  }
-  return PlannedModel{std::move(path), plan, DescribePlan(plan, topology)};
+  ASSIGN_OR_RETURN(MachinePlan planned, PlanToShow(model, options.plan, machine));
+  WarnOfUntrainedContext(model, planned.plan);
+  return planned;
 }
 
-absl::StatusOr<std::shared_ptr<Engine>> LoadModel(const ModelOptions& options, Service& service) {
+absl::StatusOr<LoadedModel> LoadModel(const ModelOptions& options, Service& service) {
   service.SetProgress(MakeProgress("reading the model", 0, 0));
   std::optional<std::string> chat_template;
   if (options.chat_template) {
@@ -88,20 +96,20 @@ absl::StatusOr<std::shared_ptr<Engine>> LoadModel(const ModelOptions& options, S
     service.SetProgress(progress);
     ShowProgress(progress);
   };
-  ASSIGN_OR_RETURN(PlannedModel model, PlanModel(options, report));
-  Log(model.description);
-  std::shared_ptr<Engine> engine = Engine::Start({
-      .model_path = model.path,
-      .plan = model.plan,
-      .on_warning = [](const std::string& warning) { Log("warning: " + warning); },
-  });
+  ASSIGN_OR_RETURN(const std::string path, Fetch(options.model, report));
+  ASSIGN_OR_RETURN(MachinePlan planned, PlanFile(path, options.plan));
+  Log(SummarisePlan(planned.plan, planned.topology));
+  std::shared_ptr<Engine> engine = Engine::Start({.model_path = path,
+                                                  .plan = planned.plan,
+                                                  .workers = {.p2p_off = planned.needs_p2p_off},
+                                                  .on_warning = Warn});
   // While the ranks start.
-  ASSIGN_OR_RETURN(TextModel text, LoadTextModel(model.path, chat_template));
-  for (const std::string& warning : text.sampling.warnings) Log("warning: " + warning);
+  ASSIGN_OR_RETURN(TextModel text, LoadTextModel(path, chat_template));
+  for (const std::string& warning : text.sampling.warnings) Warn(warning);
   RETURN_IF_ERROR(AwaitRanks(*engine, report));
   ClearProgress();
-  service.SetReady(std::move(text), std::move(model.plan), engine);
-  return engine;
+  service.SetReady(std::move(text), std::move(planned.plan), engine);
+  return LoadedModel{std::move(planned.claims), std::move(engine)};
 }
 
 }  // namespace yoke

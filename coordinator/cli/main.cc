@@ -63,11 +63,13 @@ CLI::Validator OneOf(const std::vector<std::string>& values) {
   return {check, ""};
 }
 
-CLI::Validator WholeNumber(int least) {
-  const auto check = [least](const std::string& value) -> std::string {
+CLI::Validator WholeNumber(int least, const std::string& word = "") {
+  const auto check = [=](const std::string& value) -> std::string {
     int number = 0;
     if (absl::SimpleAtoi(value, &number) && number >= least) return "";
-    return absl::StrCat(value, " is not supported; use a whole number of at least ", least);
+    if (!word.empty() && value == word) return "";
+    return absl::StrCat(value, " is not supported; use a whole number of at least ", least,
+                        word.empty() ? "" : ", or ", word);
   };
   return {check, ""};
 }
@@ -83,11 +85,11 @@ CLI::Validator Number(float most, const std::string& wanted) {
 }
 
 template <typename T>
-void AddCount(CLI::App& command, const std::string& name, std::optional<T>& count, int least,
-              const std::string& help) {
+CLI::Option* AddCount(CLI::App& command, const std::string& name, std::optional<T>& count,
+                      int least, const std::string& help) {
   // CLI11's own conversion would read "010" as octal.
   const auto store = [&count](const std::string& value) { count = std::stoi(value); };
-  command.add_option_function<std::string>(name, store, help)
+  return command.add_option_function<std::string>(name, store, help)
       ->type_name("N")
       ->check(WholeNumber(least));
 }
@@ -103,8 +105,17 @@ void AddModelOptions(CLI::App& command, ModelOptions& options) {
       .add_option("--devices", plan.devices,
                   "GPUs by nvidia-smi index or UUID, as in 0,2 [the best ones]")
       ->type_name("cpu|LIST");
-  AddCount(command, "--ranks", plan.ranks, 1,
-           "Worker processes [one for each of --devices; else 2 with two GPUs, or 1]");
+  const auto store_ranks = [&plan](const std::string& value) {
+    plan.auto_ranks = value == "auto";
+    if (!plan.auto_ranks) plan.ranks = std::stoi(value);
+  };
+  command
+      .add_option_function<std::string>(
+          "--ranks", store_ranks,
+          "Worker processes [one for each of --devices; else 2 with two GPUs, or 1]")
+      ->type_name("N|auto")
+      ->check(WholeNumber(1, "auto"));
+  AddCount(command, "--subset", plan.subset, 1, "The N-th best set of GPUs in `yoke plan` [1]");
   command.add_option("--split", plan.split, "How ranks share the model [auto]")
       ->type_name("auto|tensor|layer|expert")
       ->check(OneOf({"auto", "tensor", "layer", "expert"}));
@@ -166,6 +177,8 @@ int Main(int argc, char** argv) {
   QuietenGrpc();
 
   ModelOptions model;
+  MachineOptions machine;
+  DoctorOptions tests;
   Addresses addresses;
   ReplyOptions answer = {.temperature = 0};
   ReplyOptions conversation = {.temperature = 0.7F};
@@ -193,8 +206,21 @@ int Main(int argc, char** argv) {
 
   CLI::App& plan = *app.add_subcommand("plan", "Print where a model would run, and exit");
   AddModelOptions(plan, model);
+  plan.add_option("--topology", machine.topology,
+                  "Another machine: a dump of `yoke doctor`, hwloc XML or `nvidia-smi topo -m`")
+      ->type_name("FILE");
+  AddCount(plan, "--gpu-mib", machine.gpu_mib, 1, "VRAM of a GPU where FILE gives none [24576]")
+      ->needs("--topology");
   plan.add_flag("--json", json, "Print the plan as Protobuf JSON");
-  plan.callback([&] { outcome = PlanCommand(model, json); });
+  plan.callback([&] { outcome = PlanCommand(model, machine, json); });
+
+  CLI::App& doctor = *app.add_subcommand("doctor", "Test the GPUs, links, NUMA nodes and limits");
+  doctor.add_option("--devices", tests.devices, "What to run test ranks on [every GPU]")
+      ->type_name("cpu|LIST");
+  doctor.add_option("--dump", tests.dump, "Save the report, for `yoke plan --topology`")
+      ->type_name("FILE");
+  doctor.add_flag("--json", json, "Print the report as Protobuf JSON");
+  doctor.callback([&] { outcome = DoctorCommand(tests, json); });
 
   CLI::App& chat = *app.add_subcommand("chat", "Talk to a running server, a line at a time");
   AddAddress(chat, "--grpc", addresses.grpc, "The server");
@@ -220,7 +246,7 @@ int Main(int argc, char** argv) {
   }
   ClearProgress();
   // A signal that is sent to the workers too may end one of them before it is seen here.
-  if (outcome.ok() || absl::IsCancelled(outcome) || !CheckForStop().ok()) return EXIT_SUCCESS;
+  if (outcome.ok() || absl::IsCancelled(outcome) || WasStopped()) return EXIT_SUCCESS;
   Log(absl::StrCat("error: ", outcome.message()));
   return EXIT_FAILURE;
 }

@@ -11,6 +11,8 @@
 #include "coordinator/cli/console.h"
 #include "coordinator/cli/loading.h"
 #include "coordinator/cli/stop_signals.h"
+#include "coordinator/plan/describe.h"
+#include "coordinator/plan/planner.h"
 
 namespace yoke {
 namespace {
@@ -58,20 +60,20 @@ absl::Status ServeCommand(const ModelOptions& options, const Addresses& addresse
       absl::StrFormat("http://%s and gRPC %s", http->address(), grpc->address());
   Log("listening on " + where);
 
-  ASSIGN_OR_RETURN(const std::shared_ptr<Engine> engine, LoadModel(options, service));
+  ASSIGN_OR_RETURN(const LoadedModel model, LoadModel(options, service));
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
   Log(absl::StrFormat("ready in %.1f s: %s on %s", elapsed.count(), service.model_name(), where));
 
-  absl::Status end = Watch(*engine);
+  absl::Status end = Watch(*model.engine);
   absl::IsCancelled(end) ? service.SetStopping() : service.SetFailed(end);
-  engine->Stop();  // Ends the open requests, which the servers wait for.
+  model.engine->Stop();  // Ends the open requests, which the servers wait for.
   return end;
 }
 
 absl::Status RunCommand(ModelOptions options, v1::GenerateRequest request) {
   if (!options.plan.parallel) options.plan.parallel = 1;
   Service service(ModelName(options.model));
-  RETURN_IF_ERROR(LoadModel(options, service).status());
+  ASSIGN_OR_RETURN(const LoadedModel model, LoadModel(options, service));
 
   ReplyPrinter printer;
   ASSIGN_OR_RETURN(const auto generation, StartReply(service, std::move(request)));
@@ -81,9 +83,10 @@ absl::Status RunCommand(ModelOptions options, v1::GenerateRequest request) {
   return outcome;
 }
 
-absl::Status PlanCommand(const ModelOptions& options, bool json) {
-  ASSIGN_OR_RETURN(const PlannedModel model, PlanModel(options, ShowProgress));
-  return json ? PrintJson(model.plan) : Print(model.description);
+absl::Status PlanCommand(const ModelOptions& options, const MachineOptions& machine, bool json) {
+  ASSIGN_OR_RETURN(const MachinePlan planned, PlanModel(options, machine));
+  RETURN_IF_ERROR(json ? PrintJson(planned.plan) : Print(DrawPlan(planned.plan, planned.topology)));
+  return CheckLaunchable(planned.plan);
 }
 
 }  // namespace yoke

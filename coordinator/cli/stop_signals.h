@@ -17,4 +17,6 @@ std::optional<int> TakeStopSignal(std::chrono::milliseconds patience);
 // Returns Cancelled if a signal has come or comes within `patience`, and from then on.
 absl::Status CheckForStop(std::chrono::milliseconds patience = {});
 
+inline bool WasStopped() { return !CheckForStop().ok(); }
+
 }  // namespace yoke

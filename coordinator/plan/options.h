@@ -10,12 +10,15 @@ namespace yoke {
 inline constexpr int kMaxRanks = 16;
 inline constexpr int kMaxParallel = 128;
 inline constexpr int kMaxContext = 1 << 24;
+inline constexpr int64_t kMaxMib = int64_t{1} << 30;
 
 // The planner chooses whatever is not set, and checks the range of whatever is.
 struct PlanOptions {
   std::string devices;  // "cpu", or GPUs by index or UUID, as in "0,2". May repeat a GPU.
   std::optional<int> ranks;
-  std::string split = "auto";  // Or "tensor".
+  bool auto_ranks = false;  // --ranks auto.
+  std::optional<int> subset;
+  std::string split = "auto";  // Or one of kSplits.
   std::optional<int> context;
   std::optional<int> parallel;
   std::optional<int64_t> vram_mib;  // For each rank.

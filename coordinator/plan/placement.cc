@@ -1,6 +1,7 @@
 #include "coordinator/plan/placement.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "common/affinity.h"
 #include "common/arithmetic.h"
@@ -23,11 +24,24 @@ struct Site {
 
 struct Seat {
   std::vector<int> cpus;
-  int node = -1;
+  int node = -1;  // For memory.
+  int site = -1;  // Of the cores.
 };
 
-// A rank runs on the node that it wishes for while that has a core left, and otherwise wherever it
-// gets the most cores.
+int CountCores(const v1::Topology& topology) {
+  int cores = 0;
+  for (const v1::NumaNode& node : topology.nodes()) cores += node.cpus_size();
+  return cores;
+}
+
+// How far a node is from another, or 0 if that is not known.
+int Distance(const v1::NumaNode& node, int other) {
+  const auto entry = node.distances().find(other);
+  return entry == node.distances().end() ? 0 : entry->second;
+}
+
+// A rank runs on the node that it wishes for while that has a core left, and otherwise on the
+// nearest that has one, or wherever it gets the most cores.
 std::vector<Site> ChooseSites(const v1::Topology& topology, const std::vector<int>& wishes) {
   std::vector<Site> sites;
   for (const v1::NumaNode& node : topology.nodes()) {
@@ -36,12 +50,17 @@ std::vector<Site> ChooseSites(const v1::Topology& topology, const std::vector<in
   std::vector<int> unplaced;
   for (int rank = 0; rank < std::ssize(wishes); ++rank) {
     const auto site = std::ranges::find_if(sites, [&](const Site& candidate) {
-      return candidate.node->id() == wishes[rank] && candidate.CoresForOneMore() >= 1;
+      return wishes[rank] >= 0 && candidate.node->id() == wishes[rank] &&
+             candidate.CoresForOneMore() >= 1;
     });
     (site == sites.end() ? unplaced : site->ranks).push_back(rank);
   }
   for (const int rank : unplaced) {
-    std::ranges::max_element(sites, {}, &Site::CoresForOneMore)->ranks.push_back(rank);
+    const auto appeal = [&](const Site& site) {
+      const double cores = site.CoresForOneMore();
+      return std::tuple(std::min(cores, 1.0), -Distance(*site.node, wishes[rank]), cores);
+    };
+    std::ranges::max_element(sites, {}, appeal)->ranks.push_back(rank);
   }
   return sites;
 }
@@ -55,10 +74,43 @@ std::vector<Seat> DivideCores(const std::vector<Site>& sites, int ranks) {
       const int begin = node->cpus_size() * i / count;
       const int end = std::max(node->cpus_size() * (i + 1) / count, begin + 1);
       seats[residents[i]] = {.cpus = {node->cpus().begin() + begin, node->cpus().begin() + end},
-                             .node = node->free_bytes() >= kLeastBytesToBind ? node->id() : -1};
+                             .node = node->free_bytes() >= kLeastBytesToBind ? node->id() : -1,
+                             .site = node->id()};
     }
   }
   return seats;
+}
+
+// A seat for each of `gpus`. They take their turns in an order that does not depend on the list's.
+std::vector<Seat> SeatGpus(const v1::Topology& topology, const GpuList& gpus) {
+  std::vector<size_t> order(gpus.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, ComesBefore, [&](size_t i) { return gpus[i]; });
+  std::vector<int> wishes(gpus.size());
+  std::ranges::transform(order, wishes.begin(), [&](size_t i) { return gpus[i]->numa_node(); });
+  std::vector<Seat> in_turn =
+      DivideCores(ChooseSites(topology, wishes), static_cast<int>(gpus.size()));
+  std::vector<Seat> seats(gpus.size());
+  for (size_t turn = 0; turn < order.size(); ++turn) seats[order[turn]] = std::move(in_turn[turn]);
+  return seats;
+}
+
+// Leaves the other GPUs their cores, unless a rank would then share a core or leave its GPU's node.
+std::vector<Seat> SeatAmongOthers(const v1::Topology& topology, const GpuList& gpus) {
+  GpuList everyone = gpus;
+  for (const auto* list : {&topology.gpus(), &topology.hidden_gpus()}) {
+    for (const v1::Gpu& gpu : *list) {
+      if (std::ranges::count(gpus, &gpu) == 0) everyone.push_back(&gpu);
+    }
+  }
+  std::vector<Seat> alone = SeatGpus(topology, gpus);
+  if (std::ssize(everyone) > CountCores(topology)) return alone;
+  std::vector<Seat> shared = SeatGpus(topology, everyone);
+  for (size_t rank = 0; rank < gpus.size(); ++rank) {
+    const int wish = gpus[rank]->numa_node();
+    if (alone[rank].site == wish && shared[rank].site != wish) return alone;
+  }
+  return shared;
 }
 
 v1::RankPlan& AddRank(const Seat& seat, v1::Plan& plan) {
@@ -72,18 +124,14 @@ v1::RankPlan& AddRank(const Seat& seat, v1::Plan& plan) {
 }  // namespace
 
 int UsableCores(const v1::Topology& topology) {
-  int cores = 0;
-  for (const v1::NumaNode& node : topology.nodes()) cores += node.cpus_size();
+  const int cores = CountCores(topology);
   return topology.cpu_quota() > 0 ? std::min(cores, topology.cpu_quota()) : cores;
 }
 
 v1::Plan PlaceGpuRanks(const v1::Topology& topology, const GpuList& gpus) {
-  const int ranks = static_cast<int>(gpus.size());
-  std::vector<int> wishes;
-  for (const v1::Gpu* gpu : gpus) wishes.push_back(gpu->numa_node());
-  const std::vector<Seat> seats = DivideCores(ChooseSites(topology, wishes), ranks);
+  const std::vector<Seat> seats = SeatAmongOthers(topology, gpus);
   v1::Plan plan;
-  for (int i = 0; i < ranks; ++i) {
+  for (size_t i = 0; i < gpus.size(); ++i) {
     v1::RankPlan& rank = AddRank(seats[i], plan);
     rank.set_gpu(gpus[i]->index());
     rank.set_gpu_uuid(gpus[i]->uuid());
@@ -110,6 +158,19 @@ v1::Plan PlaceCpuRanks(const v1::Topology& topology, int ranks) {
     AddRank(seat, plan);
   }
   return plan;
+}
+
+std::vector<int> GpuIndices(const v1::Plan& plan) {
+  std::vector<int> indices;
+  for (const v1::RankPlan& rank : plan.ranks()) indices.push_back(rank.gpu());
+  return indices;
+}
+
+int ClaimedRanks(const v1::Topology& topology, const v1::Plan& plan) {
+  return static_cast<int>(std::ranges::count_if(plan.ranks(), [&](const v1::RankPlan& rank) {
+    const v1::Gpu* gpu = FindGpu(topology, rank.gpu());
+    return gpu != nullptr && gpu->claimed();
+  }));
 }
 
 }  // namespace yoke

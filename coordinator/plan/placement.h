@@ -3,20 +3,25 @@
 
 #include <vector>
 
+#include "coordinator/topology/links.h"
 #include "proto/plan.pb.h"
-#include "proto/topology.pb.h"
 
 namespace yoke {
-
-// Points into a topology. A GPU may appear more than once.
-using GpuList = std::vector<const v1::Gpu*>;
 
 // The cores that this process can keep busy.
 int UsableCores(const v1::Topology& topology);
 
 // Each returns a plan that has only ranks, with `gpu`, `gpu_uuid`, `numa_node` and `cpus` set. No
 // core is shared unless there are more ranks than cores. The topology must have a core.
-v1::Plan PlaceGpuRanks(const v1::Topology& topology, const GpuList& gpus);
 v1::Plan PlaceCpuRanks(const v1::Topology& topology, int ranks);
+// Where there are enough cores, every GPU of the machine has its own, whether or not it is in
+// `gpus`. So instances on different GPUs keep apart without knowing of each other.
+v1::Plan PlaceGpuRanks(const v1::Topology& topology, const GpuList& gpus);
+
+// Each rank's GPU, or -1.
+std::vector<int> GpuIndices(const v1::Plan& plan);
+
+// The number of ranks whose GPU another instance uses.
+int ClaimedRanks(const v1::Topology& topology, const v1::Plan& plan);
 
 }  // namespace yoke

@@ -8,27 +8,30 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "common/arithmetic.h"
+#include "common/files/errors.h"
+#include "coordinator/plan/advice.h"
+#include "coordinator/plan/describe.h"
+#include "coordinator/plan/fitting.h"
+#include "coordinator/plan/gpu_sets.h"
 #include "coordinator/plan/placement.h"
-#include "coordinator/plan/sizing.h"
 #include "coordinator/plan/splits.h"
 #include "coordinator/plan/subsets.h"
 
 namespace yoke {
 namespace {
 
-constexpr int64_t kMaxMib = int64_t{1} << 30;
+constexpr int kMostRanksCompared = 8;
+// A smaller gain is within the cost model's error.
+constexpr double kClearlyFaster = 0.95;
 
 absl::Status CheckRange(const char* option, std::optional<int64_t> value, int64_t most) {
   if (!value || (*value >= 1 && *value <= most)) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrFormat("%s is %d, but must be from 1 to %d", option, *value, most));
+  return Invalid("%s is %d, but must be from 1 to %d", option, *value, most);
 }
 
 absl::Status CheckOptions(const PlanOptions& options) {
   if (options.split != "auto" && std::ranges::count(kSplits, options.split) == 0) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "--split is \"%s\", but must be auto, tensor, layer or expert", options.split));
+    return Invalid("--split is \"%s\", but must be auto, tensor, layer or expert", options.split);
   }
   RETURN_IF_ERROR(CheckRange("--ranks", options.ranks, kMaxRanks));
   RETURN_IF_ERROR(CheckRange("--context", options.context, kMaxContext));
@@ -37,140 +40,143 @@ absl::Status CheckOptions(const PlanOptions& options) {
   return CheckRange("--ram-mib", options.ram_mib, kMaxMib);
 }
 
-absl::StatusOr<std::vector<GpuList>> GpuCandidates(const v1::Topology& topology,
-                                                   const PlanOptions& options) {
-  if (!options.devices.empty()) {
-    ASSIGN_OR_RETURN(const GpuList gpus, FindGpus(topology, options.devices));
-    RETURN_IF_ERROR(CheckRange("the length of --devices", gpus.size(), kMaxRanks));
-    if (options.ranks && *options.ranks != std::ssize(gpus)) {
-      return absl::InvalidArgumentError(absl::StrFormat(
-          "--ranks is %d, but the --devices list has %d", *options.ranks, gpus.size()));
-    }
-    return std::vector<GpuList>{gpus};
-  }
-  if (topology.gpus().empty()) {
-    return absl::FailedPreconditionError(absl::StrCat(absl::StrJoin(topology.gpu_problems(), "; "),
-                                                      ". To run on the CPU, give --devices cpu"));
-  }
-  if (options.ranks > topology.gpus_size()) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("--ranks is %d, but the number of usable GPUs is %d", *options.ranks,
-                        topology.gpus_size()));
-  }
-  std::vector<GpuList> candidates = GpuSets(topology, options.ranks.value_or(2));
-  // One GPU wins only if there is no other, or the others are too full to be of use.
-  if (!options.ranks) {
-    for (GpuList& single : GpuSets(topology, 1)) candidates.push_back(std::move(single));
-  }
-  return candidates;
+bool RunsOnCpu(const PlanInputs& inputs) {
+  const bool has_no_card = inputs.topology.gpus().empty() && inputs.topology.gpu_problems().empty();
+  return inputs.options.devices == "cpu" || (inputs.options.devices.empty() && has_no_card);
 }
 
-absl::StatusOr<v1::Plan> TryPlan(const v1::Topology& topology, const ModelSpec& model,
-                                 const PlanOptions& options) {
-  const bool has_no_card = topology.gpus().empty() && topology.gpu_problems().empty();
-  if (options.devices == "cpu" || (options.devices.empty() && has_no_card)) {
-    return SizePlan(topology, model, options, PlaceCpuRanks(topology, options.ranks.value_or(1)));
+absl::StatusOr<std::vector<RankedSet>> RankGpus(const PlanInputs& inputs, const GpuChoice& choice) {
+  const auto& [usable, left_out] = choice;
+  const std::optional<int> ranks = inputs.options.ranks;
+  if (!inputs.options.devices.empty()) {
+    ASSIGN_OR_RETURN(const GpuList gpus, FindGpus(inputs.topology, inputs.options.devices));
+    if (ranks && *ranks != std::ssize(gpus)) {
+      return Invalid("--ranks is %d, but the --devices list has %d", *ranks, gpus.size());
+    }
+    return RankSubsets(inputs, {gpus}, {});
   }
-  ASSIGN_OR_RETURN(const std::vector<GpuList> candidates, GpuCandidates(topology, options));
-  return PlanBestSubset(topology, model, options, candidates);
+  if (usable.empty()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat(absl::StrJoin(left_out, "; "), ". To run on the CPU, give --devices cpu"));
+  }
+  if (ranks > std::ssize(usable)) {
+    return Invalid("--ranks is %d, but the number of usable GPUs is %d%s%s", *ranks, usable.size(),
+                   left_out.empty() ? "" : "; ", absl::StrJoin(left_out, "; "));
+  }
+  const auto sets = [&](int size) { return GpuSets(inputs.topology, usable, size); };
+  if (ranks || usable.size() == 1) return RankSubsets(inputs, sets(ranks.value_or(1)), {});
+  return RankSubsets(inputs, sets(2), sets(1));
 }
 
-// Finds options that would make a model fit, by trying them.
-class Adviser {
- public:
-  Adviser(const v1::Topology& topology, const ModelSpec& model, const PlanOptions& options)
-      : topology_(topology), model_(model), options_(options) {}
-
-  std::string Advice() && {
-    TryShorterContext();
-    TryWith("--parallel 1", [](PlanOptions& options) { options.parallel = 1; });
-    TryHigherLimit("--vram-mib", &PlanOptions::vram_mib);
-    TryHigherLimit("--ram-mib", &PlanOptions::ram_mib);
-    TryMoreGpus();
-    TryWith("--devices cpu", [](PlanOptions& options) { options.devices = "cpu"; });
-    if (!remedies_.empty()) return "It would fit with " + absl::StrJoin(remedies_, ", or with ");
-    if (TryPlan(topology_, model_, {.devices = options_.devices}).ok()) {
-      return "It would fit without --ranks, --context, --parallel, --vram-mib and --ram-mib";
-    }
-    return "No one option would make it fit: free some memory, or use a smaller quantisation";
+// A plan with only its ranks' places, and the ranking that led to them.
+absl::StatusOr<v1::Plan> Place(const PlanInputs& inputs) {
+  const int subset = inputs.options.subset.value_or(1);
+  if (RunsOnCpu(inputs)) {
+    if (subset != 1) return Invalid("--subset is %d, but CPU ranks have no subsets", subset);
+    return PlaceCpuRanks(inputs.topology, inputs.options.ranks.value_or(1));
   }
+  const GpuChoice choice = ChooseGpus(inputs.topology);
+  ASSIGN_OR_RETURN(const std::vector<RankedSet> ranking, RankGpus(inputs, choice));
+  RETURN_IF_ERROR(CheckRange("--subset", subset, std::ssize(ranking)));
+  v1::Plan plan = PlaceGpuRanks(inputs.topology, ranking[subset - 1].gpus);
+  plan.set_subset(subset);
+  for (const RankedSet& set : ranking) *plan.add_subsets() = set.subset;
+  for (const std::string& reason : choice.left_out) plan.add_left_out(reason);
+  return plan;
+}
 
- private:
-  template <typename Change>
-  bool FitsWith(Change change) const {
-    PlanOptions changed = options_;
-    change(changed);
-    return TryPlan(topology_, model_, changed).ok();
+int MostRanks(const PlanInputs& inputs) {
+  const auto devices = RunsOnCpu(inputs) ? UsableCores(inputs.topology)
+                                         : std::ssize(ChooseGpus(inputs.topology).usable);
+  return std::clamp(static_cast<int>(devices), 1, kMostRanksCompared);
+}
+
+// The best plan for each number of ranks that fits, on any of the machine's devices of that kind.
+std::vector<v1::Plan> PlanWorldSizes(PlanInputs inputs, int except_ranks) {
+  if (!RunsOnCpu(inputs)) inputs.options.devices.clear();
+  inputs.options.subset.reset();
+  std::vector<v1::Plan> plans;
+  for (int ranks = 1; ranks <= MostRanks(inputs); ++ranks) {
+    if (ranks == except_ranks) continue;
+    inputs.options.ranks = ranks;
+    absl::StatusOr<v1::Plan> plan = Place(inputs);
+    if (plan.ok()) plan = FitModel(inputs, *plan);
+    if (plan.ok()) plans.push_back(*std::move(plan));
   }
+  return plans;
+}
 
-  template <typename Change>
-  bool TryWith(std::string remedy, Change change) {
-    const bool fits = FitsWith(change);
-    if (fits) remedies_.push_back(std::move(remedy));
-    return fits;
+bool IsClearlyFaster(const v1::Plan& plan, const v1::Plan& other) {
+  return plan.prediction().request_seconds() <
+         kClearlyFaster * other.prediction().request_seconds();
+}
+
+// If none fits, the most ranks come nearest.
+int BestWorldSize(const PlanInputs& inputs) {
+  const std::vector<v1::Plan> plans = PlanWorldSizes(inputs, /*except_ranks=*/0);
+  if (plans.empty()) return MostRanks(inputs);
+  const v1::Plan* best = plans.data();
+  for (const v1::Plan& plan : plans) {
+    const auto order = StandingOf(inputs, plan) <=> StandingOf(inputs, *best);
+    if (order > 0 || (order == 0 && IsClearlyFaster(plan, *best))) best = &plan;
   }
+  return best->ranks_size();
+}
 
-  // The value nearest to `refused` that fits, if `far` does.
-  template <typename T>
-  std::optional<T> Nearest(std::optional<T> PlanOptions::* option, T refused, T far) const {
-    const auto fits = [&](T value) {
-      return FitsWith([&](PlanOptions& options) { options.*option = value; });
-    };
-    if (!fits(far)) return std::nullopt;
-    while (std::abs(far - refused) > 1) {
-      const T middle = (far + refused) / 2;
-      (fits(middle) ? far : refused) = middle;
-    }
-    return far;
-  }
-
-  void TryShorterContext() {
-    if (!options_.context) return;
-    if (const auto context = Nearest(&PlanOptions::context, *options_.context, 1)) {
-      remedies_.push_back(absl::StrCat("--context ", *context));
-    }
-  }
-
-  void TryHigherLimit(const char* name, std::optional<int64_t> PlanOptions::* limit) {
-    const std::optional<int64_t> given = options_.*limit;
-    if (!given) return;
-    if (const auto mib = Nearest(limit, *given, kMaxMib)) {
-      remedies_.push_back(absl::StrCat(name, " ", *mib));
-    }
-  }
-
-  void TryMoreGpus() {
-    std::vector<v1::Gpu> gpus(topology_.gpus().begin(), topology_.gpus().end());
-    std::ranges::stable_sort(gpus, std::greater(), &v1::Gpu::free_bytes);
-    std::string list;
-    for (int count = 1; count <= std::min(topology_.gpus_size(), kMaxRanks); ++count) {
-      absl::StrAppend(&list, count > 1 ? "," : "", gpus[count - 1].index());
-      const auto change = [&](PlanOptions& options) {
-        options.devices = list;
-        options.ranks.reset();
-      };
-      if (TryWith("--devices " + list + (options_.ranks ? " and no --ranks" : ""), change)) return;
+void NoteFasterWorldSize(const PlanInputs& inputs, v1::Plan& plan) {
+  const std::vector<v1::Plan> others = PlanWorldSizes(inputs, plan.ranks_size());
+  const v1::Plan* best = &plan;
+  for (const v1::Plan& other : others) {
+    if (StandingOf(inputs, other) >= StandingOf(inputs, plan) && IsClearlyFaster(other, *best)) {
+      best = &other;
     }
   }
-
-  const v1::Topology& topology_;
-  const ModelSpec& model_;
-  const PlanOptions& options_;
-  std::vector<std::string> remedies_;
-};
+  if (best == &plan) return;
+  const std::string option = RunsOnCpu(inputs) || inputs.options.devices.empty()
+                                 ? absl::StrCat("--ranks ", best->ranks_size())
+                                 : "--devices " + absl::StrJoin(GpuIndices(*best), ",");
+  plan.add_notes(absl::StrFormat(
+      "%d %s predicted to be faster (%s): %s a request against %s, with the %s split and a context "
+      "of %d, from %s rates",
+      best->ranks_size(), best->ranks_size() == 1 ? "rank is" : "ranks are", option,
+      FormatSeconds(best->prediction().request_seconds()),
+      FormatSeconds(plan.prediction().request_seconds()), best->split(), best->context(),
+      BasisOf(best->prediction())));
+}
 
 }  // namespace
 
-absl::StatusOr<v1::Plan> MakePlan(const v1::Topology& topology, const ModelSpec& model,
-                                  const PlanOptions& options) {
+absl::StatusOr<v1::Plan> DraftPlan(const v1::Topology& topology, const ModelSpec& model,
+                                   const PlanOptions& options, const v1::Rates& rates) {
   RETURN_IF_ERROR(CheckOptions(options));
   if (UsableCores(topology) == 0) {
     return absl::FailedPreconditionError("the machine shows no core that this process may use");
   }
-  absl::StatusOr<v1::Plan> plan = TryPlan(topology, model, options);
+  PlanInputs inputs{topology, model, options, rates};
+  const bool chooses_ranks = options.auto_ranks && (RunsOnCpu(inputs) || options.devices.empty());
+  if (chooses_ranks) inputs.options.ranks = BestWorldSize(inputs);
+  ASSIGN_OR_RETURN(const v1::Plan placed, Place(inputs));
+  absl::StatusOr<v1::Plan> plan = FitModel(inputs, placed);
+  if (plan.ok() && !chooses_ranks) NoteFasterWorldSize(inputs, *plan);
   if (!absl::IsResourceExhausted(plan.status())) return plan;
-  return absl::ResourceExhaustedError(
-      absl::StrCat(plan.status().message(), ". ", Adviser(topology, model, options).Advice()));
+
+  const std::string refusal =
+      absl::StrCat(plan.status().message(), ". ", AdviseOnFitting(inputs, placed));
+  std::optional<v1::Plan> spilled = RunsOnCpu(inputs) ? std::nullopt : SpillExperts(inputs, placed);
+  if (!spilled) return absl::ResourceExhaustedError(refusal);
+  spilled->set_refusal(refusal);
+  return *std::move(spilled);
+}
+
+absl::Status CheckLaunchable(const v1::Plan& plan) {
+  return plan.refusal().empty() ? absl::OkStatus() : absl::ResourceExhaustedError(plan.refusal());
+}
+
+absl::StatusOr<v1::Plan> MakePlan(const v1::Topology& topology, const ModelSpec& model,
+                                  const PlanOptions& options, const v1::Rates& rates) {
+  ASSIGN_OR_RETURN(v1::Plan plan, DraftPlan(topology, model, options, rates));
+  RETURN_IF_ERROR(CheckLaunchable(plan));
+  return plan;
 }
 
 }  // namespace yoke

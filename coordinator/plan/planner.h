@@ -1,11 +1,10 @@
 // Decides where a model runs. Library: yoke_plan.
 #pragma once
 
-#include <string>
-
 #include "common/status.h"
 #include "coordinator/plan/options.h"
 #include "proto/plan.pb.h"
+#include "proto/rates.pb.h"
 #include "proto/topology.pb.h"
 
 namespace yoke {
@@ -16,9 +15,14 @@ struct ModelSpec;
 // machine's cards are unusable, and with ResourceExhausted if the model does not fit; that message
 // gives the bytes needed, the bytes free and an option that would make it fit.
 absl::StatusOr<v1::Plan> MakePlan(const v1::Topology& topology, const ModelSpec& model,
-                                  const PlanOptions& options);
+                                  const PlanOptions& options, const v1::Rates& rates = {});
 
-// A few lines for people, each ending in a newline.
-std::string DescribePlan(const v1::Plan& plan, const v1::Topology& topology);
+// The same, except that a model of which only experts overflow VRAM gets a plan to look at, with
+// the failure's message in `refusal`.
+absl::StatusOr<v1::Plan> DraftPlan(const v1::Topology& topology, const ModelSpec& model,
+                                   const PlanOptions& options, const v1::Rates& rates = {});
+
+// ResourceExhausted if the plan has a `refusal`.
+absl::Status CheckLaunchable(const v1::Plan& plan);
 
 }  // namespace yoke

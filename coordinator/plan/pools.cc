@@ -1,11 +1,11 @@
 #include "coordinator/plan/pools.h"
 
 #include <algorithm>
+#include <limits>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "common/architectures/rank_layout.h"
 #include "common/arithmetic.h"
 
 namespace yoke {
@@ -21,6 +21,11 @@ constexpr int64_t kVramReserveBytes = 256 * kMib;
 // Left for the processes themselves, and for other programs.
 int64_t LessRamReserve(int64_t free_bytes) {
   return free_bytes - std::min(free_bytes / 8, 2048 * kMib);
+}
+
+int64_t RuntimeBytes(const v1::Plan& plan) {
+  if (plan.ranks(0).gpu() < 0) return 0;
+  return kCudaRuntimeBytes + (plan.ranks_size() > 1 ? kNcclRuntimeBytes : 0);
 }
 
 template <typename Predicate>
@@ -61,6 +66,7 @@ std::vector<Pool> MakePools(const v1::Topology& topology, const PlanOptions& opt
         {absl::StrCat("--ram-mib ", *options.ram_mib), false, *options.ram_mib * kMib, all});
   }
   for (const v1::NumaNode& node : topology.nodes()) {
+    if (node.id() < 0) continue;
     pools.push_back({absl::StrCat("the RAM of NUMA node ", node.id()), false,
                      ram(node.free_bytes()), RanksWhere(plan, [&](const v1::RankPlan& rank) {
                        return rank.numa_node() == node.id();
@@ -70,9 +76,46 @@ std::vector<Pool> MakePools(const v1::Topology& topology, const PlanOptions& opt
   return pools;
 }
 
-int64_t RuntimeBytes(const v1::Plan& plan) {
-  if (plan.ranks(0).gpu() < 0) return 0;
-  return kCudaRuntimeBytes + (plan.ranks_size() > 1 ? kNcclRuntimeBytes : 0);
+std::vector<int64_t> RoomOfRanks(const std::vector<Pool>& pools, const v1::Plan& plan) {
+  std::vector<int64_t> rooms(plan.ranks_size(), std::numeric_limits<int64_t>::max());
+  for (const Pool& pool : pools) {
+    if (pool.is_vram != (plan.ranks(0).gpu() >= 0)) continue;
+    // A pool of all the RAM says nothing about who should hold more.
+    const bool is_common = !pool.is_vram && pool.ranks.size() == rooms.size();
+    const int64_t part = is_common ? pool.free_bytes : pool.free_bytes / std::ssize(pool.ranks);
+    for (const int rank : pool.ranks) rooms[rank] = std::min(rooms[rank], part);
+  }
+  return rooms;
+}
+
+void ShareRam(const std::vector<Pool>& pools, v1::Plan& plan) {
+  // A node's pool comes last, so it is the one that divides, and the wider ones only scale down.
+  std::vector<double> shares(plan.ranks_size());
+  for (const Pool& pool : pools) {
+    if (pool.is_vram) continue;
+    const int64_t part = pool.free_bytes / std::ssize(pool.ranks);
+    for (const int rank : pool.ranks) shares[rank] = static_cast<double>(part);
+  }
+  for (const Pool& pool : pools) {
+    double sum = 0;
+    for (const int rank : pool.ranks) sum += shares[rank];
+    const auto limit = static_cast<double>(pool.free_bytes);
+    if (pool.is_vram || sum <= limit) continue;
+    for (const int rank : pool.ranks) shares[rank] *= limit / sum;
+  }
+  for (int rank = 0; rank < plan.ranks_size(); ++rank) {
+    plan.mutable_ranks(rank)->set_ram_share_bytes(static_cast<int64_t>(shares[rank]));
+  }
+}
+
+int64_t LeastUsefulVramBytes() { return kCudaRuntimeBytes + kVramReserveBytes; }
+
+int64_t ExpertBytes(const WeightsLayout& weights) {
+  int64_t bytes = 0;
+  for (const LayerLayout& layer : weights.layers) {
+    bytes += layer.experts.slot_bytes * layer.experts.experts.size();
+  }
+  return bytes;
 }
 
 std::vector<RankFootprint> MeasureRanks(const ModelSpec& model, const v1::Plan& plan) {
@@ -87,20 +130,33 @@ std::vector<RankFootprint> MeasureRanks(const ModelSpec& model, const v1::Plan& 
     const Footprint staging{.working_bytes = kStepsInFlight * layout->staging.bytes};
     footprints.push_back(rank.gpu() < 0 ? RankFootprint{.ram = device}
                                         : RankFootprint{.vram = device, .ram = staging});
+    footprints.back().expert_bytes = ExpertBytes(layout->weights);
   }
   return footprints;
 }
 
+Footprint& Footprint::operator+=(const Footprint& other) {
+  weight_bytes += other.weight_bytes;
+  working_bytes += other.working_bytes;
+  runtime_bytes += other.runtime_bytes;
+  page_bytes += other.page_bytes;
+  return *this;
+}
+
 Footprint DrawOn(const Pool& pool, const std::vector<RankFootprint>& ranks) {
   Footprint sum;
-  for (const int rank : pool.ranks) {
-    const Footprint& part = pool.is_vram ? ranks[rank].vram : ranks[rank].ram;
-    sum.weight_bytes += part.weight_bytes;
-    sum.working_bytes += part.working_bytes;
-    sum.runtime_bytes += part.runtime_bytes;
-    sum.page_bytes += part.page_bytes;
-  }
+  for (const int rank : pool.ranks) sum += pool.is_vram ? ranks[rank].vram : ranks[rank].ram;
   return sum;
+}
+
+v1::MemoryBudget MakeBudget(const Footprint& need, int kv_pages) {
+  v1::MemoryBudget budget;
+  budget.set_weight_bytes(need.weight_bytes);
+  budget.set_kv_bytes(need.page_bytes * kv_pages);
+  budget.set_working_bytes(need.working_bytes);
+  budget.set_runtime_bytes(need.runtime_bytes);
+  budget.set_total_bytes(need.fixed_bytes() + budget.kv_bytes());
+  return budget;
 }
 
 std::string FormatBytes(int64_t bytes) {

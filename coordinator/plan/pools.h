@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "common/architectures/model_spec.h"
+#include "common/architectures/rank_layout.h"
 #include "coordinator/plan/options.h"
 #include "proto/plan.pb.h"
 #include "proto/topology.pb.h"
@@ -24,6 +24,15 @@ struct Pool {
 std::vector<Pool> MakePools(const v1::Topology& topology, const PlanOptions& options,
                             const v1::Plan& plan);
 
+// The most that each rank could take of the memory that holds its weights.
+std::vector<int64_t> RoomOfRanks(const std::vector<Pool>& pools, const v1::Plan& plan);
+
+// Sets each rank's `ram_share_bytes`, so that together they exceed no pool.
+void ShareRam(const std::vector<Pool>& pools, v1::Plan& plan);
+
+// A card with less free VRAM than this could hold no part of any model.
+int64_t LeastUsefulVramBytes();
+
 // What one rank needs, or several together.
 struct Footprint {
   int64_t weight_bytes = 0;
@@ -32,19 +41,25 @@ struct Footprint {
   int64_t page_bytes = 0;  // For each KV page.
 
   int64_t fixed_bytes() const { return weight_bytes + working_bytes + runtime_bytes; }
+  Footprint& operator+=(const Footprint& other);
 };
 
 struct RankFootprint {
   Footprint vram, ram;
+  int64_t expert_bytes = 0;  // Among the weights.
+
+  // In the memory that holds the weights.
+  const Footprint& device() const { return vram.runtime_bytes > 0 ? vram : ram; }
 };
 
-// What the driver and the libraries take on each rank's GPU; 0 for CPU ranks.
-int64_t RuntimeBytes(const v1::Plan& plan);
+int64_t ExpertBytes(const WeightsLayout& weights);
 
 // For a plan that has its split, `context`, `parallel` and `step_rows`.
 std::vector<RankFootprint> MeasureRanks(const ModelSpec& model, const v1::Plan& plan);
 
 Footprint DrawOn(const Pool& pool, const std::vector<RankFootprint>& ranks);
+
+v1::MemoryBudget MakeBudget(const Footprint& need, int kv_pages);
 
 // As in "1073741824 bytes (1024 MiB)".
 std::string FormatBytes(int64_t bytes);

@@ -5,11 +5,8 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "common/affinity.h"
 #include "common/arithmetic.h"
 #include "common/op_limits.h"
-#include "coordinator/plan/pools.h"
-#include "coordinator/plan/splits.h"
 
 namespace yoke {
 namespace {
@@ -113,12 +110,8 @@ class Sizer {
     }
     plan_.set_kv_pages(static_cast<int>(std::max(pages, ContextPages())));
     for (int rank = 0; rank < plan_.ranks_size(); ++rank) {
-      const Footprint& need = on_gpus_ ? footprints_[rank].vram : footprints_[rank].ram;
-      v1::MemoryBudget& budget = *plan_.mutable_ranks(rank)->mutable_memory();
-      budget.set_weight_bytes(need.weight_bytes);
-      budget.set_kv_bytes(need.page_bytes * plan_.kv_pages());
-      budget.set_working_bytes(need.working_bytes);
-      budget.set_runtime_bytes(need.runtime_bytes);
+      *plan_.mutable_ranks(rank)->mutable_memory() =
+          MakeBudget(footprints_[rank].device(), plan_.kv_pages());
     }
   }
 
@@ -145,49 +138,17 @@ class Sizer {
   std::vector<RankFootprint> footprints_;  // Of the sizes in the plan.
 };
 
-// Every rank waits for the slowest. GPUs are taken to be equally fast, and so are cores.
-std::vector<double> WeightsBySpeed(const v1::Plan& plan) {
-  std::vector<double> weights;
-  for (const v1::RankPlan& rank : plan.ranks()) {
-    weights.push_back(rank.gpu() >= 0 ? 1 : static_cast<double>(ParseCpuList(rank.cpus())->size()));
-  }
-  return weights;
-}
-
-std::vector<double> WeightsByMemory(const std::vector<Pool>& pools, const v1::Plan& plan) {
-  const bool on_gpus = plan.ranks(0).gpu() >= 0;
-  std::vector<double> weights(plan.ranks_size(), std::numeric_limits<double>::max());
-  for (const Pool& pool : pools) {
-    if (pool.is_vram != on_gpus) continue;
-    // A pool of all the ranks says nothing about who should hold more.
-    const bool is_common = pool.ranks.size() == weights.size();
-    const int64_t part = is_common ? pool.free_bytes : pool.free_bytes / std::ssize(pool.ranks);
-    const auto room = static_cast<double>(std::max<int64_t>(part - RuntimeBytes(plan), 1));
-    for (const int rank : pool.ranks) weights[rank] = std::min(weights[rank], room);
-  }
-  return weights;
-}
-
 }  // namespace
 
-absl::StatusOr<v1::Plan> SizePlan(const v1::Topology& topology, const ModelSpec& model,
-                                  const PlanOptions& options, const v1::Plan& placed) {
-  const std::vector<Pool> pools = MakePools(topology, options, placed);
-  const auto size = [&](const std::vector<double>& weights) -> absl::StatusOr<v1::Plan> {
-    v1::Plan plan = placed;
-    RETURN_IF_ERROR(
-        SplitModel(model, options.split == "auto" ? "tensor" : options.split, weights, plan));
-    return Sizer(model, options, pools, std::move(plan)).Finish();
-  };
-  absl::StatusOr<v1::Plan> fast = size(WeightsBySpeed(placed));
-  if (fast.ok() && fast->context() == options.context.value_or(model.trained_context)) return fast;
+void SetTrialSizes(const PlanOptions& options, int context, v1::Plan& plan) {
+  plan.set_context(context);
+  plan.set_parallel(options.parallel.value_or(kDefaultParallel));
+  plan.set_step_rows(plan.ranks(0).gpu() >= 0 ? kEfficientStepRows : kCpuStepRows);
+}
 
-  // Uneven shares are slower, so they must buy a much longer context.
-  absl::StatusOr<v1::Plan> roomy = size(WeightsByMemory(pools, placed));
-  if (fast.ok() && (!roomy.ok() || roomy->context() < fast->context() + fast->context() / 2)) {
-    return fast;
-  }
-  return roomy;
+absl::StatusOr<v1::Plan> SizePlan(const PlanInputs& inputs, const std::vector<Pool>& pools,
+                                  v1::Plan plan) {
+  return Sizer(inputs.model, inputs.options, pools, std::move(plan)).Finish();
 }
 
 }  // namespace yoke

@@ -1,17 +1,21 @@
-// Fits a model onto ranks that are already placed.
+// Chooses the context, the step and the KV cache for a plan whose split is fixed.
 #pragma once
 
-#include "common/architectures/model_spec.h"
+#include <vector>
+
 #include "common/status.h"
-#include "coordinator/plan/options.h"
+#include "coordinator/plan/inputs.h"
+#include "coordinator/plan/pools.h"
 #include "proto/plan.pb.h"
-#include "proto/topology.pb.h"
 
 namespace yoke {
 
-// Completes `placed` with the split, the sizes and the budgets. Fails only with ResourceExhausted,
-// naming the memory that is shortest, the bytes needed and the bytes free.
-absl::StatusOr<v1::Plan> SizePlan(const v1::Topology& topology, const ModelSpec& model,
-                                  const PlanOptions& options, const v1::Plan& placed);
+// Completes `plan` with the sizes and the budgets. Fails only with ResourceExhausted, naming the
+// memory that is shortest, the bytes needed and the bytes free.
+absl::StatusOr<v1::Plan> SizePlan(const PlanInputs& inputs, const std::vector<Pool>& pools,
+                                  v1::Plan plan);
+
+// Sets `context`, `parallel` and an efficient `step_rows`, whether or not they fit.
+void SetTrialSizes(const PlanOptions& options, int context, v1::Plan& plan);
 
 }  // namespace yoke

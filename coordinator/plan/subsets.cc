@@ -1,150 +1,145 @@
 #include "coordinator/plan/subsets.h"
 
 #include <algorithm>
-#include <optional>
 #include <set>
-#include <tuple>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "common/arithmetic.h"
-#include "coordinator/plan/sizing.h"
-#include "coordinator/topology/gpu_names.h"
+#include "coordinator/plan/fitting.h"
+#include "coordinator/plan/placement.h"
 
 namespace yoke {
 namespace {
 
-// A set that holds this context fits as well as any other, and then its links decide.
-constexpr int kAmpleContext = 8192;
-constexpr int kMostSubsetsListed = 32;
-
-// Ordered from worst to best.
-struct Link {
-  int nvlinks = 0;
-  int closeness = 0;  // 0 for an unknown path, 1 for SYS, up to 5 for PIX.
-
-  auto operator<=>(const Link&) const = default;
-};
+enum class Fit : uint8_t { kNone, kSpills, kFits };
 
 struct Candidate {
   GpuList gpus;
-  std::optional<Link> weakest_link;  // None on a single GPU.
+  std::vector<Link> links;  // Weakest first.
   int64_t free_bytes = 0;
-  absl::StatusOr<v1::Plan> plan = absl::UnknownError("not tried");
+  int displays = 0;
+  Fit fit = Fit::kNone;
+  Standing standing;
+  int context = 0;
+  int64_t spilled_bytes = 0;
+  double seconds = 0;
 
-  int Fit() const { return plan.ok() ? std::min(plan->context(), kAmpleContext) : 0; }
-  auto Merit() const { return std::tuple(gpus.size(), weakest_link, free_bytes); }
+  auto Class() const { return std::tuple(fit, standing); }
+
+  auto Merit() const {
+    std::vector<decltype(links[0].Merit())> merits(links.size());
+    std::ranges::transform(links, merits.begin(), &Link::Merit);
+    // Of sets that cannot work, the nearest miss makes the most useful refusal.
+    const int64_t nearness = fit == Fit::kNone ? free_bytes : 0;
+    return std::tuple(Class(), nearness, -seconds, merits, -displays, free_bytes);
+  }
 };
 
-Link LinkBetween(const v1::Topology& topology, int first, int second) {
-  for (const v1::GpuLink& link : topology.links()) {
-    if (link.first() != first || link.second() != second) continue;
-    const bool known = link.path() != v1::PCIE_PATH_UNKNOWN;
-    return {link.nvlinks(), known ? v1::PCIE_PATH_SYS + 1 - link.path() : 0};
-  }
-  return {};
+// Sets are timed with the same context where they can be, so that spare VRAM does not sway them.
+std::optional<v1::Plan> TrialPlan(const PlanInputs& inputs, const v1::Plan& placed) {
+  PlanInputs ample = inputs;
+  ample.options.context = inputs.AmpleContext();
+  absl::StatusOr<v1::Plan> plan = FitModel(ample, placed);
+  if (!plan.ok() && !inputs.options.context) plan = FitModel(inputs, placed);
+  if (plan.ok()) return *std::move(plan);
+  return SpillExperts(inputs, placed);
 }
 
-Candidate MakeCandidate(const v1::Topology& topology, const GpuList& gpus) {
-  Candidate candidate{.gpus = gpus};
-  for (const v1::Gpu* first : std::set(gpus.begin(), gpus.end())) {
-    candidate.free_bytes += first->free_bytes();
-    for (const v1::Gpu* second : gpus) {
-      if (first->index() >= second->index()) continue;
-      const Link link = LinkBetween(topology, first->index(), second->index());
-      candidate.weakest_link = std::min(candidate.weakest_link.value_or(link), link);
-    }
+Candidate Evaluate(const PlanInputs& inputs, const GpuList& gpus) {
+  Candidate candidate{.gpus = gpus, .links = LinksAmong(inputs.topology, gpus)};
+  std::ranges::sort(candidate.links, {},
+                    [](const Link& link) { return std::pair(link.Merit(), link.Name()); });
+  for (const v1::Gpu* gpu : std::set(gpus.begin(), gpus.end())) {
+    candidate.free_bytes += gpu->free_bytes();
+    candidate.displays += gpu->drives_display() ? 1 : 0;
   }
+  const std::optional<v1::Plan> plan = TrialPlan(inputs, PlaceGpuRanks(inputs.topology, gpus));
+  if (!plan) return candidate;
+  for (const v1::RankPlan& rank : plan->ranks()) {
+    const v1::MemoryBudget& memory = rank.memory();
+    candidate.spilled_bytes += memory.spilled_ram_bytes() + memory.spilled_file_bytes();
+  }
+  candidate.fit = candidate.spilled_bytes > 0 ? Fit::kSpills : Fit::kFits;
+  candidate.standing = StandingOf(inputs, *plan);
+  candidate.context = plan->context();
+  candidate.seconds = plan->prediction().request_seconds();
   return candidate;
 }
 
-std::string DescribeLink(const std::optional<Link>& link) {
-  constexpr const char* kPaths[] = {
-      "an unknown path",       "SYS (across NUMA nodes)",    "NODE (several host bridges)",
-      "PHB (one host bridge)", "PXB (several PCIe bridges)", "PIX (one PCIe bridge)"};
-  if (!link) return "one GPU";
-  if (link->nvlinks > 0) return absl::StrFormat("linked by NV%d (NVLink)", link->nvlinks);
-  return absl::StrCat("linked by ", kPaths[link->closeness]);
-}
-
-v1::Subset Describe(const Candidate& candidate) {
-  v1::Subset subset;
-  for (const v1::Gpu* gpu : candidate.gpus) subset.add_gpus(gpu->index());
-  subset.set_reason(absl::StrFormat(
-      "%s; %s; %d MiB of VRAM free",
-      candidate.plan.ok() ? absl::StrCat("fits with a context of ", candidate.plan->context())
-                          : "does not fit",
-      DescribeLink(candidate.weakest_link), candidate.free_bytes / kMib));
-  return subset;
-}
-
-absl::Status NoSuchGpu(const v1::Topology& topology, const std::string& name, bool is_ambiguous) {
-  std::vector<std::string> facts;
-  for (const v1::Gpu& gpu : topology.gpus()) {
-    facts.push_back(absl::StrFormat("%d is %s (%s)", gpu.index(), gpu.name(), gpu.uuid()));
+std::string DescribeFit(const Candidate& candidate, int ample_context) {
+  if (candidate.fit == Fit::kNone) return "does not fit";
+  if (candidate.fit == Fit::kFits) {
+    return candidate.context >= ample_context
+               ? "fits"
+               : absl::StrCat("fits with a context of only ", candidate.context);
   }
-  if (facts.empty()) facts.emplace_back("there is none");
-  facts.insert(facts.end(), topology.gpu_problems().begin(), topology.gpu_problems().end());
-  return absl::InvalidArgumentError(absl::StrFormat(
-      "--devices takes \"cpu\", or GPUs by index or UUID, but \"%s\" names %s usable GPU: %s", name,
-      is_ambiguous ? "more than one" : "no", absl::StrJoin(facts, "; ")));
+  std::set<int> nodes;
+  for (const v1::Gpu* gpu : candidate.gpus) nodes.insert(gpu->numa_node());
+  return absl::StrFormat("%d MiB of experts would spill onto %d NUMA node%s",
+                         DivideUp(candidate.spilled_bytes, kMib), nodes.size(),
+                         nodes.size() == 1 ? "" : "s");
+}
+
+std::string DescribeLinks(const std::vector<Link>& links) {
+  constexpr const char* kPaths[] = {"one PCIe switch",      "several PCIe switches",
+                                    "one host bridge",      "several host bridges",
+                                    "within one NUMA node", "across NUMA nodes"};
+  if (links.empty()) return "one GPU";
+  const Link& weakest = links.front();
+  if (weakest.Name() == "?") return "link unknown";
+  const bool is_uniform = weakest.Merit() == links.back().Merit();
+  return absl::StrFormat("%s %s (%s%s)", is_uniform ? "linked by" : "weakest link", weakest.Name(),
+                         weakest.nvlinks > 0 ? "NVLink" : kPaths[weakest.Distance()],
+                         weakest.lacks_peer_access ? ", no peer access" : "");
+}
+
+v1::Subset Describe(const Candidate& candidate, int ample_context) {
+  std::vector<std::string> facts = {DescribeFit(candidate, ample_context),
+                                    DescribeLinks(candidate.links),
+                                    absl::StrCat(candidate.free_bytes / kMib, " MiB free")};
+  GpuList gpus = candidate.gpus;
+  std::ranges::sort(gpus, {}, &v1::Gpu::index);
+  v1::Subset subset;
+  for (const v1::Gpu* gpu : gpus) {
+    subset.add_gpus(gpu->index());
+    if (gpu->claimed()) facts.push_back(absl::StrCat("another Yoke uses GPU ", gpu->index()));
+    if (gpu->drives_display()) facts.push_back(absl::StrCat("a display is on GPU ", gpu->index()));
+  }
+  subset.set_reason(absl::StrJoin(facts, "; "));
+  subset.set_fits(candidate.fit == Fit::kFits);
+  subset.set_request_seconds(candidate.seconds);
+  return subset;
 }
 
 }  // namespace
 
-absl::StatusOr<GpuList> FindGpus(const v1::Topology& topology, const std::string& list) {
-  GpuList gpus;
-  for (const std::string& name : SplitGpuNames(list)) {
-    const auto named = [&](const v1::Gpu& gpu) { return NamesGpu(name, gpu); };
-    const auto matches = std::ranges::count_if(topology.gpus(), named);
-    if (matches != 1) return NoSuchGpu(topology, name, matches > 1);
-    gpus.push_back(&*std::ranges::find_if(topology.gpus(), named));
-  }
-  return gpus;
+Standing StandingOf(const PlanInputs& inputs, const v1::Plan& plan) {
+  int claimed = ClaimedRanks(inputs.topology, plan);
+  // A set that is wholly taken is no better for being small.
+  if (claimed > 0 && claimed == plan.ranks_size()) claimed = kMaxRanks;
+  return {-claimed, std::min(plan.context(), inputs.AmpleContext())};
 }
 
-std::vector<GpuList> GpuSets(const v1::Topology& topology, int size) {
-  std::vector<GpuList> sets;
-  if (size > topology.gpus_size()) return sets;
-  std::vector<char> chosen(topology.gpus_size());
-  std::fill_n(chosen.begin(), size, 1);
-  do {
-    GpuList& gpus = sets.emplace_back();
-    for (int i = 0; i < topology.gpus_size(); ++i) {
-      if (chosen[i] != 0) gpus.push_back(&topology.gpus(i));
-    }
-  } while (std::ranges::prev_permutation(chosen).found);
-  return sets;
-}
-
-absl::StatusOr<v1::Plan> PlanBestSubset(const v1::Topology& topology, const ModelSpec& model,
-                                        const PlanOptions& options,
-                                        const std::vector<GpuList>& candidates) {
-  std::vector<Candidate> ranking;
-  ranking.reserve(candidates.size());
-  for (const GpuList& gpus : candidates) ranking.push_back(MakeCandidate(topology, gpus));
-  std::ranges::stable_sort(ranking, std::greater(), &Candidate::Merit);
-
-  // Once the list is full of sets that fit amply, no later one could enter it.
-  const int ample = std::min(options.context.value_or(model.trained_context), kAmpleContext);
-  size_t tried = 0;
-  for (int found = 0; tried < ranking.size() && found < kMostSubsetsListed; ++tried) {
-    Candidate& candidate = ranking[tried];
-    candidate.plan = SizePlan(topology, model, options, PlaceGpuRanks(topology, candidate.gpus));
-    if (candidate.Fit() == ample) ++found;
+std::vector<RankedSet> RankSubsets(const PlanInputs& inputs, const std::vector<GpuList>& sets,
+                                   const std::vector<GpuList>& fallbacks) {
+  const PlanInputs nominal{inputs.topology, inputs.model, inputs.options};
+  std::vector<Candidate> candidates(sets.size());
+  std::ranges::transform(sets, candidates.begin(),
+                         [&](const GpuList& gpus) { return Evaluate(nominal, gpus); });
+  const auto best_class = std::ranges::max_element(candidates, {}, &Candidate::Class)->Class();
+  for (const GpuList& gpus : fallbacks) {
+    Candidate candidate = Evaluate(nominal, gpus);
+    if (candidate.Class() > best_class) candidates.push_back(std::move(candidate));
   }
-  ranking.resize(tried);
-  std::ranges::stable_sort(ranking, std::greater(), &Candidate::Fit);
-  if (!ranking[0].plan.ok()) {
-    return std::ranges::max_element(ranking, {}, &Candidate::free_bytes)->plan.status();
-  }
-
-  v1::Plan plan = *ranking[0].plan;
-  ranking.resize(std::min<size_t>(tried, kMostSubsetsListed));
-  for (const Candidate& candidate : ranking) *plan.add_subsets() = Describe(candidate);
-  return plan;
+  std::ranges::stable_sort(candidates, std::greater(), &Candidate::Merit);
+  std::vector<RankedSet> ranking(candidates.size());
+  std::ranges::transform(candidates, ranking.begin(), [&](const Candidate& candidate) {
+    return RankedSet{candidate.gpus, Describe(candidate, inputs.AmpleContext())};
+  });
+  return ranking;
 }
 
 }  // namespace yoke

@@ -1,27 +1,31 @@
 // Ranks the sets of GPUs that could run a model.
 #pragma once
 
-#include <string>
+#include <tuple>
 #include <vector>
 
-#include "common/architectures/model_spec.h"
 #include "common/status.h"
-#include "coordinator/plan/options.h"
-#include "coordinator/plan/placement.h"
+#include "coordinator/plan/inputs.h"
+#include "coordinator/topology/links.h"
+#include "proto/plan.pb.h"
 
 namespace yoke {
 
-// The GPUs of a --devices list, in its order.
-absl::StatusOr<GpuList> FindGpus(const v1::Topology& topology, const std::string& list);
+// What comes before speed when plans that fit are compared. Higher is better: fewer GPUs that
+// another instance uses, and then a context that is nearer to an ample one.
+using Standing = std::tuple<int, int>;
+Standing StandingOf(const PlanInputs& inputs, const v1::Plan& plan);
 
-// Every set of `size` different GPUs.
-std::vector<GpuList> GpuSets(const v1::Topology& topology, int size);
+struct RankedSet {
+  GpuList gpus;
+  v1::Subset subset;
+};
 
-// The plan for the best of `candidates`, with the ranking in `subsets`. Fit comes first, then
-// more GPUs, then each set's weakest link, then free VRAM. If none
-// fits, fails as SizePlan does for the set with the most VRAM.
-absl::StatusOr<v1::Plan> PlanBestSubset(const v1::Topology& topology, const ModelSpec& model,
-                                        const PlanOptions& options,
-                                        const std::vector<GpuList>& candidates);
+// Best first: sets that fit, then those whose experts would spill, then the rest; within each, by
+// standing, predicted time, links and free VRAM. One of `fallbacks` is listed only if it fits or
+// stands better than all of `sets`. Measured rates are ignored, so that noise cannot reorder equal
+// sets between `yoke plan` and `yoke serve --subset`.
+std::vector<RankedSet> RankSubsets(const PlanInputs& inputs, const std::vector<GpuList>& sets,
+                                   const std::vector<GpuList>& fallbacks);
 
 }  // namespace yoke

@@ -18,7 +18,8 @@ struct TopologySources {
   std::string hwloc_synthetic;  // A description for hwloc, in place of the real processors.
   std::string nvml_library = "libnvidia-ml.so.1";
   std::optional<std::string> visible_devices;  // CUDA_VISIBLE_DEVICES.
-  bool built_with_cuda = true;
+  // CMAKE_CUDA_ARCHITECTURES, as in "75,90a-real". Empty in a build without CUDA.
+  std::string cuda_architectures = "all";
 };
 
 // A card that cannot be used is no failure here, since `--devices cpu` does not need it: it is

@@ -5,7 +5,7 @@
 
 namespace yoke {
 
-// Fills in `gpus`, `links` and `gpu_problems`.
+// Fills in `gpus`, `hidden_gpus`, `links` and `gpu_problems`.
 void DiscoverGpus(const TopologySources& sources, v1::Topology& topology);
 
 }  // namespace yoke

@@ -7,6 +7,7 @@
 namespace yoke {
 namespace {
 
+constexpr int kNotSupported = 3;
 constexpr int kDriverNotLoaded = 9;
 
 }  // namespace
@@ -36,15 +37,28 @@ absl::StatusOr<std::unique_ptr<Nvml>> Nvml::Open(const std::string& library) {
   find(nvml->GetComputeCapability, "nvmlDeviceGetCudaComputeCapability");
   find(nvml->GetMemoryInfo, "nvmlDeviceGetMemoryInfo");
   find(nvml->GetPciInfo, "nvmlDeviceGetPciInfo_v3");
-  find(nvml->GetMigMode, "nvmlDeviceGetMigMode");
-  find(nvml->GetCommonAncestor, "nvmlDeviceGetTopologyCommonAncestor");
-  find(nvml->GetNvLinkState, "nvmlDeviceGetNvLinkState");
-  find(nvml->GetNvLinkRemotePciInfo, "nvmlDeviceGetNvLinkRemotePciInfo_v2");
-  find(nvml->GetNvLinkRemoteType, "nvmlDeviceGetNvLinkRemoteDeviceType");
   if (missing != nullptr) {
     return absl::FailedPreconditionError(
         absl::StrCat("the NVIDIA driver is too old: ", library, " lacks ", missing));
   }
+
+  const auto find_optional = [&]<typename... Args>(int (*&function)(Args...), const char* name) {
+    find(function, name);
+    if (function == nullptr) function = [](Args...) { return kNotSupported; };
+  };
+  find_optional(nvml->GetComputeMode, "nvmlDeviceGetComputeMode");
+  find_optional(nvml->GetDisplayActive, "nvmlDeviceGetDisplayActive");
+  find_optional(nvml->GetMaxPcieGeneration, "nvmlDeviceGetMaxPcieLinkGeneration");
+  find_optional(nvml->GetPcieWidth, "nvmlDeviceGetCurrPcieLinkWidth");
+  find_optional(nvml->GetMaxPcieWidth, "nvmlDeviceGetMaxPcieLinkWidth");
+  find_optional(nvml->GetMaxClock, "nvmlDeviceGetMaxClockInfo");
+  find_optional(nvml->GetMemoryBusWidth, "nvmlDeviceGetMemoryBusWidth");
+  find_optional(nvml->GetPeerStatus, "nvmlDeviceGetP2PStatus");
+  find_optional(nvml->GetMigMode, "nvmlDeviceGetMigMode");
+  find_optional(nvml->GetCommonAncestor, "nvmlDeviceGetTopologyCommonAncestor");
+  find_optional(nvml->GetNvLinkState, "nvmlDeviceGetNvLinkState");
+  find_optional(nvml->GetNvLinkRemotePciInfo, "nvmlDeviceGetNvLinkRemotePciInfo_v2");
+  find_optional(nvml->GetNvLinkRemoteType, "nvmlDeviceGetNvLinkRemoteDeviceType");
 
   if (const int code = init(); code != kSuccess) {
     return absl::Status(

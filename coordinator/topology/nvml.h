@@ -28,6 +28,11 @@ class Nvml {
   static constexpr unsigned kTextBytes = 96;  // Enough for a name or a UUID.
   static constexpr unsigned kMaxNvLinks = 36;
   static constexpr int kRemoteIsSwitch = 2;
+  static constexpr int kMemoryClock = 2;
+  static constexpr int kComputeProhibited = 2;
+  static constexpr int kPeerReads = 0;
+  static constexpr int kPeerStatusOk = 0;
+  static constexpr int kPeerStatusUnknown = 6;
 
   // Fails with NotFound if there is no such library or no driver is loaded, and with
   // FailedPrecondition if the driver is there but does not work.
@@ -45,6 +50,16 @@ class Nvml {
   int (*GetComputeCapability)(Device, int* major, int* minor) = nullptr;
   int (*GetMemoryInfo)(Device, Memory*) = nullptr;
   int (*GetPciInfo)(Device, PciInfo*) = nullptr;
+
+  // A driver may lack any of these, which then answers that it is not supported.
+  int (*GetComputeMode)(Device, int* mode) = nullptr;
+  int (*GetDisplayActive)(Device, int* active) = nullptr;
+  int (*GetMaxPcieGeneration)(Device, unsigned* generation) = nullptr;
+  int (*GetPcieWidth)(Device, unsigned* lanes) = nullptr;
+  int (*GetMaxPcieWidth)(Device, unsigned* lanes) = nullptr;
+  int (*GetMaxClock)(Device, int clock, unsigned* megahertz) = nullptr;
+  int (*GetMemoryBusWidth)(Device, unsigned* bits) = nullptr;
+  int (*GetPeerStatus)(Device, Device, int capability, int* status) = nullptr;
   int (*GetMigMode)(Device, unsigned* current, unsigned* pending) = nullptr;
   // 0 for one board, then 10 for PIX, 20 for PXB, 30 for PHB, 40 for NODE and 50 for SYS.
   int (*GetCommonAncestor)(Device, Device, int* level) = nullptr;

@@ -89,7 +89,7 @@ def test_a_bad_address(address):
         ("--split", "diagonal"),
         ("--kv", "int8"),
         ("--speculate", "on"),
-        ("--ranks", "auto"),
+        ("--ranks", "many"),
         ("--ranks", "0"),
         ("--context", "-5"),
         ("--parallel", "99999999999"),

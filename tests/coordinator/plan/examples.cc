@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <string>
 
+#include "absl/strings/str_cat.h"
 #include "common/arithmetic.h"
+#include "coordinator/plan/planner.h"
 
 namespace yoke::testing {
 
@@ -44,6 +46,11 @@ ModelSpec ModelOf(const Shape& shape) {
   return model;
 }
 
+const ModelSpec& Large() {
+  static const ModelSpec model = ModelOf({});
+  return model;
+}
+
 v1::Topology Machine(const std::vector<int>& cores, int64_t mib_per_node) {
   v1::Topology topology;
   for (int cpu = 0, id = 0; const int count : cores) {
@@ -78,6 +85,22 @@ void SetLink(v1::Topology& topology, int first, int second, v1::PciePath path, i
     link.set_path(path);
     link.set_nvlinks(nvlinks);
   }
+}
+
+v1::Topology WithGpus(const std::vector<int64_t>& free_mib) {
+  v1::Topology topology = Machine({16});
+  for (const int64_t mib : free_mib) AddGpu(topology, mib);
+  return topology;
+}
+
+std::vector<std::string> Seats(const v1::Topology& topology, const PlanOptions& options) {
+  const absl::StatusOr<v1::Plan> plan = MakePlan(topology, Large(), options);
+  if (!plan.ok()) return {plan.status().ToString()};
+  std::vector<std::string> seats;
+  for (const v1::RankPlan& rank : plan->ranks()) {
+    seats.push_back(absl::StrCat(rank.gpu(), "/", rank.numa_node(), "/", rank.cpus()));
+  }
+  return seats;
 }
 
 }  // namespace yoke::testing

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "common/architectures/model_spec.h"
+#include "coordinator/plan/options.h"
 #include "proto/topology.pb.h"
 
 namespace yoke::testing {
@@ -25,6 +27,9 @@ struct Shape {
 
 ModelSpec ModelOf(const Shape& shape);
 
+// The default shape.
+const ModelSpec& Large();
+
 // Nodes 0, 2, 4 and so on, with these numbers of cores, and no GPU.
 v1::Topology Machine(const std::vector<int>& cores, int64_t mib_per_node = 65536);
 
@@ -32,5 +37,11 @@ v1::Topology Machine(const std::vector<int>& cores, int64_t mib_per_node = 65536
 void AddGpu(v1::Topology& topology, int64_t free_mib, int node = 0);
 
 void SetLink(v1::Topology& topology, int first, int second, v1::PciePath path, int nvlinks = 0);
+
+// One node of 16 cores.
+v1::Topology WithGpus(const std::vector<int64_t>& free_mib);
+
+// Each rank of Large() as "GPU/node/cores", or else the failure.
+std::vector<std::string> Seats(const v1::Topology& topology, const PlanOptions& options = {});
 
 }  // namespace yoke::testing

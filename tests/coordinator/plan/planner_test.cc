@@ -1,15 +1,7 @@
 #include "coordinator/plan/planner.h"
 
-#include <map>
-#include <random>
-#include <set>
-
-#include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
-#include "common/affinity.h"
-#include "common/architectures/rank_layout.h"
-#include "common/architectures/shares.h"
 #include "common/arithmetic.h"
+#include "common/op_limits.h"
 #include "tests/coordinator/plan/examples.h"
 #include "tests/support/status_matchers.h"
 
@@ -20,40 +12,15 @@ using testing::AddGpu;
 using ::testing::AllOf;
 using ::testing::ElementsAre;
 using testing::FailsWith;
-using ::testing::HasSubstr;
+using testing::Large;
 using testing::Machine;
 using testing::ModelOf;
-using testing::SetLink;
-
-const ModelSpec& Large() {
-  static const ModelSpec model = ModelOf({});
-  return model;
-}
-
-v1::Topology WithGpus(const std::vector<int64_t>& free_mib) {
-  v1::Topology topology = Machine({16});
-  for (const int64_t mib : free_mib) AddGpu(topology, mib);
-  return topology;
-}
-
-// Each rank as "GPU/node/cores".
-std::vector<std::string> Seats(const v1::Topology& topology, const PlanOptions& options = {}) {
-  const absl::StatusOr<v1::Plan> plan = MakePlan(topology, Large(), options);
-  if (!plan.ok()) return {plan.status().ToString()};
-  std::vector<std::string> seats;
-  for (const v1::RankPlan& rank : plan->ranks()) {
-    seats.push_back(absl::StrCat(rank.gpu(), "/", rank.numa_node(), "/", rank.cpus()));
-  }
-  return seats;
-}
+using testing::Seats;
+using testing::WithGpus;
 
 int Size(const v1::Range& range) { return range.end() - range.begin(); }
 
-int64_t Bytes(const v1::RankPlan& rank) {
-  const v1::MemoryBudget& memory = rank.memory();
-  return memory.weight_bytes() + memory.kv_bytes() + memory.working_bytes() +
-         memory.runtime_bytes();
-}
+int64_t Bytes(const v1::RankPlan& rank) { return rank.memory().total_bytes(); }
 
 // The number that a refusal suggests for `option`.
 int Suggested(const absl::StatusOr<v1::Plan>& refusal, const std::string& option) {
@@ -77,51 +44,29 @@ TEST(PlacementTest, CpuRanksDivideTheCores) {
 TEST(PlacementTest, GpuRanksRunNearTheirCards) {
   v1::Topology topology = Machine({4, 4, 0, 1});
   for (const int node : {2, 0, -1, 4, 6}) AddGpu(topology, 40000, node);
-  EXPECT_THAT(Seats(topology, {.devices = "0,1"}), ElementsAre("0/2/4-7", "1/0/0-3"));
-  EXPECT_THAT(Seats(topology, {.devices = "2,1"}), ElementsAre("2/2/4-7", "1/0/0-3"));
-  EXPECT_THAT(Seats(topology, {.devices = "3"}), ElementsAre("3/0/0-3"));
-  EXPECT_THAT(Seats(topology, {.devices = "4, GPU-4a"}), ElementsAre("4/6/8", "4/0/0-3"));
+  // Each of the five cards has its own cores, whether or not it is used.
+  EXPECT_THAT(Seats(topology, {.devices = "0,1"}), ElementsAre("0/2/4-5", "1/0/0-1"));
+  EXPECT_THAT(Seats(topology, {.devices = "2,3"}), ElementsAre("2/0/2-3", "3/2/6-7"));
+  EXPECT_THAT(Seats(topology, {.devices = "4, GPU-4a"}), ElementsAre("4/6/8", "4/0/2-3"));
   topology.mutable_nodes(1)->set_free_bytes(0);
-  EXPECT_THAT(Seats(topology, {.devices = "0"}), ElementsAre("0/-1/4-7"));
-}
-
-TEST(SubsetTest, LinksDecideAmongPairsThatFit) {
-  v1::Topology topology = WithGpus({24000, 24000, 24000, 24000});
-  SetLink(topology, 0, 1, v1::PCIE_PATH_NODE);
-  SetLink(topology, 0, 2, v1::PCIE_PATH_PXB);
-  SetLink(topology, 1, 2, v1::PCIE_PATH_PHB);
-  SetLink(topology, 1, 3, v1::PCIE_PATH_SYS, 2);
-  SetLink(topology, 2, 3, v1::PCIE_PATH_PIX);
-  ASSERT_OK_AND_ASSIGN(const v1::Plan plan, MakePlan(topology, Large(), {}));
-  std::vector<std::string> order;
-  for (const v1::Subset& subset : plan.subsets()) order.push_back(absl::StrJoin(subset.gpus(), ""));
-  EXPECT_THAT(order, ElementsAre("13", "23", "02", "12", "01", "03", "0", "1", "2", "3"));
-  EXPECT_THAT(plan.subsets(0).reason(), HasSubstr("NV2"));
-  EXPECT_EQ(plan.ranks(1).gpu_uuid(), "GPU-3abc");
-  EXPECT_THAT(DescribePlan(plan, topology), HasSubstr("rank 1: GPU 3 (Card), cores 8-15"));
-}
-
-TEST(SubsetTest, FitComesBeforeLinks) {
-  v1::Topology topology = WithGpus({8000, 8000, 16000});
-  SetLink(topology, 0, 1, v1::PCIE_PATH_PIX, 4);
-  SetLink(topology, 1, 2, v1::PCIE_PATH_PHB);
-  EXPECT_THAT(Seats(topology), ElementsAre("1/0/0-7", "2/0/8-15"));
-  EXPECT_THAT(Seats(WithGpus({300, 24000})), ElementsAre("1/0/0-15"));
+  EXPECT_THAT(Seats(topology, {.devices = "0"}), ElementsAre("0/-1/4-5"));
 }
 
 TEST(SplitTest, CutsExpertsByColumnsOnlyWhereBlocksDivide) {
   const v1::Topology topology = WithGpus({80000, 80000, 80000});
-  ASSERT_OK_AND_ASSIGN(const v1::Plan two, MakePlan(topology, Large(), {}));
+  ASSERT_OK_AND_ASSIGN(const v1::Plan two, MakePlan(topology, Large(), {.split = "tensor"}));
   EXPECT_EQ(Size(two.ranks(1).layers(0).experts()), 64);
   EXPECT_EQ(Size(two.ranks(1).layers(0).expert_columns()), 768);
-  ASSERT_OK_AND_ASSIGN(const v1::Plan three, MakePlan(topology, Large(), {.ranks = 3}));
+  ASSERT_OK_AND_ASSIGN(const v1::Plan three,
+                       MakePlan(topology, Large(), {.ranks = 3, .split = "tensor"}));
   EXPECT_EQ(Size(three.ranks(1).layers(0).experts()), 128);
   EXPECT_EQ(Size(three.ranks(1).layers(0).expert_columns()), 256);
 }
 
 TEST(SplitTest, ReplicatesKvHeadsOnlyWhenThereAreTooFew) {
   for (const auto& [ranks, copies] : {std::pair{1, 1}, {2, 1}, {3, 1}, {4, 1}, {8, 2}}) {
-    ASSERT_OK_AND_ASSIGN(const v1::Plan plan, MakePlan(Machine({24}), Large(), {.ranks = ranks}));
+    ASSERT_OK_AND_ASSIGN(const v1::Plan plan,
+                         MakePlan(Machine({24}), Large(), {.ranks = ranks, .split = "tensor"}));
     // Three ranks take turns at holding two of the four.
     const int64_t all_heads_bytes = int64_t{plan.kv_pages()} * kPageTokens * 48 * 4 * 128 * 4;
     for (const v1::RankPlan& rank : plan.ranks()) {
@@ -174,7 +119,7 @@ TEST(RefusalTest, SuggestsTheNearestValuesThatFit) {
 
 TEST(RefusalTest, SuggestsOtherDevicesButNeverFallsBack) {
   EXPECT_THAT(MakePlan(WithGpus({8000, 8000, 8100}), Large(), {}),
-              FailsWith("It would fit with --devices 2,0,1, or with --devices cpu"));
+              FailsWith("It would fit with --ranks 3, or with --devices cpu"));
   EXPECT_THAT(MakePlan(WithGpus({19000}), Large(), {.devices = "0,0"}),
               FailsWith("the VRAM of GPU 0"));
   EXPECT_THAT(MakePlan(Machine({4}, 8000), Large(), {}), FailsWith("a smaller quantisation"));
@@ -200,75 +145,6 @@ TEST(RefusalTest, NamesABadOption) {
   EXPECT_THAT(plan({.context = -4}), FailsWith("--context is -4"));
   EXPECT_THAT(plan({.parallel = 1000}), FailsWith("--parallel is 1000"));
   EXPECT_THAT(plan({.ram_mib = int64_t{1} << 60}), FailsWith("--ram-mib is"));
-}
-
-void ExpectSound(const v1::Plan& plan, const v1::Topology& topology, const ModelSpec& model,
-                 const PlanOptions& options) {
-  EXPECT_OK(CheckCoverage(model, plan));
-  EXPECT_EQ(plan.context(), options.context.value_or(plan.context()));
-  EXPECT_GE(plan.kv_pages(), DivideUp(plan.context(), kPageTokens));
-  EXPECT_LE(plan.kv_pages(), DivideUp(plan.context(), kPageTokens) * plan.parallel());
-  std::map<int, int64_t> device_bytes;
-  std::multiset<int> cpus;
-  for (const v1::RankPlan& rank : plan.ranks()) {
-    ASSERT_OK_AND_ASSIGN(const RankLayout layout, LayOutRank(model, plan, rank));
-    EXPECT_EQ(Bytes(rank) - rank.memory().runtime_bytes(),
-              layout.weights.bytes + layout.working_bytes + layout.page_bytes * plan.kv_pages());
-    device_bytes[rank.gpu()] += Bytes(rank);
-    if (rank.gpu() >= 0 && options.vram_mib) {
-      EXPECT_LE(Bytes(rank), *options.vram_mib * kMib);
-    }
-    ASSERT_OK_AND_ASSIGN(const std::vector<int> own, ParseCpuList(rank.cpus()));
-    cpus.insert(own.begin(), own.end());
-  }
-  for (const auto& [gpu, bytes] : device_bytes) {
-    EXPECT_LE(bytes, gpu < 0 ? topology.free_ram_bytes() : topology.gpus(gpu).free_bytes());
-  }
-  size_t cores = 0;
-  for (const v1::NumaNode& node : topology.nodes()) cores += node.cpus_size();
-  EXPECT_EQ(std::set(cpus.begin(), cpus.end()).size(), std::min(cpus.size(), cores))
-      << "a core is shared while another is free";
-}
-
-TEST(PlannerTest, RandomMachinesAndModelsGetSoundPlans) {
-  int fitted = 0;
-  for (unsigned seed = 0; seed < 400 && !HasFailure(); ++seed) {
-    SCOPED_TRACE(seed);
-    std::mt19937 random(seed);
-    const auto draw = [&](int low, int high) {
-      return std::uniform_int_distribution(low, high)(random);
-    };
-    constexpr WeightType kTypes[] = {WeightType::kF16, WeightType::kQ8_0, WeightType::kQ4_K};
-    testing::Shape shape{.layers = draw(1, 12), .type = kTypes[draw(0, 2)]};
-    shape.head_width = 64 * draw(1, 2);
-    do {
-      shape.kv_heads = draw(1, 8);
-      shape.heads = shape.kv_heads * draw(1, 8);
-    } while (shape.heads * shape.head_width % CutWeights(shape.type) != 0);
-    shape.experts = draw(0, 1) * draw(2, 128);
-    shape.width = CutWeights(shape.type) * draw(1, 20);
-    shape.vocabulary = draw(20, draw(100, 200000));
-    shape.trained_context = draw(1, draw(100, 300000));
-    const ModelSpec model = ModelOf(shape);
-
-    v1::Topology topology = Machine({draw(1, 8), draw(0, 8), draw(0, 2)}, draw(200, 20000));
-    for (int i = draw(0, 6); i > 0; --i) AddGpu(topology, draw(500, 12000), draw(-1, 4));
-    PlanOptions options;
-    if (draw(0, 1) == 0)
-      options.ranks = draw(1, topology.gpus().empty() ? 8 : topology.gpus_size());
-    if (draw(0, 2) == 0) options.context = draw(1, draw(1, 200000));
-    if (draw(0, 2) == 0) options.parallel = draw(1, kMaxParallel);
-    if (draw(0, 2) == 0) options.vram_mib = draw(1000, 8000);
-
-    const absl::StatusOr<v1::Plan> plan = MakePlan(topology, model, options);
-    if (!plan.ok()) {
-      EXPECT_THAT(plan, FailsWith("does not fit"));
-      continue;
-    }
-    ++fitted;
-    ExpectSound(*plan, topology, model, options);
-  }
-  EXPECT_GT(fitted, 250);
 }
 
 }  // namespace

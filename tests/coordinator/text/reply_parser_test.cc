@@ -117,7 +117,7 @@ TEST(ReplyParser, SeparatesReasoningFromText) {
   EXPECT_EQ(Parse({.starts_in_reasoning = true}, "<think>A</thin"), (ReplyParts{"A</thin"}));
   EXPECT_EQ(Parse({}, "</think>\n\nB"), (ReplyParts{"", "B"}));
   EXPECT_EQ(Parse({}, " Write <think> so. "), (ReplyParts{"", " Write <think> so. "}));
-  EXPECT_EQ(Parse({}, kJsonCall), (ReplyParts{"", kJsonCall}));
+  EXPECT_EQ(Parse(ReplyFormat(), kJsonCall), (ReplyParts{"", kJsonCall}));
 }
 
 TEST(ReplyParser, ReadsParallelCallsAfterProse) {

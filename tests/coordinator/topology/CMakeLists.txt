@@ -1,4 +1,7 @@
 add_library(stand_in_nvml MODULE stand_in/nvml.cc)
+set_target_properties(stand_in_nvml PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+string(REGEX MATCH "[0-9]+" capability "${CMAKE_CUDA_ARCHITECTURES};86")
+target_compile_definitions(stand_in_nvml PRIVATE CAPABILITY_OF_BUILD=${capability})
 yoke_test(topology_test USES yoke_topology)
 add_dependencies(topology_test stand_in_nvml)
 target_compile_definitions(topology_test PRIVATE STAND_IN_NVML="$<TARGET_FILE:stand_in_nvml>")

@@ -127,13 +127,16 @@ TEST_F(DiscoverTest, DescribesUnlikeGpusAndTheirLinks) {
   ASSERT_EQ(topology.gpus_size(), 4);
   EXPECT_EQ(topology.gpus(1).ShortDebugString(),
             "index: 1 uuid: \"GPU-aa20-1\" name: \"RTX 4090\" compute_capability: 89 "
-            "total_bytes: 25757220864 free_bytes: 9437184000 numa_node: -1");
+            "total_bytes: 25757220864 free_bytes: 9437184000 numa_node: -1 "
+            "pci_address: \"0000:18:00.0\" pcie_generation: 4 pcie_width: 16 drives_display: true");
   EXPECT_EQ(topology.gpus(0).numa_node(), 0);
   EXPECT_EQ(topology.gpus(3).numa_node(), 4);
   ASSERT_EQ(topology.links_size(), 6);
-  EXPECT_EQ(topology.links(0).ShortDebugString(), "second: 1 path: PCIE_PATH_PIX");
-  EXPECT_EQ(topology.links(1).ShortDebugString(), "second: 2 path: PCIE_PATH_PHB nvlinks: 4");
-  EXPECT_EQ(topology.links(5).ShortDebugString(), "first: 2 second: 3 path: PCIE_PATH_SYS");
+  EXPECT_EQ(topology.links(0).ShortDebugString(),
+            "second: 1 path: PCIE_PATH_PIX peer_access: PEER_ACCESS_NO");
+  EXPECT_EQ(topology.links(1).ShortDebugString(),
+            "second: 2 path: PCIE_PATH_PHB nvlinks: 4 peer_access: PEER_ACCESS_YES");
+  EXPECT_EQ(topology.links(5).path(), v1::PCIE_PATH_SYS);
 }
 
 TEST_F(DiscoverTest, CountsLinksThroughASwitchForEveryPair) {
@@ -166,9 +169,9 @@ TEST_F(DiscoverTest, SaysWhyACardIsLeftOut) {
   EXPECT_EQ(topology.gpus_size(), 1);
   EXPECT_THAT(topology.gpu_problems(),
               ElementsAre("GPU 1 does not answer (GPU is lost)", HasSubstr("GPU 2 is in MIG mode"),
-                          HasSubstr("GPU 3 (T4) has compute capability 7.0, but")));
+                          HasSubstr("GPU 3 (T4) has compute capability 6.1, but")));
   EXPECT_THAT(Discover("mismatch").gpu_problems(), ElementsAre(HasSubstr("version mismatch")));
-  sources_.built_with_cuda = false;
+  sources_.cuda_architectures.clear();
   EXPECT_THAT(Discover().gpus(), IsEmpty());
   EXPECT_THAT(Discover().gpu_problems(), ElementsAre(HasSubstr("built without CUDA")));
 }

@@ -5,7 +5,7 @@
 //   0    RTX 3090  17   PIX to 1; four NVLinks to 2
 //   1    RTX 4090  18   PHB to 2
 //   2    RTX 3090  b3
-//   3    T4        ca   SYS to all
+//   3    T4        ca   SYS to all; only four lanes
 #include <algorithm>
 #include <cstdint>
 #include <cstdio>
@@ -24,15 +24,15 @@ constexpr int kVersionMismatch = 18;
 struct Card {
   const char* name;
   const char* uuid;
-  int major, minor;
+  int capability;
   uint64_t total_mib, free_mib;
   uint32_t bus;
 };
 
-constexpr Card kCards[] = {{"RTX 3090", "GPU-aa10-0", 8, 6, 24576, 24000, 0x17},
-                           {"RTX 4090", "GPU-aa20-1", 8, 9, 24564, 9000, 0x18},
-                           {"RTX 3090", "GPU-bb30-2", 8, 6, 24576, 24000, 0xb3},
-                           {"T4", "GPU-cc40-3", 7, 5, 16384, 16000, 0xca}};
+constexpr Card kCards[] = {{"RTX 3090", "GPU-aa10-0", 86, 24576, 24000, 0x17},
+                           {"RTX 4090", "GPU-aa20-1", 89, 24564, 9000, 0x18},
+                           {"RTX 3090", "GPU-bb30-2", 86, 24576, 24000, 0xb3},
+                           {"T4", "GPU-cc40-3", 75, 16384, 16000, 0xca}};
 
 bool Is(std::string_view name) {
   const char* chosen = std::getenv("STAND_IN_NVML_CASE");
@@ -73,7 +73,8 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, const Card** card) {
 }
 
 int nvmlDeviceGetUUID(const Card* card, char* text, unsigned bytes) {
-  std::snprintf(text, bytes, "%s", card->uuid);
+  // Claims on UUIDs show to the whole machine, so the case that makes them has its own.
+  std::snprintf(text, bytes, "%s%s", card->uuid, Is("alike") ? card->uuid + 8 : "");
   return 0;
 }
 
@@ -83,8 +84,11 @@ int nvmlDeviceGetName(const Card* card, char* text, unsigned bytes) {
 }
 
 int nvmlDeviceGetCudaComputeCapability(const Card* card, int* major, int* minor) {
-  *major = card->major;
-  *minor = Is("faulty") && card == &kCards[3] ? 0 : card->minor;  // Which is Volta's.
+  const int capability = Is("alike")                          ? CAPABILITY_OF_BUILD
+                         : Is("faulty") && card == &kCards[3] ? 61
+                                                              : card->capability;
+  *major = capability / 10;
+  *minor = capability % 10;
   return 0;
 }
 
@@ -97,6 +101,27 @@ int nvmlDeviceGetMemoryInfo(const Card* card, uint64_t* memory) {
 
 int nvmlDeviceGetPciInfo_v3(const Card* card, char* pci) {
   return Is("sandbox") ? kNotSupported : WritePci(card, pci);
+}
+
+int nvmlDeviceGetCurrPcieLinkWidth(const Card* card, unsigned* lanes) {
+  *lanes = card == &kCards[3] ? 4 : 16;
+  return 0;
+}
+
+int nvmlDeviceGetMaxPcieLinkGeneration(const Card* /*card*/, unsigned* generation) {
+  *generation = 4;
+  return 0;
+}
+
+int nvmlDeviceGetDisplayActive(const Card* card, int* active) {
+  *active = card == &kCards[1] ? 1 : 0;
+  return 0;
+}
+
+int nvmlDeviceGetP2PStatus(const Card* first, const Card* second, int /*what*/, int* status) {
+  constexpr int kPeerNotSupported = 5;
+  *status = first == kCards && second == &kCards[2] ? 0 : kPeerNotSupported;
+  return 0;
 }
 
 int nvmlDeviceGetMigMode(const Card* card, unsigned* current, unsigned* pending) {

@@ -1,0 +1,27 @@
+// Gathers what a plan depends on: this machine and its measured rates, or a machine in a file.
+#pragma once
+
+#include "common/architectures/model_spec.h"
+#include "common/status.h"
+#include "coordinator/cli/commands.h"
+#include "coordinator/topology/claims.h"
+#include "proto/plan.pb.h"
+#include "proto/topology.pb.h"
+
+namespace yoke {
+
+struct MachinePlan {
+  v1::Topology topology;
+  v1::Plan plan;
+  bool needs_p2p_off = false;
+  Claims claims;  // Keep other instances off the plan's GPUs.
+};
+
+// For `yoke plan`. The plan may have a `refusal`, and rates that cannot be measured are assumed.
+absl::StatusOr<MachinePlan> PlanToShow(const ModelSpec& model, const PlanOptions& options,
+                                       const MachineOptions& machine);
+
+// Claims the GPUs. Rates are measured if they have anything to decide.
+absl::StatusOr<MachinePlan> PlanToLaunch(const ModelSpec& model, const PlanOptions& options);
+
+}  // namespace yoke

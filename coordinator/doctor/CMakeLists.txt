@@ -1,0 +1,1 @@
+yoke_library(yoke_doctor FOLDERS . USES yoke_plan yoke_supervisor)

@@ -1,0 +1,225 @@
+#include "coordinator/plan/speeds.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "common/affinity.h"
+#include "coordinator/plan/placement.h"
+
+namespace yoke {
+namespace {
+
+// A typical large card of each generation.
+struct Generation {
+  int compute_capability;
+  double peak_bytes_per_second;
+  double operations_per_second;
+  double round_trip_seconds;  // From Hopper on, a kernel starts its reads during the one before.
+};
+
+constexpr Generation kGenerations[] = {
+    {70, 900e9, 40e12, 0.8e-6},     {75, 616e9, 28e12, 0.8e-6},   {80, 1935e9, 90e12, 0.8e-6},
+    {86, 936e9, 40e12, 0.8e-6},     {89, 1008e9, 80e12, 0.7e-6},  {90, 3350e9, 170e12, 0.55e-6},
+    {100, 8000e9, 250e12, 0.55e-6}, {120, 1792e9, 100e12, 0.5e-6}};
+constexpr int kUsualCapability = 86;
+
+constexpr double kUsualPartOfPeak = 0.92;
+constexpr double kUsualGpuKernelSeconds = 1e-6;
+
+// A lane of PCIe 3 carries this much, and each generation doubles it.
+constexpr double kPcie3LaneBytesPerSecond = 0.78e9;
+constexpr int kUsualPcieGeneration = 4;
+constexpr int kUsualPcieWidth = 16;
+
+constexpr double kNodeBytesPerSecond = 60e9;
+constexpr double kCoreBytesPerSecond = 8e9;
+constexpr double kCoreOperationsPerSecond = 60e9;
+constexpr double kCpuKernelSeconds = 2e-6;
+constexpr double kCpuRoundTripSeconds = 0.1e-6;
+// What is left of the nodes' bandwidth for a rank that spans them.
+constexpr double kUnboundPart = 0.5;
+
+// A sum of two ranks, by Link::Distance. A closer link must be better in both.
+struct PcieSum {
+  double latency_seconds;
+  double part_of_pcie;
+};
+constexpr PcieSum kPcieSums[] = {{14e-6, 0.8}, {16e-6, 0.75}, {18e-6, 0.6},
+                                 {20e-6, 0.5}, {22e-6, 0.45}, {26e-6, 0.35}};
+constexpr double kNvLinkSumSeconds = 8e-6;
+constexpr double kNvLinkBytesPerSecond = 13e9;
+constexpr SumSpeed kSharedMemorySum = {{3e-6}, {4e9}};
+constexpr SumSpeed kSharedGpuSum = {{300e-6}, {1e9}};
+
+const Generation& GenerationOf(const v1::Gpu& gpu) {
+  const int capability = gpu.compute_capability() > 0 ? gpu.compute_capability() : kUsualCapability;
+  const auto* later =
+      std::ranges::upper_bound(kGenerations, capability, {}, &Generation::compute_capability);
+  return later == kGenerations ? *later : *(later - 1);
+}
+
+double UsualPcieBytesPerSecond(const v1::Gpu& gpu) {
+  const int generation = gpu.pcie_generation() > 0 ? gpu.pcie_generation() : kUsualPcieGeneration;
+  const int lanes = gpu.pcie_width() > 0 ? gpu.pcie_width() : kUsualPcieWidth;
+  return std::ldexp(kPcie3LaneBytesPerSecond, generation - 3) * lanes;
+}
+
+// A card that was not measured is taken to be as fast as another of its model that was.
+Rate GpuRate(const v1::Topology& topology, const v1::Rates& rates, const v1::Gpu& gpu,
+             double (v1::GpuRates::*field)() const, double usual) {
+  Rate rate{usual};
+  for (const v1::GpuRates& measured : rates.gpus()) {
+    const double value = (measured.*field)();
+    const v1::Gpu* other = FindGpu(topology, measured.gpu());
+    if (value == 0 || other == nullptr) continue;
+    if (other == &gpu) return {value, true};
+    if (other->name() == gpu.name() && other->pcie_width() == gpu.pcie_width()) rate = {value};
+  }
+  return rate;
+}
+
+int CoresOf(const v1::RankPlan& rank) {
+  return static_cast<int>(ParseCpuList(rank.cpus())->size());
+}
+
+double UsualRamBytesPerSecond(const v1::Topology& topology, int node) {
+  const auto nodes = std::ranges::count_if(
+      topology.nodes(), [](const v1::NumaNode& each) { return each.cpus_size() > 0; });
+  return kNodeBytesPerSecond * (node >= 0 ? 1 : std::max(kUnboundPart * double(nodes), 1.0));
+}
+
+// The ranks of a node share its bandwidth as they share its cores.
+Rate RamRate(const v1::Topology& topology, const v1::Rates& rates, const v1::Plan& placed,
+             const v1::RankPlan& rank) {
+  double node_cores = 0;
+  for (const v1::RankPlan& other : placed.ranks()) {
+    if (other.numa_node() == rank.numa_node()) node_cores += CoresOf(other);
+  }
+  const double part = CoresOf(rank) / node_cores;
+  const auto node = std::ranges::find(rates.nodes(), rank.numa_node(), &v1::NodeRates::node);
+  if (node != rates.nodes().end() && node->ram_bytes_per_second() > 0) {
+    return {part * node->ram_bytes_per_second(), true};
+  }
+  // Few cores cannot draw all of it, but a GPU reads without them.
+  const double usual = UsualRamBytesPerSecond(topology, rank.numa_node());
+  return {part * (rank.gpu() >= 0 ? usual : std::min(usual, node_cores * kCoreBytesPerSecond))};
+}
+
+RankSpeed GpuSpeed(const v1::Topology& topology, const v1::Rates& rates, const v1::Gpu& gpu) {
+  const Generation& generation = GenerationOf(gpu);
+  const double peak = PeakVramBytesPerSecond(gpu);
+  const auto rate = [&](auto field, double usual) {
+    return GpuRate(topology, rates, gpu, field, usual);
+  };
+  // A generation's smaller cards lose arithmetic about as they lose bandwidth.
+  const double size = std::min(peak / generation.peak_bytes_per_second, 1.0);
+  return {.weight_bytes_per_second =
+              rate(&v1::GpuRates::vram_bytes_per_second, kUsualPartOfPeak * peak),
+          .operations_per_second = {size * generation.operations_per_second},
+          .kernel_seconds = rate(&v1::GpuRates::kernel_seconds, kUsualGpuKernelSeconds),
+          .round_trip_seconds = {generation.round_trip_seconds},
+          .pcie_bytes_per_second =
+              rate(&v1::GpuRates::pcie_bytes_per_second, UsualPcieBytesPerSecond(gpu))};
+}
+
+std::vector<int> Sorted(std::vector<int> gpus) {
+  std::ranges::sort(gpus);
+  return gpus;
+}
+
+std::vector<int> DevicesOf(const v1::ExchangeRates& exchange) {
+  return Sorted({exchange.gpus().begin(), exchange.gpus().end()});
+}
+
+const v1::ExchangeRates* FindExchange(const v1::Rates& rates, const v1::Plan& placed) {
+  const auto found = std::ranges::find(rates.exchanges(), Sorted(GpuIndices(placed)), DevicesOf);
+  return found == rates.exchanges().end() ? nullptr : &*found;
+}
+
+// The slowest pair sets the pace.
+SumSpeed UsualPairSum(const v1::Topology& topology, const std::vector<int>& devices) {
+  if (devices.front() < 0) return kSharedMemorySum;
+  if (std::ranges::adjacent_find(devices) != devices.end()) return kSharedGpuSum;
+  GpuList gpus;
+  double pcie = std::numeric_limits<double>::max();
+  for (const int index : devices) {
+    gpus.push_back(FindGpu(topology, index));
+    pcie = std::min(pcie, UsualPcieBytesPerSecond(*gpus.back()));
+  }
+  const Link link = std::ranges::min(LinksAmong(topology, gpus), {}, &Link::Merit);
+  if (link.nvlinks > 0) {
+    return {{kNvLinkSumSeconds},
+            {std::max(link.nvlinks * kNvLinkBytesPerSecond, kPcieSums[0].part_of_pcie * pcie)}};
+  }
+  const PcieSum& sum = kPcieSums[link.Distance()];
+  return {{sum.latency_seconds}, {sum.part_of_pcie * pcie}};
+}
+
+// In a ring, each further rank adds two hops, and each link carries 2 (n - 1) / n of the bytes.
+SumSpeed Resized(const SumSpeed& sum, double from_ranks, double to_ranks) {
+  constexpr double kStartInRanks = 1;  // What launching a sum costs, beside its hops.
+  const auto load = [](double ranks) { return (ranks - 1) / ranks; };
+  return {{sum.latency_seconds.value * (to_ranks + kStartInRanks) / (from_ranks + kStartInRanks)},
+          {sum.bytes_per_second.value * load(from_ranks) / load(to_ranks)}};
+}
+
+}  // namespace
+
+double PeakVramBytesPerSecond(const v1::Gpu& gpu) {
+  const double peak = gpu.peak_vram_bytes_per_second();
+  return peak > 0 ? peak : GenerationOf(gpu).peak_bytes_per_second;
+}
+
+std::vector<RankSpeed> RankSpeeds(const v1::Topology& topology, const v1::Rates& rates,
+                                  const v1::Plan& placed) {
+  std::vector<RankSpeed> speeds;
+  for (const v1::RankPlan& rank : placed.ranks()) {
+    const Rate ram = RamRate(topology, rates, placed, rank);
+    const v1::Gpu* gpu = FindGpu(topology, rank.gpu());
+    RankSpeed& speed = speeds.emplace_back(
+        gpu != nullptr
+            ? GpuSpeed(topology, rates, *gpu)
+            : RankSpeed{.weight_bytes_per_second = ram,
+                        .operations_per_second = {CoresOf(rank) * kCoreOperationsPerSecond},
+                        .kernel_seconds = {kCpuKernelSeconds},
+                        .round_trip_seconds = {kCpuRoundTripSeconds}});
+    speed.ram_bytes_per_second = ram;
+    speed.cores_bytes_per_second = {CoresOf(rank) * kCoreBytesPerSecond};
+  }
+  return speeds;
+}
+
+SumSpeed SpeedOfSums(const v1::Topology& topology, const v1::Rates& rates, const v1::Plan& placed) {
+  const std::vector<int> devices = Sorted(GpuIndices(placed));
+  if (devices.size() == 1) return {};
+  SumSpeed sum = Resized(UsualPairSum(topology, devices), 2, placed.ranks_size());
+  for (const v1::ExchangeRates& exchange : rates.exchanges()) {
+    const std::vector<int> measured = DevicesOf(exchange);
+    if (exchange.bytes_per_second() == 0 || measured.size() < 2) continue;
+    const SumSpeed theirs = {{exchange.latency_seconds(), true},
+                             {exchange.bytes_per_second(), true}};
+    if (measured == devices) return theirs;
+    if (!std::ranges::includes(devices, measured)) continue;
+    // More ranks cannot do better than the few among them that were measured.
+    const auto [latency, bandwidth] = Resized(theirs, exchange.gpus_size(), placed.ranks_size());
+    sum.latency_seconds.value = std::max(sum.latency_seconds.value, latency.value);
+    sum.bytes_per_second.value = std::min(sum.bytes_per_second.value, bandwidth.value);
+  }
+  return sum;
+}
+
+bool IsMeasured(const v1::Rates& rates, const v1::Plan& placed) {
+  if (placed.ranks_size() > 1) return FindExchange(rates, placed) != nullptr;
+  const v1::RankPlan& rank = placed.ranks(0);
+  return rank.gpu() >= 0
+             ? std::ranges::count(rates.gpus(), rank.gpu(), &v1::GpuRates::gpu) > 0
+             : std::ranges::count(rates.nodes(), rank.numa_node(), &v1::NodeRates::node) > 0;
+}
+
+bool NeedsP2pOff(const v1::Rates& rates, const v1::Plan& placed) {
+  const v1::ExchangeRates* exchange = FindExchange(rates, placed);
+  return exchange != nullptr && exchange->needs_p2p_off();
+}
+
+}  // namespace yoke

@@ -1,0 +1,175 @@
+// What holds for the plan of any machine and any model.
+#include <map>
+#include <numeric>
+#include <random>
+#include <set>
+
+#include "common/affinity.h"
+#include "common/architectures/rank_layout.h"
+#include "common/architectures/shares.h"
+#include "common/arithmetic.h"
+#include "coordinator/plan/planner.h"
+#include "coordinator/plan/splits.h"
+#include "coordinator/topology/links.h"
+#include "tests/coordinator/plan/examples.h"
+#include "tests/support/status_matchers.h"
+
+namespace yoke {
+namespace {
+
+using ::testing::AnyOf;
+using testing::FailsWith;
+
+class RandomCase {
+ public:
+  explicit RandomCase(unsigned seed)
+      : random_(seed), model(DrawModel()), topology(DrawMachine()), options(DrawOptions()) {}
+
+  // The same machine with its GPUs in another order.
+  v1::Topology Renumbered() {
+    std::vector<int> numbers(topology.gpus_size());
+    std::iota(numbers.begin(), numbers.end(), 0);
+    std::ranges::shuffle(numbers, random_);
+    v1::Topology other = topology;
+    for (const v1::Gpu& gpu : topology.gpus()) {
+      (*other.mutable_gpus(numbers[gpu.index()]) = gpu).set_index(numbers[gpu.index()]);
+    }
+    for (v1::GpuLink& link : *other.mutable_links()) {
+      const auto [first, second] = std::minmax(numbers[link.first()], numbers[link.second()]);
+      link.set_first(first);
+      link.set_second(second);
+    }
+    return other;
+  }
+
+ private:
+  int Draw(int low, int high) { return std::uniform_int_distribution(low, high)(random_); }
+
+  ModelSpec DrawModel() {
+    constexpr WeightType kTypes[] = {WeightType::kF16, WeightType::kQ8_0, WeightType::kQ4_K};
+    testing::Shape shape{.layers = Draw(1, 12), .type = kTypes[Draw(0, 2)]};
+    shape.head_width = 64 * Draw(1, 2);
+    do {
+      shape.kv_heads = Draw(1, 8);
+      shape.heads = shape.kv_heads * Draw(1, 8);
+    } while (shape.heads * shape.head_width % CutWeights(shape.type) != 0);
+    shape.experts = Draw(0, 1) == 0 ? 0 : Draw(2, 128);
+    shape.width = CutWeights(shape.type) * Draw(1, 20);
+    shape.vocabulary = Draw(20, Draw(100, 200000));
+    shape.trained_context = Draw(1, Draw(100, 300000));
+    return testing::ModelOf(shape);
+  }
+
+  v1::Topology DrawMachine() {
+    const std::vector<int> cores = {Draw(1, 8), Draw(0, 8), Draw(0, 2)};
+    v1::Topology machine = testing::Machine(cores, Draw(200, 20000));
+    if (Draw(0, 4) == 0) machine.mutable_nodes(Draw(0, 2))->set_free_bytes(0);
+    const bool are_alike = Draw(0, 1) == 0;
+    for (int i = Draw(0, Draw(0, 8)); i > 0; --i) {
+      const int mib = are_alike ? 8000 : Draw(500, 12000);
+      testing::AddGpu(machine, mib, Draw(-1, 4));
+      if (!are_alike) machine.mutable_gpus()->rbegin()->set_compute_capability(Draw(70, 90));
+    }
+    for (v1::GpuLink& link : *machine.mutable_links()) {
+      link.set_path(static_cast<v1::PciePath>(Draw(v1::PciePath_MIN, v1::PciePath_MAX)));
+      link.set_nvlinks(std::max(Draw(-12, 4), 0));
+    }
+    return machine;
+  }
+
+  PlanOptions DrawOptions() {
+    PlanOptions drawn;
+    if (Draw(0, 1) == 0) drawn.ranks = Draw(1, topology.gpus().empty() ? 8 : topology.gpus_size());
+    if (!drawn.ranks) drawn.auto_ranks = Draw(0, 2) == 0;
+    if (Draw(0, 2) == 0) drawn.split = kSplits[Draw(0, 2)];
+    if (Draw(0, 2) == 0) drawn.context = Draw(1, Draw(1, 200000));
+    if (Draw(0, 2) == 0) drawn.parallel = Draw(1, kMaxParallel);
+    if (Draw(0, 2) == 0) drawn.vram_mib = Draw(1000, 8000);
+    return drawn;
+  }
+
+  std::mt19937 random_;
+
+ public:
+  const ModelSpec model;
+  const v1::Topology topology;
+  const PlanOptions options;
+};
+
+void ExpectWithinBudgets(const v1::Plan& plan, const RandomCase& drawn) {
+  std::map<int, int64_t> gpu_bytes;
+  std::map<int, int64_t> node_bytes;
+  for (const v1::RankPlan& rank : plan.ranks()) {
+    ASSERT_OK_AND_ASSIGN(const RankLayout layout, LayOutRank(drawn.model, plan, rank));
+    const int64_t bytes = rank.memory().total_bytes();
+    EXPECT_EQ(bytes - rank.memory().runtime_bytes(),
+              layout.weights.bytes + layout.working_bytes + layout.page_bytes * plan.kv_pages());
+    gpu_bytes[rank.gpu()] += bytes;
+    if (rank.gpu() < 0) node_bytes[rank.numa_node()] += bytes;
+    if (rank.gpu() >= 0 && drawn.options.vram_mib) {
+      EXPECT_LE(bytes, *drawn.options.vram_mib * kMib);
+    }
+  }
+  for (const auto& [gpu, bytes] : gpu_bytes) {
+    EXPECT_LE(bytes,
+              gpu < 0 ? drawn.topology.free_ram_bytes() : drawn.topology.gpus(gpu).free_bytes());
+  }
+  for (const v1::NumaNode& node : drawn.topology.nodes()) {
+    EXPECT_LE(node_bytes[node.id()], node.free_bytes());
+  }
+}
+
+void ExpectNoCoreSharedWhileAnotherIsFree(const v1::Plan& plan, const v1::Topology& topology) {
+  std::multiset<int> cpus;
+  for (const v1::RankPlan& rank : plan.ranks()) {
+    ASSERT_OK_AND_ASSIGN(const std::vector<int> own, ParseCpuList(rank.cpus()));
+    cpus.insert(own.begin(), own.end());
+  }
+  size_t cores = 0;
+  for (const v1::NumaNode& node : topology.nodes()) cores += node.cpus_size();
+  EXPECT_EQ(std::set(cpus.begin(), cpus.end()).size(), std::min(cpus.size(), cores));
+}
+
+// With UUIDs in place of indices, and without the sentences that have indices in them.
+std::string Unlabelled(v1::Plan plan, const v1::Topology& topology) {
+  std::string ranking;
+  for (const v1::Subset& subset : plan.subsets()) {
+    std::set<std::string> uuids;
+    for (const int gpu : subset.gpus()) uuids.insert(FindGpu(topology, gpu)->uuid());
+    ranking += ::testing::PrintToString(uuids) + subset.reason() + "\n";
+  }
+  for (v1::RankPlan& rank : *plan.mutable_ranks()) rank.clear_gpu();
+  plan.clear_subsets();
+  plan.clear_left_out();
+  return ranking + plan.ShortDebugString();
+}
+
+TEST(RandomPlansTest, AreSoundAndDoNotDependOnTheGpusNumbers) {
+  int fitted = 0;
+  for (unsigned seed = 0; seed < 400 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    RandomCase drawn(seed);
+    const absl::StatusOr<v1::Plan> plan = MakePlan(drawn.topology, drawn.model, drawn.options);
+    const v1::Topology renumbered = drawn.Renumbered();
+    const absl::StatusOr<v1::Plan> twin = MakePlan(renumbered, drawn.model, drawn.options);
+    ASSERT_EQ(plan.status().code(), twin.status().code());
+    if (!plan.ok()) {
+      EXPECT_THAT(plan, AnyOf(FailsWith("does not fit"), FailsWith("but the model has"),
+                              FailsWith("is too full")));
+      continue;
+    }
+    ++fitted;
+    EXPECT_OK(CheckCoverage(drawn.model, *plan));
+    EXPECT_EQ(plan->context(), drawn.options.context.value_or(plan->context()));
+    EXPECT_GE(plan->kv_pages(), DivideUp(plan->context(), kPageTokens));
+    EXPECT_LE(plan->kv_pages(), DivideUp(plan->context(), kPageTokens) * plan->parallel());
+    EXPECT_GT(plan->prediction().request_seconds(), 0);
+    ExpectWithinBudgets(*plan, drawn);
+    ExpectNoCoreSharedWhileAnotherIsFree(*plan, drawn.topology);
+    EXPECT_EQ(Unlabelled(*plan, drawn.topology), Unlabelled(*twin, renumbered));
+  }
+  EXPECT_GT(fitted, 250);
+}
+
+}  // namespace
+}  // namespace yoke
