@@ -48,6 +48,7 @@ class Backend : public Ops {
   // on return, which may wait for the queue.
   virtual void CopyIn(const void* host, void* device, int64_t bytes) = 0;
   virtual void CopyOut(const void* device, void* host, int64_t bytes) = 0;
+  virtual void Copy(const void* from, void* to, int64_t bytes) = 0;
   virtual void Clear(void* device, int64_t bytes) = 0;
 
   // Queues what `work` queues. A back end may call `work` only the first time that it sees `key`,

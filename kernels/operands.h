@@ -161,6 +161,8 @@ struct Sampling {
   int32_t prompt_length = 0;
   int32_t top_logprobs = 0;  // Alternatives to report, at most kMaxTopLogprobs.
   uint64_t seed = 0;
+  // If not null, only a token t with bit t % 32 of word t / 32 is drawn. This applies first.
+  const uint32_t* allowed = nullptr;
 };
 
 // Log-probabilities are the model's, before penalties and temperature. Where the logits are not

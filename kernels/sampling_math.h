@@ -65,4 +65,8 @@ YOKE_PORTABLE float GumbelNoise(uint64_t seed, int position, int token) {
   return -logf(-log1pf(-fminf(uniform, 0x1.fffffep-1F)));
 }
 
+YOKE_PORTABLE bool IsAllowed(const Sampling& sampling, int token) {
+  return sampling.allowed == nullptr || (sampling.allowed[token / 32] >> token % 32 & 1) != 0;
+}
+
 }  // namespace yoke

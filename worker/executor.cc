@@ -30,7 +30,8 @@ absl::StatusOr<std::unique_ptr<Executor>> Executor::Load(const RankContext& cont
   RETURN_IF_ERROR(backend.Reserve(layout.limits));
   ASSIGN_OR_RETURN(Buffer weights, backend.Allocate(layout.weights.bytes));
   ASSIGN_OR_RETURN(Buffer activations, backend.Allocate(layout.activations.bytes));
-  ASSIGN_OR_RETURN(Sequences sequences, Sequences::Allocate(backend, layout, plan.kv_pages()));
+  ASSIGN_OR_RETURN(Sequences sequences,
+                   Sequences::Allocate(backend, layout, plan.kv_pages(), plan.parked_pages()));
 
   WeightLoader loader(*model.files, backend, weights.get(), layout.weights.bytes, progress);
   const Vocabulary vocabulary(model, layout.weights, loader);

@@ -38,6 +38,7 @@ StepChecker::StepChecker(const v1::Plan& plan, int vocabulary)
       context_(plan.context()),
       step_rows_(plan.step_rows()),
       kv_pages_(plan.kv_pages()),
+      parked_pages_(plan.parked_pages()),
       slots_(plan.parallel()) {}
 
 absl::Status StepChecker::Accept(const internal::Step& step) {
@@ -57,6 +58,7 @@ absl::Status StepChecker::Apply(const internal::Step& step) {
     }
     return absl::OkStatus();
   };
+  for (const internal::PageCopy& copy : step.copies()) RETURN_IF_ERROR(Check(copy));
   RETURN_IF_ERROR(apply_each(step.admissions()));
   RETURN_IF_ERROR(apply_each(step.grants()));
   RETURN_IF_ERROR(apply_each(step.chunks()));
@@ -68,6 +70,15 @@ absl::Status StepChecker::Apply(const internal::Step& step) {
     tokens = std::max(tokens, chunk.position() + chunk.rows() + 1);
   }
   return CheckWithin("the number of rows", rows, 0, step_rows_);
+}
+
+absl::Status StepChecker::Check(const internal::PageCopy& copy) const {
+  const auto last_page = [&](internal::PageCopy::Kind parked) {
+    return (copy.kind() == parked ? parked_pages_ : kv_pages_) - 1;
+  };
+  RETURN_IF_ERROR(
+      CheckWithin("a copy's source", copy.from(), 0, last_page(internal::PageCopy::FROM_PARKED)));
+  return CheckWithin("a copy's target", copy.to(), 0, last_page(internal::PageCopy::TO_PARKED));
 }
 
 absl::Status StepChecker::Apply(const internal::Admission& admission) {
@@ -101,6 +112,9 @@ absl::Status StepChecker::Apply(const internal::Chunk& chunk) {
       CheckWithin("a chunk's number of rows", chunk.rows(), 1, context_ - chunk.position()));
   RETURN_IF_ERROR(CheckWithin("a chunk's number of outputs", chunk.outputs(), 0, chunk.rows()));
   RETURN_IF_ERROR(CheckWithin("a token", chunk.token(), 0, vocabulary_ - 1));
+  if (const int words = DivideUp(vocabulary_, 32); !chunk.allowed().empty()) {
+    RETURN_IF_ERROR(CheckWithin("the length of a mask", chunk.allowed_size(), words, words));
+  }
   if (chunk.has_token() && chunk.position() == slot.tokens) ++slot.tokens;
   const int end = chunk.position() + chunk.rows();
   if (end > slot.tokens || end > slot.pages * kPageTokens) {

@@ -29,6 +29,7 @@ class StepChecker {
   };
 
   absl::Status Apply(const internal::Step& step);
+  absl::Status Check(const internal::PageCopy& copy) const;
   absl::Status Apply(const internal::Admission& admission);
   absl::Status Apply(const internal::PageGrant& grant);
   absl::Status Apply(const internal::Chunk& chunk);
@@ -37,6 +38,7 @@ class StepChecker {
   int context_;
   int step_rows_;
   int kv_pages_;
+  int parked_pages_;
   std::vector<Slot> slots_;
   std::vector<Slot> next_;  // As the step under test would leave them.
 };

@@ -187,16 +187,19 @@ ActivationsLayout PlaceActivations(const OpLimits& limits, const WeightsLayout& 
           .bytes = memory.bytes()};
 }
 
-SequencesLayout PlaceSequences(const v1::Plan& plan) {
+SequencesLayout PlaceSequences(const v1::Plan& plan, const OpLimits& limits) {
   // The token drawn after a full context is stored too.
   const int tokens = plan.context() + 1;
   const int pages = DivideUp(plan.context(), kPageTokens);
+  const int mask_words = DivideUp(limits.vocabulary, 32);
   Packer memory;
   return {.tokens_per_slot = tokens,
           .pages_per_slot = pages,
+          .mask_words = mask_words,
           .tokens = memory.Take(kWordBytes * plan.parallel() * tokens),
           .pages = memory.Take(kWordBytes * plan.parallel() * pages),
           .sampling = memory.Take(kSamplingBytes * plan.parallel()),
+          .masks = memory.Take(kWordBytes * plan.parallel() * mask_words),
           .bytes = memory.bytes()};
 }
 
@@ -205,7 +208,7 @@ StagingLayout PlaceStaging(const v1::Plan& plan, const SequencesLayout& sequence
   Packer memory;
   memory.Take((2 * kRowPlaceBytes + kWordBytes) * plan.step_rows());
   memory.Take(kWordBytes * (sequences.tokens_per_slot + sequences.pages_per_slot));
-  memory.Take((kSamplingBytes + 2 * kWordBytes) * plan.parallel());
+  memory.Take((kSamplingBytes + (2 + sequences.mask_words) * kWordBytes) * plan.parallel());
   return {.upload_bytes = memory.Take(kSampledTokenBytes * plan.step_rows()),
           .bytes = memory.bytes()};
 }
@@ -230,7 +233,7 @@ absl::StatusOr<RankLayout> LayOutRank(const ModelSpec& model, const v1::Plan& pl
   layout.page_bytes = page.bytes();
   layout.limits = LimitsOf(model, plan, layout.weights);
   layout.activations = PlaceActivations(layout.limits, layout.weights);
-  layout.sequences = PlaceSequences(plan);
+  layout.sequences = PlaceSequences(plan, layout.limits);
   layout.staging = PlaceStaging(plan, layout.sequences);
   ASSIGN_OR_RETURN(const int64_t backend_bytes, BackendBytes(layout, rank));
   layout.working_bytes = layout.activations.bytes + layout.sequences.bytes + backend_bytes;

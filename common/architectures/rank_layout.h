@@ -21,7 +21,7 @@ inline constexpr int kStepsInFlight = 4;
 
 // The sizes of RowPlace, Sampling and SampledToken in kernels/operands.h.
 inline constexpr int64_t kRowPlaceBytes = 8;
-inline constexpr int64_t kSamplingBytes = 48;
+inline constexpr int64_t kSamplingBytes = 56;
 inline constexpr int64_t kSampledTokenBytes = 8 + 8 * kMaxTopLogprobs;
 
 // Weights and their place in the weights' allocation. Vectors are stored as float32.
@@ -84,9 +84,11 @@ struct ActivationsLayout {
 struct SequencesLayout {
   int tokens_per_slot = 0;
   int pages_per_slot = 0;
+  int mask_words = 0;
   int64_t tokens = 0;
   int64_t pages = 0;
   int64_t sampling = 0;
+  int64_t masks = 0;
   int64_t bytes = 0;
 };
 

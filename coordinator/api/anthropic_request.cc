@@ -16,7 +16,6 @@ using Json = nlohmann::ordered_json;
 
 constexpr Unsupported kUnsupportedParameters[] = {
     {"compaction"}, {"container"}, {"mcp_servers"}, {"output_format"}, {"thread"}};
-constexpr Unsupported kUnsupportedInOutput[] = {{"format"}};
 
 void AppendLine(const std::string& line, std::string& text) {
   absl::StrAppend(&text, text.empty() ? "" : "\n", line);
@@ -87,9 +86,20 @@ void ReadTools(const JsonFields& fields, v1::GenerateRequest& request) {
     ReadTool(tool, "input_schema", *request.add_tools());
   }
   if (const auto choice = fields.Object("tool_choice")) {
-    ChooseTools(fields, choice->RequiredString("type"), request);
+    const std::string type = choice->RequiredString("type");
+    type == "tool" ? RequireTool(*choice, request) : ChooseTools(fields, type, request);
     request.set_single_tool_call(choice->Bool("disable_parallel_tool_use").value_or(false));
   }
+}
+
+void ReadOutputFormat(const JsonFields& fields, v1::GenerateRequest& request) {
+  const std::optional<JsonFields> output = fields.Object("output_config");
+  const std::optional<JsonFields> format = output ? output->Object("format") : std::nullopt;
+  if (!format) return;
+  if (const std::string type = format->RequiredString("type"); type != "json_schema") {
+    format->FailValue("type", type);
+  }
+  ReadSchema(*format, request);
 }
 
 void ReadThinking(const JsonFields& fields, v1::GenerateRequest& request) {
@@ -98,7 +108,6 @@ void ReadThinking(const JsonFields& fields, v1::GenerateRequest& request) {
     variables["enable_thinking"] = thinking->RequiredString("type") != "disabled";
   }
   if (const auto output = fields.Object("output_config")) {
-    output->Refuse(kUnsupportedInOutput);
     if (const auto effort = output->String("effort")) variables["reasoning_effort"] = *effort;
   }
   ReadTemplateVariables(fields, variables, request);
@@ -114,6 +123,7 @@ absl::StatusOr<AnthropicCall> ParseAnthropicCall(std::string_view body) {
   fields.Refuse(kUnsupportedParameters);
   ReadMessages(fields, call.request);
   ReadTools(fields, call.request);
+  ReadOutputFormat(fields, call.request);
   ReadThinking(fields, call.request);
   ReadSampling(fields, *call.request.mutable_sampling());
   ReadStops(fields, "stop_sequences", call.request);

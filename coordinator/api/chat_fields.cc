@@ -54,7 +54,7 @@ std::string ReadText(const JsonFields& fields, const std::string& key) {
 }
 
 void ReadTool(const JsonFields& fields, const std::string& schema_key, v1::Tool& tool) {
-  if (fields.Bool("strict").value_or(false)) fields.Fail("strict", "is not supported");
+  tool.set_strict(fields.Bool("strict").value_or(false));
   tool.set_name(fields.RequiredString("name"));
   if (const auto text = fields.String("description")) tool.set_description(*text);
   tool.set_parameters(fields.ObjectText(schema_key));
@@ -62,8 +62,18 @@ void ReadTool(const JsonFields& fields, const std::string& schema_key, v1::Tool&
 
 void ChooseTools(const JsonFields& fields, const std::string& type, v1::GenerateRequest& request) {
   if (type == "none") return request.clear_tools();
-  if (type == "auto") return;
-  fields.Fail("tool_choice", R"(must be "auto" or "none": forcing a call is not supported)");
+  if (type == "required" || type == "any") return request.set_require_tool_call(true);
+  if (type != "auto") fields.FailValue("tool_choice", type);
+}
+
+void RequireTool(const JsonFields& tool, v1::GenerateRequest& request) {
+  request.set_required_tool(tool.RequiredString("name"));
+  if (request.required_tool().empty()) tool.Fail("name", "is empty");
+}
+
+void ReadSchema(const JsonFields& fields, v1::GenerateRequest& request) {
+  if (fields.Find("schema") == nullptr) fields.Fail("schema", "is required");
+  request.set_json_schema(fields.ObjectText("schema"));
 }
 
 void ReadTemplateVariables(const JsonFields& fields, const Json& implied,

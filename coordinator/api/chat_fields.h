@@ -26,6 +26,12 @@ void ReadTool(const JsonFields& fields, const std::string& schema_key, v1::Tool&
 // Applies a `tool_choice` of this type, once the tools are read. With "none" they are withdrawn.
 void ChooseTools(const JsonFields& fields, const std::string& type, v1::GenerateRequest& request);
 
+// `tool` has the name of the one that must be called.
+void RequireTool(const JsonFields& tool, v1::GenerateRequest& request);
+
+// `fields` has the `schema` of the reply.
+void ReadSchema(const JsonFields& fields, v1::GenerateRequest& request);
+
 // `implied` has the variables that other parameters stand for. `chat_template_kwargs` overrides
 // them.
 void ReadTemplateVariables(const JsonFields& fields, const nlohmann::ordered_json& implied,

@@ -26,7 +26,6 @@ constexpr Unsupported kUnsupportedParameters[] = {
     {"logit_bias"},
     {"modalities", R"([["text"]])"},
     {"moderation"},
-    {"response_format", R"([{"type": "text"}])"},
     {"suffix"},
     {"verbosity"},
     {"web_search_options"},
@@ -134,10 +133,26 @@ void ReadTools(const JsonFields& fields, v1::GenerateRequest& prompt) {
   for (const JsonFields& tool : fields.Objects("tools")) {
     ReadTool(FunctionOf(tool), "parameters", *prompt.add_tools());
   }
-  if (const Json* choice = fields.Find("tool_choice")) {
-    ChooseTools(fields, choice->is_string() ? choice->get<std::string>() : "named", prompt);
+  if (const Json* choice = fields.Find("tool_choice"); choice != nullptr && choice->is_string()) {
+    ChooseTools(fields, choice->get<std::string>(), prompt);
+  } else if (const auto named = fields.Object("tool_choice")) {
+    RequireTool(FunctionOf(*named), prompt);
   }
-  prompt.set_single_tool_call(!fields.Bool("parallel_tool_calls").value_or(true));
+  // OpenAI calls a named tool exactly once.
+  prompt.set_single_tool_call(!fields.Bool("parallel_tool_calls").value_or(true) ||
+                              !prompt.required_tool().empty());
+}
+
+void ReadResponseFormat(const JsonFields& fields, v1::GenerateRequest& settings) {
+  const std::optional<JsonFields> format = fields.Object("response_format");
+  if (!format) return;
+  const std::string type = format->RequiredString("type");
+  if (type == "json_schema") return ReadSchema(format->RequiredObject("json_schema"), settings);
+  // llama.cpp's clients put a schema here.
+  if (type == "json_object" && format->Find("schema") != nullptr)
+    return ReadSchema(*format, settings);
+  if (type == "json_object") return settings.set_json_schema(R"({"type": "object"})");
+  if (type != "text") format->FailValue("type", type);
 }
 
 void ReadThinking(const JsonFields& fields, v1::GenerateRequest& prompt) {
@@ -213,6 +228,7 @@ absl::StatusOr<OpenAiCall> ParseOpenAiCall(OpenAiRoute route, std::string_view b
   fields.Refuse(kUnsupportedParameters);
   route == OpenAiRoute::kChat ? ReadChat(fields, call) : ReadCompletion(fields, call);
   ReadSampling(fields, *call.settings.mutable_sampling());
+  ReadResponseFormat(fields, call.settings);
   ReadEnding(fields, call.settings);
   ReadDelivery(fields, call);
   RETURN_IF_ERROR(outcome);

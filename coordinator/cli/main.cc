@@ -124,6 +124,8 @@ void AddModelOptions(CLI::App& command, ModelOptions& options) {
   AddCount(command, "--parallel", plan.parallel, 1, "Most sequences in a step [up to 16]");
   AddCount(command, "--vram-mib", plan.vram_mib, 1, "VRAM for each rank [what is free]");
   AddCount(command, "--ram-mib", plan.ram_mib, 1, "RAM for all ranks together [what is free]");
+  AddCount(command, "--conversation-cache-mib", plan.conversation_cache_mib, 0,
+           "RAM for idle conversations [two contexts, where RAM allows]");
   command.add_option("--kv", "The type of the KV cache [f16]")
       ->type_name("f16")
       ->check(OneOf({"f16"}));

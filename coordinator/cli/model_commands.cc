@@ -72,6 +72,7 @@ absl::Status ServeCommand(const ModelOptions& options, const Addresses& addresse
 
 absl::Status RunCommand(ModelOptions options, v1::GenerateRequest request) {
   if (!options.plan.parallel) options.plan.parallel = 1;
+  if (!options.plan.conversation_cache_mib) options.plan.conversation_cache_mib = 0;
   Service service(ModelName(options.model));
   ASSIGN_OR_RETURN(const LoadedModel model, LoadModel(options, service));
 

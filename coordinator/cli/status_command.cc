@@ -32,8 +32,8 @@ std::string Describe(const v1::StatusResponse& status) {
   for (int i = 0; i < plan.ranks_size(); ++i) text += DescribeRank(i, plan.ranks(i));
   absl::StrAppendFormat(&text, "requests: %d running, %d queued\n", status.running_requests(),
                         status.queued_requests());
-  absl::StrAppendFormat(&text, "tokens so far: %d of prompts, %d generated\n",
-                        status.prompt_tokens(), status.generated_tokens());
+  absl::StrAppendFormat(&text, "tokens so far: %d of prompts computed, %d reused, %d generated\n",
+                        status.prompt_tokens(), status.cached_tokens(), status.generated_tokens());
   return text;
 }
 

@@ -23,6 +23,9 @@ class Adviser {
     if (FitsWith(&PlanOptions::parallel, 1)) remedies_.emplace_back("--parallel 1");
     if (options_.vram_mib) TryNearest("--vram-mib", &PlanOptions::vram_mib, kMaxMib);
     if (options_.ram_mib) TryNearest("--ram-mib", &PlanOptions::ram_mib, kMaxMib);
+    if (options_.conversation_cache_mib) {
+      TryNearest("--conversation-cache-mib", &PlanOptions::conversation_cache_mib, int64_t{0});
+    }
     if (FitsWith(&PlanOptions::split, "auto")) remedies_.emplace_back("--split auto");
     TryOtherGpus();
     if (FitsOn(PlaceCpuRanks(inputs_.topology, options_.ranks.value_or(1)))) {
@@ -30,7 +33,7 @@ class Adviser {
     }
     if (!remedies_.empty()) return "It would fit with " + absl::StrJoin(remedies_, ", or with ");
     if (FitModel({inputs_.topology, inputs_.model}, placed_).ok()) {
-      return "It would fit without --split, --context, --parallel, --vram-mib and --ram-mib";
+      return "It would fit without --split and the options that set sizes";
     }
     return "No one option would make it fit: free some memory, or use a smaller quantisation";
   }

@@ -27,9 +27,10 @@ std::string Rounded(double value) {
 }
 
 std::string DescribeSizes(const v1::Plan& plan) {
-  return absl::StrFormat("%s split, context %d, parallel %d, %d tokens a step, KV for %d tokens",
-                         plan.split(), plan.context(), plan.parallel(), plan.step_rows(),
-                         int64_t{plan.kv_pages()} * kPageTokens);
+  return absl::StrFormat(
+      "%s split, context %d, parallel %d, %d tokens a step, KV for %d tokens and %d more in RAM",
+      plan.split(), plan.context(), plan.parallel(), plan.step_rows(),
+      int64_t{plan.kv_pages()} * kPageTokens, int64_t{plan.parked_pages()} * kPageTokens);
 }
 
 std::string DescribeSeat(const v1::RankPlan& rank, const v1::Topology& topology) {

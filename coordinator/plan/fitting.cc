@@ -53,6 +53,7 @@ absl::StatusOr<v1::Plan> FitModel(const PlanInputs& inputs, const v1::Plan& plac
   }
   if (plans.empty()) return failure;
   v1::Plan best = Fastest(inputs, std::move(plans));
+  RETURN_IF_ERROR(SizeParking(inputs, pools, best));
   ShareRam(pools, best);
   return best;
 }

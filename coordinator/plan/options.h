@@ -21,8 +21,9 @@ struct PlanOptions {
   std::string split = "auto";  // Or one of kSplits.
   std::optional<int> context;
   std::optional<int> parallel;
-  std::optional<int64_t> vram_mib;  // For each rank.
-  std::optional<int64_t> ram_mib;   // For all ranks together.
+  std::optional<int64_t> vram_mib;                // For each rank.
+  std::optional<int64_t> ram_mib;                 // For all ranks together.
+  std::optional<int64_t> conversation_cache_mib;  // Likewise.
 };
 
 }  // namespace yoke

@@ -24,9 +24,10 @@ constexpr int kMostRanksCompared = 8;
 // A smaller gain is within the cost model's error.
 constexpr double kClearlyFaster = 0.95;
 
-absl::Status CheckRange(const char* option, std::optional<int64_t> value, int64_t most) {
-  if (!value || (*value >= 1 && *value <= most)) return absl::OkStatus();
-  return Invalid("%s is %d, but must be from 1 to %d", option, *value, most);
+absl::Status CheckRange(const char* option, std::optional<int64_t> value, int64_t most,
+                        int64_t least = 1) {
+  if (!value || (*value >= least && *value <= most)) return absl::OkStatus();
+  return Invalid("%s is %d, but must be from %d to %d", option, *value, least, most);
 }
 
 absl::Status CheckOptions(const PlanOptions& options) {
@@ -37,6 +38,8 @@ absl::Status CheckOptions(const PlanOptions& options) {
   RETURN_IF_ERROR(CheckRange("--context", options.context, kMaxContext));
   RETURN_IF_ERROR(CheckRange("--parallel", options.parallel, kMaxParallel));
   RETURN_IF_ERROR(CheckRange("--vram-mib", options.vram_mib, kMaxMib));
+  RETURN_IF_ERROR(
+      CheckRange("--conversation-cache-mib", options.conversation_cache_mib, kMaxMib, 0));
   return CheckRange("--ram-mib", options.ram_mib, kMaxMib);
 }
 

@@ -140,6 +140,39 @@ class Sizer {
 
 }  // namespace
 
+absl::Status SizeParking(const PlanInputs& inputs, const std::vector<Pool>& pools, v1::Plan& plan) {
+  constexpr int kUsualContexts = 2;
+  constexpr int64_t kMostPages = 1 << 22;
+  const std::optional<int64_t> given_mib = inputs.options.conversation_cache_mib;
+  const std::vector<RankFootprint> ranks = MeasureRanks(inputs.model, plan);
+  int64_t all_page_bytes = 0;
+  for (const RankFootprint& rank : ranks) all_page_bytes += rank.device().page_bytes;
+  int64_t pages =
+      std::min(given_mib ? *given_mib * kMib / all_page_bytes
+                         : kUsualContexts * DivideUp<int64_t>(plan.context(), kPageTokens),
+               kMostPages);
+  for (const Pool& pool : pools) {
+    int64_t page_bytes = 0;
+    for (const int rank : pool.ranks) page_bytes += ranks[rank].device().page_bytes;
+    if (pool.is_vram || page_bytes == 0) continue;
+    const int64_t spare_bytes =
+        pool.free_bytes - MakeBudget(DrawOn(pool, ranks), plan.kv_pages()).total_bytes();
+    if (!given_mib) {
+      pages = std::min(pages, spare_bytes / (inputs.options.ram_mib ? 1 : 2) / page_bytes);
+    } else if (pages * page_bytes > spare_bytes) {
+      return absl::ResourceExhaustedError(absl::StrFormat(
+          "the conversation cache does not fit in %s: it needs %s there, but only %s are left",
+          pool.name, FormatBytes(pages * page_bytes), FormatBytes(spare_bytes)));
+    }
+  }
+  plan.set_parked_pages(static_cast<int>(pages));
+  for (int rank = 0; rank < plan.ranks_size(); ++rank) {
+    plan.mutable_ranks(rank)->mutable_memory()->set_parked_bytes(pages *
+                                                                 ranks[rank].device().page_bytes);
+  }
+  return absl::OkStatus();
+}
+
 void SetTrialSizes(const PlanOptions& options, int context, v1::Plan& plan) {
   plan.set_context(context);
   plan.set_parallel(options.parallel.value_or(kDefaultParallel));

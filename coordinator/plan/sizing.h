@@ -15,6 +15,9 @@ namespace yoke {
 absl::StatusOr<v1::Plan> SizePlan(const PlanInputs& inputs, const std::vector<Pool>& pools,
                                   v1::Plan plan);
 
+// Gives a sized plan its room in RAM for idle conversations. Fails only with ResourceExhausted.
+absl::Status SizeParking(const PlanInputs& inputs, const std::vector<Pool>& pools, v1::Plan& plan);
+
 // Sets `context`, `parallel` and an efficient `step_rows`, whether or not they fit.
 void SetTrialSizes(const PlanOptions& options, int context, v1::Plan& plan);
 

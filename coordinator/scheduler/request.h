@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -24,6 +25,17 @@ struct SamplingOptions {
   uint64_t seed = 0;             // The caller draws one if the client gave none.
 };
 
+// Limits the tokens of one reply. Only the scheduler's thread calls it once it is submitted.
+class TokenConstraint {
+ public:
+  virtual ~TokenConstraint() = default;
+
+  // For the next token: bit t % 32 of word t / 32 allows token t. Valid until the next call.
+  virtual const std::vector<uint32_t>& Allowed() = 0;
+  // Returns false if `token` was not allowed.
+  virtual bool Advance(int32_t token) = 0;
+};
+
 struct TokenRequest {
   std::vector<int32_t> prompt;
   std::optional<int> max_tokens;  // 0 or more. If not set, up to the end of the context.
@@ -32,6 +44,7 @@ struct TokenRequest {
   std::vector<int32_t> stop_tokens;
   int top_logprobs = 0;  // Alternatives to report with each token: 0 to kMaxTopLogprobs.
   bool score_prompt = false;
+  std::shared_ptr<TokenConstraint> constraint;  // May be null.
 };
 
 // Log-probabilities are the model's, before penalties and temperature, and always finite.
@@ -60,6 +73,7 @@ struct TokenUpdate {
   std::vector<ScoredToken> tokens;
   std::optional<Ending> ending;  // Set in the last update, and in no other.
   absl::Status failure;          // Why, for Ending::kFailed.
+  int cached_tokens = 0;         // Of the prompt, reused from earlier requests.
 };
 
 // Receives a request's updates in order, and is destroyed after the last. It runs on the thread
@@ -72,7 +86,8 @@ struct SchedulerStatus {
   int kv_pages_used = 0;
   // Totals since the start.
   int64_t steps = 0;
-  int64_t prompt_tokens = 0;  // Computed, so a preempted request's count again.
+  int64_t prompt_tokens = 0;  // Computed, so what a preempted request lost counts again.
+  int64_t cached_tokens = 0;
   int64_t generated_tokens = 0;
   int64_t preemptions = 0;
 };

@@ -1,7 +1,6 @@
 #include "coordinator/scheduler/scheduler.h"
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 #include "absl/strings/str_format.h"
@@ -9,30 +8,15 @@
 #include "common/arithmetic.h"
 #include "common/op_limits.h"
 #include "common/status.h"
+#include "coordinator/scheduler/free_list.h"
 
 namespace yoke {
-namespace {
-
-// Taken from the back, so the lowest numbers are used first and again, and the rest of a CPU
-// rank's KV memory is not touched until it is needed.
-std::vector<int> FreeList(int count) {
-  std::vector<int> list(count);
-  std::iota(list.rbegin(), list.rend(), 0);
-  return list;
-}
-
-int TakeFrom(std::vector<int>& list) {
-  const int taken = list.back();
-  list.pop_back();
-  return taken;
-}
-
-}  // namespace
 
 SchedulerLimits SchedulerLimits::For(const v1::Plan& plan) {
   SchedulerLimits limits{.context = plan.context(),
                          .slots = plan.parallel(),
                          .kv_pages = plan.kv_pages(),
+                         .parked_pages = plan.parked_pages(),
                          .step_rows = plan.step_rows()};
   for (const v1::RankPlan& rank : plan.ranks()) {
     limits.vocabulary = std::max(limits.vocabulary, rank.vocabulary().end());
@@ -50,7 +34,9 @@ SchedulerLimits SchedulerLimits::For(const v1::Plan& plan) {
 }
 
 Scheduler::Scheduler(const SchedulerLimits& limits)
-    : limits_(limits), free_slots_(FreeList(limits.slots)), free_pages_(FreeList(limits.kv_pages)) {
+    : limits_(limits),
+      free_slots_(FreeList(limits.slots)),
+      cache_(limits.kv_pages, limits.parked_pages) {
   YOKE_CHECK(limits.kv_pages >= DivideUp(limits.context, kPageTokens));
   YOKE_CHECK(limits.step_rows >= limits.slots);
 }
@@ -90,7 +76,8 @@ std::optional<internal::Step> Scheduler::NextStep() {
   for (const SentChunk& chunk : draft.sent.chunks) {
     Sequence& sequence = sequences_.at(chunk.id);
     if (draft.step.withholds_tokens()) sequence.NoteWithholding();
-    if (!sequence.has_rows_left()) Release(chunk.id);
+    cache_.Share(sequence.computed(), running_.at(chunk.id).pages);
+    if (!sequence.has_rows_left()) ReleaseSlot(chunk.id);
   }
   draft.sent.number = totals_.steps++;
   draft.step.set_number(draft.sent.number);
@@ -127,13 +114,13 @@ void Scheduler::AddDecodeRows(Draft& draft) {
   for (auto next = running_.begin(); next != running_.end() && draft.rows < group_rows; ++next) {
     auto& [id, lease] = *next;
     if (lease.sequence->prompt_rows_left() > 0 || lease.sequence->awaits_token()) continue;
-    const int rows = lease.sequence->rows_sent() + 1;
-    while (MissingPages(lease, rows) > std::ssize(free_pages_)) {
+    while (lease.sequence->rows_sent() == lease.pages.size() * kPageTokens &&
+           cache_.available() == 0) {
+      if (!finishing_.empty()) return;  // Their pages come back within a few steps.
       const bool is_youngest = id == running_.rbegin()->first;
       PreemptYoungest();
       if (is_youngest) return;
     }
-    GrantPages(lease, rows, draft);
     AddChunk(id, 1, draft);
   }
 }
@@ -141,59 +128,80 @@ void Scheduler::AddDecodeRows(Draft& draft) {
 void Scheduler::AddPromptRows(Draft& draft) {
   int budget = limits_.step_rows - draft.rows;
   if (draft.rows > 0) budget = std::min(budget, limits_.prompt_rows_beside_decoding);
-  const auto add_rows_of = [&](RequestId id) {
-    const Sequence& sequence = sequences_.at(id);
-    if (sequence.prompt_rows_left() == 0 || budget == 0) return;
-    budget = std::min(budget, PromptChunkRows(sequence));
-    const int rows = std::min(sequence.prompt_rows_left(), budget);
+  if (budget == 0) return;
+  AdmitQueued(draft);
+  std::vector<RequestId> prompts = PromptsUnderWay();
+  if (prompts.empty()) return;
+  const auto rows_left = [&](RequestId id) { return sequences_.at(id).prompt_rows_left(); };
+  const RequestId oldest = prompts.front();
+  budget = std::min(budget, PromptChunkRows(sequences_.at(oldest)));
+  int promised = std::min(DivideUp(budget, 2), rows_left(oldest));
+  std::ranges::stable_sort(prompts, {}, rows_left);
+  for (const RequestId id : prompts) {
+    if (id == oldest) promised = 0;
+    const int rows = std::min(rows_left(id), budget - promised);
+    if (rows == 0) continue;
     AddChunk(id, rows, draft);
     budget -= rows;
     totals_.prompt_tokens += rows;
-    draft.sent.has_prompt_rows = true;
-  };
-  for (const auto& [id, lease] : running_) add_rows_of(id);
-  while (budget > 0 && !queued_.empty() && CanAdmit(*queued_.begin())) {
-    const RequestId id = *queued_.begin();
-    Admit(id, draft);
-    add_rows_of(id);
   }
+  draft.sent.has_prompt_rows = true;
+}
+
+std::vector<RequestId> Scheduler::PromptsUnderWay() const {
+  std::vector<RequestId> prompts;
+  for (const auto& [id, lease] : running_) {
+    if (lease.sequence->prompt_rows_left() > 0) prompts.push_back(id);
+  }
+  return prompts;
+}
+
+// Whether a running prompt is yet to compute a whole page of this one.
+bool Scheduler::AwaitsSharedPrefix(RequestId id) const {
+  const PageCache::Tokens tokens = sequences_.at(id).reusable();
+  return std::ranges::any_of(PromptsUnderWay(), [&](RequestId other) {
+    const Sequence& sequence = sequences_.at(other);
+    const auto common = std::ranges::mismatch(tokens, sequence.reusable()).in1 - tokens.begin();
+    return common / kPageTokens > sequence.rows_sent() / kPageTokens &&
+           common / kPageTokens > cache_.Find(tokens).rows / kPageTokens;
+  });
 }
 
 bool Scheduler::CanAdmit(RequestId id) const {
   const Sequence& sequence = sequences_.at(id);
+  if (free_slots_.empty() || sequence.awaits_outputs()) return false;
   // A spare page for each running sequence keeps the newcomer from being preempted at once.
   const int64_t pages = DivideUp(sequence.known_rows(), kPageTokens) + std::ssize(running_);
-  return !free_slots_.empty() && !sequence.awaits_outputs() && pages <= std::ssize(free_pages_);
+  return pages <= cache_.available() ||
+         pages - cache_.Find(sequence.reusable()).pages_in_use <= cache_.available();
+}
+
+void Scheduler::AdmitQueued(Draft& draft) {
+  for (auto next = queued_.begin(); next != queued_.end() && !free_slots_.empty();) {
+    const RequestId id = *next++;
+    if (AwaitsSharedPrefix(id)) continue;
+    if (!CanAdmit(id)) return;
+    Admit(id, draft);
+  }
 }
 
 void Scheduler::Admit(RequestId id, Draft& draft) {
   queued_.erase(id);
   Sequence& sequence = sequences_.at(id);
   Lease& lease = running_[id] = {.sequence = &sequence, .slot = TakeFrom(free_slots_)};
-  *draft.step.add_admissions() = sequence.Admit(lease.slot);
-  GrantPages(lease, sequence.known_rows(), draft);
+  const int reused_rows = cache_.Reuse(sequence.reusable(), lease.pages, draft.step);
+  if (!sequence.was_admitted()) totals_.cached_tokens += reused_rows;
+  *draft.step.add_admissions() = sequence.Admit(lease.slot, reused_rows);
+  cache_.Extend(sequence.known_rows(), lease.slot, lease.pages, draft.step);
 }
 
 void Scheduler::AddChunk(RequestId id, int rows, Draft& draft) {
-  const Lease& lease = running_.at(id);
+  Lease& lease = running_.at(id);
   const internal::Chunk& chunk = *draft.step.add_chunks() =
       lease.sequence->NextChunk(lease.slot, rows);
+  cache_.Extend(lease.sequence->rows_sent(), lease.slot, lease.pages, draft.step);
   draft.sent.chunks.push_back({id, chunk.outputs()});
   draft.rows += rows;
-}
-
-int Scheduler::MissingPages(const Lease& lease, int rows) {
-  return DivideUp(rows, kPageTokens) - static_cast<int>(lease.pages.size());
-}
-
-void Scheduler::GrantPages(Lease& lease, int rows, Draft& draft) {
-  if (MissingPages(lease, rows) <= 0) return;
-  internal::PageGrant& grant = *draft.step.add_grants();
-  grant.set_slot(lease.slot);
-  grant.set_first(static_cast<int>(lease.pages.size()));
-  while (MissingPages(lease, rows) > 0) {
-    grant.add_pages(lease.pages.emplace_back(TakeFrom(free_pages_)));
-  }
 }
 
 void Scheduler::PreemptYoungest() {
@@ -203,12 +211,17 @@ void Scheduler::PreemptYoungest() {
   ++totals_.preemptions;
 }
 
-void Scheduler::Release(RequestId id) {
-  const auto held = running_.extract(id);
+void Scheduler::ReleaseSlot(RequestId id) {
+  auto held = running_.extract(id);
   if (held.empty()) return;
-  const Lease& lease = held.mapped();
-  free_slots_.push_back(lease.slot);
-  free_pages_.insert(free_pages_.end(), lease.pages.rbegin(), lease.pages.rend());
+  free_slots_.push_back(held.mapped().slot);
+  finishing_.insert(std::move(held));
+}
+
+void Scheduler::Release(RequestId id) {
+  ReleaseSlot(id);
+  const auto held = finishing_.extract(id);
+  if (!held.empty()) cache_.Release(held.mapped().sequence->computed(), held.mapped().pages);
 }
 
 void Scheduler::ForgetIfEnded(RequestId id) {
@@ -250,7 +263,7 @@ SchedulerStatus Scheduler::status() const {
   SchedulerStatus status = totals_;
   status.queued = static_cast<int>(queued_.size());
   status.running = static_cast<int>(sequences_.size()) - status.queued;
-  status.kv_pages_used = limits_.kv_pages - static_cast<int>(free_pages_.size());
+  status.kv_pages_used = limits_.kv_pages - cache_.available();
   return status;
 }
 

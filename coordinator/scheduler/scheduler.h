@@ -7,6 +7,7 @@
 #include <set>
 #include <vector>
 
+#include "coordinator/scheduler/page_cache.h"
 #include "coordinator/scheduler/request.h"
 #include "coordinator/scheduler/sequence.h"
 #include "proto/plan.pb.h"
@@ -21,7 +22,8 @@ struct SchedulerLimits {
   int vocabulary = 0;
   int context = 0;
   int slots = 0;
-  int kv_pages = 0;   // Enough for one whole context.
+  int kv_pages = 0;  // Enough for one whole context.
+  int parked_pages = 0;
   int step_rows = 0;  // No fewer than `slots`.
   int prompt_rows_beside_decoding = 0;
   // The most steps that are sent but not reported, and the most of those with prompt rows.
@@ -32,9 +34,10 @@ struct SchedulerLimits {
   int fewest_pipelined_rows = 1;  // No prompt is cut finer than this to occupy the stages.
 };
 
-// Requests are served oldest first. The ranks run steps in order, so a slot or a page may go to
-// another sequence while steps that use it are still in flight. One thread makes all calls, and
-// sinks, which run inside them, must not call back.
+// Requests are admitted oldest first. Of a step's prompt rows, the oldest prompt is sure of half,
+// and the rest go to those nearest their end. The ranks run steps in order, so a slot or a page may
+// go to another sequence while steps that use it are still in flight. One thread makes all calls,
+// and sinks, which run inside them, must not call back.
 //
 // Several stages are kept busy with a prompt's successive chunks, and with groups of sequences that
 // decode in turn. Those steps withhold their tokens, so a group runs again when it is reported.
@@ -64,7 +67,7 @@ class Scheduler {
   struct Lease {
     Sequence* sequence = nullptr;
     int slot = 0;
-    std::vector<int> pages;
+    PageCache::Holding pages;
   };
 
   struct SentChunk {
@@ -90,22 +93,26 @@ class Scheduler {
   int PromptChunkRows(const Sequence& sequence) const;
   void AddDecodeRows(Draft& draft);
   void AddPromptRows(Draft& draft);
+  std::vector<RequestId> PromptsUnderWay() const;
+  bool AwaitsSharedPrefix(RequestId id) const;
   bool CanAdmit(RequestId id) const;
+  void AdmitQueued(Draft& draft);
   void Admit(RequestId id, Draft& draft);
   void AddChunk(RequestId id, int rows, Draft& draft);
-  static int MissingPages(const Lease& lease, int rows);
-  void GrantPages(Lease& lease, int rows, Draft& draft);
   void PreemptYoungest();
+  void ReleaseSlot(RequestId id);
   void Release(RequestId id);
   void ForgetIfEnded(RequestId id);
 
   const SchedulerLimits limits_;
-  // Every open request. One that has sent its last row is neither running nor queued.
+  // Every open request, each of which is in one of the next three.
   std::map<RequestId, Sequence> sequences_;
   std::map<RequestId, Lease> running_;
+  // These have given up their slots. Their pages wait to learn the last tokens.
+  std::map<RequestId, Lease> finishing_;
   std::set<RequestId> queued_;
   std::vector<int> free_slots_;
-  std::vector<int> free_pages_;
+  PageCache cache_;
   std::deque<SentStep> in_flight_;
   SchedulerStatus totals_;
 };

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "common/arithmetic.h"
 #include "common/status.h"
 
 namespace yoke {
@@ -26,6 +27,7 @@ internal::SamplingRule MakeRule(const TokenRequest& request, int vocabulary) {
   rule.set_min_p(greedy ? 0 : options.min_p);
   rule.set_top_logprobs(std::min(request.top_logprobs, vocabulary));
   rule.set_seed(options.seed);
+  rule.set_masked(request.constraint != nullptr);
   return rule;
 }
 
@@ -50,6 +52,8 @@ Sequence::Sequence(TokenRequest request, TokenSink sink, int vocabulary, int con
       final_length_(prompt_length_ +
                     std::min(request.max_tokens.value_or(context), context - prompt_length_)),
       stop_tokens_(std::move(request.stop_tokens)),
+      constraint_(std::move(request.constraint)),
+      mask_words_(DivideUp(vocabulary, 32)),
       tokens_(std::move(request.prompt)),
       sink_(std::move(sink)),
       next_output_(request.score_prompt ? 1 : prompt_length_) {
@@ -62,10 +66,20 @@ int Sequence::known_rows() const {
 
 int Sequence::prompt_rows_left() const { return std::max(prompt_rows_ - rows_sent_, 0); }
 
-internal::Admission Sequence::Admit(int slot) {
+std::span<const int32_t> Sequence::reusable() const {
+  return std::span(tokens_).first(next_output_ - 1);
+}
+
+// What led to a failure is not worth keeping.
+std::span<const int32_t> Sequence::computed() const {
+  return std::span(tokens_).first(has_failed_ ? 0 : std::min<size_t>(rows_sent_, tokens_.size()));
+}
+
+internal::Admission Sequence::Admit(int slot, int reused_rows) {
   YOKE_CHECK(!awaits_outputs());
   prompt_rows_ = known_rows();
-  rows_sent_ = 0;
+  rows_sent_ = reused_rows;
+  if (!was_admitted()) cached_tokens_ = reused_rows;
   is_token_withheld_ = false;
   internal::Admission admission;
   admission.set_slot(slot);
@@ -84,6 +98,11 @@ internal::Chunk Sequence::NextChunk(int slot, int rows) {
   rows_sent_ += rows;
   chunk.set_outputs(std::max(rows_sent_ + 1 - (next_output_ + outputs_in_flight_), 0));
   outputs_in_flight_ += chunk.outputs();
+  if (constraint_ && rows_sent_ >= std::ssize(tokens_)) {
+    const std::vector<uint32_t>& allowed = constraint_->Allowed();
+    chunk.mutable_allowed()->Add(allowed.begin(), allowed.end());
+    chunk.mutable_allowed()->Resize(mask_words_, 0);
+  }
   return chunk;
 }
 
@@ -108,6 +127,10 @@ void Sequence::Accept(const internal::OutputToken& output, TokenUpdate& update) 
   }
   if (next_output_++ < prompt_length_) {
     update.prompt_scores.push_back(ToScoredToken(output));
+  } else if (constraint_ && !constraint_->Advance(output.token())) {
+    update.ending = Ending::kFailed;
+    update.failure =
+        absl::InternalError("the model has no token that the reply's form allows next");
   } else {
     tokens_.push_back(output.token());
     update.tokens.push_back(ToScoredToken(output));
@@ -122,6 +145,8 @@ void Sequence::End(Ending ending, absl::Status failure) {
 
 void Sequence::Deliver(TokenUpdate update) {
   const bool last = update.ending.has_value();
+  has_failed_ = update.ending == Ending::kFailed;
+  update.cached_tokens = cached_tokens_.value_or(0);
   sink_(std::move(update));
   if (last) sink_ = nullptr;
 }

@@ -20,8 +20,8 @@ class Sequence {
   bool has_rows_left() const { return rows_sent_ < final_length_ - 1; }
   bool awaits_outputs() const { return outputs_in_flight_ > 0; }
 
-  // Whether the next row's token is neither on the ranks nor here yet.
-  bool awaits_token() const { return is_token_withheld_ && awaits_outputs(); }
+  // Whether the next row's token is not here yet, and the ranks lack it or the constraint needs it.
+  bool awaits_token() const { return (is_token_withheld_ || constraint_) && awaits_outputs(); }
 
   // The rows that an admission now would run before it draws a token.
   int known_rows() const;
@@ -29,8 +29,13 @@ class Sequence {
   // Of the last admission's rows, those not yet sent. At 0, the sequence is decoding.
   int prompt_rows_left() const;
 
-  // Starts again from position 0 in `slot`. No outputs may be in flight.
-  internal::Admission Admit(int slot);
+  // The tokens whose rows an admission now may take from the cache, since they give no output.
+  std::span<const int32_t> reusable() const;
+  // The known tokens whose rows have been sent.
+  std::span<const int32_t> computed() const;
+
+  // Starts again in `slot`, after `reused_rows`. No outputs may be in flight.
+  internal::Admission Admit(int slot, int reused_rows);
 
   // Marks the next `rows` rows as sent.
   internal::Chunk NextChunk(int slot, int rows);
@@ -44,6 +49,9 @@ class Sequence {
   // Does nothing if the sequence has ended.
   void End(Ending ending, absl::Status failure = absl::OkStatus());
 
+  // Whether the sequence has been admitted before.
+  bool was_admitted() const { return cached_tokens_.has_value(); }
+
   // Drawn tokens that have come back.
   int generated() const { return static_cast<int>(tokens_.size()) - prompt_length_; }
 
@@ -55,13 +63,17 @@ class Sequence {
   const int prompt_length_;
   const int final_length_;  // Of prompt and reply, unless a stop token comes first.
   const std::vector<int32_t> stop_tokens_;
+  const std::shared_ptr<TokenConstraint> constraint_;
+  const int mask_words_;
   std::vector<int32_t> tokens_;
   TokenSink sink_;
   int next_output_;  // The position of the next token to report.
   int outputs_in_flight_ = 0;
+  std::optional<int> cached_tokens_;  // At the first admission.
   int prompt_rows_ = 0;
   int rows_sent_ = 0;
   bool is_token_withheld_ = false;
+  bool has_failed_ = false;
 };
 
 }  // namespace yoke

@@ -27,6 +27,7 @@ ResponseBuilder::ResponseBuilder(const v1::GenerateRequest& request, const Promp
 }
 
 void ResponseBuilder::Add(const TokenUpdate& update) {
+  usage_.set_cached_tokens(update.cached_tokens);
   for (const ScoredToken& token : update.prompt_scores) {
     Describe(token, *next_.mutable_prompt()->add_logprobs());
   }

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "coordinator/service/constraint.h"
 #include "coordinator/service/prompt.h"
 #include "coordinator/service/version.h"
 #include "coordinator/text/utf8.h"
@@ -16,8 +17,10 @@ void Service::SetProgress(const v1::Progress& progress) {
 }
 
 void Service::SetReady(TextModel text, v1::Plan plan, std::shared_ptr<Engine> engine) {
+  TokenMasks masks(text.tokenizer);
   const std::lock_guard lock(mutex_);
-  model_ = std::make_shared<Model>(Model{std::move(text), std::move(plan), std::move(engine)});
+  model_ = std::make_shared<Model>(
+      Model{std::move(text), std::move(masks), std::move(plan), std::move(engine)});
   state_ = v1::STATE_READY;
 }
 
@@ -51,6 +54,7 @@ absl::StatusOr<std::unique_ptr<Generation>> Service::Generate(
   ASSIGN_OR_RETURN(const std::shared_ptr<const Model> model, ReadyModel());
   ASSIGN_OR_RETURN(const Prompt prompt, ReadPrompt(model->text, request));
   ASSIGN_OR_RETURN(TokenRequest tokens, MakeTokenRequest(request, prompt, model->text));
+  ASSIGN_OR_RETURN(tokens.constraint, MakeConstraint(request, prompt, model->text, model->masks));
   return Generation::Start(model->engine, std::move(tokens),
                            ResponseBuilder(request, prompt, model->text.tokenizer));
 }
@@ -83,6 +87,7 @@ v1::StatusResponse Service::Status() const {
   status.set_queued_requests(scheduler.queued);
   status.set_prompt_tokens(scheduler.prompt_tokens);
   status.set_generated_tokens(scheduler.generated_tokens);
+  status.set_cached_tokens(scheduler.cached_tokens);
   return status;
 }
 

@@ -7,6 +7,7 @@
 
 #include "common/status.h"
 #include "coordinator/engine/engine.h"
+#include "coordinator/grammar/token_masks.h"
 #include "coordinator/service/generation.h"
 #include "coordinator/text/text_model.h"
 #include "proto/inference.pb.h"
@@ -35,6 +36,7 @@ class Service {
  private:
   struct Model {
     TextModel text;
+    TokenMasks masks;
     v1::Plan plan;
     std::shared_ptr<Engine> engine;
   };

@@ -151,9 +151,9 @@ Call ReadLlamaCall(Cursor& in, bool /*opened*/, const Toolbox& tools) {
 }
 
 constexpr CallSyntax kSyntaxes[] = {
-    {"<", "<tool_call>", "</tool_call>", ReadQwenCall},
-    {"<", "<｜DSML｜tool_calls>", "</｜DSML｜tool_calls>", ReadDeepSeekCall},
-    {"{", "", ";", ReadLlamaCall},
+    {CallForm::kQwenJson, "<", "<tool_call>", "</tool_call>", ReadQwenCall},
+    {CallForm::kDeepSeek, "<", "<｜DSML｜tool_calls>", "</｜DSML｜tool_calls>", ReadDeepSeekCall},
+    {CallForm::kLlama, "{", "", ";", ReadLlamaCall},
 };
 
 }  // namespace

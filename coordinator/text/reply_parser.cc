@@ -26,6 +26,10 @@ bool OpensReasoning(std::string_view prompt) {
   return WithoutFinalSpaces(prompt).ends_with(kThink);
 }
 
+bool ClosesReasoning(std::string_view prompt) {
+  return WithoutFinalSpaces(prompt).ends_with(kEndThink);
+}
+
 std::string ReplyParser::Trimmer::Pass(std::string_view text) {
   const std::string_view solid = WithoutFinalSpaces(text);
   std::string passed;

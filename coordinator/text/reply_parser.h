@@ -14,6 +14,8 @@ namespace yoke {
 
 // Whether the template has opened the reasoning, so that the reply starts inside it.
 bool OpensReasoning(std::string_view prompt);
+// Whether it has closed it too, so that the model is not to reason.
+bool ClosesReasoning(std::string_view prompt);
 
 struct ReplyFormat {
   bool starts_in_reasoning = false;

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 #include <string>
 
+#include "absl/strings/match.h"
 #include "coordinator/text/json_text.h"
 
 namespace yoke {
@@ -60,6 +61,13 @@ class Trials {
     return nullptr;
   }
 
+  CallForm FindCallForm(const CallSyntax* syntax) const {
+    const bool has_tags =
+        absl::StrContains(RenderCalls({samples_["calls"][0]}), "<function=look_up>");
+    if (syntax != nullptr && syntax->form != CallForm::kQwenJson) return syntax->form;
+    return has_tags ? CallForm::kQwenTags : CallForm::kQwenJson;
+  }
+
   bool ShowsParallelCalls() const {
     return HasMark(RenderCalls(samples_["calls"].get<Json::array_t>()));
   }
@@ -92,8 +100,10 @@ class Trials {
 
 TemplateTraits FindTraits(const ChatTemplate& chat_template) {
   const Trials trials(chat_template);
+  const CallSyntax* syntax = trials.FindCallSyntax();
   return {.system_place = trials.FindSystemPlace(),
-          .call_syntax = trials.FindCallSyntax(),
+          .call_syntax = syntax,
+          .call_form = trials.FindCallForm(syntax),
           .parallel_calls = trials.ShowsParallelCalls()};
 }
 

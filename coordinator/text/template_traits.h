@@ -15,6 +15,7 @@ struct TemplateTraits {
   SystemPlace system_place = SystemPlace::kAnywhere;
   // The syntax that reads back a call which the template has written. Null if none does.
   const CallSyntax* call_syntax = nullptr;
+  CallForm call_form = CallForm::kQwenJson;
   bool parallel_calls = false;  // Whether one message may have several calls.
 };
 

@@ -76,6 +76,7 @@ class CpuBackend final : public CpuOps {
   void CopyOut(const void* device, void* host, int64_t bytes) override {
     if (bytes > 0) memcpy(host, device, bytes);
   }
+  void Copy(const void* from, void* to, int64_t bytes) override { CopyIn(from, to, bytes); }
   void Clear(void* device, int64_t bytes) override {
     if (bytes > 0) memset(device, 0, bytes);
   }

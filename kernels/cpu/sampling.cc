@@ -61,8 +61,11 @@ class Sampler {
       result.token = std::clamp(tokens[position + 1], 0, vocabulary_ - 1);
     } else if (!std::isfinite(log_total)) {
       result.token = KeyIndex(best[0]);
-    } else if (HasPenalties(sampling)) {
+    } else if (HasPenalties(sampling) || sampling.allowed != nullptr) {
       ApplyPenalties(logits, sampling, {tokens, tokens + position + 1});
+      for (int token = 0; sampling.allowed != nullptr && token < vocabulary_; ++token) {
+        if (!IsAllowed(sampling, token)) penalised_[token] = -INFINITY;
+      }
       result.token = Choose(penalised_, Best(penalised_, 1)[0], sampling, position);
     } else {
       result.token = Choose(logits, best[0], sampling, position);

@@ -89,6 +89,10 @@ class CudaBackend final : public CudaOps {
     queue_.Copy(device, host, bytes, cudaMemcpyDeviceToHost);
   }
 
+  void Copy(const void* from, void* to, int64_t bytes) override {
+    queue_.Copy(from, to, bytes, cudaMemcpyDeviceToDevice);
+  }
+
   void Clear(void* device, int64_t bytes) override { queue_.Clear(device, bytes); }
 
   void Replay(int key, const std::function<void()>& work) override {

@@ -13,7 +13,7 @@ constexpr int kThreads = 256;
 // Probabilities relative to the best token are summed as integers, in this unit.
 constexpr float kMassUnit = 0x1p40F;
 
-// "Raw" is the model's logit, and "adjusted" the same after penalties.
+// "Raw" is the model's logit, and "adjusted" the same after the mask and penalties.
 struct Slice {
   Key best_raw;
   Key best_adjusted;
@@ -41,6 +41,7 @@ struct Row {
   YOKE_DEVICE bool filters() const { return has_top_k() || rule.top_p < 1 || rule.min_p > 0; }
 
   YOKE_DEVICE Key AdjustedKey(int token) const {
+    if (!IsAllowed(rule, token)) return RankKey(-INFINITY, token);
     const int seen = penalised() ? occurrences[token] : 0;
     return RankKey(seen != 0 ? Penalise(rule, logits[token], seen / 2) : logits[token], token);
   }

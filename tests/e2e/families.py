@@ -42,6 +42,7 @@ SCRIPTS = {
     "deepseek-v4": f"{THOUGHT}{PROSE}\n\n<｜DSML｜tool_calls>\n{INVOKES}</｜DSML｜tool_calls>",
     "unclosed": f"<think>\n{REASONING}{JSON_CALLS}",
     "broken": '<tool_call>\n{"name": "weather", "arguments": {"city": }}\n</tool_call>',
+    "list": f"{THOUGHT}[7, 8]",
     "answer": f"</think>\n\n{ANSWER}",
 }
 

@@ -33,7 +33,9 @@ def test_messages_text_and_ids_give_the_reply_that_http_gives(server, proto, con
         assert not any(r.finish_reason or r.HasField("usage") for r in earlier)
         assert last.finish_reason == proto.FINISH_REASON_LENGTH
         assert last.usage == proto.Usage(
-            prompt_tokens=len(tokenized.token_ids), completion_tokens=30
+            prompt_tokens=len(tokenized.token_ids),
+            cached_tokens=len(tokenized.token_ids) - 1,
+            completion_tokens=30,
         )
 
 

@@ -169,6 +169,32 @@ TEST_P(OpsTest, SamplesTiesTowardsTheLowestToken) {
   EXPECT_EQ(TokensDrawn(device(), std::vector<float>(3000), {.top_k = 3}), (std::set{0, 1, 2}));
 }
 
+TEST_P(OpsTest, SamplesOnlyAllowedTokensWithTheModelsLogprobs) {
+  constexpr int kVocabulary = 3001;
+  std::vector<float> logits = RandomNormal(random(), kVocabulary);
+  std::vector<uint32_t> mask(kVocabulary / 32 + 1);
+  for (const auto& [token, logit] : {std::pair(31, -30.0F), {1500, -30.1F}, {3000, -29.9F}}) {
+    logits[token] = logit;
+    mask[token / 32] |= 1U << token % 32;
+  }
+  const std::pair<Sampling, std::set<int>> cases[] = {
+      {{.temperature = 0}, {3000}},       {{}, {31, 1500, 3000}},
+      {{.top_k = 2}, {31, 3000}},         {{.top_k = 5, .top_p = 0.99F}, {31, 1500, 3000}},
+      {{.top_k = 900}, {31, 1500, 3000}}, {{.repetition_penalty = 2, .top_p = 0.5F}, {31, 3000}},
+      {{.min_p = 0.95F}, {3000}}};
+  for (auto [sampling, expected] : cases) {
+    sampling.allowed = device().Upload(mask);
+    Draws draws(64, kVocabulary, sampling);
+    for (int row = 0; row < draws.rows; ++row) std::ranges::copy(logits, draws.Logits(row).begin());
+    std::set<int> drawn;
+    for (const SampledToken& sampled : draws.Run(device())) {
+      drawn.insert(sampled.token);
+      EXPECT_NEAR(sampled.logprob, logits.at(sampled.token) - LogSumExp(logits), kLogprobTolerance);
+    }
+    EXPECT_EQ(drawn, expected) << Describe(sampling, kVocabulary);
+  }
+}
+
 TEST_P(OpsTest, SamplesTheBestAtATinyTemperature) {
   std::vector<float> logits = RandomNormal(random(), 512);
   logits[300] = 9;

@@ -47,6 +47,7 @@ class NotingBackend final : public Backend {
   }
   void CopyIn(const void*, void*, int64_t) override { ++ledger_.copies_in; }
   void CopyOut(const void*, void*, int64_t) override { ++ledger_.copies_out; }
+  void Copy(const void*, void*, int64_t) override { Op(); }
   void Clear(void*, int64_t) override { Op(); }
   void Replay(int key, const std::function<void()>&) override { ledger_.replays.push_back(key); }
   std::unique_ptr<Fence> MakeFence() override { return memory_->MakeFence(); }

@@ -103,6 +103,18 @@ TEST(SizingTest, CpuRanksLeaveRoomUnlessTheyAreGivenABudget) {
   EXPECT_NEAR(static_cast<double>(Bytes(full.ranks(0))) / kMib, 29995, 5);
 }
 
+TEST(SizingTest, IdleConversationsGetTwoContextsWhereRamAllows) {
+  const auto plan = [](const PlanOptions& options) {
+    return MakePlan(WithGpus({24000, 24000}), Large(), options);
+  };
+  EXPECT_EQ(plan({})->parked_pages(), 2 * 40960 / kPageTokens);
+  EXPECT_EQ(plan({.conversation_cache_mib = 600})->parked_pages(), 100);
+  EXPECT_NEAR(plan({.ram_mib = 1200})->parked_pages(), 195, 5);
+  const absl::StatusOr<v1::Plan> refusal = plan({.conversation_cache_mib = 70000});
+  EXPECT_THAT(refusal, FailsWith("the conversation cache does not fit in RAM"));
+  EXPECT_OK(plan({.conversation_cache_mib = Suggested(refusal, "--conversation-cache-mib")}));
+}
+
 TEST(RefusalTest, SuggestsTheNearestValuesThatFit) {
   const v1::Topology topology = WithGpus({24000});
   const auto plan = [&](int context, int64_t vram_mib) {

@@ -105,7 +105,7 @@ void ExpectWithinBudgets(const v1::Plan& plan, const RandomCase& drawn) {
     EXPECT_EQ(bytes - rank.memory().runtime_bytes(),
               layout.weights.bytes + layout.working_bytes + layout.page_bytes * plan.kv_pages());
     gpu_bytes[rank.gpu()] += bytes;
-    if (rank.gpu() < 0) node_bytes[rank.numa_node()] += bytes;
+    node_bytes[rank.numa_node()] += rank.memory().parked_bytes() + (rank.gpu() < 0 ? bytes : 0);
     if (rank.gpu() >= 0 && drawn.options.vram_mib) {
       EXPECT_LE(bytes, *drawn.options.vram_mib * kMib);
     }

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <map>
 #include <set>
 
 #include "common/op_limits.h"
@@ -17,9 +18,17 @@ int32_t FakeNextToken(const std::vector<int32_t>& tokens, uint64_t seed, int voc
 FakeRanks::FakeRanks(const SchedulerLimits& limits)
     : limits_(limits),
       slots_(limits.slots),
-      kv_(static_cast<size_t>(limits.kv_pages) * kPageTokens) {}
+      kv_(static_cast<size_t>(limits.kv_pages) * kPageTokens),
+      parked_(static_cast<size_t>(limits.parked_pages) * kPageTokens) {}
 
 internal::StepReport FakeRanks::Run(const internal::Step& step) {
+  for (const internal::PageCopy& copy : step.copies()) {
+    const auto& from = copy.kind() == internal::PageCopy::FROM_PARKED ? parked_ : kv_;
+    auto& to = copy.kind() == internal::PageCopy::TO_PARKED ? parked_ : kv_;
+    for (int i = 0; i < kPageTokens; ++i) {
+      to.at(copy.to() * kPageTokens + i) = from.at(copy.from() * kPageTokens + i);
+    }
+  }
   for (const internal::Admission& admission : step.admissions()) {
     EXPECT_LE(admission.tokens_size(), limits_.context);
     slots_.at(admission.slot()) = {admission,
@@ -27,18 +36,23 @@ internal::StepReport FakeRanks::Run(const internal::Step& step) {
   }
   for (const internal::PageGrant& grant : step.grants()) {
     std::vector<int>& pages = slots_.at(grant.slot()).pages;
-    EXPECT_EQ(grant.first(), std::ssize(pages));
+    EXPECT_LE(grant.first(), std::ssize(pages));
+    pages.resize(grant.first());
     pages.insert(pages.end(), grant.pages().begin(), grant.pages().end());
   }
   internal::StepReport report;
   report.set_number(step.number());
   std::set<int> slots;
-  std::set<int> pages;
+  std::map<int, int> users;
+  for (const internal::Chunk& chunk : step.chunks()) {
+    for (const int page : slots_.at(chunk.slot()).pages) ++users[page];
+  }
   int rows = 0;
   for (const internal::Chunk& chunk : step.chunks()) {
     EXPECT_TRUE(slots.insert(chunk.slot()).second) << "slot " << chunk.slot() << " is shared";
-    for (const int page : slots_.at(chunk.slot()).pages) {
-      EXPECT_TRUE(pages.insert(page).second) << "page " << page << " is shared";
+    const std::vector<int>& pages = slots_.at(chunk.slot()).pages;
+    for (size_t i = chunk.position() / kPageTokens; i < pages.size(); ++i) {
+      EXPECT_EQ(users[pages[i]], 1) << "page " << pages[i] << " is written while it is shared";
     }
     rows += chunk.rows();
     RunChunk(chunk, step.withholds_tokens(), report);
@@ -50,13 +64,14 @@ internal::StepReport FakeRanks::Run(const internal::Step& step) {
 void FakeRanks::RunChunk(const internal::Chunk& chunk, bool withholds,
                          internal::StepReport& report) {
   Slot& slot = slots_.at(chunk.slot());
-  ASSERT_EQ(chunk.position(), slot.next_position);
+  ASSERT_EQ(chunk.position(), slot.next_position.value_or(chunk.position()));
   ASSERT_GE(chunk.rows(), std::max(chunk.outputs(), 1));
   if (chunk.has_token()) {
     ASSERT_EQ(chunk.position(), std::ssize(slot.tokens)) << "a token is given twice";
     slot.tokens.push_back(chunk.token());
   }
-  const int end = slot.next_position += chunk.rows();
+  const int end = chunk.position() + chunk.rows();
+  slot.next_position = end;
   ASSERT_LT(end, limits_.context);
   for (int position = chunk.position(); position < end; ++position) {
     Kv(slot, position) = slot.tokens.at(position);

@@ -12,7 +12,7 @@ namespace yoke::testing {
 int32_t FakeNextToken(const std::vector<int32_t>& tokens, uint64_t seed, int vocabulary);
 
 // Fails the test on a step that breaks the protocol. Draws from what the slot's pages hold, so a
-// page that was shared, or never filled, gives wrong tokens.
+// page that was overwritten, or never filled, gives wrong tokens.
 class FakeRanks {
  public:
   explicit FakeRanks(const SchedulerLimits& limits);
@@ -25,7 +25,7 @@ class FakeRanks {
     internal::Admission admission;
     std::vector<int32_t> tokens;
     std::vector<int> pages;
-    int next_position = 0;
+    std::optional<int> next_position;
   };
 
   void RunChunk(const internal::Chunk& chunk, bool withholds, internal::StepReport& report);
@@ -33,7 +33,7 @@ class FakeRanks {
 
   const SchedulerLimits limits_;
   std::vector<Slot> slots_;
-  std::vector<int32_t> kv_;
+  std::vector<int32_t> kv_, parked_;
 };
 
 }  // namespace yoke::testing

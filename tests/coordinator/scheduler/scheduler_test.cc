@@ -1,145 +1,19 @@
 #include "coordinator/scheduler/scheduler.h"
 
 #include <cmath>
-#include <deque>
-#include <numeric>
 #include <random>
 
 #include "common/arithmetic.h"
 #include "common/op_limits.h"
 #include "coordinator/scheduler/validation.h"
-#include "tests/coordinator/scheduler/fake_ranks.h"
+#include "tests/coordinator/scheduler/rig.h"
 #include "tests/support/status_matchers.h"
 
-namespace yoke {
+namespace yoke::testing {
 namespace {
 
 using ::testing::ElementsAre;
-using testing::FailsWith;
 using ::testing::IsEmpty;
-
-constexpr SchedulerLimits kLimits = {.vocabulary = 1000,
-                                     .context = 512,
-                                     .slots = 4,
-                                     .kv_pages = 32,
-                                     .step_rows = 128,
-                                     .prompt_rows_beside_decoding = 32,
-                                     .steps_ahead = 3,
-                                     .prompt_steps_ahead = 2};
-
-TokenRequest Request(int prompt_length, std::optional<int> max_tokens, uint64_t seed = 0) {
-  TokenRequest request{.prompt = std::vector<int32_t>(prompt_length), .max_tokens = max_tokens};
-  std::iota(request.prompt.begin(), request.prompt.end(), 0);
-  request.sampling.seed = seed;
-  return request;
-}
-
-struct Reply {
-  std::vector<int32_t> scored;
-  std::vector<int32_t> tokens;
-  std::optional<Ending> ending;
-  absl::Status failure;
-};
-
-// The reply that `request` must get, however it is scheduled.
-Reply Expected(const TokenRequest& request, const SchedulerLimits& limits) {
-  Reply reply{.ending = Ending::kLength};
-  if (request.score_prompt) reply.scored.assign(request.prompt.begin() + 1, request.prompt.end());
-  std::vector<int32_t> all = request.prompt;
-  while (std::ssize(all) < limits.context && std::ssize(reply.tokens) != request.max_tokens) {
-    all.push_back(testing::FakeNextToken(all, request.sampling.seed, limits.vocabulary));
-    reply.tokens.push_back(all.back());
-    if (std::ranges::count(request.stop_tokens, all.back()) > 0) {
-      reply.ending = Ending::kStopToken;
-      break;
-    }
-  }
-  return reply;
-}
-
-// A scheduler, its ranks and its clients. Steps stay in flight until the test lets them finish.
-struct Rig {
-  explicit Rig(const SchedulerLimits& limits = kLimits)
-      : limits(limits), scheduler(limits), ranks(limits) {}
-
-  RequestId Add(const TokenRequest& request) {
-    EXPECT_OK(ValidateRequest(request, limits.vocabulary, limits.context));
-    const auto id = static_cast<RequestId>(requests.size());
-    requests.push_back(request);
-    replies.emplace_back();
-    scheduler.Add(id, request, [this, id](const TokenUpdate& update) { Take(id, update); });
-    return id;
-  }
-
-  void Take(RequestId id, const TokenUpdate& update) {
-    Reply& reply = replies[id];
-    EXPECT_FALSE(reply.ending) << "an update follows the ending";
-    for (const ScoredToken& score : update.prompt_scores) {
-      reply.scored.push_back(score.token);
-      EXPECT_EQ(-score.logprob, reply.scored.size());
-    }
-    for (const ScoredToken& drawn : update.tokens) {
-      EXPECT_EQ(-drawn.logprob, requests[id].prompt.size() + reply.tokens.size());
-      EXPECT_EQ(std::ssize(drawn.top), requests[id].top_logprobs);
-      reply.tokens.push_back(drawn.token);
-    }
-    reply.ending = update.ending;
-    reply.failure = update.failure;
-  }
-
-  // Returns the rows of each chunk of each step that the scheduler sends now.
-  std::vector<std::vector<int>> Send() {
-    std::vector<std::vector<int>> shapes;
-    while (const auto step = scheduler.NextStep()) {
-      reports.push_back(ranks.Run(*step));
-      shapes.emplace_back();
-      for (const internal::Chunk& chunk : step->chunks()) shapes.back().push_back(chunk.rows());
-    }
-    EXPECT_LE(std::ssize(reports),
-              std::max(limits.steps_ahead, limits.stages == 1 ? 1 : limits.stages + 1));
-    return shapes;
-  }
-
-  void FinishStep() {
-    EXPECT_OK(scheduler.Report(reports.front()));
-    reports.pop_front();
-  }
-
-  // Runs until all is done, and checks every reply and that nothing is still held.
-  void Drain() {
-    for (Send(); !reports.empty(); Send()) FinishStep();
-    for (size_t id = 0; id < requests.size(); ++id) {
-      SCOPED_TRACE(id);
-      Reply expected = Expected(requests[id], limits);
-      const Reply& reply = replies[id];
-      if (stopped_early.contains(id) && reply.ending != expected.ending) {
-        EXPECT_EQ(reply.ending, stopped_early[id]);
-        expected.scored.resize(std::min(expected.scored.size(), reply.scored.size()));
-        expected.tokens.resize(std::min(expected.tokens.size(), reply.tokens.size()));
-      } else {
-        EXPECT_EQ(reply.ending, expected.ending);
-      }
-      EXPECT_EQ(reply.scored, expected.scored);
-      EXPECT_EQ(reply.tokens, expected.tokens);
-    }
-    const SchedulerStatus status = scheduler.status();
-    EXPECT_EQ(status.running + status.queued + status.kv_pages_used, 0);
-  }
-
-  void Cancel(RequestId id) {
-    scheduler.Cancel(id);
-    EXPECT_TRUE(replies[id].ending);
-    stopped_early[id] = Ending::kCancelled;
-  }
-
-  const SchedulerLimits limits;
-  Scheduler scheduler;
-  testing::FakeRanks ranks;
-  std::deque<internal::StepReport> reports;
-  std::vector<TokenRequest> requests;
-  std::vector<Reply> replies;
-  std::map<size_t, Ending> stopped_early;
-};
 
 TEST(SchedulerTest, DecodesAheadOfTheReportsButNotPastMaxTokens) {
   Rig rig;
@@ -165,6 +39,16 @@ TEST(SchedulerTest, PutsShortPromptsInOneStep) {
   Rig rig;
   for (const int length : {30, 40, 50, 60}) rig.Add(Request(length, 1));
   EXPECT_THAT(rig.Send(), ElementsAre(ElementsAre(30, 40, 50, 8), ElementsAre(52)));
+  rig.Drain();
+}
+
+TEST(SchedulerTest, AShortPromptOvertakesALongOneWhichKeepsHalfOfEachStep) {
+  Rig rig;
+  rig.Add(Request(500, 1));
+  rig.Send();
+  for (const int length : {90, 20}) rig.Add(Request(length, 1));
+  rig.FinishStep();
+  EXPECT_THAT(rig.Send(), ElementsAre(ElementsAre(20, 44, 64)));
   rig.Drain();
 }
 
@@ -211,10 +95,12 @@ TEST(SchedulerTest, ScoresAPromptThatFillsTheContext) {
 }
 
 TEST(SchedulerTest, CancellingFreesAtOnceInTheQueueThePromptAndDecoding) {
-  Rig rig;
+  SchedulerLimits limits = kLimits;
+  limits.slots = 2;
+  Rig rig(limits);
   const RequestId decoding = rig.Add(Request(5, 100));
   const RequestId in_prompt = rig.Add(Request(400, 100));
-  const RequestId queued = rig.Add(Request(5, 100));
+  const RequestId queued = rig.Add(Request(6, 100));
   rig.Send();
   rig.FinishStep();
   EXPECT_EQ(rig.scheduler.status().queued, 1);
@@ -264,7 +150,8 @@ TEST(SchedulerTest, RefusesAReportThatDoesNotMatch) {
 
 TEST(SchedulerTest, EveryRequestGetsExactlyItsTokensUnderRandomLoad) {
   int64_t preemptions = 0;
-  for (unsigned seed = 0; seed < 200 && !HasFailure(); ++seed) {
+  int64_t cached_tokens = 0;
+  for (unsigned seed = 0; seed < 600 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
     const auto draw = [&](int low, int high) {
@@ -272,6 +159,7 @@ TEST(SchedulerTest, EveryRequestGetsExactlyItsTokensUnderRandomLoad) {
     };
     SchedulerLimits limits{.vocabulary = 300, .context = draw(2, 400), .slots = draw(1, 6)};
     limits.kv_pages = DivideUp(limits.context, kPageTokens) + draw(0, 5);
+    limits.parked_pages = draw(0, 1) * draw(1, 12);
     limits.step_rows = limits.slots + draw(0, 1) * draw(0, 150);
     limits.prompt_rows_beside_decoding = draw(1, 64);
     limits.steps_ahead = draw(1, 4);
@@ -284,6 +172,12 @@ TEST(SchedulerTest, EveryRequestGetsExactlyItsTokensUnderRandomLoad) {
         TokenRequest request =
             Request(draw(1, draw(1, limits.context - 1)), std::nullopt, random());
         for (int32_t& token : request.prompt) token = draw(0, limits.vocabulary - 1);
+        if (!rig.requests.empty() && draw(0, 2) != 0) {
+          const std::vector<int32_t> earlier = rig.History(draw(0, std::ssize(rig.requests) - 1));
+          const int common = std::min(std::ssize(earlier), std::ssize(request.prompt));
+          std::copy_n(earlier.begin(), draw(0, 1) == 0 ? common : draw(0, common),
+                      request.prompt.begin());
+        }
         if (draw(0, 1) == 0) request.max_tokens = draw(0, 1) * draw(1, 200);
         if (draw(0, 1) == 0) request.stop_tokens = {draw(0, 299), draw(0, 299)};
         request.score_prompt = draw(0, 3) == 0;
@@ -297,7 +191,9 @@ TEST(SchedulerTest, EveryRequestGetsExactlyItsTokensUnderRandomLoad) {
     }
     rig.Drain();
     preemptions += rig.scheduler.status().preemptions;
+    cached_tokens += rig.scheduler.status().cached_tokens;
   }
+  EXPECT_GT(cached_tokens, 10000);
   EXPECT_GT(preemptions, 100);
 }
 
@@ -378,4 +274,4 @@ TEST(SchedulerTest, SendsDegenerateSamplingAsGreedy) {
 }
 
 }  // namespace
-}  // namespace yoke
+}  // namespace yoke::testing

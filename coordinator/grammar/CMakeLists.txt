@@ -1,0 +1,1 @@
+yoke_library(yoke_grammar FOLDERS . USES yoke_text)

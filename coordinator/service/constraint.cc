@@ -1,0 +1,96 @@
+#include "coordinator/service/constraint.h"
+
+#include <algorithm>
+#include <deque>
+#include <nlohmann/json.hpp>
+
+#include "absl/strings/str_cat.h"
+#include "common/files/errors.h"
+#include "coordinator/service/parameter_error.h"
+#include "coordinator/text/json_text.h"
+
+namespace yoke {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr size_t kMostSchemaBytes = 1 << 20;
+
+// Keeps the parsed schemas that a ReplyShape points to.
+class Schemas {
+ public:
+  absl::StatusOr<NamedSchema> Read(const std::string& name, const std::string& label,
+                                   const std::string& text) {
+    if ((bytes_ += text.size()) > kMostSchemaBytes) {
+      return Invalid("the schemas to enforce have more than %d bytes", kMostSchemaBytes);
+    }
+    ASSIGN_OR_RETURN(parsed_.emplace_back(), ParseJsonObject(text, label));
+    return NamedSchema{name, label, &parsed_.back()};
+  }
+
+ private:
+  std::deque<Json> parsed_;
+  size_t bytes_ = 0;
+};
+
+bool NeedsCall(const v1::GenerateRequest& request) {
+  return request.require_tool_call() || !request.required_tool().empty();
+}
+
+absl::StatusOr<std::vector<NamedSchema>> ReadTools(const v1::GenerateRequest& request,
+                                                   Schemas& schemas) {
+  const std::string& required = request.required_tool();
+  std::vector<NamedSchema> tools;
+  for (const v1::Tool& tool : request.tools()) {
+    if (!required.empty() && tool.name() != required) continue;
+    const std::string label = absl::StrCat("the schema of the tool ", tool.name().substr(0, 80));
+    ASSIGN_OR_RETURN(
+        tools.emplace_back(),
+        schemas.Read(tool.name(), label,
+                     tool.parameters().empty() ? R"({"properties": {}})" : tool.parameters()));
+  }
+  if (tools.empty() && NeedsCall(request)) {
+    return ParameterError("tool_choice", "requires a call of a tool that is not on offer");
+  }
+  return tools;
+}
+
+Opening OpeningOf(const Prompt& prompt) {
+  if (!prompt.reply) return Opening::kAnswer;
+  if (prompt.reply->starts_in_reasoning) return Opening::kInReasoning;
+  return ClosesReasoning(prompt.text) ? Opening::kAnswer : Opening::kMayReason;
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<TokenConstraint>> MakeConstraint(const v1::GenerateRequest& request,
+                                                                const Prompt& prompt,
+                                                                const TextModel& model,
+                                                                const TokenMasks& masks) {
+  const bool has_schema = !request.json_schema().empty();
+  if (!has_schema && !NeedsCall(request) &&
+      std::ranges::none_of(request.tools(), &v1::Tool::strict)) {
+    return nullptr;
+  }
+  if (request.ignore_eos() || request.continue_last_message()) {
+    return Invalid("a reply of a given form cannot ignore end tokens, or continue a message");
+  }
+  if (model.tokenizer.end_ids().empty()) {
+    return Invalid("a reply of a given form needs an end token, but the model names none");
+  }
+  Schemas schemas;
+  ReplyShape shape{.call_form = model.traits.call_form, .needs_call = NeedsCall(request)};
+  ASSIGN_OR_RETURN(shape.tools, ReadTools(request, schemas));
+  NamedSchema answer;
+  if (has_schema) {
+    ASSIGN_OR_RETURN(answer, schemas.Read("", "the schema of the reply", request.json_schema()));
+    shape.answer = &answer;
+  }
+  ASSIGN_OR_RETURN(ReplyGrammar grammar, MakeReplyGrammar(shape));
+  const ReplyParser parser(prompt.reply.value_or(ReplyFormat()));
+  return masks.Constrain(std::move(grammar), OpeningOf(prompt), [&](std::string_view token) {
+    return prompt.reply && parser.Needs(token);
+  });
+}
+
+}  // namespace yoke

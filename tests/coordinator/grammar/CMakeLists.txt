@@ -1,0 +1,1 @@
+yoke_test(grammar_test USES yoke_grammar)

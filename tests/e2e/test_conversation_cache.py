@@ -1,0 +1,93 @@
+"""Earlier requests' keys and values, reused from the device and from RAM."""
+
+import random
+from pathlib import Path
+
+import pytest
+from harness import CPU, HELLO, REFERENCE, TINY, Server
+from scoring import REFERENCE_LIMITS, assert_replies_score_alike, decode
+
+SMALL = ["--context", 512, "--parallel", 1]  # So the device has room for only one context.
+
+
+def text(length, seed):
+    return random.Random(seed).choices(range(250), k=length)
+
+
+def turn(server, prompt, count=4):
+    options = {"temperature": 0, "ignore_eos": True, "return_token_ids": True, "logprobs": 0}
+    reply = server.complete(prompt=prompt, max_tokens=count, **options)
+    (choice,) = reply["choices"]
+    cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+    return cached, (choice["token_ids"], choice["logprobs"]["token_logprobs"])
+
+
+def follow_up_from_ram(server):
+    """Returns a second turn's prompt and reply."""
+    cached, (reply, _) = turn(server, text(200, 1))
+    assert cached == 0
+    turn(server, [251, *text(500, 2)])
+    prompt = text(200, 1) + reply + text(9, 3)
+    cached, second = turn(server, prompt, 40)
+    assert cached == 203
+    return prompt, second
+
+
+@pytest.mark.parametrize("name", REFERENCE_LIMITS)
+@pytest.mark.parametrize("split", ["tensor", "layer"])
+def test_a_second_turn_equals_a_cold_run(name, split):
+    options = [REFERENCE / f"{name}.gguf", *CPU, "--ranks", 2, "--split", split, *SMALL]
+    with Server(*options) as server:
+        prompt, warm = follow_up_from_ram(server)
+    with Server(*options) as server:
+        assert turn(server, prompt, 40) == (0, warm)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("devices", ["0", "0,0"])
+def test_a_second_turn_on_the_gpu(devices):
+    with Server(TINY, "--devices", devices, "--split", "tensor", *SMALL) as server:
+        prompt, warm = follow_up_from_ram(server)
+        edited = prompt[:150] + text(5, 4)
+        again = decode(server, edited, 8)
+        assert server.status()["cached_tokens"] == str(203 + 150)
+    with Server(TINY, *CPU, *SMALL) as judge:
+        limits = REFERENCE_LIMITS["qwen3moe"]
+        assert_replies_score_alike(judge, [prompt, edited], [warm, again], limits)
+
+
+def test_without_room_in_ram_an_evicted_conversation_is_computed_again():
+    with Server(TINY, *CPU, *SMALL, "--conversation-cache-mib", 0) as server:
+        _, first = turn(server, text(200, 1))
+        assert turn(server, text(200, 1)) == (199, first)
+        turn(server, [251, *text(500, 2)])
+        assert turn(server, text(200, 1)) == (0, first)
+
+
+def test_a_changing_billing_header_shares_the_cache(server):
+    def usage(number):
+        system = f"x-anthropic-billing-header: cch={number};\nBe brief."
+        body = {"system": system, "messages": HELLO, "max_tokens": 1}
+        return server.request("POST", "/v1/messages", json=body).json()["usage"]
+
+    first, second = usage(1), usage(2)
+    assert second["input_tokens"] == 1 < first["input_tokens"]
+
+
+def resident_kib(server):
+    pids = [server.process.pid, *server.workers()]
+    return sum(4 * int(Path(f"/proc/{pid}/statm").read_text().split()[1]) for pid in pids)
+
+
+def test_200_turns_with_side_requests_compute_only_new_text():
+    with Server(TINY, *CPU, "--context", 1024, "--parallel", 1) as server:
+        history, side_tokens, settled = [252], 0, 0
+        for number in range(200):
+            cached, (reply, _) = turn(server, history + text(2, number), 2)
+            assert cached == len(history) - 1
+            history += text(2, number) + reply
+            side = [number, *text(299, -number)]
+            side_tokens += len(side) - turn(server, side, 1)[0]
+            settled = resident_kib(server) if number == 50 else settled
+        assert int(server.status()["prompt_tokens"]) == side_tokens + 200 * 3
+        assert resident_kib(server) < settled + 4096
