@@ -95,6 +95,8 @@ struct KvLayer {
   int64_t page_stride_bytes = 0;
   const int32_t* page_table = nullptr;
   int slot_stride = 0;
+  // Whether as many bytes again follow in each page. A back end may read them ahead.
+  bool has_next_layer = false;
 };
 
 enum class RopePairs : uint8_t {

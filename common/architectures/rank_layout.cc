@@ -85,6 +85,7 @@ AttentionShare PlaceAttention(const ModelSpec& model, const AttentionSpec& spec,
   const Interval kv_heads = KvHeadsOf(model, heads);
   const Interval queries = heads * model.head_width;
   const Interval keys = kv_heads * model.head_width;
+  const int64_t page_bytes = 2 * kHalfBytes * kPageTokens * keys.size();
   return {.heads = heads,
           .kv_heads = kv_heads,
           .norm = weights.Vector(spec.norm),
@@ -94,7 +95,8 @@ AttentionShare PlaceAttention(const ModelSpec& model, const AttentionSpec& spec,
           .output = weights.Matrix(spec.output.CutColumns(queries)),
           .query_norm = weights.Vector(spec.query_norm),
           .key_norm = weights.Vector(spec.key_norm),
-          .page_offset_bytes = page.Take(2 * kHalfBytes * kPageTokens * keys.size())};
+          .page_offset_bytes = page.Take(page_bytes),
+          .page_bytes = page_bytes};
 }
 
 DenseShare PlaceDense(const LayerSpec& spec, Interval columns, Packer& weights) {

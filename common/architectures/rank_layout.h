@@ -35,6 +35,7 @@ struct AttentionShare {
   Interval heads, kv_heads;
   Placed norm, query, key, value, output, query_norm, key_norm;
   int64_t page_offset_bytes = 0;  // Of this layer in a KV page.
+  int64_t page_bytes = 0;
 };
 
 struct DenseShare {

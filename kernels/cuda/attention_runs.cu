@@ -333,9 +333,8 @@ void LaunchRuns(Queue& queue, const AttentionProblem& problem, std::span<const R
   // and there are enough of them.
   const Grid large = grid(2, kSharedBytes<kWidth, 2>);
   const DeviceTraits& traits = queue.traits();
-  if (Tune("AT_LARGE",
-           traits.shared_bytes > 2 * large.shared_bytes &&
-               static_cast<int>(large.blocks.x * large.blocks.y) >= traits.multiprocessors)) {
+  if (traits.shared_bytes > 2 * large.shared_bytes &&
+      static_cast<int>(large.blocks.x * large.blocks.y) >= traits.multiprocessors) {
     queue.Launch(AttendRun<kWidth, 2>, large, args);
   } else {
     queue.Launch(AttendRun<kWidth, 1>, grid(1, kSharedBytes<kWidth, 1>), args);

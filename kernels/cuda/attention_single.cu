@@ -8,7 +8,7 @@
 
 #include "common/arithmetic.h"
 #include "common/cuda_scratch.h"
-#include "kernels/cuda/attention_heads.cuh"
+#include "kernels/cuda/partial_head.cuh"
 #include "kernels/cuda/tensor_cores.cuh"
 
 namespace yoke::cuda {
@@ -18,66 +18,17 @@ constexpr int kWarps = 8;
 constexpr int kBlockHeads = 8;
 constexpr int kStepTokens = 16;
 constexpr int kRoundTokens = kWarps * kStepTokens;
+// A context up to this long is not worth the merge that a split needs.
+constexpr int kWholeTokens = 3 * kRoundTokens;
+constexpr int kFewestSplits = 8;
 static_assert(kWarps == kBlockHeads, "each warp also prepares and merges one head");
 
 struct SingleArgs {
   AttentionProblem problem;
-  int head_tiles;    // Blocks for each KV head.
-  int split_tokens;  // A context up to this long is not worth the merge that a split needs.
+  int head_tiles;         // Blocks for each KV head.
+  int next_layer_rounds;  // Of the next layer's keys and values, to bring into the L2 cache.
   float* split_results;
   int32_t* split_counts;
-};
-
-// A softmax-weighted sum of values, before the division: scores are in base 2, and `sum` and
-// `total` are relative to `best`.
-template <int kWidth>
-struct PartialHead {
-  using Head = WarpHead<kWidth>;
-  static constexpr int kFloats = kWidth + 4;  // When stored: the sum, best, total.
-  Head sum = {};
-  float best = kNoScore;
-  float total = 0;
-
-  // Merges `count` stored heads, at most kMost, that lie `stride` floats apart.
-  template <int kMost, typename Load>
-  static YOKE_DEVICE PartialHead Merge(const float* stored, int stride, int count, Load load) {
-    constexpr int kBatch = kMost < 16 ? kMost : 16;  // Loads in flight.
-    const auto pairs_of = [&](int i) {
-      return reinterpret_cast<const float2*>(stored + min(i, count - 1) * stride);
-    };
-    PartialHead merged;
-#pragma unroll 1
-    for (int first = 0; first < count; first += kBatch) {
-      Head sums[kBatch];
-      const float2 own = load(pairs_of(first + Lane() % 16) + kWidth / 2);
-#pragma unroll
-      for (int i = 0; i < kBatch * Head::kPairs; ++i) {
-        sums[i / Head::kPairs].pairs[i % Head::kPairs] =
-            load(pairs_of(first + i / Head::kPairs) + i % Head::kPairs * kWarp + Lane());
-      }
-      const float best = fmaxf(merged.best, MaxLanes<16>(own.x));
-      const float decay = Exp2(merged.best - best);
-      const float weight = first + Lane() % 16 < count ? Exp2(own.x - best) : 0;
-      merged.best = best;
-      merged.total = merged.total * decay + SumLanes<16>(own.y * weight);
-      merged.sum.Scale(decay);
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) merged.sum.Add(sums[i], __shfl_sync(kAllLanes, weight, i));
-    }
-    return merged;
-  }
-
-  YOKE_DEVICE void Write(float* stored) const {
-    auto* pairs = reinterpret_cast<float2*>(stored);
-#pragma unroll
-    for (int i = 0; i < Head::kPairs; ++i) pairs[i * kWarp + Lane()] = sum.pairs[i];
-    if (Lane() == 0) pairs[kWidth / 2] = {best, total};
-  }
-
-  YOKE_DEVICE void Finish(half* out) {
-    sum.Scale(__fdividef(1, total));
-    sum.Store(out);
-  }
 };
 
 // A warp's walk over the cache, 16 tokens a step. Scores come out as (head g, tokens 2t and 2t +
@@ -209,7 +160,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
   const int tile = blockIdx.x % args.head_tiles;
   const HeadGroup group(attention, kv_head);
   const auto [slot, position] = problem.places[row];
-  const int splits = min(max((position + args.split_tokens - 1) / args.split_tokens, 1), gridDim.y);
+  const int splits =
+      position <= kWholeTokens ? 1 : min((position + kRoundTokens - 1) / kRoundTokens, gridDim.y);
   if (slot < 0 || split >= splits || tile * kBlockHeads >= group.count) {
     if (split == 0) AwaitPrevious();
     return;
@@ -223,9 +175,11 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
     walk.RequestKeys(cache.At(token));
     walk.RequestValues(cache.At(token) + cache.kValueOffset);
   }
-  for (int ahead = token + stride; ahead < min(position, token + 4 * stride); ahead += stride) {
-    PrefetchToL2(cache.At(ahead) + Lane() * kStepTokens * kWidth / kWarp);
-    PrefetchToL2(cache.At(ahead) + Lane() * kStepTokens * kWidth / kWarp + cache.kValueOffset);
+  for (int ahead = token + stride; splits == 1 && ahead < min(position, kWholeTokens);
+       ahead += stride) {
+    const half* line = cache.At(ahead) + Lane() * kStepTokens * kWidth / kWarp;
+    PrefetchToL2(line);
+    PrefetchToL2(line + cache.kValueOffset);
   }
   int next_page = cache.PageOf(min(token + stride, position));
   half* own_key = cache.At(position);
@@ -264,16 +218,22 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
   }
   walk.Write(partials[Warp()]);
   __syncthreads();
-  result = Partial::template Merge<kWarps + 1>(partials[0][Warp()], kBlockHeads * Partial::kFloats,
-                                               kWarps + 1, [](const float2* p) { return *p; });
+  result = Partial::template Merge<kWarps + 1>(partials[0][Warp()], kBlockHeads * Partial::kFloats);
 
   const int64_t row_head = int64_t{row} * attention.heads + head;
   if (splits > 1) {
     float* stored = args.split_results + row_head * kMaxKvSplits * Partial::kFloats;
-    if (has_head) result.Write(stored + split * Partial::kFloats);
-    if (!ArrivesLast(args.split_counts + row_head - Warp(), splits)) return;
-    result = Partial::template Merge<kMaxKvSplits>(stored, Partial::kFloats, splits,
-                                                   [](const float2* p) { return __ldcg(p); });
+    if (has_head) result.Send(stored + split * Partial::kFloats);
+    if (!ArrivesLast(args.split_counts + row_head - Warp(), splits)) {
+      // The bus now idles until the experts are chosen.
+      const int ahead = split * kRoundTokens + Warp() * kStepTokens + Lane() / 2 * stride;
+      if (Lane() / 2 < args.next_layer_rounds && ahead < position) {
+        const int offset = (2 * attention.kv_heads + Lane() % 2) * cache.kValueOffset;
+        BulkPrefetchToL2(cache.At(ahead) + offset, kStepTokens * kWidth * sizeof(half));
+      }
+      return;
+    }
+    result = Partial::MergeSent(stored, splits);
   }
   if (has_head) result.Finish(static_cast<half*>(problem.out) + row_head * kWidth);
 }
@@ -285,14 +245,17 @@ void AttendSingleRows(Queue& queue, const AttentionProblem& problem, int rows, f
   const Attention& attention = problem.attention;
   const int head_tiles = DivideUp(std::min(attention.group_size, attention.heads), kBlockHeads);
   const int blocks = attention.kv_heads * head_tiles;
-  // One long context in a batch of short ones must still spread out.
-  const int splits =
-      std::clamp(Tune("AT_FILL", 1) * queue.traits().multiprocessors / (blocks * rows),
-                 Tune("AT_MIN", 8), kMaxKvSplits);
+  const int multiprocessors = queue.traits().multiprocessors;
+  // One long context in a batch of short ones must still spread out. The merge takes 32 at a time.
+  int splits = std::clamp(multiprocessors / (blocks * rows), kFewestSplits, kMaxKvSplits);
+  if (splits > kWarp) splits -= splits % kWarp;
+  // Two rounds for each multiprocessor fill a third of the L2 cache.
+  const int next_layer_rounds =
+      problem.kv.has_next_layer ? std::min(2 * multiprocessors / (blocks * splits * rows), 2) : 0;
   WithHeadWidth(attention.head_width, [&](auto width) {
-    queue.Launch(
-        AttendSingle<width()>, {dim3(blocks, splits, rows), kWarps * kWarp, 0, Cache::kSmallest},
-        {problem, head_tiles, Tune("AT_SPLIT", 3) * kRoundTokens, split_results, split_counts});
+    queue.Launch(AttendSingle<width()>,
+                 {dim3(blocks, splits, rows), kWarps * kWarp, 0, Cache::kSmallest},
+                 {problem, head_tiles, next_layer_rounds, split_results, split_counts});
   });
 }
 

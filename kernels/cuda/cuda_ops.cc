@@ -9,9 +9,11 @@ namespace yoke::cuda {
 namespace {
 
 // The matrix-vector kernels read the weights again for each row, so tensor cores soon win.
-const int kMatVecRows = Tune("MV_ROWS", 4);
+constexpr int kMatVecRows = 4;
 // A router is small enough to be read again and again from the cache.
 constexpr int kMatVecRouterRows = 64;
+// Tiles suit an expert that gets this many times the mean number of rows.
+constexpr int kPopularity = 4;
 
 }  // namespace
 
@@ -93,7 +95,7 @@ Routing CudaOps::Route(const Batch& batch, const Normed& input, const Router& ro
 }
 
 bool CudaOps::UsesMatVec(const Batch& batch, const Routing& routing, const Experts& experts) const {
-  return batch.rows <= Tune("MV_EXPERT_ROWS", kMatVecRows) && unnormalised_ &&
+  return batch.rows <= kMatVecRows && unnormalised_ &&
          MatVecFitsExperts(queue_, routing.input.width, routing.experts_per_row, experts);
 }
 
@@ -108,8 +110,8 @@ PairsByExpert CudaOps::PairsOf(const Batch& batch, const Routing& routing) const
           .experts = routing.experts,
           .experts_per_row = routing.experts_per_row,
           .rows = batch.rows,
-          .tile_rows = ChooseTileRows(Tune("EXPERT_X", 4) * batch.rows * routing.experts_per_row /
-                                      routing.experts)};
+          .tile_rows =
+              ChooseTileRows(kPopularity * batch.rows * routing.experts_per_row / routing.experts)};
 }
 
 MatMulProblem CudaOps::GroupedProduct(const Batch& batch, const Routing& routing,

@@ -1,8 +1,6 @@
 // What launch shapes depend on.
 #pragma once
 
-#include <cstdlib>
-
 namespace yoke::cuda {
 
 struct DeviceTraits {
@@ -12,11 +10,9 @@ struct DeviceTraits {
   // The compute capability that the running code was compiled for, as in 86. It can be older than
   // the card's.
   int architecture = 0;
-};
 
-inline int Tune(const char* name, int fallback) {  // TUNE
-  const char* value = std::getenv(name);
-  return value != nullptr ? std::atoi(value) : fallback;
-}
+  // Whether a kernel starts while the one before it still runs.
+  bool overlaps_kernels() const { return architecture >= 90; }
+};
 
 }  // namespace yoke::cuda

@@ -54,7 +54,6 @@ struct MatMulProblem {
   MatMulOutput out;
   // The previous kernel was a product that had this input too, so the two may run side by side.
   bool shares_input = false;
-  int pf = 0;  // TUNE
 };
 
 // The tile height for matrices that each get `rows` rows on average.

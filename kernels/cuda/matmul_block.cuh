@@ -70,12 +70,19 @@ class SlabWeights {
     last_row_ = shape.rows - 1 - first_row;
   }
 
-  // The block's threads start to bring the warp's rows into the L2 cache.
-  YOKE_DEVICE void PrefetchRows() const {
+  // The block's threads start to bring the warp's rows into the L2 cache, or only their scales.
+  YOKE_DEVICE void PrefetchRows(bool with_words) const {
     const Planes end = planes_.Skip(kPlaneWidths<Format>, min(kWarpRows, last_row_ + 1) * groups_);
-    PrefetchToL2(planes_.words, end.words);
+    if (with_words) PrefetchToL2(planes_.words, end.words);
     PrefetchToL2(planes_.sides, end.sides);
     PrefetchToL2(planes_.heads, end.heads);
+  }
+
+  // The warp does so for a slab's words.
+  YOKE_DEVICE void PrefetchSlab(int slab) const {
+    if (slab * kSlabGroups >= groups_) return;
+    const int group = min(Lane(), last_row_) * groups_ + slab * kSlabGroups;
+    PrefetchToL2(planes_.words + group * kPlaneWidths<Format>.word_bytes);
   }
 
   // Starts to load a slab. Float weights would fill the registers, so they wait in the cache.

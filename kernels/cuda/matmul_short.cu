@@ -10,13 +10,22 @@ namespace yoke::cuda {
 namespace {
 
 constexpr int kMostWarps = 8;
+constexpr int kResidentWarps = 2 * kMostWarps;  // On a multiprocessor.
+constexpr int kMostShortRows = 64;
 constexpr int kEights = kShortTileRows / 8;
 constexpr int kWarpQuads = kShortTileRows * kWarpRows / 4;
 static_assert(kShortTileRows >= kMinTileRows);
 
+struct ShortArgs {
+  MatMulProblem problem;
+  // A matrix that takes one wave of blocks is fetched at once. A larger one would flood the cache.
+  bool is_one_wave;
+};
+
 template <typename Format>
 __global__ void __launch_bounds__(kMostWarps* kWarp, 2)
-    ShortProduct(const __grid_constant__ MatMulProblem problem) {
+    ShortProduct(const __grid_constant__ ShortArgs args) {
+  const MatMulProblem& problem = args.problem;
   // A grouped product's tiles may come from the previous kernel.
   const bool grouped = problem.slots != nullptr;
   if (grouped && !problem.shares_input) AwaitPrevious();
@@ -30,7 +39,8 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 2)
   const int slabs = (columns + kSlabColumns - 1) / kSlabColumns;
   SlabWeights<Format> weights(work.matrix, problem.matrix, blockIdx.x * kWarpRows);
   weights.Request(Warp());
-  if (problem.pf) weights.PrefetchRows();
+  weights.PrefetchRows(args.is_one_wave);
+  weights.PrefetchSlab(Warp() + warps);
   const uint4* inputs[kEights];
 #pragma unroll
   for (int i = 0; i < kEights; ++i) {
@@ -46,6 +56,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 2)
   for (int slab = Warp(); slab < slabs; slab += warps) {
     const int group = slab * kSlabGroups + LaneColumn();
     const bool inside = group * kGroupWeights < columns;
+    weights.PrefetchSlab(slab + 2 * warps);
 
     uint4 x[kEights][4];
 #pragma unroll
@@ -90,10 +101,10 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 2)
   }
 }
 
-// As few warps as keep the GPU full, since each one adds to the sum at the end.
+// As few warps as fill the GPU twice, since each one adds to the sum at the end.
 int ChooseWarps(int blocks, int slabs, const DeviceTraits& traits) {
-  const int wanted = DivideUp(Tune("SHORT_FILL", 64) * traits.multiprocessors, blocks);
-  const int warps = std::clamp(wanted, Tune("SHORT_MIN", 2), kMostWarps);
+  const int wanted = DivideUp(2 * kResidentWarps * traits.multiprocessors, blocks);
+  const int warps = std::clamp(wanted, 2, kMostWarps);
   return DivideUp(slabs, DivideUp(slabs, warps));
 }
 
@@ -105,16 +116,13 @@ void ShortMatMul(Queue& queue, const MatMulProblem& problem, int tiles) {
       ChooseWarps(blocks * tiles, DivideUp(problem.matrix.columns, kSlabColumns), queue.traits());
   const Grid grid = {dim3(blocks, tiles), warps * kWarp,
                      warps * kWarpQuads * static_cast<int>(sizeof(float4))};
-  WithFormat(problem.matrix.type, [&]<typename Format>(Format) {
-    auto p = problem;
-    p.pf = Tune("SHORT_PF", 1);
-    queue.Launch(ShortProduct<Format>, grid, p);
-  });
+  const ShortArgs args = {
+      problem, blocks * tiles * warps <= kResidentWarps * queue.traits().multiprocessors};
+  WithFormat(problem.matrix.type,
+             [&]<typename Format>(Format) { queue.Launch(ShortProduct<Format>, grid, args); });
 }
 
-int ChooseTileRows(int rows) {
-  return rows <= Tune("SHORT_ROWS", 64) ? kShortTileRows : kTallTileRows;
-}
+int ChooseTileRows(int rows) { return rows <= kMostShortRows ? kShortTileRows : kTallTileRows; }
 
 void MatMul(Queue& queue, const MatMulProblem& problem) {
   const PairsByExpert& groups = problem.groups;

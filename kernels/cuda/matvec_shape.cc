@@ -13,6 +13,8 @@ constexpr int kCopySlackBytes = 3 * 32;
 constexpr int kQuantisedGroupBytes = 48;
 // For the kernels' static variables.
 constexpr int kStaticBytes = 7 * 1024;
+// For a block of a product that takes several waves.
+constexpr int kMostWaveBytes = 72 * 1024;
 
 MatVecShape ShapeWith(const MatVecProblem& problem, int block_rows) {
   const int columns = problem.matrices.front().columns;
@@ -52,30 +54,34 @@ int CountBlocks(const MatVecProblem& problem, int block_rows) {
 
 int NextBlockRows(int rows) { return RoundUp(rows + 1, kTeamRows); }
 
-}  // namespace
-
-// Every block repeats the work on the input, so blocks are as large as they can be while there is
-// one for each multiprocessor. Yet two must fit side by side, so that one loads its weights while
-// the other computes, be it of the same kernel or the one before.
-std::optional<MatVecShape> ChooseMatVecShape(const MatVecProblem& problem,
-                                             const DeviceTraits& traits) {
+// The shape with the fewest rows that leaves at most `blocks` blocks, or else the largest within
+// `most_bytes`, but at least one row.
+MatVecShape GrowShape(const MatVecProblem& problem, int blocks, int most_bytes) {
   MatVecShape shape = ShapeWith(problem, 1);
-  if (shape.shared_bytes + kStaticBytes > traits.shared_bytes) return std::nullopt;
-  const int most_bytes =
-      std::min(traits.shared_bytes / 2 + Tune("MV_EXTRA", 16384), traits.shared_bytes) -
-      kStaticBytes;
-  const int blocks = traits.multiprocessors * Tune("MV_BLOCKS", 1);
-  int most_rows = kMatVecThreads;
   while (CountBlocks(problem, shape.block_rows) > blocks) {
     const MatVecShape larger = ShapeWith(problem, NextBlockRows(shape.block_rows));
-    if (larger.shared_bytes > most_bytes || larger.block_rows > most_rows) {
-      while (shape.block_rows > kTeamRows && shape.shared_bytes > Tune("MV_WAVES_KB", 72) * 1024)
-        shape = ShapeWith(problem, shape.block_rows - kTeamRows);
-      break;
-    }
+    if (larger.shared_bytes > most_bytes || larger.block_rows > kMatVecThreads) break;
     shape = larger;
   }
   return shape;
+}
+
+}  // namespace
+
+// Every block repeats the work on the input, so blocks are as large as they can be while there is
+// one for each multiprocessor, with room beside it for the next kernel's if the two overlap. Where
+// that takes several waves, blocks are smaller, so that some load while others compute.
+std::optional<MatVecShape> ChooseMatVecShape(const MatVecProblem& problem,
+                                             const DeviceTraits& traits) {
+  const int room_bytes = traits.shared_bytes - kStaticBytes;
+  if (ShapeWith(problem, 1).shared_bytes > room_bytes) return std::nullopt;
+  const int blocks = traits.multiprocessors;
+  const MatVecShape one_wave =
+      GrowShape(problem, blocks, traits.overlaps_kernels() ? room_bytes * 9 / 16 : room_bytes);
+  if (CountBlocks(problem, one_wave.block_rows) <= blocks) return one_wave;
+  const int quad_bytes = ShapeWith(problem, std::min(one_wave.block_rows, kTeamRows)).shared_bytes;
+  const int wave_bytes = std::min(kMostWaveBytes, traits.shared_bytes / 2 - kStaticBytes);
+  return GrowShape(problem, blocks, std::max(wave_bytes, quad_bytes));
 }
 
 }  // namespace yoke::cuda

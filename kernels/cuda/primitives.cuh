@@ -66,6 +66,13 @@ YOKE_DEVICE void PrefetchToL2(const uint8_t* begin, const uint8_t* end) {
   }
 }
 
+// One thread brings a range of whole 16-byte pieces. Cards before Hopper do nothing.
+YOKE_DEVICE void BulkPrefetchToL2([[maybe_unused]] const void* begin, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(begin), "r"(bytes));
+#endif
+}
+
 // Combines the values of each `kLanes` neighbouring lanes, and gives all of them the result.
 template <int kLanes = kWarp, typename T, typename Combine>
 YOKE_DEVICE T ReduceLanes(T value, Combine combine) {

@@ -55,7 +55,7 @@ void Queue::Launch(const void* kernel, const Grid& grid, void* args) {
       .numAttrs = may_overlap_ ? 1U : 0U,
   };
   Check(cudaLaunchKernelExC(&config, kernel, &args), "launching a kernel");
-  may_overlap_ = traits_.architecture >= 90 && Tune("PDL", 1);
+  may_overlap_ = traits_.overlaps_kernels();
 }
 
 }  // namespace yoke::cuda

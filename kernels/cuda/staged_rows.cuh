@@ -53,10 +53,12 @@ class StagedRows {
   YOKE_DEVICE void Request(const std::byte* slot) const {
 #if __CUDA_ARCH__ >= 900
     if (mine_.bytes <= 0) return;
+    // Weights are read once, and must not push code, activations and keys out of the L2 cache.
     asm volatile(
+        "{ .reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once;\n"
         "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%3], %2;\n"
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-            "r"(SharedAddress(Shared(mine_.target))),
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+        "[%0], [%1], %2, [%3], once; }" ::"r"(SharedAddress(Shared(mine_.target))),
         "l"(slot + mine_.source), "r"(mine_.bytes), "r"(Barrier(max(thread_ - 2, 0)))
         : "memory");
 #else

@@ -23,6 +23,7 @@ class SelfAttention {
   Matrix output_;
   Attention attention_;
   int64_t page_offset_bytes_;
+  int64_t layer_page_bytes_;
 };
 
 }  // namespace yoke
