@@ -7,6 +7,7 @@ import numpy as np
 # Limits on the absolute error: its mean, and the value at a percentile.
 F16_CACHE = {"mean": 0.005, "percentile": 100, "limit": 0.05}
 EIGHT_BIT_ACTIVATIONS = {"mean": 0.1, "percentile": 99, "limit": 0.4}
+REFERENCE_VOCABULARY = 512
 REFERENCE_LIMITS = {
     "llama": F16_CACHE,
     "qwen3moe": F16_CACHE,
@@ -57,4 +58,33 @@ def assert_replies_score_alike(judge, prompts, replies, limits):
     for prompt, (tokens, logprobs) in zip(prompts, replies, strict=True):
         actual += logprobs
         expected += score(judge, prompt + tokens)["token_logprobs"][len(prompt) :]
+    assert_close(actual, expected, limits)
+
+
+def assert_replies_follow(judge, prompts, replies, limits):
+    """The same for a GPU's replies from a reference mixture of experts, by each reply's median.
+
+    Only the reference's own tokens are free of near ties between experts. Elsewhere, two kernels
+    may choose differently at a few positions, and their results then lie far apart.
+    """
+    for prompt, (tokens, logprobs) in zip(prompts, replies, strict=True):
+        expected = score(judge, prompt + tokens)["token_logprobs"][len(prompt) :]
+        errors = np.abs(np.array(logprobs) - np.array(expected))
+        print("median, 90%, most:", np.percentile(errors, [50, 90, 100]).round(4))
+        assert np.median(errors) <= limits["limit"]
+
+
+def assert_decoding_matches(server, reference, batches, limits):
+    """Runs each batch of the reference's positions as a decode step, by caching all before them."""
+    names = score(server, list(range(REFERENCE_VOCABULARY)))["tokens"]
+    tokens, actual, expected = reference["tokens"], [], []
+    score(server, tokens)
+    for batch in batches:
+        prompts = [tokens[: position + 1] for position in batch]
+        reply = server.complete(prompt=prompts, max_tokens=1, logprobs=20)
+        assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == sum(batch)
+        for position, choice in zip(batch, reply["choices"], strict=True):
+            (found,) = choice["logprobs"]["top_logprobs"]
+            actual += [found[names[token]] for token, _ in reference["top"][position]]
+            expected += [logprob for _, logprob in reference["top"][position]]
     assert_close(actual, expected, limits)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from harness import CPU, HELLO, REFERENCE, TINY, Server
-from scoring import REFERENCE_LIMITS, assert_replies_score_alike, decode
+from scoring import F16_CACHE, REFERENCE_LIMITS, assert_replies_score_alike, decode
 
 SMALL = ["--context", 512, "--parallel", 1]  # So the device has room for only one context.
 
@@ -46,14 +46,14 @@ def test_a_second_turn_equals_a_cold_run(name, split):
 @pytest.mark.gpu
 @pytest.mark.parametrize("devices", ["0", "0,0"])
 def test_a_second_turn_on_the_gpu(devices):
-    with Server(TINY, "--devices", devices, "--split", "tensor", *SMALL) as server:
+    model = REFERENCE / "llama.gguf"
+    with Server(model, "--devices", devices, "--split", "tensor", *SMALL) as server:
         prompt, warm = follow_up_from_ram(server)
         edited = prompt[:150] + text(5, 4)
         again = decode(server, edited, 8)
         assert server.status()["cached_tokens"] == str(203 + 150)
-    with Server(TINY, *CPU, *SMALL) as judge:
-        limits = REFERENCE_LIMITS["qwen3moe"]
-        assert_replies_score_alike(judge, [prompt, edited], [warm, again], limits)
+    with Server(model, *CPU, *SMALL) as judge:
+        assert_replies_score_alike(judge, [prompt, edited], [warm, again], F16_CACHE)
 
 
 def test_without_room_in_ram_an_evicted_conversation_is_computed_again():

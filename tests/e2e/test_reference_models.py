@@ -8,7 +8,10 @@ from harness import CPU, REFERENCE, Server
 from scoring import (
     F16_CACHE,
     REFERENCE_LIMITS,
+    REFERENCE_VOCABULARY,
     assert_close,
+    assert_decoding_matches,
+    assert_replies_follow,
     assert_replies_score_alike,
     decode,
     decode_together,
@@ -20,7 +23,6 @@ RANKS = {
     "cpu2": [*CPU, "--ranks", 2],
     "gpu1": ["--devices", "0"],
 }
-VOCABULARY = 512
 CASES = [
     pytest.param(
         (name, ranks), id=f"{name}-{ranks}", marks=[pytest.mark.gpu] * ("cpu" not in ranks)
@@ -37,12 +39,19 @@ def case(request):
     with Server(REFERENCE / f"{name}.gguf", *RANKS[ranks], "--context", 1024) as server:
         assert len(server.workers()) == int(ranks[-1])
         limits = REFERENCE_LIMITS[name]
-        yield SimpleNamespace(server=server, limits=limits, cpu="cpu" in ranks, **expected)
+        agree = (
+            assert_replies_score_alike
+            if "cpu" in ranks or name == "llama"
+            else assert_replies_follow
+        )
+        yield SimpleNamespace(
+            server=server, limits=limits, cpu="cpu" in ranks, agree=agree, **expected
+        )
 
 
 def test_log_probabilities(case):
-    names = score(case.server, list(range(VOCABULARY)))["tokens"]
-    assert len(set(names)) == VOCABULARY
+    names = score(case.server, list(range(REFERENCE_VOCABULARY)))["tokens"]
+    assert len(set(names)) == REFERENCE_VOCABULARY
     # The appended token only makes the server report what follows the last real one.
     scores = score(case.server, [*case.tokens, 0], top=20)
     actual, expected = scores["token_logprobs"][1:-1], list(case.next_logprob)
@@ -69,16 +78,28 @@ def test_greedy_tokens(case):
     assert_close(found, margins, twice)
 
 
+@pytest.mark.parametrize("rows", [1, 3, 16])
+def test_decode_steps_match(case, rows):
+    batches = [range(first, min(first + rows, 200)) for first in range(0, 200, rows)]
+    assert_decoding_matches(case.server, vars(case), batches, case.limits)
+
+
 def test_decoding_agrees_with_prompt_processing(case):
-    # A 99th percentile needs hundreds of values. Each reply crosses into a second page.
+    # Each reply crosses into a second page.
     prompts = [case.tokens[start : start + 40] for start in range(0, 160, 20)]
     replies = [decode(case.server, prompt, 64, temperature=1, seed=1) for prompt in prompts]
-    assert_replies_score_alike(case.server, prompts, replies, case.limits)
+    case.agree(case.server, prompts, replies, case.limits)
 
 
 def test_a_batch_agrees_with_requests_alone(case):
     prompts = [case.tokens[start : 8 * start + 1] for start in range(20)]  # More than the slots.
     together = decode_together(case.server, prompts, 12)
-    assert_replies_score_alike(case.server, prompts, together, case.limits)
+    case.agree(case.server, prompts, together, case.limits)
     if case.cpu:
         assert together == [decode(case.server, prompt, 12) for prompt in prompts]
+
+
+def test_a_mask_limits_the_tokens(case):
+    form = {"type": "json_schema", "json_schema": {"schema": {"enum": [[True], "yoke"]}}}
+    choices = case.server.complete(prompt=[1, 2], response_format=form, n=4, seed=1)["choices"]
+    assert {choice["text"] for choice in choices} <= {"[true]", '"yoke"'}

@@ -12,6 +12,8 @@ from scoring import (
     F16_CACHE,
     REFERENCE_LIMITS,
     assert_close,
+    assert_decoding_matches,
+    assert_replies_follow,
     assert_replies_score_alike,
     decode,
     decode_in_one_request,
@@ -67,15 +69,19 @@ def check_split(judge, name, split, ranks, devices):
     tokens, greedy = expected["tokens"], expected["greedy"]
     # The long prompt is cut into chunks for a pipeline, and the second crosses into a new page.
     prompts = [tokens[50:] + 3 * tokens, tokens[1:61], tokens[2:3], tokens[3:20]]
-    count = 8 if limits is F16_CACHE else 40  # A 99th percentile needs many values.
+    is_exact = "cpu" in devices or name == "llama"
+    count = 40 if is_exact and limits is not F16_CACHE else 8  # A 99th percentile needs many.
+    batches = [[199], *(range(first, 199, 50) for first in range(0, 50, 7))]
     with Server(REFERENCE / f"{name}.gguf", *devices, "--split", split, *SIZES) as server:
         assert len(server.workers()) == ranks
         scores = score(server, tokens)["token_logprobs"][1:]
         alone = decode(server, greedy["prompt"], 4)
         together = decode_in_one_request(server, prompts, count)
+        assert_decoding_matches(server, expected, batches, limits)
         assert "peer-to-peer" not in server.log
     assert_close(scores, expected["next_logprob"], limits)
-    assert_replies_score_alike(judge, [greedy["prompt"], *prompts], [alone, *together], limits)
+    agree = assert_replies_score_alike if is_exact else assert_replies_follow
+    agree(judge, [greedy["prompt"], *prompts], [alone, *together], limits)
     if limits is F16_CACHE:
         assert alone[0] == greedy["tokens"][:4]
 
