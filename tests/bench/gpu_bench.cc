@@ -26,6 +26,25 @@ constexpr int kLayers = 24;
 constexpr int64_t kLayerPageBytes = int64_t{2} * kPageTokens * kKvWidth * 2;
 constexpr std::array kOpNames = {"qkv", "attend", "output", "route", "up", "down"};
 
+double Bytes(WeightType type, int rows, int columns) {
+  return static_cast<double>(WeightBytes(type, int64_t{rows} * columns));
+}
+
+// What the first `ops` ops read for one row. Every other layer has Q6_K for its values and `down`.
+double BytesOfRow(int context, int ops) {
+  const auto narrow = [](int rows) { return Bytes(WeightType::kQ4_K, rows, kHidden); };
+  const auto mixed = [&](int rows) {
+    return (narrow(rows) + Bytes(WeightType::kQ6_K, rows, kHidden)) / 2;
+  };
+  const std::array bytes = {narrow(kQueryWidth + kKvWidth) + mixed(kKvWidth),
+                            Bytes(WeightType::kF16, 2 * context, kKvWidth),
+                            narrow(kQueryWidth),
+                            Bytes(WeightType::kF32, kExperts, kHidden),
+                            narrow(2 * kExpertsPerRow * kExpertWidth),
+                            mixed(kExpertsPerRow * kExpertWidth)};
+  return std::reduce(bytes.begin(), bytes.begin() + ops);
+}
+
 class Bench {
  public:
   static Bench& Get() {
@@ -44,6 +63,7 @@ class Bench {
     Time(state, kLayers, [&] {
       for (const Layer& layer : layers_) RunLayer(layer, batch, ops);
     });
+    if (rows == 1) state.counters["bytes"] = BytesOfRow(context, ops);
     state.SetLabel(kOpNames[ops - 1]);
   }
 
@@ -52,12 +72,7 @@ class Bench {
     Time(state, 4, [&] {
       for (int i = 0; i < 4; ++i) gpu_->Project(rows, input_, {&head, 1}, logits_);
     });
-    const auto rate = [](int64_t count) {
-      return benchmark::Counter(static_cast<double>(count),
-                                benchmark::Counter::kIsIterationInvariantRate);
-    };
-    state.counters["weights"] = rate(int64_t{kVocabulary} * kHidden);
-    state.counters["bytes"] = rate(WeightBytes(type, int64_t{kVocabulary} * kHidden));
+    state.counters["bytes"] = Bytes(type, kVocabulary, kHidden);
     state.SetLabel(FormatOf(type).name);
   }
 
@@ -70,6 +85,7 @@ class Bench {
     Time(state, kLayers, [&] {
       for (int i = 0; i < kLayers; ++i) gpu_->Sample(1, place, logits, tokens, sampling, out);
     });
+    state.counters["bytes"] = Bytes(WeightType::kF32, 1, kVocabulary);
   }
 
  private:
@@ -104,7 +120,8 @@ class Bench {
     auto* kv = Allocate<std::byte>(kLayerPageBytes * kLayers * kSlotPages);
     for (int i = 0; i < kLayers; ++i) {
       layers_.push_back(MakeLayer(i % 2 == 0 ? WeightType::kQ6_K : WeightType::kQ4_K));
-      layers_[i].kv = {kv + i * kLayerPageBytes, kLayerPageBytes * kLayers, page_table, kSlotPages};
+      layers_[i].kv = {kv + i * kLayerPageBytes, kLayerPageBytes * kLayers, page_table, kSlotPages,
+                       i + 1 < kLayers};
     }
   }
 
@@ -210,7 +227,7 @@ void LayerCases(benchmark::internal::Benchmark* cases) {
        {std::pair{1, 160}, {16, 160}, {512, 0}, {2048, 0}, {8192, 0}}) {
     for (int ops = 1; ops <= std::ssize(kOpNames); ++ops) cases->Args({rows, context, ops});
   }
-  for (const int context : {1024, 4096, 32768}) cases->Args({1, context, kOpNames.size()});
+  for (const int context : {1024, 4096, 32896}) cases->Args({1, context, kOpNames.size()});
   for (const int rows : {2, 3, 4, 8, 32, 128, 256}) cases->Args({rows, 160, kOpNames.size()});
 }
 

@@ -1,0 +1,70 @@
+#!/usr/bin/env python3
+"""Sets the plan's predicted decode time and VRAM beside the measured ones, on GPU 0.
+
+A share of a split is timed alone, without its exchanges. Fails if a time is off by more than 20%,
+or the VRAM by more than 3%.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from page import publish, table
+from servers import ROOT, plan_of, serving_yoke
+
+CONTEXT = ["--context", "8192", "--parallel", "4"]
+Row = tuple[str, float, float, float]  # What, predicted, measured, and the error allowed.
+
+
+def time_share(build: Path, model: str, machine: dict[str, Any], ranks: int) -> Row:
+    options = ["--devices", ",".join("0" * ranks), "--split", "tensor", "--topology", "/dev/stdin"]
+    plan = plan_of(build / "bin/yoke", model, options + CONTEXT, json.dumps(machine))
+    predicted = 1e3 * plan["prediction"]["decode_steps"][0]["compute_seconds"][0]
+    output = subprocess.check_output([build / "tests/bin/share_bench", model, str(ranks), "0"])
+    (measured,) = re.findall(r"measured (\S+) ms", output.decode())
+    return f"Decode step of one rank of {ranks}, ms", predicted, float(measured), 0.2
+
+
+def used_mib() -> int:
+    query = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    return int(subprocess.check_output(query))
+
+
+def measure_vram(build: Path, model: str, devices: str) -> Row:
+    options = ["--devices", devices, "--split", "tensor", *CONTEXT]
+    before = used_mib()
+    with serving_yoke(build / "bin/yoke", model, options) as (_, address):
+        status = subprocess.check_output(
+            [build / "bin/yoke", "status", "--json", "--grpc", address]
+        )
+        used = used_mib() - before
+    planned = sum(
+        int(rank["memory"]["total_bytes"]) for rank in json.loads(status)["plan"]["ranks"]
+    )
+    return f"VRAM with `--devices {devices}`, MiB", planned / 2**20, used, 0.03
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="make_model.py's file")
+    parser.add_argument("--build", type=Path, default=ROOT / "build")
+    parser.add_argument("--write", action="store_true", help="into docs/performance.md")
+    args = parser.parse_args()
+    doctor = [args.build / "bin/yoke", "doctor", "--devices", "0", "--json"]
+    machine = json.loads(subprocess.check_output(doctor))
+    rows = [time_share(args.build, args.model, machine, ranks) for ranks in (1, 2, 4)]
+    rows += [measure_vram(args.build, args.model, devices) for devices in ("0", "0,0")]
+    cells = [
+        [name, f"{said:.5g}", f"{seen:.5g}", f"{said / seen - 1:+.1%}"]
+        for name, said, seen, _ in rows
+    ]
+    publish("plan", table(["", "Predicted", "Measured", "Error"], cells), args.write)
+    if any(abs(said / seen - 1) > allowed for _, said, seen, allowed in rows):
+        raise SystemExit("a prediction is too far off")
+
+
+if __name__ == "__main__":
+    main()
