@@ -13,6 +13,11 @@
 namespace yoke {
 namespace {
 
+// For advice that holds only if an option, which may have been given, is dropped.
+std::string Unless(std::optional<int> given, const char* name) {
+  return given ? absl::StrCat(" and no ", name) : "";
+}
+
 class Adviser {
  public:
   Adviser(const PlanInputs& inputs, const v1::Plan& placed)
@@ -29,7 +34,7 @@ class Adviser {
     if (FitsWith(&PlanOptions::split, "auto")) remedies_.emplace_back("--split auto");
     TryOtherGpus();
     if (FitsOn(PlaceCpuRanks(inputs_.topology, options_.ranks.value_or(1)))) {
-      remedies_.emplace_back("--devices cpu");
+      remedies_.push_back("--devices cpu" + Unless(options_.subset, "--subset"));
     }
     if (!remedies_.empty()) return "It would fit with " + absl::StrJoin(remedies_, ", or with ");
     if (FitModel({inputs_.topology, inputs_.model}, placed_).ok()) {
@@ -61,14 +66,14 @@ class Adviser {
 
   void TryOtherGpus() {
     const GpuList usable = ChooseGpus(inputs_.topology).usable;
-    for (int count = 1; count <= std::min<int>(std::ssize(usable), kMaxRanks); ++count) {
+    for (int count = 1; count <= std::min<int64_t>(std::ssize(usable), kMaxRanks); ++count) {
       const v1::Plan placed = PlaceGpuRanks(inputs_.topology, RoomiestSet(usable, count));
       if (!FitsOn(placed)) continue;
-      remedies_.push_back(
-          options_.devices.empty()
-              ? absl::StrCat("--ranks ", count, options_.subset ? " and no --subset" : "")
-              : absl::StrCat("--devices ", absl::StrJoin(GpuIndices(placed), ","),
-                             options_.ranks ? " and no --ranks" : ""));
+      const std::string option = options_.devices.empty()
+                                     ? absl::StrCat("--ranks ", count)
+                                     : "--devices " + absl::StrJoin(GpuIndices(placed), ",") +
+                                           Unless(options_.ranks, "--ranks");
+      remedies_.push_back(option + Unless(options_.subset, "--subset"));
       return;
     }
   }

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "common/affinity.h"
 #include "common/arithmetic.h"
+#include "coordinator/plan/placement.h"
 #include "coordinator/plan/sizing.h"
 #include "coordinator/plan/speeds.h"
 #include "coordinator/plan/splits.h"
@@ -70,8 +70,7 @@ std::vector<double> WeightsBySpeed(const v1::Topology& topology, const v1::Plan&
   std::vector<double> weights;
   for (const v1::RankPlan& rank : placed.ranks()) {
     const v1::Gpu* gpu = FindGpu(topology, rank.gpu());
-    weights.push_back(gpu != nullptr ? PeakVramBytesPerSecond(*gpu)
-                                     : static_cast<double>(ParseCpuList(rank.cpus())->size()));
+    weights.push_back(gpu != nullptr ? PeakVramBytesPerSecond(*gpu) : CoresOf(rank));
   }
   return weights;
 }

@@ -28,6 +28,35 @@ v1::Plan Fastest(const PlanInputs& inputs, std::vector<v1::Plan> plans) {
       plans, {}, [](const v1::Plan& plan) { return plan.prediction().request_seconds(); }));
 }
 
+std::optional<v1::Plan> Spill(const PlanInputs& inputs, const std::vector<double>& weights,
+                              v1::Plan plan) {
+  const std::string_view split = SplitsToTry(inputs.options, plan).front();
+  if (!SplitModel(inputs.model, split, weights, plan).ok()) {
+    return std::nullopt;
+  }
+  SetTrialSizes(inputs.options, inputs.AmpleContext(), plan);
+  plan.set_kv_pages(DivideUp(plan.context(), kPageTokens));
+  const std::vector<Pool> pools = MakePools(inputs.topology, inputs.options, plan);
+  ShareRam(pools, plan);
+  const std::vector<int64_t> rooms = RoomOfRanks(pools, plan);
+  const std::vector<RankFootprint> footprints = MeasureRanks(inputs.model, plan);
+  int64_t all_spilled = 0;
+  for (int index = 0; index < plan.ranks_size(); ++index) {
+    Footprint need = footprints[index].vram;
+    const int64_t spilled =
+        std::max<int64_t>(MakeBudget(need, plan.kv_pages()).total_bytes() - rooms[index], 0);
+    if (spilled > footprints[index].expert_bytes) return std::nullopt;
+    all_spilled += spilled;
+    need.weight_bytes -= spilled;
+    v1::RankPlan& rank = *plan.mutable_ranks(index);
+    v1::MemoryBudget& budget = *rank.mutable_memory() = MakeBudget(need, plan.kv_pages());
+    budget.set_spilled_ram_bytes(std::min(spilled, rank.ram_share_bytes()));
+    budget.set_spilled_file_bytes(spilled - budget.spilled_ram_bytes());
+  }
+  if (all_spilled == 0) return std::nullopt;  // What is short is not VRAM.
+  return plan;
+}
+
 }  // namespace
 
 absl::StatusOr<v1::Plan> FitModel(const PlanInputs& inputs, const v1::Plan& placed) {
@@ -58,34 +87,20 @@ absl::StatusOr<v1::Plan> FitModel(const PlanInputs& inputs, const v1::Plan& plac
   return best;
 }
 
+// Shares follow speed or room, whichever is predicted to do better.
 std::optional<v1::Plan> SpillExperts(const PlanInputs& inputs, const v1::Plan& placed) {
-  v1::Plan plan = placed;
-  const std::string_view split = SplitsToTry(inputs.options, placed).front();
-  if (!SplitModel(inputs.model, split, WeightsBySpeed(inputs.topology, placed), plan).ok()) {
-    return std::nullopt;
+  std::vector<double> by_room;
+  for (const int64_t room :
+       RoomOfRanks(MakePools(inputs.topology, inputs.options, placed), placed)) {
+    by_room.push_back(static_cast<double>(std::max(room - LeastUsefulVramBytes(), kMib)));
   }
-  SetTrialSizes(inputs.options, inputs.AmpleContext(), plan);
-  plan.set_kv_pages(DivideUp(plan.context(), kPageTokens));
-  const std::vector<Pool> pools = MakePools(inputs.topology, inputs.options, plan);
-  ShareRam(pools, plan);
-  const std::vector<int64_t> rooms = RoomOfRanks(pools, plan);
-  const std::vector<RankFootprint> footprints = MeasureRanks(inputs.model, plan);
-  int64_t all_spilled = 0;
-  for (int index = 0; index < plan.ranks_size(); ++index) {
-    Footprint need = footprints[index].vram;
-    const int64_t spilled =
-        std::max<int64_t>(MakeBudget(need, plan.kv_pages()).total_bytes() - rooms[index], 0);
-    if (spilled > footprints[index].expert_bytes) return std::nullopt;
-    all_spilled += spilled;
-    need.weight_bytes -= spilled;
-    v1::RankPlan& rank = *plan.mutable_ranks(index);
-    v1::MemoryBudget& budget = *rank.mutable_memory() = MakeBudget(need, plan.kv_pages());
-    budget.set_spilled_ram_bytes(std::min(spilled, rank.ram_share_bytes()));
-    budget.set_spilled_file_bytes(spilled - budget.spilled_ram_bytes());
+  std::vector<v1::Plan> plans;
+  for (const std::vector<double>& weights : {WeightsBySpeed(inputs.topology, placed), by_room}) {
+    if (std::optional<v1::Plan> plan = Spill(inputs, weights, placed))
+      plans.push_back(*std::move(plan));
   }
-  if (all_spilled == 0) return std::nullopt;  // What is short is not VRAM.
-  *plan.mutable_prediction() = Predict(inputs, plan);
-  return plan;
+  if (plans.empty()) return std::nullopt;
+  return Fastest(inputs, std::move(plans));
 }
 
 }  // namespace yoke

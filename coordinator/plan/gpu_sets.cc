@@ -8,6 +8,7 @@
 #include "common/arithmetic.h"
 #include "coordinator/plan/pools.h"
 #include "coordinator/plan/speeds.h"
+#include "coordinator/topology/cuda_architectures.h"
 #include "coordinator/topology/gpu_names.h"
 
 namespace yoke {
@@ -67,7 +68,16 @@ GpuList Highest(GpuList gpus, int size, Merit merit) {
 
 GpuChoice ChooseGpus(const v1::Topology& topology) {
   GpuChoice choice{.left_out = {topology.gpu_problems().begin(), topology.gpu_problems().end()}};
-  for (const v1::Gpu& gpu : topology.gpus()) choice.usable.push_back(&gpu);
+  for (const v1::Gpu& gpu : topology.gpus()) {
+    // Discovery has done this for the build's own cards, but a file may have any.
+    const absl::Status age =
+        gpu.compute_capability() > 0 ? CheckCompiledFor("all", gpu) : absl::OkStatus();
+    if (age.ok()) {
+      choice.usable.push_back(&gpu);
+    } else {
+      choice.left_out.push_back(absl::StrFormat("GPU %d %s", gpu.index(), age.message()));
+    }
+  }
   if (!std::ranges::all_of(choice.usable, IsTooFull)) {
     for (const v1::Gpu* gpu : choice.usable) {
       if (!IsTooFull(gpu)) continue;

@@ -160,6 +160,10 @@ v1::Plan PlaceCpuRanks(const v1::Topology& topology, int ranks) {
   return plan;
 }
 
+int CoresOf(const v1::RankPlan& rank) {
+  return static_cast<int>(ParseCpuList(rank.cpus())->size());
+}
+
 std::vector<int> GpuIndices(const v1::Plan& plan) {
   std::vector<int> indices;
   for (const v1::RankPlan& rank : plan.ranks()) indices.push_back(rank.gpu());

@@ -18,6 +18,8 @@ v1::Plan PlaceCpuRanks(const v1::Topology& topology, int ranks);
 // `gpus`. So instances on different GPUs keep apart without knowing of each other.
 v1::Plan PlaceGpuRanks(const v1::Topology& topology, const GpuList& gpus);
 
+int CoresOf(const v1::RankPlan& rank);
+
 // Each rank's GPU, or -1.
 std::vector<int> GpuIndices(const v1::Plan& plan);
 

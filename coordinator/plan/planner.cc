@@ -14,6 +14,7 @@
 #include "coordinator/plan/fitting.h"
 #include "coordinator/plan/gpu_sets.h"
 #include "coordinator/plan/placement.h"
+#include "coordinator/plan/speeds.h"
 #include "coordinator/plan/splits.h"
 #include "coordinator/plan/subsets.h"
 
@@ -147,6 +148,22 @@ void NoteFasterWorldSize(const PlanInputs& inputs, v1::Plan& plan) {
       BasisOf(best->prediction())));
 }
 
+// The ranking ignores measured rates, so they may show its choice to be a poor one.
+void NoteFasterSubset(PlanInputs inputs, v1::Plan& plan) {
+  if (plan.subsets_size() < 2 || plan.subset() != 1) return;
+  inputs.options.subset = 2;
+  absl::StatusOr<v1::Plan> other = Place(inputs);
+  if (other.ok()) other = FitModel(inputs, *other);
+  if (!other.ok() || StandingOf(inputs, *other) < StandingOf(inputs, plan) ||
+      !IsClearlyFaster(*other, plan))
+    return;
+  plan.add_notes(
+      absl::StrFormat("these GPUs measure slower than was assumed, so --subset 2 may be faster: %s "
+                      "a request against %s",
+                      FormatSeconds(other->prediction().request_seconds()),
+                      FormatSeconds(plan.prediction().request_seconds())));
+}
+
 }  // namespace
 
 absl::StatusOr<v1::Plan> DraftPlan(const v1::Topology& topology, const ModelSpec& model,
@@ -160,6 +177,10 @@ absl::StatusOr<v1::Plan> DraftPlan(const v1::Topology& topology, const ModelSpec
   if (chooses_ranks) inputs.options.ranks = BestWorldSize(inputs);
   ASSIGN_OR_RETURN(const v1::Plan placed, Place(inputs));
   absl::StatusOr<v1::Plan> plan = FitModel(inputs, placed);
+  if (plan.ok()) NoteFasterSubset(inputs, *plan);
+  if (plan.ok() && NeedsP2pOff(rates, *plan)) {
+    plan->add_notes("these GPUs exchange data only without peer-to-peer access");
+  }
   if (plan.ok() && !chooses_ranks) NoteFasterWorldSize(inputs, *plan);
   if (!absl::IsResourceExhausted(plan.status())) return plan;
 

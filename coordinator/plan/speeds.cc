@@ -4,7 +4,6 @@
 #include <cmath>
 #include <limits>
 
-#include "common/affinity.h"
 #include "coordinator/plan/placement.h"
 
 namespace yoke {
@@ -79,10 +78,6 @@ Rate GpuRate(const v1::Topology& topology, const v1::Rates& rates, const v1::Gpu
   return rate;
 }
 
-int CoresOf(const v1::RankPlan& rank) {
-  return static_cast<int>(ParseCpuList(rank.cpus())->size());
-}
-
 double UsualRamBytesPerSecond(const v1::Topology& topology, int node) {
   const auto nodes = std::ranges::count_if(
       topology.nodes(), [](const v1::NumaNode& each) { return each.cpus_size() > 0; });
@@ -147,12 +142,16 @@ SumSpeed UsualPairSum(const v1::Topology& topology, const std::vector<int>& devi
     gpus.push_back(FindGpu(topology, index));
     pcie = std::min(pcie, UsualPcieBytesPerSecond(*gpus.back()));
   }
-  const Link link = std::ranges::min(LinksAmong(topology, gpus), {}, &Link::Merit);
+  const std::vector<Link> links = LinksAmong(topology, gpus);
+  const Link link = std::ranges::min(links, {}, &Link::Merit);
   if (link.nvlinks > 0) {
     return {{kNvLinkSumSeconds},
             {std::max(link.nvlinks * kNvLinkBytesPerSecond, kPcieSums[0].part_of_pcie * pcie)}};
   }
-  const PcieSum& sum = kPcieSums[link.Distance()];
+  // Without peer access, data goes through RAM however close the cards are.
+  constexpr int kHostBridge = 2;
+  const bool goes_through_ram = std::ranges::any_of(links, &Link::lacks_peer_access);
+  const PcieSum& sum = kPcieSums[std::max(link.Distance(), goes_through_ram ? kHostBridge : 0)];
   return {{sum.latency_seconds}, {sum.part_of_pcie * pcie}};
 }
 

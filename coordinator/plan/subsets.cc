@@ -21,6 +21,8 @@ struct Candidate {
   std::vector<Link> links;  // Weakest first.
   int64_t free_bytes = 0;
   int displays = 0;
+  int local_ranks = 0;  // Whose cores and memory are on their card's node.
+  int cores = 0;
   Fit fit = Fit::kNone;
   Standing standing;
   int context = 0;
@@ -34,16 +36,13 @@ struct Candidate {
     std::ranges::transform(links, merits.begin(), &Link::Merit);
     // Of sets that cannot work, the nearest miss makes the most useful refusal.
     const int64_t nearness = fit == Fit::kNone ? free_bytes : 0;
-    return std::tuple(Class(), nearness, -seconds, merits, -displays, free_bytes);
+    return std::tuple(Class(), nearness, -seconds, merits, local_ranks, -displays, free_bytes,
+                      cores);
   }
 };
 
-// Sets are timed with the same context where they can be, so that spare VRAM does not sway them.
 std::optional<v1::Plan> TrialPlan(const PlanInputs& inputs, const v1::Plan& placed) {
-  PlanInputs ample = inputs;
-  ample.options.context = inputs.AmpleContext();
-  absl::StatusOr<v1::Plan> plan = FitModel(ample, placed);
-  if (!plan.ok() && !inputs.options.context) plan = FitModel(inputs, placed);
+  absl::StatusOr<v1::Plan> plan = FitModel(inputs, placed);
   if (plan.ok()) return *std::move(plan);
   return SpillExperts(inputs, placed);
 }
@@ -59,6 +58,9 @@ Candidate Evaluate(const PlanInputs& inputs, const GpuList& gpus) {
   const std::optional<v1::Plan> plan = TrialPlan(inputs, PlaceGpuRanks(inputs.topology, gpus));
   if (!plan) return candidate;
   for (const v1::RankPlan& rank : plan->ranks()) {
+    const int node = FindGpu(inputs.topology, rank.gpu())->numa_node();
+    candidate.local_ranks += node >= 0 && node == rank.numa_node() ? 1 : 0;
+    candidate.cores += CoresOf(rank);
     const v1::MemoryBudget& memory = rank.memory();
     candidate.spilled_bytes += memory.spilled_ram_bytes() + memory.spilled_file_bytes();
   }

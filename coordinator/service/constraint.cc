@@ -21,7 +21,8 @@ class Schemas {
  public:
   absl::StatusOr<NamedSchema> Read(const std::string& name, const std::string& label,
                                    const std::string& text) {
-    if ((bytes_ += text.size()) > kMostSchemaBytes) {
+    bytes_ += text.size();
+    if (bytes_ > kMostSchemaBytes) {
       return Invalid("the schemas to enforce have more than %d bytes", kMostSchemaBytes);
     }
     ASSIGN_OR_RETURN(parsed_.emplace_back(), ParseJsonObject(text, label));

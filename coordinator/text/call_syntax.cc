@@ -72,7 +72,7 @@ std::optional<std::string> ReadName(Cursor& in, std::string_view before, std::st
   if (!in.Take({before})) return std::nullopt;
   const size_t start = in.position();
   in.SkipToAnyOf("<>\"\n");
-  const std::string name(in.Since(start));
+  std::string name(in.Since(start));
   if (name.empty() || !in.Take({after})) return std::nullopt;
   return name;
 }

@@ -67,6 +67,22 @@ std::string DrawLinks(const v1::Topology& topology) {
   return text + "\n";
 }
 
+std::string DrawLimits(const v1::Topology& topology) {
+  int64_t node_bytes = 0;
+  for (const v1::NumaNode& node : topology.nodes()) node_bytes += node.free_bytes();
+  std::string text;
+  // The kernel's estimate for the whole machine is always a little below the nodes' sum.
+  if (topology.free_ram_bytes() < node_bytes - node_bytes / 8) {
+    absl::StrAppend(&text, "  limit: this process may take ", topology.free_ram_bytes() / kMib,
+                    " MiB of RAM\n");
+  }
+  if (topology.cpu_quota() > 0) {
+    absl::StrAppend(&text, "  limit: this process gets the time of ", topology.cpu_quota(),
+                    " cores\n");
+  }
+  return text;
+}
+
 }  // namespace
 
 std::string DrawMachine(const v1::Topology& topology, const std::vector<int>& rank_gpus) {
@@ -80,7 +96,7 @@ std::string DrawMachine(const v1::Topology& topology, const std::vector<int>& ra
     elsewhere.erase(near.begin(), near.end());
   }
   if (!elsewhere.empty()) text += DrawBranch("no known node", elsewhere, rank_gpus);
-  text += DrawLinks(topology);
+  text += DrawLinks(topology) + DrawLimits(topology);
   for (const std::string& assumption : topology.assumptions()) {
     absl::StrAppend(&text, "  assumed: ", assumption, "\n");
   }

@@ -32,6 +32,10 @@ absl::Status Damaged(const SmiRow& row, const std::string& what) {
 
 absl::Status CheckShape(const SmiTable& table) {
   const size_t gpus = table.rows.size();
+  for (const SmiRow& row : table.rows) {
+    if (row.cells.size() >= std::max(gpus, table.header_gpus.size()) || row.rest.empty()) continue;
+    return Damaged(row, "has the unknown link " + row.rest.substr(0, 20));
+  }
   for (const int gpu : table.header_gpus) {
     if (std::ranges::count(table.rows, gpu, &SmiRow::gpu) > 0) continue;
     return absl::InvalidArgumentError(absl::StrFormat(
@@ -42,6 +46,10 @@ absl::Status CheckShape(const SmiTable& table) {
     const SmiRow& row = table.rows[i];
     if (row.cells.size() < std::max(gpus, table.rows[0].cells.size())) {
       return Damaged(row, absl::StrFormat("has too few links, only %d", row.cells.size()));
+    }
+    const auto is_nvlink = [](const std::string& cell) { return ReadSmiCell(cell).nvlinks() > 0; };
+    if (std::any_of(row.cells.begin() + static_cast<int64_t>(gpus), row.cells.end(), is_nvlink)) {
+      return Damaged(row, "has NVLinks to a GPU that has no row");
     }
     if (row.cells[i] != "X" || std::ranges::count(row.cells, "X") != 1) {
       return Damaged(row, absl::StrFormat("should have its one X in column %d", i + 1));
@@ -72,17 +80,19 @@ absl::Status AddLinks(const std::vector<SmiRow>& rows, v1::Topology& topology) {
 
 absl::StatusOr<Affinity> ReadAffinity(const SmiRow& row, int value_columns) {
   Affinity affinity;
-  const auto is_node = [&](size_t index) {
-    int node = 0;
-    if (index >= row.values.size() || !absl::SimpleAtoi(row.values[index], &node)) return false;
-    affinity.node = node;
-    return true;
+  // Of a range or a list of nodes, the first stands for all.
+  const auto read_node = [&](size_t index) {
+    if (index >= row.values.size()) return;
+    const absl::StatusOr<std::vector<int>> nodes = ParseCpuList(row.values[index]);
+    if (nodes.ok()) affinity.node = nodes->front();
   };
   // Under a cpuset that has none of the GPU's CPUs, their column is blank.
-  if (value_columns > 1 && std::ssize(row.values) == value_columns - 1 && is_node(0)) {
+  if (int node = 0; value_columns > 1 && std::ssize(row.values) == value_columns - 1 &&
+                    absl::SimpleAtoi(row.values[0], &node)) {
+    read_node(0);
     return affinity;
   }
-  is_node(1);
+  read_node(1);
   if (row.values.empty() || row.values[0] == "N/A") return affinity;
   absl::StatusOr<std::vector<int>> cpus = ParseCpuList(row.values[0]);
   if (!cpus.ok()) return Damaged(row, "has the CPU affinity " + row.values[0]);
@@ -97,7 +107,8 @@ void InferNodes(std::vector<Affinity>& affinities, v1::Topology& topology) {
   for (const Affinity& affinity : affinities) groups.insert(affinity.cpus);
   groups.erase(std::vector<int>());
   if (groups.size() < 2) return;
-  topology.add_assumptions("each distinct CPU affinity is a NUMA node, numbered by its first CPU");
+  topology.add_assumptions(
+      "each distinct CPU affinity is a NUMA node, numbered from 0 in their order");
   for (Affinity& affinity : affinities) {
     if (affinity.cpus.empty()) continue;
     affinity.node = static_cast<int>(std::distance(groups.begin(), groups.find(affinity.cpus)));

@@ -38,12 +38,23 @@ std::string Clean(const std::string& pasted) {
   return clean;
 }
 
-std::vector<Word> SplitWords(const std::string& text) {
+std::vector<Word> SplitWords(const std::string& pasted) {
   std::vector<Word> words;
-  for (int number = 0; const absl::string_view line : absl::StrSplit(Clean(text), '\n')) {
+  bool is_open_list = false;
+  for (int number = 0; const absl::string_view line : absl::StrSplit(Clean(pasted), '\n')) {
     ++number;
     for (const absl::string_view word : absl::StrSplit(line, ' ', absl::SkipEmpty())) {
-      words.push_back({std::string(word), number});
+      // People shorten long CPU lists, and put spaces in them.
+      const bool continues_list =
+          !words.empty() && words.back().line == number && is_open_list && IsDigit(word[0]);
+      is_open_list = IsDigit(word[0]) && word.back() == ',';
+      const std::string text(IsDigit(word[0]) ? word.substr(0, word.find_last_not_of(",.") + 1)
+                                              : word);
+      if (continues_list) {
+        words.back().text += "," + text;
+      } else {
+        words.push_back({text, number});
+      }
     }
   }
   return words;
@@ -83,9 +94,9 @@ class Scanner {
     SmiTable table;
     while (next_ < words_.size()) {
       const std::optional<int> gpu = NumberAfter("GPU", Text(next_));
-      if (gpu && IsCell(Text(next_ + 1))) {
+      if (gpu && (IsCell(Text(next_ + 1)) || IsDueRow(table, *gpu))) {
         if (!table.rows.empty() && *gpu <= table.rows.back().gpu) break;
-        table.rows.push_back(ReadRow(*gpu));
+        table.rows.push_back(ReadRow(*gpu, table));
       } else if (StartsHeader()) {
         if (!table.rows.empty()) break;
         table = ReadHeader();
@@ -100,6 +111,13 @@ class Scanner {
   const std::string& Text(size_t index) const {
     static const std::string none;
     return index < words_.size() ? words_[index].text : none;
+  }
+
+  // Whether the header names this GPU next, and the rows have begun.
+  bool IsDueRow(const SmiTable& table, int gpu) const {
+    return !table.rows.empty() && table.rows.size() < table.header_gpus.size() &&
+           table.header_gpus[table.rows.size()] == gpu &&
+           words_[next_].line > words_[next_ - 1].line;
   }
 
   bool StartsHeader() const {
@@ -133,10 +151,23 @@ class Scanner {
     return true;
   }
 
-  SmiRow ReadRow(int gpu) {
+  bool StaysOnLine() const {
+    return next_ < words_.size() && words_[next_].line == words_[next_ - 1].line;
+  }
+
+  SmiRow ReadRow(int gpu, const SmiTable& table) {
     SmiRow row{.line = words_[next_++].line, .gpu = gpu};
     while (ContinuesRow() && IsCell(Text(next_))) row.cells.push_back(Text(next_++));
-    while (ContinuesRow() && IsValue(Text(next_))) row.values.push_back(Text(next_++));
+    if (StaysOnLine() && (!IsValue(Text(next_)) || Text(next_) == "N/A")) row.rest = Text(next_);
+    // A number below a full row is a date, a line's number or the like.
+    const int64_t columns = table.value_columns > 0 || table.rows.empty()
+                                ? table.value_columns
+                                : std::ssize(table.rows[0].values);
+    const auto has_room = [&] {
+      return StaysOnLine() || columns == 0 || std::ssize(row.values) < columns;
+    };
+    while (ContinuesRow() && IsValue(Text(next_)) && has_room())
+      row.values.push_back(Text(next_++));
     return row;
   }
 

@@ -14,6 +14,7 @@ struct SmiRow {
   int gpu = 0;
   std::vector<std::string> cells;   // To each GPU, and then to other devices.
   std::vector<std::string> values;  // CPU affinity, NUMA affinity and so on, less any blank ones.
+  std::string rest;                 // The word after the cells, if it is on the same line.
 };
 
 struct SmiTable {

@@ -84,6 +84,55 @@ TEST(SubsetTest, ACardOnEachSocketWinsOnceExpertsSpill) {
   EXPECT_THAT(MakePlan(machine(4000), Large(), {}), FailsWith("does not fit"));
 }
 
+TEST(SubsetTest, ASetIsTimedAsItWouldLaunch) {
+  v1::Topology topology = WithGpus({5000, 20000, 20000});
+  SetLink(topology, 0, 1, v1::PCIE_PATH_PIX, 4);
+  for (const int subset : {1, 2, 3}) {
+    ASSERT_OK_AND_ASSIGN(const v1::Plan plan, MakePlan(topology, Large(), {.subset = subset}));
+    EXPECT_EQ(plan.subsets(subset - 1).request_seconds(), plan.prediction().request_seconds());
+  }
+}
+
+TEST(SubsetTest, LocalCoresAndPeerAccessCount) {
+  v1::Topology topology = testing::Machine({0, 16});
+  for (const int node : {0, 0, 2, 2}) AddGpu(topology, 24000, node);
+  for (const int first : {0, 2}) SetLink(topology, first, first + 1, v1::PCIE_PATH_PIX);
+  EXPECT_EQ(Ranking(topology).front(), "23");
+  SetLink(topology, 0, 1, v1::PCIE_PATH_PXB);
+  topology.mutable_links()->rbegin()->set_peer_access(v1::PEER_ACCESS_NO);
+  EXPECT_EQ(Ranking(topology).front(), "01");
+}
+
+TEST(SubsetTest, ALinkThatMeasuresBadlyIsPointedOut) {
+  v1::Rates rates;
+  v1::ExchangeRates& sums = *rates.add_exchanges();
+  for (const int gpu : {1, 3}) sums.add_gpus(gpu);
+  sums.set_latency_seconds(5e-3);
+  sums.set_bytes_per_second(1e8);
+  sums.set_needs_p2p_off(true);
+  ASSERT_OK_AND_ASSIGN(const v1::Plan plan, MakePlan(EveryKindOfLink(), Large(), {}, rates));
+  EXPECT_THAT(DrawPlan(plan, EveryKindOfLink()),
+              AllOf(HasSubstr("--subset 2 may be faster"), HasSubstr("only without peer-to-peer")));
+}
+
+TEST(SubsetTest, AFilesOldCardsAndLimitsAreShown) {
+  v1::Topology topology = WithGpus({24000, 24000});
+  topology.mutable_gpus(0)->set_compute_capability(61);
+  topology.set_free_ram_bytes(300 * kMib);
+  topology.set_cpu_quota(2);
+  ASSERT_OK_AND_ASSIGN(const v1::Plan plan, MakePlan(topology, Large(), {}));
+  EXPECT_THAT(DrawPlan(plan, topology),
+              AllOf(HasSubstr("left out: GPU 0 (Card) has compute capability 6.1"),
+                    HasSubstr("may take 300 MiB"), HasSubstr("the time of 2 cores")));
+}
+
+TEST(SubsetTest, ALargerCardHoldsMoreWhereExpertsSpill) {
+  ASSERT_OK_AND_ASSIGN(const v1::Plan plan,
+                       DraftPlan(WithGpus({12000, 4000}), Large(), {.subset = 1}));
+  EXPECT_THAT(plan.refusal(), HasSubstr("--devices cpu and no --subset"));
+  EXPECT_GT(plan.ranks(0).memory().total_bytes(), 11500 * kMib);
+}
+
 TEST(SubsetTest, SharesFollowEachCardsRoom) {
   for (const char* split : {"tensor", "layer", "expert"}) {
     ASSERT_OK_AND_ASSIGN(const v1::Plan plan,

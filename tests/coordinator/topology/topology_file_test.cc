@@ -96,7 +96,10 @@ TEST(MatrixTest, SurvivesPasting) {
         absl::StrReplaceAll(matrix, {{"\t", " | "}}),
         absl::StrReplaceAll(matrix, {{"\t0-3", "\n0-3"}}),
         "me@gpu1:~$ nvidia-smi topo -m\n" + matrix, "GPU0 is slow:\n```text\n" + matrix + "```\n",
-        peers + matrix, matrix + peers, utf16}) {
+        peers + matrix, matrix + peers,
+        matrix.substr(0, matrix.find("NIC0\tPIX")) + "\n2024-05-01\n",
+        absl::StrReplaceAll(matrix, {{",8", ", 8"}}),
+        absl::StrReplaceAll(matrix, {{"8-11", "8-11,..."}, {"\t3\t", "\t3-4\t"}}), utf16}) {
     EXPECT_EQ(Parsed(pasted), Parsed(matrix)) << pasted;
   }
 }
@@ -116,6 +119,9 @@ TEST(MatrixTest, NamesTheDamage) {
               FailsWith("line 3: the row of GPU1 has PHB for GPU0"));
   EXPECT_THAT(ParseMachine(absl::StrReplaceAll(matrix, {{"4-7", "7-4"}})),
               FailsWith("the CPU affinity 7-4"));
+  EXPECT_THAT(ParseMachine(absl::StrReplaceAll(matrix, {{"GPU1\tNV2", "GPU1\tC2C"}})),
+              FailsWith("the row of GPU1 has the unknown link C2C"));
+  EXPECT_THAT(ParseMachine("GPU0 X PIX SYS\nGPU1 PIX X NV4\n"), FailsWith("a GPU that has no row"));
   EXPECT_THAT(ParseMachine(""), FailsWith("this is not a dump"));
 }
 
