@@ -173,8 +173,9 @@ TEST(SchedulerTest, EveryRequestGetsExactlyItsTokensUnderRandomLoad) {
             Request(draw(1, draw(1, limits.context - 1)), std::nullopt, random());
         for (int32_t& token : request.prompt) token = draw(0, limits.vocabulary - 1);
         if (!rig.requests.empty() && draw(0, 2) != 0) {
-          const std::vector<int32_t> earlier = rig.History(draw(0, std::ssize(rig.requests) - 1));
-          const int common = std::min(std::ssize(earlier), std::ssize(request.prompt));
+          const std::vector<int32_t> earlier =
+              rig.History(draw(0, static_cast<int>(rig.requests.size()) - 1));
+          const auto common = static_cast<int>(std::min(earlier.size(), request.prompt.size()));
           std::copy_n(earlier.begin(), draw(0, 1) == 0 ? common : draw(0, common),
                       request.prompt.begin());
         }
