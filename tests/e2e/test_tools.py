@@ -19,6 +19,7 @@ from families import (
 )
 
 openai = pytest.importorskip("openai")
+streaming = pytest.importorskip("openai.lib.streaming.chat")
 anthropic = pytest.importorskip("anthropic")
 
 RESULT = "[[answer]]"  # The model answers only if a result reaches its prompt.
@@ -50,7 +51,7 @@ def test_a_round_trip_with_openai(chat, family):
     options = {"model": "any", "tools": OPENAI_TOOLS, "reasoning_effort": "low"}
 
     def ask(messages):
-        state = openai.lib.streaming.chat.ChatCompletionStreamState()
+        state = streaming.ChatCompletionStreamState()
         for chunk in client.chat.completions.create(messages=messages, stream=True, **options):
             state.handle_chunk(chunk)
         (streamed,) = state.get_final_completion().choices
