@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "common/arithmetic.h"
+#include "coordinator/plan/placement.h"
 #include "coordinator/plan/pools.h"
 
 namespace yoke {
@@ -84,9 +85,7 @@ void CheckNuma(const std::filesystem::path& root, v1::MachineReport& report) {
 
 void CheckLimits(const std::filesystem::path& root, v1::MachineReport& report) {
   const v1::Topology& topology = report.topology();
-  int cores = 0;
-  for (const v1::NumaNode& node : topology.nodes()) cores += node.cpus_size();
-  if (topology.cpu_quota() > 0 && topology.cpu_quota() < cores) {
+  if (const int cores = CountCores(topology); UsableCores(topology) < cores) {
     AddCheck(report, v1::VERDICT_WARNING, "CPU quota",
              absl::StrFormat("a cgroup allows the time of %d of the %d cores", topology.cpu_quota(),
                              cores),

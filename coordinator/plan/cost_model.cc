@@ -10,6 +10,7 @@
 #include "common/arithmetic.h"
 #include "coordinator/plan/pools.h"
 #include "coordinator/plan/speeds.h"
+#include "coordinator/scheduler/pipelining.h"
 
 namespace yoke {
 namespace {
@@ -200,7 +201,8 @@ class CostModel {
   // Once a pipeline is full, it ends a chunk as often as its slowest stage does.
   double PromptSeconds(int tokens) const {
     const bool is_pipelined = flow_.stages > 1;
-    const int most_rows = is_pipelined ? PipelinedRows(tokens) : tokens;
+    const int most_rows =
+        is_pipelined ? PipelinedRows(tokens, flow_.stages, FewestPipelinedRows(on_gpus())) : tokens;
     const double chunks = DivideUp(tokens, std::min(most_rows, plan_.step_rows()));
     const double rows = tokens / chunks;
     const v1::DecodeStep step = Step({rows, (tokens - rows) / 2});
@@ -241,11 +243,6 @@ class CostModel {
 
  private:
   bool on_gpus() const { return plan_.ranks(0).gpu() >= 0; }
-
-  // As the scheduler cuts a prompt.
-  int PipelinedRows(int tokens) const {
-    return std::max(DivideUp(tokens, 2 * flow_.stages), on_gpus() ? 512 : 32);
-  }
 
   double Transfer(const Exchange& exchange, double bytes) const {
     if (exchange.kind == Exchange::Kind::kNone) return 0;

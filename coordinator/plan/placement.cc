@@ -28,12 +28,6 @@ struct Seat {
   int site = -1;  // Of the cores.
 };
 
-int CountCores(const v1::Topology& topology) {
-  int cores = 0;
-  for (const v1::NumaNode& node : topology.nodes()) cores += node.cpus_size();
-  return cores;
-}
-
 // How far a node is from another, or 0 if that is not known.
 int Distance(const v1::NumaNode& node, int other) {
   const auto entry = node.distances().find(other);
@@ -122,6 +116,12 @@ v1::RankPlan& AddRank(const Seat& seat, v1::Plan& plan) {
 }
 
 }  // namespace
+
+int CountCores(const v1::Topology& topology) {
+  int cores = 0;
+  for (const v1::NumaNode& node : topology.nodes()) cores += node.cpus_size();
+  return cores;
+}
 
 int UsableCores(const v1::Topology& topology) {
   const int cores = CountCores(topology);

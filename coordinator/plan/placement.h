@@ -8,7 +8,8 @@
 
 namespace yoke {
 
-// The cores that this process can keep busy.
+// The cores that this process may run on, and those that its quota lets it keep busy.
+int CountCores(const v1::Topology& topology);
 int UsableCores(const v1::Topology& topology);
 
 // Each returns a plan that has only ranks, with `gpu`, `gpu_uuid`, `numa_node` and `cpus` set. No

@@ -208,14 +208,6 @@ SumSpeed SpeedOfSums(const v1::Topology& topology, const v1::Rates& rates, const
   return sum;
 }
 
-bool IsMeasured(const v1::Rates& rates, const v1::Plan& placed) {
-  if (placed.ranks_size() > 1) return FindExchange(rates, placed) != nullptr;
-  const v1::RankPlan& rank = placed.ranks(0);
-  return rank.gpu() >= 0
-             ? std::ranges::count(rates.gpus(), rank.gpu(), &v1::GpuRates::gpu) > 0
-             : std::ranges::count(rates.nodes(), rank.numa_node(), &v1::NodeRates::node) > 0;
-}
-
 bool NeedsP2pOff(const v1::Rates& rates, const v1::Plan& placed) {
   const v1::ExchangeRates* exchange = FindExchange(rates, placed);
   return exchange != nullptr && exchange->needs_p2p_off();

@@ -38,9 +38,6 @@ SumSpeed SpeedOfSums(const v1::Topology& topology, const v1::Rates& rates, const
 // What its memory's clock and width allow, or else what is usual in its generation.
 double PeakVramBytesPerSecond(const v1::Gpu& gpu);
 
-// Whether `rates` has been measured on just the devices of `placed`.
-bool IsMeasured(const v1::Rates& rates, const v1::Plan& placed);
-
 // Whether the GPUs of `placed` were found to exchange data only without peer-to-peer access.
 bool NeedsP2pOff(const v1::Rates& rates, const v1::Plan& placed);
 

@@ -9,6 +9,7 @@
 #include "common/op_limits.h"
 #include "common/status.h"
 #include "coordinator/scheduler/free_list.h"
+#include "coordinator/scheduler/pipelining.h"
 
 namespace yoke {
 
@@ -29,7 +30,7 @@ SchedulerLimits SchedulerLimits::For(const v1::Plan& plan) {
   // Decoding streams pause for a whole chunk, but smaller chunks would leave each expert few rows.
   limits.prompt_rows_beside_decoding = on_gpus ? 2048 : 128;
   limits.stages = FlowOf(plan).stages;
-  limits.fewest_pipelined_rows = on_gpus ? 512 : 32;
+  limits.fewest_pipelined_rows = FewestPipelinedRows(on_gpus);
   return limits;
 }
 
@@ -100,12 +101,9 @@ int Scheduler::DecodeGroupRows() const {
   return DivideUp(static_cast<int>(decoding), limits_.stages);
 }
 
-// Stages idle while a pipeline fills and drains, but small chunks leave each expert few rows.
 int Scheduler::PromptChunkRows(const Sequence& sequence) const {
-  constexpr int kChunksPerStage = 2;
   if (limits_.stages == 1) return limits_.step_rows;
-  return std::max(DivideUp(sequence.known_rows(), kChunksPerStage * limits_.stages),
-                  limits_.fewest_pipelined_rows);
+  return PipelinedRows(sequence.known_rows(), limits_.stages, limits_.fewest_pipelined_rows);
 }
 
 // Oldest first, so that a sequence that is preempted has no row in this step.
