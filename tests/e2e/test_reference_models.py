@@ -22,6 +22,7 @@ RANKS = {
     "cpu1": [*CPU, "--ranks", 1],
     "cpu2": [*CPU, "--ranks", 2],
     "gpu1": ["--devices", "0"],
+    "nccl2": ["--devices", "0,0", "--split", "tensor"],
 }
 CASES = [
     pytest.param(
