@@ -29,6 +29,7 @@ CudaScratchLayout::CudaScratchLayout(const OpLimits& limits) {
   split_counts = take(sampled * limits.heads * 4);
   occurrences = take(sampled * limits.vocabulary * 4);
   slices = take(sampled * DivideUp(limits.vocabulary, kSliceTokens) * kSliceSummaryBytes);
+  mail = take(kMailboxBytes);
 }
 
 int64_t CudaScratchBytes(const OpLimits& limits) { return CudaScratchLayout(limits).total_bytes; }

@@ -33,6 +33,7 @@ struct CudaScratchLayout {
   int64_t split_counts;    // int32 [single rows][heads]
   int64_t occurrences;     // int32 [sampled rows][vocabulary]
   int64_t slices;          // A summary for each slice of each sampled row.
+  int64_t mail;            // What the host last answered.
   int64_t total_bytes = 0;
 };
 

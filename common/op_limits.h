@@ -18,6 +18,12 @@ inline constexpr int kMaxExperts = 512;
 inline constexpr int kMaxExpertsPerRow = 16;
 inline constexpr int kMaxTopLogprobs = 20;
 
+// A batch of more rows than this can take a layer's experts in several waves.
+inline constexpr int kMostRowsWithoutWaves = 4;
+
+// Room for the Mailbox of kernels/mailbox.h, or for a device's copy of one.
+inline constexpr int64_t kMailboxBytes = 16384;
+
 // Each field is the maximum over the rank's layers, of the rank's share.
 struct OpLimits {
   int rows = 0;          // Tokens in a step.

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <span>
 
 #include "common/status.h"
 #include "kernels/ops.h"
@@ -27,18 +28,42 @@ class Fence {
   virtual absl::Status Wait() = 0;
 };
 
+// Copies from page-locked RAM that run beside the back end's queue. All of a back end's conveyors
+// take their turns in the order of the calls.
+class Conveyor {
+ public:
+  virtual ~Conveyor() = default;
+
+  // Copies `bytes` as they are for each of `moves`, once the work queued so far is done.
+  virtual void Start(std::span<const Fetch> moves, int64_t bytes) = 0;
+
+  // Makes the work queued from now on wait for the last Start.
+  virtual void Join() = 0;
+
+  // Blocks until the last Start, if there was one, is done with its sources.
+  virtual void Wait() = 0;
+};
+
 // Copies and ops share one queue. One thread makes all calls.
 class Backend : public Ops {
  public:
   // Allocates the ops' working memory. Call it once, before the first op.
   virtual absl::Status Reserve(const OpLimits& limits) = 0;
 
+  // Makes the ops from now on work in `memory`, which is zeroed and has the scratch bytes of
+  // `limits`. Null returns them to the memory and the limits of Reserve.
+  virtual void WorkIn(std::byte* memory, const OpLimits& limits) = 0;
+
   // Zeroed memory at a multiple of kAlignmentBytes, or ResourceExhausted with the sizes. `bytes`
   // may be 0.
   virtual absl::StatusOr<Buffer> Allocate(int64_t bytes) = 0;
 
-  // Host memory that CopyIn and CopyOut reach without blocking.
+  // Page-locked host memory, which ops can read and which copies reach without blocking.
   virtual absl::StatusOr<Buffer> AllocateHost(int64_t bytes) = 0;
+
+  // Makes whole pages of the caller's memory as good as that, for as long as the result lives. One
+  // copy must not span two such ranges.
+  virtual absl::StatusOr<Buffer> PageLock(std::byte* memory, int64_t bytes) = 0;
 
   // Stores `source` in WeightBytes(type, rows * columns) bytes at `destination`, a multiple of
   // kAlignmentBytes. The source has been read when this returns.
@@ -56,6 +81,7 @@ class Backend : public Ops {
   virtual void Replay(int key, const std::function<void()>& work) = 0;
 
   virtual std::unique_ptr<Fence> MakeFence() = 0;
+  virtual std::unique_ptr<Conveyor> MakeConveyor() = 0;
 
   // The queue, for libraries that add to it: a cudaStream_t, or null where calls finish before
   // they return.

@@ -135,10 +135,28 @@ struct Routing {
   int experts_per_row = 0;
 };
 
+// One of a row's experts. A padding row's are -1.
+struct Choice {
+  int32_t expert;
+  float weight;
+};
+
 // One of the three matrices inside every expert's slot.
 struct ExpertPart {
   int64_t offset_bytes = 0;  // A multiple of kAlignmentBytes.
   WeightType type = WeightType::kF32;
+};
+
+// An expert where it lies in RAM, or in the model's file.
+struct HostExpert {
+  HostMatrix gate, up, down;
+};
+
+// Brings an expert into the slot at `to`. At `from` it has its parts at the same offsets, but in
+// the file's block layout.
+struct Fetch {
+  const std::byte* from;
+  std::byte* to;
 };
 
 // A rank's share of a layer's experts. Ops find an expert only through `slots`, so the table can
@@ -147,6 +165,13 @@ struct Experts {
   const std::byte* const* slots = nullptr;  // [the layer's experts]
   ExpertPart gate, up, down;  // gate and up are width x hidden; down is hidden x width.
   int width = 0;
+  // Nor does one with an id outside this wave.
+  int first = 0;
+  int end = kMaxExperts;
+
+  // Only for the CPU back end, and indexed by id.
+  const HostExpert* hosted = nullptr;  // Stands in for `slots`, if set.
+  int32_t* uses = nullptr;             // If set, ExpertsUp adds each expert's number of rows.
 };
 
 // How a slot's tokens are drawn. The steps apply in the order of the fields.

@@ -4,6 +4,7 @@
 
 #include <span>
 
+#include "kernels/mailbox.h"
 #include "kernels/operands.h"
 
 namespace yoke {
@@ -50,8 +51,22 @@ class Ops {
   virtual Operand ExpertsUp(const Batch& batch, const Routing& routing, const Experts& experts) = 0;
 
   // Adds each row's weighted sum of its experts' down projections into `sum`.
+  //
+  // With more than kMostRowsWithoutWaves rows, ExpertsUp and this may be repeated after one Route.
+  // Waves of ascending ids give the same sum to the bit, wherever they are cut.
   virtual void ExpertsDown(const Batch& batch, const Routing& routing, const Operand& input,
                            const Experts& experts, const Sum& sum) = 0;
+
+  // `shape.slots` is not used. Each `from` is in the back end's memory, or page-locked.
+  virtual void FetchExperts(std::span<const Fetch> fetches, const Experts& shape, int hidden) = 0;
+
+  // Follows Route, with the same `input`. Sends the host the rows and their choices, waits for its
+  // answer, makes the fetches, and enters the placements in the table at `experts.slots`.
+  virtual void AskForExperts(const Batch& batch, const Normed& input, const Routing& routing,
+                             const Experts& experts, const Mail& mail) = 0;
+
+  // Follows ExpertsDown. If the host computes a part, waits for that and adds `scale` times it.
+  virtual void AddHostExperts(int rows, const Mail& mail, float scale, Rows sum) = 0;
 
   // out[i] = input[indices[i]] for `rows` rows.
   virtual void PickRows(int rows, const int32_t* indices, Rows input, Rows out) = 0;
@@ -66,5 +81,10 @@ class Ops {
   virtual void AppendTokens(int rows, const RowPlace* places, const SampledToken* sampled,
                             const TokenTable& tokens) = 0;
 };
+
+inline void MixExperts(Ops& ops, const Batch& batch, const Routing& routing, const Experts& experts,
+                       const Sum& sum) {
+  ops.ExpertsDown(batch, routing, ops.ExpertsUp(batch, routing, experts), experts, sum);
+}
 
 }  // namespace yoke

@@ -6,6 +6,7 @@
 #include "common/architectures/shares.h"
 #include "proto/plan.pb.h"
 #include "proto/step.pb.h"
+#include "worker/step_checker.h"
 
 namespace yoke {
 namespace {
@@ -17,46 +18,80 @@ int PaddedRows(int rows, int parallel) {
   return std::min(static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows))), parallel);
 }
 
-bool IsDecoding(const internal::Chunk& chunk) { return chunk.rows() == 1 && chunk.outputs() == 1; }
-
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Executor>> Executor::Load(const RankContext& context,
-                                                         const ModelSpec& model,
-                                                         const v1::Plan& plan,
-                                                         const RankLayout& layout,
-                                                         const LoadProgress& progress) {
+absl::StatusOr<std::unique_ptr<Executor>> Executor::Load(
+    const RankContext& context, const ModelSpec& model, const v1::Plan& plan,
+    const RankLayout& layout, const LoadProgress& progress, const RankSetting& setting) {
   Backend& backend = context.backend;
+  const v1::RankPlan& rank = plan.ranks(context.rank);
   RETURN_IF_ERROR(backend.Reserve(layout.limits));
-  ASSIGN_OR_RETURN(Buffer weights, backend.Allocate(layout.weights.bytes));
-  ASSIGN_OR_RETURN(Buffer activations, backend.Allocate(layout.activations.bytes));
+  auto pools = std::make_unique<HostPools>(backend, setting.warn);
+  ASSIGN_OR_RETURN(Parking parking,
+                   Parking::Map(*pools, layout.page_bytes, plan.parked_pages(),
+                                rank.has_cold_node() ? rank.cold_node() : rank.numa_node()));
   ASSIGN_OR_RETURN(Sequences sequences,
-                   Sequences::Allocate(backend, layout, plan.kv_pages(), plan.parked_pages()));
+                   Sequences::Allocate(backend, layout, plan.kv_pages(), std::move(parking)));
+  Memory memory{.pools = std::move(pools), .sequences = std::move(sequences)};
+  ASSIGN_OR_RETURN(memory.weights, backend.Allocate(layout.weights.bytes));
+  ASSIGN_OR_RETURN(memory.activations, backend.Allocate(layout.activations.bytes));
+  if (layout.weights.is_embedding_on_host) {
+    ASSIGN_OR_RETURN(memory.host_embedding,
+                     backend.AllocateHost(layout.weights.embedding.source.bytes()));
+  }
 
-  WeightLoader loader(*model.files, backend, weights.get(), layout.weights.bytes, progress);
-  const Vocabulary vocabulary(model, layout.weights, loader);
+  const v1::ExpertTiers& tiers = rank.tiers();
+  const int64_t total_bytes = layout.weights.bytes + tiers.cache().resident_bytes() +
+                              tiers.hot_bytes() + tiers.cold_bytes();
+  WeightLoader loader(*model.files, backend, memory.weights.get(), total_bytes, progress);
+  const Vocabulary vocabulary(model, layout.weights, loader, memory.host_embedding.get());
   ASSIGN_OR_RETURN(std::unique_ptr<Model> layers, LoadModel(model, layout.weights, loader));
+  if (rank.has_tiers()) {
+    const auto load = tiers.has_cache() ? LoadCachedTiers : LoadPooledTiers;
+    ASSIGN_OR_RETURN(memory.tiers, load({backend, *memory.pools, loader, model, plan, rank, layout,
+                                         setting.cpus, setting.popularity}));
+  }
   RETURN_IF_ERROR(backend.Finish());
   loader.Finish();
-  return std::unique_ptr<Executor>(new Executor(
-      context, plan, layout, {std::move(weights), std::move(activations), std::move(sequences)},
-      vocabulary, std::move(layers)));
+  return std::unique_ptr<Executor>(
+      new Executor(context, plan, layout, std::move(memory), vocabulary, std::move(layers)));
 }
 
 Executor::Executor(const RankContext& context, const v1::Plan& plan, const RankLayout& layout,
                    Memory memory, const Vocabulary& vocabulary, std::unique_ptr<Model> model)
     : context_(context),
-      limits_(layout.limits),
-      offsets_(layout.activations),
+      layout_(layout),
       parallel_(plan.parallel()),
       flow_(FlowOf(plan)),
-      weights_(std::move(memory.weights)),
-      activations_(std::move(memory.activations)),
-      sequences_(std::move(memory.sequences)),
+      shared_flow_(SharedFlowOf(plan)),
+      memory_(std::move(memory)),
       vocabulary_(vocabulary),
       model_(std::move(model)) {
   for (const v1::RankPlan& rank : plan.ranks())
     vocabulary_shares_.push_back(ToInterval(rank.vocabulary()));
+  UseOwnMemory();
+}
+
+void Executor::UseOwnMemory() {
+  residual_ = {Activation<float>(offsets_.residual), limits_.hidden};
+  qkv_ = Activation<float>(offsets_.qkv);
+  context_.backend.WorkIn(nullptr, limits_);
+}
+
+void Executor::BeginPass(v1::PromptPath path, int rows) {
+  if (tiers() == nullptr) return;
+  const LoanLayout loan = LayOutLoan(layout_, rows);
+  std::byte* memory = tiers()->BeginPass(path, rows, loan.bytes);
+  if (loan.bytes == 0) return;
+  residual_.data = reinterpret_cast<float*>(memory + loan.residual);
+  qkv_ = reinterpret_cast<float*>(memory + loan.qkv);
+  context_.backend.WorkIn(memory + loan.scratch, loan.limits);
+}
+
+std::shared_future<v1::ExpertTraffic> Executor::EndPass() {
+  if (tiers() == nullptr) return {};
+  UseOwnMemory();
+  return tiers()->EndPass();
 }
 
 absl::Status Executor::CaptureDecoding() {
@@ -66,23 +101,30 @@ absl::Status Executor::CaptureDecoding() {
   for (int rows = 1; rows <= parallel_; ++rows) {
     if (PaddedRows(rows, parallel_) != rows) continue;
     // Kernels load and NCCL connects on first use, which must not fall within a capture.
-    if (backend.stream() != nullptr) Decode(rows, false);
-    ReplayDecode(rows, false);
-    if (flow_.stages > 1) ReplayDecode(rows, true);
+    const auto run = [&](void (Executor::*decode)(int, bool), bool withholds_tokens) {
+      BeginPass(v1::PROMPT_PATH_CPU, rows);
+      (this->*decode)(rows, withholds_tokens);
+      EndPass();
+    };
+    if (backend.stream() != nullptr) run(&Executor::Decode, false);
+    run(&Executor::ReplayDecode, false);
+    if (flow_.stages > 1) run(&Executor::ReplayDecode, true);
     RETURN_IF_ERROR(backend.Finish());
     if (context_.collectives != nullptr) RETURN_IF_ERROR(context_.collectives->status());
   }
   return absl::OkStatus();
 }
 
-void Executor::Queue(const internal::Step& step, Staging& staging) {
+std::shared_future<v1::ExpertTraffic> Executor::Queue(const internal::Step& step,
+                                                      Staging& staging) {
   sequences_.Update(step, staging);
-  if (step.chunks().empty()) return;
-  if (std::all_of(step.chunks().begin(), step.chunks().end(), IsDecoding)) {
+  if (step.chunks().empty()) return {};
+  if (OnlyDecodes(step)) {
     QueueDecoding(step, staging);
   } else {
     QueueMixed(step, staging);
   }
+  return EndPass();
 }
 
 void Executor::QueueDecoding(const internal::Step& step, Staging& staging) {
@@ -90,6 +132,7 @@ void Executor::QueueDecoding(const internal::Step& step, Staging& staging) {
   Arrange(step);
   places_.resize(rows);
   staging.Upload<RowPlace>(places_, Activation<RowPlace>(offsets_.places));
+  BeginPass(v1::PROMPT_PATH_CPU, rows);
   ReplayDecode(rows, step.withholds_tokens());
 }
 
@@ -100,7 +143,11 @@ void Executor::QueueMixed(const internal::Step& step, Staging& staging) {
   staging.Upload<RowPlace>(places_, Activation<RowPlace>(offsets_.places));
   staging.Upload<RowPlace>(output_places_, output_places);
   staging.Upload<int32_t>(output_rows_, output_rows);
-  Forward(static_cast<int>(places_.size()), single_rows, runs_);
+  const auto all_rows = static_cast<int>(places_.size());
+  const v1::PromptPath path = PathOf(step, all_rows);
+  BeginPass(path, all_rows);
+  Forward(path == v1::PROMPT_PATH_SHARED && shared_flow_ ? *shared_flow_ : flow_, all_rows,
+          single_rows, runs_);
 
   const auto outputs = static_cast<int>(output_rows_.size());
   const Rows picked{Activation<float>(offsets_.picked), limits_.hidden};
@@ -108,7 +155,7 @@ void Executor::QueueMixed(const internal::Step& step, Staging& staging) {
     const int rows = std::min(limits_.sampled_rows, outputs - first);
     SampledToken* out = Activation<SampledToken>(offsets_.sampled) + first;
     if (vocabulary_.has_head()) {
-      context_.backend.PickRows(rows, output_rows + first, residual(), picked);
+      context_.backend.PickRows(rows, output_rows + first, residual_, picked);
     }
     Emit(rows, picked, output_places + first, out);
     if (!step.withholds_tokens()) AppendTokens(rows, output_places + first, out);
@@ -150,20 +197,21 @@ void Executor::ReplayDecode(int rows, bool withholds_tokens) {
 void Executor::Decode(int rows, bool withholds_tokens) {
   const auto* places = Activation<RowPlace>(offsets_.places);
   auto* out = Activation<SampledToken>(offsets_.sampled);
-  Forward(rows, rows, {});
-  Emit(rows, residual(), places, out);
+  Forward(flow_, rows, rows, {});
+  Emit(rows, residual_, places, out);
   if (!withholds_tokens) AppendTokens(rows, places, out);
 }
 
-void Executor::Forward(int rows, int single_rows, std::span<const Run> runs) {
-  Relay relay(context_, flow_, rows, residual());
+void Executor::Forward(const Flow& flow, int rows, int single_rows, std::span<const Run> runs) {
+  Relay relay(context_, flow, rows, residual_);
   const Pass pass{.backend = context_.backend,
                   .relay = relay,
                   .batch = {rows, single_rows, Activation<RowPlace>(offsets_.places), runs},
                   .tokens = sequences_.tokens(),
                   .kv = sequences_.kv(),
-                  .residual = residual(),
-                  .qkv = Activation<float>(offsets_.qkv)};
+                  .residual = residual_,
+                  .qkv = qkv_,
+                  .tiers = tiers()};
   vocabulary_.Embed(pass);
   model_->Run(pass);
 }

@@ -2,39 +2,50 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "worker/layers/vocabulary.h"
 #include "worker/models/model.h"
 #include "worker/sequences.h"
+#include "worker/tiers/tiers.h"
 
 namespace yoke {
+
+// What a rank needs beside its plan.
+struct RankSetting {
+  std::vector<int> cpus = {-1};     // See MakeCpuBackend.
+  std::vector<int64_t> popularity;  // Like ExpertUses::Totals, or empty.
+  Warn warn;                        // May be null.
+};
 
 // Owns the rank's weights, activations and sequences. Only the back end's thread may call it.
 class Executor {
  public:
   // Allocates all memory, and then loads the weights.
-  static absl::StatusOr<std::unique_ptr<Executor>> Load(const RankContext& context,
-                                                        const ModelSpec& model,
-                                                        const v1::Plan& plan,
-                                                        const RankLayout& layout,
-                                                        const LoadProgress& progress);
+  static absl::StatusOr<std::unique_ptr<Executor>> Load(
+      const RankContext& context, const ModelSpec& model, const v1::Plan& plan,
+      const RankLayout& layout, const LoadProgress& progress, const RankSetting& setting);
 
   // Prepares the Replay of every size of decode step.
   absl::Status CaptureDecoding();
 
   // Queues a step that StepChecker has accepted. Its outputs will be at sampled(), in its order,
-  // if this rank samples.
-  void Queue(const internal::Step& step, Staging& staging);
+  // if this rank samples. The result is valid if the step reads experts from tiers.
+  std::shared_future<v1::ExpertTraffic> Queue(const internal::Step& step, Staging& staging);
 
   bool samples() const { return context_.rank == flow_.sampler(); }
-  const SampledToken* sampled() const { return At<SampledToken>(activations_, offsets_.sampled); }
+  const SampledToken* sampled() const { return Activation<SampledToken>(offsets_.sampled); }
+  ExpertTiers* tiers() const { return memory_.tiers.get(); }  // May be null.
+  const HostPools& pools() const { return *memory_.pools; }
 
  private:
   struct Memory {
-    Buffer weights, activations;
+    std::unique_ptr<HostPools> pools;
+    Buffer weights, host_embedding, activations;
     Sequences sequences;
+    std::unique_ptr<ExpertTiers> tiers;
   };
 
   Executor(const RankContext& context, const v1::Plan& plan, const RankLayout& layout,
@@ -45,29 +56,38 @@ class Executor {
   // Orders a step's rows, fills the vectors below, and returns the number of single rows.
   int Arrange(const internal::Step& step);
 
+  // These two surround each run of Decode or Forward, also one that is replayed.
+  void BeginPass(v1::PromptPath path, int rows);
+  std::shared_future<v1::ExpertTraffic> EndPass();
+
   void ReplayDecode(int rows, bool withholds_tokens);
   void Decode(int rows, bool withholds_tokens);
-  void Forward(int rows, int single_rows, std::span<const Run> runs);
+  void Forward(const Flow& flow, int rows, int single_rows, std::span<const Run> runs);
   void Emit(int rows, Rows hidden, const RowPlace* places, SampledToken* out);
   void AppendTokens(int rows, const RowPlace* places, SampledToken* sampled);
 
   template <typename T>
   T* Activation(int64_t offset_bytes) const {
-    return At<T>(activations_, offset_bytes);
+    return At<T>(memory_.activations, offset_bytes);
   }
-  Rows residual() const { return {Activation<float>(offsets_.residual), limits_.hidden}; }
+  void UseOwnMemory();
 
   RankContext context_;
-  OpLimits limits_;
-  ActivationsLayout offsets_;
+  const RankLayout layout_;
+  const OpLimits& limits_ = layout_.limits;
+  const ActivationsLayout& offsets_ = layout_.activations;
   int parallel_;
   Flow flow_;
+  std::optional<Flow> shared_flow_;
   std::vector<Interval> vocabulary_shares_;  // By rank.
-  Buffer weights_;
-  Buffer activations_;
-  Sequences sequences_;
+  Memory memory_;
+  Sequences& sequences_ = memory_.sequences;
   Vocabulary vocabulary_;
   std::unique_ptr<Model> model_;
+
+  // Of the pass being queued: the rank's own memory, or a loan from the expert cache.
+  Rows residual_;
+  float* qkv_ = nullptr;
 
   // Of the step being queued, and kept so that steps allocate nothing.
   std::vector<RowPlace> places_;

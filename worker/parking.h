@@ -3,24 +3,28 @@
 
 #include <vector>
 
-#include "kernels/backend.h"
+#include "worker/host_pools.h"
 
 namespace yoke {
 
 // Page-locking is slow and takes the RAM from other programs, so it is done in pieces, each when it
-// is first used. A piece that cannot be locked is ordinary memory, from which copies are slower.
+// is first used.
 class Parking {
  public:
-  Parking(Backend& backend, int64_t page_bytes, int pages);
+  // `pools` must outlive the result.
+  static absl::StatusOr<Parking> Map(HostPools& pools, int64_t page_bytes, int pages, int node);
 
   std::byte* Page(int page);
 
  private:
-  Backend& backend_;
+  Parking(HostPools& pools, std::byte* memory, int64_t page_bytes, int pages);
+
+  HostPools& pools_;
+  std::byte* memory_;
   int64_t page_bytes_;
   int pages_;
   int piece_pages_;
-  std::vector<Buffer> pieces_;
+  std::vector<bool> is_piece_used_;
 };
 
 }  // namespace yoke

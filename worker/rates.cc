@@ -81,10 +81,13 @@ class Stopwatch {
 };
 
 #ifdef YOKE_CUDA
-absl::Status MeasureGpu(Backend& backend, Stopwatch& stopwatch, v1::GpuRates& rates) {
+absl::Status MeasureGpu(Backend& backend, Stopwatch& stopwatch, const v1::RankPlan& rank,
+                        v1::GpuRates& rates) {
   constexpr int64_t kHostBytes = 32 * kMib;
-  // Several times any card's cache, unless the card is too full for that.
+  // Several times any card's cache, unless the card or a small budget has no room for that.
   int64_t bytes = 1024 * kMib;
+  const int64_t budget_bytes = rank.memory().total_bytes() - rank.memory().runtime_bytes();
+  while (rank.has_tiers() && bytes > std::max(budget_bytes, kHostBytes)) bytes /= 2;
   absl::StatusOr<Buffer> vram = backend.Allocate(bytes);
   while (!vram.ok() && bytes > kHostBytes) vram = backend.Allocate(bytes /= 2);
   RETURN_IF_ERROR(vram.status());
@@ -178,7 +181,7 @@ absl::StatusOr<v1::Rates> MeasureRates(const RankContext& context, const v1::Pla
   if (own.gpu() >= 0) {
     v1::GpuRates& gpu = *rates.add_gpus();
     gpu.set_gpu(own.gpu());
-    RETURN_IF_ERROR(MeasureGpu(context.backend, stopwatch, gpu));
+    RETURN_IF_ERROR(MeasureGpu(context.backend, stopwatch, own, gpu));
   }
 #endif
   if (plan.ranks_size() > 1) {

@@ -27,20 +27,20 @@ std::span<const int32_t> AsSpan(const google::protobuf::RepeatedField<int32_t>& 
 }  // namespace
 
 absl::StatusOr<Sequences> Sequences::Allocate(Backend& backend, const RankLayout& layout,
-                                              int kv_pages, int parked_pages) {
+                                              int kv_pages, Parking parking) {
   ASSIGN_OR_RETURN(Buffer tables, backend.Allocate(layout.sequences.bytes));
   ASSIGN_OR_RETURN(Buffer pages, backend.Allocate(layout.page_bytes * kv_pages));
-  return Sequences(backend, layout, std::move(tables), std::move(pages), parked_pages);
+  return Sequences(backend, layout, std::move(tables), std::move(pages), std::move(parking));
 }
 
 Sequences::Sequences(Backend& backend, const RankLayout& layout, Buffer tables, Buffer pages,
-                     int parked_pages)
+                     Parking parking)
     : backend_(backend),
       layout_(layout.sequences),
       page_bytes_(layout.page_bytes),
       tables_(std::move(tables)),
       pages_(std::move(pages)),
-      parking_(backend, layout.page_bytes, parked_pages) {}
+      parking_(std::move(parking)) {}
 
 uint32_t* Sequences::Mask(int slot) const {
   return At<uint32_t>(tables_, layout_.masks) + int64_t{slot} * layout_.mask_words;

@@ -18,7 +18,7 @@ class Step;
 class Sequences {
  public:
   static absl::StatusOr<Sequences> Allocate(Backend& backend, const RankLayout& layout,
-                                            int kv_pages, int parked_pages);
+                                            int kv_pages, Parking parking);
 
   // Queues the copies, admissions, grants, tokens and masks of a step that StepChecker has
   // accepted.
@@ -30,7 +30,7 @@ class Sequences {
 
  private:
   Sequences(Backend& backend, const RankLayout& layout, Buffer tables, Buffer pages,
-            int parked_pages);
+            Parking parking);
 
   uint32_t* Mask(int slot) const;
   void CopyPage(const internal::PageCopy& copy);

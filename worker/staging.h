@@ -42,7 +42,7 @@ class Staging {
   int64_t used_bytes_ = 0;
 };
 
-static_assert(sizeof(RowPlace) == kRowPlaceBytes && sizeof(Sampling) == kSamplingBytes &&
-              sizeof(SampledToken) == kSampledTokenBytes);
+static_assert(sizeof(Choice) == kChoiceBytes && sizeof(RowPlace) == kRowPlaceBytes &&
+              sizeof(Sampling) == kSamplingBytes && sizeof(SampledToken) == kSampledTokenBytes);
 
 }  // namespace yoke

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "common/architectures/cache_layout.h"
+#include "common/architectures/flow.h"
 #include "common/arithmetic.h"
 #include "common/files/errors.h"
 #include "common/op_limits.h"
@@ -33,10 +35,25 @@ absl::Status CheckSampling(const internal::SamplingRule& rule) {
 
 }  // namespace
 
+bool OnlyDecodes(const internal::Step& step) {
+  return std::ranges::all_of(step.chunks(), [](const internal::Chunk& chunk) {
+    return chunk.rows() == 1 && chunk.outputs() == 1;
+  });
+}
+
+v1::PromptPath PathOf(const internal::Step& step, int rows) {
+  const bool streams = step.path() > v1::PROMPT_PATH_CPU && rows > kMostRowsWithoutWaves;
+  return streams && !OnlyDecodes(step) ? step.path() : v1::PROMPT_PATH_CPU;
+}
+
 StepChecker::StepChecker(const v1::Plan& plan, int vocabulary)
     : vocabulary_(vocabulary),
       context_(plan.context()),
       step_rows_(plan.step_rows()),
+      own_rows_(plan.own_rows() > 0 ? plan.own_rows() : step_rows_),
+      cpu_rows_(plan.exact() && plan.own_rows() > 0 ? std::min(MostExactRows(plan), own_rows_)
+                                                    : own_rows_),
+      last_path_(SharedFlowOf(plan) ? v1::PROMPT_PATH_SHARED : v1::PROMPT_PATH_BORROWED),
       kv_pages_(plan.kv_pages()),
       parked_pages_(plan.parked_pages()),
       slots_(plan.parallel()) {}
@@ -69,7 +86,12 @@ absl::Status StepChecker::Apply(const internal::Step& step) {
     int& tokens = next_[chunk.slot()].tokens;
     tokens = std::max(tokens, chunk.position() + chunk.rows() + 1);
   }
-  return CheckWithin("the number of rows", rows, 0, step_rows_);
+  RETURN_IF_ERROR(CheckWithin("the number of rows", rows, 0, step_rows_));
+  RETURN_IF_ERROR(CheckWithin<int>("the prompt path", step.path(), 0, last_path_));
+  const v1::PromptPath path = PathOf(step, static_cast<int>(rows));
+  if (path > v1::PROMPT_PATH_OWN) return absl::OkStatus();
+  return CheckWithin("the number of rows on that path", rows, 0,
+                     path == v1::PROMPT_PATH_OWN ? own_rows_ : cpu_rows_);
 }
 
 absl::Status StepChecker::Check(const internal::PageCopy& copy) const {

@@ -9,6 +9,11 @@
 
 namespace yoke {
 
+bool OnlyDecodes(const internal::Step& step);
+
+// The path that a step of `rows` rows really takes.
+v1::PromptPath PathOf(const internal::Step& step, int rows);
+
 // Follows what each slot will hold once the accepted steps have run.
 class StepChecker {
  public:
@@ -37,6 +42,9 @@ class StepChecker {
   int vocabulary_;
   int context_;
   int step_rows_;
+  int own_rows_;
+  int cpu_rows_;
+  v1::PromptPath last_path_;
   int kv_pages_;
   int parked_pages_;
   std::vector<Slot> slots_;

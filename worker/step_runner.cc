@@ -2,17 +2,20 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <condition_variable>
 #include <mutex>
 
+#include "common/architectures/cache_layout.h"
 #include "common/architectures/shares.h"
 #include "common/arithmetic.h"
 #include "common/files/errors.h"
-#include "worker/executor.h"
 #include "worker/step_checker.h"
 
 namespace yoke {
 namespace {
+
+using Clock = std::chrono::steady_clock;
 
 absl::Status Aborted() { return absl::AbortedError("the rank was stopped"); }
 
@@ -42,16 +45,17 @@ class RingRunner final : public StepRunner {
         checker_(plan, model.vocabulary) {}
 
   absl::Status Start(const ModelSpec& model, const v1::Plan& plan, const RankLayout& layout,
-                     const LoadProgress& progress) {
+                     const LoadProgress& progress, const RankSetting& setting) {
     staging_layout_ = layout.staging;
     for (Flight& flight : flights_) {
       ASSIGN_OR_RETURN(flight.staging, backend_->AllocateHost(layout.staging.bytes));
       flight.done = backend_->MakeFence();
     }
     ASSIGN_OR_RETURN(executor_, Executor::Load({*backend_, collectives_.get(), rank_}, model, plan,
-                                               layout, progress));
+                                               layout, progress, setting));
     RETURN_IF_ERROR(WarmUpPrompts(plan));
     checker_ = StepChecker(plan, model.vocabulary);
+    if (executor_->tiers() != nullptr) executor_->tiers()->uses().Forget();
     return executor_->CaptureDecoding();
   }
 
@@ -61,6 +65,7 @@ class RingRunner final : public StepRunner {
                      }));
     RETURN_IF_ERROR(checker_.Accept(step));
     flight->number = step.number();
+    flight->arrival = Clock::now();
     flight->top_logprobs.clear();
     for (const internal::Chunk& chunk : step.chunks()) {
       flight->top_logprobs.insert(flight->top_logprobs.end(),
@@ -68,7 +73,7 @@ class RingRunner final : public StepRunner {
                                   checker_.top_logprobs(chunk.slot()));
     }
     Staging staging(*backend_, flight->staging.get(), staging_layout_);
-    executor_->Queue(step, staging);
+    flight->traffic = executor_->Queue(step, staging);
     flight->outputs = staging.Download(executor_->sampled(), std::ssize(flight->top_logprobs));
     flight->done->Record();
     Advance(submitted_);
@@ -78,9 +83,16 @@ class RingRunner final : public StepRunner {
   absl::StatusOr<internal::StepReport> NextReport() override {
     ASSIGN_OR_RETURN(const Flight* flight,
                      AwaitFlight(reported_, [&] { return reported_ < submitted_; }));
+    // Waiting for a fence spins, on a core that computing the misses has a better use for.
+    constexpr std::chrono::seconds kPatience{2};
+    if (flight->traffic.valid()) flight->traffic.wait_for(kPatience);
     RETURN_IF_ERROR(flight->done->Wait());
+    if (executor_->tiers() != nullptr) RETURN_IF_ERROR(executor_->tiers()->status());
     if (collectives_) RETURN_IF_ERROR(collectives_->status());
     internal::StepReport report = ReportOf(*flight);
+    const Clock::time_point start = std::max(flight->arrival, last_end_);
+    last_end_ = Clock::now();
+    report.set_seconds(std::chrono::duration<double>(last_end_ - start).count());
     Advance(reported_);
     return report;
   }
@@ -92,6 +104,14 @@ class RingRunner final : public StepRunner {
     }
     changed_.notify_all();
     if (collectives_) collectives_->Abort();
+    if (executor_->tiers() != nullptr) executor_->tiers()->Abort();
+  }
+
+  const std::vector<HostPools::Pool>& pools() const override { return executor_->pools().pools(); }
+
+  std::vector<int64_t> TakeExpertUses() override {
+    ExpertTiers* tiers = executor_->tiers();
+    return tiers != nullptr ? tiers->uses().Totals() : std::vector<int64_t>();
   }
 
  private:
@@ -100,6 +120,8 @@ class RingRunner final : public StepRunner {
     Buffer staging;
     std::unique_ptr<Fence> done;
     int64_t number = 0;
+    Clock::time_point arrival;
+    std::shared_future<v1::ExpertTraffic> traffic;
     std::vector<int> top_logprobs;  // For each output.
     const SampledToken* outputs = nullptr;
   };
@@ -107,6 +129,7 @@ class RingRunner final : public StepRunner {
   static internal::StepReport ReportOf(const Flight& flight) {
     internal::StepReport report;
     report.set_number(flight.number);
+    if (flight.traffic.valid()) *report.mutable_traffic() = flight.traffic.get();
     for (size_t i = 0; i < flight.top_logprobs.size(); ++i) {
       const SampledToken& sampled = flight.outputs[i];
       const int count = flight.top_logprobs[i];
@@ -119,12 +142,17 @@ class RingRunner final : public StepRunner {
     return report;
   }
 
-  // A device loads its kernels for long prompts now. The CPU has none to load, and would be slow.
+  // A device loads its kernels for long prompts now. The CPU has none to load, and would be slow,
+  // and so would streaming all experts.
   absl::Status WarmUpPrompts(const v1::Plan& plan) {
     constexpr int kCpuRows = 2;
+    constexpr int kCachedRows = 128;
     const int pages = std::min(plan.kv_pages(), plan.step_rows());
-    const int rows = std::min({plan.step_rows(), plan.context(),
-                               backend_->stream() == nullptr ? kCpuRows : pages * kPageTokens});
+    int rows = std::min({plan.step_rows(), plan.context(),
+                         backend_->stream() == nullptr ? kCpuRows : pages * kPageTokens});
+    if (plan.own_rows() > 0) {
+      rows = std::min({rows, plan.own_rows(), plan.exact() ? MostExactRows(plan) : kCachedRows});
+    }
     RETURN_IF_ERROR(Submit(WarmUpStep(rows)));
     return NextReport().status();
   }
@@ -155,6 +183,7 @@ class RingRunner final : public StepRunner {
   int rank_;
   StagingLayout staging_layout_;
   StepChecker checker_;
+  Clock::time_point last_end_;  // NextReport's.
 
   std::mutex mutex_;  // Guards the fields below.
   std::condition_variable changed_;
@@ -168,7 +197,8 @@ class RingRunner final : public StepRunner {
 absl::StatusOr<std::unique_ptr<StepRunner>> StartRank(const ModelSpec& model, const v1::Plan& plan,
                                                       int rank, std::unique_ptr<Backend> backend,
                                                       std::unique_ptr<Collectives> collectives,
-                                                      const LoadProgress& progress) {
+                                                      const LoadProgress& progress,
+                                                      const RankSetting& setting) {
   if (rank < 0 || rank >= plan.ranks_size()) {
     return Invalid("there is no rank %d in a plan of %d ranks", rank, plan.ranks_size());
   }
@@ -178,7 +208,7 @@ absl::StatusOr<std::unique_ptr<StepRunner>> StartRank(const ModelSpec& model, co
   RETURN_IF_ERROR(CheckCoverage(model, plan));
   auto runner =
       std::make_unique<RingRunner>(model, plan, rank, std::move(backend), std::move(collectives));
-  RETURN_IF_ERROR(runner->Start(model, plan, layout, progress));
+  RETURN_IF_ERROR(runner->Start(model, plan, layout, progress, setting));
   return runner;
 }
 

@@ -9,7 +9,7 @@
 #include "proto/plan.pb.h"
 #include "proto/step.pb.h"
 #include "worker/collectives/collectives.h"
-#include "worker/layers/weight_loader.h"
+#include "worker/executor.h"
 
 namespace yoke {
 
@@ -31,6 +31,10 @@ class StepRunner {
   // Makes Submit and NextReport fail with Aborted, now and later, and aborts the collectives. Any
   // thread may call it. A broken GPU may never let go, so exit at a deadline.
   virtual void Abort() = 0;
+
+  // Any thread may call these two. The second is ExpertUses::Totals, or empty without tiers.
+  virtual const std::vector<HostPools::Pool>& pools() const = 0;
+  virtual std::vector<int64_t> TakeExpertUses() = 0;
 };
 
 // Checks the plan, allocates what LayOutRank says, loads the share of
@@ -39,6 +43,7 @@ class StepRunner {
 absl::StatusOr<std::unique_ptr<StepRunner>> StartRank(const ModelSpec& model, const v1::Plan& plan,
                                                       int rank, std::unique_ptr<Backend> backend,
                                                       std::unique_ptr<Collectives> collectives,
-                                                      const LoadProgress& progress);
+                                                      const LoadProgress& progress,
+                                                      const RankSetting& setting = {});
 
 }  // namespace yoke

@@ -48,15 +48,15 @@ int CountStages(const std::vector<Block>& blocks) {
   return stages;
 }
 
-}  // namespace
+bool HasSharedExperts(const v1::LayerShare& share) { return Has(share.shared_experts()); }
 
-Flow FlowOf(const v1::Plan& plan) {
+Flow FlowWhere(const v1::Plan& plan, bool (*has_feed_forward)(const v1::LayerShare&)) {
   Flow flow;
   const auto add_block = [&](const auto& holds) { flow.blocks.push_back({Holders(plan, holds)}); };
   add_block([](const v1::RankPlan& rank) { return Has(EmbeddingRows(rank)); });
   for (int layer = 0; layer < plan.ranks(0).layers_size(); ++layer) {
     add_block([=](const v1::RankPlan& rank) { return Has(rank.layers(layer).heads()); });
-    add_block([=](const v1::RankPlan& rank) { return HasFeedForward(rank.layers(layer)); });
+    add_block([=](const v1::RankPlan& rank) { return has_feed_forward(rank.layers(layer)); });
   }
   flow.head_holders =
       Holders(plan, [](const v1::RankPlan& rank) { return Has(rank.vocabulary()); });
@@ -69,6 +69,22 @@ Flow FlowOf(const v1::Plan& plan) {
   flow.tokens = Between({flow.sampler()}, flow.blocks.front().holders);
   flow.stages = CountStages(flow.blocks);
   return flow;
+}
+
+}  // namespace
+
+Flow FlowOf(const v1::Plan& plan) { return FlowWhere(plan, HasFeedForward); }
+
+std::vector<int> ReportingRanks(const v1::Plan& plan) {
+  const v1::RankPlan* sampler = &plan.ranks(FlowOf(plan).sampler());
+  return Holders(plan,
+                 [=](const v1::RankPlan& rank) { return &rank == sampler || rank.has_tiers(); });
+}
+
+std::optional<Flow> SharedFlowOf(const v1::Plan& plan) {
+  const bool shares = std::ranges::any_of(
+      plan.ranks(), [](const v1::RankPlan& rank) { return HasSharedExperts(rank.layers(0)); });
+  return shares ? std::optional(FlowWhere(plan, HasSharedExperts)) : std::nullopt;
 }
 
 }  // namespace yoke

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 namespace yoke {
@@ -52,5 +53,11 @@ struct Flow {
 
 // `plan` must give every weight an owner.
 Flow FlowOf(const v1::Plan& plan);
+
+// The sampler, and those with expert tiers.
+std::vector<int> ReportingRanks(const v1::Plan& plan);
+
+// The flow of a step on the shared prompt path, if the plan allows that.
+std::optional<Flow> SharedFlowOf(const v1::Plan& plan);
 
 }  // namespace yoke

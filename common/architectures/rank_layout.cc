@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/affinity.h"
+#include "common/architectures/packer.h"
 #include "common/architectures/shares.h"
 #include "common/arithmetic.h"
 #include "common/files/errors.h"
@@ -21,19 +22,10 @@ constexpr int kLeastSampledRows = 16;
 constexpr int kMaxStepRows = 1 << 16;
 constexpr int kMaxContext = 1 << 25;
 
-// Hands out aligned offsets, one after another.
-class Packer {
+class WeightPacker : public Packer {
  public:
-  int64_t Take(int64_t bytes) {
-    return std::exchange(bytes_, bytes_ + RoundUp(bytes, kAlignmentBytes));
-  }
   Placed Matrix(const Window& source) { return {source, Take(source.bytes())}; }
   Placed Vector(const Window& source) { return {source, Take(source.columns * kWordBytes)}; }
-
-  int64_t bytes() const { return bytes_; }
-
- private:
-  int64_t bytes_ = 0;
 };
 
 absl::Status CheckRange(const v1::Range& range, int whole, int cut, const char* what) {
@@ -54,6 +46,7 @@ absl::Status CheckShare(const ModelSpec& model, int layer, const v1::LayerShare&
   RETURN_IF_ERROR(
       CheckRange(share.dense_columns(), model.dense_width, cuts.dense_columns, "dense columns"));
   RETURN_IF_ERROR(CheckRange(share.experts(), model.experts, 1, "experts"));
+  RETURN_IF_ERROR(CheckRange(share.shared_experts(), model.experts, 1, "shared experts"));
   return CheckRange(share.expert_columns(), model.expert_width, cuts.expert_columns,
                     "expert columns");
 }
@@ -63,6 +56,11 @@ absl::Status CheckRank(const ModelSpec& model, const v1::Plan& plan, const v1::R
       plan.step_rows() > kMaxStepRows) {
     return Invalid("a plan needs 1 <= parallel <= step_rows <= %d, but has %d and %d", kMaxStepRows,
                    plan.parallel(), plan.step_rows());
+  }
+  if (rank.tiers().has_cache() &&
+      (plan.own_rows() < plan.parallel() || plan.own_rows() > plan.step_rows())) {
+    return Invalid("an expert cache needs parallel <= own_rows <= step_rows, but has %d, %d and %d",
+                   plan.parallel(), plan.own_rows(), plan.step_rows());
   }
   if (plan.context() < 1 || plan.context() > kMaxContext) {
     return Invalid("a context of %d tokens is outside 1 to %d", plan.context(), kMaxContext);
@@ -80,7 +78,7 @@ absl::Status CheckRank(const ModelSpec& model, const v1::Plan& plan, const v1::R
 }
 
 AttentionShare PlaceAttention(const ModelSpec& model, const AttentionSpec& spec, Interval heads,
-                              Packer& weights, Packer& page) {
+                              WeightPacker& weights, Packer& page) {
   if (heads.empty()) return {};
   const Interval kv_heads = KvHeadsOf(model, heads);
   const Interval queries = heads * model.head_width;
@@ -99,7 +97,7 @@ AttentionShare PlaceAttention(const ModelSpec& model, const AttentionSpec& spec,
           .page_bytes = page_bytes};
 }
 
-DenseShare PlaceDense(const LayerSpec& spec, Interval columns, Packer& weights) {
+DenseShare PlaceDense(const LayerSpec& spec, Interval columns, WeightPacker& weights) {
   if (columns.empty()) return {};
   const GatedSpec part = spec.dense.Cut(columns);
   return {.columns = columns,
@@ -109,34 +107,45 @@ DenseShare PlaceDense(const LayerSpec& spec, Interval columns, Packer& weights) 
           .down = weights.Matrix(part.down)};
 }
 
-ExpertsShare PlaceExperts(const LayerSpec& spec, Interval experts, Interval columns,
-                          Packer& weights) {
-  if (experts.empty() || columns.empty()) return {};
+ExpertsShare PlaceExperts(const LayerSpec& spec, const v1::LayerShare& share, bool has_tiers,
+                          WeightPacker& weights) {
+  const Interval experts = ToInterval(share.experts());
+  const Interval shared = ToInterval(share.shared_experts());
+  const Interval columns = shared.empty() ? ToInterval(share.expert_columns())
+                                          : Interval{0, spec.experts.front().gate.rows};
+  if ((experts.empty() && shared.empty()) || columns.empty()) return {};
   const GatedSpec part = spec.experts.front().Cut(columns);
   Packer slot;
   slot.Take(part.gate.bytes());
   const int64_t up = slot.Take(part.up.bytes());
   const int64_t down = slot.Take(part.down.bytes());
+  const auto take = [&](int64_t bytes) { return weights.Take(has_tiers ? 0 : bytes); };
   return {.experts = experts,
           .columns = columns,
+          .shared = shared,
           .norm = weights.Vector(spec.feed_forward_norm),
           .router = weights.Matrix(spec.router),
-          .table_offset_bytes = weights.Take(std::ssize(spec.experts) * int64_t{sizeof(void*)}),
-          .slots_offset_bytes = weights.Take(experts.size() * slot.bytes()),
+          .has_tiers = has_tiers,
+          .table_offset_bytes = take(std::ssize(spec.experts) * int64_t{sizeof(void*)}),
+          .slots_offset_bytes = take(experts.size() * slot.bytes()),
           .slot_bytes = slot.bytes(),
           .up_in_slot_bytes = up,
           .down_in_slot_bytes = down};
 }
 
 WeightsLayout PlaceWeights(const ModelSpec& model, const v1::RankPlan& rank, Packer& page) {
-  Packer weights;
+  WeightPacker weights;
   WeightsLayout layout{.embedding_rows = ToInterval(EmbeddingRows(rank)),
                        .vocabulary = ToInterval(rank.vocabulary())};
-  layout.embedding = weights.Matrix(model.embedding.CutRows(layout.embedding_rows));
+  const bool is_tied = model.head.empty();
+  const bool serves_as_head = is_tied && layout.embedding_rows == layout.vocabulary;
+  // A step reads only a few of its rows, so experts make better use of the VRAM.
+  layout.is_embedding_on_host = rank.tiers().has_cache() && !serves_as_head;
+  const Window embedding = model.embedding.CutRows(layout.embedding_rows);
+  layout.embedding = layout.is_embedding_on_host ? Placed{embedding} : weights.Matrix(embedding);
   if (!layout.vocabulary.empty()) {
     layout.final_norm = weights.Vector(model.final_norm);
-    const bool is_tied = model.head.empty();
-    if (!is_tied || layout.embedding_rows != layout.vocabulary) {
+    if (!serves_as_head) {
       const Window& head = is_tied ? model.embedding : model.head;
       layout.head = weights.Matrix(head.CutRows(layout.vocabulary));
     }
@@ -148,16 +157,16 @@ WeightsLayout PlaceWeights(const ModelSpec& model, const v1::RankPlan& rank, Pac
     layout.layers.push_back(
         {PlaceAttention(model, spec.attention, ToInterval(share.heads()), weights, page),
          PlaceDense(spec, ToInterval(share.dense_columns()), weights),
-         PlaceExperts(spec, ToInterval(share.experts()), ToInterval(share.expert_columns()),
-                      weights)});
+         PlaceExperts(spec, share, rank.has_tiers(), weights)});
   }
   layout.bytes = weights.bytes();
   return layout;
 }
 
-OpLimits LimitsOf(const ModelSpec& model, const v1::Plan& plan, const WeightsLayout& weights) {
-  OpLimits limits{.rows = plan.step_rows(),
-                  .sampled_rows = std::clamp(kLeastSampledRows, plan.parallel(), plan.step_rows()),
+OpLimits LimitsOf(const ModelSpec& model, const v1::Plan& plan, int rows,
+                  const WeightsLayout& weights) {
+  OpLimits limits{.rows = rows,
+                  .sampled_rows = std::clamp(kLeastSampledRows, plan.parallel(), rows),
                   .hidden = model.hidden,
                   .head_width = model.head_width,
                   .experts = model.experts,
@@ -171,21 +180,24 @@ OpLimits LimitsOf(const ModelSpec& model, const v1::Plan& plan, const WeightsLay
   return limits;
 }
 
-ActivationsLayout PlaceActivations(const OpLimits& limits, const WeightsLayout& weights) {
-  int qkv_heads = 0;
+int QkvWidth(const ModelSpec& model, const WeightsLayout& weights) {
+  int heads = 0;
   for (const LayerLayout& layer : weights.layers) {
-    qkv_heads =
-        std::max(qkv_heads, layer.attention.heads.size() + 2 * layer.attention.kv_heads.size());
+    heads = std::max(heads, layer.attention.heads.size() + 2 * layer.attention.kv_heads.size());
   }
+  return heads * model.head_width;
+}
+
+ActivationsLayout PlaceActivations(const OpLimits& limits, int qkv_width, int step_rows) {
   Packer memory;
   return {.residual = memory.Take(kWordBytes * limits.rows * limits.hidden),
-          .qkv = memory.Take(kWordBytes * limits.rows * qkv_heads * limits.head_width),
+          .qkv = memory.Take(kWordBytes * limits.rows * qkv_width),
           .picked = memory.Take(kWordBytes * limits.sampled_rows * limits.hidden),
           .logits = memory.Take(kWordBytes * limits.sampled_rows * limits.vocabulary),
-          .places = memory.Take(kRowPlaceBytes * limits.rows),
-          .output_places = memory.Take(kRowPlaceBytes * limits.rows),
-          .output_rows = memory.Take(kWordBytes * limits.rows),
-          .sampled = memory.Take(kSampledTokenBytes * limits.rows),
+          .places = memory.Take(kRowPlaceBytes * step_rows),
+          .output_places = memory.Take(kRowPlaceBytes * step_rows),
+          .output_rows = memory.Take(kWordBytes * step_rows),
+          .sampled = memory.Take(kSampledTokenBytes * step_rows),
           .bytes = memory.bytes()};
 }
 
@@ -215,17 +227,38 @@ StagingLayout PlaceStaging(const v1::Plan& plan, const SequencesLayout& sequence
           .bytes = memory.bytes()};
 }
 
-absl::StatusOr<int64_t> BackendBytes(const RankLayout& layout, const v1::RankPlan& rank) {
-  if (rank.gpu() >= 0) return CudaScratchBytes(layout.limits);
-  int threads = 1;
-  if (!rank.cpus().empty()) {
-    ASSIGN_OR_RETURN(const std::vector<int> cpus, ParseCpuList(rank.cpus()));
-    threads = static_cast<int>(cpus.size());
-  }
-  return CpuScratchBytes(layout.limits, threads) + kStepsInFlight * layout.staging.bytes;
+absl::StatusOr<int> CountThreads(const v1::RankPlan& rank) {
+  if (rank.gpu() >= 0) return 0;
+  if (rank.cpus().empty()) return 1;
+  ASSIGN_OR_RETURN(const std::vector<int> cpus, ParseCpuList(rank.cpus()));
+  return static_cast<int>(cpus.size());
+}
+
+int64_t ScratchBytes(const OpLimits& limits, int threads) {
+  return threads > 0 ? CpuScratchBytes(limits, threads) : CudaScratchBytes(limits);
 }
 
 }  // namespace
+
+int64_t WeightsLayout::ExpertBytes() const {
+  int64_t sum = 0;
+  for (const LayerLayout& layer : layers) {
+    sum += layer.experts.slot_bytes * layer.experts.experts.size();
+  }
+  return sum;
+}
+
+LoanLayout LayOutLoan(const RankLayout& layout, int rows) {
+  if (rows <= layout.limits.rows) return {layout.limits};
+  OpLimits limits = layout.limits;
+  limits.rows = rows;
+  Packer memory;
+  return {.limits = limits,
+          .residual = memory.Take(kWordBytes * rows * limits.hidden),
+          .qkv = memory.Take(kWordBytes * rows * layout.qkv_width),
+          .scratch = memory.Take(ScratchBytes(limits, layout.threads)),
+          .bytes = memory.bytes()};
+}
 
 absl::StatusOr<RankLayout> LayOutRank(const ModelSpec& model, const v1::Plan& plan,
                                       const v1::RankPlan& rank) {
@@ -233,12 +266,16 @@ absl::StatusOr<RankLayout> LayOutRank(const ModelSpec& model, const v1::Plan& pl
   Packer page;
   RankLayout layout{.weights = PlaceWeights(model, rank, page)};
   layout.page_bytes = page.bytes();
-  layout.limits = LimitsOf(model, plan, layout.weights);
-  layout.activations = PlaceActivations(layout.limits, layout.weights);
+  const int rows = rank.tiers().has_cache() ? plan.own_rows() : plan.step_rows();
+  layout.limits = LimitsOf(model, plan, rows, layout.weights);
+  ASSIGN_OR_RETURN(layout.threads, CountThreads(rank));
+  layout.qkv_width = QkvWidth(model, layout.weights);
+  layout.activations = PlaceActivations(layout.limits, layout.qkv_width, plan.step_rows());
   layout.sequences = PlaceSequences(plan, layout.limits);
   layout.staging = PlaceStaging(plan, layout.sequences);
-  ASSIGN_OR_RETURN(const int64_t backend_bytes, BackendBytes(layout, rank));
-  layout.working_bytes = layout.activations.bytes + layout.sequences.bytes + backend_bytes;
+  layout.working_bytes = layout.activations.bytes + layout.sequences.bytes +
+                         ScratchBytes(layout.limits, layout.threads) +
+                         (layout.threads > 0 ? kStepsInFlight * layout.staging.bytes : 0);
   return layout;
 }
 

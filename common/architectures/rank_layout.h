@@ -19,7 +19,8 @@ class RankPlan;
 // The most steps that a rank holds between receiving and reporting them.
 inline constexpr int kStepsInFlight = 4;
 
-// The sizes of RowPlace, Sampling and SampledToken in kernels/operands.h.
+// The sizes of Choice, RowPlace, Sampling and SampledToken in kernels/operands.h.
+inline constexpr int64_t kChoiceBytes = 8;
 inline constexpr int64_t kRowPlaceBytes = 8;
 inline constexpr int64_t kSamplingBytes = 56;
 inline constexpr int64_t kSampledTokenBytes = 8 + 8 * kMaxTopLogprobs;
@@ -43,10 +44,13 @@ struct DenseShare {
   Placed norm, gate, up, down;
 };
 
-// Each expert fills one slot with its gate, up and down matrices.
+// Each expert fills one slot with its gate, up and down matrices. With tiers, neither the table nor
+// the slots lie among the weights.
 struct ExpertsShare {
   Interval experts, columns;
+  Interval shared;  // What the rank computes on the shared prompt path.
   Placed norm, router;
+  bool has_tiers = false;
   int64_t table_offset_bytes = 0;  // Of a pointer for each of the layer's experts.
   int64_t slots_offset_bytes = 0;
   int64_t slot_bytes = 0;
@@ -63,15 +67,19 @@ struct LayerLayout {
 struct WeightsLayout {
   Interval embedding_rows, vocabulary;  // The latter are the head's rows.
   Placed embedding, final_norm, head;   // The head is empty if the embedding serves as it.
+  bool is_embedding_on_host = false;    // Then it is no part of `bytes`.
   int64_t frequencies_offset_bytes = 0;
   std::vector<LayerLayout> layers;
   int64_t bytes = 0;
+
+  // Of all the experts that the rank holds, wherever they lie.
+  int64_t ExpertBytes() const;
 };
 
 // Offsets in the allocation of a step's activations.
 struct ActivationsLayout {
-  int64_t residual = 0;       // [rows, hidden] floats
-  int64_t qkv = 0;            // [rows, the widest layer's queries, keys and values]
+  int64_t residual = 0;       // [own rows, hidden] floats
+  int64_t qkv = 0;            // [own rows, qkv_width]
   int64_t picked = 0;         // [sampled_rows, hidden]
   int64_t logits = 0;         // [sampled_rows, vocabulary]
   int64_t places = 0;         // [rows] RowPlace
@@ -100,20 +108,33 @@ struct StagingLayout {
 };
 
 struct RankLayout {
-  OpLimits limits;
-  WeightsLayout weights;  // weights.bytes is MemoryBudget.weight_bytes.
+  OpLimits limits;    // Their rows are the rank's own: a larger step needs a LoanLayout.
+  int threads = 0;    // Of a CPU rank.
+  int qkv_width = 0;  // Of the widest layer's queries, keys and values.
+  WeightsLayout weights;
   ActivationsLayout activations;
   SequencesLayout sequences;
   StagingLayout staging;
   int64_t page_bytes = 0;  // kPageTokens tokens in all layers; 0 if the rank has no heads.
-  // MemoryBudget.working_bytes: activations, tables, the back end's own, and staging on a CPU rank.
+  // Activations, tables, the back end's own, and staging on a CPU rank.
   int64_t working_bytes = 0;
 };
 
-// Reads `context`, `parallel` and `step_rows` of `plan`, and `gpu`, `cpus` (a thread for each; one
-// if there are none), and the ranges of `rank`, which need not be in `plan` yet. Takes
-// microseconds. Fails, with the numbers, if a range is out of bounds or not on a legal cut, or
-// unless 1 <= parallel <= step_rows and 1 <= context.
+// Offsets in the memory that a step of many rows borrows from the expert cache.
+struct LoanLayout {
+  OpLimits limits;
+  int64_t residual = 0;
+  int64_t qkv = 0;
+  int64_t scratch = 0;
+  int64_t bytes = 0;  // 0 if the rank's own memory is enough.
+};
+
+LoanLayout LayOutLoan(const RankLayout& layout, int rows);
+
+// Reads `context`, `parallel`, `step_rows` and `own_rows` of `plan`, and `gpu`, `cpus` (a thread
+// for each; one if there are none), the kind of tiers and the ranges of `rank`, which need not be
+// in `plan` yet. Takes microseconds. Fails, with the numbers, if a range is out of bounds or not on
+// a legal cut, or unless 1 <= parallel <= step_rows and 1 <= context.
 absl::StatusOr<RankLayout> LayOutRank(const ModelSpec& model, const v1::Plan& plan,
                                       const v1::RankPlan& rank);
 

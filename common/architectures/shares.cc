@@ -29,11 +29,13 @@ absl::Status CheckTiling(std::vector<Interval> parts, int whole, const std::stri
 absl::Status CheckLayerCoverage(const ModelSpec& model, const v1::Plan& plan, int layer) {
   std::vector<Interval> heads;
   std::vector<Interval> dense;
+  std::vector<Interval> shared;
   std::vector<std::vector<Interval>> columns(model.experts);
   for (const v1::RankPlan& rank : plan.ranks()) {
     const v1::LayerShare& share = rank.layers(layer);
     heads.push_back(ToInterval(share.heads()));
     dense.push_back(ToInterval(share.dense_columns()));
+    shared.push_back(ToInterval(share.shared_experts()));
     const Interval experts = ToInterval(share.experts());
     for (int i = std::max(experts.begin, 0); i < std::min(experts.end, model.experts); ++i) {
       columns[i].push_back(ToInterval(share.expert_columns()));
@@ -42,6 +44,9 @@ absl::Status CheckLayerCoverage(const ModelSpec& model, const v1::Plan& plan, in
   const std::string where = " of layer " + std::to_string(layer);
   RETURN_IF_ERROR(CheckTiling(heads, model.heads, "heads" + where));
   RETURN_IF_ERROR(CheckTiling(dense, model.dense_width, "dense columns" + where));
+  if (plan.ranks(0).layers(0).has_shared_experts()) {
+    RETURN_IF_ERROR(CheckTiling(shared, model.experts, "shared experts" + where));
+  }
   for (int i = 0; i < model.experts; ++i) {
     RETURN_IF_ERROR(CheckTiling(columns[i], model.expert_width,
                                 "columns of expert " + std::to_string(i) + where));

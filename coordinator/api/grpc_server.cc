@@ -48,7 +48,7 @@ class InferenceHandlers final : public v1::Inference::Service {
 
   grpc::Status Status(grpc::ServerContext* /*context*/, const v1::StatusRequest* /*request*/,
                       v1::StatusResponse* response) override {
-    *response = service_.Status();
+    *response = service_.StatusWithPools();
     return grpc::Status::OK;
   }
 

@@ -15,6 +15,7 @@ struct ModelOptions {
   std::string model;  // A path or a hub name.
   PlanOptions plan;
   std::optional<std::string> chat_template;  // A file to use in place of the model's.
+  bool logs_requests = true;                 // Where there are expert tiers.
 };
 
 // Another machine to plan for.

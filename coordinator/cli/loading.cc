@@ -1,5 +1,6 @@
 #include "coordinator/cli/loading.h"
 
+#include <algorithm>
 #include <chrono>
 #include <filesystem>
 #include <functional>
@@ -10,8 +11,10 @@
 #include "common/architectures/settings.h"
 #include "coordinator/cli/console.h"
 #include "coordinator/cli/stop_signals.h"
+#include "coordinator/engine/popularity.h"
 #include "coordinator/hub/hub.h"
 #include "coordinator/plan/describe.h"
+#include "coordinator/scheduler/expert_traffic.h"
 #include "coordinator/text/text_model.h"
 #include "coordinator/text/utf8.h"
 
@@ -60,12 +63,26 @@ void WarnOfUntrainedContext(const ModelSpec& model, const v1::Plan& plan) {
       plan.context(), model.trained_context));
 }
 
-absl::StatusOr<MachinePlan> PlanFile(const std::string& path, const PlanOptions& options) {
-  ASSIGN_OR_RETURN(const ModelSpec model, OpenModel(path));
-  ASSIGN_OR_RETURN(MachinePlan planned, PlanToLaunch(model, options));
-  RETURN_IF_ERROR(CheckForStop());
-  WarnOfUntrainedContext(model, planned.plan);
-  return planned;
+void LogRequest(const RequestSummary& request) {
+  const TierUse& use = request.tiers;
+  Log(absl::StrFormat("request %d: %d prompt tokens%s, %d generated; %s", request.id,
+                      request.prompt_tokens, DescribePath(use.path, use.chunk_rows),
+                      request.generated_tokens, DescribeTraffic(use.traffic)));
+}
+
+EngineOptions OptionsFor(const std::string& path, const ModelSpec& model,
+                         const MachinePlan& planned, bool logs_requests) {
+  EngineOptions options{.model_path = path,
+                        .plan = planned.plan,
+                        .workers = {.p2p_off = planned.needs_p2p_off},
+                        .on_warning = Warn};
+  if (std::ranges::none_of(planned.plan.ranks(), &v1::RankPlan::has_tiers)) return options;
+  const auto popularity = std::make_shared<Popularity>(
+      PopularityPath(model), static_cast<int>(model.layers.size()), model.experts, Warn);
+  options.workers.popularity = popularity->earlier();
+  options.workers.on_expert_uses = std::bind_front(&Popularity::Update, popularity);
+  if (logs_requests) options.on_request_end = LogRequest;
+  return options;
 }
 
 }  // namespace
@@ -97,12 +114,13 @@ absl::StatusOr<LoadedModel> LoadModel(const ModelOptions& options, Service& serv
     ShowProgress(progress);
   };
   ASSIGN_OR_RETURN(const std::string path, Fetch(options.model, report));
-  ASSIGN_OR_RETURN(MachinePlan planned, PlanFile(path, options.plan));
+  ASSIGN_OR_RETURN(const ModelSpec model, OpenModel(path));
+  ASSIGN_OR_RETURN(MachinePlan planned, PlanToLaunch(model, options.plan));
+  RETURN_IF_ERROR(CheckForStop());
+  WarnOfUntrainedContext(model, planned.plan);
   Log(SummarisePlan(planned.plan, planned.topology));
-  std::shared_ptr<Engine> engine = Engine::Start({.model_path = path,
-                                                  .plan = planned.plan,
-                                                  .workers = {.p2p_off = planned.needs_p2p_off},
-                                                  .on_warning = Warn});
+  std::shared_ptr<Engine> engine =
+      Engine::Start(OptionsFor(path, model, planned, options.logs_requests));
   // While the ranks start.
   ASSIGN_OR_RETURN(TextModel text, LoadTextModel(path, chat_template));
   for (const std::string& warning : text.sampling.warnings) Warn(warning);

@@ -63,13 +63,13 @@ CLI::Validator OneOf(const std::vector<std::string>& values) {
   return {check, ""};
 }
 
-CLI::Validator WholeNumber(int least, const std::string& word = "") {
+CLI::Validator WholeNumber(int least, const std::vector<std::string>& words = {}) {
   const auto check = [=](const std::string& value) -> std::string {
     int number = 0;
     if (absl::SimpleAtoi(value, &number) && number >= least) return "";
-    if (!word.empty() && value == word) return "";
+    if (std::ranges::count(words, value) > 0) return "";
     return absl::StrCat(value, " is not supported; use a whole number of at least ", least,
-                        word.empty() ? "" : ", or ", word);
+                        words.empty() ? "" : ", or ", absl::StrJoin(words, ", or "));
   };
   return {check, ""};
 }
@@ -114,7 +114,7 @@ void AddModelOptions(CLI::App& command, ModelOptions& options) {
           "--ranks", store_ranks,
           "Worker processes [one for each of --devices; else 2 with two GPUs, or 1]")
       ->type_name("N|auto")
-      ->check(WholeNumber(1, "auto"));
+      ->check(WholeNumber(1, {"auto"}));
   AddCount(command, "--subset", plan.subset, 1, "The N-th best set of GPUs in `yoke plan` [1]");
   command.add_option("--split", plan.split, "How ranks share the model [auto]")
       ->type_name("auto|tensor|layer|expert")
@@ -126,6 +126,27 @@ void AddModelOptions(CLI::App& command, ModelOptions& options) {
   AddCount(command, "--ram-mib", plan.ram_mib, 1, "RAM for all ranks together [what is free]");
   AddCount(command, "--conversation-cache-mib", plan.conversation_cache_mib, 0,
            "RAM for idle conversations [two contexts, where RAM allows]");
+  const auto store_cold_node = [&plan](const std::string& value) {
+    plan.auto_cold_node = value == "auto";
+    if (!plan.auto_cold_node && value != "off") plan.cold_node = std::stoi(value);
+  };
+  command
+      .add_option_function<std::string>("--cold-node", store_cold_node,
+                                        "Another NUMA node, for idle conversations and the experts "
+                                        "that a rank's own RAM cannot hold [off]")
+      ->type_name("off|auto|N")
+      ->check(WholeNumber(0, {"off", "auto"}));
+  command
+      .add_option(
+          "--prompt-path", plan.prompt_path,
+          "How prompts get the experts that are not in VRAM; shared needs the layer split [auto]")
+      ->type_name("auto|cpu|own|borrowed|shared")
+      ->check(OneOf({"auto", "cpu", "own", "borrowed", "shared"}));
+  command.add_flag("--exact", plan.exact,
+                   "Results that repeat to the bit: on GPUs, no expert runs on the CPU and no "
+                   "prompt is reused. Holds only with --parallel 1, which it makes the default");
+  AddCount(command, "--expert-cache-slots", plan.expert_cache_slots, 1,
+           "For tests: a cache of N experts for each rank, even if all would fit [what fits]");
   command.add_option("--kv", "The type of the KV cache [f16]")
       ->type_name("f16")
       ->check(OneOf({"f16"}));

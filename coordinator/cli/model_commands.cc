@@ -12,7 +12,7 @@
 #include "coordinator/cli/loading.h"
 #include "coordinator/cli/stop_signals.h"
 #include "coordinator/plan/describe.h"
-#include "coordinator/plan/planner.h"
+#include "coordinator/scheduler/expert_traffic.h"
 
 namespace yoke {
 namespace {
@@ -73,6 +73,7 @@ absl::Status ServeCommand(const ModelOptions& options, const Addresses& addresse
 absl::Status RunCommand(ModelOptions options, v1::GenerateRequest request) {
   if (!options.plan.parallel) options.plan.parallel = 1;
   if (!options.plan.conversation_cache_mib) options.plan.conversation_cache_mib = 0;
+  options.logs_requests = false;  // The line would land within the reply.
   Service service(ModelName(options.model));
   ASSIGN_OR_RETURN(const LoadedModel model, LoadModel(options, service));
 
@@ -80,14 +81,17 @@ absl::Status RunCommand(ModelOptions options, v1::GenerateRequest request) {
   ASSIGN_OR_RETURN(const auto generation, StartReply(service, std::move(request)));
   absl::Status outcome = PrintReply(*generation, printer);
   outcome.Update(printer.Finish());
-  if (outcome.ok()) Log(printer.Summary());
-  return outcome;
+  RETURN_IF_ERROR(outcome);
+  if (const v1::StatusResponse status = service.Status(); status.has_experts()) {
+    Log(DescribeTraffic(status.experts().traffic()));
+  }
+  Log(printer.Summary());
+  return absl::OkStatus();
 }
 
 absl::Status PlanCommand(const ModelOptions& options, const MachineOptions& machine, bool json) {
   ASSIGN_OR_RETURN(const MachinePlan planned, PlanModel(options, machine));
-  RETURN_IF_ERROR(json ? PrintJson(planned.plan) : Print(DrawPlan(planned.plan, planned.topology)));
-  return CheckLaunchable(planned.plan);
+  return json ? PrintJson(planned.plan) : Print(DrawPlan(planned.plan, planned.topology));
 }
 
 }  // namespace yoke

@@ -54,13 +54,13 @@ absl::StatusOr<MachinePlan> PlanToShow(const ModelSpec& model, const PlanOptions
     ASSIGN_OR_RETURN(const v1::MachineReport file,
                      ReadMachineFile(*machine.topology, machine.gpu_mib));
     result.topology = file.topology();
-    ASSIGN_OR_RETURN(result.plan, DraftPlan(result.topology, model, options, file.rates()));
+    ASSIGN_OR_RETURN(result.plan, MakePlan(result.topology, model, options, file.rates()));
     return result;
   }
   ASSIGN_OR_RETURN(result.topology, DiscoverTopology());
-  ASSIGN_OR_RETURN(result.plan, DraftPlan(result.topology, model, options));
+  ASSIGN_OR_RETURN(result.plan, MakePlan(result.topology, model, options));
   // Measuring would take VRAM and time from the instance that runs there.
-  if (ClaimedRanks(result.topology, result.plan) > 0) return result;
+  if (ClaimedRanks(result.topology, result.plan) > 0 || options.exact) return result;
   const absl::StatusOr<ProbeReport> probe = Measure(result, model, options);
   RETURN_IF_ERROR(CheckForStop());
   if (!probe.ok()) {
@@ -68,13 +68,16 @@ absl::StatusOr<MachinePlan> PlanToShow(const ModelSpec& model, const PlanOptions
     return result;
   }
   for (const std::string& warning : probe->warnings) Warn(warning);
-  ASSIGN_OR_RETURN(result.plan, DraftPlan(result.topology, model, options, probe->rates));
+  ASSIGN_OR_RETURN(result.plan, MakePlan(result.topology, model, options, probe->rates));
   return result;
 }
 
 absl::StatusOr<MachinePlan> PlanToLaunch(const ModelSpec& model, const PlanOptions& options) {
   ASSIGN_OR_RETURN(MachinePlan result, PlanAndClaim(model, options));
-  if (options.split != "auto" && !options.auto_ranks) return result;
+  // Noise in the rates must not change the split of an exact plan.
+  const bool rates_decide =
+      options.split == "auto" || options.auto_ranks || result.plan.own_rows() > 0;
+  if (!rates_decide || options.exact) return result;
   ASSIGN_OR_RETURN(const ProbeReport probe, Measure(result, model, options));
   for (const std::string& warning : probe.warnings) Warn(warning);
   ASSIGN_OR_RETURN(result.plan, MakePlan(result.topology, model, options, probe.rates));

@@ -17,7 +17,7 @@ struct MachinePlan {
   Claims claims;  // Keep other instances off the plan's GPUs.
 };
 
-// For `yoke plan`. The plan may have a `refusal`, and rates that cannot be measured are assumed.
+// For `yoke plan`. Rates that cannot be measured are assumed.
 absl::StatusOr<MachinePlan> PlanToShow(const ModelSpec& model, const PlanOptions& options,
                                        const MachineOptions& machine);
 

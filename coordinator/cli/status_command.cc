@@ -1,3 +1,5 @@
+#include <map>
+
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -6,6 +8,7 @@
 #include "coordinator/cli/client.h"
 #include "coordinator/cli/commands.h"
 #include "coordinator/cli/console.h"
+#include "coordinator/scheduler/expert_traffic.h"
 
 namespace yoke {
 namespace {
@@ -15,6 +18,22 @@ std::string DescribeRank(int index, const v1::RankPlan& rank) {
   return absl::StrFormat("rank %d: %s, cores %s, %d MiB of weights, %d MiB of KV\n", index,
                          rank.gpu() < 0 ? "CPU" : absl::StrCat("GPU ", rank.gpu()), rank.cpus(),
                          DivideUp(memory.weight_bytes(), kMib), DivideUp(memory.kv_bytes(), kMib));
+}
+
+std::string DescribePool(const v1::PoolStatus& pool) {
+  std::string text = absl::StrFormat("rank %d's %s pool: %d MiB", pool.rank(), pool.name(),
+                                     DivideUp(pool.bytes(), kMib));
+  for (const auto& [node, pages] :
+       std::map<int, int64_t>(pool.pages().begin(), pool.pages().end())) {
+    absl::StrAppendFormat(&text, ", %d pages on node %d", pages, node);
+  }
+  return text + "\n";
+}
+
+std::string DescribeExperts(const v1::ExpertStatus& experts) {
+  const std::string path = DescribePath(experts.last_path(), experts.last_chunk_tokens());
+  return DescribeTraffic(experts.traffic()) + "\n" +
+         (path.empty() ? "" : "the last prompt ran" + path + "\n");
 }
 
 std::string Describe(const v1::StatusResponse& status) {
@@ -30,6 +49,8 @@ std::string Describe(const v1::StatusResponse& status) {
   absl::StrAppendFormat(&text, "%s split, a context of %d tokens, %d sequences at once\n",
                         plan.split(), plan.context(), plan.parallel());
   for (int i = 0; i < plan.ranks_size(); ++i) text += DescribeRank(i, plan.ranks(i));
+  for (const v1::PoolStatus& pool : status.pools()) text += DescribePool(pool);
+  if (status.has_experts()) text += DescribeExperts(status.experts());
   absl::StrAppendFormat(&text, "requests: %d running, %d queued\n", status.running_requests(),
                         status.queued_requests());
   absl::StrAppendFormat(&text, "tokens so far: %d of prompts computed, %d reused, %d generated\n",

@@ -1,13 +1,13 @@
 #include "coordinator/doctor/checks.h"
 
 #include <algorithm>
-#include <fstream>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "common/arithmetic.h"
 #include "coordinator/plan/placement.h"
 #include "coordinator/plan/pools.h"
+#include "coordinator/topology/system_files.h"
 
 namespace yoke {
 namespace {
@@ -74,9 +74,12 @@ void CheckNuma(const std::filesystem::path& root, v1::MachineReport& report) {
              "it has cores, but no memory that this process may use",
              "widen the cpuset (AllowedMemoryNodes=, --cpuset-mems), or fill its memory slots");
   }
-  int balancing = 0;
-  std::ifstream(root / "proc/sys/kernel/numa_balancing") >> balancing;
-  if (balancing != 0) {
+  if (const std::string& policy = report.topology().memory_policy(); !policy.empty()) {
+    AddCheck(report, v1::VERDICT_WARNING, "NUMA policy",
+             absl::StrCat("all memory that Yoke does not bind itself follows ", policy),
+             "remove NUMAPolicy= from the unit, or numactl from the command");
+  }
+  if (IsNumaBalancing(root)) {
     AddCheck(report, v1::VERDICT_WARNING, "NUMA balancing",
              "the kernel moves pages that are not bound, which stalls the threads that read them",
              "sysctl kernel.numa_balancing=0");

@@ -19,7 +19,9 @@ class ThreadedEngine final : public Engine {
   explicit ThreadedEngine(EngineOptions options)
       : options_(std::move(options)),
         limits_(SchedulerLimits::For(options_.plan)),
-        scheduler_(limits_),
+        scheduler_(limits_,
+                   {options_.plan.prompt_options().begin(), options_.plan.prompt_options().end()},
+                   options_.on_request_end),
         supervisor_(options_.model_path, options_.plan, options_.workers, MakeEvents()),
         thread_(&ThreadedEngine::Run, this) {}
 

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "common/status.h"
-#include "coordinator/scheduler/request.h"
+#include "coordinator/scheduler/status.h"
 #include "coordinator/supervisor/rank_status.h"
 #include "proto/plan.pb.h"
 
@@ -20,6 +20,8 @@ struct EngineOptions {
   WorkerOptions workers;
   // Optional. Gets each distinct warning once, on the engine's thread.
   std::function<void(const std::string&)> on_warning;
+  // Optional. Gets each request that ends, on the same thread.
+  std::function<void(const RequestSummary&)> on_request_end;
 };
 
 enum class EngineState : uint8_t { kLoading, kReady, kFailed, kStopped };

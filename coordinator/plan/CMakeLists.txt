@@ -1,1 +1,1 @@
-yoke_library(yoke_plan FOLDERS . USES yoke_architectures yoke_topology)
+yoke_library(yoke_plan FOLDERS . USES yoke_scheduler yoke_topology)

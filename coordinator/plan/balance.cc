@@ -80,7 +80,7 @@ std::optional<v1::Plan> Rebalance(const PlanInputs& inputs, const std::vector<Po
   if (plan.ranks_size() == 1) return std::nullopt;
   const std::vector<int64_t> rooms = RoomOfRanks(pools, plan);
   const std::string split = plan.split();
-  SetTrialSizes(inputs.options, inputs.WantedContext(), plan);
+  SetTrialSizes(inputs, plan);
   Load load = MeasureLoad(inputs, rooms, plan);
   if (load.is_hopeless) return std::nullopt;
 

@@ -2,14 +2,15 @@
 
 #include <algorithm>
 #include <cmath>
+#include <deque>
+#include <optional>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "common/architectures/flow.h"
 #include "common/architectures/rank_layout.h"
 #include "common/arithmetic.h"
-#include "coordinator/plan/pools.h"
-#include "coordinator/plan/speeds.h"
+#include "coordinator/plan/tier_costs.h"
 #include "coordinator/scheduler/pipelining.h"
 
 namespace yoke {
@@ -21,7 +22,6 @@ constexpr int kPromptTokensPerReplyToken = 8;
 
 constexpr double kFloatBytes = 4;
 constexpr double kKvValueBytes = 2;
-constexpr double kFileBytesPerSecond = 2e9;
 
 // Of a sum's latency, what an exchange that goes only one way takes.
 constexpr double kOneWayPart = 0.6;
@@ -42,6 +42,7 @@ constexpr KernelKind kEmbedding = {60, 1};  // With all else that starts a step.
 struct Chunk {
   double rows = 1;
   double position = 0;
+  v1::PromptPath path = v1::PROMPT_PATH_CPU;
 };
 
 struct Matrices {
@@ -61,11 +62,12 @@ class RankCosts {
  public:
   RankCosts(const ModelSpec& model, const v1::Plan& plan, const v1::RankPlan& rank,
             const RankSpeed& speed)
-      : model_(model), speed_(speed), weights_(LayOutRank(model, plan, rank)->weights) {
-    const auto expert_bytes = static_cast<double>(std::max<int64_t>(ExpertBytes(weights_), 1));
-    part_in_ram_ = static_cast<double>(rank.memory().spilled_ram_bytes()) / expert_bytes;
-    part_in_file_ = static_cast<double>(rank.memory().spilled_file_bytes()) / expert_bytes;
-  }
+      : model_(model),
+        speed_(speed),
+        layout_(*LayOutRank(model, plan, rank)),
+        tiers_(plan, rank, layout_, speed) {}
+
+  const TierCosts& tiers() const { return tiers_; }
 
   // `index` counts as in Flow::blocks. `excess` is how many standard deviations more than its mean
   // share of the routed rows the rank gets.
@@ -108,10 +110,10 @@ class RankCosts {
            Product({share.down.source}, chunk);
   }
 
-  // Every expert is taken to be as popular as any other.
   double Experts(int layer, Chunk chunk, double excess) const {
     const ExpertsShare& share = weights_.layers[layer].experts;
-    const double held = share.experts.size();
+    const double held =
+        (chunk.path == v1::PROMPT_PATH_SHARED ? share.shared : share.experts).size();
     const double part = held / model_.experts;
     const double all_pairs = chunk.rows * model_.experts_per_row;
     const double pairs =
@@ -125,23 +127,16 @@ class RankCosts {
     for (const Matrices& each : {Matrices{expert.gate, expert.up}, Matrices{expert.down}}) {
       seconds += Kernel(kExpertProduct, experts * each.bytes, 2 * pairs * each.weights);
     }
-    return seconds + Misses(experts * static_cast<double>(share.slot_bytes), chunk);
-  }
-
-  // In decoding, the cores and the bus share the experts that VRAM lacks. A prompt needs the GPU.
-  double Misses(double bytes, Chunk chunk) const {
-    if (part_in_ram_ + part_in_file_ == 0) return 0;
-    const double demand = speed_.pcie_bytes_per_second.value +
-                          (chunk.rows == 1 ? speed_.cores_bytes_per_second.value : 0);
-    return bytes * (part_in_ram_ / std::min(demand, speed_.ram_bytes_per_second.value) +
-                    part_in_file_ / kFileBytesPerSecond);
+    const AttentionShare& attention = weights_.layers[layer].attention;
+    return seconds + tiers_.LayerSeconds(share, {chunk.path, static_cast<int>(chunk.rows), experts,
+                                                 pairs, Attention(attention, chunk), seconds});
   }
 
   const ModelSpec& model_;
   RankSpeed speed_;
-  WeightsLayout weights_;
-  double part_in_ram_ = 0;
-  double part_in_file_ = 0;
+  const RankLayout layout_;
+  const WeightsLayout& weights_ = layout_.weights;
+  TierCosts tiers_;
 };
 
 // About how many standard deviations the largest of so many draws lies above their mean.
@@ -155,6 +150,7 @@ class CostModel {
       : model_(inputs.model),
         plan_(plan),
         flow_(FlowOf(plan)),
+        shared_flow_(SharedFlowOf(plan)),
         speeds_(RankSpeeds(inputs.topology, inputs.rates, plan)),
         sums_(SpeedOfSums(inputs.topology, inputs.rates, plan)) {
     for (int rank = 0; rank < plan.ranks_size(); ++rank) {
@@ -167,7 +163,7 @@ class CostModel {
     std::vector<double> alone(ranks_.size());
     double path = 0;
     double exchanges = 0;
-    for (int index = 0; const auto& [holders, after] : flow_.blocks) {
+    for (int index = 0; const auto& [holders, after] : FlowOn(chunk.path).blocks) {
       const double excess = ExcessOfBusiest(holders.size());
       double slowest = 0;
       for (const int rank : holders) {
@@ -198,18 +194,34 @@ class CostModel {
     return step;
   }
 
-  // Once a pipeline is full, it ends a chunk as often as its slowest stage does.
   double PromptSeconds(int tokens) const {
-    const bool is_pipelined = flow_.stages > 1;
-    const int most_rows =
-        is_pipelined ? PipelinedRows(tokens, flow_.stages, FewestPipelinedRows(on_gpus())) : tokens;
-    const double chunks = DivideUp(tokens, std::min(most_rows, plan_.step_rows()));
+    if (plan_.prompt_options().empty()) {
+      const int rows = flow_.stages > 1
+                           ? PipelinedRows(tokens, flow_.stages, FewestPipelinedRows(on_gpus()))
+                           : tokens;
+      return PromptSeconds(tokens, v1::PROMPT_PATH_CPU, std::min(rows, plan_.step_rows()));
+    }
+    double best = HUGE_VAL;
+    for (const v1::PromptOption& option : plan_.prompt_options()) {
+      best = std::min(best, PromptSeconds(tokens, option.path(), option.chunk_rows()));
+    }
+    return best;
+  }
+
+  // Once a pipeline is full, it ends a chunk as often as its slowest stage does.
+  double PromptSeconds(int tokens, v1::PromptPath path, int most_rows) const {
+    const int stages = FlowOn(path).stages;
+    const double chunks = DivideUp(tokens, most_rows);
     const double rows = tokens / chunks;
-    const v1::DecodeStep step = Step({rows, (tokens - rows) / 2});
-    const double interval = is_pipelined ? std::ranges::max(step.compute_seconds()) +
-                                               step.exchange_seconds() / (flow_.stages - 1)
-                                         : step.seconds();
-    return step.seconds() + (chunks - 1) * interval;
+    const v1::DecodeStep step = Step({rows, (tokens - rows) / 2, path});
+    const double interval = stages > 1 ? std::ranges::max(step.compute_seconds()) +
+                                             step.exchange_seconds() / (stages - 1)
+                                       : step.seconds();
+    double refill = 0;
+    for (const RankCosts& rank : ranks_) {
+      refill = std::max(refill, rank.tiers().RefillSeconds(path, static_cast<int>(rows)));
+    }
+    return step.seconds() + (chunks - 1) * interval + refill;
   }
 
   void ListFigures(v1::Prediction& prediction) const {
@@ -232,7 +244,7 @@ class CostModel {
       add("arithmetic" + of, speed.operations_per_second, "operations/s");
       add("kernel start" + of, speed.kernel_seconds, "s");
       add("memory latency" + of, speed.round_trip_seconds, "s");
-      if (memory.spilled_ram_bytes() > 0)
+      if (plan_.ranks(rank).tiers().has_cache())
         add("cores" + of, speed.cores_bytes_per_second, "bytes/s");
       if (memory.spilled_file_bytes() > 0) add("disk" + of, {kFileBytesPerSecond}, "bytes/s");
     }
@@ -244,6 +256,10 @@ class CostModel {
  private:
   bool on_gpus() const { return plan_.ranks(0).gpu() >= 0; }
 
+  const Flow& FlowOn(v1::PromptPath path) const {
+    return path == v1::PROMPT_PATH_SHARED && shared_flow_ ? *shared_flow_ : flow_;
+  }
+
   double Transfer(const Exchange& exchange, double bytes) const {
     if (exchange.kind == Exchange::Kind::kNone) return 0;
     const double part = exchange.kind == Exchange::Kind::kSum ? 1 : kOneWayPart;
@@ -253,9 +269,10 @@ class CostModel {
   const ModelSpec& model_;
   const v1::Plan& plan_;
   const Flow flow_;
+  const std::optional<Flow> shared_flow_;
   const std::vector<RankSpeed> speeds_;
   const SumSpeed sums_;
-  std::vector<RankCosts> ranks_;
+  std::deque<RankCosts> ranks_;
 };
 
 }  // namespace
@@ -276,6 +293,15 @@ v1::Prediction Predict(const PlanInputs& inputs, const v1::Plan& plan) {
   prediction.set_request_seconds(prediction.prompt_seconds() + reply * decode(prompt).seconds());
   costs.ListFigures(prediction);
   return prediction;
+}
+
+void TimePromptOptions(const PlanInputs& inputs, v1::Plan& plan) {
+  const CostModel costs(inputs, plan);
+  for (v1::PromptOption& option : *plan.mutable_prompt_options()) {
+    for (int tokens = 1; tokens / 2 <= std::max(plan.context(), plan.step_rows()); tokens *= 2) {
+      option.add_seconds(costs.PromptSeconds(tokens, option.path(), option.chunk_rows()));
+    }
+  }
 }
 
 }  // namespace yoke

@@ -10,4 +10,7 @@ namespace yoke {
 // the model and the options alone, so plans can be compared by it.
 v1::Prediction Predict(const PlanInputs& inputs, const v1::Plan& plan);
 
+// Fills in the times of such a plan's `prompt_options`.
+void TimePromptOptions(const PlanInputs& inputs, v1::Plan& plan);
+
 }  // namespace yoke

@@ -40,14 +40,29 @@ std::string DescribeSeat(const v1::RankPlan& rank, const v1::Topology& topology)
     if (!gpu->name().empty()) absl::StrAppend(&device, " (", gpu->name(), ")");
   }
   return absl::StrFormat(
-      "%s, cores %s, %s", device, rank.cpus(),
-      rank.numa_node() < 0 ? "memory not bound" : absl::StrCat("NUMA node ", rank.numa_node()));
+      "%s, cores %s, %s%s", device, rank.cpus(),
+      rank.numa_node() < 0 ? "memory not bound" : absl::StrCat("NUMA node ", rank.numa_node()),
+      rank.has_cold_node() ? absl::StrCat(", cold node ", rank.cold_node()) : "");
 }
 
 std::string DescribeMemory(const v1::MemoryBudget& memory) {
   return absl::StrFormat("%d MiB: %d weights, %d KV, %d other", Mib(memory.total_bytes()),
                          Mib(memory.weight_bytes()), Mib(memory.kv_bytes()),
                          Mib(memory.working_bytes() + memory.runtime_bytes()));
+}
+
+std::string DescribeTiers(const v1::RankPlan& rank) {
+  const v1::ExpertTiers& tiers = rank.tiers();
+  std::vector<std::string> parts;
+  const auto add = [&](int64_t bytes, const std::string& where) {
+    if (bytes > 0) parts.push_back(absl::StrCat(Mib(bytes), " MiB ", where));
+  };
+  add(tiers.cache().bytes(), "of cache");
+  add(tiers.cache().resident_bytes(), "resident");
+  add(tiers.hot_bytes(), "hot");
+  add(tiers.cold_bytes(), "cold");
+  add(tiers.file_bytes(), "in the file");
+  return "experts: " + absl::StrJoin(parts, ", ");
 }
 
 std::string DrawBar(const v1::MemoryBudget& memory, int64_t free_bytes) {
@@ -93,9 +108,7 @@ std::string DrawRanks(const v1::Plan& plan, const v1::Topology& topology) {
         &text, "  rank %d: %s\n    %s %s\n", index++, DescribeSeat(rank, topology),
         DrawBar(memory, gpu != nullptr ? gpu->free_bytes() : rank.ram_share_bytes()),
         DescribeMemory(memory));
-    if (memory.spilled_ram_bytes() + memory.spilled_file_bytes() == 0) continue;
-    absl::StrAppendFormat(&text, "    experts outside VRAM: %d MiB in RAM, %d MiB in the file\n",
-                          Mib(memory.spilled_ram_bytes()), Mib(memory.spilled_file_bytes()));
+    if (rank.has_tiers()) absl::StrAppend(&text, "    ", DescribeTiers(rank), "\n");
   }
   return text + "     # weights  = KV  + other  . free\n";
 }
@@ -164,8 +177,9 @@ std::string ListNotes(const v1::Plan& plan) {
 std::string SummarisePlan(const v1::Plan& plan, const v1::Topology& topology) {
   std::string text = "plan: " + DescribeSizes(plan) + "\n";
   for (int index = 0; const v1::RankPlan& rank : plan.ranks()) {
-    absl::StrAppendFormat(&text, "rank %d: %s; %s\n", index++, DescribeSeat(rank, topology),
-                          DescribeMemory(rank.memory()));
+    absl::StrAppendFormat(&text, "rank %d: %s; %s%s\n", index++, DescribeSeat(rank, topology),
+                          DescribeMemory(rank.memory()),
+                          rank.has_tiers() ? "; " + DescribeTiers(rank) : "");
   }
   if (plan.subsets_size() > 1) {
     absl::StrAppendFormat(&text, "chose subset %d of %d: %s\n", plan.subset(), plan.subsets_size(),

@@ -1,13 +1,17 @@
 #include "coordinator/plan/fitting.h"
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include "common/arithmetic.h"
 #include "coordinator/plan/balance.h"
+#include "coordinator/plan/cold_nodes.h"
 #include "coordinator/plan/cost_model.h"
+#include "coordinator/plan/prompt_options.h"
 #include "coordinator/plan/sizing.h"
+#include "coordinator/plan/spilling.h"
 #include "coordinator/plan/splits.h"
 
 namespace yoke {
@@ -16,6 +20,7 @@ namespace {
 std::vector<std::string_view> SplitsToTry(const PlanOptions& options, const v1::Plan& placed) {
   if (options.split != "auto") return {options.split};
   if (placed.ranks_size() == 1) return {kSplits[0]};
+  if (options.prompt_path == "shared") return {"layer"};
   return {std::begin(kSplits), std::end(kSplits)};
 }
 
@@ -28,39 +33,8 @@ v1::Plan Fastest(const PlanInputs& inputs, std::vector<v1::Plan> plans) {
       plans, {}, [](const v1::Plan& plan) { return plan.prediction().request_seconds(); }));
 }
 
-std::optional<v1::Plan> Spill(const PlanInputs& inputs, const std::vector<double>& weights,
-                              v1::Plan plan) {
-  const std::string_view split = SplitsToTry(inputs.options, plan).front();
-  if (!SplitModel(inputs.model, split, weights, plan).ok()) {
-    return std::nullopt;
-  }
-  SetTrialSizes(inputs.options, inputs.AmpleContext(), plan);
-  plan.set_kv_pages(DivideUp(plan.context(), kPageTokens));
-  const std::vector<Pool> pools = MakePools(inputs.topology, inputs.options, plan);
-  ShareRam(pools, plan);
-  const std::vector<int64_t> rooms = RoomOfRanks(pools, plan);
-  const std::vector<RankFootprint> footprints = MeasureRanks(inputs.model, plan);
-  int64_t all_spilled = 0;
-  for (int index = 0; index < plan.ranks_size(); ++index) {
-    Footprint need = footprints[index].vram;
-    const int64_t spilled =
-        std::max<int64_t>(MakeBudget(need, plan.kv_pages()).total_bytes() - rooms[index], 0);
-    if (spilled > footprints[index].expert_bytes) return std::nullopt;
-    all_spilled += spilled;
-    need.weight_bytes -= spilled;
-    v1::RankPlan& rank = *plan.mutable_ranks(index);
-    v1::MemoryBudget& budget = *rank.mutable_memory() = MakeBudget(need, plan.kv_pages());
-    budget.set_spilled_ram_bytes(std::min(spilled, rank.ram_share_bytes()));
-    budget.set_spilled_file_bytes(spilled - budget.spilled_ram_bytes());
-  }
-  if (all_spilled == 0) return std::nullopt;  // What is short is not VRAM.
-  return plan;
-}
-
-}  // namespace
-
-absl::StatusOr<v1::Plan> FitModel(const PlanInputs& inputs, const v1::Plan& placed) {
-  const std::vector<Pool> pools = MakePools(inputs.topology, inputs.options, placed);
+absl::StatusOr<v1::Plan> FitWhole(const PlanInputs& inputs, const std::vector<Pool>& pools,
+                                  const v1::Plan& placed) {
   const std::vector<double> weights = WeightsBySpeed(inputs.topology, placed);
   std::vector<v1::Plan> plans;
   absl::Status failure;  // Of the first split.
@@ -81,26 +55,64 @@ absl::StatusOr<v1::Plan> FitModel(const PlanInputs& inputs, const v1::Plan& plac
     if (sized.ok()) plans.push_back(*std::move(sized));
   }
   if (plans.empty()) return failure;
-  v1::Plan best = Fastest(inputs, std::move(plans));
-  RETURN_IF_ERROR(SizeParking(inputs, pools, best));
-  ShareRam(pools, best);
-  return best;
+  return Fastest(inputs, std::move(plans));
 }
 
 // Shares follow speed or room, whichever is predicted to do better.
-std::optional<v1::Plan> SpillExperts(const PlanInputs& inputs, const v1::Plan& placed) {
-  std::vector<double> by_room;
-  for (const int64_t room :
-       RoomOfRanks(MakePools(inputs.topology, inputs.options, placed), placed)) {
-    by_room.push_back(static_cast<double>(std::max(room - LeastUsefulVramBytes(), kMib)));
+absl::StatusOr<v1::Plan> FitSpilled(const PlanInputs& inputs, const std::vector<Pool>& pools,
+                                    const v1::Plan& placed) {
+  std::vector<std::vector<double>> weightings = {WeightsBySpeed(inputs.topology, placed)};
+  if (placed.ranks_size() > 1) {
+    std::vector<double>& by_room = weightings.emplace_back();
+    for (const int64_t room : RoomOfRanks(pools, placed)) {
+      by_room.push_back(static_cast<double>(std::max(room - LeastUsefulVramBytes(), kMib)));
+    }
   }
   std::vector<v1::Plan> plans;
-  for (const std::vector<double>& weights : {WeightsBySpeed(inputs.topology, placed), by_room}) {
-    if (std::optional<v1::Plan> plan = Spill(inputs, weights, placed))
-      plans.push_back(*std::move(plan));
+  absl::Status failure;
+  for (const std::string_view split : SplitsToTry(inputs.options, placed)) {
+    for (const std::vector<double>& weights : weightings) {
+      absl::StatusOr<v1::Plan> plan = placed;
+      absl::Status status = SplitModel(inputs.model, split, weights, *plan);
+      if (status.ok()) status = (plan = SizeSpilledPlan(inputs, pools, *std::move(plan))).status();
+      if (status.ok()) status = OfferPromptPaths(inputs, *plan);
+      if (status.ok()) ShareRam(pools, plans.emplace_back(*std::move(plan)));
+      failure.Update(status);
+    }
   }
-  if (plans.empty()) return std::nullopt;
+  if (plans.empty()) return failure;
   return Fastest(inputs, std::move(plans));
+}
+
+absl::StatusOr<v1::Plan> WithParking(const PlanInputs& inputs, const std::vector<Pool>& pools,
+                                     absl::StatusOr<v1::Plan> plan) {
+  RETURN_IF_ERROR(plan.status());
+  RETURN_IF_ERROR(SizeParking(inputs, pools, *plan));
+  ShareRam(pools, *plan);
+  return plan;
+}
+
+}  // namespace
+
+absl::StatusOr<v1::Plan> FitModel(const PlanInputs& inputs, v1::Plan placed) {
+  RETURN_IF_ERROR(ChooseColdNodes(inputs, placed));
+  placed.set_exact(inputs.options.exact);
+  const std::vector<Pool> pools = MakePools(inputs.topology, inputs.options, placed);
+  const auto spill = [&] { return WithParking(inputs, pools, FitSpilled(inputs, pools, placed)); };
+  const bool has_experts = inputs.model.experts > 0;
+  // A CPU rank with a cold node keeps its other experts in a hot pool, even if those are all.
+  const bool wants_pools = placed.ranks(0).gpu() < 0 &&
+                           std::ranges::any_of(placed.ranks(), &v1::RankPlan::has_cold_node);
+  if (has_experts && (inputs.options.expert_cache_slots || wants_pools)) return spill();
+
+  absl::StatusOr<v1::Plan> whole = WithParking(inputs, pools, FitWhole(inputs, pools, placed));
+  const bool is_cramped = whole.ok() ? whole->context() < inputs.AmpleContext()
+                                     : absl::IsResourceExhausted(whole.status());
+  if (!has_experts || !is_cramped) return whole;
+  absl::StatusOr<v1::Plan> spilled = spill();
+  // A context that is nearly as long is not worth the slower steps.
+  const bool is_better = !whole.ok() || (spilled.ok() && spilled->context() > 2 * whole->context());
+  return is_better ? spilled : whole;
 }
 
 }  // namespace yoke

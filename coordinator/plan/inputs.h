@@ -16,6 +16,8 @@ struct PlanInputs {
   PlanOptions options;
   const v1::Rates& rates = v1::Rates::default_instance();
 
+  int Parallel() const { return options.parallel.value_or(options.exact ? 1 : 16); }
+
   int WantedContext() const { return options.context.value_or(model.trained_context); }
 
   // Devices that hold this context fit as well as any others, and then their speed decides.

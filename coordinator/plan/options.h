@@ -24,6 +24,11 @@ struct PlanOptions {
   std::optional<int64_t> vram_mib;                // For each rank.
   std::optional<int64_t> ram_mib;                 // For all ranks together.
   std::optional<int64_t> conversation_cache_mib;  // Likewise.
+  std::optional<int> expert_cache_slots;          // For each rank.
+  std::optional<int> cold_node;
+  bool auto_cold_node = false;       // --cold-node auto.
+  std::string prompt_path = "auto";  // Or a PathName.
+  bool exact = false;
 };
 
 }  // namespace yoke

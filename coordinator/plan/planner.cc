@@ -10,10 +10,13 @@
 #include "absl/strings/str_join.h"
 #include "common/files/errors.h"
 #include "coordinator/plan/advice.h"
+#include "coordinator/plan/cold_nodes.h"
+#include "coordinator/plan/cost_model.h"
 #include "coordinator/plan/describe.h"
 #include "coordinator/plan/fitting.h"
 #include "coordinator/plan/gpu_sets.h"
 #include "coordinator/plan/placement.h"
+#include "coordinator/plan/prompt_options.h"
 #include "coordinator/plan/speeds.h"
 #include "coordinator/plan/splits.h"
 #include "coordinator/plan/subsets.h"
@@ -41,6 +44,8 @@ absl::Status CheckOptions(const PlanOptions& options) {
   RETURN_IF_ERROR(CheckRange("--vram-mib", options.vram_mib, kMaxMib));
   RETURN_IF_ERROR(
       CheckRange("--conversation-cache-mib", options.conversation_cache_mib, kMaxMib, 0));
+  RETURN_IF_ERROR(CheckRange("--expert-cache-slots", options.expert_cache_slots, kMaxMib));
+  RETURN_IF_ERROR(CheckPromptPath(options));
   return CheckRange("--ram-mib", options.ram_mib, kMaxMib);
 }
 
@@ -77,7 +82,8 @@ absl::StatusOr<v1::Plan> Place(const PlanInputs& inputs) {
   const int subset = inputs.options.subset.value_or(1);
   if (RunsOnCpu(inputs)) {
     if (subset != 1) return Invalid("--subset is %d, but CPU ranks have no subsets", subset);
-    return PlaceCpuRanks(inputs.topology, inputs.options.ranks.value_or(1));
+    const int ranks = inputs.options.ranks.value_or(1);
+    return PlaceCpuRanks(WithoutColdCores(inputs, ranks), ranks);
   }
   const GpuChoice choice = ChooseGpus(inputs.topology);
   ASSIGN_OR_RETURN(const std::vector<RankedSet> ranking, RankGpus(inputs, choice));
@@ -164,42 +170,43 @@ void NoteFasterSubset(PlanInputs inputs, v1::Plan& plan) {
                       FormatSeconds(plan.prediction().request_seconds())));
 }
 
+void NoteTiers(const PlanOptions& options, v1::Plan& plan) {
+  if (options.prompt_path != "auto" && plan.prompt_options().empty()) {
+    plan.add_notes("--prompt-path has no effect, since no rank has an expert cache");
+  }
+  const auto reads_file = [](const v1::RankPlan& rank) { return rank.tiers().file_bytes() > 0; };
+  if (std::ranges::any_of(plan.ranks(), reads_file)) {
+    plan.add_notes("RAM is short, so the least popular experts are read from the file when needed");
+  }
+}
+
 }  // namespace
 
-absl::StatusOr<v1::Plan> DraftPlan(const v1::Topology& topology, const ModelSpec& model,
-                                   const PlanOptions& options, const v1::Rates& rates) {
+absl::StatusOr<v1::Plan> MakePlan(const v1::Topology& topology, const ModelSpec& model,
+                                  const PlanOptions& options, const v1::Rates& rates) {
   RETURN_IF_ERROR(CheckOptions(options));
   if (UsableCores(topology) == 0) {
     return absl::FailedPreconditionError("the machine shows no core that this process may use");
   }
   PlanInputs inputs{topology, model, options, rates};
+  RETURN_IF_ERROR(CheckColdNode(inputs));
   const bool chooses_ranks = options.auto_ranks && (RunsOnCpu(inputs) || options.devices.empty());
   if (chooses_ranks) inputs.options.ranks = BestWorldSize(inputs);
   ASSIGN_OR_RETURN(const v1::Plan placed, Place(inputs));
   absl::StatusOr<v1::Plan> plan = FitModel(inputs, placed);
-  if (plan.ok()) NoteFasterSubset(inputs, *plan);
-  if (plan.ok() && NeedsP2pOff(rates, *plan)) {
+  if (absl::IsResourceExhausted(plan.status())) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat(plan.status().message(), ". ", AdviseOnFitting(inputs, placed)));
+  }
+  RETURN_IF_ERROR(plan.status());
+  TimePromptOptions(inputs, *plan);
+  NoteTiers(options, *plan);
+  NoteNumaSettings(topology, *plan);
+  NoteFasterSubset(inputs, *plan);
+  if (NeedsP2pOff(rates, *plan)) {
     plan->add_notes("these GPUs exchange data only without peer-to-peer access");
   }
-  if (plan.ok() && !chooses_ranks) NoteFasterWorldSize(inputs, *plan);
-  if (!absl::IsResourceExhausted(plan.status())) return plan;
-
-  const std::string refusal =
-      absl::StrCat(plan.status().message(), ". ", AdviseOnFitting(inputs, placed));
-  std::optional<v1::Plan> spilled = RunsOnCpu(inputs) ? std::nullopt : SpillExperts(inputs, placed);
-  if (!spilled) return absl::ResourceExhaustedError(refusal);
-  spilled->set_refusal(refusal);
-  return *std::move(spilled);
-}
-
-absl::Status CheckLaunchable(const v1::Plan& plan) {
-  return plan.refusal().empty() ? absl::OkStatus() : absl::ResourceExhaustedError(plan.refusal());
-}
-
-absl::StatusOr<v1::Plan> MakePlan(const v1::Topology& topology, const ModelSpec& model,
-                                  const PlanOptions& options, const v1::Rates& rates) {
-  ASSIGN_OR_RETURN(v1::Plan plan, DraftPlan(topology, model, options, rates));
-  RETURN_IF_ERROR(CheckLaunchable(plan));
+  if (!chooses_ranks) NoteFasterWorldSize(inputs, *plan);
   return plan;
 }
 

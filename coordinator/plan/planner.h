@@ -17,12 +17,4 @@ struct ModelSpec;
 absl::StatusOr<v1::Plan> MakePlan(const v1::Topology& topology, const ModelSpec& model,
                                   const PlanOptions& options, const v1::Rates& rates = {});
 
-// The same, except that a model of which only experts overflow VRAM gets a plan to look at, with
-// the failure's message in `refusal`.
-absl::StatusOr<v1::Plan> DraftPlan(const v1::Topology& topology, const ModelSpec& model,
-                                   const PlanOptions& options, const v1::Rates& rates = {});
-
-// ResourceExhausted if the plan has a `refusal`.
-absl::Status CheckLaunchable(const v1::Plan& plan);
-
 }  // namespace yoke

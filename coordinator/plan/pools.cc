@@ -6,7 +6,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "common/architectures/cache_layout.h"
 #include "common/arithmetic.h"
+#include "coordinator/plan/placement.h"
 
 namespace yoke {
 namespace {
@@ -60,26 +62,30 @@ std::vector<Pool> MakePools(const v1::Topology& topology, const PlanOptions& opt
 
   const auto ram = [&](int64_t free) { return options.ram_mib ? free : LessRamReserve(free); };
   const std::vector<int> all = RanksWhere(plan, [](const v1::RankPlan&) { return true; });
-  pools.push_back({"RAM", false, ram(topology.free_ram_bytes()), all});
+  const std::vector<int> guests =
+      RanksWhere(plan, [](const v1::RankPlan& rank) { return rank.has_cold_node(); });
+  pools.push_back({"RAM", false, ram(topology.free_ram_bytes()), all, guests});
   if (options.ram_mib) {
-    pools.push_back(
-        {absl::StrCat("--ram-mib ", *options.ram_mib), false, *options.ram_mib * kMib, all});
+    pools.push_back({absl::StrCat("--ram-mib ", *options.ram_mib), false, *options.ram_mib * kMib,
+                     all, guests});
   }
   for (const v1::NumaNode& node : topology.nodes()) {
     if (node.id() < 0) continue;
-    pools.push_back({absl::StrCat("the RAM of NUMA node ", node.id()), false,
-                     ram(node.free_bytes()), RanksWhere(plan, [&](const v1::RankPlan& rank) {
-                       return rank.numa_node() == node.id();
-                     })});
+    pools.push_back(
+        {absl::StrCat("the RAM of NUMA node ", node.id()), false, ram(node.free_bytes()),
+         RanksWhere(plan, [&](const v1::RankPlan& rank) { return rank.numa_node() == node.id(); }),
+         RanksWhere(plan, [&](const v1::RankPlan& rank) {
+           return rank.has_cold_node() && rank.cold_node() == node.id();
+         })});
   }
-  std::erase_if(pools, [](const Pool& pool) { return pool.ranks.empty(); });
+  std::erase_if(pools, [](const Pool& pool) { return pool.ranks.empty() && pool.guests.empty(); });
   return pools;
 }
 
 std::vector<int64_t> RoomOfRanks(const std::vector<Pool>& pools, const v1::Plan& plan) {
   std::vector<int64_t> rooms(plan.ranks_size(), std::numeric_limits<int64_t>::max());
   for (const Pool& pool : pools) {
-    if (pool.is_vram != (plan.ranks(0).gpu() >= 0)) continue;
+    if (pool.is_vram != (plan.ranks(0).gpu() >= 0) || pool.ranks.empty()) continue;
     // A pool of all the RAM says nothing about who should hold more.
     const bool is_common = !pool.is_vram && pool.ranks.size() == rooms.size();
     const int64_t part = is_common ? pool.free_bytes : pool.free_bytes / std::ssize(pool.ranks);
@@ -92,7 +98,7 @@ void ShareRam(const std::vector<Pool>& pools, v1::Plan& plan) {
   // A node's pool comes last, so it is the one that divides, and the wider ones only scale down.
   std::vector<double> shares(plan.ranks_size());
   for (const Pool& pool : pools) {
-    if (pool.is_vram) continue;
+    if (pool.is_vram || pool.ranks.empty()) continue;
     const int64_t part = pool.free_bytes / std::ssize(pool.ranks);
     for (const int rank : pool.ranks) shares[rank] = static_cast<double>(part);
   }
@@ -110,27 +116,30 @@ void ShareRam(const std::vector<Pool>& pools, v1::Plan& plan) {
 
 int64_t LeastUsefulVramBytes() { return kCudaRuntimeBytes + kVramReserveBytes; }
 
-int64_t ExpertBytes(const WeightsLayout& weights) {
-  int64_t bytes = 0;
-  for (const LayerLayout& layer : weights.layers) {
-    bytes += layer.experts.slot_bytes * layer.experts.experts.size();
-  }
-  return bytes;
-}
-
 std::vector<RankFootprint> MeasureRanks(const ModelSpec& model, const v1::Plan& plan) {
   std::vector<RankFootprint> footprints;
   for (const v1::RankPlan& rank : plan.ranks()) {
     const absl::StatusOr<RankLayout> layout = LayOutRank(model, plan, rank);
     YOKE_CHECK(layout.ok());
-    const Footprint device{.weight_bytes = layout->weights.bytes,
-                           .working_bytes = layout->working_bytes,
-                           .runtime_bytes = RuntimeBytes(plan),
-                           .page_bytes = layout->page_bytes};
-    const Footprint staging{.working_bytes = kStepsInFlight * layout->staging.bytes};
-    footprints.push_back(rank.gpu() < 0 ? RankFootprint{.ram = device}
-                                        : RankFootprint{.vram = device, .ram = staging});
-    footprints.back().expert_bytes = ExpertBytes(layout->weights);
+    const v1::ExpertTiers& tiers = rank.tiers();
+    Footprint device{.weight_bytes = layout->weights.bytes + tiers.cache().bytes() +
+                                     tiers.cache().resident_bytes(),
+                     .working_bytes = layout->working_bytes,
+                     .runtime_bytes = RuntimeBytes(plan),
+                     .page_bytes = layout->page_bytes};
+    Footprint host{.weight_bytes = tiers.hot_bytes(),
+                   .working_bytes = rank.gpu() < 0 ? 0 : kStepsInFlight * layout->staging.bytes};
+    if (layout->weights.is_embedding_on_host) {
+      host.weight_bytes += layout->weights.embedding.source.bytes();
+    }
+    if (tiers.has_cache()) {
+      const CacheLayout cache = LayOutCache(*layout, plan);
+      device.working_bytes += cache.device_bytes;
+      host.working_bytes += cache.host_bytes + CpuScratchBytes(cache.host_limits, CoresOf(rank));
+    }
+    RankFootprint& footprint = footprints.emplace_back(RankFootprint{
+        .ram = host, .cold_bytes = tiers.cold_bytes(), .parks_in_cold = rank.has_cold_node()});
+    (rank.gpu() < 0 ? footprint.ram : footprint.vram) += device;
   }
   return footprints;
 }
@@ -146,7 +155,37 @@ Footprint& Footprint::operator+=(const Footprint& other) {
 Footprint DrawOn(const Pool& pool, const std::vector<RankFootprint>& ranks) {
   Footprint sum;
   for (const int rank : pool.ranks) sum += pool.is_vram ? ranks[rank].vram : ranks[rank].ram;
+  for (const int rank : pool.guests) sum.weight_bytes += ranks[rank].cold_bytes;
   return sum;
+}
+
+int64_t ParkedPageBytes(const Pool& pool, const std::vector<RankFootprint>& ranks) {
+  int64_t bytes = 0;
+  for (const int rank : pool.ranks) {
+    if (!pool.is_vram && !ranks[rank].parks_in_cold) bytes += ranks[rank].device().page_bytes;
+  }
+  for (const int rank : pool.guests) bytes += ranks[rank].device().page_bytes;
+  return bytes;
+}
+
+int64_t ParkedPagesIn(int64_t mib, const std::vector<RankFootprint>& ranks) {
+  int64_t page_bytes = 0;
+  for (const RankFootprint& rank : ranks) page_bytes += rank.device().page_bytes;
+  return mib * kMib / page_bytes;
+}
+
+absl::Status Shortfall(const std::vector<Pool>& pools, const std::vector<RankFootprint>& ranks,
+                       int context) {
+  const auto needed_bytes = [&](const Pool& pool) {
+    return MakeBudget(DrawOn(pool, ranks), DivideUp(context, kPageTokens)).total_bytes();
+  };
+  const Pool& pool = *std::ranges::max_element(
+      pools, {}, [&](const Pool& each) { return needed_bytes(each) - each.free_bytes; });
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "the model does not fit in %s: with a context of %d tokens it needs %s there, of which %d "
+      "MiB are weights that cannot lie elsewhere, but only %s are free to use",
+      pool.name, context, FormatBytes(needed_bytes(pool)), DrawOn(pool, ranks).weight_bytes / kMib,
+      FormatBytes(pool.free_bytes)));
 }
 
 v1::MemoryBudget MakeBudget(const Footprint& need, int kv_pages) {

@@ -18,6 +18,7 @@ struct Pool {
   bool is_vram = false;
   int64_t free_bytes = 0;
   std::vector<int> ranks;
+  std::vector<int> guests;  // Ranks whose cold pools count against it.
 };
 
 // For a plan whose ranks are placed.
@@ -46,18 +47,27 @@ struct Footprint {
 
 struct RankFootprint {
   Footprint vram, ram;
-  int64_t expert_bytes = 0;  // Among the weights.
+  int64_t cold_bytes = 0;
+  bool parks_in_cold = false;
 
   // In the memory that holds the weights.
   const Footprint& device() const { return vram.runtime_bytes > 0 ? vram : ram; }
 };
 
-int64_t ExpertBytes(const WeightsLayout& weights);
-
 // For a plan that has its split, `context`, `parallel` and `step_rows`.
 std::vector<RankFootprint> MeasureRanks(const ModelSpec& model, const v1::Plan& plan);
 
 Footprint DrawOn(const Pool& pool, const std::vector<RankFootprint>& ranks);
+
+// What one parked page takes of the pool.
+int64_t ParkedPageBytes(const Pool& pool, const std::vector<RankFootprint>& ranks);
+
+// The parked pages that `mib` of RAM hold.
+int64_t ParkedPagesIn(int64_t mib, const std::vector<RankFootprint>& ranks);
+
+// The failure for a pool that is too small for `need` with the pages of one context.
+absl::Status Shortfall(const std::vector<Pool>& pools, const std::vector<RankFootprint>& ranks,
+                       int context);
 
 v1::MemoryBudget MakeBudget(const Footprint& need, int kv_pages);
 

@@ -11,16 +11,6 @@
 namespace yoke {
 namespace {
 
-constexpr int kDefaultParallel = 16;
-
-// A large step gives each expert enough rows to fill tensor-core tiles. A CPU is limited by
-// arithmetic long before that, and a larger step would only delay the other requests.
-constexpr int kGpuStepRows = 8192;
-constexpr int kCpuStepRows = 256;
-constexpr int kFewestStepRows = 64;
-// Steps grow past this only with memory that the context does not want.
-constexpr int kEfficientStepRows = 2048;
-
 // Unless --ram-mib says how much RAM is Yoke's, CPU ranks put only half of the spare RAM into KV
 // beyond the first few pages, and go past one context only while that is cheap.
 constexpr int64_t kBasicCpuPages = 4096 / kPageTokens;
@@ -29,20 +19,19 @@ constexpr int64_t kCheapCpuKvBytes = 2048 * kMib;
 // Tries sizes on a plan whose split is fixed.
 class Sizer {
  public:
-  Sizer(const ModelSpec& model, const PlanOptions& options, const std::vector<Pool>& pools,
-        v1::Plan plan)
-      : model_(model),
-        options_(options),
+  Sizer(const PlanInputs& inputs, const std::vector<Pool>& pools, v1::Plan plan)
+      : model_(inputs.model),
+        options_(inputs.options),
         pools_(pools),
         plan_(std::move(plan)),
         on_gpus_(plan_.ranks(0).gpu() >= 0),
-        is_modest_(!on_gpus_ && !options.ram_mib) {
-    plan_.set_parallel(options.parallel.value_or(kDefaultParallel));
+        is_modest_(!on_gpus_ && !options_.ram_mib) {
+    plan_.set_parallel(inputs.Parallel());
   }
 
   absl::StatusOr<v1::Plan> Finish() && {
     const int least = options_.context.value_or(std::min(model_.trained_context, kPageTokens));
-    if (!Fits(least, kFewestStepRows)) return Shortfall();
+    if (!Fits(least, kFewestStepRows)) return Shortfall(pools_, footprints_, least);
     const int context = options_.context ? least : DefaultContext(least);
     int rows = on_gpus_ ? kGpuStepRows : kCpuStepRows;
     while (!Fits(context, rows)) rows /= 2;
@@ -115,20 +104,6 @@ class Sizer {
     }
   }
 
-  absl::Status Shortfall() const {
-    const auto needed_bytes = [&](const Pool& pool) {
-      const Footprint need = DrawOn(pool, footprints_);
-      return need.fixed_bytes() + ContextPages() * need.page_bytes;
-    };
-    const Pool& pool = *std::ranges::max_element(
-        pools_, {}, [&](const Pool& each) { return needed_bytes(each) - each.free_bytes; });
-    return absl::ResourceExhaustedError(absl::StrFormat(
-        "the model does not fit in %s: with a context of %d tokens it needs %s there, of which %d "
-        "MiB are weights, but only %s are free to use",
-        pool.name, plan_.context(), FormatBytes(needed_bytes(pool)),
-        DrawOn(pool, footprints_).weight_bytes / kMib, FormatBytes(pool.free_bytes)));
-  }
-
   const ModelSpec& model_;
   const PlanOptions& options_;
   const std::vector<Pool>& pools_;
@@ -145,16 +120,13 @@ absl::Status SizeParking(const PlanInputs& inputs, const std::vector<Pool>& pool
   constexpr int64_t kMostPages = 1 << 22;
   const std::optional<int64_t> given_mib = inputs.options.conversation_cache_mib;
   const std::vector<RankFootprint> ranks = MeasureRanks(inputs.model, plan);
-  int64_t all_page_bytes = 0;
-  for (const RankFootprint& rank : ranks) all_page_bytes += rank.device().page_bytes;
   int64_t pages =
-      std::min(given_mib ? *given_mib * kMib / all_page_bytes
+      std::min(given_mib ? ParkedPagesIn(*given_mib, ranks)
                          : kUsualContexts * DivideUp<int64_t>(plan.context(), kPageTokens),
                kMostPages);
   for (const Pool& pool : pools) {
-    int64_t page_bytes = 0;
-    for (const int rank : pool.ranks) page_bytes += ranks[rank].device().page_bytes;
-    if (pool.is_vram || page_bytes == 0) continue;
+    const int64_t page_bytes = ParkedPageBytes(pool, ranks);
+    if (page_bytes == 0) continue;
     const int64_t spare_bytes =
         pool.free_bytes - MakeBudget(DrawOn(pool, ranks), plan.kv_pages()).total_bytes();
     if (!given_mib) {
@@ -173,15 +145,15 @@ absl::Status SizeParking(const PlanInputs& inputs, const std::vector<Pool>& pool
   return absl::OkStatus();
 }
 
-void SetTrialSizes(const PlanOptions& options, int context, v1::Plan& plan) {
-  plan.set_context(context);
-  plan.set_parallel(options.parallel.value_or(kDefaultParallel));
+void SetTrialSizes(const PlanInputs& inputs, v1::Plan& plan) {
+  plan.set_context(inputs.WantedContext());
+  plan.set_parallel(inputs.Parallel());
   plan.set_step_rows(plan.ranks(0).gpu() >= 0 ? kEfficientStepRows : kCpuStepRows);
 }
 
 absl::StatusOr<v1::Plan> SizePlan(const PlanInputs& inputs, const std::vector<Pool>& pools,
                                   v1::Plan plan) {
-  return Sizer(inputs.model, inputs.options, pools, std::move(plan)).Finish();
+  return Sizer(inputs, pools, std::move(plan)).Finish();
 }
 
 }  // namespace yoke

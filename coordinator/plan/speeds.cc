@@ -184,7 +184,8 @@ std::vector<RankSpeed> RankSpeeds(const v1::Topology& topology, const v1::Rates&
                         .kernel_seconds = {kCpuKernelSeconds},
                         .round_trip_seconds = {kCpuRoundTripSeconds}});
     speed.ram_bytes_per_second = ram;
-    speed.cores_bytes_per_second = {CoresOf(rank) * kCoreBytesPerSecond};
+    speed.cores_bytes_per_second = {std::min(CoresOf(rank) * kCoreBytesPerSecond, ram.value)};
+    if (gpu == nullptr) speed.pcie_bytes_per_second = ram;
   }
   return speeds;
 }

@@ -19,7 +19,7 @@ struct RankSpeed {
   Rate operations_per_second;    // That a prompt's kernels sustain.
   Rate kernel_seconds;           // To start one.
   Rate round_trip_seconds;       // Of a read that the next one must wait for.
-  // These matter only to experts that lie in a GPU rank's RAM.
+  // These matter only to a rank with an expert cache.
   Rate pcie_bytes_per_second;
   Rate ram_bytes_per_second;    // The rank's share of its node's.
   Rate cores_bytes_per_second;  // The weights that its cores can multiply.

@@ -206,4 +206,22 @@ absl::Status SplitModel(const ModelSpec& model, std::string_view split,
   return absl::OkStatus();
 }
 
+void ShareLayers(const ModelSpec& model, const std::vector<double>& holder_weights,
+                 v1::Plan& plan) {
+  const int ranks = plan.ranks_size();
+  if (plan.split() != "layer" || ranks == 1 || ranks > model.experts) return;
+  for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
+    std::vector<double> weights(ranks, 1);
+    for (int rank = 0; rank < ranks; ++rank) {
+      if (plan.ranks(rank).layers(layer).experts().end() > 0) weights[rank] = holder_weights[rank];
+    }
+    // One expert each is set aside, so that no share is empty.
+    const std::vector<v1::Range> rest = Dealer(weights).Deal(model.experts - ranks, 1);
+    for (int rank = 0; rank < ranks; ++rank) {
+      *plan.mutable_ranks(rank)->mutable_layers(layer)->mutable_shared_experts() =
+          MakeRange(rest[rank].begin() + rank, rest[rank].end() + rank + 1);
+    }
+  }
+}
+
 }  // namespace yoke

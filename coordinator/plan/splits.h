@@ -24,4 +24,9 @@ inline constexpr std::string_view kSplits[] = {"tensor", "layer", "expert"};
 absl::Status SplitModel(const ModelSpec& model, std::string_view split,
                         const std::vector<double>& weights, v1::Plan& plan);
 
+// Under the layer split, gives every rank some of each layer's experts for the shared prompt path.
+// A layer's holder gets `holder_weights[rank]` times as many as each of the others. Does nothing
+// unless there are several ranks, and an expert for each.
+void ShareLayers(const ModelSpec& model, const std::vector<double>& holder_weights, v1::Plan& plan);
+
 }  // namespace yoke

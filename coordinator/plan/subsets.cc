@@ -41,12 +41,6 @@ struct Candidate {
   }
 };
 
-std::optional<v1::Plan> TrialPlan(const PlanInputs& inputs, const v1::Plan& placed) {
-  absl::StatusOr<v1::Plan> plan = FitModel(inputs, placed);
-  if (plan.ok()) return *std::move(plan);
-  return SpillExperts(inputs, placed);
-}
-
 Candidate Evaluate(const PlanInputs& inputs, const GpuList& gpus) {
   Candidate candidate{.gpus = gpus, .links = LinksAmong(inputs.topology, gpus)};
   std::ranges::sort(candidate.links, {},
@@ -55,8 +49,8 @@ Candidate Evaluate(const PlanInputs& inputs, const GpuList& gpus) {
     candidate.free_bytes += gpu->free_bytes();
     candidate.displays += gpu->drives_display() ? 1 : 0;
   }
-  const std::optional<v1::Plan> plan = TrialPlan(inputs, PlaceGpuRanks(inputs.topology, gpus));
-  if (!plan) return candidate;
+  const absl::StatusOr<v1::Plan> plan = FitModel(inputs, PlaceGpuRanks(inputs.topology, gpus));
+  if (!plan.ok()) return candidate;
   for (const v1::RankPlan& rank : plan->ranks()) {
     const int node = FindGpu(inputs.topology, rank.gpu())->numa_node();
     candidate.local_ranks += node >= 0 && node == rank.numa_node() ? 1 : 0;
@@ -80,7 +74,7 @@ std::string DescribeFit(const Candidate& candidate, int ample_context) {
   }
   std::set<int> nodes;
   for (const v1::Gpu* gpu : candidate.gpus) nodes.insert(gpu->numa_node());
-  return absl::StrFormat("%d MiB of experts would spill onto %d NUMA node%s",
+  return absl::StrFormat("%d MiB of experts spill onto %d NUMA node%s",
                          DivideUp(candidate.spilled_bytes, kMib), nodes.size(),
                          nodes.size() == 1 ? "" : "s");
 }

@@ -80,16 +80,4 @@ struct TokenUpdate {
 // that feeds the ranks, so it must not block: put the update in a queue and return.
 using TokenSink = std::function<void(TokenUpdate)>;
 
-struct SchedulerStatus {
-  int running = 0;
-  int queued = 0;
-  int kv_pages_used = 0;
-  // Totals since the start.
-  int64_t steps = 0;
-  int64_t prompt_tokens = 0;  // Computed, so what a preempted request lost counts again.
-  int64_t cached_tokens = 0;
-  int64_t generated_tokens = 0;
-  int64_t preemptions = 0;
-};
-
 }  // namespace yoke

@@ -8,6 +8,7 @@
 #include "common/arithmetic.h"
 #include "common/op_limits.h"
 #include "common/status.h"
+#include "coordinator/scheduler/expert_traffic.h"
 #include "coordinator/scheduler/free_list.h"
 #include "coordinator/scheduler/pipelining.h"
 
@@ -31,20 +32,26 @@ SchedulerLimits SchedulerLimits::For(const v1::Plan& plan) {
   limits.prompt_rows_beside_decoding = on_gpus ? 2048 : 128;
   limits.stages = FlowOf(plan).stages;
   limits.fewest_pipelined_rows = FewestPipelinedRows(on_gpus);
+  // On a GPU, a reused start would change the kernels that compute the rest.
+  limits.reuses_prefixes = !plan.exact() || (!on_gpus && plan.own_rows() == 0);
   return limits;
 }
 
-Scheduler::Scheduler(const SchedulerLimits& limits)
+Scheduler::Scheduler(const SchedulerLimits& limits, std::vector<v1::PromptOption> prompt_options,
+                     SummarySink on_end)
     : limits_(limits),
       free_slots_(FreeList(limits.slots)),
-      cache_(limits.kv_pages, limits.parked_pages) {
+      cache_(limits.kv_pages, limits.parked_pages),
+      paths_(std::move(prompt_options)),
+      on_end_(std::move(on_end)) {
   YOKE_CHECK(limits.kv_pages >= DivideUp(limits.context, kPageTokens));
   YOKE_CHECK(limits.step_rows >= limits.slots);
 }
 
 void Scheduler::Add(RequestId id, TokenRequest request, TokenSink sink) {
-  sequences_.emplace(
-      id, Sequence(std::move(request), std::move(sink), limits_.vocabulary, limits_.context));
+  sequences_.emplace(id, Sequence(std::move(request), std::move(sink), limits_.vocabulary,
+                                  limits_.context, limits_.reuses_prefixes));
+  summaries_[id].id = id;
   queued_.insert(id);
   ForgetIfEnded(id);
 }
@@ -69,7 +76,8 @@ std::optional<internal::Step> Scheduler::NextStep() {
   if (std::ssize(in_flight_) >= steps_ahead) return std::nullopt;
   Draft draft;
   AddDecodeRows(draft);
-  const int64_t prompt_steps = std::ranges::count_if(in_flight_, &SentStep::has_prompt_rows);
+  const int64_t prompt_steps =
+      std::ranges::count_if(in_flight_, [](const SentStep& step) { return step.prompt_rows > 0; });
   if (prompt_steps < limits_.prompt_steps_ahead + limits_.stages - 1) AddPromptRows(draft);
   if (draft.rows == 0) return std::nullopt;
 
@@ -132,7 +140,8 @@ void Scheduler::AddPromptRows(Draft& draft) {
   if (prompts.empty()) return;
   const auto rows_left = [&](RequestId id) { return sequences_.at(id).prompt_rows_left(); };
   const RequestId oldest = prompts.front();
-  budget = std::min(budget, PromptChunkRows(sequences_.at(oldest)));
+  budget = paths_.has_options() ? ChoosePath(prompts, budget, draft)
+                                : std::min(budget, PromptChunkRows(sequences_.at(oldest)));
   int promised = std::min(DivideUp(budget, 2), rows_left(oldest));
   std::ranges::stable_sort(prompts, {}, rows_left);
   for (const RequestId id : prompts) {
@@ -141,9 +150,44 @@ void Scheduler::AddPromptRows(Draft& draft) {
     if (rows == 0) continue;
     AddChunk(id, rows, draft);
     budget -= rows;
+    draft.sent.prompt_rows += rows;
     totals_.prompt_tokens += rows;
+    RequestSummary& summary = summaries_.at(id);
+    summary.prompt_tokens += rows;
+    summary.tiers.path = totals_.tiers.path;
+    summary.tiers.chunk_rows = totals_.tiers.chunk_rows;
   }
-  draft.sent.has_prompt_rows = true;
+}
+
+// A step has one path, so each admission chooses anew for all prompts. Returns the rows to run.
+int Scheduler::ChoosePath(const std::vector<RequestId>& prompts, int budget, Draft& draft) {
+  constexpr int kShortPrefix = 4096;
+  if (draft.step.admissions_size() > 0) {
+    int tokens = 0;
+    int longest_prefix = 0;
+    for (const RequestId id : prompts) {
+      tokens += std::min(sequences_.at(id).prompt_rows_left(), limits_.context - tokens);
+      longest_prefix = std::max(longest_prefix, sequences_.at(id).rows_sent());
+    }
+    episode_ =
+        std::make_shared<Episode>(Episode{paths_.Choose(tokens), longest_prefix <= kShortPrefix});
+  }
+  const PathChooser::Choice& choice = episode_->choice;
+  budget = std::clamp(choice.most_rows - draft.rows, 0, budget);
+  if (budget < choice.chunk_rows) episode_->is_as_predicted = false;
+  draft.step.set_path(choice.path);
+  draft.sent.episode = episode_;
+  totals_.tiers.path = choice.path;
+  return totals_.tiers.chunk_rows = std::min(budget, choice.chunk_rows);
+}
+
+void Scheduler::TimeEpisode(const SentStep& step, double seconds) {
+  Episode& episode = *step.episode;
+  episode.reported_rows += step.prompt_rows;
+  episode.seconds += seconds;
+  if (episode.is_as_predicted && episode.reported_rows == episode.choice.tokens) {
+    paths_.Learn(episode.choice, episode.seconds);
+  }
 }
 
 std::vector<RequestId> Scheduler::PromptsUnderWay() const {
@@ -225,6 +269,9 @@ void Scheduler::Release(RequestId id) {
 void Scheduler::ForgetIfEnded(RequestId id) {
   if (!sequences_.at(id).ended()) return;
   Release(id);
+  RequestSummary summary = std::move(summaries_.extract(id).mapped());
+  summary.generated_tokens = sequences_.at(id).generated();
+  if (on_end_) on_end_(summary);
   queued_.erase(id);
   sequences_.erase(id);
 }
@@ -243,10 +290,13 @@ absl::Status Scheduler::Report(const internal::StepReport& report) {
                                                report.outputs_size(), sent.number, expected));
   }
 
+  if (sent.episode) TimeEpisode(sent, report.seconds());
+  AddTraffic(report.traffic(), totals_.tiers.traffic);
   std::span<const internal::OutputToken* const> rest(report.outputs().data(), expected);
   for (const SentChunk& chunk : sent.chunks) {
     if (const auto open = sequences_.find(chunk.id); open != sequences_.end()) {
       Sequence& sequence = open->second;
+      AddTraffic(report.traffic(), summaries_.at(chunk.id).tiers.traffic);
       const int generated_before = sequence.generated();
       sequence.Receive(rest.first(chunk.outputs));
       totals_.generated_tokens += sequence.generated() - generated_before;

@@ -2,14 +2,18 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <vector>
 
 #include "coordinator/scheduler/page_cache.h"
+#include "coordinator/scheduler/path_chooser.h"
 #include "coordinator/scheduler/request.h"
 #include "coordinator/scheduler/sequence.h"
+#include "coordinator/scheduler/status.h"
 #include "proto/plan.pb.h"
 #include "proto/step.pb.h"
 
@@ -32,6 +36,7 @@ struct SchedulerLimits {
   // Ranks that can each work on another step. They raise both of those limits.
   int stages = 1;
   int fewest_pipelined_rows = 1;  // No prompt is cut finer than this to occupy the stages.
+  bool reuses_prefixes = true;
 };
 
 // Requests are admitted oldest first. Of a step's prompt rows, the oldest prompt is sure of half,
@@ -43,7 +48,12 @@ struct SchedulerLimits {
 // decode in turn. Those steps withhold their tokens, so a group runs again when it is reported.
 class Scheduler {
  public:
-  explicit Scheduler(const SchedulerLimits& limits);
+  using SummarySink = std::function<void(const RequestSummary&)>;
+
+  // With `prompt_options`, those decide how prompts are cut. `on_end` may be null.
+  explicit Scheduler(const SchedulerLimits& limits,
+                     std::vector<v1::PromptOption> prompt_options = {},
+                     SummarySink on_end = nullptr);
 
   // `request` must have passed ValidateRequest, and a lower id must mean an older request.
   void Add(RequestId id, TokenRequest request, TokenSink sink);
@@ -75,9 +85,18 @@ class Scheduler {
     int outputs = 0;
   };
 
+  // The prompts that were under way when a path was chosen for them.
+  struct Episode {
+    PathChooser::Choice choice;
+    bool is_as_predicted = true;  // Nothing but the path has a part in its time.
+    int reported_rows = 0;
+    double seconds = 0;
+  };
+
   struct SentStep {
     int64_t number = 0;
-    bool has_prompt_rows = false;
+    int prompt_rows = 0;
+    std::shared_ptr<Episode> episode;
     std::vector<SentChunk> chunks;
   };
 
@@ -93,6 +112,8 @@ class Scheduler {
   int PromptChunkRows(const Sequence& sequence) const;
   void AddDecodeRows(Draft& draft);
   void AddPromptRows(Draft& draft);
+  int ChoosePath(const std::vector<RequestId>& prompts, int budget, Draft& draft);
+  void TimeEpisode(const SentStep& step, double seconds);
   std::vector<RequestId> PromptsUnderWay() const;
   bool AwaitsSharedPrefix(RequestId id) const;
   bool CanAdmit(RequestId id) const;
@@ -114,6 +135,10 @@ class Scheduler {
   std::vector<int> free_slots_;
   PageCache cache_;
   std::deque<SentStep> in_flight_;
+  PathChooser paths_;
+  std::shared_ptr<Episode> episode_;
+  std::map<RequestId, RequestSummary> summaries_;  // Of the open requests.
+  SummarySink on_end_;
   SchedulerStatus totals_;
 };
 

@@ -46,7 +46,8 @@ ScoredToken ToScoredToken(const internal::OutputToken& output) {
 
 }  // namespace
 
-Sequence::Sequence(TokenRequest request, TokenSink sink, int vocabulary, int context)
+Sequence::Sequence(TokenRequest request, TokenSink sink, int vocabulary, int context,
+                   bool reuses_prefix)
     : rule_(MakeRule(request, vocabulary)),
       prompt_length_(static_cast<int>(request.prompt.size())),
       final_length_(prompt_length_ +
@@ -54,6 +55,7 @@ Sequence::Sequence(TokenRequest request, TokenSink sink, int vocabulary, int con
       stop_tokens_(std::move(request.stop_tokens)),
       constraint_(std::move(request.constraint)),
       mask_words_(DivideUp(vocabulary, 32)),
+      reuses_prefix_(reuses_prefix),
       tokens_(std::move(request.prompt)),
       sink_(std::move(sink)),
       next_output_(request.score_prompt ? 1 : prompt_length_) {
@@ -67,7 +69,7 @@ int Sequence::known_rows() const {
 int Sequence::prompt_rows_left() const { return std::max(prompt_rows_ - rows_sent_, 0); }
 
 std::span<const int32_t> Sequence::reusable() const {
-  return std::span(tokens_).first(next_output_ - 1);
+  return std::span(tokens_).first(reuses_prefix_ ? next_output_ - 1 : 0);
 }
 
 // What led to a failure is not worth keeping.

@@ -13,7 +13,7 @@ namespace yoke {
 class Sequence {
  public:
   // `request` must be valid.
-  Sequence(TokenRequest request, TokenSink sink, int vocabulary, int context);
+  Sequence(TokenRequest request, TokenSink sink, int vocabulary, int context, bool reuses_prefix);
 
   bool ended() const { return sink_ == nullptr; }
   int rows_sent() const { return rows_sent_; }
@@ -65,6 +65,7 @@ class Sequence {
   const std::vector<int32_t> stop_tokens_;
   const std::shared_ptr<TokenConstraint> constraint_;
   const int mask_words_;
+  const bool reuses_prefix_;
   std::vector<int32_t> tokens_;
   TokenSink sink_;
   int next_output_;  // The position of the next token to report.

@@ -1,10 +1,14 @@
 #include "coordinator/service/service.h"
 
+#include <algorithm>
+#include <fstream>
 #include <utility>
 
+#include "coordinator/scheduler/expert_traffic.h"
 #include "coordinator/service/constraint.h"
 #include "coordinator/service/prompt.h"
 #include "coordinator/service/version.h"
+#include "coordinator/supervisor/pool_pages.h"
 #include "coordinator/text/utf8.h"
 
 namespace yoke {
@@ -88,6 +92,32 @@ v1::StatusResponse Service::Status() const {
   status.set_prompt_tokens(scheduler.prompt_tokens);
   status.set_generated_tokens(scheduler.generated_tokens);
   status.set_cached_tokens(scheduler.cached_tokens);
+  if (std::ranges::any_of(model->plan.ranks(), &v1::RankPlan::has_tiers)) {
+    v1::ExpertStatus& experts = *status.mutable_experts();
+    *experts.mutable_traffic() = scheduler.tiers.traffic;
+    experts.set_hit_rate(HitRate(scheduler.tiers.traffic));
+    experts.set_last_path(scheduler.tiers.path);
+    experts.set_last_chunk_tokens(scheduler.tiers.chunk_rows);
+  }
+  return status;
+}
+
+v1::StatusResponse Service::StatusWithPools() const {
+  v1::StatusResponse status = Status();
+  const absl::StatusOr<std::shared_ptr<const Model>> model = ReadyModel();
+  if (!model.ok()) return status;
+  for (int index = 0; const RankStatus& rank : (*model)->engine->status().ranks) {
+    std::ifstream maps("/proc/" + std::to_string(rank.pid) + "/numa_maps");
+    const std::vector<std::map<int, int64_t>> pages = CountPoolPages(maps, rank.pools);
+    for (size_t i = 0; i < pages.size(); ++i) {
+      v1::PoolStatus& pool = *status.add_pools();
+      pool.set_rank(index);
+      pool.set_name(rank.pools[i].name);
+      pool.set_bytes(rank.pools[i].bytes);
+      pool.mutable_pages()->insert(pages[i].begin(), pages[i].end());
+    }
+    ++index;
+  }
   return status;
 }
 

@@ -30,6 +30,8 @@ class Service {
   absl::StatusOr<std::unique_ptr<Generation>> Generate(const v1::GenerateRequest& request) const;
   absl::StatusOr<v1::TokenizeResponse> Tokenize(const v1::TokenizeRequest& request) const;
   v1::StatusResponse Status() const;
+  // Also has the kernel count the pools' pages, which can take a while.
+  v1::StatusResponse StatusWithPools() const;
 
   const std::string& model_name() const { return model_name_; }
 

@@ -1,1 +1,1 @@
-yoke_library(yoke_supervisor FOLDERS . USES yoke_base yoke_services)
+yoke_library(yoke_supervisor FOLDERS . USES yoke_scheduler yoke_services)

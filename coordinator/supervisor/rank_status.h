@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -21,6 +22,17 @@ struct WorkerOptions {
   std::chrono::milliseconds link_limit = std::chrono::seconds(30);
   // GPU ranks do without peer-to-peer access from the start.
   bool p2p_off = false;
+  // The rows that chose each expert, layer after layer: in earlier runs, and as a rank has counted
+  // them in this one. Both may be empty. The supervisor's thread makes the calls.
+  std::vector<int64_t> popularity;
+  std::function<void(const std::vector<int64_t>&)> on_expert_uses;
+};
+
+// A mapping in a worker's address space.
+struct PoolRange {
+  std::string name;
+  uint64_t address = 0;
+  int64_t bytes = 0;
 };
 
 struct RankStatus {
@@ -28,6 +40,7 @@ struct RankStatus {
   bool ready = false;
   int64_t loaded_bytes = 0;
   int64_t total_bytes = 0;
+  std::vector<PoolRange> pools;
 };
 
 inline std::pair<int64_t, int64_t> LoadedAndTotalBytes(const std::vector<RankStatus>& ranks) {

@@ -36,6 +36,11 @@ Supervisor::Supervisor(std::string model_path, v1::Plan plan, WorkerOptions opti
       plan_(std::move(plan)),
       options_(std::move(options)),
       events_(std::move(events)),
+      reports_(plan_,
+               [this](internal::StepReport report) {
+                 ++steps_reported_;
+                 events_.report(std::move(report));
+               }),
       links_(plan_, options_),
       rates_(plan_.ranks_size()) {
   for (const v1::RankPlan& rank : plan_.ranks()) {
@@ -105,8 +110,7 @@ absl::Status Supervisor::StartWorkers() {
   const auto receive = [this](int rank, std::optional<internal::WorkerMessage> message) {
     // Reports are the hot path, and need nothing of the supervisor's thread.
     if (message && message->has_report()) {
-      ++steps_reported_;
-      events_.report(std::move(*message->mutable_report()));
+      reports_.Add(rank, std::move(*message->mutable_report()));
     } else {
       inbox_.Push({rank, std::move(message)});
     }
@@ -120,6 +124,8 @@ absl::Status Supervisor::StartWorkers() {
   command.mutable_assignment()->set_model_path(model_path_);
   *command.mutable_assignment()->mutable_plan() = plan_;
   command.mutable_assignment()->set_shared_memory_fd(kInheritedFd);
+  command.mutable_assignment()->mutable_popularity()->Add(options_.popularity.begin(),
+                                                          options_.popularity.end());
   SendFrom(0, std::move(command));
 
   for (int rank = 0; rank < plan_.ranks_size(); ++rank) {
@@ -183,6 +189,9 @@ void Supervisor::NoteFailure(int rank, const internal::Failure& failure) {
 }
 
 void Supervisor::NoteProgress(int rank, const internal::Heartbeat& heartbeat) {
+  if (options_.on_expert_uses && !heartbeat.expert_uses().empty()) {
+    options_.on_expert_uses({heartbeat.expert_uses().begin(), heartbeat.expert_uses().end()});
+  }
   if (heartbeat.loaded_bytes() <= ranks_[rank].loaded_bytes) return;
   stall_ = {};
   const std::lock_guard lock(mutex_);
@@ -196,6 +205,9 @@ void Supervisor::NoteReady(int rank, const internal::Ready& ready) {
   {
     const std::lock_guard lock(mutex_);
     ranks_[rank].ready = true;
+    for (const internal::PoolRange& pool : ready.pools()) {
+      ranks_[rank].pools.push_back({pool.name(), pool.address(), pool.bytes()});
+    }
     ranks_[rank].loaded_bytes = ranks_[rank].total_bytes;
   }
   if (fault_ || !std::ranges::all_of(ranks_, &RankStatus::ready)) return;
@@ -260,6 +272,7 @@ void Supervisor::EndWorkers(bool gently) {
   for (RankStatus& rank : ranks_) {
     rank.pid = 0;
     rank.ready = false;
+    rank.pools.clear();
   }
 }
 

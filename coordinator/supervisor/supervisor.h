@@ -17,6 +17,7 @@
 #include "coordinator/supervisor/link_trial.h"
 #include "coordinator/supervisor/rank_server.h"
 #include "coordinator/supervisor/rank_status.h"
+#include "coordinator/supervisor/report_merger.h"
 
 namespace yoke {
 
@@ -90,6 +91,7 @@ class Supervisor {
   const WorkerOptions options_;
   const SupervisorEvents events_;
 
+  ReportMerger reports_;
   std::unique_ptr<RankServer> server_;  // Set before `ready`.
   BlockingQueue<Letter> inbox_;
   std::atomic<bool> stopping_ = false;

@@ -18,6 +18,8 @@ void AddNodes(const HwlocMachine& machine, const std::string& root, v1::Topology
       // A kernel without NUMA has no file for the one node that hwloc shows.
       node.set_free_bytes(
           NodeFreeBytes(root, node.id()).value_or(process_free.value_or(node.free_bytes())));
+    } else {
+      node.set_memory_forbidden(NodeFreeBytes(root, node.id()) > 0);
     }
     free_bytes += node.free_bytes();
     *topology.add_nodes() = std::move(node);
@@ -39,6 +41,8 @@ absl::StatusOr<v1::Topology> DiscoverTopology(const TopologySources& sources) {
   v1::Topology topology;
   AddNodes(machine, sources.root, topology);
   topology.set_cpu_quota(CpuQuota(sources.root).value_or(0));
+  topology.set_memory_policy(MemoryPolicy(sources.root));
+  topology.set_numa_balancing(IsNumaBalancing(sources.root));
   DiscoverGpus(sources, topology);
   return topology;
 }

@@ -113,6 +113,17 @@ std::optional<int> CpuQuota(const fs::path& root) {
   return least;
 }
 
+bool IsNumaBalancing(const fs::path& root) {
+  return ReadNumber(root / "proc/sys/kernel/numa_balancing").value_or(0) != 0;
+}
+
+std::string MemoryPolicy(const fs::path& root) {
+  std::string address;
+  std::string policy;
+  std::ifstream(root / "proc/self/numa_maps") >> address >> policy;
+  return policy == "default" || policy == "local" ? "" : policy;
+}
+
 std::vector<std::string> NvidiaCardAddresses(const fs::path& root) {
   std::vector<std::string> addresses;
   std::error_code ignored;

@@ -18,6 +18,11 @@ std::optional<int64_t> ProcessFreeBytes(const std::filesystem::path& root);
 // The cores' worth of time that this process's cgroups allow, rounded up.
 std::optional<int> CpuQuota(const std::filesystem::path& root);
 
+bool IsNumaBalancing(const std::filesystem::path& root);
+
+// The policy of this process's first mapping, as in "bind:0". Empty for the default.
+std::string MemoryPolicy(const std::filesystem::path& root);
+
 // PCI addresses look like "0000:3b:00.0". The node is -1 if it is unknown.
 std::vector<std::string> NvidiaCardAddresses(const std::filesystem::path& root);
 int PciDeviceNode(const std::filesystem::path& root, const std::string& address);

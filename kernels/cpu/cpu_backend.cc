@@ -40,22 +40,40 @@ class PassedFence final : public Fence {
   absl::Status Wait() override { return absl::OkStatus(); }
 };
 
+class InstantConveyor final : public Conveyor {
+ public:
+  void Start(std::span<const Fetch> moves, int64_t bytes) override {
+    for (const Fetch& move : moves) std::copy_n(move.from, bytes, move.to);
+  }
+  void Join() override {}
+  void Wait() override {}
+};
+
 class CpuBackend final : public CpuOps {
  public:
-  CpuBackend(std::unique_ptr<ThreadPool> pool, InstructionSet set) {
+  CpuBackend(std::shared_ptr<ThreadPool> pool, InstructionSet set) {
     work_.pool = std::move(pool);
     work_.kernels = KernelsFor(set);
   }
 
   absl::Status Reserve(const OpLimits& limits) override {
-    work_.limits = limits;
-    work_.layout = LayOutScratch(limits, work_.pool->threads());
-    ASSIGN_OR_RETURN(work_.scratch, MapPages(work_.layout.total_bytes));
+    reserved_limits_ = limits;
+    ASSIGN_OR_RETURN(reserved_, MapPages(CpuScratchBytes(limits, work_.pool->threads())));
+    WorkIn(nullptr, limits);
     return absl::OkStatus();
+  }
+
+  void WorkIn(std::byte* memory, const OpLimits& limits) override {
+    work_.limits = memory != nullptr ? limits : reserved_limits_;
+    work_.layout = LayOutScratch(work_.limits, work_.pool->threads());
+    work_.scratch = memory != nullptr ? memory : reserved_.get();
   }
 
   absl::StatusOr<Buffer> Allocate(int64_t bytes) override { return MapPages(bytes); }
   absl::StatusOr<Buffer> AllocateHost(int64_t bytes) override { return MapPages(bytes); }
+  absl::StatusOr<Buffer> PageLock(std::byte* memory, int64_t /*bytes*/) override {
+    return Buffer(memory, [](std::byte*) {});
+  }
 
   Matrix LoadMatrix(const HostMatrix& source, std::byte* destination) override {
     const int64_t row_bytes = WeightBytes(source.type, source.columns);
@@ -83,13 +101,23 @@ class CpuBackend final : public CpuOps {
 
   void Replay(int /*key*/, const std::function<void()>& work) override { work(); }
   std::unique_ptr<Fence> MakeFence() override { return std::make_unique<PassedFence>(); }
+  std::unique_ptr<Conveyor> MakeConveyor() override { return std::make_unique<InstantConveyor>(); }
   void* stream() override { return nullptr; }
+
+ private:
+  OpLimits reserved_limits_;
+  Buffer reserved_;
 };
 
 }  // namespace
 }  // namespace yoke::cpu
 
 namespace yoke {
+
+std::unique_ptr<HostBackend> MakeHostBackend(std::shared_ptr<cpu::ThreadPool> pool,
+                                             InstructionSet set) {
+  return std::make_unique<cpu::CpuBackend>(std::move(pool), set);
+}
 
 absl::StatusOr<std::unique_ptr<Backend>> MakeCpuBackend(const std::vector<int>& cpus,
                                                         InstructionSet set) {
@@ -98,7 +126,7 @@ absl::StatusOr<std::unique_ptr<Backend>> MakeCpuBackend(const std::vector<int>& 
         "this processor lacks %s", set == InstructionSet::kAvx2 ? "AVX2" : "AVX-512 with VNNI"));
   }
   ASSIGN_OR_RETURN(std::unique_ptr<cpu::ThreadPool> pool, cpu::ThreadPool::Create(cpus));
-  return std::make_unique<cpu::CpuBackend>(std::move(pool), set);
+  return MakeHostBackend(std::move(pool), set);
 }
 
 }  // namespace yoke

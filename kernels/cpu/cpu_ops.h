@@ -7,7 +7,7 @@
 
 #include "common/arithmetic.h"
 #include "common/cpu_scratch.h"
-#include "kernels/backend.h"
+#include "kernels/cpu/cpu_backend.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/thread_pool.h"
 
@@ -15,15 +15,15 @@ namespace yoke::cpu {
 
 // What every op works with.
 struct Workspace {
-  std::unique_ptr<ThreadPool> pool;
+  std::shared_ptr<ThreadPool> pool;
   Kernels kernels;
   OpLimits limits;
   ScratchLayout layout;
-  Buffer scratch;
+  std::byte* scratch = nullptr;
 
   template <class T>
   T* At(int64_t offset) const {
-    return reinterpret_cast<T*>(scratch.get() + offset);
+    return reinterpret_cast<T*>(scratch + offset);
   }
 
   // Calls work(row) for each row. Light work on a few rows is done sooner than it is shared.
@@ -44,7 +44,7 @@ inline Rows RowsOf(const Operand& operand) {
   return {static_cast<float*>(operand.data), operand.width};
 }
 
-class CpuOps : public Backend {
+class CpuOps : public HostBackend {
  public:
   // tokens.cc
   void Embed(const Batch& batch, const TokenTable& tokens, const Matrix& table, int first_token,
@@ -64,9 +64,17 @@ class CpuOps : public Backend {
 
   // experts.cc
   Routing Route(const Batch& batch, const Normed& input, const Router& router) override;
+  Routing RouteAs(std::span<const Choice> choices, Rows normed, int experts,
+                  int experts_per_row) override;
   Operand ExpertsUp(const Batch& batch, const Routing& routing, const Experts& experts) override;
   void ExpertsDown(const Batch& batch, const Routing& routing, const Operand& input,
                    const Experts& experts, const Sum& sum) override;
+
+  // mail.cc
+  void FetchExperts(std::span<const Fetch> fetches, const Experts& shape, int hidden) override;
+  void AskForExperts(const Batch& batch, const Normed& input, const Routing& routing,
+                     const Experts& experts, const Mail& mail) override;
+  void AddHostExperts(int rows, const Mail& mail, float scale, Rows sum) override;
 
   // sampling.cc
   void Sample(int rows, const RowPlace* places, Rows logits, const TokenTable& tokens,
@@ -75,6 +83,7 @@ class CpuOps : public Backend {
  protected:
   Workspace work_;
   int bundle_count_ = 0;  // Left by the last Route.
+  Answer answer_ = {};    // To the last AskForExperts.
 };
 
 }  // namespace yoke::cpu

@@ -19,7 +19,7 @@ void CpuOps::ProjectInto(int rows, const Operand& input, const Matrix& matrix, c
   const Activations prepared = Prepare(work_, rows, RowsOf(input), IsQuantised(matrix));
   ForEachPatch(work_, rows, matrix.rows, [&](const Patch& patch, int thread) {
     alignas(64) Results results;
-    MultiplyPatch(work_, thread, matrix, prepared, patch, results);
+    MultiplyPatch(work_, thread, OnHost(matrix), prepared, patch, results);
     for (int i = 0; i < patch.rows; ++i) {
       float* out = RowOf(sum.rows, patch.input_rows[i]) + patch.first_output;
       for (int j = 0; j < patch.outputs; ++j) {
@@ -35,7 +35,7 @@ Operand CpuOps::GatedUp(int rows, const Normed& input, const Matrix& gate, const
                                      IsQuantised(gate) || IsQuantised(up));
   const Rows out = {work_.At<float>(work_.layout.gated), gate.rows};
   ForEachPatch(work_, rows, gate.rows, [&](const Patch& patch, int thread) {
-    GatePatch(work_, thread, gate, up, normed, patch, out, patch.input_rows[0]);
+    GatePatch(work_, thread, OnHost(gate), OnHost(up), normed, patch, out, patch.input_rows[0]);
   });
   return {out.data, out.width};
 }

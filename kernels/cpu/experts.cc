@@ -11,36 +11,38 @@
 namespace yoke::cpu {
 namespace {
 
-struct Choice {
+// A row with one of its experts.
+struct Pair {
   int32_t row;
-  int32_t expert;  // -1 in a padding row.
   float weight;
 };
 
-// Consecutive sorted choices of one expert, few enough for a patch.
+// Consecutive sorted pairs of one expert, few enough for a patch.
 struct Bundle {
   int32_t expert;
   int32_t first;
   int32_t count;
 };
 
-static_assert(sizeof(Choice) <= kEntryBytes && sizeof(Bundle) <= kEntryBytes);
+static_assert(sizeof(Choice) <= kEntryBytes && sizeof(Pair) <= kEntryBytes &&
+              sizeof(Bundle) <= kEntryBytes);
 
-void ChooseExperts(std::span<const float> logits, int row, std::span<Choice> choices) {
+void ChooseExperts(std::span<const float> logits, std::span<Choice> choices) {
   std::array<uint64_t, kMaxExperts> keys;
   for (int i = 0; i < std::ssize(logits); ++i) keys[i] = RankKey(logits[i], i);
   std::partial_sort(keys.begin(), keys.begin() + choices.size(), keys.begin() + logits.size(),
                     std::greater<>());
   float total = 0;
   for (size_t i = 0; i < choices.size(); ++i) {
-    choices[i] = {row, KeyIndex(keys[i]), std::exp(KeyValue(keys[i]) - KeyValue(keys[0]))};
+    choices[i] = {KeyIndex(keys[i]), std::exp(KeyValue(keys[i]) - KeyValue(keys[0]))};
     total += choices[i].weight;
   }
   for (Choice& choice : choices) choice.weight /= total;
 }
 
 // Sorts by counting, and returns the number of bundles.
-int SortByExpert(std::span<const Choice> choices, int experts, Choice* sorted, Bundle* bundles) {
+int SortByExpert(std::span<const Choice> choices, int experts, int per_row, Pair* sorted,
+                 Bundle* bundles) {
   std::array<int, kMaxExperts> next = {};
   for (const Choice& choice : choices) {
     if (choice.expert >= 0) ++next[choice.expert];
@@ -53,14 +55,24 @@ int SortByExpert(std::span<const Choice> choices, int experts, Choice* sorted, B
       bundles[bundle_count] = {expert, first, std::min(kMaxProductRows, end - first)};
     }
   }
-  for (const Choice& choice : choices) {
-    if (choice.expert >= 0) sorted[next[choice.expert]++] = choice;
+  for (int i = 0; i < std::ssize(choices); ++i) {
+    if (choices[i].expert >= 0)
+      sorted[next[choices[i].expert]++] = {i / per_row, choices[i].weight};
   }
   return bundle_count;
 }
 
-Matrix PartOf(const std::byte* slot, const ExpertPart& part, int rows, int columns) {
-  return {slot + part.offset_bytes, part.type, rows, columns};
+// Its matrices have no rows if the expert is not here.
+HostExpert Locate(const Experts& experts, int id, int hidden) {
+  if (id < experts.first || id >= experts.end) return {};
+  if (experts.hosted != nullptr) return experts.hosted[id];
+  const std::byte* slot = experts.slots[id];
+  if (slot == nullptr) return {};
+  const auto part = [&](const ExpertPart& part, int rows, int columns) {
+    return OnHost({slot + part.offset_bytes, part.type, rows, columns});
+  };
+  return {part(experts.gate, experts.width, hidden), part(experts.up, experts.width, hidden),
+          part(experts.down, hidden, experts.width)};
 }
 
 }  // namespace
@@ -80,38 +92,45 @@ Routing CpuOps::Route(const Batch& batch, const Normed& input, const Router& rou
   work_.ForEachRow(batch.rows, [&](int row) {
     const std::span<Choice> own = choices.subspan(size_t{1} * row * per_row, per_row);
     if (batch.places[row].slot < 0) {
-      std::fill(own.begin(), own.end(), Choice{row, -1, 0});
+      std::fill(own.begin(), own.end(), Choice{-1, 0});
     } else {
-      ChooseExperts({RowOf(logits, row), static_cast<size_t>(experts)}, row, own);
+      ChooseExperts({RowOf(logits, row), static_cast<size_t>(experts)}, own);
     }
   });
-  bundle_count_ = SortByExpert(choices, experts, work_.At<Choice>(layout.sorted_choices),
-                               work_.At<Bundle>(layout.bundles));
-  return {{normed.floats.data, normed.floats.width}, experts, per_row};
+  return RouteAs(choices, normed.floats, experts, per_row);
 }
 
-// The operand has a row for each sorted choice.
+Routing CpuOps::RouteAs(std::span<const Choice> choices, Rows normed, int experts,
+                        int experts_per_row) {
+  bundle_count_ =
+      SortByExpert(choices, experts, experts_per_row, work_.At<Pair>(work_.layout.sorted_choices),
+                   work_.At<Bundle>(work_.layout.bundles));
+  return {{normed.data, normed.width}, experts, experts_per_row};
+}
+
+// The operand has a row for each sorted pair.
 Operand CpuOps::ExpertsUp(const Batch& batch, const Routing& routing, const Experts& experts) {
   YOKE_CHECK(experts.width <= work_.limits.expert_width);
   const Activations input = Prepare(work_, batch.rows, RowsOf(routing.input),
                                     !IsFloat(experts.gate.type) || !IsFloat(experts.up.type));
-  const auto* sorted = work_.At<Choice>(work_.layout.sorted_choices);
+  const auto* sorted = work_.At<Pair>(work_.layout.sorted_choices);
   const auto* bundles = work_.At<Bundle>(work_.layout.bundles);
+  for (int i = 0; experts.uses != nullptr && i < bundle_count_; ++i) {
+    experts.uses[bundles[i].expert] += bundles[i].count;
+  }
   const Rows out = {work_.At<float>(work_.layout.gated), experts.width};
   const int width = PatchOutputs(work_, int64_t{bundle_count_} * experts.width);
   const int across = DivideUp(experts.width, width);
   work_.pool->Run(bundle_count_ * across, [&](int task, int thread) {
     const Bundle& bundle = bundles[task / across];
-    const std::byte* slot = experts.slots[bundle.expert];
-    if (slot == nullptr) return;
+    const HostExpert expert = Locate(experts, bundle.expert, routing.input.width);
+    if (expert.gate.rows == 0) return;
     Patch patch;
     patch.rows = bundle.count;
     for (int i = 0; i < patch.rows; ++i) patch.input_rows[i] = sorted[bundle.first + i].row;
     patch.first_output = task % across * width;
     patch.outputs = std::min(width, experts.width - patch.first_output);
-    GatePatch(work_, thread, PartOf(slot, experts.gate, experts.width, routing.input.width),
-              PartOf(slot, experts.up, experts.width, routing.input.width), input, patch, out,
-              bundle.first);
+    GatePatch(work_, thread, expert.gate, expert.up, input, patch, out, bundle.first);
   });
   return {out.data, out.width};
 }
@@ -119,10 +138,10 @@ Operand CpuOps::ExpertsUp(const Batch& batch, const Routing& routing, const Expe
 // A task owns some columns of every row, and adds the experts to them in the order of their ids.
 void CpuOps::ExpertsDown(const Batch& batch, const Routing& routing, const Operand& input,
                          const Experts& experts, const Sum& sum) {
-  const auto* sorted = work_.At<Choice>(work_.layout.sorted_choices);
+  const auto* sorted = work_.At<Pair>(work_.layout.sorted_choices);
   const std::span bundles(work_.At<const Bundle>(work_.layout.bundles), bundle_count_);
-  const int choices = bundles.empty() ? 0 : bundles.back().first + bundles.back().count;
-  const Activations gated = Prepare(work_, choices, RowsOf(input), !IsFloat(experts.down.type));
+  const int pairs = bundles.empty() ? 0 : bundles.back().first + bundles.back().count;
+  const Activations gated = Prepare(work_, pairs, RowsOf(input), !IsFloat(experts.down.type));
   const int hidden = routing.input.width;
   const int width = PatchOutputs(work_, hidden);
   work_.pool->Run(DivideUp(hidden, width), [&](int task, int thread) {
@@ -133,17 +152,16 @@ void CpuOps::ExpertsDown(const Batch& batch, const Routing& routing, const Opera
       std::fill_n(RowOf(sum.rows, row) + patch.first_output, patch.outputs, 0.0F);
     }
     for (const Bundle& bundle : bundles) {
-      const std::byte* slot = experts.slots[bundle.expert];
-      if (slot == nullptr) continue;
+      const HostMatrix down = Locate(experts, bundle.expert, hidden).down;
+      if (down.rows == 0) continue;
       patch.rows = bundle.count;
       for (int i = 0; i < patch.rows; ++i) patch.input_rows[i] = bundle.first + i;
       alignas(64) Results results;
-      MultiplyPatch(work_, thread, PartOf(slot, experts.down, hidden, experts.width), gated, patch,
-                    results);
+      MultiplyPatch(work_, thread, down, gated, patch, results);
       for (int i = 0; i < patch.rows; ++i) {
-        const Choice& choice = sorted[bundle.first + i];
-        const float factor = sum.scale * choice.weight;
-        float* out = RowOf(sum.rows, choice.row) + patch.first_output;
+        const Pair& pair = sorted[bundle.first + i];
+        const float factor = sum.scale * pair.weight;
+        float* out = RowOf(sum.rows, pair.row) + patch.first_output;
         for (int j = 0; j < patch.outputs; ++j) out[j] += factor * results[i][j];
       }
     }

@@ -73,12 +73,12 @@ void WidenRow(const T* weights, ptrdiff_t columns, float* out) {
 template <class T>
 void MultiplyMatrix(const Product& product) {
   const ptrdiff_t columns = product.matrix.columns;
-  const T* matrix =
-      reinterpret_cast<const T*>(product.matrix.data) + product.first_output * columns;
+  const ptrdiff_t stride = product.matrix.row_stride_bytes / ptrdiff_t{sizeof(T)};
+  const T* matrix = reinterpret_cast<const T*>(product.matrix.data) + product.first_output * stride;
   for (int first = 0; first < product.outputs; first += kTileOutputs) {
     TileRows<T> weights;
     for (int i = 0; i < kTileOutputs; ++i) {
-      weights[i] = matrix + std::min(first + i, product.outputs - 1) * columns;
+      weights[i] = matrix + std::min(first + i, product.outputs - 1) * stride;
     }
     if (product.rows <= 3) {
       MultiplyRows<3, true>(product, weights, 0, first);

@@ -36,7 +36,7 @@ int PatchOutputs(const Workspace& work, int64_t outputs) {
   return width;
 }
 
-void MultiplyPatch(const Workspace& work, int thread, const Matrix& matrix,
+void MultiplyPatch(const Workspace& work, int thread, const HostMatrix& matrix,
                    const Activations& input, const Patch& patch, Results& results) {
   const bool is_float = IsFloat(matrix.type);
   const void* inputs[kMaxProductRows];
@@ -56,7 +56,7 @@ void MultiplyPatch(const Workspace& work, int thread, const Matrix& matrix,
             .tile = work.At<void>(work.layout.tiles + thread * work.layout.tile_bytes)});
 }
 
-void GatePatch(const Workspace& work, int thread, const Matrix& gate, const Matrix& up,
+void GatePatch(const Workspace& work, int thread, const HostMatrix& gate, const HostMatrix& up,
                const Activations& input, const Patch& patch, Rows out, int first_out_row) {
   alignas(64) Results gates;
   alignas(64) Results ups;
@@ -81,7 +81,7 @@ void MultiplyAll(const Workspace& work, int rows, const Activations& input,
       patch.outputs = std::min(end - start, matrix.rows) - patch.first_output;
       if (patch.outputs > 0) {
         alignas(64) Results results;
-        MultiplyPatch(work, thread, matrix, input, patch, results);
+        MultiplyPatch(work, thread, OnHost(matrix), input, patch, results);
         for (int i = 0; i < patch.rows; ++i) {
           std::copy_n(results[i], patch.outputs,
                       RowOf(out, patch.input_rows[i]) + start + patch.first_output);

@@ -6,6 +6,11 @@
 
 namespace yoke::cpu {
 
+inline HostMatrix OnHost(const Matrix& matrix) {
+  return {matrix.data, WeightBytes(matrix.type, matrix.columns), matrix.type, matrix.rows,
+          matrix.columns};
+}
+
 // The input of products, in the forms that float and quantised matrices take.
 struct Activations {
   Rows floats;
@@ -29,11 +34,11 @@ struct Patch {
 // tasks.
 int PatchOutputs(const Workspace& work, int64_t outputs);
 
-void MultiplyPatch(const Workspace& work, int thread, const Matrix& matrix,
+void MultiplyPatch(const Workspace& work, int thread, const HostMatrix& matrix,
                    const Activations& input, const Patch& patch, Results& results);
 
 // Writes SiLU(gate * input) * (up * input) to the patch's columns, from row `first_out_row` on.
-void GatePatch(const Workspace& work, int thread, const Matrix& gate, const Matrix& up,
+void GatePatch(const Workspace& work, int thread, const HostMatrix& gate, const HostMatrix& up,
                const Activations& input, const Patch& patch, Rows out, int first_out_row);
 
 // Writes the products of one to three matrices side by side.

@@ -44,7 +44,7 @@ static_assert(sizeof(InputSpan) == kSpanBytes && sizeof(WeightSpan) == kSpanByte
 
 // results[r][o] = row first_output + o of `matrix`, times inputs[r].
 struct Product {
-  Matrix matrix;
+  HostMatrix matrix;
   int first_output = 0;
   int outputs = 0;  // Results up to the next multiple of kTileOutputs are overwritten too.
   int rows = 0;

@@ -69,10 +69,10 @@ HWY_INLINE void StoreTotals(const Floats (&totals)[kTileOutputs], float* results
 template <class Format>
 class SpanReader {
  public:
-  HWY_INLINE explicit SpanReader(const Matrix& matrix)
+  HWY_INLINE explicit SpanReader(const HostMatrix& matrix)
       : data_(reinterpret_cast<const uint8_t*>(matrix.data)),
-        row_bytes_(WeightBytes(Format::kType, matrix.columns)),
-        end_(data_ + matrix.rows * row_bytes_) {}
+        row_bytes_(matrix.row_stride_bytes),
+        end_(data_ + (matrix.rows - 1) * row_bytes_ + WeightBytes(Format::kType, matrix.columns)) {}
 
   HWY_INLINE const uint8_t* Read(int row, ptrdiff_t span) {
     const uint8_t* bytes = data_ + row * row_bytes_ + span * Format::kBytes;
@@ -117,7 +117,7 @@ void MultiplyOneRow(const Product& product) {
 }
 
 template <class Format>
-void UnpackRowOf(const Matrix& matrix, int row, WeightSpan* HWY_RESTRICT spans) {
+void UnpackRowOf(const HostMatrix& matrix, int row, WeightSpan* HWY_RESTRICT spans) {
   SpanReader<Format> reader(matrix);
   for (int span = 0; span < DivideUp(matrix.columns, kSpanWeights); ++span) {
     const uint8_t* bytes = reader.Read(row, span);
@@ -150,7 +150,7 @@ HWY_INLINE void MultiplyTile(const WeightSpan* tile, ptrdiff_t spans, const Inpu
   StoreTotals(totals, results);
 }
 
-using UnpackRow = void (*)(const Matrix& matrix, int row, WeightSpan* spans);
+using UnpackRow = void (*)(const HostMatrix& matrix, int row, WeightSpan* spans);
 
 // Prompts: a few rows of weights are unpacked into the nearest cache, and serve every input row.
 template <Codes kCodes>

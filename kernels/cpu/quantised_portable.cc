@@ -52,9 +52,9 @@ float Dot(const WeightSpan* weights, const InputSpan* input, int spans) {
   return sum;
 }
 
-void UnpackRow(const Matrix& matrix, int row, WeightSpan* spans) {
-  const auto* blocks = reinterpret_cast<const uint8_t*>(matrix.data) +
-                       row * WeightBytes(matrix.type, matrix.columns);
+void UnpackRow(const HostMatrix& matrix, int row, WeightSpan* spans) {
+  const auto* blocks =
+      reinterpret_cast<const uint8_t*>(matrix.data) + row * matrix.row_stride_bytes;
   WithFormat(matrix.type, [&]<class Format>(Format) {
     if constexpr (!IsFloat(Format::kType)) {
       UnpackBlocks<Format>(blocks, matrix.columns / kGroupWeights, spans);

@@ -16,9 +16,6 @@
 namespace yoke::cpu {
 namespace {
 
-// Longer than the serial work between two ops, and far shorter than a time slice.
-constexpr std::chrono::microseconds kSpinTime{200};
-
 absl::Status Pin(pthread_t thread, int cpu) {
   if (cpu < 0) return absl::OkStatus();
   std::vector<cpu_set_t> mask(cpu / CPU_SETSIZE + 1);
@@ -39,11 +36,11 @@ void ThreadPool::Signal::Raise() {
   if (sleepers_.load() > 0) syscall(SYS_futex, &count_, FUTEX_WAKE_PRIVATE, INT_MAX);
 }
 
-void ThreadPool::Signal::WaitPast(uint32_t count) {
+void ThreadPool::Signal::WaitPast(uint32_t count, std::chrono::microseconds spin) {
   if (count_.load() != count) return;
-  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  const auto deadline = std::chrono::steady_clock::now() + spin;
   do {
-    for (int spin = 0; spin < 64; ++spin) {
+    for (int poll = 0; poll < 64; ++poll) {
       if (count_.load() != count) return;
       _mm_pause();
     }
@@ -53,9 +50,10 @@ void ThreadPool::Signal::WaitPast(uint32_t count) {
   --sleepers_;
 }
 
-absl::StatusOr<std::unique_ptr<ThreadPool>> ThreadPool::Create(const std::vector<int>& cpus) {
+absl::StatusOr<std::unique_ptr<ThreadPool>> ThreadPool::Create(const std::vector<int>& cpus,
+                                                               std::chrono::microseconds spin) {
   if (cpus.empty()) return absl::InvalidArgumentError("the CPU back end needs at least one CPU");
-  std::unique_ptr<ThreadPool> pool(new ThreadPool(cpus.size()));
+  std::unique_ptr<ThreadPool> pool(new ThreadPool(cpus.size(), spin));
   for (int thread = 1; thread < pool->threads(); ++thread) {
     try {
       pool->helpers_.emplace_back(&ThreadPool::Serve, pool.get(), thread);
@@ -92,7 +90,7 @@ void ThreadPool::RunJob(int tasks, Job job) {
   }
   started_.Raise();
   RunTasks(0);
-  finished_.WaitPast(jobs_finished);
+  finished_.WaitPast(jobs_finished, spin_);
 }
 
 // A thread that comes late may find the tasks of a later job here. That is harmless, because it
@@ -116,7 +114,7 @@ void ThreadPool::Serve(int thread) {
     const uint32_t jobs_started = started_.count();
     if (stopping_) return;
     RunTasks(thread);
-    started_.WaitPast(jobs_started);
+    started_.WaitPast(jobs_started, spin_);
   }
 }
 

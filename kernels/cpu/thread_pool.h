@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <memory>
 #include <thread>
@@ -16,14 +17,18 @@ namespace yoke::cpu {
 // thread that is asleep or has lost its core delays nobody. Idle threads spin briefly, then sleep.
 class ThreadPool {
  public:
+  // Longer than the serial work between two ops, and far shorter than a time slice.
+  static constexpr std::chrono::microseconds kUsualSpin{200};
+
   // Makes the caller thread 0. Pins thread i to cpus[i], unless that is -1.
-  static absl::StatusOr<std::unique_ptr<ThreadPool>> Create(const std::vector<int>& cpus);
+  static absl::StatusOr<std::unique_ptr<ThreadPool>> Create(
+      const std::vector<int>& cpus, std::chrono::microseconds spin = kUsualSpin);
   ~ThreadPool();
 
   int threads() const { return static_cast<int>(shares_.size()); }
 
   // Calls work(task, thread) once for each task below `tasks`, and returns when all have finished.
-  // Only thread 0 may call it, and not from within `work`.
+  // One thread at a time calls it, as thread 0, and not from within `work`.
   template <class Work>
   void Run(int tasks, const Work& work) {
     RunJob(tasks, {&work, [](const void* erased, int task, int thread) {
@@ -50,14 +55,14 @@ class ThreadPool {
    public:
     uint32_t count() const { return count_.load(); }
     void Raise();
-    void WaitPast(uint32_t count);
+    void WaitPast(uint32_t count, std::chrono::microseconds spin);
 
    private:
     std::atomic<uint32_t> count_{0};
     std::atomic<int> sleepers_{0};
   };
 
-  explicit ThreadPool(size_t threads) : shares_(threads) {}
+  ThreadPool(size_t threads, std::chrono::microseconds spin) : spin_(spin), shares_(threads) {}
 
   void RunJob(int tasks, Job job);
   void RunTasks(int thread);
@@ -68,6 +73,7 @@ class ThreadPool {
   alignas(kApartBytes) std::atomic<int> unfinished_{0};
   alignas(kApartBytes) Job job_{};  // Read only by a thread that holds an unfinished task.
   std::atomic<bool> stopping_{false};
+  const std::chrono::microseconds spin_;
   std::vector<Share> shares_;
   std::vector<std::thread> helpers_;
 };

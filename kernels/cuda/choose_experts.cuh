@@ -1,16 +1,11 @@
 // A warp finds one row's best experts.
 #pragma once
 
-#include "common/op_limits.h"
 #include "kernels/cuda/primitives.cuh"
+#include "kernels/operands.h"
 #include "kernels/sampling_math.h"
 
 namespace yoke::cuda {
-
-struct Choice {
-  int32_t expert;
-  float weight;
-};
 
 // The index takes the place of the logit's last 9 bits, so that one 32-bit maximum finds both.
 // Logits within 1 part in 16,000 count as tied, which is finer than the activations' rounding.

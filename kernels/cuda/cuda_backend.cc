@@ -40,6 +40,50 @@ class EventFence final : public Fence {
   cudaEvent_t event_ = nullptr;
 };
 
+class StreamConveyor final : public Conveyor {
+ public:
+  StreamConveyor(Queue& queue, cudaStream_t side) : queue_(queue), side_(side) {
+    for (cudaEvent_t* event : {&ready_, &done_}) {
+      Check(cudaEventCreateWithFlags(event, cudaEventDisableTiming));
+    }
+  }
+  ~StreamConveyor() override {
+    cudaEventDestroy(ready_);
+    cudaEventDestroy(done_);
+  }
+
+  void Start(std::span<const Fetch> moves, int64_t bytes) override {
+    Check(cudaEventRecord(ready_, queue_.stream()));
+    queue_.ForbidOverlap();
+    Check(cudaStreamWaitEvent(side_, ready_));
+    for (const Fetch& move : moves) {
+      Check(cudaMemcpyAsync(move.to, move.from, bytes, cudaMemcpyHostToDevice, side_));
+    }
+    Check(cudaEventRecord(done_, side_));
+  }
+
+  void Join() override {
+    Check(cudaStreamWaitEvent(queue_.stream(), done_));
+    queue_.ForbidOverlap();
+  }
+
+  void Wait() override { Check(cudaEventSynchronize(done_)); }
+
+ private:
+  void Check(cudaError_t result) { queue_.Check(result, "streaming experts"); }
+
+  Queue& queue_;
+  cudaStream_t side_;
+  cudaEvent_t ready_ = nullptr;
+  cudaEvent_t done_ = nullptr;
+};
+
+absl::Status LockFailure(int64_t bytes, cudaError_t result) {
+  cudaGetLastError();
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "cannot page-lock %d MiB of RAM: %s", DivideUp(bytes, kMib), cudaGetErrorString(result)));
+}
+
 class CudaBackend final : public CudaOps {
  public:
   CudaBackend(int device, cudaStream_t stream, const DeviceTraits& traits)
@@ -47,6 +91,7 @@ class CudaBackend final : public CudaOps {
 
   ~CudaBackend() override {
     for (const auto& [key, graph] : graphs_) cudaGraphExecDestroy(graph);
+    if (side_stream_ != nullptr) cudaStreamDestroy(side_stream_);
   }
 
   absl::StatusOr<Buffer> Allocate(int64_t bytes) override {
@@ -69,12 +114,19 @@ class CudaBackend final : public CudaOps {
   absl::StatusOr<Buffer> AllocateHost(int64_t bytes) override {
     void* memory = nullptr;
     const cudaError_t result = cudaMallocHost(&memory, std::max<int64_t>(bytes, 1));
-    if (result != cudaSuccess) {
-      cudaGetLastError();
-      return absl::ResourceExhaustedError(absl::StrFormat(
-          "cannot page-lock %d MiB of RAM: %s", DivideUp(bytes, kMib), cudaGetErrorString(result)));
-    }
+    if (result != cudaSuccess) return LockFailure(bytes, result);
     return Buffer(static_cast<std::byte*>(memory), [](std::byte* data) { cudaFreeHost(data); });
+  }
+
+  absl::StatusOr<Buffer> PageLock(std::byte* memory, int64_t bytes) override {
+    cudaError_t result = cudaHostRegister(memory, bytes, cudaHostRegisterMapped);
+    if (result != cudaSuccess) return LockFailure(bytes, result);
+    Buffer lock(memory, [](std::byte* data) { cudaHostUnregister(data); });
+    void* on_device = nullptr;
+    result = cudaHostGetDevicePointer(&on_device, memory, 0);
+    if (result != cudaSuccess) return LockFailure(bytes, result);
+    if (on_device != memory) return LockFailure(bytes, cudaErrorNotSupported);
+    return lock;
   }
 
   Matrix LoadMatrix(const HostMatrix& source, std::byte* destination) override {
@@ -106,6 +158,14 @@ class CudaBackend final : public CudaOps {
     return std::make_unique<EventFence>(queue_, device_);
   }
 
+  std::unique_ptr<Conveyor> MakeConveyor() override {
+    if (side_stream_ == nullptr) {
+      queue_.Check(cudaStreamCreateWithFlags(&side_stream_, cudaStreamNonBlocking),
+                   "creating a stream");
+    }
+    return std::make_unique<StreamConveyor>(queue_, side_stream_);
+  }
+
   // What the caller adds to the stream knows nothing of overlapping launches.
   void* stream() override {
     queue_.ForbidOverlap();
@@ -129,6 +189,7 @@ class CudaBackend final : public CudaOps {
 
   int device_;
   MatrixLoader loader_;
+  cudaStream_t side_stream_ = nullptr;
   std::map<int, cudaGraphExec_t> graphs_;
 };
 

@@ -1,6 +1,10 @@
 #include "kernels/cuda/cuda_ops.h"
 
+#include <utility>
+
 #include "kernels/cuda/attention.h"
+#include "kernels/cuda/mail.h"
+#include "kernels/cuda/repack.h"
 #include "kernels/cuda/routing.h"
 #include "kernels/cuda/row_ops.h"
 #include "kernels/cuda/sampling.h"
@@ -10,6 +14,7 @@ namespace {
 
 // The matrix-vector kernels read the weights again for each row, so tensor cores soon win.
 constexpr int kMatVecRows = 4;
+static_assert(kMatVecRows <= kMostRowsWithoutWaves);
 // A router is small enough to be read again and again from the cache.
 constexpr int kMatVecRouterRows = 64;
 // Tiles suit an expert that gets this many times the mean number of rows.
@@ -18,9 +23,15 @@ constexpr int kPopularity = 4;
 }  // namespace
 
 absl::Status CudaOps::Reserve(const OpLimits& limits) {
-  layout_ = CudaScratchLayout(limits);
-  ASSIGN_OR_RETURN(scratch_, Allocate(layout_.total_bytes));
+  reserved_limits_ = limits;
+  ASSIGN_OR_RETURN(reserved_, Allocate(CudaScratchBytes(limits)));
+  WorkIn(nullptr, limits);
   return absl::OkStatus();
+}
+
+void CudaOps::WorkIn(std::byte* memory, const OpLimits& limits) {
+  layout_ = CudaScratchLayout(memory != nullptr ? limits : reserved_limits_);
+  scratch_ = memory != nullptr ? memory : reserved_.get();
 }
 
 void CudaOps::Embed(const Batch& batch, const TokenTable& tokens, const Matrix& table,
@@ -85,6 +96,7 @@ Routing CudaOps::Route(const Batch& batch, const Normed& input, const Router& ro
       {Scratch(layout_.normed), input.rows.width}, router.logits.rows, router.experts_per_row};
   const Rows logits = {Scratch<float>(layout_.router_logits), routing.experts};
   unnormalised_ = input;
+  is_grouped_ = false;
   if (batch.rows > kMatVecRouterRows ||
       !MatVecProject(queue_, batch.rows, input, {&router.logits, 1}, logits)) {
     unnormalised_.reset();
@@ -121,6 +133,8 @@ MatMulProblem CudaOps::GroupedProduct(const Batch& batch, const Routing& routing
           .matrix = {nullptr, part.type, width, input.width},
           .slots = experts.slots,
           .slot_offset_bytes = part.offset_bytes,
+          .first_expert = experts.first,
+          .end_expert = experts.end,
           .groups = PairsOf(batch, routing),
           .pairs_per_input_row = input.data == routing.input.data ? routing.experts_per_row : 1};
 }
@@ -132,10 +146,12 @@ Operand CudaOps::ExpertsUp(const Batch& batch, const Routing& routing, const Exp
       MatVecExpertsUp(queue_, batch.rows, *unnormalised_, LogitsOf(routing), experts, out.data);
       return out;
     }
-    Normalise(queue_, batch.rows, *unnormalised_, routing.input.data);
+    Normalise(queue_, batch.rows, *std::exchange(unnormalised_, {}), routing.input.data);
   }
-  GroupByExpert(queue_, batch.places, LogitsOf(routing).logits, Scratch(layout_.choices),
-                PairsOf(batch, routing));
+  if (!std::exchange(is_grouped_, true)) {
+    GroupByExpert(queue_, batch.places, LogitsOf(routing).logits, Scratch(layout_.choices),
+                  PairsOf(batch, routing));
+  }
   GatedProduct(GroupedProduct(batch, routing, experts, experts.gate, routing.input, experts.width),
                GroupedProduct(batch, routing, experts, experts.up, routing.input, experts.width));
   return out;
@@ -150,8 +166,22 @@ void CudaOps::ExpertsDown(const Batch& batch, const Routing& routing, const Oper
   MatMulProblem down = GroupedProduct(batch, routing, experts, experts.down, input, sum.rows.width);
   down.out = {Scratch(layout_.expert_outputs), sum.rows.width, Epilogue::kHalves};
   MatMul(queue_, down);
-  SumExperts(queue_, batch.rows, routing.experts_per_row, Scratch(layout_.choices), experts.slots,
+  SumExperts(queue_, batch.rows, routing.experts_per_row, Scratch(layout_.choices), experts,
              down.out.data, sum);
+}
+
+void CudaOps::FetchExperts(std::span<const Fetch> fetches, const Experts& shape, int hidden) {
+  cuda::FetchExperts(queue_, fetches, shape, hidden);
+}
+
+void CudaOps::AskForExperts(const Batch& batch, const Normed& input, const Routing& routing,
+                            const Experts& experts, const Mail& mail) {
+  cuda::AskForExperts(queue_, batch, input, LogitsOf(routing), experts, mail,
+                      Scratch(layout_.mail));
+}
+
+void CudaOps::AddHostExperts(int rows, const Mail& mail, float scale, Rows sum) {
+  cuda::AddHostExperts(queue_, rows, mail, scale, sum, Scratch(layout_.mail));
 }
 
 void CudaOps::PickRows(int rows, const int32_t* indices, Rows input, Rows out) {

@@ -13,6 +13,7 @@ namespace yoke::cuda {
 class CudaOps : public Backend {
  public:
   absl::Status Reserve(const OpLimits& limits) override;
+  void WorkIn(std::byte* memory, const OpLimits& limits) override;
 
   void Embed(const Batch& batch, const TokenTable& tokens, const Matrix& table, int first_token,
              float scale, Rows out) override;
@@ -25,6 +26,10 @@ class CudaOps : public Backend {
   Operand ExpertsUp(const Batch& batch, const Routing& routing, const Experts& experts) override;
   void ExpertsDown(const Batch& batch, const Routing& routing, const Operand& input,
                    const Experts& experts, const Sum& sum) override;
+  void FetchExperts(std::span<const Fetch> fetches, const Experts& shape, int hidden) override;
+  void AskForExperts(const Batch& batch, const Normed& input, const Routing& routing,
+                     const Experts& experts, const Mail& mail) override;
+  void AddHostExperts(int rows, const Mail& mail, float scale, Rows sum) override;
   void PickRows(int rows, const int32_t* indices, Rows input, Rows out) override;
   void Sample(int rows, const RowPlace* places, Rows logits, const TokenTable& tokens,
               const Sampling* sampling, SampledToken* out) override;
@@ -39,7 +44,7 @@ class CudaOps : public Backend {
  private:
   template <typename T = void>
   T* Scratch(int64_t offset) const {
-    return reinterpret_cast<T*>(scratch_.get() + offset);
+    return reinterpret_cast<T*>(scratch_ + offset);
   }
 
   bool UsesMatVec(const Batch& batch, const Routing& routing, const Experts& experts) const;
@@ -49,10 +54,13 @@ class CudaOps : public Backend {
                                const ExpertPart& part, const Operand& input, int width) const;
   void GatedProduct(MatMulProblem gate, MatMulProblem up);
 
+  OpLimits reserved_limits_;
+  Buffer reserved_;
   CudaScratchLayout layout_{{}};
-  Buffer scratch_;
-  // The input of the last Route, unless that wrote it out normalised.
+  std::byte* scratch_ = nullptr;
+  // The input of the last Route, until that is written out normalised.
   std::optional<Normed> unnormalised_;
+  bool is_grouped_ = false;  // Whether the last Route's pairs are sorted by expert.
 };
 
 }  // namespace yoke::cuda

@@ -49,6 +49,8 @@ struct MatMulProblem {
   Matrix matrix;
   const std::byte* const* slots = nullptr;
   int64_t slot_offset_bytes = 0;
+  int first_expert = 0;  // Only these experts' pairs are multiplied.
+  int end_expert = 0;
   PairsByExpert groups;
   int pairs_per_input_row = 1;
   MatMulOutput out;

@@ -32,6 +32,7 @@ struct TileWork {
     const PairsByExpert& groups = problem.groups;
     const ExpertTile tile = groups.tiles[blockIdx.y];
     if (blockIdx.y >= groups.counts[groups.experts]) return;
+    if (tile.expert < problem.first_expert || tile.expert >= problem.end_expert) return;
     const std::byte* slot = problem.slots[tile.expert];
     rows = min(tile_rows, groups.counts[tile.expert] - tile.first);
     pairs = groups.pairs + tile.expert * groups.rows + tile.first;

@@ -29,7 +29,6 @@ class MatrixLoader {
   Queue& queue_;
   std::array<Stage, 2> stages_;
   size_t next_stage_ = 0;
-  void* device_stage_ = nullptr;
 };
 
 }  // namespace yoke::cuda

@@ -164,6 +164,16 @@ YOKE_DEVICE float InverseRms(float sum_of_squares, int width, float epsilon) {
   return __frsqrt_rn(fmaf(sum_of_squares, __frcp_rn(static_cast<float>(width)), epsilon));
 }
 
+// Every thread of the block calls it.
+YOKE_DEVICE float InverseRmsOfRow(const float4* row, int width, float epsilon) {
+  float squares = 0;
+#pragma unroll 2
+  for (int i = threadIdx.x; i < width / 4; i += blockDim.x) {
+    squares = AddDot(squares, row[i], row[i]);
+  }
+  return InverseRms(ReduceBlock(squares, Add()), width, epsilon);
+}
+
 YOKE_DEVICE float Exp2(float x) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));

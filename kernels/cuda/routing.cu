@@ -130,36 +130,44 @@ __global__ void __launch_bounds__(1024) GroupRows(GroupArgs args) {
 struct SumArgs {
   int experts_per_row;
   const Choice* choices;
-  const std::byte* const* slots;
+  Experts experts;
   const uint2* outputs;
   Sum sum;
 };
 
 // The grid is (rows, pieces of a row).
 __global__ void __launch_bounds__(kThreads) SumRow(SumArgs args) {
-  __shared__ float weights[kMaxExpertsPerRow];  // Negative for an expert that is not here.
-  const int64_t first_pair = int64_t{blockIdx.x} * args.experts_per_row;
-  if (threadIdx.x < args.experts_per_row) {
-    const Choice choice = args.choices[first_pair + threadIdx.x];
-    const bool here = choice.expert >= 0 && args.slots[choice.expert] != nullptr;
-    weights[threadIdx.x] = here ? choice.weight : -1;
+  // The row's pairs whose experts are here, by id.
+  __shared__ int pairs[kMaxExpertsPerRow];
+  __shared__ float factors[kMaxExpertsPerRow];
+  bool here = false;
+  if (Warp() == 0) {
+    const int pair = blockIdx.x * args.experts_per_row + Lane();
+    const Choice choice = Lane() < args.experts_per_row ? args.choices[pair] : Choice{-1, 0};
+    here = choice.expert >= args.experts.first && choice.expert < args.experts.end &&
+           args.experts.slots[choice.expert] != nullptr;
+    int place = 0;
+    for (int i = 0; i < args.experts_per_row; ++i) {
+      place += __shfl_sync(kAllLanes, here ? choice.expert : kMaxExperts, i) < choice.expert;
+    }
+    if (here) pairs[place] = pair, factors[place] = choice.weight * args.sum.scale;
   }
-  __syncthreads();
+  const int count = __syncthreads_count(here);
   AwaitPrevious();
   AllowNext();
 
   const int quads = args.sum.rows.width / 4;
   const int quad = blockIdx.y * kThreads + threadIdx.x;
-  if (quad >= quads) return;
+  if (quad >= quads || (count == 0 && args.sum.keep)) return;
   float4* out = reinterpret_cast<float4*>(args.sum.rows.data) + int64_t{blockIdx.x} * quads + quad;
-  const float4 old = args.sum.keep ? *out : float4{};
-  float4 total = {};
+  float4 total = args.sum.keep ? *out : float4{};
 #pragma unroll 8
-  for (int i = 0; i < args.experts_per_row; ++i) {
-    const float4 output = UnpackHalves(args.outputs[(first_pair + i) * quads + quad]);
-    if (!(weights[i] < 0)) total = total + output * weights[i];
+  for (int i = 0; i < count; ++i) {
+    const float4 x = UnpackHalves(args.outputs[int64_t{pairs[i]} * quads + quad]);
+    total = {fmaf(x.x, factors[i], total.x), fmaf(x.y, factors[i], total.y),
+             fmaf(x.z, factors[i], total.z), fmaf(x.w, factors[i], total.w)};
   }
-  *out = old + total * args.sum.scale;
+  *out = total;
 }
 
 }  // namespace
@@ -181,9 +189,9 @@ void GroupByExpert(Queue& queue, const RowPlace* places, const float* logits, vo
 }
 
 void SumExperts(Queue& queue, int rows, int experts_per_row, const void* choices,
-                const std::byte* const* slots, const void* outputs, const Sum& sum) {
+                const Experts& experts, const void* outputs, const Sum& sum) {
   queue.Launch(SumRow, {dim3(rows, DivideUp(sum.rows.width / 4, kThreads)), kThreads},
-               {experts_per_row, static_cast<const Choice*>(choices), slots,
+               {experts_per_row, static_cast<const Choice*>(choices), experts,
                 static_cast<const uint2*>(outputs), sum});
 }
 

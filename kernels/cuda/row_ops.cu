@@ -62,11 +62,7 @@ __global__ void __launch_bounds__(kThreads) NormaliseRow(NormaliseArgs args) {
   AwaitPrevious();
   AllowNext();
   const float4* row = RowOf(args.input.rows, blockIdx.x);
-  float squares = 0;
-#pragma unroll 2
-  for (int i = threadIdx.x; i < quads; i += kThreads) squares = AddDot(squares, row[i], row[i]);
-  const float scale =
-      InverseRms(ReduceBlock(squares, Add()), args.input.rows.width, args.input.epsilon);
+  const float scale = InverseRmsOfRow(row, args.input.rows.width, args.input.epsilon);
 #pragma unroll 2
   for (int i = threadIdx.x; i < quads; i += kThreads) {
     args.out[int64_t{blockIdx.x} * quads + i] = PackActivations(row[i] * scale * weights[i]);

@@ -35,6 +35,7 @@ class Suite:
 
 CORES = len(os.sched_getaffinity(0))
 PEER_GPU = "-fa on -fit off -ngl 99 -lm none -b 4096 -ub 4096"
+PEER_8GIB = f"{PEER_GPU} -c 9000 -np 1 -t {CORES - CORES // 8}"
 PEER_CPU = "-fa on -fit off -ngl 0 -dev none -lm none -c 4096"
 SUITES = {
     "gpu": Suite(
@@ -44,6 +45,14 @@ SUITES = {
             Trial(f"{PEER_GPU} -c 40960 -np 1 -bs", "--depth 32768"),
             Trial(f"{PEER_GPU} -c 40960 -np 1", ""),
             Trial(f"{PEER_GPU} -c 16384 -np 16 -bs", "--prefill --streams 16"),
+        ],
+    ),
+    "8gib": Suite(
+        48,
+        Trial("--devices 0 --vram-mib 8192 --context 9000", ""),
+        [
+            Trial(f"{PEER_8GIB} -bs -cmoe --moe-cache-mib 5400 -ub 1024", "--prefill"),
+            Trial(f"{PEER_8GIB} -ncmoe 36", "--tokens 16"),
         ],
     ),
     "cpu": Suite(

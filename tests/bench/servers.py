@@ -64,3 +64,12 @@ def serving_peer(program: str, model: str, options: list[str]) -> Iterator[str]:
 def plan_of(program: Path, model: str, options: list[str], stdin: str = "") -> Any:
     command = [str(program), "plan", model, "--json", *options]
     return json.loads(subprocess.check_output(command, input=stdin, text=True))
+
+
+def status_of(program: Path, address: str) -> Any:
+    return json.loads(subprocess.check_output([program, "status", "--json", "--grpc", address]))
+
+
+def used_vram_mib() -> int:
+    query = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    return int(subprocess.check_output(query))

@@ -30,6 +30,12 @@ def pytest_runtest_setup(item):
         pytest.skip("runs only with -m large")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache_folder(tmp_path_factory):
+    """Keeps the experts' popularity out of the user's folder."""
+    os.environ["CACHE_DIRECTORY"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="module")
 def server():
     """The tiny mixture of experts on one CPU rank."""

@@ -72,6 +72,18 @@ def test_a_long_prompt_and_decoding_after_it(cpu, gpu):
     assert_close(decoded, expected[len(prompt) :], EIGHT_BIT_ACTIVATIONS)
 
 
+@pytest.mark.parametrize("path", ["cpu", "own", "borrowed"])
+def test_a_small_cache_with_a_tail_in_the_file(cpu, model, path):
+    prompts = [make_prompt(1100, seed=6), make_prompt(21, seed=7), make_prompt(70, seed=8)]
+    limits = ["--vram-mib", 1600, "--ram-mib", 1200, "--prompt-path", path]
+    with Server(model, "--devices", "0", *limits, *CONTEXT) as server:
+        replies = [decode(server, prompts[0], 100, **SAMPLING)]
+        replies += decode_together(server, prompts[1:], 40, **SAMPLING)
+        traffic = server.status()["experts"]["traffic"]
+    assert all(int(traffic[f"{tier}_bytes"]) > 0 for tier in ("vram", "hot", "file", "pcie"))
+    assert_replies_score_alike(cpu, prompts, replies, EIGHT_BIT_ACTIVATIONS)
+
+
 @pytest.mark.parametrize("split", ["tensor", "layer", "expert"])
 def test_two_nccl_ranks(cpu, model, split):
     prompts = [make_prompt(150, seed=3), make_prompt(21, seed=4), make_prompt(70, seed=5)]

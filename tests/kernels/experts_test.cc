@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "absl/strings/str_format.h"
+#include "common/arithmetic.h"
 #include "tests/kernels/ops_fixture.h"
 
 namespace yoke::testing {
@@ -80,6 +81,22 @@ class LayerCheck {
                         layer_.per_row, layer_.experts, FormatOf(layer_.gate).name,
                         FormatOf(layer_.up).name, FormatOf(layer_.down).name,
                         FormatOf(layer_.router).name, rows, layer_.hidden, layer_.width, keep));
+  }
+
+  // The bits of the sum, when the experts run in waves that end at `ends`.
+  std::vector<float> SumInWaves(int rows, const std::vector<int>& ends) {
+    std::vector<RowPlace> places(rows);
+    for (int row = 0; row < rows; ++row) places[row] = {0, row};
+    const Batch batch = device_.MakeBatch(places, 0);
+    const Rows residual = {device_.Upload(input_), layer_.hidden};
+    const Routing routing = device_->Route(batch, {residual, norm_, kEpsilon}, router_);
+    Experts wave = experts_;
+    for (const int end : ends) {
+      wave.end = end;
+      MixExperts(*device_, batch, routing, wave, {residual, true, 0.7F});
+      wave.first = end;
+    }
+    return device_.Download(residual, rows);
   }
 
  private:
@@ -162,6 +179,44 @@ TEST_P(OpsTest, KeepsPaddingRowsOutOfExperts) {
   for (const WeightType type : {kF16, kQ4_0}) {
     CheckLayer(device(), random(), rounding(),
                {.gate = type, .up = type, .down = type, .hidden = 96, .width = 64, .padded = true});
+  }
+}
+
+TEST_P(OpsTest, WavesOfExpertsGiveTheSameBitsWhereverTheyAreCut) {
+  LayerCheck check(device(), random(), rounding(), {kQ8_0, kQ4_0, kF16, 96, 64, 12, 5}, 200);
+  for (const int rows : {kMostRowsWithoutWaves + 1, 200}) {
+    const std::vector<float> whole = check.SumInWaves(rows, {12});
+    EXPECT_EQ(check.SumInWaves(rows, {1, 2, 7, 12}), whole) << rows;
+    EXPECT_NE(check.SumInWaves(rows, {7}), whole) << rows;
+  }
+}
+
+TEST_P(OpsTest, FetchesExpertsOfEveryFormatAsTheyAreLoaded) {
+  for (const WeightFormat& format : kWeightFormats) {
+    // Several tiles and a part of one, and more fetches than one launch takes.
+    const int count = format.type == kQ2_K ? 70 : 1;
+    const int width = CutWeights(format.type);
+    const int hidden = width < 256 ? 17 * 64 : 256;
+    const Expert expert = {RandomWeights(random(), format.type, width, hidden),
+                           RandomWeights(random(), kQ8_0, width, hidden),
+                           RandomWeights(random(), format.type, hidden, width), true};
+    const Experts loaded = device().Load({&expert, 1});
+    const int64_t bytes =
+        loaded.down.offset_bytes + RoundUp<int64_t>(std::ssize(expert.down.bytes), kAlignmentBytes);
+    const Buffer host = device()->AllocateHost(bytes).value();
+    std::fill_n(host.get(), bytes, std::byte{0});
+    std::ranges::copy(expert.gate.bytes, host.get() + loaded.gate.offset_bytes);
+    std::ranges::copy(expert.up.bytes, host.get() + loaded.up.offset_bytes);
+    std::ranges::copy(expert.down.bytes, host.get() + loaded.down.offset_bytes);
+    std::vector<Fetch> fetches(count);
+    for (Fetch& fetch : fetches) fetch = {host.get(), device().Allocate(bytes)};
+    device()->FetchExperts(fetches, loaded, hidden);
+    const std::vector<std::byte> expected =
+        device().Download(device().Download(loaded.slots, 1)[0], bytes);
+    for (const Fetch& fetch : fetches) {
+      EXPECT_TRUE(device().Download(fetch.to, bytes) == expected) << format.name;
+    }
+    device().Release();
   }
 }
 

@@ -42,6 +42,7 @@ class Device {
   Device(std::unique_ptr<Backend> backend, const OpLimits& limits);
 
   Backend* operator->() const { return backend_.get(); }
+  Backend& operator*() const { return *backend_; }
 
   // Zeroed, and followed by a guard that Release checks.
   std::byte* Allocate(int64_t bytes);
@@ -62,7 +63,8 @@ class Device {
   template <class T>
   std::vector<T> Download(const T* data, int64_t count) {
     std::vector<T> values(count);
-    backend_->CopyOut(data, values.data(), BytesOf(values));
+    backend_->CopyOut(static_cast<const void*>(data), static_cast<void*>(values.data()),
+                      BytesOf(values));
     Finish();
     return values;
   }

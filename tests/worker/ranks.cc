@@ -52,6 +52,7 @@ absl::Status Drive(StepRunner& runner, const Script& script, bool has_outputs,
 Script& Script::Step() {
   steps_.emplace_back();
   steps_.back().set_number(std::ssize(steps_));
+  if (!plan_.prompt_options().empty()) steps_.back().set_path(plan_.prompt_options(0).path());
   return *this;
 }
 

@@ -16,7 +16,7 @@ class Script {
  public:
   explicit Script(const v1::Plan& plan) : plan_(plan) {}
 
-  // Begins a step, which the calls below add to.
+  // Begins a step on the plan's first prompt path, which the calls below add to.
   Script& Step();
 
   // Admits a prompt for greedy sampling, and grants pages that are neither adjacent nor in order.

@@ -2,12 +2,14 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <numeric>
+#include <optional>
 
 #include "coordinator/plan/splits.h"
 #include "tests/common/models/test_plan.h"
 #include "tests/common/models/variants.h"
 #include "tests/support/status_matchers.h"
 #include "tests/worker/ranks.h"
+#include "tests/worker/tiered_plan.h"
 
 #ifdef YOKE_CUDA
 #include "kernels/cuda/cuda_backend.h"
@@ -98,6 +100,7 @@ struct Ranks {
   bool whole_experts = false;
   bool cuda = false;
   const char* split = nullptr;  // Or else DividedPlan's.
+  std::optional<Tiering> tiering;
 };
 
 const Ranks kRanks[] = {
@@ -109,6 +112,24 @@ const Ranks kRanks[] = {
     {.name = "Cpu2Layer", .weights = {1, 1}, .split = "layer"},
 #ifdef YOKE_CUDA
     {"Cuda", {1}, false, true},
+#endif
+};
+
+constexpr Tiering kFewOnCpu = {.slots = 3, .path = v1::PROMPT_PATH_CPU, .hot = 0.6};
+constexpr Tiering kHalfOwn = {.slots = 8, .path = v1::PROMPT_PATH_OWN, .resident = 0.2, .hot = 0.5};
+constexpr Tiering kHalfBorrowed = {.slots = 8, .path = v1::PROMPT_PATH_BORROWED};
+constexpr Tiering kShared = {.slots = 3, .path = v1::PROMPT_PATH_SHARED};
+
+const Ranks kTieredRanks[] = {
+    {.name = "Cpu2Pools", .weights = {1, 1}, .tiering = {{.hot = 0.3, .cold = 0.3}}},
+    {.name = "Cpu1FewSlots", .weights = {1}, .tiering = kFewOnCpu},
+    {.name = "Cpu2Own", .weights = {1, 1}, .tiering = kHalfOwn},
+    {.name = "Cpu2Borrowed", .weights = {1, 2}, .split = "expert", .tiering = kHalfBorrowed},
+    {.name = "Cpu2Shared", .weights = {1, 1}, .split = "layer", .tiering = kShared},
+#ifdef YOKE_CUDA
+    {.name = "CudaFewSlots", .weights = {1}, .cuda = true, .tiering = kFewOnCpu},
+    {.name = "CudaOwn", .weights = {1}, .cuda = true, .tiering = kHalfOwn},
+    {.name = "CudaBorrowed", .weights = {1}, .cuda = true, .tiering = kHalfBorrowed},
 #endif
 };
 
@@ -127,7 +148,11 @@ class ReferenceTest : public ::testing::TestWithParam<std::tuple<std::string, Ra
       plan_.mutable_ranks(0)->set_gpu(0);
     }
 #endif
+    if (ranks_.tiering) AddTiers(model_, *ranks_.tiering, plan_);
   }
+
+  // A cache's misses are summed apart from its hits.
+  bool IsBitExact() const { return !ranks_.cuda && plan_.own_rows() == 0; }
 
   absl::StatusOr<std::vector<Outputs>> Play() const {
     return RunScript(model_, plan_, script_, make_backend_);
@@ -150,7 +175,7 @@ TEST_P(ReferenceTest, MatchesInOneChunkInOddChunksAndTokenByToken) {
   for (int slot = 0; slot < 3; ++slot) {
     SCOPED_TRACE(slot);
     ExpectScores(slots[slot], expected_);
-    if (!ranks_.cuda) ExpectBitEqual(slots[slot], slots[0]);
+    if (IsBitExact()) ExpectBitEqual(slots[slot], slots[0]);
   }
 }
 
@@ -174,7 +199,7 @@ TEST_P(ReferenceTest, MatchesInABatch) {
   for (int slot = 0; slot < kAlone; ++slot) {
     SCOPED_TRACE(slot);
     ExpectScores(slots[slot], expected_);
-    if (!ranks_.cuda) ExpectBitEqual(slots[slot], slots[kAlone]);
+    if (IsBitExact()) ExpectBitEqual(slots[slot], slots[kAlone]);
   }
 }
 
@@ -211,16 +236,21 @@ TEST_P(ReferenceTest, GoesOnFromWithheldTokensThatAreFedBack) {
   }
 }
 
+std::string NameOf(const ::testing::TestParamInfo<ReferenceTest::ParamType>& test) {
+  std::string name = std::get<0>(test.param) + "_" + std::get<1>(test.param).name;
+  std::ranges::replace(name, '-', '_');
+  return name;
+}
+
 INSTANTIATE_TEST_SUITE_P(Models, ReferenceTest,
                          ::testing::Combine(::testing::Values("llama", "qwen3moe",
                                                               "qwen3moe-quant"),
                                             ::testing::ValuesIn(kRanks)),
-                         [](const auto& test) {
-                           std::string name =
-                               std::get<0>(test.param) + "_" + std::get<1>(test.param).name;
-                           std::ranges::replace(name, '-', '_');
-                           return name;
-                         });
+                         NameOf);
+INSTANTIATE_TEST_SUITE_P(Tiers, ReferenceTest,
+                         ::testing::Combine(::testing::Values("qwen3moe", "qwen3moe-quant"),
+                                            ::testing::ValuesIn(kTieredRanks)),
+                         NameOf);
 
 class LayoutTest : public ::testing::Test {
  protected:

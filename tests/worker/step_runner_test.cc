@@ -7,6 +7,7 @@
 #include "tests/common/models/test_plan.h"
 #include "tests/support/status_matchers.h"
 #include "tests/worker/ranks.h"
+#include "tests/worker/tiered_plan.h"
 
 namespace yoke::testing {
 namespace {
@@ -33,6 +34,7 @@ class NotingBackend final : public Backend {
     ledger_.limits = limits;
     return absl::OkStatus();
   }
+  void WorkIn(std::byte*, const OpLimits&) override {}
   absl::StatusOr<Buffer> Allocate(int64_t bytes) override {
     ledger_.allocated_bytes += bytes;
     return memory_->Allocate(bytes);
@@ -40,6 +42,9 @@ class NotingBackend final : public Backend {
   absl::StatusOr<Buffer> AllocateHost(int64_t bytes) override {
     ledger_.host_bytes += bytes;
     return memory_->AllocateHost(bytes);
+  }
+  absl::StatusOr<Buffer> PageLock(std::byte*, int64_t) override {
+    return absl::ResourceExhaustedError("cannot page-lock");
   }
   Matrix LoadMatrix(const HostMatrix& source, std::byte* destination) override {
     ledger_.matrices[destination] = source.rows * WeightBytes(source.type, source.columns);
@@ -51,6 +56,7 @@ class NotingBackend final : public Backend {
   void Clear(void*, int64_t) override { Op(); }
   void Replay(int key, const std::function<void()>&) override { ledger_.replays.push_back(key); }
   std::unique_ptr<Fence> MakeFence() override { return memory_->MakeFence(); }
+  std::unique_ptr<Conveyor> MakeConveyor() override { return memory_->MakeConveyor(); }
   void* stream() override { return nullptr; }
 
   void Embed(const Batch&, const TokenTable&, const Matrix&, int, float, Rows) override { Op(); }
@@ -64,6 +70,12 @@ class NotingBackend final : public Backend {
                    const Sum&) override {
     Op();
   }
+  void FetchExperts(std::span<const Fetch>, const Experts&, int) override { Op(); }
+  void AskForExperts(const Batch&, const Normed&, const Routing&, const Experts&,
+                     const Mail&) override {
+    Op();
+  }
+  void AddHostExperts(int, const Mail&, float, Rows) override { Op(); }
   void PickRows(int, const int32_t*, Rows, Rows) override { Op(); }
   void Sample(int, const RowPlace*, Rows, const TokenTable&, const Sampling*,
               SampledToken*) override {
@@ -103,6 +115,17 @@ class StepRunnerTest : public ::testing::Test {
   std::vector<std::pair<int64_t, int64_t>> progress_;
   std::unique_ptr<StepRunner> runner_;
 };
+
+TEST_F(StepRunnerTest, GoesOnWithOneWarningIfPageLockingIsRefused) {
+  v1::Plan plan = plan_;
+  AddTiers(model_, {}, plan);
+  std::vector<std::string> warnings;
+  const RankSetting setting = {.warn = [&](const std::string& text) { warnings.push_back(text); }};
+  plan.mutable_ranks(0)->set_numa_node(-1);
+  EXPECT_OK(StartRank(model_, plan, 0, std::make_unique<NotingBackend>(ledger_), nullptr, nullptr,
+                      setting));
+  EXPECT_THAT(warnings, ::testing::ElementsAre(::testing::HasSubstr("the rest stays unlocked")));
+}
 
 TEST_F(StepRunnerTest, AllocatesExactlyWhatThePlannerCounts) {
   const int64_t fixed_bytes = layout_.weights.bytes + layout_.page_bytes * plan_.kv_pages();

@@ -2,11 +2,13 @@
 
 #include <vector>
 
+#include "worker/tiers/tiers.h"
+
 namespace yoke {
 namespace {
 
 Experts LoadExperts(const LayerSpec& layer, const ExpertsShare& share, WeightLoader& loader) {
-  if (share.experts.empty()) return {};
+  if (share.experts.empty() || share.has_tiers) return {};
   std::vector<const std::byte*> slots(layer.experts.size());
   int64_t slot = share.slots_offset_bytes;
   for (int id = share.experts.begin; id < share.experts.end; ++id, slot += share.slot_bytes) {
@@ -15,15 +17,20 @@ Experts LoadExperts(const LayerSpec& layer, const ExpertsShare& share, WeightLoa
     loader.LoadMatrix({expert.up, slot + share.up_in_slot_bytes});
     loader.LoadMatrix({expert.down, slot + share.down_in_slot_bytes});
   }
+  Experts experts = ShapeOfExperts(layer, share);
+  experts.slots = loader.Store<const std::byte*>(slots, share.table_offset_bytes);
+  return experts;
+}
+
+}  // namespace
+
+Experts ShapeOfExperts(const LayerSpec& layer, const ExpertsShare& share) {
   const GatedSpec& any = layer.experts.front();
-  return {.slots = loader.Store<const std::byte*>(slots, share.table_offset_bytes),
-          .gate = {0, any.gate.type},
+  return {.gate = {0, any.gate.type},
           .up = {share.up_in_slot_bytes, any.up.type},
           .down = {share.down_in_slot_bytes, any.down.type},
           .width = share.columns.size()};
 }
-
-}  // namespace
 
 DenseBlock::DenseBlock(const ModelSpec& model, const DenseShare& share, WeightLoader& loader)
     : norm_(loader.LoadVector(share.norm)),
@@ -41,19 +48,21 @@ void DenseBlock::AddTo(const Pass& pass, float scale) const {
   pass.relay.EndBlock();
 }
 
-ExpertsBlock::ExpertsBlock(const ModelSpec& model, const LayerSpec& layer,
-                           const ExpertsShare& share, WeightLoader& loader)
-    : norm_(loader.LoadVector(share.norm)),
+ExpertsBlock::ExpertsBlock(const ModelSpec& model, int layer, const ExpertsShare& share,
+                           WeightLoader& loader)
+    : layer_(layer),
+      norm_(loader.LoadVector(share.norm)),
       epsilon_(model.norm_epsilon),
       router_{loader.LoadMatrix(share.router), model.experts_per_row},
-      experts_(LoadExperts(layer, share, loader)) {}
+      experts_(LoadExperts(model.layers[layer], share, loader)) {}
 
 void ExpertsBlock::AddTo(const Pass& pass, float scale) const {
-  if (experts_.width > 0) {
-    const Routing routing =
-        pass.backend.Route(pass.batch, {pass.residual, norm_, epsilon_}, router_);
-    const Operand inner = pass.backend.ExpertsUp(pass.batch, routing, experts_);
-    pass.backend.ExpertsDown(pass.batch, routing, inner, experts_, pass.relay.Term(scale));
+  const Normed input = {pass.residual, norm_, epsilon_};
+  if (pass.tiers != nullptr) {
+    pass.tiers->Mix(layer_, pass.batch, input, router_, pass.relay.Term(scale));
+  } else if (experts_.width > 0) {
+    MixExperts(pass.backend, pass.batch, pass.backend.Route(pass.batch, input, router_), experts_,
+               pass.relay.Term(scale));
   }
   pass.relay.EndBlock();
 }

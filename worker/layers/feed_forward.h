@@ -19,14 +19,17 @@ class DenseBlock {
   Matrix gate_, up_, down_;
 };
 
+// Without slots.
+Experts ShapeOfExperts(const LayerSpec& layer, const ExpertsShare& share);
+
 class ExpertsBlock {
  public:
-  ExpertsBlock(const ModelSpec& model, const LayerSpec& layer, const ExpertsShare& share,
-               WeightLoader& loader);
+  ExpertsBlock(const ModelSpec& model, int layer, const ExpertsShare& share, WeightLoader& loader);
 
   void AddTo(const Pass& pass, float scale = 1) const;
 
  private:
+  int layer_;
   const float* norm_;
   float epsilon_;
   Router router_;

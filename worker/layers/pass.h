@@ -6,6 +6,8 @@
 
 namespace yoke {
 
+class ExpertTiers;
+
 // The memory at `offset_bytes` in `buffer`.
 template <typename T>
 T* At(const Buffer& buffer, int64_t offset_bytes) {
@@ -20,6 +22,7 @@ struct Pass {
   KvLayer kv;  // With `base` at the start of the first page.
   Rows residual;
   float* qkv = nullptr;
+  ExpertTiers* tiers = nullptr;  // Null if all experts are on the device.
 };
 
 }  // namespace yoke

@@ -2,12 +2,15 @@
 
 namespace yoke {
 
-Vocabulary::Vocabulary(const ModelSpec& model, const WeightsLayout& layout, WeightLoader& loader)
+Vocabulary::Vocabulary(const ModelSpec& model, const WeightsLayout& layout, WeightLoader& loader,
+                       std::byte* host_embedding)
     : embedding_rows_(layout.embedding_rows),
       head_rows_(layout.vocabulary),
       embedding_scale_(model.embedding_scale),
       epsilon_(model.norm_epsilon),
-      embedding_(loader.LoadMatrix(layout.embedding)),
+      embedding_(layout.is_embedding_on_host
+                     ? loader.LoadMatrix(layout.embedding.source, host_embedding)
+                     : loader.LoadMatrix(layout.embedding)),
       // The head is linear, so scaling its input scales the logits at no cost.
       norm_(loader.LoadVector(layout.final_norm, model.logit_scale)),
       head_(layout.head.source.empty() ? embedding_ : loader.LoadMatrix(layout.head)) {}

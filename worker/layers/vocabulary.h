@@ -8,7 +8,9 @@ namespace yoke {
 
 class Vocabulary {
  public:
-  Vocabulary(const ModelSpec& model, const WeightsLayout& layout, WeightLoader& loader);
+  // `host_embedding` is page-locked room for the embedding, if the layout keeps it on the host.
+  Vocabulary(const ModelSpec& model, const WeightsLayout& layout, WeightLoader& loader,
+             std::byte* host_embedding);
 
   bool has_embedding() const { return !embedding_rows_.empty(); }
   bool has_head() const { return !head_rows_.empty(); }

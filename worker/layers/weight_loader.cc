@@ -1,21 +1,25 @@
 #include "worker/layers/weight_loader.h"
 
+#include <algorithm>
+
 #include "common/arithmetic.h"
 
 namespace yoke {
 
-Matrix WeightLoader::LoadMatrix(const Placed& weights) {
-  constexpr int64_t kMostResidentBytes = 256 * kMib;
-  const Window& source = weights.source;
+Matrix WeightLoader::LoadMatrix(const Window& source, std::byte* destination) {
   if (source.empty()) return {};
-  const Matrix matrix = backend_.LoadMatrix(
-      {source.data, source.row_stride_bytes, source.type, source.rows, source.columns},
-      memory_ + weights.offset_bytes);
-  resident_bytes_ += source.rows * source.row_stride_bytes;
-  if (resident_bytes_ >= kMostResidentBytes) ReleasePages();
-  loaded_bytes_ += source.bytes();
-  if (progress_) progress_(loaded_bytes_, total_bytes_);
+  const Matrix matrix = backend_.LoadMatrix(ToHostMatrix(source), destination);
+  resident_bytes_ += source.rows * source.row_stride_bytes - source.bytes();
+  NoteLoaded(source.bytes());
   return matrix;
+}
+
+void WeightLoader::NoteLoaded(int64_t bytes) {
+  constexpr int64_t kMostResidentBytes = 256 * kMib;
+  resident_bytes_ += bytes;
+  if (resident_bytes_ >= kMostResidentBytes) ReleasePages();
+  loaded_bytes_ += bytes;
+  if (progress_) progress_(std::min(loaded_bytes_, total_bytes_), total_bytes_);
 }
 
 const float* WeightLoader::LoadVector(const Placed& weights, float scale) {

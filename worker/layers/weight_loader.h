@@ -13,10 +13,15 @@ namespace yoke {
 // Called often while weights load.
 using LoadProgress = std::function<void(int64_t loaded_bytes, int64_t total_bytes)>;
 
+inline HostMatrix ToHostMatrix(const Window& window) {
+  return {window.data, window.row_stride_bytes, window.type, window.rows, window.columns};
+}
+
 // Keeps only a little of the files resident at a time. A failed copy shows at the next fence.
 class WeightLoader {
  public:
-  // `memory` has `total_bytes`. `progress` may be null. All arguments must outlive the loader.
+  // `total_bytes` are all that the rank loads. `progress` may be null. All arguments must outlive
+  // the loader.
   WeightLoader(const ModelFiles& files, Backend& backend, std::byte* memory, int64_t total_bytes,
                const LoadProgress& progress)
       : files_(files),
@@ -26,7 +31,10 @@ class WeightLoader {
         progress_(progress) {}
 
   // Empty weights give an empty matrix, and a null vector.
-  Matrix LoadMatrix(const Placed& weights);
+  Matrix LoadMatrix(const Placed& weights) {
+    return LoadMatrix(weights.source, memory_ + weights.offset_bytes);
+  }
+  Matrix LoadMatrix(const Window& source, std::byte* destination);
   const float* LoadVector(const Placed& weights, float scale = 1);
 
   template <typename T>
@@ -35,6 +43,9 @@ class WeightLoader {
                     static_cast<int64_t>(values.size_bytes()));
     return reinterpret_cast<const T*>(memory_ + offset_bytes);
   }
+
+  // Counts bytes that were read from the files by other means.
+  void NoteLoaded(int64_t bytes);
 
   // Releases the last of the files' pages, and reports the load as complete.
   void Finish();

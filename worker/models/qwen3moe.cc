@@ -12,10 +12,10 @@ namespace {
 class Qwen3Moe final : public Model {
  public:
   explicit Qwen3Moe(const ModelSource& source) : scale_(source.spec.residual_scale) {
-    for (size_t i = 0; i < source.layout.layers.size(); ++i) {
+    for (int i = 0; i < std::ssize(source.layout.layers); ++i) {
       const LayerLayout& share = source.layout.layers[i];
       layers_.push_back({{source.spec, share.attention, source.rope_frequencies, source.loader},
-                         {source.spec, source.spec.layers[i], share.experts, source.loader}});
+                         {source.spec, i, share.experts, source.loader}});
     }
   }
 

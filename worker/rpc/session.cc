@@ -3,6 +3,7 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <csignal>
@@ -41,11 +42,7 @@ class Session {
       : stream_(stream), rank_(rank), seat_(seat), assignment_(std::move(assignment)) {}
 
   [[noreturn]] void Run() {
-    for (const std::string& warning : seat_.warnings) {
-      internal::WorkerMessage message;
-      message.set_warning(warning);
-      stream_.Write(message);
-    }
+    for (const std::string& warning : seat_.warnings) SendWarning(warning);
     std::thread([this] { Beat(); }).detach();
     std::thread([this] { SendFailure(ReportSteps()); }).detach();
     std::thread([this] { SendFailure(RunSteps()); }).detach();
@@ -115,15 +112,25 @@ class Session {
     });
   }
 
-  absl::Status Load() {
+  absl::Status Load(internal::Ready& ready) {
     ASSIGN_OR_RETURN(const ModelSpec model, OpenModel(assignment_.model_path()));
     RETURN_IF_ERROR(OpenDeviceAndLinks());
     const auto note_progress = [this](int64_t loaded_bytes, int64_t total_bytes) {
       total_bytes_ = total_bytes;
       loaded_bytes_ = loaded_bytes;
     };
+    const RankSetting setting = {
+        .cpus = seat_.cpus,
+        .popularity = {assignment_.popularity().begin(), assignment_.popularity().end()},
+        .warn = [this](const std::string& warning) { SendWarning(warning); }};
     ASSIGN_OR_RETURN(runner_, StartRank(model, plan(), rank_, std::move(backend_),
-                                        std::move(collectives_), note_progress));
+                                        std::move(collectives_), note_progress, setting));
+    for (const HostPools::Pool& pool : runner_->pools()) {
+      internal::PoolRange& range = *ready.add_pools();
+      range.set_name(pool.name);
+      range.set_address(reinterpret_cast<uintptr_t>(pool.data));
+      range.set_bytes(pool.bytes);
+    }
     loaded_.count_down();
     SendHeartbeat();
     return absl::OkStatus();
@@ -132,7 +139,8 @@ class Session {
   absl::Status RunSteps() {
     internal::WorkerMessage message;
     internal::Ready& ready = *message.mutable_ready();
-    RETURN_IF_ERROR(assignment_.model_path().empty() ? Measure(*ready.mutable_rates()) : Load());
+    RETURN_IF_ERROR(assignment_.model_path().empty() ? Measure(*ready.mutable_rates())
+                                                     : Load(ready));
     stream_.Write(message);
     while (const std::optional<internal::Step> step = steps_.Pop()) {
       RETURN_IF_ERROR(runner_->Submit(*step));
@@ -142,11 +150,11 @@ class Session {
 
   absl::Status ReportSteps() {
     loaded_.wait();
-    const bool samples = FlowOf(plan()).sampler() == rank_;
+    const bool reports = std::ranges::count(ReportingRanks(plan()), rank_) > 0;
     while (true) {
       internal::WorkerMessage message;
       ASSIGN_OR_RETURN(*message.mutable_report(), runner_->NextReport());
-      if (samples) stream_.Write(message);
+      if (reports) stream_.Write(message);
     }
   }
 
@@ -161,6 +169,16 @@ class Session {
     internal::WorkerMessage message;
     message.mutable_heartbeat()->set_loaded_bytes(loaded_bytes_);
     message.mutable_heartbeat()->set_total_bytes(total_bytes_);
+    if (loaded_.try_wait()) {
+      const std::vector<int64_t> uses = runner_->TakeExpertUses();
+      message.mutable_heartbeat()->mutable_expert_uses()->Add(uses.begin(), uses.end());
+    }
+    stream_.Write(message);
+  }
+
+  void SendWarning(const std::string& warning) {
+    internal::WorkerMessage message;
+    message.set_warning(warning);
     stream_.Write(message);
   }
 

@@ -120,21 +120,22 @@ TEST(RefusalTest, SuggestsTheNearestValuesThatFit) {
   const auto plan = [&](int context, int64_t vram_mib) {
     return MakePlan(topology, Large(), {.context = context, .vram_mib = vram_mib});
   };
-  const absl::StatusOr<v1::Plan> refusal = plan(40000, 20000);
-  EXPECT_THAT(refusal, AllOf(FailsWith("rank 0's --vram-mib 20000"), FailsWith("it needs 2"),
-                             FailsWith("only 20971520000 bytes (20000 MiB) are free")));
-  EXPECT_OK(plan(Suggested(refusal, "--context"), 20000));
-  EXPECT_FALSE(plan(Suggested(refusal, "--context") + 1, 20000).ok());
+  const absl::StatusOr<v1::Plan> refusal = plan(40000, 4000);
+  EXPECT_THAT(refusal, AllOf(FailsWith("rank 0's --vram-mib 4000"), FailsWith("it needs 5"),
+                             FailsWith("only 4194304000 bytes (4000 MiB) are free")));
+  EXPECT_OK(plan(Suggested(refusal, "--context"), 4000));
+  EXPECT_FALSE(plan(Suggested(refusal, "--context") + 1, 4000).ok());
   EXPECT_OK(plan(40000, Suggested(refusal, "--vram-mib")));
   EXPECT_FALSE(plan(40000, Suggested(refusal, "--vram-mib") - 1).ok());
 }
 
 TEST(RefusalTest, SuggestsOtherDevicesButNeverFallsBack) {
-  EXPECT_THAT(MakePlan(WithGpus({8000, 8000, 8100}), Large(), {}),
+  const ModelSpec dense = testing::ModelOf({.experts = 0, .width = 128 * 768});
+  EXPECT_THAT(MakePlan(WithGpus({8000, 8000, 8100}), dense, {}),
               FailsWith("It would fit with --ranks 3, or with --devices cpu"));
-  EXPECT_THAT(MakePlan(WithGpus({19000}), Large(), {.devices = "0,0"}),
+  EXPECT_THAT(MakePlan(WithGpus({19000}), dense, {.devices = "0,0"}),
               FailsWith("the VRAM of GPU 0"));
-  EXPECT_THAT(MakePlan(Machine({4}, 8000), Large(), {}), FailsWith("a smaller quantisation"));
+  EXPECT_THAT(MakePlan(Machine({4}, 8000), dense, {}), FailsWith("a smaller quantisation"));
 
   v1::Topology broken = Machine({4});
   broken.add_gpu_problems("the driver is missing");

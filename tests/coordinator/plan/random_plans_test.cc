@@ -5,7 +5,7 @@
 #include <set>
 
 #include "common/affinity.h"
-#include "common/architectures/rank_layout.h"
+#include "common/architectures/cache_layout.h"
 #include "common/architectures/shares.h"
 #include "common/arithmetic.h"
 #include "coordinator/plan/planner.h"
@@ -85,6 +85,9 @@ class RandomCase {
     if (Draw(0, 2) == 0) drawn.context = Draw(1, Draw(1, 200000));
     if (Draw(0, 2) == 0) drawn.parallel = Draw(1, kMaxParallel);
     if (Draw(0, 2) == 0) drawn.vram_mib = Draw(1000, 8000);
+    if (Draw(0, 5) == 0) drawn.ram_mib = Draw(100, 4000);
+    drawn.auto_cold_node = Draw(0, 2) == 0;
+    drawn.exact = Draw(0, 5) == 0;
     return drawn;
   }
 
@@ -96,16 +99,34 @@ class RandomCase {
   const PlanOptions options;
 };
 
+void ExpectEveryExpertHasAHome(const v1::Plan& plan, const v1::ExpertTiers& tiers,
+                               const RankLayout& layout) {
+  EXPECT_GE(
+      tiers.cache().resident_bytes() + tiers.hot_bytes() + tiers.cold_bytes() + tiers.file_bytes(),
+      layout.weights.ExpertBytes());
+  if (!tiers.has_cache()) return;
+  EXPECT_GE(tiers.cache().bytes(), LayOutCache(layout, plan).least_bytes);
+  EXPECT_GE(tiers.cache().bytes(), LayOutLoan(layout, plan.step_rows()).bytes);
+  EXPECT_FALSE(plan.prompt_options().empty());
+}
+
 void ExpectWithinBudgets(const v1::Plan& plan, const RandomCase& drawn) {
   std::map<int, int64_t> gpu_bytes;
   std::map<int, int64_t> node_bytes;
   for (const v1::RankPlan& rank : plan.ranks()) {
     ASSERT_OK_AND_ASSIGN(const RankLayout layout, LayOutRank(drawn.model, plan, rank));
     const int64_t bytes = rank.memory().total_bytes();
+    const v1::ExpertTiers& tiers = rank.tiers();
+    const int64_t own_bytes = tiers.has_cache() ? LayOutCache(layout, plan).device_bytes : 0;
+    const int64_t slot_bytes = tiers.cache().bytes() + tiers.cache().resident_bytes();
     EXPECT_EQ(bytes - rank.memory().runtime_bytes(),
-              layout.weights.bytes + layout.working_bytes + layout.page_bytes * plan.kv_pages());
+              layout.weights.bytes + layout.working_bytes + layout.page_bytes * plan.kv_pages() +
+                  (rank.gpu() < 0 ? tiers.hot_bytes() : own_bytes + slot_bytes));
+    if (rank.has_tiers()) ExpectEveryExpertHasAHome(plan, tiers, layout);
     gpu_bytes[rank.gpu()] += bytes;
-    node_bytes[rank.numa_node()] += rank.memory().parked_bytes() + (rank.gpu() < 0 ? bytes : 0);
+    node_bytes[rank.numa_node()] += rank.gpu() < 0 ? bytes : tiers.hot_bytes();
+    node_bytes[rank.has_cold_node() ? rank.cold_node() : rank.numa_node()] +=
+        rank.memory().parked_bytes() + tiers.cold_bytes();
     if (rank.gpu() >= 0 && drawn.options.vram_mib) {
       EXPECT_LE(bytes, *drawn.options.vram_mib * kMib);
     }
@@ -117,6 +138,9 @@ void ExpectWithinBudgets(const v1::Plan& plan, const RandomCase& drawn) {
   for (const v1::NumaNode& node : drawn.topology.nodes()) {
     EXPECT_LE(node_bytes[node.id()], node.free_bytes());
   }
+  int64_t ram_bytes = 0;
+  for (const auto& [node, bytes] : node_bytes) ram_bytes += bytes;
+  EXPECT_LE(ram_bytes, drawn.options.ram_mib.value_or(kMaxMib) * kMib);
 }
 
 void ExpectNoCoreSharedWhileAnotherIsFree(const v1::Plan& plan, const v1::Topology& topology) {
@@ -146,6 +170,7 @@ std::string Unlabelled(v1::Plan plan, const v1::Topology& topology) {
 
 TEST(RandomPlansTest, AreSoundAndDoNotDependOnTheGpusNumbers) {
   int fitted = 0;
+  int spilled = 0;
   for (unsigned seed = 0; seed < 400 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     RandomCase drawn(seed);
@@ -159,6 +184,7 @@ TEST(RandomPlansTest, AreSoundAndDoNotDependOnTheGpusNumbers) {
       continue;
     }
     ++fitted;
+    spilled += plan->ranks(0).has_tiers() ? 1 : 0;
     EXPECT_OK(CheckCoverage(drawn.model, *plan));
     EXPECT_EQ(plan->context(), drawn.options.context.value_or(plan->context()));
     EXPECT_GE(plan->kv_pages(), DivideUp(plan->context(), kPageTokens));
@@ -169,6 +195,7 @@ TEST(RandomPlansTest, AreSoundAndDoNotDependOnTheGpusNumbers) {
     EXPECT_EQ(Unlabelled(*plan, drawn.topology), Unlabelled(*twin, renumbered));
   }
   EXPECT_GT(fitted, 250);
+  EXPECT_GT(spilled, 10);
 }
 
 }  // namespace

@@ -20,7 +20,7 @@ using testing::SetLink;
 using testing::WithGpus;
 
 std::vector<std::string> Ranking(const v1::Topology& topology, const PlanOptions& options = {}) {
-  const absl::StatusOr<v1::Plan> plan = DraftPlan(topology, Large(), options);
+  const absl::StatusOr<v1::Plan> plan = MakePlan(topology, Large(), options);
   if (!plan.ok()) return {plan.status().ToString()};
   std::vector<std::string> sets;
   for (const v1::Subset& subset : plan->subsets()) sets.push_back(absl::StrJoin(subset.gpus(), ""));
@@ -81,7 +81,6 @@ TEST(SubsetTest, ACardOnEachSocketWinsOnceExpertsSpill) {
   };
   EXPECT_EQ(Ranking(machine(24000)).front(), "01");
   EXPECT_THAT(Ranking(machine(4000)), ElementsAre("02", "12", "01"));
-  EXPECT_THAT(MakePlan(machine(4000), Large(), {}), FailsWith("does not fit"));
 }
 
 TEST(SubsetTest, ASetIsTimedAsItWouldLaunch) {
@@ -128,8 +127,8 @@ TEST(SubsetTest, AFilesOldCardsAndLimitsAreShown) {
 
 TEST(SubsetTest, ALargerCardHoldsMoreWhereExpertsSpill) {
   ASSERT_OK_AND_ASSIGN(const v1::Plan plan,
-                       DraftPlan(WithGpus({12000, 4000}), Large(), {.subset = 1}));
-  EXPECT_THAT(plan.refusal(), HasSubstr("--devices cpu and no --subset"));
+                       MakePlan(WithGpus({12000, 4000}), Large(), {.subset = 1}));
+  EXPECT_GT(plan.ranks(0).tiers().cache().bytes(), 3 * plan.ranks(1).tiers().cache().bytes());
   EXPECT_GT(plan.ranks(0).memory().total_bytes(), 11500 * kMib);
 }
 

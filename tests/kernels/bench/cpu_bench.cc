@@ -1,9 +1,9 @@
 // The speed of the CPU kernels, on every CPU that this process may use (restrict it with taskset).
 #include <benchmark/benchmark.h>
-#include <sched.h>
 
 #include <numeric>
 
+#include "common/affinity.h"
 #include "common/arithmetic.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "tests/kernels/reference/random_data.h"
@@ -15,15 +15,15 @@ constexpr int kHidden = 2048;
 constexpr int kPromptRows = 192;
 constexpr int kVocabulary = 151936;
 
+// As they were before a back end pinned this thread.
+const std::vector<int>& Cpus() {
+  static const std::vector<int> cpus = AllowedCpus();
+  return cpus;
+}
+
 Backend& TheBackend() {
   static const std::unique_ptr<Backend> backend = [] {
-    cpu_set_t allowed;
-    YOKE_CHECK(sched_getaffinity(0, sizeof(allowed), &allowed) == 0);
-    std::vector<int> cpus;
-    for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
-      if (CPU_ISSET(cpu, &allowed)) cpus.push_back(cpu);
-    }
-    std::unique_ptr<Backend> made = MakeCpuBackend(cpus).value();
+    std::unique_ptr<Backend> made = MakeCpuBackend(Cpus()).value();
     YOKE_CHECK(made->Reserve({.rows = kPromptRows,
                               .sampled_rows = 1,
                               .hidden = kHidden,
@@ -72,6 +72,56 @@ void Project(benchmark::State& state, WeightType type, int rows, int64_t total_b
   constexpr auto kRate = benchmark::Counter::kIsIterationInvariantRate;
   state.counters["weight_bytes"] = {static_cast<double>(bytes), kRate};
   state.counters["multiply_adds"] = {1.0 * rows * kOutputs * kHidden, kRate};
+}
+
+// One row with `state.range(0)` of 256 experts in Qwen3-30B-A3B's shape, as a GPU's misses run.
+void Misses(benchmark::State& state, WeightType type, InstructionSet set) {
+  constexpr int kExperts = 256;
+  constexpr int kWidth = 768;
+  constexpr int kLayers = 2;
+  const auto count = static_cast<int>(state.range(0));
+  const std::unique_ptr<HostBackend> backend =
+      MakeHostBackend(cpu::ThreadPool::Create(Cpus()).value(), set);
+  YOKE_CHECK(backend
+                 ->Reserve({.rows = 1,
+                            .hidden = kHidden,
+                            .experts = kExperts,
+                            .experts_per_row = count,
+                            .expert_width = kWidth})
+                 .ok());
+  Random random;
+  const Weights part = RandomWeights(random, type, kWidth, kHidden);
+  const int64_t bytes = std::ssize(part.bytes);
+  const Buffer memory = backend->Allocate(bytes * 3 * kExperts * kLayers).value();
+  std::vector<const std::byte*> slots(size_t{kExperts} * kLayers);
+  for (int i = 0; i < 3 * kExperts * kLayers; ++i) {
+    backend->LoadMatrix(part.View(), memory.get() + i * bytes);
+    if (i % 3 == 0) slots[i / 3] = memory.get() + i * bytes;
+  }
+  std::vector<float> input = RandomNormal(random, kHidden);
+  std::vector<float> out(kHidden);
+  std::vector<Choice> choices(count);
+  for (int next = 0; state.KeepRunning(); next = (next + count) % (kExperts * kLayers)) {
+    for (int i = 0; i < count; ++i) choices[i] = {(next + i) * 37 % kExperts, 0.1F};
+    MixExperts(
+        *backend, {.rows = 1}, backend->RouteAs(choices, {input.data(), kHidden}, kExperts, count),
+        {&slots[next - next % kExperts], {0, type}, {bytes, type}, {2 * bytes, type}, kWidth},
+        {.rows = {out.data(), kHidden}, .keep = false});
+  }
+  state.counters["weight_bytes"] = {static_cast<double>(bytes * 3 * count),
+                                    benchmark::Counter::kIsIterationInvariantRate};
+}
+
+void RegisterMisses(const std::string& name, InstructionSet set) {
+  if (!IsSupported(set)) return;
+  for (const WeightFormat& format : kWeightFormats) {
+    if (IsFloat(format.type)) continue;
+    benchmark::RegisterBenchmark((name + "/" + format.name).c_str(), Misses, format.type, set)
+        ->Arg(2)
+        ->Arg(8)
+        ->Iterations(2000)
+        ->UseRealTime();
+  }
 }
 
 // The heads of Qwen3-30B-A3B. The arguments are the rows and the context before them.
@@ -131,6 +181,8 @@ int main(int argc, char** argv) {
   yoke::testing::RegisterProducts("Decode", 1, 512 * yoke::kMib);
   yoke::testing::RegisterProducts("DecodeFromCache", 1, 1);
   yoke::testing::RegisterProducts("Prompt", yoke::testing::kPromptRows, 64 * yoke::kMib);
+  yoke::testing::RegisterMisses("MissesAvx2", yoke::InstructionSet::kAvx2);
+  yoke::testing::RegisterMisses("MissesAvx512", yoke::InstructionSet::kAvx512);
   benchmark::SetDefaultTimeUnit(benchmark::kMicrosecond);
   benchmark::Initialize(&argc, argv);
   if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;

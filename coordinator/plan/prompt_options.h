@@ -1,0 +1,17 @@
+// The ways in which a plan with an expert cache can run a prompt.
+#pragma once
+
+#include "common/status.h"
+#include "coordinator/plan/inputs.h"
+#include "proto/plan.pb.h"
+
+namespace yoke {
+
+// Fails with InvalidArgument for a --prompt-path that no plan could take.
+absl::Status CheckPromptPath(const PlanOptions& options);
+
+// Lists the options of a sized plan, without their times, and gives each cache its first rates.
+// Fails with InvalidArgument if the plan lacks the path that --prompt-path names.
+absl::Status OfferPromptPaths(const PlanInputs& inputs, v1::Plan& plan);
+
+}  // namespace yoke

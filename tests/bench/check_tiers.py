@@ -1,0 +1,156 @@
+#!/usr/bin/env python3
+"""Measures make_model.py's model on GPU 0 with most of its experts outside VRAM.
+
+limits: the time to start, the memory used, and decoding with less RAM than experts.
+paths: each prompt path beside the automatic choice, with all cores and with four.
+budgets: decoding against the VRAM budget.
+"""
+
+import argparse
+import contextlib
+import os
+import statistics
+import subprocess
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from measure import prompt, stream
+from page import DOCS, plot_lines, publish, table
+from servers import ROOT, serving_yoke, status_of, used_vram_mib
+
+EIGHT_GIB = ["--devices", "0", "--vram-mib", "8192"]
+LENGTHS = [128, 512, 2048, 8192, 20000, 60000]
+BUDGETS_MIB = [4096, 6144, 8192, 12288, 16384]
+
+
+def decode_speed(url: str) -> float:
+    """The median of three replies, after one that warms up."""
+    times = [stream(url, prompt(32), 256) for _ in range(4)][1:]
+    return statistics.median(255 / (last - first) for first, last in times)
+
+
+def resident_mib() -> int:
+    """Of all processes named yoke or yoke-worker."""
+    sizes = subprocess.run(["ps", "-C", "yoke,yoke-worker", "-o", "rss="], capture_output=True)
+    return sum(map(int, sizes.stdout.split())) // 1024
+
+
+@contextlib.contextmanager
+def watching_memory() -> Iterator[list[int]]:
+    """Gives the most VRAM and RAM so far, in MiB."""
+    most, done, before = [0, 0], threading.Event(), used_vram_mib()
+
+    def watch() -> None:
+        while not done.wait(0.25):
+            most[:] = max(most[0], used_vram_mib() - before), max(most[1], resident_mib())
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield most
+    finally:
+        done.set()
+        watcher.join()
+
+
+def check_limits(program: Path, model: str, write: bool) -> None:
+    rows = []
+    for name, options in [("Ample", []), ("`--ram-mib 15360`", ["--ram-mib", "15360"])]:
+        start = time.monotonic()
+        flags = [*EIGHT_GIB, "--context", "9000", *options]
+        with contextlib.ExitStack() as stack:
+            with watching_memory() as most:
+                url, address = stack.enter_context(serving_yoke(program, model, flags))
+                ready = time.monotonic() - start
+                stream(url, prompt(8192), 64)
+            speed = decode_speed(url)
+            from_file = int(status_of(program, address)["experts"]["traffic"]["file_bytes"])
+        rows.append(
+            [name, f"{ready:.1f}", f"{most[0]:,}", f"{most[1]:,}", f"{speed:.1f}", str(from_file)]
+        )
+    heads = [
+        "RAM",
+        "Ready, s",
+        "Most VRAM, MiB",
+        "Most RAM, MiB",
+        "`decode`",
+        "Bytes from the file",
+    ]
+    publish("limits", table(heads, rows), write)
+
+
+def prompt_speeds(url: str, best: dict[int, float]) -> dict[int, float]:
+    """Leaves out a length at which this server is less than half as fast as `best`."""
+    speeds = {}
+    for length in LENGTHS:
+        limit = 2 * length / best[length] if length in best else 300
+        runs = 5 if length <= 2048 else 3 if length <= 8192 else 1
+        try:
+            times = [stream(url, prompt(length), 1, limit)[0] for _ in range(runs)]
+            speeds[length] = length / statistics.median(times)
+        except TimeoutError:
+            stream(url, prompt(1), 1)  # Waits for the chunks that were under way.
+    return speeds
+
+
+def check_paths(program: Path, model: str, write: bool) -> None:
+    allowed = sorted(os.sched_getaffinity(0))
+    lines: dict[str, dict[int, float]] = {}
+    rows = []
+    for cores in (len(allowed), 4):
+        os.sched_setaffinity(0, allowed[:cores])
+        best: dict[int, float] = {}
+        for path in ("borrowed", "own", "cpu", "auto"):
+            flags = [*EIGHT_GIB, "--context", "60064", "--prompt-path", path]
+            with serving_yoke(program, model, [*flags, "--conversation-cache-mib", "0"]) as (
+                url,
+                _,
+            ):
+                stream(url, prompt(32), 8)
+                speeds = prompt_speeds(url, {} if path == "auto" else best)
+            lines[f"{path}, {cores} cores"] = speeds
+            cells = [f"{speeds[n]:,.0f}" if n in speeds else "stopped" for n in LENGTHS]
+            rows.append([f"`{path}`, {cores} cores", *cells])
+            if path != "auto":
+                best = {n: max(best.get(n, 0), speeds.get(n, 0)) for n in LENGTHS}
+        rows.append(["`auto` over the best", *(f"{speeds[n] / best[n]:.2f}" for n in LENGTHS)])
+    os.sched_setaffinity(0, allowed)
+    publish("paths", table(["Tokens/s", *(f"{n:,}" for n in LENGTHS)], rows), write)
+    if write:
+        (DOCS / "prompt-paths.svg").write_text(plot_lines(lines, "prompt tokens", "tokens/s"))
+
+
+def check_budgets(program: Path, model: str, write: bool) -> None:
+    speeds, hit_rates = {}, []
+    for mib in BUDGETS_MIB:
+        flags = ["--devices", "0", "--vram-mib", str(mib), "--context", "9000"]
+        with serving_yoke(program, model, flags) as (url, address):
+            speeds[mib] = decode_speed(url)
+            hit_rates.append(status_of(program, address)["experts"]["hit_rate"])
+    rows = [
+        ["`decode`", *(f"{speed:.1f}" for speed in speeds.values())],
+        ["Hit rate", *(f"{rate:.0%}" for rate in hit_rates)],
+    ]
+    publish("budgets", table(["`--vram-mib`", *(f"{mib:,}" for mib in speeds)], rows), write)
+    if write:
+        (DOCS / "budgets.svg").write_text(plot_lines({"decode": speeds}, "VRAM, MiB", "tokens/s"))
+
+
+def main() -> None:
+    checks = {"limits": check_limits, "paths": check_paths, "budgets": check_budgets}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("model", help="make_model.py's file")
+    parser.add_argument("checks", nargs="+", choices=checks)
+    parser.add_argument("--build", type=Path, default=ROOT / "build")
+    parser.add_argument("--write", action="store_true", help="into docs/performance.md")
+    args = parser.parse_args()
+    for name in args.checks:
+        checks[name](args.build / "bin/yoke", args.model, args.write)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,133 @@
+// Plans whose experts lie in tiers.
+#include <algorithm>
+
+#include "common/arithmetic.h"
+#include "coordinator/plan/describe.h"
+#include "coordinator/plan/planner.h"
+#include "coordinator/scheduler/path_chooser.h"
+#include "tests/coordinator/plan/examples.h"
+#include "tests/support/status_matchers.h"
+
+namespace yoke {
+namespace {
+
+using ::testing::Contains;
+using testing::FailsWith;
+using ::testing::HasSubstr;
+using testing::Large;
+using testing::WithGpus;
+
+constexpr int64_t kExpertBytes = int64_t{48} * 128 * 3 * 768 * 1152;
+
+// A card of 8,000 MiB on node 0, beside node 2.
+v1::Topology TwoSockets(int64_t own_mib, int64_t other_mib) {
+  v1::Topology topology = testing::Machine({8, 8});
+  topology.mutable_nodes(0)->set_free_bytes(own_mib * kMib);
+  topology.mutable_nodes(1)->set_free_bytes(other_mib * kMib);
+  testing::AddGpu(topology, 8000);
+  return topology;
+}
+
+TEST(SpillingTest, TheCacheTakesWhatIsLeftAndRamHasACopyOfAll) {
+  ASSERT_OK_AND_ASSIGN(const v1::Plan plan,
+                       MakePlan(WithGpus({24000}), Large(), {.context = 9000, .vram_mib = 8192}));
+  const v1::RankPlan& rank = plan.ranks(0);
+  EXPECT_NEAR(static_cast<double>(rank.memory().total_bytes()) / kMib, 8190, 2);
+  EXPECT_GT(rank.tiers().cache().bytes(), 5400 * kMib);
+  EXPECT_EQ(rank.tiers().hot_bytes(), kExpertBytes);
+  EXPECT_EQ(rank.tiers().cache().resident_bytes() + rank.tiers().file_bytes(), 0);
+  EXPECT_EQ(plan.step_rows(), 16384);
+}
+
+TEST(SpillingTest, VramAndShortRamAddUpBeforeTheFileIsRead) {
+  const auto plan = [](int64_t ram_mib) {
+    return MakePlan(WithGpus({8448}), Large(), {.context = 9000, .ram_mib = ram_mib}).value();
+  };
+  const v1::ExpertTiers enough = plan(13000).ranks(0).tiers();
+  EXPECT_EQ(enough.file_bytes(), 0);
+  EXPECT_NEAR(enough.hot_bytes() + enough.cache().resident_bytes(), kExpertBytes, 6 * kMib);
+  const v1::Plan tight = plan(6000);
+  EXPECT_GT(tight.ranks(0).tiers().file_bytes(), 5000 * kMib);
+  EXPECT_THAT(tight.notes(), Contains(HasSubstr("read from the file")));
+}
+
+TEST(SpillingTest, ACrampedContextGivesWayToACache) {
+  ASSERT_OK_AND_ASSIGN(const v1::Plan plan, MakePlan(WithGpus({17700}), Large(), {}));
+  EXPECT_TRUE(plan.ranks(0).has_tiers());
+  EXPECT_GE(plan.context(), 8192);
+}
+
+TEST(SpillingTest, RanksHoldDisjointBytesUnderEverySplit) {
+  for (const char* split : {"tensor", "layer", "expert"}) {
+    ASSERT_OK_AND_ASSIGN(const v1::Plan plan, MakePlan(WithGpus({4000, 4000, 4000}), Large(),
+                                                       {.ranks = 3, .split = split}));
+    int64_t hot_bytes = 0;
+    for (const v1::RankPlan& rank : plan.ranks()) hot_bytes += rank.tiers().hot_bytes();
+    EXPECT_EQ(hot_bytes, kExpertBytes) << split;
+    EXPECT_EQ(std::ranges::count(plan.prompt_options(), v1::PROMPT_PATH_SHARED,
+                                 &v1::PromptOption::path) > 0,
+              plan.split() == "layer");
+  }
+}
+
+TEST(SpillingTest, ShortPromptsUseTheCpuAndLongOnesLargeChunks) {
+  ASSERT_OK_AND_ASSIGN(const v1::Plan plan, MakePlan(WithGpus({12000}), Large(), {}));
+  const PathChooser chooser({plan.prompt_options().begin(), plan.prompt_options().end()});
+  EXPECT_EQ(chooser.Choose(32).path, v1::PROMPT_PATH_CPU);
+  EXPECT_EQ(chooser.Choose(20000).path, v1::PROMPT_PATH_BORROWED);
+  EXPECT_GT(chooser.Choose(20000).chunk_rows, plan.own_rows());
+}
+
+TEST(SpillingTest, AForcedOrExactPathIsTheOnlyOne) {
+  const auto plan = [](const PlanOptions& options) {
+    return MakePlan(WithGpus({6000, 6000}), Large(), options);
+  };
+  EXPECT_EQ(plan({.prompt_path = "shared"})->split(), "layer");
+  EXPECT_EQ(plan({.prompt_path = "own"})->prompt_options_size(), 1);
+  EXPECT_EQ(plan({.exact = true})->prompt_options_size(), 1);
+  EXPECT_EQ(plan({.exact = true})->parallel(), 1);
+  EXPECT_THAT(plan({.split = "tensor", .prompt_path = "shared"}),
+              FailsWith("needs the layer split"));
+  EXPECT_THAT(plan({.prompt_path = "cpu", .exact = true}), FailsWith("cannot be cpu"));
+}
+
+TEST(ColdNodeTest, TakesTheTailAndTheIdleConversationsAsFarAsItHasRoom) {
+  const auto plan = [](int64_t other_mib, const PlanOptions& options) {
+    return MakePlan(TwoSockets(6000, other_mib), Large(), options).value();
+  };
+  const v1::Plan off = plan(30000, {});
+  EXPECT_FALSE(off.ranks(0).has_cold_node());
+  EXPECT_EQ(off.parked_pages(), 0);
+  const v1::Plan ample = plan(30000, {.auto_cold_node = true});
+  EXPECT_EQ(ample.ranks(0).cold_node(), 2);
+  EXPECT_EQ(ample.ranks(0).tiers().hot_bytes(), off.ranks(0).tiers().hot_bytes());
+  EXPECT_EQ(ample.ranks(0).tiers().file_bytes(), 0);
+  EXPECT_GT(ample.parked_pages(), 0);
+  const v1::ExpertTiers full = plan(2000, {.cold_node = 2}).ranks(0).tiers();
+  EXPECT_NEAR(full.cold_bytes(), 1750 * kMib, kMib);
+  EXPECT_NEAR(full.cold_bytes() + full.file_bytes(), off.ranks(0).tiers().file_bytes(), 6 * kMib);
+}
+
+TEST(ColdNodeTest, AnImpossibleOneIsAnErrorAndAutoSaysWhy) {
+  v1::Topology topology = TwoSockets(6000, 0);
+  const auto plan = [&](const PlanOptions& options) {
+    return MakePlan(topology, Large(), options);
+  };
+  EXPECT_THAT(plan({.cold_node = 1}), FailsWith("the NUMA nodes are: 0, 2"));
+  EXPECT_THAT(plan({.cold_node = 0}), FailsWith("every rank runs on that node"));
+  EXPECT_THAT(plan({.cold_node = 2}), FailsWith("has no memory"));
+  EXPECT_THAT(plan({.auto_cold_node = true})->notes(),
+              Contains(HasSubstr("node 2 has only 0 MiB")));
+  topology.mutable_nodes(1)->set_memory_forbidden(true);
+  topology.set_memory_policy("interleave:0");
+  topology.set_numa_balancing(true);
+  EXPECT_THAT(plan({.cold_node = 2}), FailsWith("AllowedMemoryNodes="));
+  EXPECT_THAT(DrawPlan(*plan({}), topology),
+              ::testing::AllOf(HasSubstr("policy, interleave:0"),
+                               HasSubstr("memory of NUMA node 2"), HasSubstr("numa_balancing=0")));
+  EXPECT_THAT(MakePlan(WithGpus({8000}), Large(), {.auto_cold_node = true})->notes(),
+              Contains(HasSubstr("one NUMA node")));
+}
+
+}  // namespace
+}  // namespace yoke

@@ -1,0 +1,160 @@
+"""Experts outside the device. CPU ranks run the same cache as GPUs when they are given slots."""
+
+import json
+import re
+
+import pytest
+from harness import CPU, REFERENCE, Server, environment, error_lines, run_yoke, wait_until
+from scoring import REFERENCE_LIMITS, assert_close, assert_decoding_matches, decode, score
+
+QUANT = REFERENCE / "qwen3moe-quant.gguf"
+SIZES = ["--context", 1024, "--parallel", 8]
+ALL_EXPERTS = {"qwen3moe": 16, "qwen3moe-quant": 48}
+DEVICES = {
+    "cpu1": [*CPU, "--ranks", 1],
+    "cpu2": [*CPU, "--ranks", 2],
+    "gpu1": ["--devices", "0"],
+    "nccl2": ["--devices", "0,0"],
+}
+SPLITS = ["tensor", "layer", "expert"]
+PROMPT = list(range(3, 153))
+
+
+def on(devices, *values):
+    marks = [pytest.mark.gpu] * ("cpu" not in devices)
+    return pytest.param(devices, *values, marks=marks)
+
+
+def cases():
+    """Every size on every path, while the models and the splits take turns."""
+    for devices in DEVICES:
+        paths = ["cpu", "own", "borrowed"] + ["shared"] * devices.endswith("2")
+        for i, path in enumerate(paths):
+            for j, size in enumerate(["few", "half", "all"]):
+                split = "layer" if path == "shared" else SPLITS[(i + j) % 3]
+                yield on(devices, path, size, split, list(ALL_EXPERTS)[(i + j) % 2])
+
+
+def traffic(server):
+    counts = server.status()["experts"]["traffic"]
+    return {name.removesuffix("_bytes"): int(count) for name, count in counts.items()}
+
+
+@pytest.mark.parametrize("devices, path, size, split, name", list(cases()))
+def test_reference_models(devices, path, size, split, name):
+    expected = json.loads((REFERENCE / f"{name}.json").read_text())
+    held = ALL_EXPERTS[name] // (1 if split == "tensor" else int(devices[-1]))
+    slots = {"few": 3, "half": held // 2, "all": ALL_EXPERTS[name]}[size]
+    options = ["--split", split, "--prompt-path", path, "--expert-cache-slots", slots]
+    batches = [[199], [60, 70, 80], range(5, 199, 25), *([n] for n in range(10, 199, 40))]
+    with Server(REFERENCE / f"{name}.gguf", *DEVICES[devices], *SIZES, *options) as server:
+        scores = score(server, expected["tokens"])["token_logprobs"][1:]
+        server.await_log(f"request 1: 199 prompt tokens by the {path} path")
+        assert_decoding_matches(server, expected, batches, REFERENCE_LIMITS[name])
+        counts = traffic(server)
+    assert_close(scores, expected["next_logprob"], REFERENCE_LIMITS[name])
+    assert counts["vram"] > 0 and (size == "all" or counts["hot"] > 0)
+
+
+@pytest.mark.parametrize("devices", [on(devices) for devices in DEVICES])
+def test_exact_results_do_not_depend_on_the_caches(devices):
+    def answers(server):
+        prompts = [PROMPT, PROMPT[:3], PROMPT[:20]]
+        return [score(server, PROMPT), *(decode(server, prompt, 6) for prompt in prompts)]
+
+    options = [*DEVICES[devices], "--split", "layer", "--context", 512, "--exact"]
+    with Server(QUANT, *options, "--expert-cache-slots", 1) as server:
+        cold = answers(server)
+        decode(server, PROMPT[::-1], 12)
+        assert answers(server) == cold
+    with Server(QUANT, *options, "--expert-cache-slots", 40) as server:
+        assert answers(server) == cold
+
+
+@pytest.mark.parametrize("devices", [on("cpu2"), on("nccl2")])
+def test_two_ranks_change_path_between_requests(devices):
+    expected = json.loads((REFERENCE / "qwen3moe-quant.json").read_text())
+    options = ["--split", "layer", "--expert-cache-slots", 6]
+    with Server(QUANT, *DEVICES[devices], *SIZES, *options) as server:
+        for length in (6, 200, 6, 200, 6, 200, 200):
+            scores = score(server, expected["tokens"][:length])["token_logprobs"][1:]
+        server.await_log("request 7: ")
+        assert len(set(re.findall(r"by the (\w+) path", server.log))) > 1
+    assert_close(scores, expected["next_logprob"], REFERENCE_LIMITS["qwen3moe-quant"])
+
+
+def least_ram_mib(*options):
+    refusal = run_yoke("plan", QUANT, *options, "--ram-mib", 1).stderr
+    return int(re.search(r"with --ram-mib (\d+)", refusal)[1])
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_tail_in_the_file_changes_no_result(ranks):
+    options = [*CPU, "--ranks", ranks, "--split", "tensor", "--context", 256, "--parallel", 1]
+    with Server(QUANT, *options) as server:
+        expected = decode(server, PROMPT, 20)
+    with Server(QUANT, *options, "--ram-mib", least_ram_mib(*options) + 1) as server:
+        assert decode(server, PROMPT, 20) == expected
+        counts = traffic(server)
+        text = run_yoke("status", "--grpc", server.grpc).stdout
+        assert "read from the file" in server.log
+    assert counts["hot"] > 0 and counts["file"] > 0
+    assert re.search(r"rank 0's hot pool: \d MiB", text) and "hit rate" in text
+
+
+class TestPopularity:
+    @pytest.fixture
+    def serve(self, tmp_path):
+        options = [*CPU, *SIZES, "--expert-cache-slots", 12, "--prompt-path", "cpu"]
+        return lambda: Server(QUANT, *options, env=environment(CACHE_DIRECTORY=str(tmp_path)))
+
+    @staticmethod
+    def hit_rate(server):
+        decode(server, [77], 1)
+        return server.status()["experts"]["hit_rate"]
+
+    def learn(self, serve, folder):
+        with serve() as server:
+            assert self.hit_rate(server) < 0.4
+            (path,) = wait_until(lambda: list(folder.glob("*.popularity")))
+        return path
+
+    def test_a_restart_is_warm(self, serve, tmp_path):
+        assert self.learn(serve, tmp_path).read_text().startswith("yoke-popularity 1 6 8\n")
+        with serve() as server:
+            assert self.hit_rate(server) > 0.6 and "warning" not in server.log
+
+    @pytest.mark.parametrize("damage", ["cut", "digit", "noise"])
+    def test_a_damaged_file_is_ignored_with_a_warning(self, serve, tmp_path, damage):
+        path = self.learn(serve, tmp_path)
+        data = path.read_bytes()
+        damaged = {
+            "cut": data[:40],
+            "digit": data.replace(b" 0 ", b" 9 ", 1),
+            "noise": b"\xff" * 999,
+        }
+        path.write_bytes(damaged[damage])
+        with serve() as server:
+            assert self.hit_rate(server) < 0.4 and f"{path} is damaged" in server.log
+
+    def test_a_later_version_is_left_alone(self, serve, tmp_path):
+        path = self.learn(serve, tmp_path)
+        path.write_text("yoke-popularity 2 something new")
+        with serve() as server:
+            assert self.hit_rate(server) < 0.4 and "from a later Yoke" in server.log
+        assert path.read_text() == "yoke-popularity 2 something new"
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        (["--cold-node", 99], "--cold-node is 99, but the NUMA nodes are"),
+        (["--cold-node", "warm"], "warm is not supported"),
+        (["--prompt-path", "shared", "--expert-cache-slots", 2], "needs the layer split"),
+        (["--prompt-path", "cpu", "--exact"], "cannot be cpu"),
+    ],
+)
+def test_impossible_options(options, message):
+    result = run_yoke("plan", QUANT, *CPU, *options)
+    (error,) = error_lines(result.stderr)
+    assert result.returncode != 0 and message in error

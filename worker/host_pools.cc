@@ -1,0 +1,81 @@
+#include "worker/host_pools.h"
+
+#include <numaif.h>
+#include <sys/mman.h>
+
+#include <cerrno>
+#include <climits>
+#include <system_error>
+
+#include "absl/strings/str_cat.h"
+#include "common/arithmetic.h"
+
+namespace yoke {
+namespace {
+
+constexpr int64_t kHugePageBytes = 2 * kMib;
+
+// Calls bind(mask, bits) for `node`. The warning names no node and no call, so that all are one.
+template <typename Bind>
+std::string BindTo(int node, const Bind& bind) {
+  constexpr size_t kWordBits = sizeof(unsigned long) * CHAR_BIT;
+  std::vector<unsigned long> mask(node / kWordBits + 1);
+  mask.back() = 1UL << (node % kWordBits);
+  // The kernel reads one bit fewer than it is told to.
+  if (bind(mask.data(), mask.size() * kWordBits + 1) == 0) return "";
+  const int error = errno;
+  return absl::StrCat("memory is not bound to NUMA nodes, because mbind or set_mempolicy failed (",
+                      std::generic_category().message(error),
+                      error == EPERM ? "; a container needs CAP_SYS_NICE for them)" : ")");
+}
+
+}  // namespace
+
+std::string BindThreadMemory(int node) {
+  return BindTo(node, [](const unsigned long* mask, size_t bits) {
+    return set_mempolicy(MPOL_BIND, mask, bits);
+  });
+}
+
+absl::StatusOr<HostPools::Pool> HostPools::Map(const std::string& name, int64_t bytes, int node) {
+  if (bytes == 0) return Pool{name};
+  // What is left on both sides stays inaccessible, so the kernel merges the pool with no neighbour.
+  bytes = RoundUp(bytes, kPageBytes);
+  const size_t reserved_bytes = bytes + 2 * kHugePageBytes;
+  void* reserved =
+      mmap(nullptr, reserved_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  const auto failure = [&] {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("cannot map ", DivideUp(bytes, kMib), " MiB of RAM for the ", name,
+                     " pool: ", std::generic_category().message(errno)));
+  };
+  if (reserved == MAP_FAILED) return failure();
+  auto* start = static_cast<std::byte*>(reserved);
+  mappings_.emplace_back(start, [=](std::byte* data) { munmap(data, reserved_bytes); });
+  std::byte* data = start + (kHugePageBytes - reinterpret_cast<uintptr_t>(start) % kHugePageBytes);
+  if (mprotect(data, bytes, PROT_READ | PROT_WRITE) != 0) return failure();
+  madvise(data, bytes, MADV_HUGEPAGE);  // Only a hint.
+
+  const auto bind = [&](const unsigned long* mask, size_t bits) {
+    return mbind(data, bytes, MPOL_BIND, mask, bits, 0);
+  };
+  const std::string warning = node < 0 ? "" : BindTo(node, bind);
+  if (warn_ && !warning.empty()) warn_(warning);
+  return pools_.emplace_back(Pool{name, data, bytes, node >= 0 && warning.empty()});
+}
+
+bool HostPools::Lock(std::byte* data, int64_t bytes) {
+  if (was_refused_) return false;
+  absl::StatusOr<Buffer> lock = backend_.PageLock(data, RoundUp(bytes, kPageBytes));
+  was_refused_ = !lock.ok();
+  if (lock.ok()) {
+    locks_.push_back(*std::move(lock));
+  } else if (warn_) {
+    warn_(absl::StrCat(lock.status().message(),
+                       "; the rest stays unlocked, which makes copies to the GPU slower. A higher "
+                       "limit (ulimit -l, LimitMEMLOCK=) may help"));
+  }
+  return !was_refused_;
+}
+
+}  // namespace yoke

@@ -1,0 +1,51 @@
+// A rank's large buffers in RAM. Each is a mapping of its own on huge pages, bound to one NUMA node
+// wherever its contents come from.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "kernels/backend.h"
+
+namespace yoke {
+
+using Warn = std::function<void(const std::string&)>;
+
+// Binds what the calling thread, and those that it starts, allocate from now on. Returns a warning,
+// or nothing.
+std::string BindThreadMemory(int node);
+
+class HostPools {
+ public:
+  struct Pool {
+    std::string name;
+    std::byte* data = nullptr;
+    int64_t bytes = 0;
+    bool is_bound = false;
+  };
+
+  // `warn` may be null.
+  HostPools(Backend& backend, Warn warn) : backend_(backend), warn_(std::move(warn)) {}
+
+  // Takes RAM only as its pages are touched. With a `node` of -1, or after a warning, the pool is
+  // not bound.
+  absl::StatusOr<Pool> Map(const std::string& name, int64_t bytes, int node);
+
+  // Page-locks a range that starts at a page. Returns false, with a warning, if that is refused.
+  bool Lock(std::byte* data, int64_t bytes);
+
+  const std::vector<Pool>& pools() const { return pools_; }
+
+  static constexpr int64_t kPageBytes = 4096;
+
+ private:
+  Backend& backend_;
+  Warn warn_;
+  std::vector<Pool> pools_;
+  std::vector<Buffer> mappings_;
+  std::vector<Buffer> locks_;  // Released before the mappings.
+  bool was_refused_ = false;
+};
+
+}  // namespace yoke

@@ -1,0 +1,207 @@
+// The tiers of a rank with an expert cache. A pass either asks the miss server about each layer, or
+// streams every absent expert.
+#include <algorithm>
+#include <utility>
+
+#include "common/architectures/cache_layout.h"
+#include "worker/layers/pass.h"
+#include "worker/tiers/miss_server.h"
+#include "worker/tiers/streamer.h"
+
+namespace yoke {
+namespace {
+
+// The threads that compute misses stay awake from one token to the next.
+constexpr std::chrono::milliseconds kSpin{2};
+// With this many cores, RAM is the limit, and one is left to the threads that feed the GPU.
+constexpr size_t kAmpleCores = 8;
+
+struct Memory {
+  Buffer slots;  // Those that change hands, then the resident ones.
+  Buffer device;
+  Buffer host;
+};
+
+std::vector<ExpertCache::Expert> CacheableExperts(const ExpertHomes& homes, int experts_per_row) {
+  std::vector<ExpertCache::Expert> experts(homes.ids());
+  for (const int id : homes.ranking()) {
+    if (homes.TierOf(id) == Tier::kVram) continue;
+    experts[id] = {homes.LayerOf(id).slot_bytes,
+                   homes.popularity()[id] * static_cast<float>(experts_per_row)};
+  }
+  return experts;
+}
+
+class CachedTiers final : public ExpertTiers {
+ public:
+  CachedTiers(const TierSource& source, const CacheLayout& layout, Memory memory, ExpertHomes homes,
+              std::unique_ptr<HostBackend> host)
+      : backend_(source.backend),
+        layout_(layout),
+        is_exact_(source.plan.exact()),
+        memory_(std::move(memory)),
+        arena_{memory_.slots.get(), source.rank.tiers().cache().bytes(), layout.least_slots,
+               source.rank.tiers().cache().most_slots()},
+        staging_{memory_.host.get() + layout.staging, layout.slot_bytes, layout.staging_slots},
+        mail_{new(memory_.host.get() + layout.mailbox) Mailbox(),
+              At<Choice>(memory_.host, layout.choices),
+              {At<float>(memory_.host, layout.inputs), source.model.hidden},
+              {At<float>(memory_.host, layout.outputs), source.model.hidden}},
+        homes_(std::move(homes)),
+        cache_(arena_, CacheableExperts(homes_, source.model.experts_per_row)),
+        streamer_(backend_, homes_, tables(), staging_),
+        server_({homes_, cache_, uses_, mail_, source.model.experts_per_row, ExactStaging()},
+                std::move(host),
+                {source.rank.tiers().cache().pcie_bytes_per_second(),
+                 source.rank.tiers().cache().cores_bytes_per_second()},
+                source.cpus[0]) {
+    LoadResidents(source.loader);
+    Refill();
+  }
+
+  ~CachedTiers() override {
+    server_.Close();
+    backend_.Finish().IgnoreError();  // The device must be done with this memory.
+  }
+
+  std::byte* BeginPass(v1::PromptPath path, int rows, int64_t loan_bytes) override {
+    traffic_.Clear();
+    is_streaming_ = path != v1::PROMPT_PATH_CPU;
+    if (!is_streaming_) {
+      if (std::exchange(is_lent_, false)) Refill();
+      last_served_ = server_.Expect(rows, traffic_);
+      return nullptr;
+    }
+    if (last_served_.valid()) last_served_.wait();
+    // The last fetch of an exact pass may still be reading the staging.
+    if (is_exact_ && last_served_.valid()) backend_.Finish().IgnoreError();
+    last_served_ = {};
+    const Slots bays = path == v1::PROMPT_PATH_OWN ? OwnBays() : Lend(rows, loan_bytes);
+    streamer_.Begin(cache_, path == v1::PROMPT_PATH_SHARED, bays, traffic_);
+    return arena_.data;
+  }
+
+  void Mix(int index, const Batch& batch, const Normed& input, const Router& router,
+           const Sum& sum) override {
+    const ExpertHomes::Layer& layer = homes_.layers()[index];
+    if (is_streaming_ ? !streamer_.Computes(index) : layer.held.empty()) return;
+    Experts experts = layer.shape;
+    experts.slots = tables() + layer.first_id;
+    const Routing routing = backend_.Route(batch, input, router);
+    if (is_streaming_) return streamer_.Mix(batch, routing, experts, sum);
+    backend_.AskForExperts(batch, input, routing, experts, mail_);
+    MixExperts(backend_, batch, routing, experts, sum);
+    backend_.AddHostExperts(batch.rows, mail_, sum.scale, sum.rows);
+  }
+
+  std::shared_future<v1::ExpertTraffic> EndPass() override {
+    return is_streaming_ ? AtOnce(traffic_) : last_served_;
+  }
+
+  absl::Status status() const override {
+    if (!server_.has_device_given_up()) return absl::OkStatus();
+    return absl::DeadlineExceededError("the GPU stopped waiting for the CPU's experts");
+  }
+
+  void Abort() override { server_.Close(); }
+
+ private:
+  const std::byte** tables() const { return At<const std::byte*>(memory_.device, layout_.tables); }
+
+  std::vector<std::byte*> ExactStaging() const {
+    std::vector<std::byte*> slots(is_exact_ ? staging_.count : 0);
+    for (int i = 0; i < std::ssize(slots); ++i) slots[i] = staging_[i];
+    return slots;
+  }
+
+  Slots OwnBays() const {
+    return {memory_.device.get() + layout_.bays, layout_.slot_bytes, kBays * layout_.bay_slots};
+  }
+
+  // Empties the start of the arena for the loan, and for bays after it, which it returns.
+  Slots Lend(int rows, int64_t loan_bytes) {
+    YOKE_CHECK(loan_bytes <= arena_.bytes);
+    const Slots bays = {arena_.data + loan_bytes, layout_.slot_bytes,
+                        kBays * layout_.BorrowedBaySlots(rows, arena_.bytes - loan_bytes)};
+    cache_.Vacate(bays[bays.count] - arena_.data);
+    is_lent_ = true;
+    backend_.Clear(arena_.data, loan_bytes);
+    return bays.count > 0 ? bays : OwnBays();
+  }
+
+  void LoadResidents(WeightLoader& loader) {
+    std::byte* slot = arena_.data + arena_.bytes;
+    for (int id = 0; id < homes_.ids(); ++id) {
+      if (homes_.TierOf(id) != Tier::kVram) continue;
+      homes_.LoadSlot(backend_, id, slot);
+      cache_.Pin(id, slot);
+      slot += homes_.LayerOf(id).slot_bytes;
+      loader.NoteLoaded(homes_.LayerOf(id).slot_bytes);
+    }
+  }
+
+  // Slots are left empty sooner than the file is read for them.
+  void Refill() {
+    std::vector<int> candidates = homes_.ranking();
+    std::erase_if(candidates, [&](int id) { return homes_.TierOf(id) == Tier::kFile; });
+    std::vector<std::vector<Fetch>> fetches(homes_.layers().size());
+    for (const int id : cache_.Refill(std::move(candidates))) {
+      traffic_.set_pcie_bytes(traffic_.pcie_bytes() + homes_.LayerOf(id).slot_bytes);
+      if (const std::byte* from = homes_.Locked(id)) {
+        fetches[id / homes_.layer_experts()].push_back({from, cache_.Find(id)});
+      } else {
+        homes_.LoadSlot(backend_, id, cache_.Find(id));
+      }
+    }
+    for (size_t layer = 0; layer < fetches.size(); ++layer) {
+      if (fetches[layer].empty()) continue;
+      backend_.FetchExperts(fetches[layer], homes_.layers()[layer].shape, homes_.hidden());
+    }
+  }
+
+  Backend& backend_;
+  const CacheLayout layout_;
+  const bool is_exact_;
+  const Memory memory_;
+  const ExpertCache::Arena arena_;
+  const Slots staging_;
+  const Mail mail_;
+  const ExpertHomes homes_;
+  ExpertCache cache_;
+  Streamer streamer_;
+  MissServer server_;
+
+  bool is_lent_ = false;  // Slots stay empty until a pass wants them, as more chunks may follow.
+  bool is_streaming_ = false;
+  v1::ExpertTraffic traffic_;
+  std::shared_future<v1::ExpertTraffic> last_served_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<ExpertTiers>> LoadCachedTiers(const TierSource& source) {
+  const v1::ExpertCache& sizes = source.rank.tiers().cache();
+  const CacheLayout layout = LayOutCache(source.layout, source.plan);
+  if (sizes.bytes() <
+      std::max(layout.least_bytes, LayOutLoan(source.layout, source.plan.step_rows()).bytes)) {
+    return absl::InvalidArgumentError("the plan's expert cache is too small for its steps");
+  }
+  Memory memory;
+  ASSIGN_OR_RETURN(memory.slots, source.backend.Allocate(sizes.bytes() + sizes.resident_bytes()));
+  ASSIGN_OR_RETURN(memory.device, source.backend.Allocate(layout.device_bytes));
+  ASSIGN_OR_RETURN(memory.host, source.backend.AllocateHost(layout.host_bytes));
+
+  std::vector<int> cpus = source.cpus;
+  if (cpus.size() >= kAmpleCores) cpus.pop_back();
+  cpus[0] = -1;  // That is the server's, and not this thread's.
+  ASSIGN_OR_RETURN(
+      const std::shared_ptr<cpu::ThreadPool> threads,
+      cpu::ThreadPool::Create(cpus, source.rank.gpu() >= 0 ? kSpin : cpu::ThreadPool::kUsualSpin));
+  std::unique_ptr<HostBackend> host = MakeHostBackend(threads);
+  RETURN_IF_ERROR(host->Reserve(layout.host_limits));
+  ASSIGN_OR_RETURN(ExpertHomes homes, ExpertHomes::Load(source, threads));
+  return std::make_unique<CachedTiers>(source, layout, std::move(memory), std::move(homes),
+                                       std::move(host));
+}
+
+}  // namespace yoke

@@ -1,0 +1,131 @@
+#include "worker/tiers/expert_cache.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "common/status.h"
+
+namespace yoke {
+namespace {
+
+// The weight of one pass in each of the two averages.
+constexpr float kRecentRate = 1.0F / 6;
+constexpr float kSteadyRate = 1.0F / 300;
+// Averages are cut off here, since arithmetic on subnormal floats is slow.
+constexpr float kNegligible = 1e-20F;
+
+// The worst of this many slots is nearly the worst of all, and is found while the GPU waits.
+constexpr size_t kSampledSlots = 64;
+
+}  // namespace
+
+ExpertCache::ExpertCache(const Arena& arena, std::span<const Expert> experts)
+    : arena_(arena.data),
+      places_(experts.size()),
+      recent_(experts.size()),
+      used_in_layer_(experts.size(), -1) {
+  for (const Expert& expert : experts) {
+    bytes_.push_back(expert.bytes);
+    steady_.push_back(expert.popularity);
+    if (expert.bytes > 0) ++shelves_[expert.bytes].experts;
+  }
+  int64_t used_bytes = 0;
+  for (int count = 0;; ++count) {
+    std::pair<const int64_t, Shelf>* neediest = nullptr;
+    double least_fill = 1;
+    for (auto& entry : shelves_) {
+      const auto& [bytes, shelf] = entry;
+      const bool is_owed = std::ssize(shelf.slots) < std::min(arena.least_slots, shelf.experts);
+      const bool may_grow = arena.most_slots == 0 || count < arena.most_slots;
+      const double fill = is_owed ? -1 : static_cast<double>(shelf.slots.size()) / shelf.experts;
+      if (fill >= least_fill || used_bytes + bytes > arena.bytes || !(is_owed || may_grow))
+        continue;
+      least_fill = fill;
+      neediest = &entry;
+    }
+    if (neediest == nullptr) return;
+    neediest->second.slots.push_back({arena.data + used_bytes});
+    used_bytes += neediest->first;
+  }
+}
+
+void ExpertCache::Use(int id, float part) {
+  recent_[id] += kRecentRate * part;
+  steady_[id] += kSteadyRate * part;
+  if (places_[id] != nullptr && bytes_[id] > 0) MarkInUse(id);
+}
+
+void ExpertCache::MarkInUse(int id) {
+  Shelf& shelf = shelves_.at(bytes_[id]);
+  if (std::exchange(shelf.layer, layer_) != layer_) shelf.in_use = 0;
+  ++shelf.in_use;
+  used_in_layer_[id] = layer_;
+}
+
+int ExpertCache::Room(int64_t bytes) const {
+  const auto found = shelves_.find(bytes);
+  if (found == shelves_.end()) return 0;
+  const Shelf& shelf = found->second;
+  return static_cast<int>(shelf.slots.size()) - (shelf.layer == layer_ ? shelf.in_use : 0);
+}
+
+std::byte* ExpertCache::Admit(int id) {
+  YOKE_CHECK(Room(bytes_[id]) > 0);
+  Shelf& shelf = shelves_.at(bytes_[id]);
+  Slot* victim = nullptr;
+  float lowest = std::numeric_limits<float>::infinity();
+  const size_t samples = std::min(kSampledSlots, shelf.slots.size());
+  for (size_t seen = 0; seen < samples || victim == nullptr; ++seen) {
+    Slot& slot = shelf.slots[shelf.hand];
+    if (++shelf.hand == shelf.slots.size()) shelf.hand = 0;
+    if (slot.expert != kEmpty && used_in_layer_[slot.expert] == layer_) continue;
+    const float score = slot.expert == kEmpty ? -1 : Score(slot.expert);
+    if (score >= lowest) continue;
+    lowest = score;
+    victim = &slot;
+  }
+  Occupy(*victim, id);
+  MarkInUse(id);
+  return victim->data;
+}
+
+void ExpertCache::Occupy(Slot& slot, int id) {
+  if (slot.expert != kEmpty) places_[slot.expert] = nullptr;
+  slot.expert = id;
+  if (id != kEmpty) places_[id] = slot.data;
+}
+
+void ExpertCache::EndPass() {
+  for (float& average : recent_) average = std::max(average * (1 - kRecentRate), kNegligible);
+  for (float& average : steady_) average = std::max(average * (1 - kSteadyRate), kNegligible);
+}
+
+void ExpertCache::Vacate(int64_t bytes) {
+  for (auto& [size, shelf] : shelves_) {
+    for (Slot& slot : shelf.slots) {
+      if (slot.data < arena_ + bytes) Occupy(slot, kEmpty);
+    }
+  }
+}
+
+// The best go to the end of the arena, which is lent last.
+std::vector<int> ExpertCache::Refill(std::vector<int> candidates) {
+  std::erase_if(candidates, [&](int id) { return places_[id] != nullptr; });
+  std::ranges::stable_sort(candidates, std::greater(), [&](int id) { return Score(id); });
+  std::vector<int> admitted;
+  for (auto& [bytes, shelf] : shelves_) {
+    auto slot = shelf.slots.rbegin();
+    for (const int id : candidates) {
+      if (bytes_[id] != bytes) continue;
+      while (slot != shelf.slots.rend() && slot->expert != kEmpty) ++slot;
+      if (slot == shelf.slots.rend()) break;
+      Occupy(*slot, id);
+      admitted.push_back(id);
+    }
+  }
+  std::ranges::sort(admitted);
+  return admitted;
+}
+
+}  // namespace yoke

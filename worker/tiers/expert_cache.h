@@ -1,0 +1,85 @@
+// Which expert has which slot in VRAM. This is only the policy: the caller moves the bytes.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <span>
+#include <vector>
+
+namespace yoke {
+
+// Experts of all layers compete for the slots of their size, by how often rows chose them in the
+// last few passes and in the last few hundred.
+class ExpertCache {
+ public:
+  struct Expert {
+    int64_t bytes = 0;     // 0 if it never enters a slot.
+    float popularity = 0;  // The part of the rows that is expected to choose it.
+  };
+
+  struct Arena {
+    std::byte* data = nullptr;
+    int64_t bytes = 0;
+    int least_slots = 0;  // Of each size. They must fit.
+    int most_slots = 0;   // Of all sizes, beyond the least; 0 for no limit.
+  };
+
+  // Each size gets slots in proportion to its number of experts. All start empty.
+  ExpertCache(const Arena& arena, std::span<const Expert> experts);
+
+  // Gives an expert a slot for good, outside the arena.
+  void Pin(int id, std::byte* slot) { places_[id] = slot; }
+
+  // Null if the expert is not in VRAM.
+  std::byte* Find(int id) const { return places_[id]; }
+  float Score(int id) const { return recent_[id] + kSteadyWeight * steady_[id]; }
+
+  // Starts a layer. Until the next one, no expert that it uses loses its slot.
+  void BeginLayer() { ++layer_; }
+  // `part` of the pass's rows chose the expert.
+  void Use(int id, float part);
+  // How many of the layer's experts, which have `bytes` each, Admit could take now.
+  int Room(int64_t bytes) const;
+  // Gives the expert the slot of one with a low score. There must be room.
+  std::byte* Admit(int id);
+  void EndPass();
+
+  // Empties the slots that reach into the first `bytes` of the arena. Admit must wait for Refill.
+  void Vacate(int64_t bytes);
+  // Gives the empty slots to the best absent ones among `candidates`, and returns those, ascending.
+  // Of equals, the earlier is better.
+  std::vector<int> Refill(std::vector<int> candidates);
+
+ private:
+  static constexpr float kSteadyWeight = 1.5F;
+  static constexpr int kEmpty = -1;
+
+  struct Slot {
+    std::byte* data;
+    int expert = kEmpty;
+  };
+
+  // The slots of one size, in the arena's order.
+  struct Shelf {
+    int experts = 0;
+    std::vector<Slot> slots;
+    size_t hand = 0;  // Where the next search for a victim starts.
+    int64_t layer = 0;
+    int in_use = 0;  // By that layer.
+  };
+
+  void Occupy(Slot& slot, int id);
+  void MarkInUse(int id);
+
+  std::byte* arena_;
+  std::map<int64_t, Shelf> shelves_;
+  int64_t layer_ = 0;
+  // By id.
+  std::vector<int64_t> bytes_;
+  std::vector<std::byte*> places_;
+  std::vector<float> recent_, steady_;
+  std::vector<int64_t> used_in_layer_;
+};
+
+}  // namespace yoke

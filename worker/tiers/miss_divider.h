@@ -1,0 +1,35 @@
+// Divides a layer's misses between the PCIe bus and the CPU, so that both end at the same time.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+namespace yoke {
+
+// Starts from assumed rates, and follows those of real layers.
+class MissDivider {
+ public:
+  MissDivider(double pcie_bytes_per_second, double cores_bytes_per_second);
+
+  // Given the rows that chose each miss, busiest first, returns how many of the first to fetch.
+  int Divide(std::span<const int> rows, int most_fetches, int64_t expert_bytes);
+
+  // The CPU took `seconds` for experts of these sizes, which got `pairs` rows in all.
+  void NoteCpu(int experts, int pairs, int64_t expert_bytes, double seconds);
+  // The device took `seconds` to fetch and then to compute its experts, for a step of `rows`.
+  void NoteDevice(int rows, int64_t fetched_bytes, double seconds);
+
+ private:
+  double CpuSeconds(int experts, int pairs, int64_t expert_bytes) const;
+
+  // In seconds for each byte.
+  double fetch_cost_;
+  double first_row_cost_;
+  double further_row_cost_;
+  double device_seconds_;  // Of a decoded row without a fetch.
+  // Layers with misses since each side last had one.
+  int layers_without_fetch_ = 0;
+  int layers_without_cpu_ = 0;
+};
+
+}  // namespace yoke

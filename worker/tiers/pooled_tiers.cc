@@ -1,0 +1,54 @@
+// A CPU rank's tiers. Its results do not depend on where an expert lies.
+#include "worker/tiers/expert_homes.h"
+
+namespace yoke {
+namespace {
+
+class PooledTiers final : public ExpertTiers {
+ public:
+  PooledTiers(Backend& backend, ExpertHomes homes)
+      : backend_(backend), homes_(std::move(homes)), counts_(homes_.ids()) {}
+
+  std::byte* BeginPass(v1::PromptPath /*path*/, int /*rows*/, int64_t /*loan_bytes*/) override {
+    return nullptr;
+  }
+
+  void Mix(int index, const Batch& batch, const Normed& input, const Router& router,
+           const Sum& sum) override {
+    const ExpertHomes::Layer& layer = homes_.layers()[index];
+    if (layer.held.empty()) return;
+    const bool uses_most_experts = batch.rows * router.experts_per_row > homes_.layer_experts();
+    if (uses_most_experts && index + 1 < std::ssize(homes_.layers())) {
+      homes_.ReadAhead(homes_.layers()[index + 1], homes_.layers()[index + 1].held);
+    }
+    Experts experts = homes_.Hosted(layer);
+    experts.uses = &counts_[layer.first_id];
+    MixExperts(backend_, batch, backend_.Route(batch, input, router), experts, sum);
+  }
+
+  std::shared_future<v1::ExpertTraffic> EndPass() override {
+    v1::ExpertTraffic traffic;
+    for (const int id : homes_.ranking()) {
+      if (counts_[id] > 0) CountBytes(homes_.TierOf(id), homes_.LayerOf(id).slot_bytes, traffic);
+    }
+    uses_.Collect(counts_);
+    return AtOnce(traffic);
+  }
+
+ private:
+  Backend& backend_;
+  ExpertHomes homes_;
+  std::vector<int32_t> counts_;  // Of this pass.
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<ExpertTiers>> LoadPooledTiers(const TierSource& source) {
+  std::vector<int> cpus = source.cpus;
+  cpus[0] = -1;  // The back end has pinned this thread already.
+  ASSIGN_OR_RETURN(std::shared_ptr<cpu::ThreadPool> threads, cpu::ThreadPool::Create(cpus));
+  ASSIGN_OR_RETURN(ExpertHomes homes, ExpertHomes::Load(source, std::move(threads)));
+  return std::make_unique<PooledTiers>(source.backend, std::move(homes));
+}
+
+}  // namespace yoke

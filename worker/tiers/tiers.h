@@ -1,0 +1,70 @@
+// The experts of a rank whose device has no room for all of them.
+#pragma once
+
+#include <future>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "proto/plan.pb.h"
+#include "worker/host_pools.h"
+#include "worker/layers/weight_loader.h"
+#include "worker/tiers/expert_uses.h"
+
+namespace yoke {
+
+// Only the back end's thread may call it, unless a method says otherwise.
+class ExpertTiers {
+ public:
+  virtual ~ExpertTiers() = default;
+
+  // Precedes each pass through the model, also one that Backend::Replay repeats, whose path must be
+  // PROMPT_PATH_CPU. Returns `loan_bytes` of the device's memory for the pass to use.
+  virtual std::byte* BeginPass(v1::PromptPath path, int rows, int64_t loan_bytes) = 0;
+
+  // Routes, and adds this rank's part of the layer's experts, if it has one, into `sum`.
+  virtual void Mix(int layer, const Batch& batch, const Normed& input, const Router& router,
+                   const Sum& sum) = 0;
+
+  // The result is there by the time that the device has finished the pass, unless that fails.
+  virtual std::shared_future<v1::ExpertTraffic> EndPass() = 0;
+
+  // Any thread may call the rest.
+
+  // Fails if the device has stopped waiting for the host.
+  virtual absl::Status status() const { return absl::OkStatus(); }
+  // Releases every wait of the device or the host for the other, now and later.
+  virtual void Abort() {}
+
+  ExpertUses& uses() { return uses_; }
+
+ protected:
+  static std::shared_future<v1::ExpertTraffic> AtOnce(const v1::ExpertTraffic& traffic) {
+    std::promise<v1::ExpertTraffic> promise;
+    promise.set_value(traffic);
+    return promise.get_future();
+  }
+
+  ExpertUses uses_;
+};
+
+// What tiers are made from. The back end and the pools must outlive them.
+struct TierSource {
+  Backend& backend;
+  HostPools& pools;
+  WeightLoader& loader;
+  const ModelSpec& model;
+  const v1::Plan& plan;
+  const v1::RankPlan& rank;
+  const RankLayout& layout;
+  const std::vector<int>& cpus;         // See MakeCpuBackend.
+  std::span<const int64_t> popularity;  // Like ExpertUses::Totals, or empty.
+};
+
+// For a CPU rank, which computes each expert where it lies.
+absl::StatusOr<std::unique_ptr<ExpertTiers>> LoadPooledTiers(const TierSource& source);
+
+// For a rank with an expert cache.
+absl::StatusOr<std::unique_ptr<ExpertTiers>> LoadCachedTiers(const TierSource& source);
+
+}  // namespace yoke
