@@ -15,25 +15,43 @@ if (($# == 0)); then
   build
   PYTHON=.venv/bin/python
 fi
+# A shard takes up to 3 GiB of VRAM.
+free_mib=$(nvidia-smi --id=0 --query-gpu=memory.free --format=csv,noheader,nounits)
+shards=$((free_mib / 3072 < $(nproc) ? free_mib / 3072 : $(nproc)))
+shards=$((shards < 1 ? 1 : shards))
 reports=$(mktemp -d)
 trap 'rm -r "$reports"' EXIT
 
-# run_cuda_cases COMMAND... also fails if a case is skipped, since there is a card.
+# run_cuda_cases FILTER COMMAND... runs a shard on each core, since most of a case's time goes to
+# computing what it expects. A skipped case is a failure, since there is a card.
 run_cuda_cases() {
-  "$@" --gtest_filter='*Cuda*' --gtest_brief=1 --gtest_output="xml:$reports/last.xml"
-  ! grep -q 'result="skipped"' "$reports/last.xml" || fail "CUDA cannot use the card"
-  grep -q 'result="completed"' "$reports/last.xml" || fail "this build has no CUDA back end"
+  local filter=$1 shard pids=() failed=0
+  shift
+  echo "== $* ($SECONDS s)"
+  for ((shard = 0; shard < shards; ++shard)); do
+    GTEST_TOTAL_SHARDS=$shards GTEST_SHARD_INDEX=$shard "$@" --gtest_filter="$filter" \
+      --gtest_brief=1 --gtest_output="xml:$reports/$shard.xml" >"$reports/$shard.log" 2>&1 &
+    pids+=($!)
+  done
+  for shard in "${!pids[@]}"; do
+    wait "${pids[shard]}" || { cat "$reports/$shard.log" && failed=1; }
+  done
+  ((failed == 0)) || fail "a case failed"
+  ! grep -q 'result="skipped"' "$reports"/*.xml || fail "CUDA cannot use the card"
+  grep -q 'result="completed"' "$reports"/*.xml || fail "this build has no CUDA back end"
+  echo "$(cat "$reports"/*.xml | grep -c 'result="completed"') passed"
 }
 
-run_cuda_cases "$build/tests/bin/kernels_test"
-run_cuda_cases "$build/tests/bin/worker_test"
+run_cuda_cases '*Cuda*' "$build/tests/bin/kernels_test"
+run_cuda_cases '*Cuda*' "$build/tests/bin/worker_test"
 YOKE_BIN=$build/bin "${PYTHON:-python3}" -m pytest -q -ra tests/e2e -m gpu
 
 for tool in ${SANITIZERS-memcheck racecheck synccheck}; do
   command -v compute-sanitizer >/dev/null || fail "compute-sanitizer is not on the PATH"
-  for program in kernels_test worker_test; do
-    echo "== $program under $tool"
-    run_cuda_cases compute-sanitizer --tool "$tool" --error-exitcode 1 \
-      --report-api-errors no "$build/tests/bin/$program"
-  done
+  sanitizer=(compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no)
+  run_cuda_cases '*Cuda*' "${sanitizer[@]}" "$build/tests/bin/kernels_test"
+  # The other tools look only within a kernel, and these cases launch every one.
+  models=$([[ $tool == memcheck ]] && echo '*Cuda*' || echo '*Greedy*Cuda*')
+  run_cuda_cases "$models" "${sanitizer[@]}" "$build/tests/bin/worker_test"
 done
+echo "All GPU tests passed in $SECONDS s."

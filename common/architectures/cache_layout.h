@@ -23,9 +23,10 @@ struct CacheLayout {
 
   // Offsets in page-locked RAM.
   int64_t mailbox = 0;
-  int64_t choices = 0;  // [own rows, experts per row]
-  int64_t inputs = 0;   // [own rows, hidden] floats
-  int64_t outputs = 0;  // Likewise.
+  int64_t choices = 0;   // [own rows, experts per row]
+  int64_t inputs = 0;    // [own rows, hidden] floats
+  int64_t outputs = 0;   // Likewise.
+  int64_t forecast = 0;  // [experts] floats
   int64_t staging = 0;
   int64_t host_bytes = 0;
 

@@ -143,14 +143,21 @@ YOKE_DEVICE bool ArrivesLast(int32_t* count, int splits) {
   return __syncthreads_or(last);
 }
 
+template <int kWidth>
+struct SharedHeads {
+  __align__(16) half queries[kBlockHeads][kWidth + 32];
+  // Each warp's, and then the new token's.
+  __align__(16) float partials[kWarps + 1][kBlockHeads][PartialHead<kWidth>::kFloats];
+};
+
 // The grid is (KV heads * head tiles, splits, rows).
 template <int kWidth>
 __global__ void __launch_bounds__(kWarps* kWarp, 2)
     AttendSingle(const __grid_constant__ SingleArgs args) {
   using Partial = PartialHead<kWidth>;
-  __shared__ __align__(16) half queries[kBlockHeads][kWidth + 32];
-  // Each warp's, and then the new token's.
-  __shared__ __align__(16) float partials[kWarps + 1][kBlockHeads][Partial::kFloats];
+  __shared__ SharedHeads<kWidth> shared;
+  auto& queries = shared.queries;
+  auto& partials = shared.partials;
   FetchArguments(args);
   const AttentionProblem& problem = args.problem;
   const Attention& attention = problem.attention;
@@ -252,9 +259,15 @@ void AttendSingleRows(Queue& queue, const AttentionProblem& problem, int rows, f
   // Two rounds for each multiprocessor fill a third of the L2 cache.
   const int next_layer_rounds =
       problem.kv.has_next_layer ? std::min(2 * multiprocessors / (blocks * splits * rows), 2) : 0;
+  // Blocks that start beside the previous kernel go wherever there is room first, and two on one
+  // multiprocessor then take much longer. Half of its shared memory each keeps them apart.
+  const bool keeps_apart =
+      queue.traits().overlaps_kernels() && blocks * splits * rows <= multiprocessors;
   WithHeadWidth(attention.head_width, [&](auto width) {
+    const int padding = queue.traits().shared_bytes / 2 - int{sizeof(SharedHeads<width()>)};
     queue.Launch(AttendSingle<width()>,
-                 {dim3(blocks, splits, rows), kWarps * kWarp, 0, Cache::kSmallest},
+                 {dim3(blocks, splits, rows), kWarps * kWarp,
+                  keeps_apart ? std::max(padding, 0) : 0, Cache::kSmallest},
                  {problem, head_tiles, next_layer_rounds, split_results, split_counts});
   });
 }

@@ -223,6 +223,8 @@ TEST_P(ReferenceTest, GeneratesTheGreedyTokens) {
 
 TEST_P(ReferenceTest, GoesOnFromWithheldTokensThatAreFedBack) {
   constexpr int kFed = 20;
+  // Or else the two slots would differ in which experts the CPU computes.
+  plan_.set_exact(true);
   const std::vector<int>& tokens = expected_.tokens;
   script_.Step().Admit(0, tokens).Chunk(0, 1, 1);
   script_.Step().WithholdTokens().Admit(1, {tokens[0]}).Chunk(1, 1, 1);

@@ -96,13 +96,15 @@ constexpr int64_t kExpertBytes = 3'000'000;
 // The part of the misses that is fetched, once the divider has seen such a machine.
 double FetchedPart(double pcie_bytes_per_second, double cores_bytes_per_second) {
   MissDivider divider(25e9, 25e9);
-  const std::vector<int> rows(8, 1);
+  const std::vector<MissDivider::Miss> misses(8);
   int fetched = 0;
   for (int layer = -1000; layer < 1000; ++layer) {
-    const int fetches = divider.Divide(rows, 8, kExpertBytes);
+    const int fetches = divider.Divide(misses, 8, kExpertBytes);
     divider.NoteDevice(1, fetches * kExpertBytes, 15e-6 + 3e6 * fetches / pcie_bytes_per_second);
     const int left = 8 - fetches;
-    if (left > 0) divider.NoteCpu(left, left, kExpertBytes, 3e6 * left / cores_bytes_per_second);
+    if (left > 0)
+      divider.NoteCpu(std::span(misses).last(left), kExpertBytes,
+                      12e-6 + 3e6 * left / cores_bytes_per_second);
     if (layer >= 0) fetched += fetches;
   }
   return fetched / 8000.0;
@@ -121,9 +123,15 @@ TEST(DividerTest, StillFetchesNowAndThenOverAHopelessBus) {
 
 TEST(DividerTest, LeavesTheCpuTheExpertsWithFewRowsAndThoseThatCannotBeFetched) {
   MissDivider divider(50e9, 100e9);
-  const std::vector<int> rows = {60, 40, 30, 1, 1, 1};
-  EXPECT_EQ(divider.Divide(rows, 6, kExpertBytes), 3);
-  EXPECT_EQ(divider.Divide(rows, 2, kExpertBytes), 2);
+  const std::vector<MissDivider::Miss> misses = {{60}, {40}, {30}, {1}, {1}, {1}};
+  EXPECT_EQ(divider.Divide(misses, 6, kExpertBytes), 3);
+  EXPECT_EQ(divider.Divide(misses, 2, kExpertBytes), 2);
+}
+
+TEST(DividerTest, LeavesTheCpuMoreOfWhatIsInItsCaches) {
+  MissDivider divider(50e9, 50e9);
+  EXPECT_EQ(divider.Divide(std::vector<MissDivider::Miss>(8), 8, kExpertBytes), 4);
+  EXPECT_EQ(divider.Divide(std::vector<MissDivider::Miss>(8, {1, 1}), 8, kExpertBytes), 3);
 }
 
 }  // namespace

@@ -37,6 +37,8 @@ class WeightLoader {
   Matrix LoadMatrix(const Window& source, std::byte* destination);
   const float* LoadVector(const Placed& weights, float scale = 1);
 
+  const std::byte* AddressOf(const Placed& weights) const { return memory_ + weights.offset_bytes; }
+
   template <typename T>
   const T* Store(std::span<const T> values, int64_t offset_bytes) {
     backend_.CopyIn(std::as_bytes(values).data(), memory_ + offset_bytes,

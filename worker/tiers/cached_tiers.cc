@@ -32,6 +32,29 @@ std::vector<ExpertCache::Expert> CacheableExperts(const ExpertHomes& homes, int 
   return experts;
 }
 
+// What forecasts a layer's choices from an earlier layer's residual.
+struct Lookahead {
+  const float* norm = nullptr;
+  Matrix router;
+};
+
+// For each layer, that of the next one which the rank holds experts of.
+std::vector<Lookahead> Lookaheads(const TierSource& source) {
+  const std::vector<LayerLayout>& layers = source.layout.weights.layers;
+  std::vector<Lookahead> lookaheads(layers.size());
+  for (size_t i = layers.size() - 1; i > 0 && !source.plan.exact(); --i) {
+    const ExpertsShare& next = layers[i].experts;
+    const Window& router = next.router.source;
+    lookaheads[i - 1] =
+        next.experts.empty()
+            ? lookaheads[i]
+            : Lookahead{
+                  reinterpret_cast<const float*>(source.loader.AddressOf(next.norm)),
+                  {source.loader.AddressOf(next.router), router.type, router.rows, router.columns}};
+  }
+  return lookaheads;
+}
+
 class CachedTiers final : public ExpertTiers {
  public:
   CachedTiers(const TierSource& source, const CacheLayout& layout, Memory memory, ExpertHomes homes,
@@ -47,10 +70,18 @@ class CachedTiers final : public ExpertTiers {
               At<Choice>(memory_.host, layout.choices),
               {At<float>(memory_.host, layout.inputs), source.model.hidden},
               {At<float>(memory_.host, layout.outputs), source.model.hidden}},
+        forecast_{At<float>(memory_.host, layout.forecast), source.model.experts},
+        lookaheads_(Lookaheads(source)),
         homes_(std::move(homes)),
         cache_(arena_, CacheableExperts(homes_, source.model.experts_per_row)),
         streamer_(backend_, homes_, tables(), staging_),
-        server_({homes_, cache_, uses_, mail_, source.model.experts_per_row, ExactStaging()},
+        server_({homes_,
+                 cache_,
+                 uses_,
+                 mail_,
+                 source.model.experts_per_row,
+                 {forecast_.data, is_exact_ ? 0 : static_cast<size_t>(forecast_.width)},
+                 ExactStaging()},
                 std::move(host),
                 {source.rank.tiers().cache().pcie_bytes_per_second(),
                  source.rank.tiers().cache().cores_bytes_per_second()},
@@ -87,6 +118,9 @@ class CachedTiers final : public ExpertTiers {
     if (is_streaming_ ? !streamer_.Computes(index) : layer.held.empty()) return;
     Experts experts = layer.shape;
     experts.slots = tables() + layer.first_id;
+    if (const Lookahead& next = lookaheads_[index]; batch.rows == 1 && next.norm != nullptr) {
+      backend_.Project(1, {input.rows, next.norm, input.epsilon}, {&next.router, 1}, forecast_);
+    }
     const Routing routing = backend_.Route(batch, input, router);
     if (is_streaming_) return streamer_.Mix(batch, routing, experts, sum);
     backend_.AskForExperts(batch, input, routing, experts, mail_);
@@ -166,6 +200,8 @@ class CachedTiers final : public ExpertTiers {
   const ExpertCache::Arena arena_;
   const Slots staging_;
   const Mail mail_;
+  const Rows forecast_;
+  const std::vector<Lookahead> lookaheads_;
   const ExpertHomes homes_;
   ExpertCache cache_;
   Streamer streamer_;

@@ -29,6 +29,7 @@ class ExpertHomes {
                                           std::shared_ptr<cpu::ThreadPool> threads);
 
   int ids() const { return static_cast<int>(tiers_.size()); }
+  cpu::ThreadPool& threads() const { return *threads_; }
   int hidden() const { return hidden_; }
   int layer_experts() const { return layer_experts_; }
   const std::vector<Layer>& layers() const { return layers_; }

@@ -2,14 +2,12 @@
 
 #include <algorithm>
 #include <limits>
-#include <numeric>
-#include <tuple>
 
 namespace yoke {
 namespace {
 
 constexpr double kUsualDeviceSeconds = 15e-6;
-constexpr double kCpuStartSeconds = 6e-6;
+constexpr double kCpuStartSeconds = 12e-6;
 constexpr double kUsualFurtherRowPart = 0.4;
 
 // A side that seems too slow to be of use is still tried this often. That keeps its rate known, and
@@ -22,6 +20,12 @@ void Follow(double& average, double sample) {
   average += kRate * (std::clamp(sample, average / 2, average * 2) - average);
 }
 
+// Bytes that are in the caches already take less time.
+double FirstRows(const MissDivider::Miss& miss) {
+  constexpr double kWarmSaving = 0.4;
+  return 1 - kWarmSaving * miss.warm_part;
+}
+
 }  // namespace
 
 MissDivider::MissDivider(double pcie_bytes_per_second, double cores_bytes_per_second)
@@ -30,39 +34,44 @@ MissDivider::MissDivider(double pcie_bytes_per_second, double cores_bytes_per_se
       further_row_cost_(kUsualFurtherRowPart * first_row_cost_),
       device_seconds_(kUsualDeviceSeconds) {}
 
-double MissDivider::CpuSeconds(int experts, int pairs, int64_t expert_bytes) const {
-  if (experts == 0) return 0;
-  return kCpuStartSeconds + static_cast<double>(expert_bytes) *
-                                (experts * first_row_cost_ + (pairs - experts) * further_row_cost_);
-}
-
-int MissDivider::Divide(std::span<const int> rows, int most_fetches, int64_t expert_bytes) {
-  const auto misses = static_cast<int>(rows.size());
+int MissDivider::Divide(std::span<const Miss> misses, int most_fetches, int64_t expert_bytes) {
   if (most_fetches == 0) return 0;
-  int best = 0;
+  const auto count = static_cast<int>(misses.size());
+  const auto bytes = static_cast<double>(expert_bytes);
+  int best = count;
   double best_seconds = std::numeric_limits<double>::infinity();
-  int pairs = std::reduce(rows.begin(), rows.end());
-  for (int fetches = 0; fetches <= most_fetches; ++fetches) {
-    const double seconds =
-        std::max(device_seconds_ + static_cast<double>(fetches * expert_bytes) * fetch_cost_,
-                 CpuSeconds(misses - fetches, pairs, expert_bytes));
-    if (seconds < best_seconds) std::tie(best, best_seconds) = std::pair(fetches, seconds);
-    if (fetches < misses) pairs -= rows[fetches];
+  double cpu_seconds = 0;
+  for (int fetches = count; fetches >= 0; --fetches) {
+    if (fetches < count) {
+      const Miss& miss = misses[fetches];
+      cpu_seconds =
+          std::max(cpu_seconds, kCpuStartSeconds) +
+          bytes * (FirstRows(miss) * first_row_cost_ + (miss.rows - 1) * further_row_cost_);
+    }
+    const double seconds = std::max(device_seconds_ + fetches * bytes * fetch_cost_, cpu_seconds);
+    if (fetches > most_fetches || seconds >= best_seconds) continue;
+    best = fetches;
+    best_seconds = seconds;
   }
   if (layers_without_fetch_ >= kMostIdleLayers) best = std::max(best, 1);
-  if (layers_without_cpu_ >= kMostIdleLayers) best = std::min(best, misses - 1);
+  if (layers_without_cpu_ >= kMostIdleLayers) best = std::min(best, count - 1);
   layers_without_fetch_ = best > 0 ? 0 : layers_without_fetch_ + 1;
-  layers_without_cpu_ = best < misses ? 0 : layers_without_cpu_ + 1;
+  layers_without_cpu_ = best < count ? 0 : layers_without_cpu_ + 1;
   return best;
 }
 
-void MissDivider::NoteCpu(int experts, int pairs, int64_t expert_bytes, double seconds) {
+void MissDivider::NoteCpu(std::span<const Miss> misses, int64_t expert_bytes, double seconds) {
   const double cost = (seconds - kCpuStartSeconds) / static_cast<double>(expert_bytes);
-  const int further = pairs - experts;
-  if (further < experts) {
-    Follow(first_row_cost_, (cost - further * further_row_cost_) / experts);
+  double first = 0;
+  double further = 0;
+  for (const Miss& miss : misses) {
+    first += FirstRows(miss);
+    further += miss.rows - 1;
+  }
+  if (further < first) {
+    Follow(first_row_cost_, (cost - further * further_row_cost_) / first);
   } else {
-    Follow(further_row_cost_, (cost - experts * first_row_cost_) / further);
+    Follow(further_row_cost_, (cost - first * first_row_cost_) / further);
   }
 }
 

@@ -9,19 +9,22 @@ namespace yoke {
 // Starts from assumed rates, and follows those of real layers.
 class MissDivider {
  public:
+  struct Miss {
+    int rows = 1;
+    double warm_part = 0;  // Of its bytes, in the CPU's caches.
+  };
+
   MissDivider(double pcie_bytes_per_second, double cores_bytes_per_second);
 
-  // Given the rows that chose each miss, busiest first, returns how many of the first to fetch.
-  int Divide(std::span<const int> rows, int most_fetches, int64_t expert_bytes);
+  // Returns how many of the first misses to fetch.
+  int Divide(std::span<const Miss> misses, int most_fetches, int64_t expert_bytes);
 
-  // The CPU took `seconds` for experts of these sizes, which got `pairs` rows in all.
-  void NoteCpu(int experts, int pairs, int64_t expert_bytes, double seconds);
+  // The CPU took `seconds` to compute `misses`.
+  void NoteCpu(std::span<const Miss> misses, int64_t expert_bytes, double seconds);
   // The device took `seconds` to fetch and then to compute its experts, for a step of `rows`.
   void NoteDevice(int rows, int64_t fetched_bytes, double seconds);
 
  private:
-  double CpuSeconds(int experts, int pairs, int64_t expert_bytes) const;
-
   // In seconds for each byte.
   double fetch_cost_;
   double first_row_cost_;

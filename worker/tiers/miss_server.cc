@@ -16,6 +16,7 @@ MissServer::MissServer(Parts parts, std::unique_ptr<HostBackend> host, MissDivid
       box_(*parts_.mail.box),
       host_(std::move(host)),
       divider_(divider),
+      warmer_(parts_.homes, parts_.cache, parts_.experts_per_row),
       counts_(parts_.homes.ids()),
       thread_([this, cpu] {
         if (cpu >= 0) SetAllowedCpus({cpu}).IgnoreError();  // The pool's threads were allowed.
@@ -47,7 +48,9 @@ std::span<Choice> MissServer::Choices(int rows) const {
 void MissServer::Serve(Pass& pass) {
   for (const ExpertHomes::Layer& layer : parts_.homes.layers()) {
     if (layer.held.empty()) continue;
+    warmer_.Warm(layer, box_.asked, number_);
     if (!AwaitQuestion()) break;
+    if (pass.rows == 1) warmer_.Forecast(parts_.forecast);
     FindMisses(layer, pass);
     const int fetches = ChooseFetches(layer);
     const double last_seconds = 1e-9 * std::atomic_ref(box_.nanoseconds).load();
@@ -59,6 +62,7 @@ void MissServer::Serve(Pass& pass) {
     last_fetched_bytes_ = fetches * layer.slot_bytes;
     pass.traffic.set_pcie_bytes(pass.traffic.pcie_bytes() + last_fetched_bytes_);
   }
+  warmer_.Forecast({});  // The last layer has no next.
   parts_.cache.EndPass();
   parts_.uses.Collect(counts_);
   pass.done.set_value(pass.traffic);
@@ -97,17 +101,20 @@ void MissServer::FindMisses(const ExpertHomes::Layer& layer, Pass& pass) {
   }
 }
 
-// Puts those to fetch first: the busiest, and of equals the one most likely to be needed again.
+// Puts those to fetch first: the busiest, the coldest, and the most likely to be needed again.
 int MissServer::ChooseFetches(const ExpertHomes::Layer& layer) {
   if (!parts_.exact_staging.empty()) return static_cast<int>(misses_.size());
   const auto is_locked = [&](int id) { return parts_.homes.Locked(id) != nullptr; };
   std::ranges::sort(misses_, std::greater(), [&](int id) {
-    return std::tuple(is_locked(id), counts_[id], parts_.cache.Score(id));
+    return std::tuple(is_locked(id), counts_[id], -warmer_.WarmBytes(id), parts_.cache.Score(id));
   });
-  miss_rows_.clear();
-  for (const int id : misses_) miss_rows_.push_back(counts_[id]);
+  demands_.clear();
+  for (const int id : misses_) {
+    demands_.push_back({counts_[id], static_cast<double>(warmer_.WarmBytes(id)) /
+                                         static_cast<double>(layer.slot_bytes)});
+  }
   const auto locked = static_cast<int>(std::ranges::count_if(misses_, is_locked));
-  return divider_.Divide(miss_rows_, std::min(locked, parts_.cache.Room(layer.slot_bytes)),
+  return divider_.Divide(demands_, std::min(locked, parts_.cache.Room(layer.slot_bytes)),
                          layer.slot_bytes);
 }
 
@@ -136,12 +143,10 @@ void MissServer::Reply(const ExpertHomes::Layer& layer, int fetches) {
 
 void MissServer::Compute(const ExpertHomes::Layer& layer, int rows, int fetches) {
   const auto start = std::chrono::steady_clock::now();
-  int pairs = 0;
   for (Choice& choice : Choices(rows)) {
     const bool is_left = choice.expert >= layer.held.begin && choice.expert < layer.held.end &&
                          parts_.cache.Find(layer.first_id + choice.expert) == nullptr;
     if (!is_left) choice.expert = -1;
-    pairs += is_left ? 1 : 0;
   }
   const Routing routing = host_->RouteAs(Choices(rows), parts_.mail.inputs,
                                          parts_.homes.layer_experts(), parts_.experts_per_row);
@@ -150,8 +155,7 @@ void MissServer::Compute(const ExpertHomes::Layer& layer, int rows, int fetches)
   std::atomic_ref(box_.computed).store(number_, std::memory_order_release);
 
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-  divider_.NoteCpu(static_cast<int>(misses_.size()) - fetches, pairs, layer.slot_bytes,
-                   elapsed.count());
+  divider_.NoteCpu(std::span(demands_).subspan(fetches), layer.slot_bytes, elapsed.count());
 }
 
 }  // namespace yoke

@@ -12,6 +12,7 @@
 #include "worker/tiers/expert_cache.h"
 #include "worker/tiers/expert_homes.h"
 #include "worker/tiers/miss_divider.h"
+#include "worker/tiers/warmer.h"
 
 namespace yoke {
 
@@ -23,6 +24,8 @@ class MissServer {
     ExpertUses& uses;
     Mail mail;
     int experts_per_row = 0;
+    // For Warmer::Forecast. The device fills it before each question of a pass with one row.
+    std::span<const float> forecast;
     // If set, every miss is fetched, and goes through these slots unless it is page-locked.
     std::vector<std::byte*> exact_staging;
   };
@@ -59,12 +62,14 @@ class MissServer {
   Mailbox& box_;
   std::unique_ptr<HostBackend> host_;
   MissDivider divider_;
+  Warmer warmer_;
   uint32_t number_ = 0;
   // Of the last question.
   int last_rows_ = 0;
   int64_t last_fetched_bytes_ = 0;
-  std::vector<int> chosen_, misses_, miss_rows_;
-  std::vector<int32_t> counts_;  // By id: the rows of this pass that chose it.
+  std::vector<int> chosen_, misses_;
+  std::vector<MissDivider::Miss> demands_;  // Of those misses.
+  std::vector<int32_t> counts_;             // By id: the rows of this pass that chose it.
 
   BlockingQueue<Pass> passes_;
   std::thread thread_;
