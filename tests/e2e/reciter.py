@@ -55,7 +55,7 @@ def make_weights(cues, chains, vocabulary):
 def write_gguf(path, keys, tensors):
     header = b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(keys))
     header += b"".join(text(key) + typed(value) for key, value in keys.items())
-    data = b""
+    data = bytearray()
     for name, values in tensors.items():
         place = struct.pack(f"<I{values.ndim}QIQ", values.ndim, *values.shape[::-1], 0, len(data))
         header += text(name + ".weight") + place
