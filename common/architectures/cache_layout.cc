@@ -52,6 +52,9 @@ CacheLayout LayOutCache(const RankLayout& layout, const v1::Plan& plan) {
   for (const auto& [bytes, held] : held_by_size) {
     cache.least_bytes += bytes * std::min(held, cache.least_slots);
   }
+  if (plan.exact()) {  // Its chunks have one size.
+    cache.least_bytes = std::max(cache.least_bytes, LayOutLoan(layout, plan.step_rows()).bytes);
+  }
   const auto slots_within = [&](int64_t bytes, int most) {
     return std::max(static_cast<int>(std::min<int64_t>(bytes / cache.slot_bytes, most)), 1);
   };

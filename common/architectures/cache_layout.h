@@ -12,7 +12,7 @@ struct CacheLayout {
   int64_t slot_bytes = 0;   // The largest, which is the size of those in bays and in staging.
   int layer_experts = 0;    // The most that the rank computes in a layer.
   int least_slots = 0;      // That the cache must have of each size,
-  int64_t least_bytes = 0;  // and of all sizes together.
+  int64_t least_bytes = 0;  // and its least size.
   int bay_slots = 0;
   int staging_slots = 0;  // For experts on their way from the file.
 

@@ -72,7 +72,7 @@ absl::Status CheckColdNode(const PlanInputs& inputs) {
 v1::Topology WithoutColdCores(const PlanInputs& inputs, int ranks) {
   v1::Topology topology = inputs.topology;
   const auto has_cores = [](const v1::NumaNode& node) { return node.cpus_size() > 0; };
-  if (std::ssize(NodesWhere(topology, has_cores)) <= ranks) return topology;
+  if (ranks > 1 || NodesWhere(topology, has_cores).size() < 2) return topology;
   for (v1::NumaNode& node : *topology.mutable_nodes()) {
     if (node.id() == inputs.options.cold_node) node.clear_cpus();
   }

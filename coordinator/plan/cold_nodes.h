@@ -10,7 +10,8 @@ namespace yoke {
 // Fails with InvalidArgument if --cold-node names a node that cannot be used.
 absl::Status CheckColdNode(const PlanInputs& inputs);
 
-// The machine for so many CPU ranks: without the named cold node's cores, unless a rank needs them.
+// The machine for so many CPU ranks. A single one leaves the named cold node's cores alone, whereas
+// several keep their cores, and so their shares.
 v1::Topology WithoutColdCores(const PlanInputs& inputs, int ranks);
 
 // Sets the `cold_node` of placed ranks, or notes why `auto` finds none. Fails with InvalidArgument

@@ -67,8 +67,6 @@ class RankCosts {
         layout_(*LayOutRank(model, plan, rank)),
         tiers_(plan, rank, layout_, speed) {}
 
-  const TierCosts& tiers() const { return tiers_; }
-
   // `index` counts as in Flow::blocks. `excess` is how many standard deviations more than its mean
   // share of the routed rows the rank gets.
   double Block(int index, Chunk chunk, double excess) const {
@@ -217,11 +215,7 @@ class CostModel {
     const double interval = stages > 1 ? std::ranges::max(step.compute_seconds()) +
                                              step.exchange_seconds() / (stages - 1)
                                        : step.seconds();
-    double refill = 0;
-    for (const RankCosts& rank : ranks_) {
-      refill = std::max(refill, rank.tiers().RefillSeconds(path, static_cast<int>(rows)));
-    }
-    return step.seconds() + (chunks - 1) * interval + refill;
+    return step.seconds() + (chunks - 1) * interval;
   }
 
   void ListFigures(v1::Prediction& prediction) const {

@@ -92,18 +92,11 @@ absl::StatusOr<v1::Plan> WithParking(const PlanInputs& inputs, const std::vector
   return plan;
 }
 
-}  // namespace
-
-absl::StatusOr<v1::Plan> FitModel(const PlanInputs& inputs, v1::Plan placed) {
-  RETURN_IF_ERROR(ChooseColdNodes(inputs, placed));
-  placed.set_exact(inputs.options.exact);
+absl::StatusOr<v1::Plan> FitWholeOrSpilled(const PlanInputs& inputs, const v1::Plan& placed) {
   const std::vector<Pool> pools = MakePools(inputs.topology, inputs.options, placed);
   const auto spill = [&] { return WithParking(inputs, pools, FitSpilled(inputs, pools, placed)); };
   const bool has_experts = inputs.model.experts > 0;
-  // A CPU rank with a cold node keeps its other experts in a hot pool, even if those are all.
-  const bool wants_pools = placed.ranks(0).gpu() < 0 &&
-                           std::ranges::any_of(placed.ranks(), &v1::RankPlan::has_cold_node);
-  if (has_experts && (inputs.options.expert_cache_slots || wants_pools)) return spill();
+  if (has_experts && inputs.options.expert_cache_slots) return spill();
 
   absl::StatusOr<v1::Plan> whole = WithParking(inputs, pools, FitWhole(inputs, pools, placed));
   const bool is_cramped = whole.ok() ? whole->context() < inputs.AmpleContext()
@@ -113,6 +106,43 @@ absl::StatusOr<v1::Plan> FitModel(const PlanInputs& inputs, v1::Plan placed) {
   // A context that is nearly as long is not worth the slower steps.
   const bool is_better = !whole.ok() || (spilled.ok() && spilled->context() > 2 * whole->context());
   return is_better ? spilled : whole;
+}
+
+// Sizes `placed`, which has cold nodes, with the shares and the context of the plan without them.
+// Other shares would sum in another order.
+absl::StatusOr<v1::Plan> FitAlike(PlanInputs inputs, const v1::Plan& without, v1::Plan placed) {
+  inputs.options.context = without.context();
+  placed.set_split(without.split());
+  for (int index = 0; index < placed.ranks_size(); ++index) {
+    v1::RankPlan& rank = *placed.mutable_ranks(index);
+    const v1::RankPlan& twin = without.ranks(index);
+    *rank.mutable_layers() = twin.layers();
+    *rank.mutable_vocabulary() = twin.vocabulary();
+    if (twin.has_embedding()) *rank.mutable_embedding() = twin.embedding();
+  }
+  // A CPU rank keeps its experts in a hot pool, even if that holds them all.
+  const bool spills =
+      without.own_rows() > 0 || (placed.ranks(0).gpu() < 0 && inputs.model.experts > 0);
+  const std::vector<Pool> pools = MakePools(inputs.topology, inputs.options, placed);
+  ASSIGN_OR_RETURN(v1::Plan plan, WithParking(inputs, pools,
+                                              (spills ? SizeSpilledPlan : SizePlan)(
+                                                  inputs, pools, std::move(placed))));
+  RETURN_IF_ERROR(OfferPromptPaths(inputs, plan));
+  *plan.mutable_prediction() = Predict(inputs, plan);
+  return plan;
+}
+
+}  // namespace
+
+absl::StatusOr<v1::Plan> FitModel(const PlanInputs& inputs, v1::Plan placed) {
+  placed.set_exact(inputs.options.exact);
+  v1::Plan with_cold = placed;
+  RETURN_IF_ERROR(ChooseColdNodes(inputs, with_cold));
+  if (std::ranges::any_of(with_cold.ranks(), &v1::RankPlan::has_cold_node)) {
+    const absl::StatusOr<v1::Plan> without = FitWholeOrSpilled(inputs, placed);
+    if (without.ok()) return FitAlike(inputs, *without, std::move(with_cold));
+  }
+  return FitWholeOrSpilled(inputs, with_cold);
 }
 
 }  // namespace yoke

@@ -44,7 +44,7 @@ std::vector<int> RanksWhere(const v1::Plan& plan, Predicate predicate) {
 std::vector<Pool> MakePools(const v1::Topology& topology, const PlanOptions& options,
                             const v1::Plan& plan) {
   std::vector<Pool> pools;
-  // A limit that the user gives stands in for the reserve.
+  // --vram-mib stands in for the reserve.
   for (const v1::Gpu& gpu : topology.gpus()) {
     const std::vector<int> ranks =
         RanksWhere(plan, [&](const v1::RankPlan& rank) { return rank.gpu() == gpu.index(); });
@@ -60,11 +60,10 @@ std::vector<Pool> MakePools(const v1::Topology& topology, const PlanOptions& opt
     }
   }
 
-  const auto ram = [&](int64_t free) { return options.ram_mib ? free : LessRamReserve(free); };
   const std::vector<int> all = RanksWhere(plan, [](const v1::RankPlan&) { return true; });
   const std::vector<int> guests =
       RanksWhere(plan, [](const v1::RankPlan& rank) { return rank.has_cold_node(); });
-  pools.push_back({"RAM", false, ram(topology.free_ram_bytes()), all, guests});
+  pools.push_back({"RAM", false, LessRamReserve(topology.free_ram_bytes()), all, guests});
   if (options.ram_mib) {
     pools.push_back({absl::StrCat("--ram-mib ", *options.ram_mib), false, *options.ram_mib * kMib,
                      all, guests});
@@ -72,7 +71,7 @@ std::vector<Pool> MakePools(const v1::Topology& topology, const PlanOptions& opt
   for (const v1::NumaNode& node : topology.nodes()) {
     if (node.id() < 0) continue;
     pools.push_back(
-        {absl::StrCat("the RAM of NUMA node ", node.id()), false, ram(node.free_bytes()),
+        {absl::StrCat("the RAM of NUMA node ", node.id()), false, LessRamReserve(node.free_bytes()),
          RanksWhere(plan, [&](const v1::RankPlan& rank) { return rank.numa_node() == node.id(); }),
          RanksWhere(plan, [&](const v1::RankPlan& rank) {
            return rank.has_cold_node() && rank.cold_node() == node.id();

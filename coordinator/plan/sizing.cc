@@ -33,7 +33,7 @@ class Sizer {
     const int least = options_.context.value_or(std::min(model_.trained_context, kPageTokens));
     if (!Fits(least, kFewestStepRows)) return Shortfall(pools_, footprints_, least);
     const int context = options_.context ? least : DefaultContext(least);
-    int rows = on_gpus_ ? kGpuStepRows : kCpuStepRows;
+    int rows = !on_gpus_ ? kCpuStepRows : plan_.exact() ? kEfficientStepRows : kGpuStepRows;
     while (!Fits(context, rows)) rows /= 2;
     SetBudgets();
     return std::move(plan_);

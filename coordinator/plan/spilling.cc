@@ -53,7 +53,7 @@ class Spiller {
     while (!Fits(context) && !options_.context && context > kPageTokens) context /= 2;
     if (!Fits(context)) return Shortfall(pools_, MeasureRanks(inputs_.model, plan_), context);
     SizeKv(context);
-    SizeOwnRows();
+    if (!plan_.exact()) SizeOwnRows();
     if (has_caches_) SizeCaches();
     SizeRam();
     LimitStepToLoans();
@@ -104,7 +104,9 @@ class Spiller {
   bool Fits(int context) {
     plan_.set_context(context);
     plan_.set_kv_pages(DivideUp(context, kPageTokens));
-    plan_.set_step_rows(LegalRows(on_gpus_ ? kMostBorrowedRows : kCpuStepRows));
+    plan_.set_step_rows(LegalRows(!on_gpus_       ? kCpuStepRows
+                                  : plan_.exact() ? kEfficientStepRows
+                                                  : kMostBorrowedRows));
     SetOwnRows(kFewestStepRows);
     if (!has_caches_) return Fits();
     for (int rank = 0; rank < plan_.ranks_size(); ++rank) {

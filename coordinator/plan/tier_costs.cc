@@ -82,8 +82,4 @@ double TierCosts::StreamSeconds(const ExpertsShare& share, const Demand& demand)
   return std::max(transfer - hidden, handling);
 }
 
-double TierCosts::RefillSeconds(v1::PromptPath path, int rows) const {
-  return LoanFor(path, rows).bytes / speed_.pcie_bytes_per_second.value;
-}
-
 }  // namespace yoke

@@ -27,9 +27,6 @@ class TierCosts {
 
   double LayerSeconds(const ExpertsShare& share, const Demand& demand) const;
 
-  // To fill the slots again that steps of `rows` have borrowed.
-  double RefillSeconds(v1::PromptPath path, int rows) const;
-
  private:
   struct Loan {
     double bytes = 0;

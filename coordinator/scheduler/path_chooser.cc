@@ -9,8 +9,9 @@ namespace yoke {
 namespace {
 
 constexpr double kLearningRate = 0.5;
-// What is left of an error at twice or half the length.
+// What is left of an error at twice or half the length, and with another chunk.
 constexpr double kReach = 0.7;
+constexpr double kChunkReach = 0.95;
 // A path that has not been timed near a length gets the benefit of this much doubt.
 constexpr double kOptimism = 0.08;
 // An error fades by this with each prompt that takes another path, so one bad run is not final.
@@ -33,41 +34,50 @@ double Predict(const v1::PromptOption& option, int chunks, int chunk_rows) {
 
 }  // namespace
 
-double PathChooser::Correction(v1::PromptPath path, int tokens) const {
+PathChooser::Kind::Kind(const Choice& choice)
+    : path(choice.path), chunk(Magnitude(choice.chunk_rows)), length(Magnitude(choice.tokens)) {}
+
+double PathChooser::Correction(const Kind& kind) const {
   double trust = 0;
   double error = 0;
-  for (const auto& [key, known] : errors_) {
-    const double weight = std::pow(kReach, std::abs(key.second - Magnitude(tokens)));
-    if (key.first != path || weight <= trust) continue;
+  for (const auto& [other, known] : errors_) {
+    const int distance = std::abs(other.length - kind.length);
+    const double weight =
+        std::pow(kReach, distance) * (distance == 0 && other.chunk != kind.chunk ? kChunkReach : 1);
+    if (other.path != kind.path || weight <= trust) continue;
     trust = weight;
     error = known;
   }
   return std::exp(std::lerp(-kOptimism, error, trust));
 }
 
-PathChooser::Choice PathChooser::Choose(int tokens) const {
+PathChooser::Choice PathChooser::Choose(int tokens, int most_rows) const {
+  most_rows = std::max(most_rows,
+                       std::ranges::min(options_, {}, &v1::PromptOption::chunk_rows).chunk_rows());
   Choice best;
   double best_seconds = HUGE_VAL;
   for (const v1::PromptOption& option : options_) {
+    if (option.chunk_rows() > most_rows) continue;
     const int chunks = DivideUp(tokens, option.chunk_rows());
     const int rows = DivideUp(tokens, chunks);
-    const double predicted = Predict(option, chunks, rows);
-    const double seconds = predicted * Correction(option.path(), tokens);
+    const Choice choice = {option.path(), option.chunk_rows(), rows, tokens,
+                           Predict(option, chunks, rows)};
+    const double seconds = choice.predicted_seconds * Correction(Kind(choice));
     if (seconds >= best_seconds) continue;
     best_seconds = seconds;
-    best = {option.path(), option.chunk_rows(), rows, tokens, predicted};
+    best = choice;
   }
   return best;
 }
 
 void PathChooser::Learn(const Choice& choice, double seconds) {
   if (seconds <= 0) return;
-  const std::pair key(choice.path, Magnitude(choice.tokens));
+  const Kind kind(choice);
   for (auto& [other, error] : errors_) {
-    if (other.second == key.second && other != key && error > 0) error *= kFading;
+    if (other.length == kind.length && other != kind && error > 0) error *= kFading;
   }
   const double error = std::log(seconds / choice.predicted_seconds);
-  double& known = errors_.try_emplace(key, error).first->second;
+  double& known = errors_.try_emplace(kind, error).first->second;
   known = std::lerp(known, error, kLearningRate);
 }
 

@@ -1,6 +1,8 @@
 // Picks a prompt's path and chunk from the plan's predictions, corrected by real prompts' times.
 #pragma once
 
+#include <compare>
+#include <limits>
 #include <map>
 #include <utility>
 #include <vector>
@@ -23,15 +25,24 @@ class PathChooser {
 
   bool has_options() const { return !options_.empty(); }
 
-  Choice Choose(int tokens) const;
+  // Passes over chunks of more than `most_rows`, if there are others.
+  Choice Choose(int tokens, int most_rows = std::numeric_limits<int>::max()) const;
   void Learn(const Choice& choice, double seconds);
 
  private:
-  double Correction(v1::PromptPath path, int tokens) const;
+  // Sizes count by their powers of two.
+  struct Kind {
+    explicit Kind(const Choice& choice);
+    auto operator<=>(const Kind&) const = default;
+
+    v1::PromptPath path;
+    int chunk, length;
+  };
+
+  double Correction(const Kind& kind) const;
 
   std::vector<v1::PromptOption> options_;
-  // The logarithm of measured over predicted time, by path and by the length's power of two.
-  std::map<std::pair<v1::PromptPath, int>, double> errors_;
+  std::map<Kind, double> errors_;  // The logarithm of measured over predicted time.
 };
 
 }  // namespace yoke

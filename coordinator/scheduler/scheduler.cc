@@ -155,30 +155,35 @@ void Scheduler::AddPromptRows(Draft& draft) {
     RequestSummary& summary = summaries_.at(id);
     summary.prompt_tokens += rows;
     summary.tiers.path = totals_.tiers.path;
-    summary.tiers.chunk_rows = totals_.tiers.chunk_rows;
+    summary.tiers.chunk_rows = std::max(summary.tiers.chunk_rows, totals_.tiers.chunk_rows);
   }
 }
 
-// A step has one path, so each admission chooses anew for all prompts. Returns the rows to run.
+// A step has one path, so each admission chooses anew for all prompts, and so does the start or the
+// end of decoding beside them. Returns the rows to run.
 int Scheduler::ChoosePath(const std::vector<RequestId>& prompts, int budget, Draft& draft) {
   constexpr int kShortPrefix = 4096;
-  if (draft.step.admissions_size() > 0) {
-    int tokens = 0;
-    int longest_prefix = 0;
-    for (const RequestId id : prompts) {
-      tokens += std::min(sequences_.at(id).prompt_rows_left(), limits_.context - tokens);
-      longest_prefix = std::max(longest_prefix, sequences_.at(id).rows_sent());
-    }
-    episode_ =
-        std::make_shared<Episode>(Episode{paths_.Choose(tokens), longest_prefix <= kShortPrefix});
+  const bool is_beside_decoding = draft.rows > 0;
+  int tokens = 0;
+  int longest_prefix = 0;
+  for (const RequestId id : prompts) {
+    tokens += std::min(sequences_.at(id).prompt_rows_left(), limits_.context - tokens);
+    longest_prefix = std::max(longest_prefix, sequences_.at(id).rows_sent());
+  }
+  if (draft.step.admissions_size() > 0 || episode_->is_beside_decoding != is_beside_decoding) {
+    episode_ = std::make_shared<Episode>(
+        Episode{paths_.Choose(tokens, budget), is_beside_decoding, longest_prefix <= kShortPrefix});
   }
   const PathChooser::Choice& choice = episode_->choice;
-  budget = std::clamp(choice.most_rows - draft.rows, 0, budget);
-  if (budget < choice.chunk_rows) episode_->is_as_predicted = false;
-  draft.step.set_path(choice.path);
+  const int rows =
+      std::clamp(choice.most_rows - draft.rows, 0, std::min(budget, choice.chunk_rows));
+  const bool is_tiny = draft.rows + choice.tokens <= kMostRowsWithoutWaves;
+  if (rows < choice.chunk_rows || is_tiny) episode_->is_as_predicted = false;
+  totals_.tiers.path = is_tiny ? v1::PROMPT_PATH_CPU : choice.path;
+  totals_.tiers.chunk_rows = rows;
+  draft.step.set_path(totals_.tiers.path);
   draft.sent.episode = episode_;
-  totals_.tiers.path = choice.path;
-  return totals_.tiers.chunk_rows = std::min(budget, choice.chunk_rows);
+  return rows;
 }
 
 void Scheduler::TimeEpisode(const SentStep& step, double seconds) {

@@ -88,6 +88,7 @@ class Scheduler {
   // The prompts that were under way when a path was chosen for them.
   struct Episode {
     PathChooser::Choice choice;
+    bool is_beside_decoding = false;
     bool is_as_predicted = true;  // Nothing but the path has a part in its time.
     int reported_rows = 0;
     double seconds = 0;

@@ -102,6 +102,16 @@ def test_a_tail_in_the_file_changes_no_result(ranks):
     assert re.search(r"rank 0's hot pool: \d MiB", text) and "hit rate" in text
 
 
+def test_an_expert_of_the_file_that_recurs_gets_a_slot():
+    options = [*CPU, "--context", 128, "--parallel", 1, "--expert-cache-slots", 48]
+    with Server(QUANT, *options, "--ram-mib", least_ram_mib(*options) + 1) as server:
+        read = [0]
+        for _ in range(5):
+            decode(server, [77], 1)
+            read.append(traffic(server)["file"])
+    assert 0 <= read[5] - read[4] < read[1]
+
+
 class TestPopularity:
     @pytest.fixture
     def serve(self, tmp_path):

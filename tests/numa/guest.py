@@ -17,7 +17,10 @@ mount -t tmpfs none /tmp
 ip link set lo up
 stty -echo -onlcr
 echo "<<0>>"
-cat | sh
+while read -r line; do
+  eval "$line" </dev/null 2>&1
+  echo "<<$?>>"
+done
 """
 
 
@@ -64,14 +67,14 @@ class Guest:
     def read_reply(self):
         text = b""
         while not (end := re.search(rb"<<(\d+)>>\n", text)):
-            assert select.select([self.process.stdout], [], [], 300)[0], text
+            assert select.select([self.process.stdout], [], [], 120)[0], text
             more = self.process.stdout.read(65536)
             assert more, text
             text += more
         return int(end[1]), text[: end.start()].decode(errors="replace")
 
     def run(self, command, status=0):
-        self.process.stdin.write(f'{{ {command}\n}} </dev/null 2>&1; echo "<<$?>>"\n'.encode())
+        self.process.stdin.write(command.encode() + b"\n")
         ended_with, text = self.read_reply()
         assert ended_with == status, text
         return text

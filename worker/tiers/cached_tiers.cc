@@ -81,7 +81,8 @@ class CachedTiers final : public ExpertTiers {
                  mail_,
                  source.model.experts_per_row,
                  {forecast_.data, is_exact_ ? 0 : static_cast<size_t>(forecast_.width)},
-                 ExactStaging()},
+                 is_exact_,
+                 staging_},
                 std::move(host),
                 {source.rank.tiers().cache().pcie_bytes_per_second(),
                  source.rank.tiers().cache().cores_bytes_per_second()},
@@ -103,9 +104,10 @@ class CachedTiers final : public ExpertTiers {
       last_served_ = server_.Expect(rows, traffic_);
       return nullptr;
     }
-    if (last_served_.valid()) last_served_.wait();
-    // The last fetch of an exact pass may still be reading the staging.
-    if (is_exact_ && last_served_.valid()) backend_.Finish().IgnoreError();
+    if (last_served_.valid()) {
+      last_served_.wait();
+      backend_.Finish().IgnoreError();  // Its last fetch may still be reading the staging.
+    }
     last_served_ = {};
     const Slots bays = path == v1::PROMPT_PATH_OWN ? OwnBays() : Lend(rows, loan_bytes);
     streamer_.Begin(cache_, path == v1::PROMPT_PATH_SHARED, bays, traffic_);
@@ -141,12 +143,6 @@ class CachedTiers final : public ExpertTiers {
 
  private:
   const std::byte** tables() const { return At<const std::byte*>(memory_.device, layout_.tables); }
-
-  std::vector<std::byte*> ExactStaging() const {
-    std::vector<std::byte*> slots(is_exact_ ? staging_.count : 0);
-    for (int i = 0; i < std::ssize(slots); ++i) slots[i] = staging_[i];
-    return slots;
-  }
 
   Slots OwnBays() const {
     return {memory_.device.get() + layout_.bays, layout_.slot_bytes, kBays * layout_.bay_slots};

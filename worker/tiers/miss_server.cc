@@ -101,21 +101,37 @@ void MissServer::FindMisses(const ExpertHomes::Layer& layer, Pass& pass) {
   }
 }
 
+// Puts first the best miss that is not page-locked, if it recurs so often that a slot is worth the
+// extra copy.
+bool MissServer::Promote(const ExpertHomes::Layer& layer) {
+  constexpr float kRecurring = 0.25F;
+  const auto merit = [&](int id) {
+    return parts_.homes.Locked(id) == nullptr ? parts_.cache.Score(id) : 0;
+  };
+  const auto best = std::ranges::max_element(misses_, {}, merit);
+  if (best == misses_.end() || merit(*best) < kRecurring ||
+      parts_.cache.Room(layer.slot_bytes) == 0)
+    return false;
+  std::rotate(misses_.begin(), best, best + 1);
+  return true;
+}
+
 // Puts those to fetch first: the busiest, the coldest, and the most likely to be needed again.
 int MissServer::ChooseFetches(const ExpertHomes::Layer& layer) {
-  if (!parts_.exact_staging.empty()) return static_cast<int>(misses_.size());
+  if (parts_.fetches_all) return static_cast<int>(misses_.size());
   const auto is_locked = [&](int id) { return parts_.homes.Locked(id) != nullptr; };
   std::ranges::sort(misses_, std::greater(), [&](int id) {
     return std::tuple(is_locked(id), counts_[id], -warmer_.WarmBytes(id), parts_.cache.Score(id));
   });
+  const int promoted = Promote(layer) ? 1 : 0;
   demands_.clear();
   for (const int id : misses_) {
     demands_.push_back({counts_[id], static_cast<double>(warmer_.WarmBytes(id)) /
                                          static_cast<double>(layer.slot_bytes)});
   }
   const auto locked = static_cast<int>(std::ranges::count_if(misses_, is_locked));
-  return divider_.Divide(demands_, std::min(locked, parts_.cache.Room(layer.slot_bytes)),
-                         layer.slot_bytes);
+  const int most = std::min(locked + promoted, parts_.cache.Room(layer.slot_bytes));
+  return std::max(divider_.Divide(demands_, most, layer.slot_bytes), promoted);
 }
 
 void MissServer::Reply(const ExpertHomes::Layer& layer, int fetches) {
@@ -124,8 +140,9 @@ void MissServer::Reply(const ExpertHomes::Layer& layer, int fetches) {
     const int id = misses_[i];
     const std::byte* from = parts_.homes.Locked(id);
     if (from == nullptr) {
-      parts_.homes.Copy({&id, 1}, {&parts_.exact_staging[i], 1});
-      from = parts_.exact_staging[i];
+      std::byte* stage = parts_.staging[i];
+      parts_.homes.Copy({&id, 1}, {&stage, 1});
+      from = stage;
     }
     box_.placements[i] = {{from, cache.Admit(id)}, id - layer.first_id};
   }

@@ -12,6 +12,7 @@
 #include "worker/tiers/expert_cache.h"
 #include "worker/tiers/expert_homes.h"
 #include "worker/tiers/miss_divider.h"
+#include "worker/tiers/slots.h"
 #include "worker/tiers/warmer.h"
 
 namespace yoke {
@@ -26,8 +27,8 @@ class MissServer {
     int experts_per_row = 0;
     // For Warmer::Forecast. The device fills it before each question of a pass with one row.
     std::span<const float> forecast;
-    // If set, every miss is fetched, and goes through these slots unless it is page-locked.
-    std::vector<std::byte*> exact_staging;
+    bool fetches_all = false;
+    Slots staging;  // For fetches of experts that are not page-locked.
   };
 
   // Runs on `cpu`, or anywhere if that is -1.
@@ -52,6 +53,7 @@ class MissServer {
   void Serve(Pass& pass);
   bool AwaitQuestion();
   void FindMisses(const ExpertHomes::Layer& layer, Pass& pass);
+  bool Promote(const ExpertHomes::Layer& layer);
   int ChooseFetches(const ExpertHomes::Layer& layer);
   void Reply(const ExpertHomes::Layer& layer, int fetches);
   void Compute(const ExpertHomes::Layer& layer, int rows, int fetches);

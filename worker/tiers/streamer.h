@@ -7,21 +7,9 @@
 
 #include "worker/tiers/expert_cache.h"
 #include "worker/tiers/expert_homes.h"
+#include "worker/tiers/slots.h"
 
 namespace yoke {
-
-// Equal slots, one after another.
-struct Slots {
-  std::byte* data = nullptr;
-  int64_t slot_bytes = 0;
-  int count = 0;
-
-  std::byte* operator[](int slot) const { return data + slot * slot_bytes; }
-  // The `index`-th of so many equal parts.
-  Slots Part(int index, int parts) const {
-    return {(*this)[index * (count / parts)], slot_bytes, count / parts};
-  }
-};
 
 // A layer runs in waves of ascending ids, each with as many absent experts as fill a bay. While one
 // wave is computed, the next two are on their way, whichever layers they belong to.

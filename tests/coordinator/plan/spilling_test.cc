@@ -108,6 +108,30 @@ TEST(ColdNodeTest, TakesTheTailAndTheIdleConversationsAsFarAsItHasRoom) {
   EXPECT_NEAR(full.cold_bytes() + full.file_bytes(), off.ranks(0).tiers().file_bytes(), 6 * kMib);
 }
 
+TEST(ColdNodeTest, ChangesNoShareAndNoChunk) {
+  const auto arithmetic = [](const absl::StatusOr<v1::Plan>& plan) {
+    std::string text = plan->split() + std::to_string(plan->context());
+    for (const v1::RankPlan& rank : plan->ranks()) {
+      for (const v1::LayerShare& layer : rank.layers()) text += layer.ShortDebugString();
+    }
+    return text;
+  };
+  v1::Topology topology = testing::Machine({8, 4, 8});
+  topology.mutable_nodes(0)->set_free_bytes(6000 * kMib);
+  EXPECT_EQ(arithmetic(MakePlan(topology, Large(), {.ranks = 2, .cold_node = 2})),
+            arithmetic(MakePlan(topology, Large(), {.ranks = 2})));
+  for (const int ram_mib : {2000, 12000, 40000}) {
+    EXPECT_EQ(MakePlan(WithGpus({3000}), Large(), {.ram_mib = ram_mib, .exact = true})->step_rows(),
+              2048);
+  }
+}
+
+TEST(SpillingTest, AGenerousRamLimitLeavesANodeItsReserve) {
+  EXPECT_LT(
+      MakePlan(TwoSockets(8000, 60000), Large(), {.ram_mib = 50000})->ranks(0).tiers().hot_bytes(),
+      7000 * kMib);
+}
+
 TEST(ColdNodeTest, AnImpossibleOneIsAnErrorAndAutoSaysWhy) {
   v1::Topology topology = TwoSockets(6000, 0);
   const auto plan = [&](const PlanOptions& options) {

@@ -63,6 +63,22 @@ TEST_F(PathsTest, TheChoiceFollowsACrossoverInTheReportedTimes) {
   }
 }
 
+TEST(PathChooserTest, LearnsWhichChunkIsFasterAndKeepsToALimit) {
+  PathChooser chooser(
+      {Option(v1::PROMPT_PATH_BORROWED, 8192, 1010), Option(v1::PROMPT_PATH_BORROWED, 2048, 1000)});
+  EXPECT_EQ(chooser.Choose(8192).chunk_rows, 8192);
+  EXPECT_EQ(chooser.Choose(8192, 4000).chunk_rows, 2048);
+  for (int i = 0; i < 3; ++i) {
+    const PathChooser::Choice choice = chooser.Choose(8192);
+    chooser.Learn(choice, choice.chunk_rows == 8192 ? 16 : 9);
+  }
+  EXPECT_EQ(chooser.Choose(8192).chunk_rows, 2048);
+}
+
+TEST_F(PathsTest, AVeryShortPromptIsSaidToTakeTheCpuPath) {
+  EXPECT_EQ(Run(3).tiers.path, v1::PROMPT_PATH_CPU);
+}
+
 TEST_F(PathsTest, APromptIsCutEvenlyAndSummedUp) {
   const RequestSummary summary = Run(4500);
   EXPECT_EQ(summary.tiers.chunk_rows, 1500);
