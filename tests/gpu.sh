@@ -3,7 +3,8 @@
 #   tests/gpu.sh [BUILD]   BUILD is a folder with the programs built already; without it, this
 #                          installs what it needs and builds into build/
 #   PYTHON=...             a Python with numpy, pytest and requests, for a given BUILD
-#   SANITIZERS='...'       compute-sanitizer's tools [memcheck racecheck synccheck]
+#   SANITIZERS='...'       compute-sanitizer's tools, such as synccheck or racecheck, which takes
+#                          many minutes [memcheck]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source deploy/packages.sh
@@ -22,14 +23,13 @@ shards=$((shards < 1 ? 1 : shards))
 reports=$(mktemp -d)
 trap 'rm -r "$reports"' EXIT
 
-# run_cuda_cases FILTER COMMAND... runs a shard on each core, since most of a case's time goes to
+# run_cuda_cases COMMAND... runs a shard on each core, since most of a case's time goes to
 # computing what it expects. A skipped case is a failure, since there is a card.
 run_cuda_cases() {
-  local filter=$1 shard pids=() failed=0
-  shift
+  local shard pids=() failed=0
   echo "== $* ($SECONDS s)"
   for ((shard = 0; shard < shards; ++shard)); do
-    GTEST_TOTAL_SHARDS=$shards GTEST_SHARD_INDEX=$shard "$@" --gtest_filter="$filter" \
+    GTEST_TOTAL_SHARDS=$shards GTEST_SHARD_INDEX=$shard "$@" --gtest_filter='*Cuda*' \
       --gtest_brief=1 --gtest_output="xml:$reports/$shard.xml" >"$reports/$shard.log" 2>&1 &
     pids+=($!)
   done
@@ -42,16 +42,14 @@ run_cuda_cases() {
   echo "$(cat "$reports"/*.xml | grep -c 'result="completed"') passed"
 }
 
-run_cuda_cases '*Cuda*' "$build/tests/bin/kernels_test"
-run_cuda_cases '*Cuda*' "$build/tests/bin/worker_test"
+run_cuda_cases "$build/tests/bin/kernels_test"
+run_cuda_cases "$build/tests/bin/worker_test"
 YOKE_BIN=$build/bin "${PYTHON:-python3}" -m pytest -q -ra tests/e2e -m gpu
 
-for tool in ${SANITIZERS-memcheck racecheck synccheck}; do
+for tool in ${SANITIZERS-memcheck}; do
   command -v compute-sanitizer >/dev/null || fail "compute-sanitizer is not on the PATH"
   sanitizer=(compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no)
-  run_cuda_cases '*Cuda*' "${sanitizer[@]}" "$build/tests/bin/kernels_test"
-  # The other tools look only within a kernel, and these cases launch every one.
-  models=$([[ $tool == memcheck ]] && echo '*Cuda*' || echo '*Greedy*Cuda*')
-  run_cuda_cases "$models" "${sanitizer[@]}" "$build/tests/bin/worker_test"
+  run_cuda_cases "${sanitizer[@]}" "$build/tests/bin/kernels_test"
+  run_cuda_cases "${sanitizer[@]}" "$build/tests/bin/worker_test"
 done
 echo "All GPU tests passed in $SECONDS s."

@@ -119,7 +119,7 @@ std::string DumpJson(const Json& value) {
   return value.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
 }
 
-const Json& MemberOf(const Json& object, const std::string& key) {
+const Json& MemberOf(const Json& object, std::string_view key) {
   static const Json null;
   const auto found = object.find(key);
   return found == object.end() ? null : *found;

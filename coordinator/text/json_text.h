@@ -20,7 +20,6 @@ absl::StatusOr<nlohmann::ordered_json> ParseJsonObject(std::string_view text,
 std::string DumpJson(const nlohmann::ordered_json& value);
 
 // Null if `object` has no such member or is no object. Null can be iterated over as if empty.
-const nlohmann::ordered_json& MemberOf(const nlohmann::ordered_json& object,
-                                       const std::string& key);
+const nlohmann::ordered_json& MemberOf(const nlohmann::ordered_json& object, std::string_view key);
 
 }  // namespace yoke

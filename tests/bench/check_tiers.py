@@ -11,6 +11,7 @@ import contextlib
 import os
 import statistics
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -110,6 +111,7 @@ def check_paths(program: Path, model: str, write: bool) -> None:
             ):
                 stream(url, prompt(32), 8)
                 speeds = prompt_speeds(url, {} if path == "auto" else best)
+            print(path, cores, speeds, file=sys.stderr)
             lines[f"{path}, {cores} cores"] = speeds
             cells = [f"{speeds[n]:,.0f}" if n in speeds else "stopped" for n in LENGTHS]
             rows.append([f"`{path}`, {cores} cores", *cells])

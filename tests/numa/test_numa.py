@@ -112,9 +112,8 @@ def test_without_a_cold_node_the_tail_stays_in_the_file(without_cold_node):
 
 
 def test_each_worker_and_its_hot_pool_are_on_its_node(guest):
-    guest.run(
-        "echo 3 >/proc/sys/vm/drop_caches; numactl -m 1 head -c 400000000 /model.gguf | wc -c"
-    )
+    guest.run("echo 3 >/proc/sys/vm/drop_caches")
+    guest.run("numactl -m 1 dd if=/model.gguf of=/dev/null bs=1M count=400")
     seen = serve(guest, "--ranks 2 --ram-mib 400 --cold-node auto")
     for rank in (0, 1):
         assert seen.workers[rank].cpus == {str(rank)}
