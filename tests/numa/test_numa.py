@@ -72,7 +72,8 @@ def observe_worker(guest, pid):
 
 def serve(guest, options, prefix=""):
     """Answers REQUEST, and returns what there was to see."""
-    guest.run(f"rm -f /tmp/log; {prefix} yoke serve {MODEL} {options} 2>/tmp/log & server=$!")
+    guest.run("rm -rf /tmp/*; export CACHE_DIRECTORY=/tmp")  # With no popularity, tiers go by id.
+    guest.run(f"{prefix} yoke serve {MODEL} {options} 2>/tmp/log & server=$!")
     try:
         guest.run("until grep -qE 'ready in|error' /tmp/log; do sleep 1; done")
         assert "ready in" in guest.run("cat /tmp/log")
@@ -143,7 +144,7 @@ def test_what_a_full_cold_node_cannot_take_stays_in_the_file(guest, without_cold
         "echo 3 >/proc/sys/vm/drop_caches; mkdir /full; mount -t tmpfs -o mpol=bind:1 none /full"
     )
     free_kib = int(guest.run("grep MemFree /sys/devices/system/node/node1/meminfo").split()[-2])
-    guest.run(f"fallocate -l {(free_kib - 70_000) * 1024} /full/ballast")
+    guest.run(f"fallocate -l {(free_kib - 140_000) * 1024} /full/ballast")
     try:
         seen = serve(guest, "--cold-node 1")
     finally:
