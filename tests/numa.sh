@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Boots a QEMU guest with two NUMA nodes, and checks where CPU ranks put their threads and pages.
-# It needs Debian, and the programs that tests/run.sh has built in build/ (or in BUILD).
+# It takes several minutes, and needs Debian and the programs that tests/run.sh has built in build/
+# (or in BUILD).
 #   tests/numa.sh [BUILD]
 set -euo pipefail
 cd "$(dirname "$0")/.."

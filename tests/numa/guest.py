@@ -67,7 +67,7 @@ class Guest:
     def read_reply(self):
         text = b""
         while not (end := re.search(rb"<<(\d+)>>\n", text)):
-            assert select.select([self.process.stdout], [], [], 120)[0], text
+            assert select.select([self.process.stdout], [], [], 600)[0], text
             more = self.process.stdout.read(65536)
             assert more, text
             text += more
