@@ -11,8 +11,9 @@
 
 namespace yoke {
 
-MissServer::MissServer(Parts parts, std::unique_ptr<HostBackend> host, MissDivider divider, int cpu)
-    : parts_(std::move(parts)),
+MissServer::MissServer(const Parts& parts, std::unique_ptr<HostBackend> host, MissDivider divider,
+                       int cpu)
+    : parts_(parts),
       box_(*parts_.mail.box),
       host_(std::move(host)),
       divider_(divider),

@@ -32,7 +32,7 @@ class MissServer {
   };
 
   // Runs on `cpu`, or anywhere if that is -1.
-  MissServer(Parts parts, std::unique_ptr<HostBackend> host, MissDivider divider, int cpu);
+  MissServer(const Parts& parts, std::unique_ptr<HostBackend> host, MissDivider divider, int cpu);
   ~MissServer();
 
   // Announces a pass in which the device asks about each layer that the rank holds experts of.
