@@ -115,7 +115,7 @@ def test_an_expert_of_the_file_that_recurs_gets_a_slot():
 class TestPopularity:
     @pytest.fixture
     def serve(self, tmp_path):
-        options = [*CPU, *SIZES, "--expert-cache-slots", 12, "--prompt-path", "cpu"]
+        options = [*CPU, *SIZES, "--expert-cache-slots", 24, "--prompt-path", "cpu"]
         return lambda: Server(QUANT, *options, env=environment(CACHE_DIRECTORY=str(tmp_path)))
 
     @staticmethod
@@ -125,14 +125,14 @@ class TestPopularity:
 
     def learn(self, serve, folder):
         with serve() as server:
-            assert self.hit_rate(server) < 0.4
+            assert self.hit_rate(server) < 0.9
             (path,) = wait_until(lambda: list(folder.glob("*.popularity")))
         return path
 
     def test_a_restart_is_warm(self, serve, tmp_path):
         assert self.learn(serve, tmp_path).read_text().startswith("yoke-popularity 1 6 8\n")
         with serve() as server:
-            assert self.hit_rate(server) > 0.6 and "warning" not in server.log
+            assert self.hit_rate(server) == 1 and "warning" not in server.log
 
     @pytest.mark.parametrize("damage", ["cut", "digit", "noise"])
     def test_a_damaged_file_is_ignored_with_a_warning(self, serve, tmp_path, damage):
@@ -145,13 +145,13 @@ class TestPopularity:
         }
         path.write_bytes(damaged[damage])
         with serve() as server:
-            assert self.hit_rate(server) < 0.4 and f"{path} is damaged" in server.log
+            assert self.hit_rate(server) < 0.9 and f"{path} is damaged" in server.log
 
     def test_a_later_version_is_left_alone(self, serve, tmp_path):
         path = self.learn(serve, tmp_path)
         path.write_text("yoke-popularity 2 something new")
         with serve() as server:
-            assert self.hit_rate(server) < 0.4 and "from a later Yoke" in server.log
+            assert self.hit_rate(server) < 0.9 and "from a later Yoke" in server.log
         assert path.read_text() == "yoke-popularity 2 something new"
 
 
