@@ -63,6 +63,10 @@ Window ModelReader::Read(std::string_view name, const std::vector<int64_t>& shap
     status_ = Invalid("tensor %s is missing", Quoted(name));
     return {};
   }
+  if (tensor->holds_integers) {
+    status_ = Invalid("tensor %s holds integers, but must hold weights", Quoted(name));
+    return {};
+  }
   if (tensor->shape != shape) {
     status_ = Invalid("tensor %s has the shape %s, but the model's settings call for %s",
                       Quoted(name), ShapeText(tensor->shape), ShapeText(shape));

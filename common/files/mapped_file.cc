@@ -37,7 +37,7 @@ absl::StatusOr<MappedFile> MappedFile::Open(const std::filesystem::path& path) {
   const auto bytes = static_cast<size_t>(facts.st_size);
   void* data = mmap(nullptr, bytes, PROT_READ, MAP_SHARED, fd, 0);
   if (data == MAP_FAILED) return SystemFailure(path);
-  MappedFile file(static_cast<std::byte*>(data), bytes);
+  MappedFile file(path, static_cast<std::byte*>(data), bytes);
   if (file.text().starts_with("version https://git-lfs.")) {
     return InFile(path, Invalid("this is a Git LFS pointer, so the content was not downloaded; run "
                                 "`git lfs pull` in its repository"));

@@ -6,6 +6,7 @@
 #include <memory>
 #include <span>
 #include <string_view>
+#include <utility>
 
 #include "common/status.h"
 
@@ -23,6 +24,8 @@ class MappedFile {
     return {reinterpret_cast<const char*>(data_.get()), bytes().size()};
   }
 
+  const std::filesystem::path& path() const { return path_; }
+
   // Takes the pages read so far out of this process's resident memory. They stay readable.
   void ReleasePages() const;
 
@@ -32,8 +35,10 @@ class MappedFile {
     void operator()(std::byte* data) const;
   };
 
-  MappedFile(std::byte* data, size_t bytes) : data_(data, Unmap{bytes}) {}
+  MappedFile(std::filesystem::path path, std::byte* data, size_t bytes)
+      : path_(std::move(path)), data_(data, Unmap{bytes}) {}
 
+  std::filesystem::path path_;
   std::unique_ptr<std::byte, Unmap> data_;
 };
 

@@ -17,6 +17,7 @@ struct Tensor {
   WeightType type = WeightType::kF32;
   std::vector<int64_t> shape;  // Outermost first in every format, so the row length is last.
   std::span<const std::byte> bytes;
+  bool holds_integers = false;  // Of 32 bits. `type` is then F32, for their size.
 };
 
 using Tensors = std::map<std::string, Tensor, std::less<>>;

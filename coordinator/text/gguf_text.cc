@@ -21,6 +21,12 @@ std::string WordPattern(const std::string& letters, const std::string& number) {
          R"(| ?[^\s)" + letters + R"(\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 }
 
+constexpr const char* kHanAndKanaPattern = R"([\x{4E00}-\x{9FA5}\x{3040}-\x{30FF}]+)";
+// An ASCII word takes one ASCII punctuation mark before it.
+constexpr const char* kDeepSeekWordPattern =
+    R"([!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|)"
+    R"(\s*[\r\n]+|\s+(?!\S)|\s+)";
+
 absl::StatusOr<PreTokenizer> FindPreTokenizer(const std::string& name) {
   const PreTokenizer known[] = {
       {{"qwen2", "deepseek-r1-qwen"}, {WordPattern(R"(\p{L})", R"(\p{N})")}},
@@ -29,6 +35,7 @@ absl::StatusOr<PreTokenizer> FindPreTokenizer(const std::string& name) {
       {{"dbrx", "smaug-bpe"}, {WordPattern(R"(\p{L})", R"(\p{N}{1,3})")}},
       {{"smollm", "refact", "starcoder"}, {R"(\p{N})", kGpt2Pattern}},
       {{"gpt-2"}, {kGpt2Pattern}},
+      {{"deepseek-v3", "joyai-llm"}, {R"(\p{N}{1,3})", kHanAndKanaPattern, kDeepSeekWordPattern}},
   };
   std::string names;
   for (const PreTokenizer& candidate : known) {
