@@ -253,6 +253,11 @@ std::string HealthBody(const v1::StatusResponse& status) {
                        {"activity", status.progress().activity()},
                        {"done_bytes", status.progress().done_bytes()},
                        {"total_bytes", status.progress().total_bytes()}});
+    case v1::STATE_RECOVERING:
+      return DumpJson({{"status", "recovering"},
+                       {"reason", status.error()},
+                       {"done_bytes", status.progress().done_bytes()},
+                       {"total_bytes", status.progress().total_bytes()}});
     case v1::STATE_FAILED:
       return DumpJson({{"status", "failed"}, {"reason", status.error()}});
     default:

@@ -2,6 +2,7 @@
 // Cancelled if SIGINT or SIGTERM stopped it; the caller must have blocked those (stop_signals.h).
 #pragma once
 
+#include <chrono>
 #include <optional>
 #include <string>
 
@@ -11,11 +12,22 @@
 
 namespace yoke {
 
+inline std::chrono::milliseconds FromSeconds(double seconds) {
+  return std::chrono::round<std::chrono::milliseconds>(std::chrono::duration<double>(seconds));
+}
+
+struct RecoveryOptions {
+  int max_restarts = 5;
+  double worker_timeout_seconds = 15;
+  std::optional<double> step_timeout_seconds;  // By default it follows from the plan.
+};
+
 struct ModelOptions {
   std::string model;  // A path or a hub name.
   PlanOptions plan;
   std::optional<std::string> chat_template;  // A file to use in place of the model's.
   bool logs_requests = true;                 // Where there are expert tiers.
+  RecoveryOptions recovery;
 };
 
 // Another machine to plan for.

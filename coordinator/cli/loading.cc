@@ -70,18 +70,39 @@ void LogRequest(const RequestSummary& request) {
                       request.generated_tokens, DescribeTraffic(use.traffic)));
 }
 
+// A step can be slow in earnest if the CPU computes all of it, or if it reads from a disk.
+std::chrono::milliseconds UsualStepLimit(const v1::Plan& plan) {
+  const bool may_be_slow = std::ranges::any_of(plan.ranks(), [](const v1::RankPlan& rank) {
+    return rank.gpu() < 0 || rank.tiers().file_bytes() > 0;
+  });
+  return std::chrono::minutes(may_be_slow ? 15 : 2);
+}
+
+WorkerOptions WorkersFor(const MachinePlan& planned, const RecoveryOptions& recovery) {
+  WorkerOptions workers{.serving_silence_limit = FromSeconds(recovery.worker_timeout_seconds),
+                        .step_limit = recovery.step_timeout_seconds
+                                          ? FromSeconds(*recovery.step_timeout_seconds)
+                                          : UsualStepLimit(planned.plan),
+                        .p2p_off = planned.needs_p2p_off};
+  workers.silence_limit = std::max(workers.silence_limit, workers.serving_silence_limit);
+  workers.stall_limit = std::max(workers.stall_limit, workers.step_limit);
+  return workers;
+}
+
 EngineOptions OptionsFor(const std::string& path, const ModelSpec& model,
-                         const MachinePlan& planned, bool logs_requests) {
+                         const MachinePlan& planned, const ModelOptions& given) {
   EngineOptions options{.model_path = path,
                         .plan = planned.plan,
-                        .workers = {.p2p_off = planned.needs_p2p_off},
-                        .on_warning = Warn};
+                        .workers = WorkersFor(planned, given.recovery),
+                        .on_warning = Warn,
+                        .max_restarts = given.recovery.max_restarts,
+                        .on_recovery = Log};
   if (std::ranges::none_of(planned.plan.ranks(), &v1::RankPlan::has_tiers)) return options;
   const auto popularity = std::make_shared<Popularity>(
       PopularityPath(model), static_cast<int>(model.layers.size()), model.experts, Warn);
   options.workers.popularity = popularity->earlier();
   options.workers.on_expert_uses = std::bind_front(&Popularity::Update, popularity);
-  if (logs_requests) options.on_request_end = LogRequest;
+  if (given.logs_requests) options.on_request_end = LogRequest;
   return options;
 }
 
@@ -119,8 +140,7 @@ absl::StatusOr<LoadedModel> LoadModel(const ModelOptions& options, Service& serv
   RETURN_IF_ERROR(CheckForStop());
   WarnOfUntrainedContext(model, planned.plan);
   Log(SummarisePlan(planned.plan, planned.topology));
-  std::shared_ptr<Engine> engine =
-      Engine::Start(OptionsFor(path, model, planned, options.logs_requests));
+  std::shared_ptr<Engine> engine = Engine::Start(OptionsFor(path, model, planned, options));
   // While the ranks start.
   ASSIGN_OR_RETURN(TextModel text, LoadTextModel(path, chat_template));
   for (const std::string& warning : text.sampling.warnings) Warn(warning);

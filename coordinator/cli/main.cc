@@ -75,23 +75,43 @@ CLI::Validator WholeNumber(int least, const std::vector<std::string>& words = {}
 }
 
 // The service would refuse these too, but only after the model has loaded.
-CLI::Validator Number(float most, const std::string& wanted) {
+CLI::Validator Number(float least, float most, const std::string& wanted) {
   const auto check = [=](const std::string& value) -> std::string {
     float number = 0;
-    if (absl::SimpleAtof(value, &number) && number >= 0 && number <= most) return "";
+    if (absl::SimpleAtof(value, &number) && number >= least && number <= most) return "";
     return absl::StrCat(value, " is not supported; use ", wanted);
   };
   return {check, ""};
 }
 
-template <typename T>
-CLI::Option* AddCount(CLI::App& command, const std::string& name, std::optional<T>& count,
-                      int least, const std::string& help) {
+template <typename Count>
+CLI::Option* AddCount(CLI::App& command, const std::string& name, Count& count, int least,
+                      const std::string& help) {
   // CLI11's own conversion would read "010" as octal.
   const auto store = [&count](const std::string& value) { count = std::stoi(value); };
   return command.add_option_function<std::string>(name, store, help)
       ->type_name("N")
       ->check(WholeNumber(least));
+}
+
+template <typename Seconds>
+void AddSeconds(CLI::App& command, const std::string& name, Seconds& seconds, float least,
+                const std::string& help) {
+  constexpr int kDay = 86400;
+  command.add_option(name, seconds, help)
+      ->type_name("SECONDS")
+      ->check(Number(least, kDay, absl::StrCat("seconds from ", least, " to ", kDay)));
+}
+
+void AddRecoveryOptions(CLI::App& command, RecoveryOptions& options) {
+  AddCount(command, "--max-restarts", options.max_restarts, 0,
+           absl::StrCat("Restarts of the ranks in a row, with no useful work between them [",
+                        options.max_restarts, "]"));
+  AddSeconds(command, "--worker-timeout", options.worker_timeout_seconds, 0.5F,
+             absl::StrCat("A worker that is silent for this long has failed [",
+                          options.worker_timeout_seconds, "]"));
+  AddSeconds(command, "--step-timeout", options.step_timeout_seconds, 0.5F,
+             "So has a step that takes this long [120, or 900 on the CPU or from the file]");
 }
 
 void AddModelOptions(CLI::App& command, ModelOptions& options) {
@@ -161,13 +181,13 @@ void AddChatTemplate(CLI::App& command, ModelOptions& options) {
 }
 
 void AddReplyOptions(CLI::App& command, ReplyOptions& options) {
-  const CLI::Validator fraction = Number(1, "a number from 0 to 1");
+  const CLI::Validator fraction = Number(0, 1, "a number from 0 to 1");
   command.add_option("--system", options.system, "A system message");
   command
       .add_option("--temperature", options.temperature,
                   absl::StrCat("0 takes the most likely token [", options.temperature, "]"))
       ->type_name("X")
-      ->check(Number(std::numeric_limits<float>::max(), "a number of at least 0"));
+      ->check(Number(0, std::numeric_limits<float>::max(), "a number of at least 0"));
   AddCount(command, "--top-k", options.top_k, 0,
            "Draw among the N most likely tokens [the model's, or all]");
   command
@@ -216,6 +236,7 @@ int Main(int argc, char** argv) {
   CLI::App& serve = *app.add_subcommand("serve", "Serve a model over gRPC and HTTP");
   AddModelOptions(serve, model);
   AddChatTemplate(serve, model);
+  AddRecoveryOptions(serve, model.recovery);
   AddAddress(serve, "--grpc", addresses.grpc, "Where to serve gRPC; port 0 picks one");
   AddAddress(serve, "--http", addresses.http, "Where to serve HTTP; port 0 picks one");
   serve.callback([&] { outcome = ServeCommand(model, addresses); });
@@ -224,6 +245,7 @@ int Main(int argc, char** argv) {
   run.add_option("--prompt", answer.prompt, "The user's message")->required();
   AddModelOptions(run, model);
   AddChatTemplate(run, model);
+  AddRecoveryOptions(run, model.recovery);
   AddReplyOptions(run, answer);
   run.callback([&] { outcome = RunCommand(model, MakeRequest(answer)); });
 

@@ -55,6 +55,8 @@ std::string Describe(const v1::StatusResponse& status) {
                         status.queued_requests());
   absl::StrAppendFormat(&text, "tokens so far: %d of prompts computed, %d reused, %d generated\n",
                         status.prompt_tokens(), status.cached_tokens(), status.generated_tokens());
+  if (status.restarts() > 0)
+    absl::StrAppend(&text, "restarts of the ranks: ", status.restarts(), "\n");
   return text;
 }
 

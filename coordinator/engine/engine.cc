@@ -1,35 +1,60 @@
 #include "coordinator/engine/engine.h"
 
+#include <chrono>
 #include <condition_variable>
+#include <filesystem>
+#include <map>
 #include <mutex>
+#include <set>
 #include <thread>
 #include <utility>
 
+#include "absl/strings/str_format.h"
 #include "common/blocking_queue.h"
-#include "coordinator/scheduler/scheduler.h"
+#include "coordinator/engine/ledger.h"
 #include "coordinator/scheduler/validation.h"
 #include "coordinator/supervisor/supervisor.h"
 
 namespace yoke {
 namespace {
 
-// One thread owns the scheduler. Clients and the supervisor reach it by posting tasks.
+namespace fs = std::filesystem;
+using Clock = std::chrono::steady_clock;
+
+// Ranks that stay up this long with nothing to do are in no crash loop.
+constexpr std::chrono::seconds kSoundIdleTime{60};
+
+// When each file that may hold the model's weights was last written.
+std::map<fs::path, fs::file_time_type> WeightFileTimes(const fs::path& model) {
+  std::error_code ignored;
+  if (!fs::is_directory(model, ignored)) return {{model, fs::last_write_time(model, ignored)}};
+  std::map<fs::path, fs::file_time_type> times;
+  for (const fs::path& file : fs::directory_iterator(model, ignored)) {
+    if (file.extension() == ".safetensors") times[file] = fs::last_write_time(file, ignored);
+  }
+  return times;
+}
+
+// One thread owns the ledger. Clients and the supervisor reach it by posting tasks. A supervisor's
+// failure is its last event, so no task of old ranks comes after those of new ones.
 class ThreadedEngine final : public Engine {
  public:
   explicit ThreadedEngine(EngineOptions options)
       : options_(std::move(options)),
         limits_(SchedulerLimits::For(options_.plan)),
-        scheduler_(limits_,
-                   {options_.plan.prompt_options().begin(), options_.plan.prompt_options().end()},
-                   options_.on_request_end),
-        supervisor_(options_.model_path, options_.plan, options_.workers, MakeEvents()),
+        weight_file_times_(WeightFileTimes(options_.model_path)),
+        ledger_(limits_,
+                {options_.plan.prompt_options().begin(), options_.plan.prompt_options().end()},
+                options_.on_request_end),
+        supervisor_(StartRanks(options_.workers)),
         thread_(&ThreadedEngine::Run, this) {}
 
   ~ThreadedEngine() override { Stop(); }
 
   absl::Status WaitUntilReady() override {
     std::unique_lock lock(mutex_);
-    state_changed_.wait(lock, [this] { return status_.state != EngineState::kLoading; });
+    state_changed_.wait(lock,
+                        [this] { return status_.state == EngineState::kReady || has_ended(); });
     if (status_.state == EngineState::kStopped) return absl::CancelledError("Yoke was stopped");
     return status_.failure;
   }
@@ -38,21 +63,32 @@ class ThreadedEngine final : public Engine {
     RETURN_IF_ERROR(ValidateRequest(request, limits_.vocabulary, limits_.context));
     const std::lock_guard lock(mutex_);
     if (has_ended()) return Refusal();
+    if (options_.max_queue && open_requests_ - limits_.slots >= *options_.max_queue) {
+      return absl::ResourceExhaustedError(absl::StrFormat(
+          "the queue is full, with %d requests waiting (--max-queue); try again shortly",
+          *options_.max_queue));
+    }
     const RequestId id = next_id_++;
-    tasks_.Push([this, id, request = std::move(request), sink = std::move(sink)]() mutable {
-      scheduler_.Add(id, std::move(request), std::move(sink));
-    });
+    tasks_.Push(
+        [this, id, request = std::move(request), sink = Counted(std::move(sink))]() mutable {
+          ledger_.Add(id, std::move(request), std::move(sink));
+        });
+    ++open_requests_;
     return id;
   }
 
   void Cancel(RequestId id) override {
-    tasks_.Push([this, id] { scheduler_.Cancel(id); });
+    tasks_.Push([this, id] { ledger_.Cancel(id); });
+  }
+
+  void SetPaused(RequestId id, bool paused) override {
+    tasks_.Push([this, id, paused] { ledger_.SetPaused(id, paused); });
   }
 
   EngineStatus status() const override {
     const std::lock_guard lock(mutex_);
     EngineStatus status = status_;
-    status.ranks = supervisor_.ranks();
+    status.ranks = supervisor_->ranks();
     return status;
   }
 
@@ -62,21 +98,95 @@ class ThreadedEngine final : public Engine {
   }
 
  private:
-  SupervisorEvents MakeEvents() {
+  // A request leaves the count before its client can learn of its end, and so send another.
+  TokenSink Counted(TokenSink sink) {
+    return [this, sink = std::move(sink)](TokenUpdate update) {
+      if (update.ending) {
+        const std::lock_guard lock(mutex_);
+        --open_requests_;
+      }
+      sink(std::move(update));
+    };
+  }
+
+  std::unique_ptr<Supervisor> StartRanks(WorkerOptions workers) {
     SupervisorEvents events;
     events.warning = [this](std::string text) {
-      if (!options_.on_warning) return;
-      tasks_.Push([this, text = std::move(text)] { options_.on_warning(text); });
+      tasks_.Push([this, text = std::move(text)] {
+        if (options_.on_warning && warnings_.insert(text).second) options_.on_warning(text);
+      });
     };
-    events.ready = [this] { tasks_.Push([this] { MoveTo(EngineState::kReady); }); };
+    events.ready = [this] { tasks_.Push([this] { NoteReady(); }); };
     events.report = [this](internal::StepReport report) {
       tasks_.Push([this, report = std::move(report)] {
-        const absl::Status status = scheduler_.Report(report);
+        const absl::Status status = ledger_.Report(report);
         if (!status.ok()) MoveTo(EngineState::kFailed, status);
       });
     };
-    events.failure = [this](const absl::Status& status) { MoveTo(EngineState::kFailed, status); };
-    return events;
+    events.failure = [this](const absl::Status& fault) {
+      tasks_.Push([this, fault] {
+        const absl::Status status = Recover(fault);
+        if (!status.ok()) MoveTo(EngineState::kFailed, status);
+      });
+    };
+    events.pulse = [this] { tasks_.Push([this] { ++pulses_; }); };
+    return std::make_unique<Supervisor>(options_.model_path, options_.plan, std::move(workers),
+                                        std::move(events));
+  }
+
+  void NoteReady() {
+    ready_since_ = Clock::now();
+    if (Publish() == EngineState::kRecovering) Tell("the ranks are back, and requests resume");
+    MoveTo(EngineState::kReady);
+  }
+
+  // Starts new ranks in place of those that have failed, or says why that is of no use.
+  absl::Status Recover(const absl::Status& fault) {
+    const EngineState state = Publish();
+    if (state != EngineState::kReady && state != EngineState::kRecovering) return fault;
+    if (options_.max_restarts == 0) return fault;
+    supervisor_->Stop();
+    const bool from_outside = supervisor_->failed_from_outside();
+    const Ledger::Record record = ledger_.StartOver(fault, from_outside);
+    if (record.convicted) {
+      Tell(absl::StrFormat("request %d is given up, since it makes the workers fail",
+                           *record.convicted));
+    }
+
+    const bool idled_soundly = state == EngineState::kReady && !record.was_busy &&
+                               Clock::now() - ready_since_ >= kSoundIdleTime;
+    if (record.ended_a_request || (from_outside && record.gave_output) || idled_soundly) {
+      restarts_in_a_row_ = 0;
+    }
+    if (++restarts_in_a_row_ > options_.max_restarts) {
+      return {
+          fault.code(),
+          absl::StrFormat("the ranks keep failing, after %d restarts in a row (--max-restarts): %s",
+                          options_.max_restarts, fault.message())};
+    }
+    if (WeightFileTimes(options_.model_path) != weight_file_times_) {
+      return {fault.code(),
+              absl::StrFormat("%s, and the ranks are not restarted, since the model's files have "
+                              "changed",
+                              fault.message())};
+    }
+
+    Tell(absl::StrFormat("%s; restarting the ranks", fault.message()));
+    WorkerOptions workers = options_.workers;
+    workers.p2p_off = supervisor_->turned_p2p_off();
+    std::unique_ptr<Supervisor> next = StartRanks(std::move(workers));
+    {
+      const std::lock_guard lock(mutex_);
+      supervisor_.swap(next);
+      status_.fault = fault;
+      ++status_.restarts;
+    }
+    MoveTo(EngineState::kRecovering);
+    return absl::OkStatus();
+  }
+
+  void Tell(const std::string& text) const {
+    if (options_.on_recovery) options_.on_recovery(text);
   }
 
   void Run() {
@@ -86,18 +196,19 @@ class ThreadedEngine final : public Engine {
         (*task)();
       } while ((task = tasks_.TryPop()));
       if (Publish() != EngineState::kReady) continue;
-      while (auto step = scheduler_.NextStep()) supervisor_.Send(*std::move(step));
+      while (auto step = ledger_.NextStep()) supervisor_->Send(*std::move(step));
       Publish();
     }
     // The state is final once the queue has closed, so it can be read without the lock.
-    scheduler_.FailAll(Refusal());
+    ledger_.FailAll(Refusal());
     Publish();
-    supervisor_.Stop();
+    supervisor_->Stop();
   }
 
   EngineState Publish() {
     const std::lock_guard lock(mutex_);
-    status_.scheduler = scheduler_.status();
+    status_.scheduler = ledger_.status();
+    status_.pulses = pulses_;
     return status_.state;
   }
 
@@ -121,16 +232,24 @@ class ThreadedEngine final : public Engine {
 
   const EngineOptions options_;
   const SchedulerLimits limits_;
+  const std::map<fs::path, fs::file_time_type> weight_file_times_;
   BlockingQueue<std::function<void()>> tasks_;
-  Scheduler scheduler_;
 
-  mutable std::mutex mutex_;  // Guards the next three.
+  // Only `thread_` uses these.
+  Ledger ledger_;
+  std::set<std::string> warnings_;
+  Clock::time_point ready_since_;
+  int restarts_in_a_row_ = 0;
+  int64_t pulses_ = 0;
+
+  mutable std::mutex mutex_;  // Guards the next five.
   std::condition_variable state_changed_;
   EngineStatus status_;
   RequestId next_id_ = 1;
+  int open_requests_ = 0;
+  std::unique_ptr<Supervisor> supervisor_;  // Only `thread_` replaces it.
 
   std::once_flag joined_;
-  Supervisor supervisor_;
   std::thread thread_;
 };
 

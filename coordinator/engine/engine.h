@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -22,18 +23,29 @@ struct EngineOptions {
   std::function<void(const std::string&)> on_warning;
   // Optional. Gets each request that ends, on the same thread.
   std::function<void(const RequestSummary&)> on_request_end;
+  // Once the ranks have been ready, they are restarted after a fault, up to this many times in a
+  // row without useful work in between.
+  int max_restarts = 0;
+  // Optional. Gets an account of each step of a recovery, on the engine's thread.
+  std::function<void(const std::string&)> on_recovery;
+  // The most requests that may be open beyond the plan's `parallel`.
+  std::optional<int> max_queue;
 };
 
-enum class EngineState : uint8_t { kLoading, kReady, kFailed, kStopped };
+enum class EngineState : uint8_t { kLoading, kReady, kFailed, kStopped, kRecovering };
 
 struct EngineStatus {
   EngineState state = EngineState::kLoading;
   absl::Status failure;  // For kFailed.
   std::vector<RankStatus> ranks;
   SchedulerStatus scheduler;
+  absl::Status fault;  // For kRecovering.
+  int64_t restarts = 0;
+  // Rises about once a second, while every worker and the engine's own threads are alive.
+  int64_t pulses = 0;
 };
 
-// Any thread may call any method. Sinks and callbacks may call Submit, Cancel and status.
+// Any thread may call any method. Sinks and callbacks may call any but WaitUntilReady and Stop.
 class Engine {
  public:
   // Starts the workers and returns at once. Every failure, even to start them, comes through
@@ -46,13 +58,17 @@ class Engine {
   virtual absl::Status WaitUntilReady() = 0;
 
   // Fails with OutOfRange for a prompt that is too long, with InvalidArgument for any other bad
-  // request, and with Unavailable after a failure or Stop; then `sink` is never called. Otherwise
-  // `sink` gets an ending exactly once, and may be called before this returns. A request that is
-  // submitted while the ranks load waits for them.
+  // request, with ResourceExhausted if the queue is full, and with Unavailable after a failure or
+  // Stop; then `sink` is never called. Otherwise `sink` gets each token once and an ending exactly
+  // once, and may be called before this returns. Requests wait while the ranks load or recover.
   virtual absl::StatusOr<RequestId> Submit(TokenRequest request, TokenSink sink) = 0;
 
   // Ends the request soon with Ending::kCancelled, unless it ends by itself first. Does not wait.
   virtual void Cancel(RequestId id) = 0;
+
+  // Advice that a request's reader has fallen behind, or caught up. A paused request gives up its
+  // slot, and later joins the queue again. Does not wait.
+  virtual void SetPaused(RequestId /*id*/, bool /*paused*/) {}
 
   // Never waits for the ranks.
   virtual EngineStatus status() const = 0;

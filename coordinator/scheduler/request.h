@@ -45,6 +45,9 @@ struct TokenRequest {
   int top_logprobs = 0;  // Alternatives to report with each token: 0 to kMaxTopLogprobs.
   bool score_prompt = false;
   std::shared_ptr<TokenConstraint> constraint;  // May be null.
+  // To resume a request: the start of its reply, which `constraint` has seen and which has not
+  // ended it. These tokens count towards `max_tokens`, and neither they nor scores are reported.
+  std::vector<int32_t> reply_so_far;
 };
 
 // Log-probabilities are the model's, before penalties and temperature, and always finite.

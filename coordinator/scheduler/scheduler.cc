@@ -38,12 +38,13 @@ SchedulerLimits SchedulerLimits::For(const v1::Plan& plan) {
 }
 
 Scheduler::Scheduler(const SchedulerLimits& limits, std::vector<v1::PromptOption> prompt_options,
-                     SummarySink on_end)
+                     SummarySink on_end, SchedulerStatus totals)
     : limits_(limits),
       free_slots_(FreeList(limits.slots)),
       cache_(limits.kv_pages, limits.parked_pages),
       paths_(std::move(prompt_options)),
-      on_end_(std::move(on_end)) {
+      on_end_(std::move(on_end)),
+      totals_(std::move(totals)) {
   YOKE_CHECK(limits.kv_pages >= DivideUp(limits.context, kPageTokens));
   YOKE_CHECK(limits.step_rows >= limits.slots);
 }
@@ -310,6 +311,14 @@ absl::Status Scheduler::Report(const internal::StepReport& report) {
     rest = rest.subspan(chunk.outputs);
   }
   return absl::OkStatus();
+}
+
+std::set<RequestId> Scheduler::RequestsInFlight() const {
+  std::set<RequestId> ids;
+  for (const SentStep& step : in_flight_) {
+    for (const SentChunk& chunk : step.chunks) ids.insert(chunk.id);
+  }
+  return ids;
 }
 
 SchedulerStatus Scheduler::status() const {

@@ -50,10 +50,11 @@ class Scheduler {
  public:
   using SummarySink = std::function<void(const RequestSummary&)>;
 
-  // With `prompt_options`, those decide how prompts are cut. `on_end` may be null.
+  // With `prompt_options`, those decide how prompts are cut. `on_end` may be null. `totals` are
+  // those of an earlier scheduler, to carry on from.
   explicit Scheduler(const SchedulerLimits& limits,
                      std::vector<v1::PromptOption> prompt_options = {},
-                     SummarySink on_end = nullptr);
+                     SummarySink on_end = nullptr, SchedulerStatus totals = {});
 
   // `request` must have passed ValidateRequest, and a lower id must mean an older request.
   void Add(RequestId id, TokenRequest request, TokenSink sink);
@@ -70,6 +71,9 @@ class Scheduler {
 
   // Ends every request with `failure`, and forgets the steps in flight.
   void FailAll(const absl::Status& failure);
+
+  // Those with rows in a step that has not been reported, even if they have ended since.
+  std::set<RequestId> RequestsInFlight() const;
 
   SchedulerStatus status() const;
 

@@ -59,6 +59,10 @@ Sequence::Sequence(TokenRequest request, TokenSink sink, int vocabulary, int con
       tokens_(std::move(request.prompt)),
       sink_(std::move(sink)),
       next_output_(request.score_prompt ? 1 : prompt_length_) {
+  if (!request.reply_so_far.empty()) {
+    tokens_.insert(tokens_.end(), request.reply_so_far.begin(), request.reply_so_far.end());
+    next_output_ = static_cast<int>(tokens_.size());
+  }
   if (next_output_ == final_length_) End(Ending::kLength);
 }
 

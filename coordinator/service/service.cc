@@ -12,6 +12,18 @@
 #include "coordinator/text/utf8.h"
 
 namespace yoke {
+namespace {
+
+void DescribeRecovery(const EngineStatus& engine, v1::StatusResponse& status) {
+  status.set_state(v1::STATE_RECOVERING);
+  status.set_error(ToValidUtf8(std::string(engine.fault.message())));
+  const auto [loaded_bytes, total_bytes] = LoadedAndTotalBytes(engine.ranks);
+  status.mutable_progress()->set_activity("restarting the ranks");
+  status.mutable_progress()->set_done_bytes(loaded_bytes);
+  status.mutable_progress()->set_total_bytes(total_bytes);
+}
+
+}  // namespace
 
 Service::Service(const std::string& model_name) : model_name_(ToValidUtf8(model_name)) {}
 
@@ -85,7 +97,13 @@ v1::StatusResponse Service::Status() const {
   lock.unlock();
   if (model == nullptr) return status;
 
-  const SchedulerStatus scheduler = model->engine->status().scheduler;
+  const EngineStatus engine = model->engine->status();
+  if (status.state() == v1::STATE_READY && engine.state == EngineState::kRecovering) {
+    DescribeRecovery(engine, status);
+  }
+  const SchedulerStatus& scheduler = engine.scheduler;
+  status.set_restarts(engine.restarts);
+  status.set_kv_pages_used(scheduler.kv_pages_used);
   *status.mutable_plan() = model->plan;
   status.set_running_requests(scheduler.running);
   status.set_queued_requests(scheduler.queued);

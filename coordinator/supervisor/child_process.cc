@@ -39,6 +39,11 @@ std::string DescribeEnding(int status) {
                          signal == SIGKILL ? ", perhaps for lack of RAM" : "");
 }
 
+bool WasKilled(int status) {
+  const int signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
+  return signal == SIGKILL || signal == SIGTERM || signal == SIGINT || signal == SIGHUP;
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<ChildProcess>> ChildProcess::Start(const Launch& launch) {
@@ -82,6 +87,7 @@ const std::optional<std::string>& ChildProcess::Poll() {
   const pid_t result = waitpid(pid_, &status, WNOHANG);
   // Where SIGCHLD is ignored, the kernel reaps the child and its status is lost.
   if (result != 0) ending_ = result == pid_ ? DescribeEnding(status) : "ended";
+  was_killed_ = result == pid_ && WasKilled(status);
   return ending_;
 }
 

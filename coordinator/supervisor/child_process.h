@@ -37,6 +37,10 @@ class ChildProcess {
   // Reaps the child if it has ended, and says how, as in "exited with status 1".
   const std::optional<std::string>& Poll();
 
+  // Whether Poll has found it ended by a signal that only another process, or the kernel's search
+  // for RAM, would send.
+  bool was_killed() const { return was_killed_; }
+
   void Kill();
   void AwaitExit(std::chrono::milliseconds timeout);
 
@@ -45,6 +49,7 @@ class ChildProcess {
 
   const int pid_;
   std::optional<std::string> ending_;
+  bool was_killed_ = false;
 };
 
 }  // namespace yoke

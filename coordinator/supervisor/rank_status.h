@@ -18,6 +18,9 @@ struct WorkerOptions {
   // The ranks fail if they have work, but none loads a byte or ends a step for this long. Compiling
   // PTX and running under a sanitizer are both slow.
   std::chrono::milliseconds stall_limit = std::chrono::minutes(15);
+  // Once the ranks are ready, these two hold as well.
+  std::chrono::milliseconds serving_silence_limit = std::chrono::seconds(15);
+  std::chrono::milliseconds step_limit = std::chrono::minutes(15);
   // The time in which ranks must connect and pass the test of their links, at each try.
   std::chrono::milliseconds link_limit = std::chrono::seconds(30);
   // GPU ranks do without peer-to-peer access from the start.

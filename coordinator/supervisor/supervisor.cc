@@ -25,6 +25,10 @@ constexpr milliseconds kPatienceForClosedStream{2000};
 constexpr milliseconds kPatienceForFailedExchange{3000};
 
 constexpr milliseconds kTimeToExit{3000};
+constexpr milliseconds kTimeToAbort{200};
+
+constexpr milliseconds kLongestBeat{1000};
+constexpr int kBeatsInSilenceLimit = 5;
 
 double InSeconds(milliseconds time) { return std::chrono::duration<double>(time).count(); }
 
@@ -74,7 +78,7 @@ void Supervisor::Stop() {
 
 void Supervisor::Run() {
   absl::Status status = RunWorkers();
-  while (!status.ok() && fault_ && fault_->is_of_links) {
+  while (!status.ok() && fault_ && fault_->origin == Origin::kLinks) {
     status = PrepareRetry(status);
     if (status.ok()) status = RunWorkers();
   }
@@ -100,7 +104,7 @@ absl::Status Supervisor::RunWorkers() {
     const CoreCourtesy courtesy(plan_);
     status = Watch();
   }
-  EndWorkers(/*gently=*/status.ok() && is_ready_);
+  EndWorkers(/*failed=*/!status.ok());
   return status;
 }
 
@@ -126,6 +130,9 @@ absl::Status Supervisor::StartWorkers() {
   command.mutable_assignment()->set_shared_memory_fd(kInheritedFd);
   command.mutable_assignment()->mutable_popularity()->Add(options_.popularity.begin(),
                                                           options_.popularity.end());
+  const milliseconds beat =
+      std::min(kLongestBeat, SilenceLimit(/*ready=*/true) / kBeatsInSilenceLimit);
+  command.mutable_assignment()->set_heartbeat_milliseconds(static_cast<int>(beat.count()));
   SendFrom(0, std::move(command));
 
   for (int rank = 0; rank < plan_.ranks_size(); ++rank) {
@@ -159,7 +166,7 @@ void Supervisor::Read(const Letter& letter) {
     Blame(rank, absl::StatusCode::kUnavailable, "closed its connection", kPatienceForClosedStream);
     return;
   }
-  workers_[rank].silence = {};
+  NoteHeard(rank);
   const internal::WorkerMessage& message = *letter.message;
   if (message.has_heartbeat()) {
     NoteProgress(rank, message.heartbeat());
@@ -178,14 +185,23 @@ void Supervisor::Read(const Letter& letter) {
   }
 }
 
+void Supervisor::NoteHeard(int rank) {
+  workers_[rank].silence = {};
+  workers_[rank].was_heard = true;
+  if (!events_.pulse || !std::ranges::all_of(workers_, &Worker::was_heard)) return;
+  for (Worker& worker : workers_) worker.was_heard = false;
+  events_.pulse();
+}
+
 void Supervisor::NoteFailure(int rank, const internal::Failure& failure) {
   const auto code = static_cast<absl::StatusCode>(failure.code());
   // These are how an exchange fails when a peer has left it.
   const bool may_be_an_echo =
       code == absl::StatusCode::kAborted || code == absl::StatusCode::kUnavailable;
+  const bool is_of_links = links_.is_testing(rank) && code != absl::StatusCode::kResourceExhausted;
   Blame(rank, code, "failed: " + failure.message(),
         may_be_an_echo ? kPatienceForFailedExchange : kPatienceForOwnError,
-        /*is_of_links=*/links_.is_testing(rank) && code != absl::StatusCode::kResourceExhausted);
+        is_of_links ? Origin::kLinks : Origin::kWork);
 }
 
 void Supervisor::NoteProgress(int rank, const internal::Heartbeat& heartbeat) {
@@ -212,55 +228,72 @@ void Supervisor::NoteReady(int rank, const internal::Ready& ready) {
   }
   if (fault_ || !std::ranges::all_of(ranks_, &RankStatus::ready)) return;
   is_ready_ = true;
+  for (Worker& worker : workers_) worker.silence = {};  // The limit is a shorter one from now on.
   events_.ready();
 }
 
+milliseconds Supervisor::SilenceLimit(bool ready) const {
+  return ready ? std::min(options_.silence_limit, options_.serving_silence_limit)
+               : options_.silence_limit;
+}
+
 void Supervisor::CheckHealth(Clock::duration elapsed) {
+  const milliseconds silence_limit = SilenceLimit(is_ready_);
+  const milliseconds stall_limit =
+      is_ready_ ? std::min(options_.stall_limit, options_.step_limit) : options_.stall_limit;
   if (fault_) fault_->age += elapsed;
   for (int rank = 0; rank < std::ssize(workers_); ++rank) {
     Worker& worker = workers_[rank];
     worker.silence += elapsed;
     if (const std::optional<std::string>& ending = worker.process->Poll()) {
-      Blame(rank, absl::StatusCode::kUnavailable, *ending, kNoPatience);
-    } else if (worker.silence > options_.silence_limit) {
+      Blame(rank, absl::StatusCode::kUnavailable, *ending, kNoPatience,
+            worker.process->was_killed() ? Origin::kOutside : Origin::kWork);
+    } else if (worker.silence > silence_limit) {
       Blame(rank, absl::StatusCode::kDeadlineExceeded,
-            absl::StrFormat("has sent no heartbeat for %g s", InSeconds(options_.silence_limit)),
-            kNoPatience);
+            absl::StrFormat("has sent no heartbeat for %g s", InSeconds(silence_limit)),
+            kNoPatience, Origin::kOutside);
     }
   }
 
   if (const absl::Status late = links_.Wait(elapsed); !late.ok() && !fault_) {
-    fault_ = Fault{.status = late, .is_of_links = true};
+    fault_ = Fault{.status = late, .origin = Origin::kLinks};
   }
 
   const int64_t reported = steps_reported_;
   const bool has_work = !is_ready_ || steps_sent_ > reported;
   const bool has_moved = std::exchange(steps_seen_, reported) != reported;
   stall_ = has_work && !has_moved ? stall_ + elapsed : Clock::duration();
-  if (!fault_ && stall_ > options_.stall_limit) {
+  if (!fault_ && stall_ > stall_limit) {
     const auto [loaded, total] = LoadedAndTotalBytes(ranks_);
     fault_ = Fault{absl::DeadlineExceededError(absl::StrFormat(
-        "the ranks have made no progress for %g s, %s", InSeconds(options_.stall_limit),
+        "the ranks have made no progress for %g s, %s", InSeconds(stall_limit),
         is_ready_ ? absl::StrFormat("in step %d", reported)
                   : absl::StrFormat("after loading %d of %d bytes", loaded, total)))};
   }
 }
 
 void Supervisor::Blame(int rank, absl::StatusCode code, const std::string& what,
-                       Clock::duration patience, bool is_of_links) {
+                       Clock::duration patience, Origin origin) {
   if (fault_ && fault_->patience <= patience) return;
   const int gpu = plan_.ranks(rank).gpu();
   const std::string message =
       absl::StrFormat("the worker of rank %d (%s, process %d) %s", rank,
                       gpu < 0 ? "CPU" : absl::StrFormat("GPU %d", gpu), ranks_[rank].pid, what);
-  fault_ = Fault{absl::Status(code, message), patience, is_of_links};
+  fault_ = Fault{absl::Status(code, message), patience, origin};
 }
 
-void Supervisor::EndWorkers(bool gently) {
-  if (gently) {
-    // A worker exits when its stream ends, which lets a profiler or a sanitizer finish its report.
-    server_->Close();
-    const Clock::time_point deadline = Clock::now() + kTimeToExit;
+void Supervisor::EndWorkers(bool failed) {
+  if (is_ready_) {
+    if (failed) {
+      internal::Command command;
+      command.mutable_abort();
+      SendFrom(0, std::move(command));
+    } else {
+      // A worker exits when its stream ends, which lets a profiler or a sanitizer finish its
+      // report.
+      server_->Close();
+    }
+    const Clock::time_point deadline = Clock::now() + (failed ? kTimeToAbort : kTimeToExit);
     for (Worker& worker : workers_) {
       worker.process->AwaitExit(std::chrono::duration_cast<milliseconds>(deadline - Clock::now()));
     }

@@ -21,12 +21,13 @@
 
 namespace yoke {
 
-// All must be set. They are called from the supervisor's threads, and must not block.
+// All but `pulse` must be set. They are called from the supervisor's threads, and must not block.
 struct SupervisorEvents {
   std::function<void(std::string)> warning;  // Once for each text.
   std::function<void()> ready;
   std::function<void(internal::StepReport)> report;
   std::function<void(absl::Status)> failure;  // The last event, when the workers are gone.
+  std::function<void()> pulse;                // Each time that all workers have been heard again.
 };
 
 class Supervisor {
@@ -45,9 +46,11 @@ class Supervisor {
   // Returns when the workers are gone and no event will follow.
   void Stop();
 
-  // Call these two only after Stop. The rates are by rank.
+  // Call these only after Stop. The rates are by rank.
   const std::vector<v1::Rates>& rates() const { return rates_; }
   bool turned_p2p_off() const { return links_.p2p_off(); }
+  // Whether the failure was that a worker was killed or frozen, which a step seldom brings about.
+  bool failed_from_outside() const { return fault_ && fault_->origin == Origin::kOutside; }
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -60,14 +63,17 @@ class Supervisor {
   struct Worker {
     std::unique_ptr<ChildProcess> process;
     Clock::duration silence{};
+    bool was_heard = false;  // Since the last pulse.
   };
+
+  enum class Origin : uint8_t { kWork, kLinks, kOutside };
 
   // One rank's failure soon makes the others fail. So each fault waits a while for a likelier
   // cause to show, and the one that needs the least patience is reported.
   struct Fault {
     absl::Status status;
     Clock::duration patience{};
-    bool is_of_links = false;
+    Origin origin = Origin::kWork;
     Clock::duration age{};
   };
 
@@ -77,13 +83,15 @@ class Supervisor {
   absl::Status StartWorkers();
   absl::Status Watch();
   void Read(const Letter& letter);
+  void NoteHeard(int rank);
   void NoteProgress(int rank, const internal::Heartbeat& heartbeat);
   void NoteReady(int rank, const internal::Ready& ready);
   void NoteFailure(int rank, const internal::Failure& failure);
+  std::chrono::milliseconds SilenceLimit(bool ready) const;
   void CheckHealth(Clock::duration elapsed);
   void Blame(int rank, absl::StatusCode code, const std::string& what, Clock::duration patience,
-             bool is_of_links = false);
-  void EndWorkers(bool gently);
+             Origin origin = Origin::kWork);
+  void EndWorkers(bool failed);
   void SendFrom(int first_rank, internal::Command command);
 
   const std::string model_path_;

@@ -149,6 +149,9 @@ class Server(Process):
         assert reply.headers["Content-Type"] == "text/event-stream"
         return parse_events(reply.content)
 
+    def health(self):
+        return self.request("GET", "/health").json()["status"]
+
     def status(self):
         result = run_yoke("status", "--json", "--grpc", self.grpc)
         assert result.returncode == 0, result.stderr

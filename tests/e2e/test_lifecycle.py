@@ -143,8 +143,8 @@ def test_a_stop_ends_open_requests_and_exits_zero(everyone):
 
 @pytest.mark.parametrize("rank", [0, 1])
 @pytest.mark.parametrize("ranks", RANKS)
-def test_a_dead_worker_is_fatal(ranks, rank):
-    with Server(TINY, *ranks) as server:
+def test_without_restarts_a_dead_worker_is_fatal(ranks, rank):
+    with Server(TINY, *ranks, "--max-restarts", 0) as server:
         last_event = start_stream(server)
         os.kill(server.workers()[rank], signal.SIGKILL)
         assert "rank" in last_event()["error"]["message"]

@@ -31,7 +31,8 @@ namespace yoke {
 namespace {
 
 constexpr std::chrono::milliseconds kBeatWhileLoading{200};
-constexpr std::chrono::milliseconds kBeatWhenReady{1000};
+// For a GPU's waiting kernels to see that they are aborted.
+constexpr std::chrono::milliseconds kTimeToLetGo{50};
 
 // Four threads: one reads the stream, one computes, one reports and one beats. All but the
 // computing one sleep until there is something to do, and may wake on any of the rank's cores, so
@@ -49,6 +50,7 @@ class Session {
     while (std::optional<internal::Command> command = stream_.Read()) {
       if (command->has_step()) steps_.Push(std::move(*command->mutable_step()));
       if (command->has_nccl_id()) nccl_ids_.Push(command->nccl_id());
+      if (command->has_abort()) Abort();
     }
     std::_Exit(EXIT_SUCCESS);
   }
@@ -57,6 +59,12 @@ class Session {
   const v1::Plan& plan() const { return assignment_.plan(); }
 
   bool on_gpu() const { return plan().ranks(rank_).gpu() >= 0; }
+
+  [[noreturn]] void Abort() {
+    if (loaded_.try_wait()) runner_->Abort();
+    if (on_gpu()) std::this_thread::sleep_for(kTimeToLetGo);
+    std::_Exit(EXIT_FAILURE);
+  }
 
 #ifdef YOKE_CUDA
   absl::StatusOr<std::string> AgreeOnNcclId() {
@@ -159,8 +167,9 @@ class Session {
   }
 
   [[noreturn]] void Beat() {
+    const std::chrono::milliseconds when_ready(assignment_.heartbeat_milliseconds());
     while (true) {
-      std::this_thread::sleep_for(loaded_.try_wait() ? kBeatWhenReady : kBeatWhileLoading);
+      std::this_thread::sleep_for(loaded_.try_wait() ? when_ready : kBeatWhileLoading);
       SendHeartbeat();
     }
   }

@@ -93,6 +93,12 @@ TEST_F(FaultyLinkTest, OtherFailuresAreNotTriedAgain) {
   EXPECT_THAT(Probe("hang", ""), FailsWith("did not end within 0.5 s"));
 }
 
+TEST_F(FaultyLinkTest, ALoadThatMovesMayOutlastEveryTimeLimit) {
+  options_.stall_limit = 2s;
+  options_.step_limit = options_.serving_silence_limit = 500ms;
+  EXPECT_OK(Probe("slow", ""));
+}
+
 TEST_F(FaultyLinkTest, AHangCanBeCancelled) {
   setenv("FAULT", "hang", 1);
   int calls = 0;

@@ -1,8 +1,9 @@
 // Stands in for yoke-worker on GPUs whose links are broken. FAULT says how rank 1's link test ends
 // ("hang", "corrupt", or "no-card" before it begins), and FAULT_WITHOUT_P2P does so when
-// peer-to-peer access is off. Anything else passes, and reports rates.
+// peer-to-peer access is off. Anything else passes, and reports rates; "slow" first loads for 4 s.
 #include <cstdlib>
 #include <string>
+#include <thread>
 
 #include "absl/status/status.h"
 #include "absl/strings/numbers.h"
@@ -18,6 +19,17 @@ void Fail(CoordinatorStream& stream, absl::StatusCode code, const std::string& t
   stream.Write(message);
 }
 
+void LoadSlowly(CoordinatorStream& stream) {
+  constexpr int kBytes = 40;
+  internal::WorkerMessage message;
+  message.mutable_heartbeat()->set_total_bytes(kBytes);
+  for (int loaded = 1; loaded <= kBytes; ++loaded) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    message.mutable_heartbeat()->set_loaded_bytes(loaded);
+    stream.Write(message);
+  }
+}
+
 void Act(CoordinatorStream& stream, const std::string& fault, const v1::RankPlan& own) {
   if (fault == "no-card") return Fail(stream, absl::StatusCode::kNotFound, "no such card");
   internal::WorkerMessage message;
@@ -27,6 +39,7 @@ void Act(CoordinatorStream& stream, const std::string& fault, const v1::RankPlan
   if (fault == "corrupt") return Fail(stream, absl::StatusCode::kDataLoss, "a wrong sum");
   message.mutable_link_test()->set_passed(true);
   stream.Write(message);
+  if (fault == "slow") LoadSlowly(stream);
   v1::Rates& rates = *message.mutable_ready()->mutable_rates();
   rates.add_gpus()->set_gpu(own.gpu());
   rates.add_nodes()->set_ram_bytes_per_second(10);
