@@ -30,7 +30,7 @@ inline constexpr int kSamplerTokenBytes = 20;
 struct ScratchLayout {
   int64_t normed = 0;     // The input of Project and GatedUp.
   int64_t routed = 0;     // The input of the experts.
-  int64_t attended = 0;   // The operand of Attend.
+  int64_t attended = 0;   // The operand of Attend and OperandAt.
   int64_t gated = 0;      // The operand of GatedUp and ExpertsUp.
   int64_t quantised = 0;  // The input of the running product.
   int64_t router_logits = 0;
@@ -39,6 +39,9 @@ struct ScratchLayout {
   int64_t bundles = 0;
   int64_t stretches = 0;
   int64_t partials = 0;
+  int64_t chosen = 0;    // The result of Select.
+  int64_t rankings = 0;  // Its `ranking_bytes` for each thread.
+  int64_t ranking_bytes = 0;
   int64_t tiles = 0;  // One of `tile_bytes` for each thread.
   int64_t tile_bytes = 0;
   int64_t samplers = 0;  // `sampler_count` of `sampler_bytes`.

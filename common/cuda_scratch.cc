@@ -16,8 +16,8 @@ CudaScratchLayout::CudaScratchLayout(const OpLimits& limits) {
   const int64_t pairs = rows * limits.experts_per_row;
   const int64_t sampled = limits.sampled_rows;
 
-  normed = take(rows * limits.hidden * 2);
-  attended = take(rows * limits.heads * limits.head_width * 2);
+  normed = take(rows * std::max(limits.hidden, limits.normed_width) * 2);
+  attended = take(rows * std::max(limits.heads * limits.head_width, limits.operand_width) * 2);
   gated = take(std::max(pairs * limits.expert_width, rows * limits.dense_width) * 2);
   expert_outputs = take(pairs * limits.hidden * 2);
   router_logits = take(rows * limits.experts * 4);
@@ -30,6 +30,14 @@ CudaScratchLayout::CudaScratchLayout(const OpLimits& limits) {
   occurrences = take(sampled * limits.vocabulary * 4);
   slices = take(sampled * DivideUp(limits.vocabulary, kSliceTokens) * kSliceSummaryBytes);
   mail = take(kMailboxBytes);
+  gathered = take(int64_t{kGatherSplits} * limits.gathering_heads * (limits.head_width + 4) * 4);
+  chosen = take(rows * limits.chosen_entries * 4);
+  // The scores of all of a prompt's rows would grow with the square of its length.
+  constexpr int64_t kWaveRows = 256;
+  index_score_count = std::max(sampled, std::min(rows, kWaveRows)) * limits.index_entries;
+  index_scores = take(index_score_count * 4);
+  delta_chunks = take(DivideUp(rows, kDeltaChunkRows) * limits.recurrent_heads *
+                      (kDeltaChunkBytes + 2 * 2 * kDeltaChunkRows * limits.recurrent_width));
 }
 
 int64_t CudaScratchBytes(const OpLimits& limits) { return CudaScratchLayout(limits).total_bytes; }

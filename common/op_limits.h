@@ -13,13 +13,32 @@ inline constexpr int kPageTokens = 64;
 inline constexpr int64_t kAlignmentBytes = 256;
 
 // What the kernels are built for. Models beyond these are refused when they are opened.
-inline constexpr int kHeadWidths[] = {64, 128};
+inline constexpr int kHeadWidths[] = {64, 128};                // Of Ops::Attend, Recur and Select.
+inline constexpr int kGatheredWidths[] = {64, 128, 256, 512};  // Of Ops::AttendEntries.
+inline constexpr int kMaxStreams = 4;
 inline constexpr int kMaxExperts = 512;
 inline constexpr int kMaxExpertsPerRow = 16;
 inline constexpr int kMaxTopLogprobs = 20;
 
 // A batch of more rows than this can take a layer's experts in several waves.
 inline constexpr int kMostRowsWithoutWaves = 4;
+
+// How paged keys and values are stored. In 8 bits, each group has a float16 scale.
+enum class KvType : uint8_t { kF16, kInt8 };
+inline constexpr int kKvGroupValues = 32;
+
+// Of `count` vectors of `width` values: all of their values, and then all of their scales.
+constexpr int64_t KvBytes(KvType type, int64_t count, int width) {
+  const int64_t values = count * width;
+  return type == KvType::kF16 ? 2 * values : (values + values / kKvGroupValues * 2 + 15) / 16 * 16;
+}
+
+// The room that a page has for entries that each stand for `ratio` tokens.
+constexpr int PageEntries(int ratio) { return (kPageTokens + ratio - 1) / ratio; }
+
+// The most tokens at which a slot can halt, and the most marks in a step. See kernels/operands.h.
+inline constexpr int kMaxHaltingTokens = 7;
+inline constexpr int kMaxMarks = 4;
 
 // Room for the Mailbox of kernels/mailbox.h, or for a device's copy of one.
 inline constexpr int64_t kMailboxBytes = 16384;
@@ -36,6 +55,14 @@ struct OpLimits {
   int experts_per_row = 0;
   int expert_width = 0;
   int vocabulary = 0;  // Of the whole model, or 0 on a rank with no share of the head.
+
+  int normed_width = 0;     // Of the input of Project, where that is wider than `hidden`.
+  int operand_width = 0;    // Of all that OperandAt gives for one row.
+  int gathering_heads = 0;  // Of AttendEntries, `head_width` wide.
+  int index_entries = 0;    // That Select chooses among,
+  int chosen_entries = 0;   // and how many it chooses.
+  int recurrent_heads = 0;  // The value heads of Recur,
+  int recurrent_width = 0;  // and their width.
 };
 
 // The working memory that each back end allocates in Backend::Reserve.

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <span>
 
 #include "common/op_limits.h"
@@ -27,8 +28,9 @@ struct Operand {
 // `rows` after an RMS norm: x * weights / sqrt(mean(x * x) + epsilon).
 struct Normed {
   Rows rows;
-  const float* weights = nullptr;
+  const float* weights = nullptr;  // Null for ones.
   float epsilon = 0;
+  bool divides = true;  // Or else the rows are taken as they are, and `weights` is null.
 };
 
 // Where a block's output goes: rows = (keep ? rows : 0) + scale * output. When one rank keeps the
@@ -71,6 +73,12 @@ struct Run {
   RowPlace first;
 };
 
+// After this row of a run, its sequence's state is also left in `slot`, which has no row.
+struct Mark {
+  int row = 0;
+  int slot = 0;
+};
+
 // The rows of one step: first `single_rows` rows of one sequence each, then the runs. A batch
 // without runs is described by device memory alone, so Backend::Replay can repeat it.
 struct Batch {
@@ -78,6 +86,7 @@ struct Batch {
   int single_rows = 0;
   const RowPlace* places = nullptr;  // [rows]
   std::span<const Run> runs;         // Host.
+  std::span<const Mark> marks;       // Host, by row.
 };
 
 // Every slot's tokens by position: the prompt, then what was sampled.
@@ -88,7 +97,7 @@ struct TokenTable {
 
 // One layer's keys and values. Position p of slot s lies in page
 // page_table[s * slot_stride + p / kPageTokens], which starts at base + page * page_stride_bytes
-// and gives this layer 2 * KV heads * kPageTokens * head width float16 values, in an order that is
+// and gives this layer 2 * KV heads * KvBytes(type, kPageTokens, head width), in an order that is
 // the back end's own. Pages start out zeroed, and are reused without being cleared.
 struct KvLayer {
   std::byte* base = nullptr;
@@ -97,6 +106,7 @@ struct KvLayer {
   int slot_stride = 0;
   // Whether as many bytes again follow in each page. A back end may read them ahead.
   bool has_next_layer = false;
+  KvType type = KvType::kF16;
 };
 
 enum class RopePairs : uint8_t {
@@ -118,6 +128,18 @@ struct Attention {
   float epsilon = 0;                   // Of those norms.
   const float* frequencies = nullptr;  // [head_width / 2] radians per position.
   RopePairs pairs = RopePairs::kHalves;
+  std::span<const std::byte>
+      next_weights;  // Of the op that follows. A back end may read them ahead.
+};
+
+// If `is_used`, an expert's score is sqrt(softplus(logit)), and a row weighs its experts in
+// proportion to their scores.
+struct RootSoftplus {
+  bool is_used = false;
+  const float* bias = nullptr;  // The experts are those with the largest score + bias,
+  // or else those that this lists for the row's token: [vocabulary][experts per row].
+  const int32_t* token_experts = nullptr;
+  TokenTable tokens;
 };
 
 // A row goes to the `experts_per_row` experts with the largest logits, ties to the lowest index,
@@ -125,6 +147,7 @@ struct Attention {
 struct Router {
   Matrix logits;  // A row for each of the layer's experts.
   int experts_per_row = 0;
+  RootSoftplus scores;  // Another rule.
 };
 
 // Each row's experts, their weights and their input, in the back end's own layout and working
@@ -140,6 +163,8 @@ struct Choice {
   int32_t expert;
   float weight;
 };
+
+inline constexpr float kNoLimit = std::numeric_limits<float>::infinity();
 
 // One of the three matrices inside every expert's slot.
 struct ExpertPart {
@@ -168,6 +193,7 @@ struct Experts {
   // Nor does one with an id outside this wave.
   int first = 0;
   int end = kMaxExperts;
+  float limit = kNoLimit;  // See Ops::GatedUp.
 
   // Only for the CPU back end, and indexed by id.
   const HostExpert* hosted = nullptr;  // Stands in for `slots`, if set.

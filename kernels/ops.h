@@ -9,6 +9,12 @@
 
 namespace yoke {
 
+struct RowOp;           // kernels/rowwise/row_op.h
+struct DeltaRule;       // kernels/rowwise/delta.h
+struct EntryAttention;  // These three are in kernels/entries.h.
+struct IndexSearch;
+struct Selection;
+
 // Ops run in the order of the calls, perhaps after the call returns. They allocate nothing, and
 // their sizes must be positive and lie within the limits given to Backend::Reserve. A failure on
 // the device shows at the next Fence::Wait. One thread makes all calls.
@@ -22,10 +28,11 @@ class Ops {
 
   // out = scale * table[token - first_token], for the token at each row's place. A token outside
   // the table and a padding row give zeros, so that ranks can hold a share of the table and sum.
+  // If `out` is several times as wide as the table, it gets as many copies.
   virtual void Embed(const Batch& batch, const TokenTable& tokens, const Matrix& table,
                      int first_token, float scale, Rows out) = 0;
 
-  // Writes the products of one to three matrices side by side from the start of each row of `out`,
+  // Writes the products of the matrices side by side from the start of each row of `out`,
   // which may be wider than they are.
   virtual void Project(int rows, const Normed& input, std::span<const Matrix> matrices,
                        Rows out) = 0;
@@ -40,8 +47,21 @@ class Ops {
   virtual Operand Attend(const Batch& batch, Rows qkv, const Attention& attention,
                          const KvLayer& kv) = 0;
 
-  // Returns SiLU(gate * input) * (up * input): the first half of a dense feed-forward block.
-  virtual Operand GatedUp(int rows, const Normed& input, const Matrix& gate, const Matrix& up) = 0;
+  // Runs one of the light ops that kernels/rowwise writes once for both back ends.
+  virtual void Apply(const Batch& batch, const RowOp& op) = 0;
+
+  // Room for such an op to write, `skipped` values into the memory of Attend's result.
+  virtual Operand OperandAt(int64_t skipped, int width) = 0;
+
+  // The arguments of these three give their contracts.
+  virtual void Recur(const Batch& batch, const DeltaRule& rule) = 0;
+  virtual Selection Select(const Batch& batch, const IndexSearch& search) = 0;
+  virtual void AttendEntries(const Batch& batch, const EntryAttention& attention) = 0;
+
+  // Returns SiLU(min(gate * input, limit)) * clamp(up * input, -limit, limit): the first half of a
+  // dense feed-forward block.
+  virtual Operand GatedUp(int rows, const Normed& input, const Matrix& gate, const Matrix& up,
+                          float limit) = 0;
 
   // Chooses each row's experts. Equal batches give equal choices on any two devices of a back end.
   // The rows of `input` must stay as they are until ExpertsUp has run.

@@ -27,11 +27,9 @@ absl::StatusOr<std::unique_ptr<Executor>> Executor::Load(
   const v1::RankPlan& rank = plan.ranks(context.rank);
   RETURN_IF_ERROR(backend.Reserve(layout.limits));
   auto pools = std::make_unique<HostPools>(backend, setting.warn);
-  ASSIGN_OR_RETURN(Parking parking,
-                   Parking::Map(*pools, layout.page_bytes, plan.parked_pages(),
-                                rank.has_cold_node() ? rank.cold_node() : rank.numa_node()));
   ASSIGN_OR_RETURN(Sequences sequences,
-                   Sequences::Allocate(backend, layout, plan.kv_pages(), std::move(parking)));
+                   Sequences::Allocate(backend, *pools, layout, plan,
+                                       rank.has_cold_node() ? rank.cold_node() : rank.numa_node()));
   Memory memory{.pools = std::move(pools), .sequences = std::move(sequences)};
   ASSIGN_OR_RETURN(memory.weights, backend.Allocate(layout.weights.bytes));
   ASSIGN_OR_RETURN(memory.activations, backend.Allocate(layout.activations.bytes));
@@ -44,21 +42,25 @@ absl::StatusOr<std::unique_ptr<Executor>> Executor::Load(
   const int64_t total_bytes = layout.weights.bytes + tiers.cache().resident_bytes() +
                               tiers.hot_bytes() + tiers.cold_bytes();
   WeightLoader loader(*model.files, backend, memory.weights.get(), total_bytes, progress);
-  const Vocabulary vocabulary(model, layout.weights, loader, memory.host_embedding.get());
-  ASSIGN_OR_RETURN(std::unique_ptr<Model> layers, LoadModel(model, layout.weights, loader));
+  const ModelSource source = MakeSource(model, layout.weights, loader, setting.cpus);
+  const Vocabulary vocabulary(source, memory.host_embedding.get());
+  ASSIGN_OR_RETURN(std::unique_ptr<Model> layers, LoadModel(source));
   if (rank.has_tiers()) {
     const auto load = tiers.has_cache() ? LoadCachedTiers : LoadPooledTiers;
-    ASSIGN_OR_RETURN(memory.tiers, load({backend, *memory.pools, loader, model, plan, rank, layout,
-                                         setting.cpus, setting.popularity}));
+    ASSIGN_OR_RETURN(memory.tiers,
+                     load({backend, *memory.pools, loader, model, plan, rank, layout, setting.cpus,
+                           setting.popularity, memory.sequences.shareable()}));
+    if (tiers.has_cache()) memory.sequences.ShareWith(memory.tiers.get());
   }
   RETURN_IF_ERROR(backend.Finish());
   loader.Finish();
   return std::unique_ptr<Executor>(
-      new Executor(context, plan, layout, std::move(memory), vocabulary, std::move(layers)));
+      new Executor(context, model, plan, layout, std::move(memory), vocabulary, std::move(layers)));
 }
 
-Executor::Executor(const RankContext& context, const v1::Plan& plan, const RankLayout& layout,
-                   Memory memory, const Vocabulary& vocabulary, std::unique_ptr<Model> model)
+Executor::Executor(const RankContext& context, const ModelSpec& spec, const v1::Plan& plan,
+                   const RankLayout& layout, Memory memory, const Vocabulary& vocabulary,
+                   std::unique_ptr<Model> model)
     : context_(context),
       layout_(layout),
       parallel_(plan.parallel()),
@@ -69,12 +71,24 @@ Executor::Executor(const RankContext& context, const v1::Plan& plan, const RankL
       model_(std::move(model)) {
   for (const v1::RankPlan& rank : plan.ranks())
     vocabulary_shares_.push_back(ToInterval(rank.vocabulary()));
+  // Such models read tokens in their layers, and halt at them.
+  if (spec.HasState() && plan.ranks_size() > 1) {
+    flow_.tokens = {.kind = Exchange::Kind::kBroadcast, .from = flow_.sampler()};
+  }
   UseOwnMemory();
 }
 
+void Executor::UseMemory(std::byte* memory, const PassLayout& layout) {
+  const auto rows = [&](int64_t offset, int width) {
+    return Rows{reinterpret_cast<float*>(memory + offset), width};
+  };
+  residual_ = rows(layout.residual, layout_.widths.residual);
+  working_ = rows(layout.working, layout_.widths.working);
+  looked_up_ = rows(layout.looked_up, layout_.widths.looked_up);
+}
+
 void Executor::UseOwnMemory() {
-  residual_ = {Activation<float>(offsets_.residual), limits_.hidden};
-  qkv_ = Activation<float>(offsets_.qkv);
+  UseMemory(memory_.activations.get(), offsets_.pass);
   context_.backend.WorkIn(nullptr, limits_);
 }
 
@@ -83,15 +97,14 @@ void Executor::BeginPass(v1::PromptPath path, int rows) {
   const LoanLayout loan = LayOutLoan(layout_, rows);
   std::byte* memory = tiers()->BeginPass(path, rows, loan.bytes);
   if (loan.bytes == 0) return;
-  residual_.data = reinterpret_cast<float*>(memory + loan.residual);
-  qkv_ = reinterpret_cast<float*>(memory + loan.qkv);
+  UseMemory(memory, loan.pass);
   context_.backend.WorkIn(memory + loan.scratch, loan.limits);
 }
 
 std::shared_future<v1::ExpertTraffic> Executor::EndPass() {
   if (tiers() == nullptr) return {};
   UseOwnMemory();
-  return tiers()->EndPass();
+  return last_traffic_ = tiers()->EndPass();
 }
 
 absl::Status Executor::CaptureDecoding() {
@@ -115,42 +128,48 @@ absl::Status Executor::CaptureDecoding() {
   return absl::OkStatus();
 }
 
-std::shared_future<v1::ExpertTraffic> Executor::Queue(const internal::Step& step,
-                                                      Staging& staging) {
+absl::StatusOr<std::shared_future<v1::ExpertTraffic>> Executor::Queue(const internal::Step& step,
+                                                                      Staging& staging) {
   sequences_.Update(step, staging);
-  if (step.chunks().empty()) return {};
-  if (OnlyDecodes(step)) {
-    QueueDecoding(step, staging);
+  if (step.chunks().empty()) return std::shared_future<v1::ExpertTraffic>();
+  const int single_rows = Arrange(step);
+  ASSIGN_OR_RETURN(const std::span<const float> looked_up, LookUp());
+  const bool only_decodes = OnlyDecodes(step);
+  if (only_decodes) places_.resize(PaddedRows(single_rows, parallel_));
+  const auto rows = static_cast<int>(places_.size());
+  const v1::PromptPath path = PathOf(step, rows);
+  staging.Upload<RowPlace>(places_, Activation<RowPlace>(offsets_.places));
+  BeginPass(path, rows);
+  staging.Upload(looked_up, looked_up_.data);
+  if (only_decodes) {
+    ReplayDecode(rows, step.withholds_tokens());
   } else {
-    QueueMixed(step, staging);
+    Forward(path == v1::PROMPT_PATH_SHARED && shared_flow_ ? *shared_flow_ : flow_,
+            {.rows = rows, .single_rows = single_rows, .runs = runs_, .marks = marks_});
+    EmitOutputs(step.withholds_tokens(), staging);
   }
   return EndPass();
 }
 
-void Executor::QueueDecoding(const internal::Step& step, Staging& staging) {
-  const int rows = PaddedRows(step.chunks_size(), parallel_);
-  Arrange(step);
-  places_.resize(rows);
-  staging.Upload<RowPlace>(places_, Activation<RowPlace>(offsets_.places));
-  BeginPass(v1::PROMPT_PATH_CPU, rows);
-  ReplayDecode(rows, step.withholds_tokens());
+// A prompt's rows are read while the step before it runs, but a drawn token's must wait for it.
+absl::StatusOr<std::span<const float>> Executor::LookUp() {
+  if (looked_up_.width == 0) return std::span<const float>();
+  row_tokens_.resize(places_.size());
+  for (size_t row = places_.size(); row-- > 0;) {
+    // Waiting for the queue spins, on a core that computing the misses has a better use for.
+    if (!sequences_.KnowsToken(places_[row]) && last_traffic_.valid()) last_traffic_.wait();
+    row_tokens_[row] = sequences_.TokensUpTo(places_[row]);
+  }
+  return model_->LookUp(row_tokens_);
 }
 
-void Executor::QueueMixed(const internal::Step& step, Staging& staging) {
+void Executor::EmitOutputs(bool withholds_tokens, Staging& staging) {
   auto* output_places = Activation<RowPlace>(offsets_.output_places);
   auto* output_rows = Activation<int32_t>(offsets_.output_rows);
-  const int single_rows = Arrange(step);
-  staging.Upload<RowPlace>(places_, Activation<RowPlace>(offsets_.places));
   staging.Upload<RowPlace>(output_places_, output_places);
   staging.Upload<int32_t>(output_rows_, output_rows);
-  const auto all_rows = static_cast<int>(places_.size());
-  const v1::PromptPath path = PathOf(step, all_rows);
-  BeginPass(path, all_rows);
-  Forward(path == v1::PROMPT_PATH_SHARED && shared_flow_ ? *shared_flow_ : flow_, all_rows,
-          single_rows, runs_);
-
   const auto outputs = static_cast<int>(output_rows_.size());
-  const Rows picked{Activation<float>(offsets_.picked), limits_.hidden};
+  const Rows picked{Activation<float>(offsets_.picked), residual_.width};
   for (int first = 0; first < outputs; first += limits_.sampled_rows) {
     const int rows = std::min(limits_.sampled_rows, outputs - first);
     SampledToken* out = Activation<SampledToken>(offsets_.sampled) + first;
@@ -158,7 +177,7 @@ void Executor::QueueMixed(const internal::Step& step, Staging& staging) {
       context_.backend.PickRows(rows, output_rows + first, residual_, picked);
     }
     Emit(rows, picked, output_places + first, out);
-    if (!step.withholds_tokens()) AppendTokens(rows, output_places + first, out);
+    if (!withholds_tokens) AppendTokens(rows, output_places + first, out);
   }
 }
 
@@ -171,6 +190,7 @@ int Executor::Arrange(const internal::Step& step) {
   }
   places_.resize(rows);
   runs_.clear();
+  marks_.clear();
   output_places_.clear();
   output_rows_.clear();
 
@@ -179,6 +199,8 @@ int Executor::Arrange(const internal::Step& step) {
   for (const internal::Chunk& chunk : step.chunks()) {
     int& row = chunk.rows() == 1 ? next_single_row : next_run_row;
     if (chunk.rows() > 1) runs_.push_back({row, chunk.rows(), {chunk.slot(), chunk.position()}});
+    for (const internal::Mark& mark : chunk.marks())
+      marks_.push_back({row + mark.rows() - 1, mark.slot()});
     for (int i = 0; i < chunk.rows(); ++i, ++row) {
       places_[row] = {chunk.slot(), chunk.position() + i};
       if (i < chunk.rows() - chunk.outputs()) continue;
@@ -197,20 +219,25 @@ void Executor::ReplayDecode(int rows, bool withholds_tokens) {
 void Executor::Decode(int rows, bool withholds_tokens) {
   const auto* places = Activation<RowPlace>(offsets_.places);
   auto* out = Activation<SampledToken>(offsets_.sampled);
-  Forward(flow_, rows, rows, {});
+  Forward(flow_, {.rows = rows, .single_rows = rows});
   Emit(rows, residual_, places, out);
   if (!withholds_tokens) AppendTokens(rows, places, out);
 }
 
-void Executor::Forward(const Flow& flow, int rows, int single_rows, std::span<const Run> runs) {
-  Relay relay(context_, flow, rows, residual_);
+void Executor::Forward(const Flow& flow, Batch batch) {
+  auto* places = Activation<RowPlace>(offsets_.places);
+  batch.places = places;
+  sequences_.Halt(batch.single_rows, places);
+  Relay relay(context_, flow, batch.rows, residual_);
   const Pass pass{.backend = context_.backend,
                   .relay = relay,
-                  .batch = {rows, single_rows, Activation<RowPlace>(offsets_.places), runs},
+                  .batch = batch,
                   .tokens = sequences_.tokens(),
                   .kv = sequences_.kv(),
+                  .state = sequences_.state(),
                   .residual = residual_,
-                  .qkv = qkv_,
+                  .working = {batch.rows, working_},
+                  .looked_up = looked_up_,
                   .tiers = tiers()};
   vocabulary_.Embed(pass);
   model_->Run(pass);
@@ -219,7 +246,7 @@ void Executor::Forward(const Flow& flow, int rows, int single_rows, std::span<co
 void Executor::Emit(int rows, Rows hidden, const RowPlace* places, SampledToken* out) {
   const auto& [backend, collectives, rank] = context_;
   const Rows logits{Activation<float>(offsets_.logits), limits_.vocabulary};
-  if (vocabulary_.has_head()) vocabulary_.Project(backend, rows, hidden, logits);
+  if (vocabulary_.has_head()) vocabulary_.Project(backend, rows, hidden, {rows, working_}, logits);
   if (flow_.head_holders.size() > 1) {
     collectives->GatherColumns(flow_.sampler(), rows, logits, vocabulary_shares_);
   }
@@ -232,7 +259,7 @@ void Executor::AppendTokens(int rows, const RowPlace* places, SampledToken* samp
   if (flow_.tokens.involves(rank)) {
     collectives->Run(flow_.tokens, sampled, rows * kSampledTokenBytes);
   }
-  if (samples() || vocabulary_.has_embedding()) {
+  if (samples() || flow_.tokens.involves(rank)) {
     backend.AppendTokens(rows, places, sampled, sequences_.tokens());
   }
 }

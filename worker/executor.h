@@ -33,7 +33,8 @@ class Executor {
 
   // Queues a step that StepChecker has accepted. Its outputs will be at sampled(), in its order,
   // if this rank samples. The result is valid if the step reads experts from tiers.
-  std::shared_future<v1::ExpertTraffic> Queue(const internal::Step& step, Staging& staging);
+  absl::StatusOr<std::shared_future<v1::ExpertTraffic>> Queue(const internal::Step& step,
+                                                              Staging& staging);
 
   bool samples() const { return context_.rank == flow_.sampler(); }
   const SampledToken* sampled() const { return Activation<SampledToken>(offsets_.sampled); }
@@ -48,13 +49,15 @@ class Executor {
     std::unique_ptr<ExpertTiers> tiers;
   };
 
-  Executor(const RankContext& context, const v1::Plan& plan, const RankLayout& layout,
-           Memory memory, const Vocabulary& vocabulary, std::unique_ptr<Model> model);
+  Executor(const RankContext& context, const ModelSpec& spec, const v1::Plan& plan,
+           const RankLayout& layout, Memory memory, const Vocabulary& vocabulary,
+           std::unique_ptr<Model> model);
 
-  void QueueDecoding(const internal::Step& step, Staging& staging);
-  void QueueMixed(const internal::Step& step, Staging& staging);
   // Orders a step's rows, fills the vectors below, and returns the number of single rows.
   int Arrange(const internal::Step& step);
+  absl::StatusOr<std::span<const float>> LookUp();
+  // For a step that does more than decode.
+  void EmitOutputs(bool withholds_tokens, Staging& staging);
 
   // These two surround each run of Decode or Forward, also one that is replayed.
   void BeginPass(v1::PromptPath path, int rows);
@@ -62,7 +65,7 @@ class Executor {
 
   void ReplayDecode(int rows, bool withholds_tokens);
   void Decode(int rows, bool withholds_tokens);
-  void Forward(const Flow& flow, int rows, int single_rows, std::span<const Run> runs);
+  void Forward(const Flow& flow, Batch batch);
   void Emit(int rows, Rows hidden, const RowPlace* places, SampledToken* out);
   void AppendTokens(int rows, const RowPlace* places, SampledToken* sampled);
 
@@ -70,6 +73,7 @@ class Executor {
   T* Activation(int64_t offset_bytes) const {
     return At<T>(memory_.activations, offset_bytes);
   }
+  void UseMemory(std::byte* memory, const PassLayout& layout);
   void UseOwnMemory();
 
   RankContext context_;
@@ -86,12 +90,14 @@ class Executor {
   std::unique_ptr<Model> model_;
 
   // Of the pass being queued: the rank's own memory, or a loan from the expert cache.
-  Rows residual_;
-  float* qkv_ = nullptr;
+  Rows residual_, working_, looked_up_;
+  std::shared_future<v1::ExpertTraffic> last_traffic_;
 
   // Of the step being queued, and kept so that steps allocate nothing.
   std::vector<RowPlace> places_;
   std::vector<Run> runs_;
+  std::vector<Mark> marks_;
+  std::vector<std::span<const int32_t>> row_tokens_;
   std::vector<RowPlace> output_places_;
   std::vector<int32_t> output_rows_;
 };

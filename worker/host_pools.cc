@@ -1,7 +1,6 @@
 #include "worker/host_pools.h"
 
 #include <numaif.h>
-#include <sys/mman.h>
 
 #include <cerrno>
 #include <climits>
@@ -9,11 +8,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/arithmetic.h"
+#include "common/huge_pages.h"
 
 namespace yoke {
 namespace {
-
-constexpr int64_t kHugePageBytes = 2 * kMib;
 
 // Calls bind(mask, bits) for `node`. The warning names no node and no call, so that all are one.
 template <typename Bind>
@@ -39,22 +37,13 @@ std::string BindThreadMemory(int node) {
 
 absl::StatusOr<HostPools::Pool> HostPools::Map(const std::string& name, int64_t bytes, int node) {
   if (bytes == 0) return Pool{name};
-  // What is left on both sides stays inaccessible, so the kernel merges the pool with no neighbour.
   bytes = RoundUp(bytes, kPageBytes);
-  const size_t reserved_bytes = bytes + 2 * kHugePageBytes;
-  void* reserved =
-      mmap(nullptr, reserved_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  const auto failure = [&] {
+  absl::StatusOr<Mapping> mapping = MapHugePages(bytes, true);
+  if (!mapping.ok()) {
     return absl::ResourceExhaustedError(
-        absl::StrCat("cannot map ", DivideUp(bytes, kMib), " MiB of RAM for the ", name,
-                     " pool: ", std::generic_category().message(errno)));
-  };
-  if (reserved == MAP_FAILED) return failure();
-  auto* start = static_cast<std::byte*>(reserved);
-  mappings_.emplace_back(start, [=](std::byte* data) { munmap(data, reserved_bytes); });
-  std::byte* data = start + (kHugePageBytes - reinterpret_cast<uintptr_t>(start) % kHugePageBytes);
-  if (mprotect(data, bytes, PROT_READ | PROT_WRITE) != 0) return failure();
-  madvise(data, bytes, MADV_HUGEPAGE);  // Only a hint.
+        absl::StrCat("the ", name, " pool: ", mapping.status().message()));
+  }
+  std::byte* data = mappings_.emplace_back(*std::move(mapping)).get();
 
   const auto bind = [&](const unsigned long* mask, size_t bits) {
     return mbind(data, bytes, MPOL_BIND, mask, bits, 0);

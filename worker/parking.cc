@@ -11,10 +11,10 @@ constexpr int64_t kPieceBytes = 64 * kMib;
 
 }  // namespace
 
-absl::StatusOr<Parking> Parking::Map(HostPools& pools, int64_t page_bytes, int pages, int node) {
+absl::StatusOr<Parking> Parking::Map(HostPools& pools, const std::string& name, int64_t page_bytes,
+                                     int pages, int node) {
   YOKE_CHECK(page_bytes % HostPools::kPageBytes == 0);
-  ASSIGN_OR_RETURN(const HostPools::Pool pool,
-                   pools.Map("conversations", page_bytes * pages, node));
+  ASSIGN_OR_RETURN(const HostPools::Pool pool, pools.Map(name, page_bytes * pages, node));
   return Parking(pools, pool.data, page_bytes, pages);
 }
 

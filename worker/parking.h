@@ -1,6 +1,7 @@
-// Room in RAM for the KV pages of idle conversations.
+// Room in RAM for the KV pages, or the states, of idle conversations.
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "worker/host_pools.h"
@@ -12,7 +13,8 @@ namespace yoke {
 class Parking {
  public:
   // `pools` must outlive the result.
-  static absl::StatusOr<Parking> Map(HostPools& pools, int64_t page_bytes, int pages, int node);
+  static absl::StatusOr<Parking> Map(HostPools& pools, const std::string& name, int64_t page_bytes,
+                                     int pages, int node);
 
   std::byte* Page(int page);
 

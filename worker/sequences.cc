@@ -1,5 +1,8 @@
 #include "worker/sequences.h"
 
+#include <algorithm>
+
+#include "kernels/rowwise/row_op.h"
 #include "proto/step.pb.h"
 #include "worker/layers/pass.h"
 
@@ -24,64 +27,108 @@ std::span<const int32_t> AsSpan(const google::protobuf::RepeatedField<int32_t>& 
   return {values.data(), static_cast<size_t>(values.size())};
 }
 
-}  // namespace
-
-absl::StatusOr<Sequences> Sequences::Allocate(Backend& backend, const RankLayout& layout,
-                                              int kv_pages, Parking parking) {
-  ASSIGN_OR_RETURN(Buffer tables, backend.Allocate(layout.sequences.bytes));
-  ASSIGN_OR_RETURN(Buffer pages, backend.Allocate(layout.page_bytes * kv_pages));
-  return Sequences(backend, layout, std::move(tables), std::move(pages), std::move(parking));
+int64_t StoredBytes(const RankLayout& layout, const v1::Plan& plan) {
+  return layout.state_slots * layout.state_bytes + plan.kv_pages() * layout.page_bytes;
 }
 
-Sequences::Sequences(Backend& backend, const RankLayout& layout, Buffer tables, Buffer pages,
-                     Parking parking)
+}  // namespace
+
+static_assert(sizeof(rowwise::Halts) == kHaltsBytes);
+
+absl::StatusOr<Sequences> Sequences::Allocate(Backend& backend, HostPools& pools,
+                                              const RankLayout& layout, const v1::Plan& plan,
+                                              int node) {
+  ASSIGN_OR_RETURN(Parking pages, Parking::Map(pools, "conversations", layout.page_bytes,
+                                               plan.parked_pages(), node));
+  ASSIGN_OR_RETURN(Parking states, Parking::Map(pools, "checkpoints", layout.state_bytes,
+                                                plan.parked_states(), node));
+  ASSIGN_OR_RETURN(Buffer tables, backend.Allocate(layout.sequences.bytes));
+  ASSIGN_OR_RETURN(Buffer stored, backend.Allocate(StoredBytes(layout, plan)));
+  return Sequences(backend, layout, plan, std::move(tables), std::move(stored), std::move(states),
+                   std::move(pages));
+}
+
+Sequences::Sequences(Backend& backend, const RankLayout& layout, const v1::Plan& plan,
+                     Buffer tables, Buffer stored, Parking parked_states, Parking parked_pages)
     : backend_(backend),
       layout_(layout.sequences),
-      page_bytes_(layout.page_bytes),
+      kv_type_(layout.kv_type),
       tables_(std::move(tables)),
-      pages_(std::move(pages)),
-      parking_(std::move(parking)) {}
+      stored_(std::move(stored)),
+      stored_bytes_(StoredBytes(layout, plan)),
+      states_(backend, stored_.get(), layout.state_bytes, layout.state_slots,
+              std::move(parked_states)),
+      pages_(backend, stored_.get() + layout.state_slots * layout.state_bytes, layout.page_bytes,
+             plan.kv_pages(), std::move(parked_pages)),
+      known_(layout.widths.looked_up > 0 ? plan.parallel() : 0) {}
+
+void Sequences::ShareWith(ExpertTiers* tiers) {
+  states_.ShareWith(tiers);
+  pages_.ShareWith(tiers);
+}
 
 uint32_t* Sequences::Mask(int slot) const {
   return At<uint32_t>(tables_, layout_.masks) + int64_t{slot} * layout_.mask_words;
 }
 
-void Sequences::CopyPage(const internal::PageCopy& copy) {
-  if (page_bytes_ == 0) return;
-  const auto page = [&](int number) { return pages_.get() + number * page_bytes_; };
-  if (copy.kind() == internal::PageCopy::TO_PARKED) {
-    backend_.CopyOut(page(copy.from()), parking_.Page(copy.to()), page_bytes_);
-  } else if (copy.kind() == internal::PageCopy::FROM_PARKED) {
-    backend_.CopyIn(parking_.Page(copy.from()), page(copy.to()), page_bytes_);
-  } else {
-    backend_.Copy(page(copy.from()), page(copy.to()), page_bytes_);
-  }
-}
-
 void Sequences::Update(const internal::Step& step, Staging& staging) {
-  for (const internal::PageCopy& copy : step.copies()) CopyPage(copy);
-  for (const internal::Admission& admission : step.admissions()) {
-    const int64_t slot = admission.slot();
-    Sampling sampling = SamplingOf(admission);
-    if (admission.sampling().masked()) sampling.allowed = Mask(admission.slot());
-    staging.Upload<Sampling>({&sampling, 1}, At<Sampling>(tables_, layout_.sampling) + slot);
-    staging.Upload(AsSpan(admission.tokens()), tokens().tokens + slot * layout_.tokens_per_slot);
-  }
+  for (const internal::PageCopy& copy : step.state_copies()) states_.Copy(copy);
+  for (const internal::PageCopy& copy : step.copies()) pages_.Copy(copy);
+  for (const int slot : step.freed_slots()) states_.Free(slot);
+  for (const int page : step.freed_pages()) pages_.Free(page);
+  for (const internal::Admission& admission : step.admissions()) Admit(admission, staging);
   for (const internal::PageGrant& grant : step.grants()) {
+    for (const int page : grant.pages()) pages_.Take(page);
     const int64_t first = int64_t{grant.slot()} * layout_.pages_per_slot + grant.first();
     staging.Upload(AsSpan(grant.pages()), At<int32_t>(tables_, layout_.pages) + first);
   }
-  for (const internal::Chunk& chunk : step.chunks()) {
-    if (!chunk.allowed().empty()) {
-      const auto words =
-          static_cast<size_t>(layout_.mask_words);  // 0 on a rank that cannot sample.
-      staging.Upload<uint32_t>({chunk.allowed().data(), words}, Mask(chunk.slot()));
-    }
-    if (!chunk.has_token()) continue;
-    const int32_t token = chunk.token();
-    const int64_t index = int64_t{chunk.slot()} * layout_.tokens_per_slot + chunk.position();
-    staging.Upload<int32_t>({&token, 1}, tokens().tokens + index);
+  for (const internal::Chunk& chunk : step.chunks()) Prepare(chunk, staging);
+}
+
+void Sequences::Admit(const internal::Admission& admission, Staging& staging) {
+  const int64_t slot = admission.slot();
+  Sampling sampling = SamplingOf(admission);
+  if (admission.sampling().masked()) sampling.allowed = Mask(admission.slot());
+  staging.Upload<Sampling>({&sampling, 1}, At<Sampling>(tables_, layout_.sampling) + slot);
+  staging.Upload(AsSpan(admission.tokens()), tokens().tokens + slot * layout_.tokens_per_slot);
+  if (!known_.empty()) known_[slot].assign(admission.tokens().begin(), admission.tokens().end());
+  states_.Take(admission.slot());
+  rowwise::Halts halts = {};
+  std::ranges::fill(halts.tokens, -1);
+  std::ranges::copy(admission.halting_tokens(), halts.tokens);
+  staging.Upload<rowwise::Halts>({&halts, 1}, At<rowwise::Halts>(tables_, layout_.halts) + slot);
+}
+
+void Sequences::Prepare(const internal::Chunk& chunk, Staging& staging) {
+  for (const internal::Mark& mark : chunk.marks()) states_.Take(mark.slot());
+  if (!chunk.allowed().empty()) {
+    const auto words = static_cast<size_t>(layout_.mask_words);  // 0 on a rank that cannot sample.
+    staging.Upload<uint32_t>({chunk.allowed().data(), words}, Mask(chunk.slot()));
   }
+  if (!chunk.has_token()) return;
+  const int32_t token = chunk.token();
+  const int64_t index = int64_t{chunk.slot()} * layout_.tokens_per_slot + chunk.position();
+  staging.Upload<int32_t>({&token, 1}, tokens().tokens + index);
+  if (known_.empty()) return;
+  std::vector<int32_t>& known = known_[chunk.slot()];
+  if (chunk.position() < std::ssize(known)) known[chunk.position()] = token;
+  if (chunk.position() == std::ssize(known)) known.push_back(token);
+}
+
+void Sequences::Halt(int rows, RowPlace* places) const {
+  if (rows == 0 || states_.piece_bytes() == 0) return;
+  backend_.Apply({rows}, rowwise::Halt{places, tokens(), sampling(),
+                                       At<rowwise::Halts>(tables_, layout_.halts)});
+}
+
+std::span<const int32_t> Sequences::TokensUpTo(RowPlace place) {
+  std::vector<int32_t>& known = known_[place.slot];
+  if (const int64_t count = std::ssize(known); !KnowsToken(place)) {
+    known.resize(place.position + 1);
+    backend_.CopyOut(tokens().tokens + int64_t{place.slot} * layout_.tokens_per_slot + count,
+                     &known[count], (std::ssize(known) - count) * int64_t{sizeof(int32_t)});
+  }
+  return std::span(known).first(place.position + 1);
 }
 
 TokenTable Sequences::tokens() const {
@@ -91,7 +138,11 @@ TokenTable Sequences::tokens() const {
 const Sampling* Sequences::sampling() const { return At<Sampling>(tables_, layout_.sampling); }
 
 KvLayer Sequences::kv() const {
-  return {pages_.get(), page_bytes_, At<int32_t>(tables_, layout_.pages), layout_.pages_per_slot};
+  return {.base = pages_.data(),
+          .page_stride_bytes = pages_.piece_bytes(),
+          .page_table = At<int32_t>(tables_, layout_.pages),
+          .slot_stride = layout_.pages_per_slot,
+          .type = kv_type_};
 }
 
 }  // namespace yoke

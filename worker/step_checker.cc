@@ -33,6 +33,23 @@ absl::Status CheckSampling(const internal::SamplingRule& rule) {
   return CheckWithin("top_logprobs", rule.top_logprobs(), 0, kMaxTopLogprobs);
 }
 
+// Of pages, or of states.
+template <typename Copies, typename Numbers>
+absl::Status CheckStore(const Copies& copies, const Numbers& freed, int count, int parked_count) {
+  for (const internal::PageCopy& copy : copies) {
+    const auto last = [&](internal::PageCopy::Kind parked) {
+      return (copy.kind() == parked ? parked_count : count) - 1;
+    };
+    RETURN_IF_ERROR(
+        CheckWithin("a copy's source", copy.from(), 0, last(internal::PageCopy::FROM_PARKED)));
+    RETURN_IF_ERROR(
+        CheckWithin("a copy's target", copy.to(), 0, last(internal::PageCopy::TO_PARKED)));
+  }
+  for (const int number : freed)
+    RETURN_IF_ERROR(CheckWithin("what is freed", number, 0, count - 1));
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 bool OnlyDecodes(const internal::Step& step) {
@@ -56,6 +73,7 @@ StepChecker::StepChecker(const v1::Plan& plan, int vocabulary)
       last_path_(SharedFlowOf(plan) ? v1::PROMPT_PATH_SHARED : v1::PROMPT_PATH_BORROWED),
       kv_pages_(plan.kv_pages()),
       parked_pages_(plan.parked_pages()),
+      parked_states_(plan.parked_states()),
       slots_(plan.parallel()) {}
 
 absl::Status StepChecker::Accept(const internal::Step& step) {
@@ -75,7 +93,7 @@ absl::Status StepChecker::Apply(const internal::Step& step) {
     }
     return absl::OkStatus();
   };
-  for (const internal::PageCopy& copy : step.copies()) RETURN_IF_ERROR(Check(copy));
+  RETURN_IF_ERROR(CheckStores(step));
   RETURN_IF_ERROR(apply_each(step.admissions()));
   RETURN_IF_ERROR(apply_each(step.grants()));
   RETURN_IF_ERROR(apply_each(step.chunks()));
@@ -94,13 +112,19 @@ absl::Status StepChecker::Apply(const internal::Step& step) {
                      path == v1::PROMPT_PATH_OWN ? own_rows_ : cpu_rows_);
 }
 
-absl::Status StepChecker::Check(const internal::PageCopy& copy) const {
-  const auto last_page = [&](internal::PageCopy::Kind parked) {
-    return (copy.kind() == parked ? parked_pages_ : kv_pages_) - 1;
-  };
+absl::Status StepChecker::CheckStores(const internal::Step& step) const {
+  const auto slots = static_cast<int>(slots_.size());
+  RETURN_IF_ERROR(CheckStore(step.copies(), step.freed_pages(), kv_pages_, parked_pages_));
   RETURN_IF_ERROR(
-      CheckWithin("a copy's source", copy.from(), 0, last_page(internal::PageCopy::FROM_PARKED)));
-  return CheckWithin("a copy's target", copy.to(), 0, last_page(internal::PageCopy::TO_PARKED));
+      CheckStore(step.state_copies(), step.freed_slots(), slots + kMaxMarks, parked_states_));
+  for (const internal::Chunk& chunk : step.chunks()) {
+    for (int before = 0; const internal::Mark& mark : chunk.marks()) {
+      RETURN_IF_ERROR(CheckWithin("a mark's rows", mark.rows(), before + 1, chunk.rows() - 1));
+      RETURN_IF_ERROR(CheckWithin("a mark's slot", mark.slot(), slots, slots + kMaxMarks - 1));
+      before = mark.rows();
+    }
+  }
+  return absl::OkStatus();
 }
 
 absl::Status StepChecker::Apply(const internal::Admission& admission) {
@@ -110,6 +134,8 @@ absl::Status StepChecker::Apply(const internal::Admission& admission) {
   for (const int token : admission.tokens()) {
     RETURN_IF_ERROR(CheckWithin("a token", token, 0, vocabulary_ - 1));
   }
+  RETURN_IF_ERROR(CheckWithin("the number of halting tokens", admission.halting_tokens_size(), 0,
+                              kMaxHaltingTokens));
   RETURN_IF_ERROR(CheckSampling(admission.sampling()));
   next_[admission.slot()] = {.tokens = tokens, .top_logprobs = admission.sampling().top_logprobs()};
   return absl::OkStatus();

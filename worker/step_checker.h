@@ -34,7 +34,7 @@ class StepChecker {
   };
 
   absl::Status Apply(const internal::Step& step);
-  absl::Status Check(const internal::PageCopy& copy) const;
+  absl::Status CheckStores(const internal::Step& step) const;
   absl::Status Apply(const internal::Admission& admission);
   absl::Status Apply(const internal::PageGrant& grant);
   absl::Status Apply(const internal::Chunk& chunk);
@@ -47,6 +47,7 @@ class StepChecker {
   v1::PromptPath last_path_;
   int kv_pages_;
   int parked_pages_;
+  int parked_states_;
   std::vector<Slot> slots_;
   std::vector<Slot> next_;  // As the step under test would leave them.
 };

@@ -73,7 +73,7 @@ class RingRunner final : public StepRunner {
                                   checker_.top_logprobs(chunk.slot()));
     }
     Staging staging(*backend_, flight->staging.get(), staging_layout_);
-    flight->traffic = executor_->Queue(step, staging);
+    ASSIGN_OR_RETURN(flight->traffic, executor_->Queue(step, staging));
     flight->outputs = staging.Download(executor_->sampled(), std::ssize(flight->top_logprobs));
     flight->done->Record();
     Advance(submitted_);
@@ -153,8 +153,15 @@ class RingRunner final : public StepRunner {
     if (plan.own_rows() > 0) {
       rows = std::min({rows, plan.own_rows(), plan.exact() ? MostExactRows(plan) : kCachedRows});
     }
-    RETURN_IF_ERROR(Submit(WarmUpStep(rows)));
-    return NextReport().status();
+    const internal::Step prompt = WarmUpStep(rows);
+    internal::Step release;
+    release.add_freed_slots(0);
+    *release.mutable_freed_pages() = prompt.grants(0).pages();
+    for (const internal::Step& step : {prompt, release}) {
+      RETURN_IF_ERROR(Submit(step));
+      RETURN_IF_ERROR(NextReport().status());
+    }
+    return absl::OkStatus();
   }
 
   // Waits until `ready`, and returns the flight that `counter` then points at.

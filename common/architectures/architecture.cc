@@ -138,6 +138,20 @@ constexpr Architecture kArchitectures[] = {
         .hugging_face = {.name = "granitemoe", .experts = &kGraniteHuggingFaceExperts},
         .multipliers = true,
     },
+    {
+        .gguf = {.name = "qwen35moe", .experts = &kQwenGgufExperts},
+        .custom = &kQwen35MoeLayers,
+        .head_norms = true,
+    },
+    {
+        .gguf = {.name = "qwen4exp", .experts = &kQwenGgufExperts},
+        .custom = &kQwen4ExpLayers,
+        .head_norms = true,
+    },
+    {
+        .gguf = {.name = "deepseek4", .experts = &kQwenGgufExperts, .rope_adjacent_pairs = true},
+        .custom = &kDeepSeek4Layers,
+    },
 };
 
 }  // namespace
@@ -149,13 +163,15 @@ absl::StatusOr<Naming> FindNaming(const ModelFiles& files) {
   std::string known;
   for (const Architecture& architecture : kArchitectures) {
     const Dialect& dialect = gguf ? architecture.gguf : architecture.hugging_face;
+    if (dialect.name.empty()) continue;
     if (dialect.name == name) {
       return Naming{&architecture, &dialect, gguf ? &kGgufSettings : &kHuggingFaceSettings,
                     gguf ? &kGgufTensors : &kHuggingFaceTensors};
     }
     known.append(known.empty() ? "" : ", ").append(dialect.name);
   }
-  return Invalid("unknown architecture %s; Yoke runs %s", Quoted(name), known);
+  return Invalid("unknown architecture %s; Yoke runs %s%s", Quoted(name), known,
+                 gguf ? "" : ", and others from GGUF files");
 }
 
 }  // namespace yoke

@@ -43,8 +43,24 @@ struct Dialect {
   std::string_view normalised_routing_key;
 };
 
+class ModelReader;
+struct ModelSpec;
+struct Prefix;
+
+// For an architecture whose layers are not all plain attention and feed-forward blocks.
+struct CustomLayers {
+  // Follows the usual settings.
+  void (*read_settings)(ModelReader& reader, ModelSpec& model);
+  void (*read_layer)(ModelReader& reader, ModelSpec& model, int layer, const Prefix& prefix);
+  // What lies between the last layer and the head. Null for the usual norm.
+  void (*read_end)(ModelReader& reader, ModelSpec& model);
+};
+
+extern const CustomLayers kQwen35MoeLayers, kQwen4ExpLayers, kDeepSeek4Layers;
+
 struct Architecture {
   Dialect gguf, hugging_face;
+  const CustomLayers* custom = nullptr;
   bool head_norms = false;   // Queries and keys get an RMS norm per head.
   bool multipliers = false;  // The four scales of SettingNames apply.
 };

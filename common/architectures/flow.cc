@@ -13,10 +13,6 @@ using Kind = Exchange::Kind;
 
 bool Has(const v1::Range& range) { return range.begin() < range.end(); }
 
-bool HasFeedForward(const v1::LayerShare& share) {
-  return Has(share.dense_columns()) || (Has(share.experts()) && Has(share.expert_columns()));
-}
-
 std::vector<int> Holders(const v1::Plan& plan,
                          const std::function<bool(const v1::RankPlan&)>& holds) {
   std::vector<int> ranks;
@@ -63,8 +59,10 @@ Flow FlowWhere(const v1::Plan& plan, bool (*has_feed_forward)(const v1::LayerSha
 
   for (size_t i = 0; i < flow.blocks.size(); ++i) {
     const bool is_last = i + 1 == flow.blocks.size();
-    flow.blocks[i].after =
-        Between(flow.blocks[i].holders, is_last ? flow.head_holders : flow.blocks[i + 1].holders);
+    Block& block = flow.blocks[i];
+    const std::vector<int>& readers = is_last ? flow.head_holders : flow.blocks[i + 1].holders;
+    block.after = Between(block.holders, readers);
+    block.holders_go_on = std::ranges::includes(block.holders, readers);
   }
   flow.tokens = Between({flow.sampler()}, flow.blocks.front().holders);
   flow.stages = CountStages(flow.blocks);

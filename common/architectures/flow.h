@@ -34,12 +34,13 @@ struct Exchange {
 
 // A part of the model that writes the residual.
 struct Block {
-  std::vector<int> holders;  // The ranks with a share of it, in order.
-  Exchange after;            // Completes the residual on the next block's holders.
+  std::vector<int> holders;    // The ranks with a share of it, in order.
+  Exchange after;              // Completes the residual on the next block's holders.
+  bool holders_go_on = false;  // Whether all of those are among this block's.
 };
 
 struct Flow {
-  // The embedding, and then each layer's attention and feed-forward block.
+  // The embedding, and then each layer's mixer and feed-forward block.
   std::vector<Block> blocks;
   // The ranks with a share of the output head. The first gathers the logits, samples and reports.
   std::vector<int> head_holders;

@@ -1,6 +1,10 @@
 #include "common/architectures/model_reader.h"
 
+#include <algorithm>
+#include <cstring>
 #include <limits>
+
+#include "absl/strings/str_join.h"
 
 namespace yoke {
 
@@ -19,11 +23,27 @@ bool ModelReader::Has(std::string_view key) const {
   return !key.empty() && files_.metadata.Has(Key(key));
 }
 
-int ModelReader::Count(std::string_view key, int most, std::optional<int> fallback) {
-  const auto value = ValueOr<int64_t>(files_.metadata.Integer(Key(key), fallback), 1);
-  const bool fits = value >= 1 && value <= most;
-  Require(fits, "%s is %d, but Yoke supports 1 to %d", Key(key), value, most);
-  return fits ? static_cast<int>(value) : 1;
+int ModelReader::Within(std::string_view key, int least, int most, std::optional<int> fallback) {
+  const auto value = ValueOr<int64_t>(files_.metadata.Integer(Key(key), fallback), least);
+  const bool fits = value >= least && value <= most;
+  Require(fits, "%s is %d, but Yoke supports %d to %d", Key(key), value, least, most);
+  return fits ? static_cast<int>(value) : least;
+}
+
+int ModelReader::Width(std::string_view key) {
+  const int width = Count(key, kMaxWidth);
+  Require(width % kGroupWeights == 0, "%s is %d, but must be a multiple of %d", Key(key), width,
+          kGroupWeights);
+  return width;
+}
+
+int ModelReader::HeadWidth(std::string_view key, std::span<const int> widths,
+                           std::optional<int> fallback) {
+  const int width = Count(key, kMaxWidth, fallback);
+  const bool fits = std::ranges::count(widths, width) != 0;
+  Require(fits, "the heads are %d wide (%s), but Yoke supports %s", width, Key(key),
+          absl::StrJoin(widths, " and "));
+  return fits ? width : widths.front();
 }
 
 double ModelReader::Positive(std::string_view key, std::optional<double> fallback) {
@@ -51,20 +71,50 @@ std::span<const std::string> ModelReader::Texts(std::string_view key) {
   return ValueOr(files_.metadata.Texts(Key(key)), {});
 }
 
+template <typename T>
+std::vector<T> ModelReader::List(std::string_view key, size_t count) {
+  const auto found = files_.metadata.values().find(Key(key));
+  const Metadata::Value* value = found == files_.metadata.values().end() ? nullptr : &found->second;
+  if (const T* lone = std::get_if<T>(value)) return std::vector<T>(count, *lone);
+  const auto* list = std::get_if<std::vector<T>>(value);
+  if (list != nullptr && list->size() >= count) return {list->begin(), list->begin() + count};
+  Require(false, "%s must be a list of at least %d %s", Key(key), count,
+          std::is_integral_v<T> ? "integers" : "real numbers");
+  return std::vector<T>(count);
+}
+
+template std::vector<int64_t> ModelReader::List(std::string_view key, size_t count);
+template std::vector<double> ModelReader::List(std::string_view key, size_t count);
+
+std::span<const int64_t> ModelReader::Integers(std::string_view key) {
+  if (!Has(key)) return {};
+  return ValueOr(files_.metadata.Integers(Key(key)), {});
+}
+
 const Tensor* ModelReader::Find(std::string_view name) const {
   const auto found = files_.tensors.find(name);
   return found == files_.tensors.end() ? nullptr : &found->second;
 }
 
-Window ModelReader::Read(std::string_view name, const std::vector<int64_t>& shape) {
+int ModelReader::RowsOf(std::string_view name) const {
+  const int64_t rows = DimensionsOf(name) > 0 ? Find(name)->shape[0] : 1;
+  return static_cast<int>(std::min<int64_t>(rows, std::numeric_limits<int>::max()));
+}
+
+size_t ModelReader::DimensionsOf(std::string_view name) const {
+  const Tensor* tensor = Find(name);
+  return tensor == nullptr ? 0 : tensor->shape.size();
+}
+
+Window ModelReader::Read(std::string_view name, const std::vector<int64_t>& shape, bool integers) {
   if (!status_.ok()) return {};
   const Tensor* tensor = Find(name);
   if (tensor == nullptr) {
     status_ = Invalid("tensor %s is missing", Quoted(name));
     return {};
   }
-  if (tensor->holds_integers) {
-    status_ = Invalid("tensor %s holds integers, but must hold weights", Quoted(name));
+  if (tensor->holds_integers != integers) {
+    status_ = Invalid("tensor %s must %shold integers (I32)", Quoted(name), integers ? "" : "not ");
     return {};
   }
   if (tensor->shape != shape) {
@@ -91,6 +141,30 @@ Window ModelReader::Matrix(std::string_view name, int rows, int columns) {
 
 Window ModelReader::Stack(std::string_view name, int count, int rows, int columns) {
   return Read(name, {count, rows, columns});
+}
+
+Window ModelReader::Vectors(std::string_view name, int count, int size) {
+  return DimensionsOf(name) == 2 ? Matrix(name, count, size) : Vector(name, count * size);
+}
+
+Window ModelReader::Matrices(std::string_view name, int count, int rows, int columns) {
+  return DimensionsOf(name) == 3 ? Stack(name, count, rows, columns)
+                                 : Matrix(name, count * rows, columns);
+}
+
+Window ModelReader::Indices(std::string_view name, int rows, int columns, int end) {
+  const Window table = Read(name, {rows, columns}, true);
+  for (int64_t offset = 0; offset < table.bytes() && status_.ok(); offset += sizeof(int32_t)) {
+    int32_t index = 0;
+    std::memcpy(&index, table.data + offset, sizeof(index));
+    if (index >= 0 && index < end) continue;
+    status_ = Invalid("tensor %s holds %d, outside 0 to %d", Quoted(name), index, end - 1);
+  }
+  return table;
+}
+
+void ModelReader::Ignore(std::string_view name) {
+  if (const Tensor* tensor = Find(name)) read_.insert(tensor);
 }
 
 void ModelReader::RequireAllTensorsRead() {

@@ -14,6 +14,20 @@
 
 namespace yoke {
 
+// Far beyond any real model, and small enough that no product of them overflows.
+inline constexpr int kMaxHeads = 1024;
+inline constexpr int kMaxWidth = 1 << 18;
+
+// The common start of some tensors' names.
+struct Prefix {
+  std::string text;
+
+  std::string operator()(std::string_view name) const { return text + std::string(name); }
+  Prefix Numbered(std::string_view name, size_t number) const {
+    return {(*this)(name) + std::to_string(number) + "."};
+  }
+};
+
 // Remembers its first failure, so that a description reads straight through and checks status()
 // between stages. After a failure, results are harmless but meaningless.
 class ModelReader {
@@ -34,15 +48,27 @@ class ModelReader {
 
   // Settings. Those without a fallback must be present.
   bool Has(std::string_view key) const;
-  int Count(std::string_view key, int most, std::optional<int> fallback = {});  // 1 to `most`.
+  int Within(std::string_view key, int least, int most, std::optional<int> fallback = {});
+  int Count(std::string_view key, int most, std::optional<int> fallback = {}) {
+    return Within(key, 1, most, fallback);
+  }
+  int Width(std::string_view key);  // Of a matrix's input.
+  int HeadWidth(std::string_view key, std::span<const int> widths,
+                std::optional<int> fallback = {});
   double Positive(std::string_view key, std::optional<double> fallback = {});
   double Number(std::string_view key, double fallback);
   bool Flag(std::string_view key, bool fallback);
   std::string Text(std::string_view key, const std::string& fallback);
   std::span<const std::string> Texts(std::string_view key);  // Empty if absent.
+  std::span<const int64_t> Integers(std::string_view key);   // Likewise.
+  // The first `count` of a list of int64_t or double. A lone value stands for all of them.
+  template <typename T>
+  std::vector<T> List(std::string_view key, size_t count);
 
   // Null if the model has no such tensor.
   const Tensor* Find(std::string_view name) const;
+  // A matrix's rows, or 1 if there is no such tensor.
+  int RowsOf(std::string_view name) const;
 
   // Tensors, which must be present and have the given shape.
   Window Vector(std::string_view name, int size);
@@ -50,13 +76,24 @@ class ModelReader {
   // `count` matrices, as the rows of one.
   Window Stack(std::string_view name, int count, int rows, int columns);
 
+  // These two take a tensor with or without a dimension for `count`.
+  Window Vectors(std::string_view name, int count, int size);
+  Window Matrices(std::string_view name, int count, int rows, int columns);
+  // Rows of int32 values, each from 0 to `end` - 1.
+  Window Indices(std::string_view name, int rows, int columns, int end);
+
+  bool WasRead(const Tensor& tensor) const { return read_.contains(&tensor); }
+  // Accepts a tensor, if there is one, that Yoke knows and has no use for.
+  void Ignore(std::string_view name);
+
   // Fails if the files hold a tensor that nobody asked for.
   void RequireAllTensorsRead();
 
  private:
   template <typename T>
   T ValueOr(absl::StatusOr<T> result, T otherwise);
-  Window Read(std::string_view name, const std::vector<int64_t>& shape);
+  Window Read(std::string_view name, const std::vector<int64_t>& shape, bool integers = false);
+  size_t DimensionsOf(std::string_view name) const;
 
   const ModelFiles& files_;
   Naming naming_;

@@ -13,7 +13,9 @@ namespace yoke {
 namespace {
 
 constexpr int64_t kWordBytes = 4;  // Of a float or an int32_t.
-constexpr int64_t kHalfBytes = 2;
+
+// Pages and states are page-locked one by one when they are parked.
+constexpr int64_t kLockedBytes = 4096;
 
 // Scoring a prompt reads the whole head once for each group of this many rows.
 constexpr int kLeastSampledRows = 16;
@@ -21,12 +23,6 @@ constexpr int kLeastSampledRows = 16;
 // Small enough that sizes cannot overflow.
 constexpr int kMaxStepRows = 1 << 16;
 constexpr int kMaxContext = 1 << 25;
-
-class WeightPacker : public Packer {
- public:
-  Placed Matrix(const Window& source) { return {source, Take(source.bytes())}; }
-  Placed Vector(const Window& source) { return {source, Take(source.columns * kWordBytes)}; }
-};
 
 absl::Status CheckRange(const v1::Range& range, int whole, int cut, const char* what) {
   if (range.begin() < 0 || range.begin() > range.end() || range.end() > whole) {
@@ -42,7 +38,7 @@ absl::Status CheckRange(const v1::Range& range, int whole, int cut, const char* 
 
 absl::Status CheckShare(const ModelSpec& model, int layer, const v1::LayerShare& share) {
   const LayerCuts cuts = LegalCuts(model, layer);
-  RETURN_IF_ERROR(CheckRange(share.heads(), model.heads, cuts.heads, "heads"));
+  RETURN_IF_ERROR(CheckRange(share.heads(), model.HeadsOf(layer), cuts.heads, "heads"));
   RETURN_IF_ERROR(
       CheckRange(share.dense_columns(), model.dense_width, cuts.dense_columns, "dense columns"));
   RETURN_IF_ERROR(CheckRange(share.experts(), model.experts, 1, "experts"));
@@ -77,64 +73,7 @@ absl::Status CheckRank(const ModelSpec& model, const v1::Plan& plan, const v1::R
   return CheckRange(EmbeddingRows(rank), model.vocabulary, 1, "embedding rows");
 }
 
-AttentionShare PlaceAttention(const ModelSpec& model, const AttentionSpec& spec, Interval heads,
-                              WeightPacker& weights, Packer& page) {
-  if (heads.empty()) return {};
-  const Interval kv_heads = KvHeadsOf(model, heads);
-  const Interval queries = heads * model.head_width;
-  const Interval keys = kv_heads * model.head_width;
-  const int64_t page_bytes = 2 * kHalfBytes * kPageTokens * keys.size();
-  return {.heads = heads,
-          .kv_heads = kv_heads,
-          .norm = weights.Vector(spec.norm),
-          .query = weights.Matrix(spec.query.CutRows(queries)),
-          .key = weights.Matrix(spec.key.CutRows(keys)),
-          .value = weights.Matrix(spec.value.CutRows(keys)),
-          .output = weights.Matrix(spec.output.CutColumns(queries)),
-          .query_norm = weights.Vector(spec.query_norm),
-          .key_norm = weights.Vector(spec.key_norm),
-          .page_offset_bytes = page.Take(page_bytes),
-          .page_bytes = page_bytes};
-}
-
-DenseShare PlaceDense(const LayerSpec& spec, Interval columns, WeightPacker& weights) {
-  if (columns.empty()) return {};
-  const GatedSpec part = spec.dense.Cut(columns);
-  return {.columns = columns,
-          .norm = weights.Vector(spec.feed_forward_norm),
-          .gate = weights.Matrix(part.gate),
-          .up = weights.Matrix(part.up),
-          .down = weights.Matrix(part.down)};
-}
-
-ExpertsShare PlaceExperts(const LayerSpec& spec, const v1::LayerShare& share, bool has_tiers,
-                          WeightPacker& weights) {
-  const Interval experts = ToInterval(share.experts());
-  const Interval shared = ToInterval(share.shared_experts());
-  const Interval columns = shared.empty() ? ToInterval(share.expert_columns())
-                                          : Interval{0, spec.experts.front().gate.rows};
-  if ((experts.empty() && shared.empty()) || columns.empty()) return {};
-  const GatedSpec part = spec.experts.front().Cut(columns);
-  Packer slot;
-  slot.Take(part.gate.bytes());
-  const int64_t up = slot.Take(part.up.bytes());
-  const int64_t down = slot.Take(part.down.bytes());
-  const auto take = [&](int64_t bytes) { return weights.Take(has_tiers ? 0 : bytes); };
-  return {.experts = experts,
-          .columns = columns,
-          .shared = shared,
-          .norm = weights.Vector(spec.feed_forward_norm),
-          .router = weights.Matrix(spec.router),
-          .has_tiers = has_tiers,
-          .table_offset_bytes = take(std::ssize(spec.experts) * int64_t{sizeof(void*)}),
-          .slots_offset_bytes = take(experts.size() * slot.bytes()),
-          .slot_bytes = slot.bytes(),
-          .up_in_slot_bytes = up,
-          .down_in_slot_bytes = down};
-}
-
-WeightsLayout PlaceWeights(const ModelSpec& model, const v1::RankPlan& rank, Packer& page) {
-  WeightPacker weights;
+WeightsLayout PlaceWeights(const ModelSpec& model, const v1::RankPlan& rank, SharePlacer& placer) {
   WeightsLayout layout{.embedding_rows = ToInterval(EmbeddingRows(rank)),
                        .vocabulary = ToInterval(rank.vocabulary())};
   const bool is_tied = model.head.empty();
@@ -142,57 +81,57 @@ WeightsLayout PlaceWeights(const ModelSpec& model, const v1::RankPlan& rank, Pac
   // A step reads only a few of its rows, so experts make better use of the VRAM.
   layout.is_embedding_on_host = rank.tiers().has_cache() && !serves_as_head;
   const Window embedding = model.embedding.CutRows(layout.embedding_rows);
-  layout.embedding = layout.is_embedding_on_host ? Placed{embedding} : weights.Matrix(embedding);
+  layout.embedding = layout.is_embedding_on_host ? Placed{embedding} : placer.Matrix(embedding);
   if (!layout.vocabulary.empty()) {
-    layout.final_norm = weights.Vector(model.final_norm);
+    layout.final_streams = placer.Streams(model.final_streams);
+    layout.final_norm = placer.Floats(model.final_norm);
     if (!serves_as_head) {
       const Window& head = is_tied ? model.embedding : model.head;
-      layout.head = weights.Matrix(head.CutRows(layout.vocabulary));
+      layout.head = placer.Matrix(head.CutRows(layout.vocabulary));
     }
   }
-  layout.frequencies_offset_bytes = weights.Take(std::ssize(model.rope_frequencies) * kWordBytes);
+  layout.frequencies_offset_bytes = placer.Bytes(std::ssize(model.rope.frequencies) * kWordBytes);
+  layout.compressed_frequencies_offset_bytes =
+      placer.Bytes(std::ssize(model.compressed.rope.frequencies) * kWordBytes);
+  layout.layers.reserve(rank.layers_size());
   for (int layer = 0; layer < rank.layers_size(); ++layer) {
-    const LayerSpec& spec = model.layers[layer];
-    const v1::LayerShare& share = rank.layers(layer);
     layout.layers.push_back(
-        {PlaceAttention(model, spec.attention, ToInterval(share.heads()), weights, page),
-         PlaceDense(spec, ToInterval(share.dense_columns()), weights),
-         PlaceExperts(spec, share, rank.has_tiers(), weights)});
+        placer.Layer(model.layers[layer], rank.layers(layer), rank.has_tiers()));
   }
-  layout.bytes = weights.bytes();
+  layout.bytes = placer.weight_bytes();
   return layout;
 }
 
-OpLimits LimitsOf(const ModelSpec& model, const v1::Plan& plan, int rows,
-                  const WeightsLayout& weights) {
-  OpLimits limits{.rows = rows,
-                  .sampled_rows = std::clamp(kLeastSampledRows, plan.parallel(), rows),
-                  .hidden = model.hidden,
-                  .head_width = model.head_width,
-                  .experts = model.experts,
-                  .experts_per_row = model.experts_per_row,
-                  .vocabulary = weights.vocabulary.empty() ? 0 : model.vocabulary};
-  for (const LayerLayout& layer : weights.layers) {
-    limits.heads = std::max(limits.heads, layer.attention.heads.size());
-    limits.dense_width = std::max(limits.dense_width, layer.dense.columns.size());
-    limits.expert_width = std::max(limits.expert_width, layer.experts.columns.size());
-  }
+// Completes the limits that the shares have set.
+OpLimits LimitsOf(const ModelSpec& model, const v1::Plan& plan, const v1::RankPlan& rank,
+                  OpLimits limits) {
+  limits.rows = rank.tiers().has_cache() ? plan.own_rows() : plan.step_rows();
+  limits.sampled_rows = std::clamp(kLeastSampledRows, plan.parallel(), limits.rows);
+  limits.hidden = model.hidden;
+  limits.head_width = model.head_width;
+  limits.experts = model.experts;
+  limits.experts_per_row = model.experts_per_row;
+  limits.vocabulary = ToInterval(rank.vocabulary()).empty() ? 0 : model.vocabulary;
   return limits;
 }
 
-int QkvWidth(const ModelSpec& model, const WeightsLayout& weights) {
-  int heads = 0;
-  for (const LayerLayout& layer : weights.layers) {
-    heads = std::max(heads, layer.attention.heads.size() + 2 * layer.attention.kv_heads.size());
-  }
-  return heads * model.head_width;
+int LookedUpWidth(const WeightsLayout& weights) {
+  int width = 0;
+  for (const LayerLayout& layer : weights.layers) width += layer.ngrams.key.source.columns;
+  return width;
 }
 
-ActivationsLayout PlaceActivations(const OpLimits& limits, int qkv_width, int step_rows) {
+PassLayout PlacePass(const PassWidths& widths, int rows, Packer& memory) {
+  return {memory.Take(kWordBytes * rows * widths.residual),
+          memory.Take(kWordBytes * rows * widths.working),
+          memory.Take(kWordBytes * rows * widths.looked_up)};
+}
+
+ActivationsLayout PlaceActivations(const OpLimits& limits, const PassWidths& widths,
+                                   int step_rows) {
   Packer memory;
-  return {.residual = memory.Take(kWordBytes * limits.rows * limits.hidden),
-          .qkv = memory.Take(kWordBytes * limits.rows * qkv_width),
-          .picked = memory.Take(kWordBytes * limits.sampled_rows * limits.hidden),
+  return {.pass = PlacePass(widths, limits.rows, memory),
+          .picked = memory.Take(kWordBytes * limits.sampled_rows * widths.residual),
           .logits = memory.Take(kWordBytes * limits.sampled_rows * limits.vocabulary),
           .places = memory.Take(kRowPlaceBytes * step_rows),
           .output_places = memory.Take(kRowPlaceBytes * step_rows),
@@ -214,12 +153,15 @@ SequencesLayout PlaceSequences(const v1::Plan& plan, const OpLimits& limits) {
           .pages = memory.Take(kWordBytes * plan.parallel() * pages),
           .sampling = memory.Take(kSamplingBytes * plan.parallel()),
           .masks = memory.Take(kWordBytes * plan.parallel() * mask_words),
+          .halts = memory.Take(kHaltsBytes * plan.parallel()),
           .bytes = memory.bytes()};
 }
 
 // Has room for a step's rows and one prompt of full length. Uploads beyond that wait for the queue.
-StagingLayout PlaceStaging(const v1::Plan& plan, const SequencesLayout& sequences) {
+StagingLayout PlaceStaging(const v1::Plan& plan, const RankLayout& layout) {
+  const SequencesLayout& sequences = layout.sequences;
   Packer memory;
+  memory.Take((kHaltsBytes + kWordBytes * layout.widths.looked_up) * plan.parallel());
   memory.Take((2 * kRowPlaceBytes + kWordBytes) * plan.step_rows());
   memory.Take(kWordBytes * (sequences.tokens_per_slot + sequences.pages_per_slot));
   memory.Take((kSamplingBytes + (2 + sequences.mask_words) * kWordBytes) * plan.parallel());
@@ -254,8 +196,7 @@ LoanLayout LayOutLoan(const RankLayout& layout, int rows) {
   limits.rows = rows;
   Packer memory;
   return {.limits = limits,
-          .residual = memory.Take(kWordBytes * rows * limits.hidden),
-          .qkv = memory.Take(kWordBytes * rows * layout.qkv_width),
+          .pass = PlacePass(layout.widths, rows, memory),
           .scratch = memory.Take(ScratchBytes(limits, layout.threads)),
           .bytes = memory.bytes()};
 }
@@ -263,19 +204,26 @@ LoanLayout LayOutLoan(const RankLayout& layout, int rows) {
 absl::StatusOr<RankLayout> LayOutRank(const ModelSpec& model, const v1::Plan& plan,
                                       const v1::RankPlan& rank) {
   RETURN_IF_ERROR(CheckRank(model, plan, rank));
-  Packer page;
-  RankLayout layout{.weights = PlaceWeights(model, rank, page)};
-  layout.page_bytes = page.bytes();
-  const int rows = rank.tiers().has_cache() ? plan.own_rows() : plan.step_rows();
-  layout.limits = LimitsOf(model, plan, rows, layout.weights);
+  const KvType kv_type = plan.kv_int8() ? KvType::kInt8 : KvType::kF16;
+  SharePlacer placer(model, kv_type, plan.context());
+  RankLayout layout{.weights = PlaceWeights(model, rank, placer), .kv_type = kv_type};
+  layout.page_bytes = RoundUp(placer.page_bytes(), kLockedBytes);
+  layout.state_bytes = RoundUp(placer.state_bytes(), kLockedBytes);
+  layout.state_slots = plan.parallel() + kMaxMarks;
+  layout.limits = LimitsOf(model, plan, rank, placer.limits());
   ASSIGN_OR_RETURN(layout.threads, CountThreads(rank));
-  layout.qkv_width = QkvWidth(model, layout.weights);
-  layout.activations = PlaceActivations(layout.limits, layout.qkv_width, plan.step_rows());
+  layout.widths = {model.residual_width(), placer.working_width(), LookedUpWidth(layout.weights)};
+  layout.activations = PlaceActivations(layout.limits, layout.widths, plan.step_rows());
   layout.sequences = PlaceSequences(plan, layout.limits);
-  layout.staging = PlaceStaging(plan, layout.sequences);
+  layout.staging = PlaceStaging(plan, layout);
   layout.working_bytes = layout.activations.bytes + layout.sequences.bytes +
+                         layout.state_slots * layout.state_bytes +
                          ScratchBytes(layout.limits, layout.threads) +
                          (layout.threads > 0 ? kStepsInFlight * layout.staging.bytes : 0);
+  if (layout.widths.looked_up > 0) {
+    layout.lookup_bytes = std::min(kRowCacheBytes, 2 * model.ngrams.rows.bytes()) +
+                          kWordBytes * plan.step_rows() * layout.widths.looked_up;
+  }
   return layout;
 }
 

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "common/architectures/model_spec.h"
+#include "common/architectures/layer_layout.h"
 #include "common/op_limits.h"
 #include "common/status.h"
 
@@ -19,56 +19,23 @@ class RankPlan;
 // The most steps that a rank holds between receiving and reporting them.
 inline constexpr int kStepsInFlight = 4;
 
-// The sizes of Choice, RowPlace, Sampling and SampledToken in kernels/operands.h.
+// Of the n-gram table's rows, a rank keeps at most this much in RAM.
+inline constexpr int64_t kRowCacheBytes = 64 * kMib;
+
+// The sizes of Choice, RowPlace, Sampling, Halts and SampledToken in kernels/.
 inline constexpr int64_t kChoiceBytes = 8;
 inline constexpr int64_t kRowPlaceBytes = 8;
 inline constexpr int64_t kSamplingBytes = 56;
+inline constexpr int64_t kHaltsBytes = 4 * (kMaxHaltingTokens + int64_t{1});
 inline constexpr int64_t kSampledTokenBytes = 8 + 8 * kMaxTopLogprobs;
-
-// Weights and their place in the weights' allocation. Vectors are stored as float32.
-struct Placed {
-  Window source;
-  int64_t offset_bytes = 0;
-};
-
-// In each of these shares, nothing is placed if the rank has no part in the block.
-struct AttentionShare {
-  Interval heads, kv_heads;
-  Placed norm, query, key, value, output, query_norm, key_norm;
-  int64_t page_offset_bytes = 0;  // Of this layer in a KV page.
-  int64_t page_bytes = 0;
-};
-
-struct DenseShare {
-  Interval columns;
-  Placed norm, gate, up, down;
-};
-
-// Each expert fills one slot with its gate, up and down matrices. With tiers, neither the table nor
-// the slots lie among the weights.
-struct ExpertsShare {
-  Interval experts, columns;
-  Interval shared;  // What the rank computes on the shared prompt path.
-  Placed norm, router;
-  bool has_tiers = false;
-  int64_t table_offset_bytes = 0;  // Of a pointer for each of the layer's experts.
-  int64_t slots_offset_bytes = 0;
-  int64_t slot_bytes = 0;
-  int64_t up_in_slot_bytes = 0;
-  int64_t down_in_slot_bytes = 0;
-};
-
-struct LayerLayout {
-  AttentionShare attention;
-  DenseShare dense;
-  ExpertsShare experts;
-};
 
 struct WeightsLayout {
   Interval embedding_rows, vocabulary;  // The latter are the head's rows.
   Placed embedding, final_norm, head;   // The head is empty if the embedding serves as it.
   bool is_embedding_on_host = false;    // Then it is no part of `bytes`.
+  StreamsShare final_streams;
   int64_t frequencies_offset_bytes = 0;
+  int64_t compressed_frequencies_offset_bytes = 0;
   std::vector<LayerLayout> layers;
   int64_t bytes = 0;
 
@@ -76,11 +43,24 @@ struct WeightsLayout {
   int64_t ExpertBytes() const;
 };
 
+// The floats that a pass has for each of its rows.
+struct PassWidths {
+  int residual = 0;
+  int working = 0;
+  int looked_up = 0;  // What the host supplies.
+};
+
+// Their offsets.
+struct PassLayout {
+  int64_t residual = 0;
+  int64_t working = 0;
+  int64_t looked_up = 0;
+};
+
 // Offsets in the allocation of a step's activations.
 struct ActivationsLayout {
-  int64_t residual = 0;       // [own rows, hidden] floats
-  int64_t qkv = 0;            // [own rows, qkv_width]
-  int64_t picked = 0;         // [sampled_rows, hidden]
+  PassLayout pass;            // For the rank's own rows.
+  int64_t picked = 0;         // [sampled_rows] residuals
   int64_t logits = 0;         // [sampled_rows, vocabulary]
   int64_t places = 0;         // [rows] RowPlace
   int64_t output_places = 0;  // [rows] RowPlace
@@ -98,6 +78,7 @@ struct SequencesLayout {
   int64_t pages = 0;
   int64_t sampling = 0;
   int64_t masks = 0;
+  int64_t halts = 0;
   int64_t bytes = 0;
 };
 
@@ -108,33 +89,36 @@ struct StagingLayout {
 };
 
 struct RankLayout {
-  OpLimits limits;    // Their rows are the rank's own: a larger step needs a LoanLayout.
-  int threads = 0;    // Of a CPU rank.
-  int qkv_width = 0;  // Of the widest layer's queries, keys and values.
+  OpLimits limits;  // Their rows are the rank's own: a larger step needs a LoanLayout.
+  int threads = 0;  // Of a CPU rank.
+  PassWidths widths;
   WeightsLayout weights;
   ActivationsLayout activations;
   SequencesLayout sequences;
   StagingLayout staging;
   int64_t page_bytes = 0;  // kPageTokens tokens in all layers; 0 if the rank has no heads.
-  // Activations, tables, the back end's own, and staging on a CPU rank.
+  KvType kv_type = KvType::kF16;
+  int64_t state_bytes = 0;  // Of one slot.
+  int state_slots = 0;      // The plan's, and then those for marks.
+  // Activations, tables, state, the back end's own, and staging on a CPU rank.
   int64_t working_bytes = 0;
+  int64_t lookup_bytes = 0;  // In RAM: the n-gram table's row cache, and a step's rows.
 };
 
 // Offsets in the memory that a step of many rows borrows from the expert cache.
 struct LoanLayout {
   OpLimits limits;
-  int64_t residual = 0;
-  int64_t qkv = 0;
+  PassLayout pass;
   int64_t scratch = 0;
   int64_t bytes = 0;  // 0 if the rank's own memory is enough.
 };
 
 LoanLayout LayOutLoan(const RankLayout& layout, int rows);
 
-// Reads `context`, `parallel`, `step_rows` and `own_rows` of `plan`, and `gpu`, `cpus` (a thread
-// for each; one if there are none), the kind of tiers and the ranges of `rank`, which need not be
-// in `plan` yet. Takes microseconds. Fails, with the numbers, if a range is out of bounds or not on
-// a legal cut, or unless 1 <= parallel <= step_rows and 1 <= context.
+// Reads `context`, `parallel`, `step_rows`, `own_rows` and `kv_int8` of `plan`, and `gpu`, `cpus`
+// (a thread for each; one if there are none), the kind of tiers and the ranges of `rank`, which
+// need not be in `plan` yet. Takes microseconds. Fails, with the numbers, if a range is out of
+// bounds or not on a legal cut, or unless 1 <= parallel <= step_rows and 1 <= context.
 absl::StatusOr<RankLayout> LayOutRank(const ModelSpec& model, const v1::Plan& plan,
                                       const v1::RankPlan& rank);
 

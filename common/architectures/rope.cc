@@ -9,39 +9,88 @@ namespace {
 
 constexpr double kDefaultBase = 10000;
 
-std::vector<double> PlainFrequencies(double base, int head_width) {
+struct Rope {
+  double base;
   std::vector<double> frequencies;
-  for (int i = 0; i < head_width; i += 2) {
-    frequencies.push_back(std::pow(base, -static_cast<double>(i) / head_width));
+  double magnitude = 1;
+  double context = 0;
+
+  Rope(int turned_values, double rope_base) : base(rope_base) {
+    for (int i = 0; i < turned_values; i += 2) {
+      frequencies.push_back(std::pow(base, -static_cast<double>(i) / turned_values));
+    }
   }
-  return frequencies;
+
+  RopeSpec Rounded() const {
+    return {{frequencies.begin(), frequencies.end()}, static_cast<float>(magnitude)};
+  }
+};
+
+// The keys of YaRN's settings, which all follow `group`.
+struct YarnNames {
+  std::string group, context, many_turns, few_turns, magnitude;
+  std::vector<const char*> unsupported;
+};
+
+// YaRN (Peng et al., 2023) keeps the frequencies that make many turns within the original context,
+// slows those that make few, and blends those between by their index.
+void ScaleAsYarn(ModelReader& reader, const YarnNames& names, Rope& rope) {
+  const std::string& group = names.group;
+  for (const char* key : names.unsupported) {
+    reader.Require(!reader.Has(group + key), "YaRN with %s is not supported",
+                   reader.Key(group + key));
+  }
+  const double factor = reader.Positive(group + "factor");
+  const double context =
+      reader.Positive(group + names.context, reader.Positive(reader.naming().settings->context));
+  reader.Require(rope.base > 1, "YaRN needs a RoPE base above 1, but it is %g", rope.base);
+  if (!reader.status().ok()) return;
+  const auto pairs = static_cast<double>(rope.frequencies.size());
+  const auto index_with = [&](double turns) {
+    return pairs * std::log(context / (turns * 2 * std::numbers::pi)) / std::log(rope.base);
+  };
+  const double low =
+      std::max(std::floor(index_with(reader.Positive(group + names.many_turns, 32))), 0.0);
+  const double high =
+      std::min(std::ceil(index_with(reader.Positive(group + names.few_turns, 1))), 2 * pairs - 1);
+  for (double index = 0; double& frequency : rope.frequencies) {
+    const double slowed = std::clamp((index++ - low) / std::max(high - low, 1e-3), 0.0, 1.0);
+    frequency *= 1 - slowed + slowed / factor;
+  }
+  rope.magnitude =
+      reader.Positive(group + names.magnitude, 1 + 0.1 * std::log(std::max(factor, 1.0)));
+  rope.context = context * factor;
 }
 
-// GGUF stores Llama 3's scaling as a divisor for each frequency.
-std::vector<double> GgufFrequencies(ModelReader& reader, int head_width) {
+void ScaleAsGgufSays(ModelReader& reader, Rope& rope) {
   const std::string type = reader.Text("rope.scaling.type", "");
+  if (type == "yarn") {
+    return ScaleAsYarn(reader,
+                       {"rope.scaling.",
+                        "original_context_length",
+                        "yarn_beta_fast",
+                        "yarn_beta_slow",
+                        "yarn_attn_factor",
+                        {"attn_factor", "yarn_log_multiplier", "yarn_ext_factor"}},
+                       rope);
+  }
   const double factor = reader.Number("rope.scaling.factor", reader.Number("rope.scale_linear", 1));
   const bool scales = factor != 0 && factor != 1;
   reader.Require(type == "none" || ((type.empty() || type == "linear") && !scales),
                  "RoPE scaling %s is not supported", Quoted(type.empty() ? "linear" : type));
-  const double turned = reader.Number("rope.dimension_count", head_width);
-  reader.Require(turned == head_width, "%s is %g, but RoPE must turn all %d values of a head",
-                 reader.Key("rope.dimension_count"), turned, head_width);
 
-  std::vector<double> frequencies =
-      PlainFrequencies(reader.Positive("rope.freq_base", kDefaultBase), head_width);
+  // Llama 3's scaling is stored as a divisor for each frequency.
   constexpr const char* kDivisors = "rope_freqs.weight";
-  if (reader.Find(kDivisors) == nullptr) return frequencies;
-  const Window table = reader.Vector(kDivisors, head_width / 2);
-  if (!reader.status().ok()) return frequencies;
+  if (reader.Find(kDivisors) == nullptr) return;
+  const Window table = reader.Vector(kDivisors, static_cast<int>(rope.frequencies.size()));
+  if (!reader.status().ok()) return;
   const std::vector<float> divisors = ReadFloats(table);
   for (size_t i = 0; i < divisors.size(); ++i) {
     reader.Require(std::isnormal(divisors[i]) && divisors[i] > 0,
                    "tensor \"%s\" holds %g, which cannot divide a frequency", kDivisors,
                    divisors[i]);
-    frequencies[i] /= divisors[i];
+    rope.frequencies[i] /= divisors[i];
   }
-  return frequencies;
 }
 
 // Slows the frequencies that make few turns within the original context, keeps those that make
@@ -62,37 +111,48 @@ void ScaleAsLlama3(ModelReader& reader, const std::string& group,
   }
 }
 
-std::vector<double> HuggingFaceFrequencies(ModelReader& reader, int head_width) {
-  // Transformers 5 writes rope_parameters, but an older rope_scaling beside it prevails.
+// Transformers 5 writes rope_parameters, but an older rope_scaling beside it prevails.
+std::string HuggingFaceGroup(const ModelReader& reader) {
   const bool older = reader.Has("rope_scaling.rope_type") || reader.Has("rope_scaling.type");
-  const std::string group = older ? "rope_scaling." : "rope_parameters.";
+  return older ? "rope_scaling." : "rope_parameters.";
+}
+
+void ScaleAsHuggingFaceSays(ModelReader& reader, Rope& rope) {
+  const std::string group = HuggingFaceGroup(reader);
   const double turned =
       reader.Number(group + "partial_rotary_factor", reader.Number("partial_rotary_factor", 1));
   reader.Require(turned == 1, "partial_rotary_factor is %g, but RoPE must turn a whole head",
                  turned);
-
-  const double base =
-      reader.Positive("rope_parameters.rope_theta", reader.Positive("rope_theta", kDefaultBase));
-  std::vector<double> frequencies =
-      PlainFrequencies(reader.Positive(group + "rope_theta", base), head_width);
   const std::string type = reader.Text(group + "rope_type", reader.Text(group + "type", "default"));
-  if (type == "llama3") {
-    ScaleAsLlama3(reader, group, frequencies);
-  } else {
-    reader.Require(type == "default", "RoPE scaling %s is not supported", Quoted(type));
+  if (type == "llama3") return ScaleAsLlama3(reader, group, rope.frequencies);
+  if (type == "yarn") {
+    return ScaleAsYarn(reader,
+                       {group,
+                        "original_max_position_embeddings",
+                        "beta_fast",
+                        "beta_slow",
+                        "attention_factor",
+                        {"mscale", "mscale_all_dim", "truncate"}},
+                       rope);
   }
-  return frequencies;
+  reader.Require(type == "default", "RoPE scaling %s is not supported", Quoted(type));
 }
 
 }  // namespace
 
-std::vector<float> ReadRopeFrequencies(ModelReader& reader, int head_width) {
-  const std::vector<double> exact = reader.gguf() ? GgufFrequencies(reader, head_width)
-                                                  : HuggingFaceFrequencies(reader, head_width);
-  std::vector<float> frequencies(exact.size());
-  std::ranges::transform(exact, frequencies.begin(),
-                         [](double frequency) { return static_cast<float>(frequency); });
-  return frequencies;
+double ReadRopeBase(ModelReader& reader) {
+  if (reader.gguf()) return reader.Positive("rope.freq_base", kDefaultBase);
+  const double base =
+      reader.Positive("rope_parameters.rope_theta", reader.Positive("rope_theta", kDefaultBase));
+  return reader.Positive(HuggingFaceGroup(reader) + "rope_theta", base);
+}
+
+RopeSpec PlainRope(int turned_values, double base) { return Rope(turned_values, base).Rounded(); }
+
+ScaledRope ReadScaledRope(ModelReader& reader, int turned_values, double base) {
+  Rope rope(turned_values, base);
+  (reader.gguf() ? ScaleAsGgufSays : ScaleAsHuggingFaceSays)(reader, rope);
+  return {rope.Rounded(), rope.context};
 }
 
 }  // namespace yoke

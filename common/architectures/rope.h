@@ -1,14 +1,21 @@
 // The frequencies of rotary position embeddings.
 #pragma once
 
-#include <vector>
-
 #include "common/architectures/model_reader.h"
+#include "common/architectures/model_spec.h"
 
 namespace yoke {
 
-// head_width / 2 radians per position, with Llama 3's scaling where the model has it. Any other
-// scaling, and turning only part of a head, fail in `reader`.
-std::vector<float> ReadRopeFrequencies(ModelReader& reader, int head_width);
+double ReadRopeBase(ModelReader& reader);
+
+RopeSpec PlainRope(int turned_values, double base);
+
+struct ScaledRope {
+  RopeSpec rope;
+  double context = 0;  // That YaRN extends the model to.
+};
+
+// With YaRN or Llama 3's scaling where the model has it. Any other scaling fails in `reader`.
+ScaledRope ReadScaledRope(ModelReader& reader, int turned_values, double base);
 
 }  // namespace yoke

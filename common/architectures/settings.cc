@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "absl/strings/str_join.h"
 #include "common/architectures/rope.h"
 #include "common/files/config.h"
 #include "common/op_limits.h"
@@ -13,24 +12,26 @@ namespace {
 
 // Far beyond any real model, and small enough that no product of them overflows.
 constexpr int kMaxLayers = 1024;
-constexpr int kMaxHeads = 1024;
-constexpr int kMaxWidth = 1 << 18;
 constexpr int kMaxVocabulary = 1 << 21;
 constexpr int kMaxContext = 1 << 25;
 
-int ReadWidth(ModelReader& reader, std::string_view key) {
-  const int width = reader.Count(key, kMaxWidth);
-  reader.Require(width % kGroupWeights == 0, "%s is %d, but must be a multiple of %d",
-                 reader.Key(key), width, kGroupWeights);
-  return width;
-}
+bool IsCustom(const ModelReader& reader) { return reader.naming().architecture->custom != nullptr; }
 
 // Many GGUF files leave the vocabulary's size to the embedding.
 int ReadVocabulary(ModelReader& reader) {
-  const Tensor* embedding = reader.Find(reader.naming().tensors->embedding);
-  const int64_t rows = embedding != nullptr && !embedding->shape.empty() ? embedding->shape[0] : 1;
   return reader.Count(reader.naming().settings->vocabulary, kMaxVocabulary,
-                      static_cast<int>(std::min<int64_t>(rows, kMaxVocabulary + 1)));
+                      reader.RowsOf(reader.naming().tensors->embedding));
+}
+
+// Some files announce drafting blocks that their count of blocks leaves out.
+void ReadLayerCount(ModelReader& reader, ModelSpec& model) {
+  const int blocks = reader.Count(reader.naming().settings->layers, kMaxLayers);
+  const int drafting = reader.gguf() ? reader.Within("nextn_predict_layers", 0, blocks - 1, 0) : 0;
+  const Prefix first = Prefix().Numbered(reader.naming().tensors->layer, blocks - drafting);
+  const bool is_layer = reader.Find(first("nextn.eh_proj.weight")) == nullptr &&
+                        reader.Find(first("ffn_gate_inp.weight")) != nullptr;
+  model.drafting_blocks = is_layer ? 0 : drafting;
+  model.layers.resize(blocks - model.drafting_blocks);
 }
 
 void ReadHeads(ModelReader& reader, ModelSpec& model) {
@@ -40,25 +41,26 @@ void ReadHeads(ModelReader& reader, ModelSpec& model) {
   reader.Require(model.heads % model.kv_heads == 0, "%d heads cannot share %d KV heads evenly",
                  model.heads, model.kv_heads);
   const int usual = reader.naming().dialect->default_head_width;
-  model.head_width =
-      reader.Count(keys.head_width, kMaxWidth, usual != 0 ? usual : model.hidden / model.heads);
-  reader.Require(std::ranges::count(kHeadWidths, model.head_width) != 0,
-                 "the heads are %d wide, but Yoke supports %s", model.head_width,
-                 absl::StrJoin(kHeadWidths, " and "));
+  model.head_width = reader.HeadWidth(
+      keys.head_width, IsCustom(reader) ? std::span<const int>(kGatheredWidths) : kHeadWidths,
+      usual != 0 ? usual : model.hidden / model.heads);
+  if (reader.gguf()) {
+    reader.Within("attention.value_length", model.head_width, model.head_width, model.head_width);
+  }
 }
 
 void ReadFeedForward(ModelReader& reader, ModelSpec& model) {
   const Naming& naming = reader.naming();
   const ExpertNames* names = naming.dialect->experts;
   if (names == nullptr) {
-    model.dense_width = ReadWidth(reader, naming.settings->dense_width);
+    model.dense_width = reader.Width(naming.settings->dense_width);
     return;
   }
   model.experts = reader.Count(
       reader.Has(names->other_count_key) ? names->other_count_key : names->count_key, kMaxExperts);
   model.experts_per_row =
       reader.Count(naming.settings->experts_per_row, std::min(model.experts, kMaxExpertsPerRow));
-  model.expert_width = ReadWidth(reader, names->width_key);
+  model.expert_width = reader.Width(names->width_key);
   const std::string_view flag = naming.dialect->normalised_routing_key;
   reader.Require(flag.empty() || reader.Flag(flag, false),
                  "%s is not set, but Yoke always scales the chosen experts' weights to sum to 1",
@@ -77,11 +79,26 @@ void ReadScales(ModelReader& reader, ModelSpec& model) {
   model.logit_scale = static_cast<float>(1 / reader.Positive(keys.logit_divisor, 1));
 }
 
+void ReadRope(ModelReader& reader, ModelSpec& model) {
+  constexpr const char* kTurnedKey = "rope.dimension_count";
+  const int width = model.head_width;
+  const int turned = reader.gguf() ? reader.Within(kTurnedKey, 2, width, width) : width;
+  reader.Require(turned == width || IsCustom(reader),
+                 "%s is %d, but RoPE must turn all %d values of a head", reader.Key(kTurnedKey),
+                 turned, width);
+  reader.Require(turned % 2 == 0, "%s is %d, but must be even", reader.Key(kTurnedKey), turned);
+  const ScaledRope scaled = ReadScaledRope(reader, turned, ReadRopeBase(reader));
+  model.rope = scaled.rope;
+  model.rope_adjacent_pairs = reader.naming().dialect->rope_adjacent_pairs;
+  model.trained_context =
+      static_cast<int>(std::clamp<double>(scaled.context, model.trained_context, kMaxContext));
+}
+
 // The Refuse functions catch settings that would change the result and leave no trace in the
 // tensors.
 void RefuseGgufExtras(ModelReader& reader, const ModelSpec& model) {
   const double window = reader.Number("attention.sliding_window", 0);
-  reader.Require(window == 0 || window >= model.trained_context,
+  reader.Require(window == model.compressed.window || window >= model.trained_context,
                  "sliding-window attention (%s is %g) is not supported",
                  reader.Key("attention.sliding_window"), window);
   reader.Require(model.experts > 0 || reader.Number("expert_count", 0) == 0,
@@ -112,20 +129,20 @@ void RefuseHuggingFaceExtras(ModelReader& reader) {
 void ReadSettings(ModelReader& reader, ModelSpec& model) {
   const SettingNames& keys = *reader.naming().settings;
   model.architecture = reader.naming().architecture->gguf.name;
-  model.layers.resize(reader.Count(keys.layers, kMaxLayers));
+  ReadLayerCount(reader, model);
   model.trained_context = reader.Count(keys.context, kMaxContext);
   model.vocabulary = ReadVocabulary(reader);
-  model.hidden = ReadWidth(reader, keys.hidden);
+  model.hidden = reader.Width(keys.hidden);
   ReadHeads(reader, model);
   ReadFeedForward(reader, model);
   ReadScales(reader, model);
+  ReadRope(reader, model);
+  if (IsCustom(reader)) reader.naming().architecture->custom->read_settings(reader, model);
   if (reader.gguf()) {
     RefuseGgufExtras(reader, model);
   } else {
     RefuseHuggingFaceExtras(reader);
   }
-  model.rope_frequencies = ReadRopeFrequencies(reader, model.head_width);
-  model.rope_adjacent_pairs = reader.naming().dialect->rope_adjacent_pairs;
 }
 
 absl::Status CheckConfig(const std::filesystem::path& path) {

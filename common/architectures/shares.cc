@@ -42,7 +42,7 @@ absl::Status CheckLayerCoverage(const ModelSpec& model, const v1::Plan& plan, in
     }
   }
   const std::string where = " of layer " + std::to_string(layer);
-  RETURN_IF_ERROR(CheckTiling(heads, model.heads, "heads" + where));
+  RETURN_IF_ERROR(CheckTiling(heads, model.HeadsOf(layer), "heads" + where));
   RETURN_IF_ERROR(CheckTiling(dense, model.dense_width, "dense columns" + where));
   if (plan.ranks(0).layers(0).has_shared_experts()) {
     RETURN_IF_ERROR(CheckTiling(shared, model.experts, "shared experts" + where));
@@ -54,6 +54,24 @@ absl::Status CheckLayerCoverage(const ModelSpec& model, const v1::Plan& plan, in
   return absl::OkStatus();
 }
 
+// The fewest units of `width` columns after which `matrix` can be cut.
+int UnitsPerCut(const Window& matrix, int width) {
+  return std::lcm(CutWeights(matrix.type), width) / width;
+}
+
+int HeadCut(const ModelSpec& model, const LayerSpec& spec) {
+  if (spec.mixer == MixerKind::kAttention) {
+    return UnitsPerCut(spec.attention.output, model.head_width);
+  }
+  if (spec.mixer == MixerKind::kDelta) {
+    const int cut = UnitsPerCut(spec.delta.output, model.delta.head_width);
+    return model.delta.key_heads % cut == 0 ? cut : model.delta.key_heads;
+  }
+  const int groups = model.compressed.output_groups;
+  const Window& output = spec.compressed.output_up;
+  return model.heads / groups * UnitsPerCut(output, output.columns / groups);
+}
+
 }  // namespace
 
 Interval ToInterval(const v1::Range& range) { return {range.begin(), range.end()}; }
@@ -62,21 +80,22 @@ const v1::Range& EmbeddingRows(const v1::RankPlan& rank) {
   return rank.has_embedding() ? rank.embedding() : rank.vocabulary();
 }
 
+bool HasFeedForward(const v1::LayerShare& share) {
+  const auto has = [](const v1::Range& range) { return range.begin() < range.end(); };
+  return has(share.dense_columns()) || (has(share.experts()) && has(share.expert_columns()));
+}
+
 LayerCuts LegalCuts(const ModelSpec& model, int layer) {
   const LayerSpec& spec = model.layers[layer];
-  const int output_cut = CutWeights(spec.attention.output.type);
-  LayerCuts cuts{.heads = std::lcm(output_cut, model.head_width) / model.head_width};
-  if (spec.experts.empty()) {
-    cuts.dense_columns = CutWeights(spec.dense.down.type);
-  } else {
-    cuts.expert_columns = CutWeights(spec.experts.front().down.type);
-  }
+  LayerCuts cuts{.heads = HeadCut(model, spec)};
+  if (model.dense_width > 0) cuts.dense_columns = CutWeights(spec.dense.down.type);
+  if (model.experts > 0) cuts.expert_columns = CutWeights(spec.experts.front().down.type);
   return cuts;
 }
 
 Interval KvHeadsOf(const ModelSpec& model, Interval heads) {
   if (heads.empty()) return {};
-  const int group = model.heads / model.kv_heads;
+  const int group = model.group_size();
   return {heads.begin / group, (heads.end - 1) / group + 1};
 }
 

@@ -7,6 +7,7 @@
 namespace yoke {
 
 namespace v1 {
+class LayerShare;
 class Plan;
 class Range;
 class RankPlan;
@@ -15,6 +16,8 @@ class RankPlan;
 Interval ToInterval(const v1::Range& range);
 
 const v1::Range& EmbeddingRows(const v1::RankPlan& rank);
+
+bool HasFeedForward(const v1::LayerShare& share);
 
 // Both ends of a layer's ranges must be multiples of these, because a matrix's input can be cut
 // only between blocks. Each divides its whole. Expert ids and the vocabulary can be cut anywhere.

@@ -17,6 +17,7 @@ struct Interval {
   int size() const { return end - begin; }
   bool empty() const { return end == begin; }
   Interval operator*(int factor) const { return {begin * factor, end * factor}; }
+  Interval operator+(int shift) const { return {begin + shift, end + shift}; }
   bool operator==(const Interval&) const = default;
 };
 

@@ -21,7 +21,6 @@ constexpr int kPromptTokens = 4096;
 constexpr int kPromptTokensPerReplyToken = 8;
 
 constexpr double kFloatBytes = 4;
-constexpr double kKvValueBytes = 2;
 
 // Of a sum's latency, what an exchange that goes only one way takes.
 constexpr double kOneWayPart = 0.6;
@@ -72,7 +71,7 @@ class RankCosts {
   double Block(int index, Chunk chunk, double excess) const {
     if (index == 0) return Kernel(kEmbedding, 0, 0);
     const int layer = (index - 1) / 2;
-    if (index % 2 == 1) return Attention(weights_.layers[layer].attention, chunk);
+    if (index % 2 == 1) return Mixer(weights_.layers[layer], chunk);
     return model_.experts > 0 ? Experts(layer, chunk, excess)
                               : Dense(weights_.layers[layer].dense, chunk);
   }
@@ -95,12 +94,57 @@ class RankCosts {
     return Kernel(kProduct, matrices.bytes, 2 * chunk.rows * matrices.weights);
   }
 
-  double Attention(const AttentionShare& share, Chunk chunk) const {
-    const double values = 2.0 * model_.head_width * (chunk.position + chunk.rows / 2);
-    return Product({share.query.source, share.key.source, share.value.source}, chunk) +
-           Kernel(kAttention, kKvValueBytes * values * share.kv_heads.size(),
-                  2 * chunk.rows * values * share.heads.size()) +
-           Product({share.output.source}, chunk);
+  // Each product has about one light op beside it, and those pass over the rows a few times.
+  double ProductsAndRowOps(const Products& products, Chunk chunk) const {
+    constexpr double kPasses = 4;
+    if (products.count == 0) return 0;
+    const double row_bytes = kFloatBytes * (layout_.widths.residual + layout_.widths.working / 2.0);
+    return Kernel(kProduct, static_cast<double>(products.bytes),
+                  2 * chunk.rows * static_cast<double>(products.weights)) +
+           Kernel(kProduct, kPasses * chunk.rows * row_bytes, 0) +
+           2 * (products.count - 1) * Kernel(kProduct, 0, 0);
+  }
+
+  // `heads` each multiply `vectors` of `width`, which are read `reads` times.
+  double Reading(double vectors, int width, int heads, double reads, Chunk chunk) const {
+    const auto bytes =
+        static_cast<double>(KvBytes(layout_.kv_type, kPageTokens, width)) / kPageTokens;
+    return Kernel(kAttention, reads * vectors * bytes, 2 * chunk.rows * vectors * width * heads);
+  }
+
+  double Choosing(double entries, Chunk chunk) const {
+    return Reading(entries, model_.index.head_width, model_.index.heads, 1, chunk) +
+           Kernel(kAttention, 0, 0);
+  }
+
+  double Mixer(const LayerLayout& layer, Chunk chunk) const {
+    const double tokens = chunk.position + chunk.rows / 2;
+    const int width = model_.head_width;
+    const AttentionShare& share = layer.attention;
+    const double dense =
+        Reading(2 * tokens, width, share.heads.size(), share.kv_heads.size(), chunk);
+    if (!model_.gates_heads && model_.streams.count == 1) {
+      return Product({share.query.source, share.key.source, share.value.source}, chunk) + dense +
+             Product({share.output.source}, chunk);
+    }
+    const double seconds = ProductsAndRowOps(layer.mixer_products, chunk);
+    const double chosen = model_.index.chosen;
+    if (const int heads = layer.delta.value_heads; heads > 0) {
+      const double state = 1.0 * heads * model_.delta.head_width * model_.delta.head_width;
+      return seconds + Kernel(kAttention, 2 * kFloatBytes * state, 8 * chunk.rows * state);
+    }
+    if (const CompressedShare& compressed = layer.compressed; !compressed.heads.empty()) {
+      const double entries = compressed.ratio > 0 ? tokens / compressed.ratio : 0;
+      const bool is_indexed = !compressed.index_query.source.empty();
+      const double keys =
+          model_.compressed.window + (is_indexed ? std::min(entries, chosen) : entries);
+      return seconds + Reading(2 * keys, width, compressed.heads.size(), chunk.rows / 2, chunk) +
+             (is_indexed ? Choosing(entries, chunk) : 0);
+    }
+    if (share.index.ratio == 0) return seconds + dense;
+    return seconds + Choosing(tokens / share.index.ratio, chunk) +
+           Reading(2 * std::min(tokens, chosen * share.index.ratio), width, share.heads.size(),
+                   chunk.rows * share.kv_heads.size(), chunk);
   }
 
   double Dense(const DenseShare& share, Chunk chunk) const {
@@ -110,6 +154,8 @@ class RankCosts {
 
   double Experts(int layer, Chunk chunk, double excess) const {
     const ExpertsShare& share = weights_.layers[layer].experts;
+    const double beside = ProductsAndRowOps(weights_.layers[layer].dense_products, chunk);
+    if (share.columns.empty()) return beside;
     const double held =
         (chunk.path == v1::PROMPT_PATH_SHARED ? share.shared : share.experts).size();
     const double part = held / model_.experts;
@@ -125,9 +171,9 @@ class RankCosts {
     for (const Matrices& each : {Matrices{expert.gate, expert.up}, Matrices{expert.down}}) {
       seconds += Kernel(kExpertProduct, experts * each.bytes, 2 * pairs * each.weights);
     }
-    const AttentionShare& attention = weights_.layers[layer].attention;
-    return seconds + tiers_.LayerSeconds(share, {chunk.path, static_cast<int>(chunk.rows), experts,
-                                                 pairs, Attention(attention, chunk), seconds});
+    return beside + seconds +
+           tiers_.LayerSeconds(share, {chunk.path, static_cast<int>(chunk.rows), experts, pairs,
+                                       beside + Mixer(weights_.layers[layer], chunk), seconds});
   }
 
   const ModelSpec& model_;
@@ -161,7 +207,7 @@ class CostModel {
     std::vector<double> alone(ranks_.size());
     double path = 0;
     double exchanges = 0;
-    for (int index = 0; const auto& [holders, after] : FlowOn(chunk.path).blocks) {
+    for (int index = 0; const auto& [holders, after, holders_go_on] : FlowOn(chunk.path).blocks) {
       const double excess = ExcessOfBusiest(holders.size());
       double slowest = 0;
       for (const int rank : holders) {
@@ -169,7 +215,8 @@ class CostModel {
         slowest = std::max(slowest, ranks_[rank].Block(index, chunk, excess));
       }
       path += slowest;
-      exchanges += Transfer(after, kFloatBytes * chunk.rows * model_.hidden);
+      exchanges += Transfer(after, kFloatBytes * chunk.rows *
+                                       (holders_go_on ? model_.hidden : model_.residual_width()));
       ++index;
     }
     double slowest_head = 0;

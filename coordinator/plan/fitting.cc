@@ -136,6 +136,8 @@ absl::StatusOr<v1::Plan> FitAlike(PlanInputs inputs, const v1::Plan& without, v1
 
 absl::StatusOr<v1::Plan> FitModel(const PlanInputs& inputs, v1::Plan placed) {
   placed.set_exact(inputs.options.exact);
+  placed.set_kv_int8(inputs.options.kv_int8);
+  placed.set_has_state(inputs.model.HasState());
   v1::Plan with_cold = placed;
   RETURN_IF_ERROR(ChooseColdNodes(inputs, with_cold));
   if (std::ranges::any_of(with_cold.ranks(), &v1::RankPlan::has_cold_node)) {

@@ -29,6 +29,7 @@ struct PlanOptions {
   bool auto_cold_node = false;       // --cold-node auto.
   std::string prompt_path = "auto";  // Or a PathName.
   bool exact = false;
+  bool kv_int8 = false;  // --kv int8.
 };
 
 }  // namespace yoke

@@ -128,6 +128,7 @@ std::vector<RankFootprint> MeasureRanks(const ModelSpec& model, const v1::Plan& 
                      .page_bytes = layout->page_bytes};
     Footprint host{.weight_bytes = tiers.hot_bytes(),
                    .working_bytes = rank.gpu() < 0 ? 0 : kStepsInFlight * layout->staging.bytes};
+    host.working_bytes += layout->lookup_bytes;
     if (layout->weights.is_embedding_on_host) {
       host.weight_bytes += layout->weights.embedding.source.bytes();
     }
@@ -136,11 +137,33 @@ std::vector<RankFootprint> MeasureRanks(const ModelSpec& model, const v1::Plan& 
       device.working_bytes += cache.device_bytes;
       host.working_bytes += cache.host_bytes + CpuScratchBytes(cache.host_limits, CoresOf(rank));
     }
-    RankFootprint& footprint = footprints.emplace_back(RankFootprint{
-        .ram = host, .cold_bytes = tiers.cold_bytes(), .parks_in_cold = rank.has_cold_node()});
+    RankFootprint& footprint =
+        footprints.emplace_back(RankFootprint{.ram = host,
+                                              .cold_bytes = tiers.cold_bytes(),
+                                              .parks_in_cold = rank.has_cold_node(),
+                                              .state_bytes = layout->state_bytes});
     (rank.gpu() < 0 ? footprint.ram : footprint.vram) += device;
   }
+  const int64_t pages = PagesPerCheckpoint(footprints, plan.context());
+  for (RankFootprint& rank : footprints) {
+    rank.parked_page_bytes =
+        rank.device().page_bytes + (pages > 0 ? DivideUp(rank.state_bytes, pages) : 0);
+  }
   return footprints;
+}
+
+// Checkpoints get about as many bytes as pages, but a long context needs only a few of them.
+int64_t PagesPerCheckpoint(const std::vector<RankFootprint>& ranks, int context) {
+  constexpr int kMostInAContext = 16;
+  int64_t state_bytes = 0;
+  int64_t page_bytes = 0;
+  for (const RankFootprint& rank : ranks) {
+    state_bytes += rank.state_bytes;
+    page_bytes += rank.device().page_bytes;
+  }
+  if (state_bytes == 0) return 0;
+  return std::max<int64_t>(DivideUp(state_bytes, page_bytes),
+                           context / kPageTokens / kMostInAContext);
 }
 
 Footprint& Footprint::operator+=(const Footprint& other) {
@@ -161,15 +184,15 @@ Footprint DrawOn(const Pool& pool, const std::vector<RankFootprint>& ranks) {
 int64_t ParkedPageBytes(const Pool& pool, const std::vector<RankFootprint>& ranks) {
   int64_t bytes = 0;
   for (const int rank : pool.ranks) {
-    if (!pool.is_vram && !ranks[rank].parks_in_cold) bytes += ranks[rank].device().page_bytes;
+    if (!pool.is_vram && !ranks[rank].parks_in_cold) bytes += ranks[rank].parked_page_bytes;
   }
-  for (const int rank : pool.guests) bytes += ranks[rank].device().page_bytes;
+  for (const int rank : pool.guests) bytes += ranks[rank].parked_page_bytes;
   return bytes;
 }
 
 int64_t ParkedPagesIn(int64_t mib, const std::vector<RankFootprint>& ranks) {
   int64_t page_bytes = 0;
-  for (const RankFootprint& rank : ranks) page_bytes += rank.device().page_bytes;
+  for (const RankFootprint& rank : ranks) page_bytes += rank.parked_page_bytes;
   return mib * kMib / page_bytes;
 }
 

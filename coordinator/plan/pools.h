@@ -49,6 +49,8 @@ struct RankFootprint {
   Footprint vram, ram;
   int64_t cold_bytes = 0;
   bool parks_in_cold = false;
+  int64_t state_bytes = 0;        // Of a sequence.
+  int64_t parked_page_bytes = 0;  // With the page's part of a checkpoint.
 
   // In the memory that holds the weights.
   const Footprint& device() const { return vram.runtime_bytes > 0 ? vram : ram; }
@@ -58,6 +60,9 @@ struct RankFootprint {
 std::vector<RankFootprint> MeasureRanks(const ModelSpec& model, const v1::Plan& plan);
 
 Footprint DrawOn(const Pool& pool, const std::vector<RankFootprint>& ranks);
+
+// There is room for a checkpoint with every so many parked pages; 0 if the model has no state.
+int64_t PagesPerCheckpoint(const std::vector<RankFootprint>& ranks, int context);
 
 // What one parked page takes of the pool.
 int64_t ParkedPageBytes(const Pool& pool, const std::vector<RankFootprint>& ranks);

@@ -115,22 +115,34 @@ class Sizer {
 
 }  // namespace
 
+// Without checkpoints, a model with state would compute every turn from its start.
+int64_t ReservedParkedPages(const PlanInputs& inputs, const std::vector<RankFootprint>& ranks,
+                            int context) {
+  constexpr int kLeastCheckpoints = 6;
+  const std::optional<int64_t> mib = inputs.options.conversation_cache_mib;
+  return mib ? ParkedPagesIn(*mib, ranks) : kLeastCheckpoints * PagesPerCheckpoint(ranks, context);
+}
+
 absl::Status SizeParking(const PlanInputs& inputs, const std::vector<Pool>& pools, v1::Plan& plan) {
   constexpr int kUsualContexts = 2;
+  constexpr int kUsualCheckpoints = 32;
   constexpr int64_t kMostPages = 1 << 22;
+  constexpr int64_t kMostCheckpoints = 1024;
   const std::optional<int64_t> given_mib = inputs.options.conversation_cache_mib;
   const std::vector<RankFootprint> ranks = MeasureRanks(inputs.model, plan);
-  int64_t pages =
-      std::min(given_mib ? ParkedPagesIn(*given_mib, ranks)
-                         : kUsualContexts * DivideUp<int64_t>(plan.context(), kPageTokens),
-               kMostPages);
+  const int64_t checkpoint_pages = PagesPerCheckpoint(ranks, plan.context());
+  const int64_t reserved = ReservedParkedPages(inputs, ranks, plan.context());
+  const int64_t usual = std::max(kUsualContexts * DivideUp<int64_t>(plan.context(), kPageTokens),
+                                 kUsualCheckpoints * checkpoint_pages);
+  int64_t pages = std::min(given_mib ? reserved : usual, kMostPages);
   for (const Pool& pool : pools) {
     const int64_t page_bytes = ParkedPageBytes(pool, ranks);
     if (page_bytes == 0) continue;
     const int64_t spare_bytes =
         pool.free_bytes - MakeBudget(DrawOn(pool, ranks), plan.kv_pages()).total_bytes();
     if (!given_mib) {
-      pages = std::min(pages, spare_bytes / (inputs.options.ram_mib ? 1 : 2) / page_bytes);
+      const int64_t all = spare_bytes / page_bytes;
+      pages = std::min({pages, all, std::max(inputs.options.ram_mib ? all : all / 2, reserved)});
     } else if (pages * page_bytes > spare_bytes) {
       return absl::ResourceExhaustedError(absl::StrFormat(
           "the conversation cache does not fit in %s: it needs %s there, but only %s are left",
@@ -138,9 +150,12 @@ absl::Status SizeParking(const PlanInputs& inputs, const std::vector<Pool>& pool
     }
   }
   plan.set_parked_pages(static_cast<int>(pages));
+  if (checkpoint_pages > 0) {
+    plan.set_parked_states(static_cast<int>(std::min(pages / checkpoint_pages, kMostCheckpoints)));
+  }
   for (int rank = 0; rank < plan.ranks_size(); ++rank) {
-    plan.mutable_ranks(rank)->mutable_memory()->set_parked_bytes(pages *
-                                                                 ranks[rank].device().page_bytes);
+    plan.mutable_ranks(rank)->mutable_memory()->set_parked_bytes(
+        pages * ranks[rank].device().page_bytes + plan.parked_states() * ranks[rank].state_bytes);
   }
   return absl::OkStatus();
 }

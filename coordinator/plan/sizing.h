@@ -29,4 +29,8 @@ absl::Status SizeParking(const PlanInputs& inputs, const std::vector<Pool>& pool
 // Sets the wanted `context`, `parallel` and an efficient `step_rows`, whether or not they fit.
 void SetTrialSizes(const PlanInputs& inputs, v1::Plan& plan);
 
+// The parked pages whose room experts must leave.
+int64_t ReservedParkedPages(const PlanInputs& inputs, const std::vector<RankFootprint>& ranks,
+                            int context);
+
 }  // namespace yoke

@@ -75,11 +75,9 @@ class Spiller {
     return bytes;
   }
 
-  // Room for idle conversations is set aside only if it was asked for.
   int64_t SpareBytes(const Pool& pool, const std::vector<RankFootprint>& ranks) const {
     return pool.free_bytes - MakeBudget(DrawOn(pool, ranks), plan_.kv_pages()).total_bytes() -
-           ParkedPagesIn(options_.conversation_cache_mib.value_or(0), ranks) *
-               ParkedPageBytes(pool, ranks);
+           ReservedParkedPages(inputs_, ranks, plan_.context()) * ParkedPageBytes(pool, ranks);
   }
 
   bool Fits() const {
@@ -155,6 +153,9 @@ class Spiller {
     const int64_t pages = plan_.kv_pages();
     plan_.set_kv_pages(static_cast<int>(
         std::clamp(PagesWithin(kRoomPerSpareKvByte), pages, pages * plan_.parallel())));
+    if (has_caches_)
+      plan_.set_idle_pages(static_cast<int>(
+          std::clamp<int64_t>(PagesWithin(kRoomPerSpareKvByte), 1, plan_.kv_pages())));
   }
 
   int64_t SlotBytesWanted(int rank) const {
@@ -202,7 +203,10 @@ class Spiller {
     for (v1::RankPlan& each : *plan_.mutable_ranks()) {
       for (v1::LayerShare& layer : *each.mutable_layers()) layer.clear_shared_experts();
     }
-    if (std::ranges::none_of(plan_.ranks(), &v1::RankPlan::has_tiers)) plan_.clear_own_rows();
+    if (std::ranges::none_of(plan_.ranks(), &v1::RankPlan::has_tiers)) {
+      plan_.clear_own_rows();
+      plan_.clear_idle_pages();
+    }
     if (!Fits()) plan_ = before;
   }
 

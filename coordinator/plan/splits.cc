@@ -73,8 +73,9 @@ class Dealer {
 };
 
 // Whole groups while every rank can have one, so that no KV head is held twice.
-int HeadUnit(const ModelSpec& model, const LayerCuts& cuts, int ranks) {
-  const int groups = std::lcm(cuts.heads, model.heads / model.kv_heads);
+int HeadUnit(const ModelSpec& model, int layer, const LayerCuts& cuts, int ranks) {
+  if (model.layers[layer].mixer != MixerKind::kAttention) return cuts.heads;
+  const int groups = std::lcm(cuts.heads, model.group_size());
   return model.heads / groups >= ranks ? groups : cuts.heads;
 }
 
@@ -86,13 +87,15 @@ void SplitTensors(const ModelSpec& model, const std::vector<double>& weights, v1
   }
 
   Dealer head_dealer(weights);
+  Dealer delta_dealer(weights);
   Dealer column_dealer(weights);
   Dealer expert_dealer(weights);
   const std::vector<v1::Range> all_experts(ranks, MakeRange(0, model.experts));
   const std::vector<v1::Range> all_columns(ranks, MakeRange(0, model.expert_width));
   for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
     const LayerCuts cuts = LegalCuts(model, layer);
-    const auto heads = head_dealer.Deal(model.heads, HeadUnit(model, cuts, ranks));
+    const auto heads = (model.layers[layer].mixer == MixerKind::kDelta ? delta_dealer : head_dealer)
+                           .Deal(model.HeadsOf(layer), HeadUnit(model, layer, cuts, ranks));
     const auto dense = column_dealer.Deal(model.dense_width, cuts.dense_columns);
     const bool by_columns = column_dealer.DividesEvenly(model.expert_width / cuts.expert_columns);
     const auto experts = by_columns ? all_experts : expert_dealer.Deal(model.experts, 1);
@@ -108,14 +111,21 @@ void SplitTensors(const ModelSpec& model, const std::vector<double>& weights, v1
   }
 }
 
-// Every expert of a layer has the same types.
+// Of the largest matrices. Every expert of a layer has the same types.
 double LayerBytes(const LayerSpec& layer) {
+  const auto sum = [](std::initializer_list<Window> windows) {
+    int64_t bytes = 0;
+    for (const Window& window : windows) bytes += window.bytes();
+    return bytes;
+  };
   const AttentionSpec& attention = layer.attention;
-  const GatedSpec& gated = layer.experts.empty() ? layer.dense : layer.experts.front();
-  const int64_t copies = std::max<int64_t>(std::ssize(layer.experts), 1);
-  return static_cast<double>(attention.query.bytes() + attention.key.bytes() +
-                             attention.value.bytes() + attention.output.bytes() +
-                             copies * (gated.gate.bytes() + gated.up.bytes() + gated.down.bytes()));
+  const CompressedSpec& compressed = layer.compressed;
+  const GatedSpec expert = layer.experts.empty() ? GatedSpec() : layer.experts.front();
+  return static_cast<double>(
+      sum({attention.query, attention.key, attention.value, attention.output, layer.delta.qkv,
+           layer.delta.gate, layer.delta.output, compressed.query_up, compressed.output_down,
+           compressed.output_up, layer.dense.gate, layer.dense.up, layer.dense.down}) +
+      std::ssize(layer.experts) * sum({expert.gate, expert.up, expert.down}));
 }
 
 // A layer goes to the rank whose part of all bytes holds the layer's middle, except where that
@@ -137,7 +147,7 @@ void SplitLayers(const ModelSpec& model, const std::vector<double>& weights, v1:
     }
     room_bytes -= bytes;
     v1::LayerShare& share = *plan.mutable_ranks(rank)->mutable_layers(layer);
-    *share.mutable_heads() = MakeRange(0, model.heads);
+    *share.mutable_heads() = MakeRange(0, model.HeadsOf(layer));
     *share.mutable_dense_columns() = MakeRange(0, model.dense_width);
     *share.mutable_experts() = MakeRange(0, model.experts);
     *share.mutable_expert_columns() = MakeRange(0, model.expert_width);
@@ -152,7 +162,9 @@ void SplitExperts(const ModelSpec& model, const std::vector<double>& weights, v1
   *plan.mutable_ranks(0)->mutable_vocabulary() = MakeRange(0, model.vocabulary);
   Dealer dealer(weights);
   for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
-    *plan.mutable_ranks(0)->mutable_layers(layer)->mutable_heads() = MakeRange(0, model.heads);
+    v1::LayerShare& first = *plan.mutable_ranks(0)->mutable_layers(layer);
+    *first.mutable_heads() = MakeRange(0, model.HeadsOf(layer));
+    *first.mutable_dense_columns() = MakeRange(0, model.dense_width);
     const std::vector<v1::Range> experts = dealer.Deal(model.experts, 1);
     for (int rank = 0; rank < plan.ranks_size(); ++rank) {
       v1::LayerShare& share = *plan.mutable_ranks(rank)->mutable_layers(layer);

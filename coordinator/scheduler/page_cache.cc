@@ -116,7 +116,7 @@ void PageCache::Share(Tokens computed, Holding& holding) {
     if (node->is_parked) MoveToDevice(*node, page);
     if (node->page == page) continue;
     // Another sequence has computed the same page meanwhile.
-    free_.push_back(std::exchange(page, node->page));
+    Free(std::exchange(page, node->page));
     holding.granted_ = std::min(holding.granted_, static_cast<int>(index));
   }
 }
@@ -128,8 +128,7 @@ void PageCache::Release(Tokens computed, Holding& holding) {
   if (BestChild(Tip(holding), rest).second < std::ssize(rest)) {
     AddChild(Tip(holding), rest, holding.pages_[kept++]);
   }
-  free_.insert(free_.end(), holding.pages_.rbegin(),
-               holding.pages_.rend() - static_cast<int64_t>(kept));
+  for (const int page : holding.pages_ | std::views::drop(kept) | std::views::reverse) Free(page);
   for (Node* node : std::views::reverse(holding.shared_)) LetGo(*node);
   holding = {};
 }
@@ -170,24 +169,42 @@ void PageCache::MoveToDevice(Node& held, int page) {
 void PageCache::Drop(Node& leaf) {
   YOKE_CHECK(leaf.children.empty() && leaf.holders == 0);
   ListOf(leaf).erase(leaf.entry);
-  (leaf.is_parked ? free_parked_ : free_).push_back(leaf.page);
+  leaf.is_parked ? free_parked_.push_back(leaf.page) : Free(leaf.page);
   leaf.parent->children.erase(leaf.parent->children.find(*leaf.tokens));
 }
 
-int PageCache::TakePage(internal::Step& step) {
-  if (!free_.empty()) return TakeFrom(free_);
-  YOKE_CHECK(!idle_.empty());
-  if (free_parked_.empty() && !parked_.empty()) Drop(*parked_.front());
+void PageCache::Free(int page) {
+  free_.push_back(page);
+  newly_free_.insert(page);
+}
+
+int PageCache::ParkOldest(internal::Step& step) {
   Node& oldest = *idle_.front();
-  if (free_parked_.empty()) {
-    Drop(oldest);
-    return TakeFrom(free_);
-  }
   const int page = std::exchange(oldest.page, TakeFrom(free_parked_));
   AddCopy(PageCopy::TO_PARKED, page, oldest.page, step);
   oldest.is_parked = true;
   parked_.splice(parked_.end(), idle_, oldest.entry);
   return page;
+}
+
+int PageCache::TakePage(internal::Step& step) {
+  if (free_.empty()) {
+    YOKE_CHECK(!idle_.empty());
+    if (free_parked_.empty() && !parked_.empty()) Drop(*parked_.front());
+    if (!free_parked_.empty()) return ParkOldest(step);
+    Drop(*idle_.front());
+  }
+  newly_free_.erase(free_.back());
+  return TakeFrom(free_);
+}
+
+void PageCache::Thin(int most_idle, internal::Step& step) {
+  if (std::ssize(idle_) > most_idle && !free_parked_.empty()) Free(ParkOldest(step));
+}
+
+void PageCache::ReportFreed(internal::Step& step) {
+  step.mutable_freed_pages()->Add(newly_free_.begin(), newly_free_.end());
+  newly_free_.clear();
 }
 
 }  // namespace yoke

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <list>
 #include <map>
+#include <set>
 #include <span>
 #include <vector>
 
@@ -63,6 +64,11 @@ class PageCache {
   // Offers the last page too, and empties `holding`.
   void Release(Tokens computed, Holding& holding);
 
+  // Parks one idle page if more than `most_idle` are left, and if that drops nothing.
+  void Thin(int most_idle, internal::Step& step);
+  // Tells the ranks of the pages that have become free. No row of `step` may use one.
+  void ReportFreed(internal::Step& step);
+
  private:
   using Children = std::map<std::vector<int32_t>, Node>;
 
@@ -87,10 +93,13 @@ class PageCache {
   void LetGo(Node& node);
   void MoveToDevice(Node& held, int page);
   void Drop(Node& leaf);
+  void Free(int page);
+  int ParkOldest(internal::Step& step);
   int TakePage(internal::Step& step);
 
   Node root_;
   std::vector<int> free_, free_parked_;
+  std::set<int> newly_free_;
   std::list<Node*> idle_, parked_;  // Oldest first.
 };
 

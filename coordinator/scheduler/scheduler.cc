@@ -19,6 +19,9 @@ SchedulerLimits SchedulerLimits::For(const v1::Plan& plan) {
                          .slots = plan.parallel(),
                          .kv_pages = plan.kv_pages(),
                          .parked_pages = plan.parked_pages(),
+                         .idle_pages = plan.idle_pages(),
+                         .has_state = plan.has_state(),
+                         .parked_states = plan.parked_states(),
                          .step_rows = plan.step_rows()};
   for (const v1::RankPlan& rank : plan.ranks()) {
     limits.vocabulary = std::max(limits.vocabulary, rank.vocabulary().end());
@@ -42,6 +45,7 @@ Scheduler::Scheduler(const SchedulerLimits& limits, std::vector<v1::PromptOption
     : limits_(limits),
       free_slots_(FreeList(limits.slots)),
       cache_(limits.kv_pages, limits.parked_pages),
+      states_(limits.slots, limits.reuses_prefixes ? limits.parked_states : 0),
       paths_(std::move(prompt_options)),
       on_end_(std::move(on_end)),
       totals_(std::move(totals)) {
@@ -51,7 +55,7 @@ Scheduler::Scheduler(const SchedulerLimits& limits, std::vector<v1::PromptOption
 
 void Scheduler::Add(RequestId id, TokenRequest request, TokenSink sink) {
   sequences_.emplace(id, Sequence(std::move(request), std::move(sink), limits_.vocabulary,
-                                  limits_.context, limits_.reuses_prefixes));
+                                  limits_.context, limits_.reuses_prefixes, limits_.has_state));
   summaries_[id].id = id;
   queued_.insert(id);
   ForgetIfEnded(id);
@@ -83,11 +87,15 @@ std::optional<internal::Step> Scheduler::NextStep() {
   if (draft.rows == 0) return std::nullopt;
 
   draft.step.set_withholds_tokens(!RunsInLockStep());
+  // One page a step, so that the copies cost little, and only while there is work for the experts.
+  if (limits_.idle_pages > 0) cache_.Thin(limits_.idle_pages, draft.step);
+  cache_.ReportFreed(draft.step);
+  states_.Finish(draft.step);
   for (const SentChunk& chunk : draft.sent.chunks) {
     Sequence& sequence = sequences_.at(chunk.id);
     if (draft.step.withholds_tokens()) sequence.NoteWithholding();
     cache_.Share(sequence.computed(), running_.at(chunk.id).pages);
-    if (!sequence.has_rows_left()) ReleaseSlot(chunk.id);
+    if (!sequence.has_rows_left()) ReleaseSlot(chunk.id, true);
   }
   draft.sent.number = totals_.steps++;
   draft.step.set_number(draft.sent.number);
@@ -206,6 +214,7 @@ std::vector<RequestId> Scheduler::PromptsUnderWay() const {
 
 // Whether a running prompt is yet to compute a whole page of this one.
 bool Scheduler::AwaitsSharedPrefix(RequestId id) const {
+  if (limits_.has_state) return false;  // That page would have no checkpoint.
   const PageCache::Tokens tokens = sequences_.at(id).reusable();
   return std::ranges::any_of(PromptsUnderWay(), [&](RequestId other) {
     const Sequence& sequence = sequences_.at(other);
@@ -221,7 +230,29 @@ bool Scheduler::CanAdmit(RequestId id) const {
   // A spare page for each running sequence keeps the newcomer from being preempted at once.
   const int64_t pages = DivideUp(sequence.known_rows(), kPageTokens) + std::ssize(running_);
   return pages <= cache_.available() ||
-         pages - cache_.Find(sequence.reusable()).pages_in_use <= cache_.available();
+         pages - cache_.Find(Resumable(sequence)).pages_in_use <= cache_.available();
+}
+
+// With state, that ends at a checkpoint whose pages PageCache::Reuse is sure to find room for.
+PageCache::Tokens Scheduler::Resumable(const Sequence& sequence) const {
+  PageCache::Tokens tokens = sequence.reusable();
+  if (!limits_.has_state) return tokens;
+  tokens = tokens.first(states_.Find(tokens.first(cache_.Find(tokens).rows)));
+  const int pages =
+      static_cast<int>(tokens.size()) / kPageTokens - cache_.Find(tokens).pages_in_use;
+  return tokens.first(pages + 2 <= cache_.available() ? tokens.size() : 0);
+}
+
+// Where the prompt parts from all earlier ones, others may part too, as after a system prompt.
+std::vector<int> Scheduler::PlanMarks(const Sequence& sequence, int reused_rows) const {
+  if (!states_.has_room()) return {};
+  std::vector<int> marks = sequence.Boundaries();
+  const int known_rows = cache_.Find(sequence.reusable()).rows;
+  if (known_rows >= reused_rows + kPageTokens && std::ranges::count(marks, known_rows) == 0) {
+    marks.insert(std::ranges::lower_bound(marks, known_rows), known_rows);
+  }
+  std::erase_if(marks, [&](int position) { return position <= reused_rows; });
+  return marks;
 }
 
 void Scheduler::AdmitQueued(Draft& draft) {
@@ -237,7 +268,11 @@ void Scheduler::Admit(RequestId id, Draft& draft) {
   queued_.erase(id);
   Sequence& sequence = sequences_.at(id);
   Lease& lease = running_[id] = {.sequence = &sequence, .slot = TakeFrom(free_slots_)};
-  const int reused_rows = cache_.Reuse(sequence.reusable(), lease.pages, draft.step);
+  const PageCache::Tokens resumable = Resumable(sequence);
+  lease.marks = PlanMarks(sequence, static_cast<int>(resumable.size()));
+  const int reused_rows = cache_.Reuse(resumable, lease.pages, draft.step);
+  YOKE_CHECK(!limits_.has_state || reused_rows == std::ssize(resumable));
+  states_.Load(resumable, lease.slot);
   if (!sequence.was_admitted()) totals_.cached_tokens += reused_rows;
   *draft.step.add_admissions() = sequence.Admit(lease.slot, reused_rows);
   cache_.Extend(sequence.known_rows(), lease.slot, lease.pages, draft.step);
@@ -245,8 +280,11 @@ void Scheduler::Admit(RequestId id, Draft& draft) {
 
 void Scheduler::AddChunk(RequestId id, int rows, Draft& draft) {
   Lease& lease = running_.at(id);
-  const internal::Chunk& chunk = *draft.step.add_chunks() =
-      lease.sequence->NextChunk(lease.slot, rows);
+  internal::Chunk& chunk = *draft.step.add_chunks() = lease.sequence->NextChunk(lease.slot, rows);
+  while (!lease.marks.empty() && lease.marks.front() <= lease.sequence->rows_sent()) {
+    states_.Mark(lease.sequence->computed().first(lease.marks.front()), chunk);
+    lease.marks.erase(lease.marks.begin());
+  }
   cache_.Extend(lease.sequence->rows_sent(), lease.slot, lease.pages, draft.step);
   draft.sent.chunks.push_back({id, chunk.outputs()});
   draft.rows += rows;
@@ -259,17 +297,27 @@ void Scheduler::PreemptYoungest() {
   ++totals_.preemptions;
 }
 
-void Scheduler::ReleaseSlot(RequestId id) {
+void Scheduler::ReleaseSlot(RequestId id, bool keeps_state) {
   auto held = running_.extract(id);
   if (held.empty()) return;
-  free_slots_.push_back(held.mapped().slot);
+  Lease& lease = held.mapped();
+  if (keeps_state) lease.checkpoint = states_.Save(lease.slot);
+  states_.Free(lease.slot);
+  free_slots_.push_back(lease.slot);
   finishing_.insert(std::move(held));
 }
 
 void Scheduler::Release(RequestId id) {
-  ReleaseSlot(id);
+  const Sequence& sequence = sequences_.at(id);
+  const PageCache::Tokens computed = sequence.computed();
+  const bool has_checkpoint = sequence.is_state_known() && !computed.empty();
+  ReleaseSlot(id, has_checkpoint);
   const auto held = finishing_.extract(id);
-  if (!held.empty()) cache_.Release(held.mapped().sequence->computed(), held.mapped().pages);
+  if (held.empty()) return;
+  cache_.Release(computed, held.mapped().pages);
+  if (const std::optional<int> checkpoint = held.mapped().checkpoint) {
+    states_.Name(*checkpoint, computed.first(has_checkpoint ? computed.size() : 0));
+  }
 }
 
 void Scheduler::ForgetIfEnded(RequestId id) {

@@ -13,6 +13,7 @@
 #include "coordinator/scheduler/path_chooser.h"
 #include "coordinator/scheduler/request.h"
 #include "coordinator/scheduler/sequence.h"
+#include "coordinator/scheduler/state_keeper.h"
 #include "coordinator/scheduler/status.h"
 #include "proto/plan.pb.h"
 #include "proto/step.pb.h"
@@ -28,6 +29,9 @@ struct SchedulerLimits {
   int slots = 0;
   int kv_pages = 0;  // Enough for one whole context.
   int parked_pages = 0;
+  int idle_pages = 0;  // The most that stay in VRAM in the long run, or 0 for all.
+  bool has_state = false;
+  int parked_states = 0;
   int step_rows = 0;  // No fewer than `slots`.
   int prompt_rows_beside_decoding = 0;
   // The most steps that are sent but not reported, and the most of those with prompt rows.
@@ -82,6 +86,8 @@ class Scheduler {
     Sequence* sequence = nullptr;
     int slot = 0;
     PageCache::Holding pages;
+    std::vector<int> marks;         // The positions that are to get checkpoints, ascending.
+    std::optional<int> checkpoint;  // Of the state that the slot was given up with.
   };
 
   struct SentChunk {
@@ -122,11 +128,14 @@ class Scheduler {
   std::vector<RequestId> PromptsUnderWay() const;
   bool AwaitsSharedPrefix(RequestId id) const;
   bool CanAdmit(RequestId id) const;
+  // The start of the sequence that an admission now would look for in the cache.
+  PageCache::Tokens Resumable(const Sequence& sequence) const;
+  std::vector<int> PlanMarks(const Sequence& sequence, int reused_rows) const;
   void AdmitQueued(Draft& draft);
   void Admit(RequestId id, Draft& draft);
   void AddChunk(RequestId id, int rows, Draft& draft);
   void PreemptYoungest();
-  void ReleaseSlot(RequestId id);
+  void ReleaseSlot(RequestId id, bool keeps_state);
   void Release(RequestId id);
   void ForgetIfEnded(RequestId id);
 
@@ -139,6 +148,7 @@ class Scheduler {
   std::set<RequestId> queued_;
   std::vector<int> free_slots_;
   PageCache cache_;
+  StateKeeper states_;
   std::deque<SentStep> in_flight_;
   PathChooser paths_;
   std::shared_ptr<Episode> episode_;

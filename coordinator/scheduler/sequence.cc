@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_format.h"
 #include "common/arithmetic.h"
+#include "common/op_limits.h"
 #include "common/status.h"
 
 namespace yoke {
@@ -47,7 +48,7 @@ ScoredToken ToScoredToken(const internal::OutputToken& output) {
 }  // namespace
 
 Sequence::Sequence(TokenRequest request, TokenSink sink, int vocabulary, int context,
-                   bool reuses_prefix)
+                   bool reuses_prefix, bool has_state)
     : rule_(MakeRule(request, vocabulary)),
       prompt_length_(static_cast<int>(request.prompt.size())),
       final_length_(prompt_length_ +
@@ -56,6 +57,7 @@ Sequence::Sequence(TokenRequest request, TokenSink sink, int vocabulary, int con
       constraint_(std::move(request.constraint)),
       mask_words_(DivideUp(vocabulary, 32)),
       reuses_prefix_(reuses_prefix),
+      has_state_(has_state),
       tokens_(std::move(request.prompt)),
       sink_(std::move(sink)),
       next_output_(request.score_prompt ? 1 : prompt_length_) {
@@ -78,7 +80,27 @@ std::span<const int32_t> Sequence::reusable() const {
 
 // What led to a failure is not worth keeping.
 std::span<const int32_t> Sequence::computed() const {
-  return std::span(tokens_).first(has_failed_ ? 0 : std::min<size_t>(rows_sent_, tokens_.size()));
+  const size_t run = tokens_.size() - (HasHalted() ? 1 : 0);
+  return std::span(tokens_).first(has_failed_ ? 0 : std::min<size_t>(rows_sent_, run));
+}
+
+std::span<const int32_t> Sequence::halting_tokens() const {
+  return std::span(stop_tokens_)
+      .first(has_state_ ? std::min<size_t>(stop_tokens_.size(), kMaxHaltingTokens) : 0);
+}
+
+bool Sequence::HasHalted() const {
+  return generated() > 0 && std::ranges::count(halting_tokens(), tokens_.back()) > 0;
+}
+
+std::vector<int> Sequence::Boundaries() const {
+  constexpr size_t kMost = kMaxMarks - 1;
+  std::vector<int> boundaries = {prompt_length_ - 1};
+  for (int end = prompt_length_ - 2; end > 0 && boundaries.size() < kMost; --end) {
+    if (std::ranges::count(stop_tokens_, tokens_[end - 1]) > 0) boundaries.push_back(end);
+  }
+  std::ranges::reverse(boundaries);
+  return boundaries;
 }
 
 internal::Admission Sequence::Admit(int slot, int reused_rows) {
@@ -92,6 +114,7 @@ internal::Admission Sequence::Admit(int slot, int reused_rows) {
   admission.mutable_tokens()->Add(tokens_.begin(), tokens_.end());
   admission.set_prompt_length(prompt_length_);
   *admission.mutable_sampling() = rule_;
+  for (const int32_t token : halting_tokens()) admission.add_halting_tokens(token);
   return admission;
 }
 

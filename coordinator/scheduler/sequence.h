@@ -13,7 +13,8 @@ namespace yoke {
 class Sequence {
  public:
   // `request` must be valid.
-  Sequence(TokenRequest request, TokenSink sink, int vocabulary, int context, bool reuses_prefix);
+  Sequence(TokenRequest request, TokenSink sink, int vocabulary, int context, bool reuses_prefix,
+           bool has_state);
 
   bool ended() const { return sink_ == nullptr; }
   int rows_sent() const { return rows_sent_; }
@@ -33,6 +34,12 @@ class Sequence {
   std::span<const int32_t> reusable() const;
   // The known tokens whose rows have been sent.
   std::span<const int32_t> computed() const;
+
+  // Whether the ranks' state is the one after computed(). It is not while tokens are on their way.
+  bool is_state_known() const { return rows_sent_ <= std::ssize(tokens_) || HasHalted(); }
+  // Where a later request is likely to part from this prompt: after its last messages, which end in
+  // stop tokens, and before its last token. In ascending order.
+  std::vector<int> Boundaries() const;
 
   // Starts again in `slot`, after `reused_rows`. No outputs may be in flight.
   internal::Admission Admit(int slot, int reused_rows);
@@ -56,6 +63,8 @@ class Sequence {
   int generated() const { return static_cast<int>(tokens_.size()) - prompt_length_; }
 
  private:
+  std::span<const int32_t> halting_tokens() const;
+  bool HasHalted() const;
   void Accept(const internal::OutputToken& output, TokenUpdate& update);
   void Deliver(TokenUpdate update);
 
@@ -66,6 +75,7 @@ class Sequence {
   const std::shared_ptr<TokenConstraint> constraint_;
   const int mask_words_;
   const bool reuses_prefix_;
+  const bool has_state_;
   std::vector<int32_t> tokens_;
   TokenSink sink_;
   int next_output_;  // The position of the next token to report.

@@ -6,6 +6,8 @@
 #include <cstring>
 
 #include "kernels/cpu/cpu_ops.h"
+#include "kernels/cpu/kv_page.h"
+#include "kernels/entries.h"
 
 namespace yoke::cpu {
 namespace {
@@ -21,12 +23,6 @@ struct Stretch {
 };
 
 static_assert(sizeof(Stretch) <= kEntryBytes);
-
-// The local query heads that read one KV head.
-struct HeadRange {
-  int first;
-  int count;
-};
 
 // Some queries of a stretch that read one KV head, numbered by row and then by head.
 struct QueryBlock {
@@ -94,23 +90,13 @@ class Attender {
     return {stretches, count};
   }
 
-  HeadRange HeadsOf(int kv_head) const {
-    const int start = kv_head * a_.group_size - a_.first_in_group;
-    const int first = std::max(start, 0);
-    return {first, std::min(start + a_.group_size, a_.heads) - first};
-  }
-
   float* HeadOf(Rows rows, int row, int head) const {
     return RowOf(rows, row) + int64_t{head} * a_.head_width;
   }
 
-  // A page holds, for each KV head, its keys and then its values, as PageVisit describes.
-  uint16_t* KeysOf(int slot, int page, int kv_head) const {
-    const int64_t index = kv_.page_table[int64_t{slot} * kv_.slot_stride + page];
-    return reinterpret_cast<uint16_t*>(kv_.base + index * kv_.page_stride_bytes) +
-           2 * HeadHalves() * kv_head;
+  KvPage PageOf(int slot, int page, int kv_head) const {
+    return {kv_, a_.head_width, slot, page, kv_head};
   }
-  int64_t HeadHalves() const { return int64_t{kPageTokens} * a_.head_width; }
 
   void NormAndRotate(float* head, const float* norm, const float* cosines,
                      const float* sines) const {
@@ -134,25 +120,21 @@ class Attender {
     for (int i = 0; i < a_.head_width / 2; ++i) {
       sincosf(static_cast<float>(place.position) * a_.frequencies[i], &sines[i], &cosines[i]);
     }
-    const HeadRange heads = HeadsOf(kv_head);
+    const HeadGroup heads(a_, kv_head);
     for (int i = 0; i < heads.count; ++i) {
       NormAndRotate(HeadOf(qkv_, row, heads.first + i), a_.query_norm, cosines, sines);
     }
     float* key = HeadOf(qkv_, row, a_.heads + kv_head);
     NormAndRotate(key, a_.key_norm, cosines, sines);
 
-    uint16_t* keys = KeysOf(place.slot, place.position / kPageTokens, kv_head);
-    const int64_t token = place.position % kPageTokens;
-    uint16_t halves[kMaxHeadWidth];
-    work_.kernels.to_halves(key, a_.head_width, halves);
-    for (int64_t i = 0; i < a_.head_width; ++i) keys[i * kPageTokens + token] = halves[i];
-    work_.kernels.to_halves(HeadOf(qkv_, row, a_.heads + a_.kv_heads + kv_head), a_.head_width,
-                            keys + HeadHalves() + token * a_.head_width);
+    PageOf(place.slot, place.position / kPageTokens, kv_head)
+        .Store(work_.kernels, place.position % kPageTokens, key,
+               HeadOf(qkv_, row, a_.heads + a_.kv_heads + kv_head));
   }
 
   template <class Visit>
   void ForEachBlock(const Stretch& stretch, int kv_head, const Visit& visit) const {
-    const HeadRange heads = HeadsOf(kv_head);
+    const HeadGroup heads(a_, kv_head);
     const int queries = stretch.rows * heads.count;
     QueryBlock block;
     block.kv_head = kv_head;
@@ -180,11 +162,12 @@ class Attender {
         const int position = batch_.places[block.rows[i]].position;
         visible[i] = std::min(kPageTokens, position + 1 - page * kPageTokens);
       }
-      const uint16_t* keys = KeysOf(place.slot, page, block.kv_head);
+      KvPage::Halves room;
+      const uint16_t* keys = PageOf(place.slot, page, block.kv_head).Read(work_.kernels, room);
       work_.kernels.visit_page(
           {.keys = keys,
-           .values = keys + HeadHalves(),
-           .next_keys = KeysOf(place.slot, std::min(page + 1, last_page), block.kv_head),
+           .values = keys + int64_t{kPageTokens} * a_.head_width,
+           .next_keys = PageOf(place.slot, std::min(page + 1, last_page), block.kv_head).data(),
            .head_width = a_.head_width,
            .queries = block.count,
            .query = block.query,

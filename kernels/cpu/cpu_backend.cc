@@ -1,37 +1,14 @@
 #include "kernels/cpu/cpu_backend.h"
 
-#include <sys/mman.h>
-
-#include <cerrno>
 #include <cstring>
-#include <system_error>
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "common/huge_pages.h"
 #include "kernels/cpu/cpu_ops.h"
 
 namespace yoke::cpu {
 namespace {
-
-constexpr int64_t kHugePageBytes = 2 * kMib;
-
-// Zeroed memory, on huge pages if it is large and the system offers them.
-absl::StatusOr<Buffer> MapPages(int64_t bytes) {
-  const int64_t alignment = bytes >= kHugePageBytes ? kHugePageBytes : kAlignmentBytes;
-  const auto mapped_bytes = static_cast<size_t>(bytes) + alignment;
-  void* mapped =
-      mmap(nullptr, mapped_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapped == MAP_FAILED) {
-    return absl::ResourceExhaustedError(absl::StrFormat(
-        "cannot allocate %d bytes of RAM: %s", bytes, std::generic_category().message(errno)));
-  }
-  void* start = mapped;
-  size_t room = mapped_bytes;
-  std::align(alignment, bytes, start, room);
-  if (alignment == kHugePageBytes) madvise(start, bytes, MADV_HUGEPAGE);  // Only a hint.
-  return Buffer(static_cast<std::byte*>(start),
-                [mapped, mapped_bytes](std::byte*) { munmap(mapped, mapped_bytes); });
-}
 
 // Every call has finished by the time it returns.
 class PassedFence final : public Fence {
@@ -58,7 +35,7 @@ class CpuBackend final : public CpuOps {
 
   absl::Status Reserve(const OpLimits& limits) override {
     reserved_limits_ = limits;
-    ASSIGN_OR_RETURN(reserved_, MapPages(CpuScratchBytes(limits, work_.pool->threads())));
+    ASSIGN_OR_RETURN(reserved_, MapHugePages(CpuScratchBytes(limits, work_.pool->threads())));
     WorkIn(nullptr, limits);
     return absl::OkStatus();
   }
@@ -69,8 +46,8 @@ class CpuBackend final : public CpuOps {
     work_.scratch = memory != nullptr ? memory : reserved_.get();
   }
 
-  absl::StatusOr<Buffer> Allocate(int64_t bytes) override { return MapPages(bytes); }
-  absl::StatusOr<Buffer> AllocateHost(int64_t bytes) override { return MapPages(bytes); }
+  absl::StatusOr<Buffer> Allocate(int64_t bytes) override { return MapHugePages(bytes); }
+  absl::StatusOr<Buffer> AllocateHost(int64_t bytes) override { return MapHugePages(bytes); }
   absl::StatusOr<Buffer> PageLock(std::byte* memory, int64_t /*bytes*/) override {
     return Buffer(memory, [](std::byte*) {});
   }

@@ -10,6 +10,7 @@
 #include "kernels/cpu/cpu_backend.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/thread_pool.h"
+#include "kernels/history.h"
 
 namespace yoke::cpu {
 
@@ -37,8 +38,6 @@ struct Workspace {
   }
 };
 
-inline float* RowOf(Rows rows, int64_t row) { return rows.data + row * rows.width; }
-
 // An Operand of this back end is rows of floats.
 inline Rows RowsOf(const Operand& operand) {
   return {static_cast<float*>(operand.data), operand.width};
@@ -56,11 +55,21 @@ class CpuOps : public HostBackend {
   // dense.cc
   void Project(int rows, const Normed& input, std::span<const Matrix> matrices, Rows out) override;
   void ProjectInto(int rows, const Operand& input, const Matrix& matrix, const Sum& sum) override;
-  Operand GatedUp(int rows, const Normed& input, const Matrix& gate, const Matrix& up) override;
+  Operand GatedUp(int rows, const Normed& input, const Matrix& gate, const Matrix& up,
+                  float limit) override;
 
   // attention.cc
   Operand Attend(const Batch& batch, Rows qkv, const Attention& attention,
                  const KvLayer& kv) override;
+
+  // rowwise.cc
+  void Apply(const Batch& batch, const RowOp& op) override;
+  Operand OperandAt(int64_t skipped, int width) override;
+  void Recur(const Batch& batch, const DeltaRule& rule) override;
+
+  // entries.cc
+  Selection Select(const Batch& batch, const IndexSearch& search) override;
+  void AttendEntries(const Batch& batch, const EntryAttention& attention) override;
 
   // experts.cc
   Routing Route(const Batch& batch, const Normed& input, const Router& router) override;

@@ -29,13 +29,15 @@ void CpuOps::ProjectInto(int rows, const Operand& input, const Matrix& matrix, c
   });
 }
 
-Operand CpuOps::GatedUp(int rows, const Normed& input, const Matrix& gate, const Matrix& up) {
+Operand CpuOps::GatedUp(int rows, const Normed& input, const Matrix& gate, const Matrix& up,
+                        float limit) {
   YOKE_CHECK(gate.rows <= work_.limits.dense_width && gate.rows % kGroupWeights == 0);
   const Activations normed = Prepare(work_, rows, input, work_.At<float>(work_.layout.normed),
                                      IsQuantised(gate) || IsQuantised(up));
   const Rows out = {work_.At<float>(work_.layout.gated), gate.rows};
   ForEachPatch(work_, rows, gate.rows, [&](const Patch& patch, int thread) {
-    GatePatch(work_, thread, OnHost(gate), OnHost(up), normed, patch, out, patch.input_rows[0]);
+    GatePatch(work_, thread, OnHost(gate), OnHost(up), limit, normed, patch, out,
+              patch.input_rows[0]);
   });
   return {out.data, out.width};
 }

@@ -6,6 +6,7 @@
 
 #include "kernels/cpu/cpu_ops.h"
 #include "kernels/cpu/patch.h"
+#include "kernels/rowwise/row_op.h"
 #include "kernels/sampling_math.h"
 
 namespace yoke::cpu {
@@ -87,6 +88,7 @@ Routing CpuOps::Route(const Batch& batch, const Normed& input, const Router& rou
                                      !IsFloat(router.logits.type));
   const Rows logits = {work_.At<float>(layout.router_logits), experts};
   MultiplyAll(work_, batch.rows, normed, {&router.logits, 1}, logits);
+  if (router.scores.is_used) Apply(batch, rowwise::Rescore{logits, per_row, router.scores});
 
   const std::span choices(work_.At<Choice>(layout.choices), size_t{1} * batch.rows * per_row);
   work_.ForEachRow(batch.rows, [&](int row) {
@@ -130,7 +132,8 @@ Operand CpuOps::ExpertsUp(const Batch& batch, const Routing& routing, const Expe
     for (int i = 0; i < patch.rows; ++i) patch.input_rows[i] = sorted[bundle.first + i].row;
     patch.first_output = task % across * width;
     patch.outputs = std::min(width, experts.width - patch.first_output);
-    GatePatch(work_, thread, expert.gate, expert.up, input, patch, out, bundle.first);
+    GatePatch(work_, thread, expert.gate, expert.up, experts.limit, input, patch, out,
+              bundle.first);
   });
   return {out.data, out.width};
 }

@@ -37,7 +37,31 @@ void RmsNorm(const float* in, const float* weights, float epsilon, int count, fl
   const float mean = SumLanes(squares) / static_cast<float>(count);
   const Floats factor = hn::Set(kFloats, 1 / std::sqrt(mean + epsilon));
   for (ptrdiff_t i = 0; i < count; i += kLanes) {
-    hn::StoreU(LoadFloats(in + i) * factor * LoadFloats(weights + i), kFloats, out + i);
+    const Floats normed = LoadFloats(in + i) * factor;
+    hn::StoreU(weights != nullptr ? normed * LoadFloats(weights + i) : normed, kFloats, out + i);
+  }
+}
+
+float Dot(const float* a, const float* b, int count) {
+  Floats even = hn::Zero(kFloats);
+  Floats odd = even;
+  for (ptrdiff_t i = 0; i < count; i += 2 * kLanes) {
+    even = hn::MulAdd(LoadFloats(a + i), LoadFloats(b + i), even);
+    odd = hn::MulAdd(LoadFloats(a + i + kLanes), LoadFloats(b + i + kLanes), odd);
+  }
+  return SumLanes(even + odd);
+}
+
+void AddScaled(const float* in, float factor, int count, float* sum) {
+  for (ptrdiff_t i = 0; i < count; i += kLanes) {
+    hn::StoreU(hn::MulAdd(LoadFloats(in + i), hn::Set(kFloats, factor), LoadFloats(sum + i)),
+               kFloats, sum + i);
+  }
+}
+
+void FromHalves(const uint16_t* in, int count, float* out) {
+  for (ptrdiff_t i = 0; i < count; i += kLanes) {
+    hn::StoreU(LoadFloats(reinterpret_cast<const hwy::float16_t*>(in + i)), kFloats, out + i);
   }
 }
 

@@ -27,7 +27,17 @@ namespace yoke::cpu::HWY_NAMESPACE {
 namespace {
 
 constexpr Kernels KernelsWith(Multiply multiply_quantised) {
-  return {MultiplyFloats, multiply_quantised, RmsNorm, Quantise, ToHalves, Gate, SumExp, VisitPage};
+  return {MultiplyFloats,
+          multiply_quantised,
+          RmsNorm,
+          Quantise,
+          ToHalves,
+          FromHalves,
+          Dot,
+          AddScaled,
+          Gate,
+          SumExp,
+          VisitPage};
 }
 
 }  // namespace

@@ -40,6 +40,9 @@ struct Kernels {
   void (*rms_norm)(const float* in, const float* weights, float epsilon, int count, float* out);
   void (*quantise)(const float* in, int count, InputSpan* out);
   void (*to_halves)(const float* in, int count, uint16_t* out);
+  void (*from_halves)(const uint16_t* in, int count, float* out);
+  float (*dot)(const float* a, const float* b, int count);
+  void (*add_scaled)(const float* in, float factor, int count, float* sum);
 
   // out = SiLU(gate) * up, for a multiple of 16 values.
   void (*gate)(const float* gate, const float* up, int count, float* out);

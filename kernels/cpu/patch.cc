@@ -17,7 +17,9 @@ Activations Prepare(const Workspace& work, int rows, Rows input, bool quantise) 
 
 Activations Prepare(const Workspace& work, int rows, const Normed& input, float* normed,
                     bool quantise) {
-  YOKE_CHECK(rows <= work.limits.rows && input.rows.width <= work.limits.hidden);
+  YOKE_CHECK(rows <= work.limits.rows &&
+             input.rows.width <= std::max(work.limits.hidden, work.limits.normed_width));
+  if (!input.divides) return Prepare(work, rows, input.rows, quantise);
   const Rows out = {normed, input.rows.width};
   auto* spans = work.At<InputSpan>(work.layout.quantised);
   work.ForEachRow(rows, [&](int row) {
@@ -57,12 +59,17 @@ void MultiplyPatch(const Workspace& work, int thread, const HostMatrix& matrix,
 }
 
 void GatePatch(const Workspace& work, int thread, const HostMatrix& gate, const HostMatrix& up,
-               const Activations& input, const Patch& patch, Rows out, int first_out_row) {
+               float limit, const Activations& input, const Patch& patch, Rows out,
+               int first_out_row) {
   alignas(64) Results gates;
   alignas(64) Results ups;
   MultiplyPatch(work, thread, gate, input, patch, gates);
   MultiplyPatch(work, thread, up, input, patch, ups);
   for (int i = 0; i < patch.rows; ++i) {
+    for (int j = 0; limit != kNoLimit && j < patch.outputs; ++j) {
+      gates[i][j] = std::min(gates[i][j], limit);
+      ups[i][j] = std::clamp(ups[i][j], -limit, limit);
+    }
     work.kernels.gate(gates[i], ups[i], patch.outputs,
                       RowOf(out, first_out_row + i) + patch.first_output);
   }

@@ -37,11 +37,12 @@ int PatchOutputs(const Workspace& work, int64_t outputs);
 void MultiplyPatch(const Workspace& work, int thread, const HostMatrix& matrix,
                    const Activations& input, const Patch& patch, Results& results);
 
-// Writes SiLU(gate * input) * (up * input) to the patch's columns, from row `first_out_row` on.
+// Writes what Ops::GatedUp gives to the patch's columns, from row `first_out_row` on.
 void GatePatch(const Workspace& work, int thread, const HostMatrix& gate, const HostMatrix& up,
-               const Activations& input, const Patch& patch, Rows out, int first_out_row);
+               float limit, const Activations& input, const Patch& patch, Rows out,
+               int first_out_row);
 
-// Writes the products of one to three matrices side by side.
+// Writes the products of the matrices side by side.
 void MultiplyAll(const Workspace& work, int rows, const Activations& input,
                  std::span<const Matrix> matrices, Rows out);
 

@@ -18,11 +18,14 @@ void CpuOps::Embed(const Batch& batch, const TokenTable& tokens, const Matrix& t
     const std::span<float> values(RowOf(out, row), table.columns);
     const int64_t index = place.slot < 0 ? -1 : int64_t{*TokenAt(tokens, place)} - first_token;
     if (index < 0 || index >= table.rows) {
-      std::fill(values.begin(), values.end(), 0.0F);
+      std::fill_n(values.data(), out.width, 0.0F);
       return;
     }
     Dequantise(table.type, table.data + index * WeightBytes(table.type, table.columns), values);
     for (float& value : values) value *= scale;
+    for (int first = table.columns; first < out.width; first += table.columns) {
+      std::ranges::copy(values, values.data() + first);
+    }
   });
 }
 

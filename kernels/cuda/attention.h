@@ -1,6 +1,6 @@
 // Attention over paged KV. A page holds, for each KV head, its keys and then its values, as
-// [kPageTokens][head width] float16. Queries and keys are stored with the two values that RoPE
-// turns together side by side.
+// [kPageTokens][head width] float16, or codes and then their scales. Queries and keys are stored
+// with the two values that RoPE turns together side by side.
 #pragma once
 
 #include "kernels/cuda/queue.h"

@@ -3,41 +3,51 @@
 
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/primitives.cuh"
+#include "kernels/entries.h"
+#include "kernels/kv_codes.h"
 
 namespace yoke::cuda {
 
 // Below any score, and finite, so that the difference of two is never NaN.
 inline constexpr float kNoScore = -1e30F;
 
-// The query heads that read one KV head.
-struct HeadGroup {
-  int first;
-  int count;
+// A key or a value in a page. Those of the page's later tokens follow it.
+template <int kWidth, KvType kType>
+struct PagedHead {
+  static constexpr int kBytes = kType == KvType::kF16 ? 2 * kWidth : kWidth;
+  static constexpr int kGroups = kWidth / kKvGroupValues;
+  static constexpr int kTableBytes = KvBytes(kType, kPageTokens, kWidth);
 
-  YOKE_DEVICE HeadGroup(const Attention& attention, int kv_head) {
-    const int begin = kv_head * attention.group_size - attention.first_in_group;
-    first = max(begin, 0);
-    count = min(begin + attention.group_size, attention.heads) - first;
+  std::byte* data;
+  uint16_t* scales;  // Only in 8 bits.
+
+  YOKE_DEVICE PagedHead Later(int tokens) const {
+    return {data + tokens * kBytes, scales + tokens * kGroups};
+  }
+  // A key's value is in the next table.
+  YOKE_DEVICE PagedHead NextTable(int tables = 1) const {
+    return {data + tables * kTableBytes, scales + tables * kTableBytes / 2};
   }
 };
 
-// One sequence's keys of one KV head. A position's value lies kValueOffset after its key.
-template <int kWidth>
+// One sequence's keys of one KV head.
+template <int kWidth, KvType kType>
 class PagedKeys {
  public:
-  static constexpr int kValueOffset = kPageTokens * kWidth;
+  using Head = PagedHead<kWidth, kType>;
 
   YOKE_DEVICE PagedKeys(const KvLayer& kv, int slot, int kv_head)
-      : base_(kv.base + kv_head * 2 * kValueOffset * sizeof(half)),
+      : base_(kv.base + kv_head * 2 * Head::kTableBytes),
         page_stride_bytes_(kv.page_stride_bytes),
         pages_(kv.page_table + int64_t{slot} * kv.slot_stride) {}
 
   YOKE_DEVICE int PageOf(uint32_t position) const { return pages_[position / kPageTokens]; }
-  YOKE_DEVICE half* In(int page, uint32_t position) const {
-    return reinterpret_cast<half*>(base_ + page * page_stride_bytes_) +
-           position % kPageTokens * kWidth;
+  YOKE_DEVICE Head In(int page, uint32_t position) const {
+    std::byte* table = base_ + page * page_stride_bytes_;
+    return Head{table, reinterpret_cast<uint16_t*>(table + kPageTokens * kWidth)}.Later(
+        position % kPageTokens);
   }
-  YOKE_DEVICE half* At(int position) const { return In(PageOf(position), position); }
+  YOKE_DEVICE Head At(int position) const { return In(PageOf(position), position); }
 
  private:
   std::byte* base_;
@@ -123,6 +133,22 @@ struct WarpHead {
           PackActivations(pairs[i].x, pairs[i].y);
     }
   }
+
+  YOKE_DEVICE void Store(PagedHead<kWidth, KvType::kF16> head) const {
+    Store(reinterpret_cast<half*>(head.data));
+  }
+
+  YOKE_DEVICE void Store(PagedHead<kWidth, KvType::kInt8> head) const {
+    constexpr int kGroupLanes = kKvGroupValues / 2;
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      const auto [x, y] = pairs[i];
+      const KvCoder coder(MaxLanes<kGroupLanes>(fmaxf(fabsf(x), fabsf(y))));
+      const int pair = i * kWarp + Lane();
+      reinterpret_cast<char2*>(head.data)[pair] = {coder.Code(x), coder.Code(y)};
+      if (pair % kGroupLanes == 0) head.scales[pair / kGroupLanes] = coder.scale();
+    }
+  }
 };
 
 // Reads one row's heads from the projection's output, ready for attention.
@@ -172,6 +198,15 @@ void WithHeadWidth(int width, F f) {
   static_assert(std::size(kHeadWidths) == 2);
   width == kHeadWidths[0] ? f(std::integral_constant<int, kHeadWidths[0]>())
                           : f(std::integral_constant<int, kHeadWidths[1]>());
+}
+
+// Likewise f(width, type), for the problem's cache.
+template <typename F>
+void WithKvShape(const AttentionProblem& problem, F f) {
+  WithHeadWidth(problem.attention.head_width, [&](auto width) {
+    problem.kv.type == KvType::kF16 ? f(width, std::integral_constant<KvType, KvType::kF16>())
+                                    : f(width, std::integral_constant<KvType, KvType::kInt8>());
+  });
 }
 
 }  // namespace yoke::cuda

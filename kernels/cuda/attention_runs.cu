@@ -7,6 +7,7 @@
 
 #include "common/arithmetic.h"
 #include "kernels/cuda/attention_heads.cuh"
+#include "kernels/cuda/kv_codes.cuh"
 #include "kernels/cuda/tensor_cores.cuh"
 #include "kernels/cuda/warpgroups.cuh"
 
@@ -22,7 +23,7 @@ struct PrepareArgs {
   int first_row;
 };
 
-template <int kWidth>
+template <int kWidth, KvType kType>
 __global__ void __launch_bounds__(kThreads) PrepareHeads(const __grid_constant__ PrepareArgs args) {
   const AttentionProblem& problem = args.problem;
   const int row = args.first_row + blockIdx.x;
@@ -43,11 +44,11 @@ __global__ void __launch_bounds__(kThreads) PrepareHeads(const __grid_constant__
     }
   }
   for (int kv_head = Warp(); kv_head < problem.attention.kv_heads; kv_head += kWarps) {
-    const PagedKeys<kWidth> cache(problem.kv, slot, kv_head);
-    half* key = cache.At(position);
+    const PagedKeys<kWidth, kType> cache(problem.kv, slot, kv_head);
+    const auto key = cache.At(position);
     const WarpHead<kWidth> value = heads.Value(kv_head);
     heads.Key(heads.RawKey(kv_head)).Store(key);
-    value.Store(key + cache.kValueOffset);
+    value.Store(key.NextTable());
   }
 }
 
@@ -69,23 +70,45 @@ struct SharedHeads {
     return data + Line(row, piece) + (piece % 8 ^ row % 8);
   }
 
-  YOKE_DEVICE void RequestPage(const half* source) const {
+  YOKE_DEVICE void RequestPage(PagedHead<kWidth, KvType::kF16> source) const {
     uint4* target = At(threadIdx.x / kPieces, threadIdx.x % kPieces);
 #pragma unroll
     for (int row = 0; row < kRows; row += kThreads / kPieces) {
       CopyAsync(target + Line(row, 0),
-                reinterpret_cast<const uint4*>(source) + threadIdx.x + row * kPieces);
+                reinterpret_cast<const uint4*>(source.data) + threadIdx.x + row * kPieces);
+    }
+  }
+
+  YOKE_DEVICE void RequestPage(PagedHead<kWidth, KvType::kInt8> source) const {
+    ForEachSixteen(source.scales, [&](const SixteenCodes& codes, int i) {
+      codes.Request(reinterpret_cast<const uint4*>(source.data) + i);
+    });
+  }
+
+  // A barrier for the whole block, after which the page is there as float16.
+  template <KvType kType>
+  YOKE_DEVICE void AwaitPage(PagedHead<kWidth, kType> source) const {
+    AwaitOwnCopies();
+    if constexpr (kType == KvType::kInt8) {
+      ForEachSixteen(source.scales, [](const SixteenCodes& codes, int /*i*/) { codes.Expand(); });
+    }
+#ifdef YOKE_WARPGROUPS
+    PublishToProducts();
+#endif
+    __syncthreads();
+  }
+
+  template <typename Visit>
+  YOKE_DEVICE void ForEachSixteen(const uint16_t* scales, Visit visit) const {
+#pragma unroll
+    for (int first = 0; first < kRows * kPieces / 2; first += kThreads) {
+      const int i = first + threadIdx.x;
+      const int row = 2 * i / kPieces;
+      visit(SixteenCodes{At(row, 2 * i % kPieces), At(row, 2 * i % kPieces + 1), scales + i / 2},
+            i);
     }
   }
 };
-
-YOKE_DEVICE void AwaitHeads() {
-#ifdef YOKE_WARPGROUPS
-  AwaitOwnCopies();
-  PublishToProducts();
-#endif
-  AwaitCopies();
-}
 
 // A warp's 16 rows of each of kTiles tiles of 64 query rows. A lane has rows g and g + 8 of those.
 template <int kWidth, int kTiles>
@@ -253,7 +276,7 @@ struct RunArgs {
 };
 
 // The grid is (KV heads, tiles of query rows, runs).
-template <int kWidth, int kTiles>
+template <int kWidth, KvType kType, int kTiles>
 __global__ void __launch_bounds__(kThreads, 2) AttendRun(const __grid_constant__ RunArgs args) {
   using Heads = SharedHeads<kWidth>;
   constexpr int kBlockRows = kWarps * kTiles * 16;
@@ -283,10 +306,10 @@ __global__ void __launch_bounds__(kThreads, 2) AttendRun(const __grid_constant__
     }
   };
 
-  const PagedKeys<kWidth> cache(problem.kv, run.first.slot, blockIdx.x);
+  const PagedKeys<kWidth, kType> cache(problem.kv, run.first.slot, blockIdx.x);
   const int first_position = run.first.position + token_of(0);
   const int last_position = run.first.position + token_of(rows - 1);
-  const half* page = cache.At(0);
+  auto page = cache.At(0);
   for_each_piece([](int /*row*/, uint4* shared, uint4* global) { CopyAsync(shared, global); });
   keys.RequestPage(page);
 
@@ -294,10 +317,10 @@ __global__ void __launch_bounds__(kThreads, 2) AttendRun(const __grid_constant__
 #pragma unroll 1
   for (int position = 0; position <= last_position; position += kPageTokens) {
     const int next_page = cache.PageOf(min(position + kPageTokens, last_position));
-    AwaitHeads();
-    values.RequestPage(page + cache.kValueOffset);
+    keys.AwaitPage(page);
+    values.RequestPage(page.NextTable());
     warp.Score(queries, keys);
-    AwaitHeads();
+    values.AwaitPage(page.NextTable());
     page = cache.In(next_page, 0);
     if (position + kPageTokens <= last_position) keys.RequestPage(page);
     if (position + kPageTokens - 1 > first_position) {
@@ -318,7 +341,7 @@ __global__ void __launch_bounds__(kThreads, 2) AttendRun(const __grid_constant__
 template <int kWidth, int kTiles>
 constexpr int kSharedBytes = (kWarps * kTiles * 16 + 2 * kPageTokens) * kWidth * sizeof(half);
 
-template <int kWidth>
+template <int kWidth, KvType kType>
 void LaunchRuns(Queue& queue, const AttentionProblem& problem, std::span<const Run> runs) {
   const Attention& attention = problem.attention;
   RunArgs args = {.problem = problem};
@@ -335,9 +358,9 @@ void LaunchRuns(Queue& queue, const AttentionProblem& problem, std::span<const R
   const DeviceTraits& traits = queue.traits();
   if (traits.shared_bytes > 2 * large.shared_bytes &&
       static_cast<int>(large.blocks.x * large.blocks.y) >= traits.multiprocessors) {
-    queue.Launch(AttendRun<kWidth, 2>, large, args);
+    queue.Launch(AttendRun<kWidth, kType, 2>, large, args);
   } else {
-    queue.Launch(AttendRun<kWidth, 1>, grid(1, kSharedBytes<kWidth, 1>), args);
+    queue.Launch(AttendRun<kWidth, kType, 1>, grid(1, kSharedBytes<kWidth, 1>), args);
   }
 }
 
@@ -346,11 +369,11 @@ void LaunchRuns(Queue& queue, const AttentionProblem& problem, std::span<const R
 void AttendRuns(Queue& queue, const AttentionProblem& problem, std::span<const Run> runs) {
   const int first_row = runs.front().first_row;
   const int rows = runs.back().first_row + runs.back().rows - first_row;
-  WithHeadWidth(problem.attention.head_width, [&](auto width) {
-    queue.Launch(PrepareHeads<width()>, {dim3(rows), kThreads}, {problem, first_row});
+  WithKvShape(problem, [&](auto width, auto type) {
+    queue.Launch(PrepareHeads<width(), type()>, {dim3(rows), kThreads}, {problem, first_row});
     for (size_t i = 0; i < runs.size(); i += kLaunchRuns) {
-      LaunchRuns<width()>(queue, problem,
-                          runs.subspan(i, std::min<size_t>(kLaunchRuns, runs.size() - i)));
+      LaunchRuns<width(), type()>(queue, problem,
+                                  runs.subspan(i, std::min<size_t>(kLaunchRuns, runs.size() - i)));
     }
   });
 }

@@ -8,6 +8,7 @@
 
 #include "common/arithmetic.h"
 #include "common/cuda_scratch.h"
+#include "kernels/cuda/kv_codes.cuh"
 #include "kernels/cuda/partial_head.cuh"
 #include "kernels/cuda/tensor_cores.cuh"
 
@@ -31,24 +32,54 @@ struct SingleArgs {
   int32_t* split_counts;
 };
 
-// A warp's walk over the cache, 16 tokens a step. Scores come out as (head g, tokens 2t and 2t +
-// 1), which is also the B operand of values-transposed times weights-transposed.
-template <int kWidth>
-class WarpAttention {
+// A lane's pieces of eight values from one token's key or value: `kStride` pieces apart, from
+// `first` on.
+template <int kWidth, KvType kType, int kStride>
+class LanePieces {
  public:
-  YOKE_DEVICE void RequestKeys(const half* keys) {
+  static constexpr int kCount = kWidth / 8 / kStride;
+
+  YOKE_DEVICE void Request(PagedHead<kWidth, kType> head, int first) {
 #pragma unroll
-    for (int i = 0; i < 2 * kKeyPieces; ++i) {
-      const half* key = keys + (i / kKeyPieces * 8 + LaneRow()) * kWidth;
-      keys_[i / kKeyPieces][i % kKeyPieces] = Stream(key, i % kKeyPieces * 4 + LaneColumn());
+    for (int i = 0; i < kCount; ++i) {
+      pieces_[i] = __ldcs(reinterpret_cast<const Piece*>(head.data) + i * kStride + first);
+    }
+    if constexpr (kType == KvType::kInt8)
+      scales_ = __ldcs(reinterpret_cast<const Scales*>(head.scales));
+  }
+
+  YOKE_DEVICE uint4 Halves(int i, int first) const {
+    if constexpr (kType == KvType::kF16) {
+      return pieces_[i];
+    } else {
+      const uint32_t two = reinterpret_cast<const uint32_t*>(&scales_)[i * kStride / 8];
+      const bool is_second = (i * kStride + first) / 4 % 2 != 0;
+      return ExpandEight(pieces_[i], AsHalves(__byte_perm(two, 0, is_second ? 0x3232 : 0x1010)));
     }
   }
 
-  YOKE_DEVICE void RequestValues(const half* values) {
+ private:
+  using Piece = std::conditional_t<kType == KvType::kF16, uint4, uint2>;
+  using Scales = std::conditional_t<kWidth == 2 * kKvGroupValues, uint32_t, uint2>;
+
+  Piece pieces_[kCount];
+  Scales scales_;
+};
+
+// A warp's walk over the cache, 16 tokens a step. Scores come out as (head g, tokens 2t and 2t +
+// 1), which is also the B operand of values-transposed times weights-transposed.
+template <int kWidth, KvType kType>
+class WarpAttention {
+ public:
+  YOKE_DEVICE void RequestKeys(PagedHead<kWidth, kType> first) {
 #pragma unroll
-    for (int i = 0; i < 4 * kValuePieces; ++i) {
-      const half* value = values + (i % 4 / 2 * 8 + 2 * LaneColumn() + i % 2) * kWidth;
-      values_[i / 4][i % 4] = Stream(value, i / 4 * 8 + LaneRow());
+    for (int i = 0; i < 2; ++i) keys_[i].Request(first.Later(8 * i + LaneRow()), LaneColumn());
+  }
+
+  YOKE_DEVICE void RequestValues(PagedHead<kWidth, kType> first) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      values_[i].Request(first.Later(i / 2 * 8 + 2 * LaneColumn() + i % 2), LaneRow());
     }
   }
 
@@ -60,8 +91,9 @@ class WarpAttention {
       const uint4 q = reinterpret_cast<const uint4*>(query)[piece * 4 + LaneColumn()];
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        Mma(scores[i], {q.x, 0, q.y, 0}, keys_[i][piece].x, keys_[i][piece].y);
-        Mma(scores[i], {q.z, 0, q.w, 0}, keys_[i][piece].z, keys_[i][piece].w);
+        const uint4 k = keys_[i].Halves(piece, LaneColumn());
+        Mma(scores[i], {q.x, 0, q.y, 0}, k.x, k.y);
+        Mma(scores[i], {q.z, 0, q.w, 0}, k.z, k.w);
       }
     }
     float best = best_;
@@ -89,7 +121,8 @@ class WarpAttention {
 #pragma unroll
     for (int tile = 0; tile < 4 * kValuePieces; ++tile) {
       const auto word = [&](int token) {
-        return reinterpret_cast<const uint32_t*>(&values_[tile / 4][token])[tile % 4];
+        const uint4 v = values_[token].Halves(tile / 4, LaneRow());
+        return tile % 4 < 2 ? (tile % 2 == 0 ? v.x : v.y) : (tile % 2 == 0 ? v.z : v.w);
       };
 #pragma unroll
       for (int i = 0; i < 4; ++i) sums_[tile][i] *= decays[i % 2];
@@ -116,16 +149,12 @@ class WarpAttention {
   }
 
  private:
-  // A lane's 16-byte pieces of one token.
+  // A lane's pieces of one token.
   static constexpr int kKeyPieces = kWidth / 32;
   static constexpr int kValuePieces = kWidth / 64;
 
-  static YOKE_DEVICE uint4 Stream(const half* head, int piece) {
-    return __ldcs(reinterpret_cast<const uint4*>(head) + piece);
-  }
-
-  uint4 keys_[2][kKeyPieces];
-  uint4 values_[kValuePieces][4];
+  LanePieces<kWidth, kType, 4> keys_[2];
+  LanePieces<kWidth, kType, 8> values_[4];
   float sums_[4 * kValuePieces][4] = {};
   uint32_t weights_[2];
   float best_ = kNoScore;
@@ -143,6 +172,19 @@ YOKE_DEVICE bool ArrivesLast(int32_t* count, int splits) {
   return __syncthreads_or(last);
 }
 
+// Before Hopper, the next kernel cannot load its weights while this one runs. So the blocks that a
+// short context leaves idle bring them into the L2 cache.
+YOKE_DEVICE void ReadAhead([[maybe_unused]] std::span<const std::byte> weights,
+                           [[maybe_unused]] int busy_splits) {
+#if __CUDA_ARCH__ < 900
+  const size_t block = (blockIdx.y - busy_splits) * gridDim.x + blockIdx.x;
+  const size_t blocks = (gridDim.y - busy_splits) * gridDim.x;
+  const auto* first = reinterpret_cast<const uint8_t*>(weights.data());
+  PrefetchToL2(first + weights.size() * block / blocks,
+               first + weights.size() * (block + 1) / blocks);
+#endif
+}
+
 template <int kWidth>
 struct SharedHeads {
   __align__(16) half queries[kBlockHeads][kWidth + 32];
@@ -151,7 +193,7 @@ struct SharedHeads {
 };
 
 // The grid is (KV heads * head tiles, splits, rows).
-template <int kWidth>
+template <int kWidth, KvType kType>
 __global__ void __launch_bounds__(kWarps* kWarp, 2)
     AttendSingle(const __grid_constant__ SingleArgs args) {
   using Partial = PartialHead<kWidth>;
@@ -170,26 +212,28 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
   const int splits =
       position <= kWholeTokens ? 1 : min((position + kRoundTokens - 1) / kRoundTokens, gridDim.y);
   if (slot < 0 || split >= splits || tile * kBlockHeads >= group.count) {
+    if (split >= splits && row == 0) ReadAhead(attention.next_weights, splits);
     if (split == 0) AwaitPrevious();
     return;
   }
 
-  const PagedKeys<kWidth> cache(problem.kv, slot, kv_head);
+  using Stored = PagedHead<kWidth, kType>;
+  const PagedKeys<kWidth, kType> cache(problem.kv, slot, kv_head);
   const int stride = splits * kRoundTokens;
   int token = split * kRoundTokens + Warp() * kStepTokens;
-  WarpAttention<kWidth> walk;
+  WarpAttention<kWidth, kType> walk;
   if (token < position) {
     walk.RequestKeys(cache.At(token));
-    walk.RequestValues(cache.At(token) + cache.kValueOffset);
+    walk.RequestValues(cache.At(token).NextTable());
   }
   for (int ahead = token + stride; splits == 1 && ahead < min(position, kWholeTokens);
        ahead += stride) {
-    const half* line = cache.At(ahead) + Lane() * kStepTokens * kWidth / kWarp;
+    const std::byte* line = cache.At(ahead).data + Lane() * kStepTokens * Stored::kBytes / kWarp;
     PrefetchToL2(line);
-    PrefetchToL2(line + cache.kValueOffset);
+    PrefetchToL2(line + Stored::kTableBytes);
   }
   int next_page = cache.PageOf(min(token + stride, position));
-  half* own_key = cache.At(position);
+  const Stored own_key = cache.At(position);
   const RowHeads<kWidth> heads(problem, row, position);
   const bool has_head = tile * kBlockHeads + Warp() < group.count;
   const int head = group.first + min(tile * kBlockHeads + Warp(), group.count - 1);
@@ -205,7 +249,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
   query.Store(queries[Warp()]);
   if (split == 0) {
     if (tile == 0 && Warp() == 0) key.Store(own_key);
-    if (tile == 0 && Warp() == 1) result.sum.Store(own_key + cache.kValueOffset);
+    if (tile == 0 && Warp() == 1) result.sum.Store(own_key.NextTable());
     result.best = query.Dot(key) * scale;
     result.total = 1;
   } else {
@@ -216,12 +260,12 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
 
 #pragma unroll 1
   for (; token < position; token += stride) {
-    const half* next = cache.In(next_page, token + stride);
+    const Stored next = cache.In(next_page, token + stride);
     next_page = cache.PageOf(min(token + 2 * stride, position));
     walk.Score(queries[LaneRow()], position - token, scale);
     if (token + stride < position) walk.RequestKeys(next);
     walk.AddValues();
-    if (token + stride < position) walk.RequestValues(next + cache.kValueOffset);
+    if (token + stride < position) walk.RequestValues(next.NextTable());
   }
   walk.Write(partials[Warp()]);
   __syncthreads();
@@ -235,8 +279,10 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
       // The bus now idles until the experts are chosen.
       const int ahead = split * kRoundTokens + Warp() * kStepTokens + Lane() / 2 * stride;
       if (Lane() / 2 < args.next_layer_rounds && ahead < position) {
-        const int offset = (2 * attention.kv_heads + Lane() % 2) * cache.kValueOffset;
-        BulkPrefetchToL2(cache.At(ahead) + offset, kStepTokens * kWidth * sizeof(half));
+        const Stored later = cache.At(ahead).NextTable(2 * attention.kv_heads + Lane() % 2);
+        BulkPrefetchToL2(later.data, kStepTokens * Stored::kBytes);
+        if (kType == KvType::kInt8)
+          BulkPrefetchToL2(later.scales, kStepTokens * Stored::kGroups * 2);
       }
       return;
     }
@@ -256,16 +302,19 @@ void AttendSingleRows(Queue& queue, const AttentionProblem& problem, int rows, f
   // One long context in a batch of short ones must still spread out. The merge takes 32 at a time.
   int splits = std::clamp(multiprocessors / (blocks * rows), kFewestSplits, kMaxKvSplits);
   if (splits > kWarp) splits -= splits % kWarp;
-  // Two rounds for each multiprocessor fill a third of the L2 cache.
+  // So many rounds for each multiprocessor fill a third of the L2 cache.
+  const int rounds = problem.kv.type == KvType::kF16 ? 2 : 4;
   const int next_layer_rounds =
-      problem.kv.has_next_layer ? std::min(2 * multiprocessors / (blocks * splits * rows), 2) : 0;
+      problem.kv.has_next_layer
+          ? std::min(rounds * multiprocessors / (blocks * splits * rows), rounds)
+          : 0;
   // Blocks that start beside the previous kernel go wherever there is room first, and two on one
   // multiprocessor then take much longer. Half of its shared memory each keeps them apart.
   const bool keeps_apart =
       queue.traits().overlaps_kernels() && blocks * splits * rows <= multiprocessors;
-  WithHeadWidth(attention.head_width, [&](auto width) {
+  WithKvShape(problem, [&](auto width, auto type) {
     const int padding = queue.traits().shared_bytes / 2 - int{sizeof(SharedHeads<width()>)};
-    queue.Launch(AttendSingle<width()>,
+    queue.Launch(AttendSingle<width(), type()>,
                  {dim3(blocks, splits, rows), kWarps * kWarp,
                   keeps_apart ? std::max(padding, 0) : 0, Cache::kSmallest},
                  {problem, head_tiles, next_layer_rounds, split_results, split_counts});

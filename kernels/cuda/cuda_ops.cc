@@ -1,13 +1,18 @@
 #include "kernels/cuda/cuda_ops.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "kernels/cuda/attention.h"
+#include "kernels/cuda/delta_chunks.h"
+#include "kernels/cuda/entries.h"
 #include "kernels/cuda/mail.h"
 #include "kernels/cuda/repack.h"
 #include "kernels/cuda/routing.h"
 #include "kernels/cuda/row_ops.h"
+#include "kernels/cuda/rowwise.h"
 #include "kernels/cuda/sampling.h"
+#include "kernels/rowwise/row_op.h"
 
 namespace yoke::cuda {
 namespace {
@@ -19,6 +24,16 @@ static_assert(kMatVecRows <= kMostRowsWithoutWaves);
 constexpr int kMatVecRouterRows = 64;
 // Tiles suit an expert that gets this many times the mean number of rows.
 constexpr int kPopularity = 4;
+
+// A launch has one shape for all of its matrices, which a float matrix would shrink for the others.
+std::span<const Matrix> FirstAlike(std::span<const Matrix> matrices) {
+  size_t count = 1;
+  while (count < std::min<size_t>(matrices.size(), kMaxMatVecMatrices) &&
+         IsFloat(matrices[count].type) == IsFloat(matrices[0].type)) {
+    ++count;
+  }
+  return matrices.first(count);
+}
 
 }  // namespace
 
@@ -40,7 +55,13 @@ void CudaOps::Embed(const Batch& batch, const TokenTable& tokens, const Matrix& 
 }
 
 void CudaOps::Project(int rows, const Normed& input, std::span<const Matrix> matrices, Rows out) {
-  if (rows <= kMatVecRows && MatVecProject(queue_, rows, input, matrices, out)) return;
+  while (rows <= kMatVecRows && !matrices.empty()) {
+    const std::span<const Matrix> alike = FirstAlike(matrices);
+    if (!MatVecProject(queue_, rows, input, alike, out)) break;
+    for (const Matrix& matrix : alike) out.data += matrix.rows;
+    matrices = matrices.subspan(alike.size());
+  }
+  if (matrices.empty()) return;
   Normalise(queue_, rows, input, Scratch(layout_.normed));
   int column = 0;
   for (const Matrix& matrix : matrices) {
@@ -72,22 +93,50 @@ Operand CudaOps::Attend(const Batch& batch, Rows qkv, const Attention& attention
   return {problem.out, attention.heads * attention.head_width};
 }
 
+void CudaOps::Apply(const Batch& batch, const RowOp& op) { cuda::Apply(queue_, batch, op); }
+
+Operand CudaOps::OperandAt(int64_t skipped, int width) {
+  return {Scratch<uint16_t>(layout_.attended) + skipped, width};
+}
+
+void CudaOps::Recur(const Batch& batch, const DeltaRule& rule) {
+  if (batch.single_rows > 0) {
+    Apply({.rows = batch.single_rows, .places = batch.places}, rowwise::StepDelta{rule});
+  }
+  RecurOverRuns(queue_, batch, rule, Scratch<std::byte>(layout_.delta_chunks));
+}
+
+Selection CudaOps::Select(const Batch& batch, const IndexSearch& search) {
+  auto* chosen = Scratch<int32_t>(layout_.chosen);
+  cuda::Select(queue_, batch, search,
+               {chosen, Scratch<float>(layout_.index_scores), layout_.index_score_count,
+                reserved_limits_.index_entries});
+  return {chosen, search.count, search.keys.ratio};
+}
+
+void CudaOps::AttendEntries(const Batch& batch, const EntryAttention& attention) {
+  cuda::AttendEntries(queue_, batch, attention, Scratch<float>(layout_.gathered));
+}
+
 // Two passes, so that kernels are compiled for each format and not for each pair of formats.
-void CudaOps::GatedProduct(MatMulProblem gate, MatMulProblem up) {
+void CudaOps::GatedProduct(MatMulProblem gate, MatMulProblem up, float limit) {
   gate.out = {Scratch(layout_.gated), gate.matrix.rows, Epilogue::kHalves};
   up.out = {Scratch(layout_.gated), up.matrix.rows, Epilogue::kGate};
+  up.out.limit = limit;
   up.shares_input = true;
   MatMul(queue_, gate);
   MatMul(queue_, up);
 }
 
-Operand CudaOps::GatedUp(int rows, const Normed& input, const Matrix& gate, const Matrix& up) {
+Operand CudaOps::GatedUp(int rows, const Normed& input, const Matrix& gate, const Matrix& up,
+                         float limit) {
   const Operand out = {Scratch(layout_.gated), gate.rows};
-  if (rows <= kMatVecRows && MatVecGatedUp(queue_, rows, input, gate, up, out.data)) return out;
+  if (rows <= kMatVecRows && MatVecGatedUp(queue_, rows, input, gate, up, limit, out.data))
+    return out;
   void* normed = Scratch(layout_.normed);
   Normalise(queue_, rows, input, normed);
   GatedProduct({.input = normed, .rows = rows, .matrix = gate},
-               {.input = normed, .rows = rows, .matrix = up});
+               {.input = normed, .rows = rows, .matrix = up}, limit);
   return out;
 }
 
@@ -102,6 +151,9 @@ Routing CudaOps::Route(const Batch& batch, const Normed& input, const Router& ro
     unnormalised_.reset();
     Normalise(queue_, batch.rows, input, routing.input.data);
     RouterProduct(queue_, batch.rows, routing.input.data, router.logits, logits.data);
+  }
+  if (router.scores.is_used) {
+    Apply(batch, rowwise::Rescore{logits, router.experts_per_row, router.scores});
   }
   return routing;
 }
@@ -153,7 +205,8 @@ Operand CudaOps::ExpertsUp(const Batch& batch, const Routing& routing, const Exp
                   PairsOf(batch, routing));
   }
   GatedProduct(GroupedProduct(batch, routing, experts, experts.gate, routing.input, experts.width),
-               GroupedProduct(batch, routing, experts, experts.up, routing.input, experts.width));
+               GroupedProduct(batch, routing, experts, experts.up, routing.input, experts.width),
+               experts.limit);
   return out;
 }
 

@@ -21,7 +21,13 @@ class CudaOps : public Backend {
   void ProjectInto(int rows, const Operand& input, const Matrix& matrix, const Sum& sum) override;
   Operand Attend(const Batch& batch, Rows qkv, const Attention& attention,
                  const KvLayer& kv) override;
-  Operand GatedUp(int rows, const Normed& input, const Matrix& gate, const Matrix& up) override;
+  void Apply(const Batch& batch, const RowOp& op) override;
+  Operand OperandAt(int64_t skipped, int width) override;
+  void Recur(const Batch& batch, const DeltaRule& rule) override;
+  Selection Select(const Batch& batch, const IndexSearch& search) override;
+  void AttendEntries(const Batch& batch, const EntryAttention& attention) override;
+  Operand GatedUp(int rows, const Normed& input, const Matrix& gate, const Matrix& up,
+                  float limit) override;
   Routing Route(const Batch& batch, const Normed& input, const Router& router) override;
   Operand ExpertsUp(const Batch& batch, const Routing& routing, const Experts& experts) override;
   void ExpertsDown(const Batch& batch, const Routing& routing, const Operand& input,
@@ -52,7 +58,7 @@ class CudaOps : public Backend {
   PairsByExpert PairsOf(const Batch& batch, const Routing& routing) const;
   MatMulProblem GroupedProduct(const Batch& batch, const Routing& routing, const Experts& experts,
                                const ExpertPart& part, const Operand& input, int width) const;
-  void GatedProduct(MatMulProblem gate, MatMulProblem up);
+  void GatedProduct(MatMulProblem gate, MatMulProblem up, float limit);
 
   OpLimits reserved_limits_;
   Buffer reserved_;

@@ -56,13 +56,8 @@ struct AskArgs {
 };
 
 YOKE_DEVICE void PostInput(const Normed& input, Rows out) {
-  const int quads = out.width / 4;
-  const auto* row = reinterpret_cast<const float4*>(input.rows.data) + int64_t{blockIdx.x} * quads;
-  const float scale = InverseRmsOfRow(row, out.width, input.epsilon);
-  for (int i = threadIdx.x; i < quads; i += kThreads) {
-    reinterpret_cast<float4*>(out.data)[int64_t{blockIdx.x} * quads + i] =
-        row[i] * scale * reinterpret_cast<const float4*>(input.weights)[i];
-  }
+  auto* quads = reinterpret_cast<float4*>(out.data + int64_t{blockIdx.x} * out.width);
+  NormRow(input, blockIdx.x, [&](int i, float4 quad) { quads[i] = quad; });
 }
 
 YOKE_DEVICE void PostChoices(const RowPlace* places, const RouterLogits& router, Choice* out) {

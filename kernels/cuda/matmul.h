@@ -39,6 +39,7 @@ struct MatMulOutput {
   Epilogue epilogue = Epilogue::kSum;
   bool keep = false;
   float scale = 1;
+  float limit = kNoLimit;  // Of kGate. See Ops::GatedUp.
 };
 
 struct MatMulProblem {

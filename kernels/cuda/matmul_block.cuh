@@ -202,7 +202,9 @@ class OutputQuad {
     if (row < 0 || count_ <= 0) return;
     if (out_.epilogue != Epilogue::kSum) {  // Operands have whole groups.
       if (out_.epilogue == Epilogue::kGate) {
-        product = product * float4{Silu(old.x), Silu(old.y), Silu(old.z), Silu(old.w)};
+        const float limit = out_.limit;
+        product = {Gated(old.x, product.x, limit), Gated(old.y, product.y, limit),
+                   Gated(old.z, product.z, limit), Gated(old.w, product.w, limit)};
       }
       *At<uint2, half>(row) = PackActivations(product);
     } else if (whole_) {

@@ -8,8 +8,6 @@
 namespace yoke::cuda {
 namespace {
 
-constexpr int kMaxMatrices = 3;
-
 // Keeps the compiler from putting off the arithmetic behind `address` until the block's last
 // moment.
 template <typename T>
@@ -43,9 +41,9 @@ class SumElement {
 struct ProjectArgs {
   MatVecShape shape;
   MatVecInput input;
-  MatVecWeights matrices[kMaxMatrices];
-  int first_block[kMaxMatrices];
-  int first_column[kMaxMatrices];
+  MatVecWeights matrices[kMaxMatVecMatrices];
+  int first_block[kMaxMatVecMatrices];
+  int first_column[kMaxMatVecMatrices];
   Sum sum;
 };
 
@@ -53,7 +51,9 @@ struct ProjectArgs {
 __global__ void __launch_bounds__(kMatVecThreads, 2)
     ProjectRows(const __grid_constant__ ProjectArgs args) {
   FetchArguments(args);
-  const int matrix = (blockIdx.x >= args.first_block[1]) + (blockIdx.x >= args.first_block[2]);
+  int matrix = 0;
+#pragma unroll
+  for (int i = 1; i < kMaxMatVecMatrices; ++i) matrix += blockIdx.x >= args.first_block[i];
   const int first_row = (blockIdx.x - args.first_block[matrix]) * args.shape.block_rows;
   StagedInput input(args.shape, args.input, blockIdx.y, 1);
   MatVecBlock block(args.shape, args.matrices[matrix], first_row);
@@ -74,6 +74,7 @@ struct GatedArgs {
   MatVecWeights gate_and_up[2];
   const std::byte* const* slots;  // Null for a dense block.
   RouterLogits router;
+  float limit;
   half* out;
 };
 
@@ -112,7 +113,8 @@ __global__ void __launch_bounds__(kMatVecThreads, 2)
 
   block.Multiply(input);
   if (!block.has_row()) return;
-  const float value = Silu(block.RowSum(0) * input.scale()) * block.RowSum(1) * input.scale();
+  const float value =
+      Gated(block.RowSum(0) * input.scale(), block.RowSum(1) * input.scale(), args.limit);
   *out = __float2half(Saturate(value));
 }
 
@@ -174,14 +176,14 @@ Grid GridOf(const MatVecShape& shape, int x, int y, int z = 1) {
 
 bool Project(Queue& queue, int rows, const MatVecInput& input, std::span<const Matrix> matrices,
              const Sum& sum) {
-  YOKE_CHECK(matrices.size() <= kMaxMatrices);
+  YOKE_CHECK(matrices.size() <= kMaxMatVecMatrices);
   const std::optional<MatVecShape> shape = ChooseMatVecShape(
       {.matrices = matrices, .side_by_side = true, .copies = rows}, queue.traits());
   if (!shape) return false;
   ProjectArgs args = {.shape = *shape, .input = input, .sum = sum};
   int blocks = 0;
   int columns = 0;
-  for (size_t i = 0; i < kMaxMatrices; ++i) {
+  for (size_t i = 0; i < kMaxMatVecMatrices; ++i) {
     args.first_block[i] = blocks;
     args.first_column[i] = columns;
     if (i >= matrices.size()) continue;
@@ -223,7 +225,7 @@ bool MatVecProjectInto(Queue& queue, int rows, const Operand& input, const Matri
 }
 
 bool MatVecGatedUp(Queue& queue, int rows, const Normed& input, const Matrix& gate,
-                   const Matrix& up, void* out) {
+                   const Matrix& up, float limit, void* out) {
   const std::array matrices = {gate, up};
   const std::optional<MatVecShape> shape =
       ChooseMatVecShape({.matrices = matrices, .streams = 2, .copies = rows}, queue.traits());
@@ -232,6 +234,7 @@ bool MatVecGatedUp(Queue& queue, int rows, const Normed& input, const Matrix& ga
                {.shape = *shape,
                 .input = {.normed = input},
                 .gate_and_up = {WeightsOf(gate), WeightsOf(up)},
+                .limit = limit,
                 .out = static_cast<half*>(out)});
   return true;
 }
@@ -255,6 +258,7 @@ void MatVecExpertsUp(Queue& queue, int rows, const Normed& input, const RouterLo
                        WeightsOf(experts.up, experts.width)},
        .slots = experts.slots,
        .router = router,
+       .limit = experts.limit,
        .out = static_cast<half*>(out)});
 }
 

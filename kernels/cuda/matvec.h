@@ -10,6 +10,8 @@
 
 namespace yoke::cuda {
 
+inline constexpr int kMaxMatVecMatrices = 4;  // Of one MatVecProject.
+
 // Each block chooses its experts anew from the router's logits, which is quicker than waiting for
 // a kernel that would do it once.
 struct RouterLogits {
@@ -24,7 +26,7 @@ bool MatVecProject(Queue& queue, int rows, const Normed& input, std::span<const 
 bool MatVecProjectInto(Queue& queue, int rows, const Operand& input, const Matrix& matrix,
                        const Sum& sum);
 bool MatVecGatedUp(Queue& queue, int rows, const Normed& input, const Matrix& gate,
-                   const Matrix& up, void* out);
+                   const Matrix& up, float limit, void* out);
 
 // Whether the next two, which have the contracts of Ops::ExpertsUp and ExpertsDown, can run.
 bool MatVecFitsExperts(const Queue& queue, int hidden, int experts_per_row, const Experts& experts);

@@ -6,6 +6,8 @@
 #include <bit>
 #include <cstdint>
 
+#include "kernels/operands.h"
+
 #define YOKE_DEVICE __device__ __forceinline__
 
 namespace yoke::cuda {
@@ -164,14 +166,24 @@ YOKE_DEVICE float InverseRms(float sum_of_squares, int width, float epsilon) {
   return __frsqrt_rn(fmaf(sum_of_squares, __frcp_rn(static_cast<float>(width)), epsilon));
 }
 
-// Every thread of the block calls it.
-YOKE_DEVICE float InverseRmsOfRow(const float4* row, int width, float epsilon) {
-  float squares = 0;
+// The whole block calls store(i, quad) for each four values of a normed row.
+template <typename Store>
+YOKE_DEVICE void NormRow(const Normed& input, int64_t row, Store store) {
+  const int count = input.rows.width / 4;
+  const float4* quads = reinterpret_cast<const float4*>(input.rows.data) + row * count;
+  const auto* weights = reinterpret_cast<const float4*>(input.weights);
+  float scale = 1;
+  if (input.divides) {
+    float squares = 0;
 #pragma unroll 2
-  for (int i = threadIdx.x; i < width / 4; i += blockDim.x) {
-    squares = AddDot(squares, row[i], row[i]);
+    for (int i = threadIdx.x; i < count; i += blockDim.x)
+      squares = AddDot(squares, quads[i], quads[i]);
+    scale = InverseRms(ReduceBlock(squares, Add()), input.rows.width, input.epsilon);
   }
-  return InverseRms(ReduceBlock(squares, Add()), width, epsilon);
+#pragma unroll 2
+  for (int i = threadIdx.x; i < count; i += blockDim.x) {
+    store(i, quads[i] * scale * (weights != nullptr ? weights[i] : float4{1, 1, 1, 1}));
+  }
 }
 
 YOKE_DEVICE float Exp2(float x) {
@@ -180,7 +192,11 @@ YOKE_DEVICE float Exp2(float x) {
   return result;
 }
 
-YOKE_DEVICE float Silu(float x) { return __fdividef(x, 1 + Exp2(-kLog2E * x)); }
+// See Ops::GatedUp.
+YOKE_DEVICE float Gated(float gate, float up, float limit) {
+  gate = fminf(gate, limit);
+  return __fdividef(gate, 1 + Exp2(-kLog2E * gate)) * fminf(fmaxf(up, -limit), limit);
+}
 
 // Starts to copy 16 bytes into shared memory, or zeros if `present` is false.
 YOKE_DEVICE void CopyAsync(void* shared, const void* global, bool present = true) {

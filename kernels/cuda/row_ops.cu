@@ -27,7 +27,8 @@ __global__ void __launch_bounds__(kThreads) EmbedRow(EmbedArgs args) {
   const int row = place.slot < 0 ? -1 : args.tokens.tokens[index] - args.first_token;
   for (int group = threadIdx.x; group < args.out.width / kGroupWeights; group += kThreads) {
     formats::FloatTile tile = {};
-    if (row >= 0 && row < args.table.rows) tile = UnpackToFloats(args.table, row, group);
+    if (row >= 0 && row < args.table.rows)
+      tile = UnpackToFloats(args.table, row, group % (args.table.columns / kGroupWeights));
 #pragma unroll
     for (int i = 0; i < kGroupWeights / 4; ++i) {
       const float* w = tile.weights + 4 * i;
@@ -58,15 +59,13 @@ struct NormaliseArgs {
 __global__ void __launch_bounds__(kThreads) NormaliseRow(NormaliseArgs args) {
   const int quads = args.input.rows.width / 4;
   const auto* weights = reinterpret_cast<const float4*>(args.input.weights);
-  for (int i = threadIdx.x; i < quads; i += kThreads) PrefetchToL2(weights + i);
+  for (int i = threadIdx.x; weights != nullptr && i < quads; i += kThreads)
+    PrefetchToL2(weights + i);
   AwaitPrevious();
   AllowNext();
-  const float4* row = RowOf(args.input.rows, blockIdx.x);
-  const float scale = InverseRmsOfRow(row, args.input.rows.width, args.input.epsilon);
-#pragma unroll 2
-  for (int i = threadIdx.x; i < quads; i += kThreads) {
-    args.out[int64_t{blockIdx.x} * quads + i] = PackActivations(row[i] * scale * weights[i]);
-  }
+  NormRow(args.input, blockIdx.x, [&](int i, float4 quad) {
+    args.out[int64_t{blockIdx.x} * quads + i] = PackActivations(quad);
+  });
 }
 
 }  // namespace

@@ -24,7 +24,7 @@ class StagedInput {
         input_(input),
         groups_(vectors * shape.groups),
         first_piece_(first * shape.groups * 4) {
-    if (input.halves == nullptr) weights_ = ReadFloats(input.normed.weights, 0, threadIdx.x);
+    if (input.halves == nullptr) weights_ = ReadWeights(threadIdx.x);
   }
 
   // Whole warps go round together, since neighbouring lanes exchange their maxima.
@@ -43,7 +43,7 @@ class StagedInput {
 #pragma unroll 1
     for (int piece = threadIdx.x; piece - Lane() < 4 * groups_; piece += kMatVecThreads) {
       const Piece values = ReadFloats(input_.normed.rows.data, first_piece_, piece);
-      if (piece >= kMatVecThreads) weights_ = ReadFloats(input_.normed.weights, 0, piece);
+      if (piece >= kMatVecThreads) weights_ = ReadWeights(piece);
       squares += AddDot(0, values.low, values.low) + AddDot(0, values.high, values.high);
       Store(piece, {values.low * weights_.low, values.high * weights_.high});
     }
@@ -59,7 +59,9 @@ class StagedInput {
       sums = sums + reinterpret_cast<const float4*>(Squares())[i + Lane()];
     }
     const float squares = SumLanes(sums.x + sums.y + (sums.z + sums.w));
-    if (Lane() == 0) Scale() = InverseRms(squares, input_.normed.rows.width, input_.normed.epsilon);
+    const Normed& normed = input_.normed;
+    if (Lane() == 0)
+      Scale() = normed.divides ? InverseRms(squares, normed.rows.width, normed.epsilon) : 1;
   }
 
   // What products with this input must be multiplied by.
@@ -90,6 +92,11 @@ class StagedInput {
     if (piece >= 4 * groups_) return {};
     const float4* quads = reinterpret_cast<const float4*>(values) + 2 * (first + piece);
     return {quads[0], quads[1]};
+  }
+
+  YOKE_DEVICE Piece ReadWeights(int piece) const {
+    if (input_.normed.weights == nullptr) return {{1, 1, 1, 1}, {1, 1, 1, 1}};
+    return ReadFloats(input_.normed.weights, 0, piece);
   }
 
   YOKE_DEVICE uint4 ReadHalves(int piece) const {

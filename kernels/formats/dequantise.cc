@@ -1,5 +1,7 @@
 #include "kernels/formats/dequantise.h"
 
+#include <algorithm>
+
 #include "kernels/formats/formats.h"
 
 namespace yoke {
@@ -20,9 +22,18 @@ void DequantiseBlocks(const uint8_t* block, std::span<float> weights) {
 }  // namespace
 
 void Dequantise(WeightType type, const std::byte* blocks, std::span<float> weights) {
+  const size_t whole = weights.size() / kGroupWeights * kGroupWeights;
   WithFormat(type, [&]<class Format>(Format) {
-    DequantiseBlocks<Format>(reinterpret_cast<const uint8_t*>(blocks), weights);
+    DequantiseBlocks<Format>(reinterpret_cast<const uint8_t*>(blocks), weights.first(whole));
   });
+  if (whole == weights.size()) return;
+  const auto rest = static_cast<int64_t>(weights.size() - whole);
+  std::byte padded[kGroupWeights * sizeof(float)] = {};
+  float group[kGroupWeights];
+  std::copy_n(blocks + WeightBytes(type, static_cast<int64_t>(whole)), WeightBytes(type, rest),
+              padded);
+  Dequantise(type, padded, group);
+  std::copy_n(group, rest, &weights[whole]);
 }
 
 }  // namespace yoke

@@ -8,7 +8,7 @@
 
 namespace yoke {
 
-// Fills `weights`, whose size is a multiple of CutWeights(type), from blocks in the file's layout.
+// Fills `weights` from whole blocks in the file's layout. A block of a float type is one weight.
 void Dequantise(WeightType type, const std::byte* blocks, std::span<float> weights);
 
 }  // namespace yoke

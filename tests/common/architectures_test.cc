@@ -55,9 +55,9 @@ TEST(ModelSpecTest, BothFormatsGiveLlama3Frequencies) {
   }
   for (const TestModel* model : {&older, &newer}) {
     ASSERT_OK_AND_ASSIGN(const ModelSpec spec, Describe(*model));
-    ASSERT_EQ(spec.rope_frequencies.size(), 32);
+    ASSERT_EQ(spec.rope.frequencies.size(), 32);
     for (int i = 0; i < 32; ++i)
-      EXPECT_NEAR(spec.rope_frequencies[i] / gguf.rope_frequencies[i], 1, 1e-5) << i;
+      EXPECT_NEAR(spec.rope.frequencies[i] / gguf.rope.frequencies[i], 1, 1e-5) << i;
   }
 }
 
@@ -75,13 +75,15 @@ TEST(ModelSpecTest, NamesTheGgufSettingThatItCannotHonour) {
           {"qwen3moe.embedding_length", 100, "must be a multiple of 32"},
           {"qwen3moe.attention.head_count", 0, "head_count is 0"},
           {"qwen3moe.attention.head_count_kv", 3, "8 heads cannot share 3 KV heads"},
-          {"qwen3moe.attention.key_length", 96, "96 wide, but Yoke supports 64 and 128"},
+          {"qwen3moe.attention.key_length", 96,
+           "96 wide (qwen3moe.attention.key_length), but Yoke supports 64 and 128"},
           {"qwen3moe.attention.layer_norm_rms_epsilon", std::nan(""),
            "must be positive and finite"},
           {"qwen3moe.attention.sliding_window", 128, "sliding-window"},
           {"qwen3moe.expert_count", 1024, "expert_count is 1024, but Yoke supports 1 to 512"},
           {"qwen3moe.expert_used_count", 9, "expert_used_count is 9"},
-          {"qwen3moe.rope.scaling.type", "yarn"s, "RoPE scaling \"yarn\""},
+          {"qwen3moe.rope.scaling.type", "longrope"s, "RoPE scaling \"longrope\""},
+          {"qwen3moe.rope.scaling.type", "yarn"s, "rope.scaling.factor"},
           {"qwen3moe.rope.scaling.factor", 4.0, "RoPE scaling \"linear\""},
           {"qwen3moe.rope.dimension_count", 32, "must turn all 64"},
       });
@@ -98,12 +100,99 @@ TEST(ModelSpecTest, NamesTheConfigSettingThatItCannotHonour) {
                     {"layer_types", std::vector{"full_attention"s, "sliding_attention"s},
                      "\"sliding_attention\""},
                     {"hidden_act", "gelu"s, "activation \"gelu\""},
-                    {"rope_parameters.rope_type", "yarn"s, "RoPE scaling \"yarn\""},
+                    {"rope_parameters.rope_type", "longrope"s, "RoPE scaling \"longrope\""},
                     {"rope_scaling.type", "dynamic"s, "RoPE scaling \"dynamic\""},
                     {"partial_rotary_factor", 0.5, "partial_rotary_factor is 0.5"},
                 });
   ExpectRefused(HuggingFaceLlama(),
                 {{"tie_word_embeddings", false, "\"lm_head.weight\" is missing"}});
+}
+
+// Frequencies of 1e6^(-i / 32) make 32 turns in 8192 tokens at i = 8.6, and one at i = 16.6.
+TEST(ModelSpecTest, BothFormatsGiveYarnFrequencies) {
+  TestModel gguf = ReadReference("qwen3moe");
+  gguf.metadata["qwen3moe.rope.freq_base"] = 1e6;
+  gguf.metadata["qwen3moe.rope.scaling.type"] = "yarn"s;
+  gguf.metadata["qwen3moe.rope.scaling.factor"] = 4.0;
+  gguf.metadata["qwen3moe.rope.scaling.original_context_length"] = 8192;
+  TestModel folder = HuggingFaceQwen3Moe(false);
+  folder.metadata["rope_scaling.rope_theta"] = 1e6;
+  folder.metadata["rope_scaling.rope_type"] = "yarn"s;
+  folder.metadata["rope_scaling.factor"] = 4.0;
+  folder.metadata["rope_scaling.original_max_position_embeddings"] = 8192;
+  for (const TestModel& model : {gguf, folder}) {
+    ASSERT_OK_AND_ASSIGN(const ModelSpec spec, Describe(model));
+    for (const auto& [i, kept] :
+         {std::pair(0, 1.0), {8, 1}, {11, 0.75}, {14, 0.5}, {17, 0.25}, {31, 0.25}}) {
+      EXPECT_NEAR(spec.rope.frequencies[i] / std::pow(1e6, -i / 32.0), kept, 1e-6) << i;
+    }
+    EXPECT_NEAR(spec.rope.magnitude, 1.138629, 1e-6);
+    EXPECT_EQ(spec.trained_context, 32768);
+  }
+}
+
+TEST(ModelSpecTest, NamesTheSettingThatContradictsALaterArchitecture) {
+  using List = std::vector<int64_t>;
+  ExpectRefused(ReadReference("qwen35moe"),
+                {{"qwen35moe.attention.recurrent_layers", List{1, 0, 1, 0},
+                  "\"blk.1.attn_q.weight\" is missing"},
+                 {"qwen35moe.attention.recurrent_layers", List{1, 0},
+                  "recurrent_layers must be a list of at least 4"},
+                 {"qwen35moe.nextn_predict_layers", 0, "unknown tensor \"blk.4.nextn."},
+                 {"qwen35moe.ssm.inner_size", 256, "ssm.inner_size is 256"},
+                 {"qwen35moe.ssm.group_count", 3, "ssm.group_count of 3 does not divide"},
+                 {"qwen35moe.ssm.conv_kernel", 3, "\"blk.0.ssm_conv1d.weight\" has the shape"}});
+  ExpectRefused(
+      ReadReference("qwen4exp"),
+      {{"qwen4exp.attention.compress_ratios", List(4), "compress_ratios is 0 for layer 3"},
+       {"qwen4exp.attention.indexer.top_k", 25, "top_k is 25"},
+       {"qwen4exp.ple.layers", List{2}, "\"blk.2.ple_key.weight\" is missing"},
+       {"qwen4exp.ple.head_offsets", List{0, 503, 1012, 2000}, "give head 3 rows"},
+       {"qwen4exp.ple.head_vocab_sizes", List{5, 0, 5, 5}, "give head 1 rows"},
+       {"qwen4exp.ple.eos_token_id", 512, "eos_token_id is 512"},
+       {"qwen4exp.hyper_connection.count", 5, "count is 5, but Yoke supports 2 to 4"}});
+  ExpectRefused(
+      ReadReference("deepseek4"),
+      {{"deepseek4.attention.compress_ratios", List{0, 4, 0, 4},
+        "unknown tensor \"blk.2.attn_compressor_"},
+       {"deepseek4.attention.compress_ratios", List{0, 4}, "compress_ratios must be a list"},
+       {"deepseek4.hash_layer_count", 1, "\"blk.1.exp_probs_b.bias\" is missing"},
+       {"deepseek4.expert_gating_func", 2, "expert_gating_func is 2"},
+       {"deepseek4.attention.output_group_count", 3, "does not divide the 8 heads"}});
+}
+
+// As published files have them.
+TEST(ModelSpecTest, AcceptsTheSpellingsOfOlderAndNewerConverters) {
+  TestModel older = ReadReference("qwen35moe");
+  older.metadata.erase("qwen35moe.attention.recurrent_layers");
+  older.tensors.at("blk.0.ffn_gate_inp_shexp.weight").shape = {64};
+  std::erase_if(older.tensors,
+                [](const auto& tensor) { return tensor.first.starts_with("blk.4."); });
+  TestModel announcing = ReadReference("deepseek4");
+  announcing.metadata["deepseek4.nextn_predict_layers"] = 1;
+  announcing.metadata["deepseek4.swiglu_clamp_exp"] = 1.5;
+  announcing.metadata.erase("deepseek4.swiglu_clamp_shexp");
+  announcing.tensors.at("blk.0.attn_output_a.weight").shape = {4, 32, 256};
+  TestModel shaped = ReadReference("qwen4exp");
+  shaped.metadata["qwen4exp.ple.image_token_id"] = 7;
+  shaped.tensors.at("output_hc_norm.weight").shape = {4, 64};
+  for (const TestModel& model : {older, announcing, shaped}) {
+    ASSERT_OK_AND_ASSIGN(const ModelSpec spec, Describe(model));
+    EXPECT_EQ(spec.layers.size(), 4);
+  }
+}
+
+TEST(ModelSpecTest, NamesAStrayTensorInADraftingBlockAndABadRoutingTable) {
+  TestModel stray = ReadReference("qwen35moe");
+  stray.tensors["blk.4.nextn.extra.weight"] = stray.tensors.at("output_norm.weight");
+  EXPECT_THAT(Describe(stray).status(), FailsWith("unknown tensor \"blk.4.nextn.extra.weight\""));
+
+  TestModel routed = ReadReference("deepseek4");
+  TestTensor& table = routed.tensors.at("blk.1.ffn_gate_tid2eid.weight");
+  table.bytes[40] = 16;
+  EXPECT_THAT(Describe(routed).status(), FailsWith("tid2eid.weight\" holds 16, outside 0 to 15"));
+  table.holds_integers = false;
+  EXPECT_THAT(Describe(routed).status(), FailsWith("tid2eid.weight\" must hold integers"));
 }
 
 TEST(ModelSpecTest, NamesTheTensorThatItCannotUse) {

@@ -18,6 +18,7 @@ struct Shape {
   RopePairs pairs = RopePairs::kHalves;
   bool norms = true;
   WeightType output = WeightType::kF32;  // F32 stands for the identity.
+  KvType kv_type = KvType::kF16;
 };
 
 // The next `rows` positions of a slot.
@@ -122,9 +123,14 @@ class Sequences {
     std::vector<int32_t> table(pages_);
     std::iota(table.begin(), table.end(), 0);
     std::ranges::shuffle(table, random_);
-    const int64_t stride = kGapBytes + 4L * shape_.kv_heads * kPageTokens * shape_.head_width;
-    kv_ = {device_.Allocate(pages_ * stride) + kGapBytes, stride, device_.Upload(table),
-           slot_pages};
+    const int64_t stride =
+        kGapBytes + 2 * KvBytes(shape_.kv_type, kPageTokens, shape_.head_width) * shape_.kv_heads;
+    kv_ = {device_.Allocate(pages_ * stride) + kGapBytes,
+           stride,
+           device_.Upload(table),
+           slot_pages,
+           false,
+           shape_.kv_type};
   }
 
   Operand Attend(const std::vector<RowPlace>& places, int single_rows, int heads, Table* expected) {
@@ -144,7 +150,7 @@ class Sequences {
         continue;
       }
       ReferenceSequence& sequence = reference_[places[row].slot];
-      sequence.Append(host, own);
+      sequence.Append(host, own, shape_.kv_type);
       if (expected != nullptr) (*expected)[row] = sequence.Attend(host, own);
     }
     return device_->Attend(device_.MakeBatch(places, single_rows), {device_.Upload(qkv), width},
@@ -220,6 +226,17 @@ TEST_P(OpsTest, AttendsIntoQuantisedProducts) {
                      {32, 4, 128, 8, 0, RopePairs::kHalves, true, WeightType::kQ4_K});
   CheckShortContexts(device(), random(), rounding(),
                      {9, 3, 64, 3, 0, RopePairs::kAdjacent, false, WeightType::kQ8_0});
+}
+
+TEST_P(OpsTest, AttendsToKeysAndValuesIn8Bits) {
+  for (Shape shape : {Shape{9, 3, 64, 3}, Shape{16, 2, 128, 8}}) {
+    shape.kv_type = KvType::kInt8;
+    CheckShortContexts(device(), random(), rounding(), shape);
+    Sequences sequences(device(), random(), rounding(), shape, 1100);
+    sequences.Fill(0, 1000);
+    sequences.Step({0});
+    sequences.Step({1}, {{0, 20}});
+  }
 }
 
 TEST_P(OpsTest, AttendsToALongRun) {

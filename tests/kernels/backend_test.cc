@@ -76,7 +76,8 @@ class SmallModel {
     device_->Project(batch.rows, residual_, qkv_, projected_);
     device_->ProjectInto(batch.rows, device_->Attend(batch, projected_, attention_, kv_), output_,
                          sum);
-    device_->ProjectInto(batch.rows, device_->GatedUp(batch.rows, residual_, dense_[0], dense_[1]),
+    device_->ProjectInto(batch.rows,
+                         device_->GatedUp(batch.rows, residual_, dense_[0], dense_[1], kNoLimit),
                          dense_[2], sum);
     const Routing routing = device_->Route(batch, residual_, router_);
     device_->ExpertsDown(batch, routing, device_->ExpertsUp(batch, routing, experts_), experts_,

@@ -74,6 +74,7 @@ void CheckProject(Device& device, Random& random, double rounding, int width,
 struct FeedForward {
   WeightType gate, up, down;
   int hidden, width, outputs;
+  float limit = kNoLimit;
 };
 
 void CheckFeedForward(Device& device, Random& random, double rounding, const FeedForward& f,
@@ -83,14 +84,15 @@ void CheckFeedForward(Device& device, Random& random, double rounding, const Fee
   const Weights up = RandomWeights(random, f.up, f.width, f.hidden);
   const Weights down = RandomWeights(random, f.down, f.outputs, f.width);
   const Matrix matrices[] = {device.Load(gate), device.Load(up), device.Load(down)};
-  const Table output = Multiply(down, GatedUp(gate, up, input.expected, rounding), rounding);
+  const Table output =
+      Multiply(down, GatedUp(gate, up, input.expected, rounding, f.limit), rounding);
   const std::vector<float> before = RandomNormal(random, (batches.back() + 1L) * f.outputs);
   const Table residual = Exactly(before, f.outputs);
   for (const int rows : batches) {
     for (const bool keep : {true, false}) {
       const Sum sum = {{device.Upload(before), f.outputs}, keep, keep ? 0.5F : 1};
       if (!keep) device.Write(std::vector<float>(size_t{1} * rows * f.outputs, NAN), sum.rows.data);
-      const Operand gated = device->GatedUp(rows, input.normed, matrices[0], matrices[1]);
+      const Operand gated = device->GatedUp(rows, input.normed, matrices[0], matrices[1], f.limit);
       device->ProjectInto(rows, gated, matrices[2], sum);
       EXPECT_TABLE(
           device.Download(sum.rows, rows + 1), f.outputs,
@@ -221,6 +223,12 @@ TEST_P(OpsTest, FeedsForwardWithRealShapes) {
   const std::span sizes(kBatchSizes, is_slow() ? 2 : 7);
   CheckFeedForward(device(), random(), rounding(), {kBF16, kBF16, kBF16, 576, 1536, 576}, sizes);
   CheckFeedForward(device(), random(), rounding(), {kQ4_K, kQ4_K, kQ6_K, 2048, 6144, 2048}, sizes);
+}
+
+TEST_P(OpsTest, LimitsGatesAndUps) {
+  constexpr WeightType kType = WeightType::kQ8_0;
+  CheckFeedForward(device(), random(), rounding(), {kType, kType, kType, 256, 96, 40, 0.5F},
+                   batches());
 }
 
 }  // namespace

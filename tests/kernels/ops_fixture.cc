@@ -28,8 +28,6 @@ absl::StatusOr<std::unique_ptr<Backend>> MakeBackend(const std::string& name, in
 #endif
 }
 
-std::string NameOf(const ::testing::TestParamInfo<std::string>& info) { return info.param; }
-
 }  // namespace
 
 Device::Device(std::unique_ptr<Backend> backend, const OpLimits& limits)
@@ -116,8 +114,8 @@ void OpsTest::TearDown() {
   device_.reset();
 }
 
-INSTANTIATE_TEST_SUITE_P(, OpsTest, ::testing::Values("Portable", "Avx2", "Avx512", "Cuda"),
-                         NameOf);
-INSTANTIATE_TEST_SUITE_P(, CpuOpsTest, ::testing::Values("Portable", "Avx2", "Avx512"), NameOf);
+INSTANTIATE_TEST_SUITE_P(, OpsTest, ::testing::ValuesIn(kBackends), NameOfBackend);
+INSTANTIATE_TEST_SUITE_P(, CpuOpsTest, ::testing::Values("Portable", "Avx2", "Avx512"),
+                         NameOfBackend);
 
 }  // namespace yoke::testing

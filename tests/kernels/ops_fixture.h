@@ -102,7 +102,13 @@ class Device {
   std::vector<Run> runs_;
 };
 
-// The parameter is "Portable", "Avx2", "Avx512" or "Cuda".
+inline const std::string kBackends[] = {"Portable", "Avx2", "Avx512", "Cuda"};
+
+inline std::string NameOfBackend(const ::testing::TestParamInfo<std::string>& info) {
+  return info.param;
+}
+
+// The parameter is one of kBackends.
 class OpsTest : public ::testing::TestWithParam<std::string> {
  protected:
   void SetUp() override { Open(kTestLimits, 3); }

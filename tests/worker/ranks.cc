@@ -5,6 +5,7 @@
 
 #include <future>
 #include <thread>
+#include <utility>
 
 #include "common/arithmetic.h"
 #include "kernels/cpu/cpu_backend.h"
@@ -12,6 +13,14 @@
 
 namespace yoke::testing {
 namespace {
+
+internal::PageCopy CopyOf(internal::PageCopy::Kind kind, int from, int to) {
+  internal::PageCopy copy;
+  copy.set_kind(kind);
+  copy.set_from(from);
+  copy.set_to(to);
+  return copy;
+}
 
 absl::Status Collect(StepRunner& runner, const Script& script, bool has_outputs,
                      std::vector<Outputs>& slots) {
@@ -53,6 +62,7 @@ Script& Script::Step() {
   steps_.emplace_back();
   steps_.back().set_number(std::ssize(steps_));
   if (!plan_.prompt_options().empty()) steps_.back().set_path(plan_.prompt_options(0).path());
+  for (const auto& [slot, checkpoint] : std::exchange(marks_, {})) Save(slot, checkpoint);
   return *this;
 }
 
@@ -66,15 +76,46 @@ Script& Script::Admit(int slot, const std::vector<int>& prompt) {
   last_sampling().set_top_logprobs(kMaxTopLogprobs);
   internal::PageGrant& grant = *steps_.back().add_grants();
   grant.set_slot(slot);
-  for (int page = DivideUp(plan_.context(), kPageTokens) - 1; page >= 0; --page) {
-    grant.add_pages(page * plan_.parallel() + slot);
-  }
+  for (int i = 0; i < DivideUp(plan_.context(), kPageTokens); ++i) grant.add_pages(PageOf(slot, i));
   positions_[slot] = 0;
   return *this;
 }
 
 internal::SamplingRule& Script::last_sampling() {
   return *steps_.back().mutable_admissions()->rbegin()->mutable_sampling();
+}
+
+int Script::PageOf(int slot, int index) const {
+  return (DivideUp(plan_.context(), kPageTokens) - 1 - index) * plan_.parallel() + slot;
+}
+
+Script& Script::Mark(int rows, int checkpoint) {
+  internal::Mark& mark = *steps_.back().mutable_chunks()->rbegin()->add_marks();
+  mark.set_rows(rows);
+  mark.set_slot(plan_.parallel() + static_cast<int>(marks_.size()));
+  marks_.emplace_back(mark.slot(), checkpoint);
+  return *this;
+}
+
+Script& Script::Save(int slot, int checkpoint) {
+  *steps_.back().add_state_copies() = CopyOf(internal::PageCopy::TO_PARKED, slot, checkpoint);
+  return *this;
+}
+
+Script& Script::Resume(int checkpoint, int position, int from_slot) {
+  internal::Step& step = steps_.back();
+  const int slot = step.admissions().rbegin()->slot();
+  *step.add_state_copies() = CopyOf(internal::PageCopy::FROM_PARKED, checkpoint, slot);
+  for (int i = 0; i < DivideUp(position, kPageTokens); ++i) {
+    *step.add_copies() = CopyOf(internal::PageCopy::WITHIN, PageOf(from_slot, i), PageOf(slot, i));
+  }
+  positions_[slot] = position;
+  return *this;
+}
+
+Script& Script::HaltAt(int token) {
+  steps_.back().mutable_admissions()->rbegin()->add_halting_tokens(token);
+  return *this;
 }
 
 Script& Script::WithholdTokens() {

@@ -26,6 +26,14 @@ class Script {
   // Runs the slot's next `rows` positions.
   Script& Chunk(int slot, int rows, int outputs);
 
+  // Marks the last chunk after `rows` of its rows, and keeps that state from the next step on.
+  Script& Mark(int rows, int checkpoint);
+  // Has the slot that was last admitted go on from a checkpoint, and from another slot's pages.
+  Script& Resume(int checkpoint, int position, int from_slot);
+  // Keeps the state that the slot has before this step.
+  Script& Save(int slot, int checkpoint);
+  Script& HaltAt(int token);  // For the last admission.
+
   Script& WithholdTokens();
   // Runs the slot's next position, whose token was withheld.
   Script& Feed(int slot, int token);
@@ -33,7 +41,10 @@ class Script {
   const std::vector<internal::Step>& steps() const { return steps_; }
 
  private:
+  int PageOf(int slot, int index) const;
+
   const v1::Plan& plan_;
+  std::vector<std::pair<int, int>> marks_;  // Of the last step: a spare slot and a checkpoint.
   std::vector<internal::Step> steps_;
   std::vector<int> positions_ = std::vector<int>(plan_.parallel());
 };

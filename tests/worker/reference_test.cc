@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "coordinator/plan/splits.h"
+#include "kernels/formats/dequantise.h"
 #include "tests/common/models/test_plan.h"
 #include "tests/common/models/variants.h"
 #include "tests/support/status_matchers.h"
@@ -34,8 +35,12 @@ struct Expected {
 
 Expected ReadExpected(const std::string& name) {
   const auto json = nlohmann::json::parse(std::ifstream("tests/data/reference/" + name + ".json"));
-  return {name.ends_with("quant"), json["tokens"],           json["top"],
-          json["next_logprob"],    json["greedy"]["prompt"], json["greedy"]["tokens"]};
+  return {name.ends_with("quant") || name == "deepseek4",
+          json["tokens"],
+          json["top"],
+          json["next_logprob"],
+          json["greedy"]["prompt"],
+          json["greedy"]["tokens"]};
 }
 
 // A token that is not among the alternatives counts as impossible.
@@ -47,12 +52,12 @@ double LogprobOf(const internal::OutputToken& output, int token) {
 }
 
 void ExpectScores(const Outputs& outputs, const Expected& expected) {
-  ASSERT_EQ(outputs.size(), kTokens);
+  ASSERT_EQ(outputs.size(), expected.tokens.size());
   std::vector<double> errors;
-  for (int i = 0; i < kTokens; ++i) {
+  for (size_t i = 0; i < outputs.size(); ++i) {
     for (const auto& [token, logprob] : expected.top[i])
       errors.push_back(std::abs(LogprobOf(outputs[i], token) - logprob));
-    if (i + 1 == kTokens) break;
+    if (i + 1 == outputs.size()) break;
     ASSERT_EQ(outputs[i].token(), expected.tokens[i + 1]);
     errors.push_back(std::abs(outputs[i].logprob() - expected.next_logprob[i]));
   }
@@ -108,6 +113,7 @@ const Ranks kRanks[] = {
     {"Cpu2", {1, 1}},
     {"Cpu3", {1, 1, 1}},
     {"Cpu3WholeExperts", {3, 1, 4}, true},
+    {"Cpu4", {1, 1, 1, 1}},
     {"Cpu4TwoIdle", {0, 5, 0, 3}},
     {.name = "Cpu2Layer", .weights = {1, 1}, .split = "layer"},
 #ifdef YOKE_CUDA
@@ -119,14 +125,17 @@ constexpr Tiering kFewOnCpu = {.slots = 3, .path = v1::PROMPT_PATH_CPU, .hot = 0
 constexpr Tiering kHalfOwn = {.slots = 8, .path = v1::PROMPT_PATH_OWN, .resident = 0.2, .hot = 0.5};
 constexpr Tiering kHalfBorrowed = {.slots = 8, .path = v1::PROMPT_PATH_BORROWED};
 constexpr Tiering kShared = {.slots = 3, .path = v1::PROMPT_PATH_SHARED};
+constexpr Tiering kInPages = {.slots = 99, .path = v1::PROMPT_PATH_CPU, .borrows_pages = true};
 
 const Ranks kTieredRanks[] = {
+    {.name = "Cpu1InPages", .weights = {1}, .tiering = kInPages},
     {.name = "Cpu2Pools", .weights = {1, 1}, .tiering = {{.hot = 0.3, .cold = 0.3}}},
     {.name = "Cpu1FewSlots", .weights = {1}, .tiering = kFewOnCpu},
     {.name = "Cpu2Own", .weights = {1, 1}, .tiering = kHalfOwn},
     {.name = "Cpu2Borrowed", .weights = {1, 2}, .split = "expert", .tiering = kHalfBorrowed},
     {.name = "Cpu2Shared", .weights = {1, 1}, .split = "layer", .tiering = kShared},
 #ifdef YOKE_CUDA
+    {.name = "CudaInPages", .weights = {1}, .cuda = true, .tiering = kInPages},
     {.name = "CudaFewSlots", .weights = {1}, .cuda = true, .tiering = kFewOnCpu},
     {.name = "CudaOwn", .weights = {1}, .cuda = true, .tiering = kHalfOwn},
     {.name = "CudaBorrowed", .weights = {1}, .cuda = true, .tiering = kHalfBorrowed},
@@ -238,6 +247,52 @@ TEST_P(ReferenceTest, GoesOnFromWithheldTokensThatAreFedBack) {
   }
 }
 
+TEST_P(ReferenceTest, GoesOnFromMarksWithinAChunk) {
+  script_.Step().Admit(0, expected_.tokens).Chunk(0, 10, 10);
+  script_.Step().Chunk(0, kTokens - 10, kTokens - 10).Mark(1, 0).Mark(121, 1);
+  const int positions[] = {11, 131};
+  for (int i = 0; i < 2; ++i) {
+    const int rows = kTokens - positions[i];
+    script_.Step()
+        .Admit(1 + i, expected_.tokens)
+        .Resume(i, positions[i], 0)
+        .Chunk(1 + i, rows, rows);
+  }
+  ASSERT_OK_AND_ASSIGN(std::vector<Outputs> slots, Play());
+  for (int i = 0; i < 2; ++i) {
+    Outputs& resumed = slots[1 + i];
+    resumed.insert(resumed.begin(), slots[0].begin(), slots[0].begin() + positions[i]);
+    ExpectScores(resumed, expected_);
+    if (IsBitExact()) ExpectBitEqual(resumed, slots[0]);
+  }
+}
+
+// Whatever is drawn first halts the slot, so its state stays that of the prompt.
+TEST_P(ReferenceTest, StepsPastAHaltingTokenLeaveTheState) {
+  constexpr int kPrompt = 70;
+  script_.Step().Admit(0, {expected_.tokens.begin(), expected_.tokens.begin() + kPrompt});
+  for (const auto& [token, logprob] : expected_.top[kPrompt - 1]) script_.HaltAt(token);
+  script_.Chunk(0, kPrompt, kPrompt);
+  for (int i = 0; i < 3; ++i) script_.Step().Chunk(0, 1, 1);
+  script_.Step().Save(0, 0).Admit(1, expected_.tokens).Resume(0, kPrompt, 0);
+  script_.Chunk(1, kTokens - kPrompt, kTokens - kPrompt);
+  ASSERT_OK_AND_ASSIGN(std::vector<Outputs> slots, Play());
+  slots[0].resize(kPrompt);
+  slots[0].back().set_token(expected_.tokens[kPrompt]);
+  slots[0].back().set_logprob(static_cast<float>(expected_.next_logprob[kPrompt - 1]));
+  slots[0].insert(slots[0].end(), slots[1].begin(), slots[1].end());
+  ExpectScores(slots[0], expected_);
+}
+
+TEST_P(ReferenceTest, MatchesWithKeysAndValuesIn8Bits) {
+  plan_.set_kv_int8(true);
+  Score(script_, 0, expected_.tokens, {70, 1, 1, 33});
+  ASSERT_OK_AND_ASSIGN(const std::vector<Outputs> slots, Play());
+  Expected rounded = expected_;
+  rounded.quantised = true;
+  ExpectScores(slots[0], rounded);
+}
+
 std::string NameOf(const ::testing::TestParamInfo<ReferenceTest::ParamType>& test) {
   std::string name = std::get<0>(test.param) + "_" + std::get<1>(test.param).name;
   std::ranges::replace(name, '-', '_');
@@ -245,12 +300,15 @@ std::string NameOf(const ::testing::TestParamInfo<ReferenceTest::ParamType>& tes
 }
 
 INSTANTIATE_TEST_SUITE_P(Models, ReferenceTest,
-                         ::testing::Combine(::testing::Values("llama", "qwen3moe",
-                                                              "qwen3moe-quant"),
+                         ::testing::Combine(::testing::Values("llama", "qwen3moe", "qwen3moe-quant",
+                                                              "qwen35moe", "qwen4exp",
+                                                              "qwen4exp-unmerged", "deepseek4"),
                                             ::testing::ValuesIn(kRanks)),
                          NameOf);
 INSTANTIATE_TEST_SUITE_P(Tiers, ReferenceTest,
-                         ::testing::Combine(::testing::Values("qwen3moe", "qwen3moe-quant"),
+                         ::testing::Combine(::testing::Values("qwen3moe", "qwen3moe-quant",
+                                                              "qwen35moe", "qwen4exp",
+                                                              "qwen4exp-unmerged", "deepseek4"),
                                             ::testing::ValuesIn(kTieredRanks)),
                          NameOf);
 
@@ -258,7 +316,9 @@ class LayoutTest : public ::testing::Test {
  protected:
   static Outputs ScoresOf(const std::filesystem::path& path, const Expected& expected) {
     const ModelSpec model = OpenModel(path).value();
-    const v1::Plan plan = DividedPlan(model, {1, 1});
+    v1::Plan plan = DividedPlan(model, {1, 1});
+    plan.set_context(2 * plan.context());
+    plan.set_kv_pages(2 * plan.kv_pages());
     Script script(plan);
     Score(script, 0, expected.tokens, {kTokens});
     return RunScript(model, plan, script).value()[0];
@@ -290,6 +350,24 @@ TEST_F(LayoutTest, HuggingFaceQwen3Moe) {
 TEST_F(LayoutTest, Granite) {
   ExpectScores(ScoresOf(folder_.WriteGguf(Granite()), llama_), llama_);
   ExpectScores(ScoresOf(folder_.WriteHuggingFace(HuggingFaceGranite()), llama_), llama_);
+}
+
+// The noise of 8-bit activations could hide a small mistake. The long case has three 128:1 entries.
+TEST_F(LayoutTest, DeepSeekWithFloatWeights) {
+  TestModel floats = ReadReference("deepseek4");
+  for (auto& [name, tensor] : floats.tensors) {
+    if (IsFloat(tensor.type)) continue;
+    std::vector<float> values(
+        std::reduce(tensor.shape.begin(), tensor.shape.end(), int64_t{1}, std::multiplies<>()));
+    Dequantise(tensor.type, reinterpret_cast<const std::byte*>(tensor.bytes.data()), values);
+    tensor = {WeightType::kF32,
+              tensor.shape,
+              {reinterpret_cast<const char*>(values.data()), 4 * values.size()}};
+  }
+  const auto json =
+      nlohmann::json::parse(std::ifstream("tests/data/reference/deepseek4.json"))["long"];
+  const Expected expected = {false, json["tokens"], json["top"], json["next_logprob"]};
+  ExpectScores(ScoresOf(folder_.WriteGguf(floats), expected), expected);
 }
 
 TEST_F(LayoutTest, DenseQwen3EqualsAMixtureOfEqualExperts) {

@@ -3,6 +3,7 @@
 
 #include "common/architectures/rank_layout.h"
 #include "coordinator/plan/splits.h"
+#include "kernels/entries.h"
 #include "tests/common/models/test_model.h"
 #include "tests/common/models/test_plan.h"
 #include "tests/support/status_matchers.h"
@@ -63,7 +64,12 @@ class NotingBackend final : public Backend {
   void Project(int, const Normed&, std::span<const Matrix>, Rows) override { Op(); }
   void ProjectInto(int, const Operand&, const Matrix&, const Sum&) override { Op(); }
   Operand Attend(const Batch&, Rows, const Attention&, const KvLayer&) override { return Op(); }
-  Operand GatedUp(int, const Normed&, const Matrix&, const Matrix&) override { return Op(); }
+  Operand GatedUp(int, const Normed&, const Matrix&, const Matrix&, float) override { return Op(); }
+  void Apply(const Batch&, const RowOp&) override { Op(); }
+  Operand OperandAt(int64_t, int) override { return {}; }
+  void Recur(const Batch&, const DeltaRule&) override { Op(); }
+  Selection Select(const Batch&, const IndexSearch&) override { return Op(), Selection(); }
+  void AttendEntries(const Batch&, const EntryAttention&) override { Op(); }
   Routing Route(const Batch&, const Normed&, const Router&) override { return {Op()}; }
   Operand ExpertsUp(const Batch&, const Routing&, const Experts&) override { return Op(); }
   void ExpertsDown(const Batch&, const Routing&, const Operand&, const Experts&,

@@ -23,8 +23,10 @@ void AddTiers(const ModelSpec& model, const Tiering& tiering, v1::Plan& plan) {
     if (tiering.cold > 0) rank.set_cold_node(0);
     if (tiering.slots == 0) continue;
     v1::ExpertCache& cache = *tiers.mutable_cache();
-    cache.set_bytes(layout.weights.ExpertBytes() +
-                    LayOutCache(layout, plan).WantedLoanBytes(layout, plan.step_rows()));
+    const CacheLayout sizes = LayOutCache(layout, plan);
+    cache.set_bytes(tiering.borrows_pages ? sizes.slot_bytes * model.experts
+                                          : layout.weights.ExpertBytes() +
+                                                sizes.WantedLoanBytes(layout, plan.step_rows()));
     cache.set_resident_bytes(part(tiering.resident));
     cache.set_pcie_bytes_per_second(10e9);
     cache.set_cores_bytes_per_second(5e9);

@@ -53,6 +53,32 @@ TEST_F(CacheTest, SizesShareTheArenaInProportionAndGetTheirLeast) {
   EXPECT_EQ(Make(sizes, 4096).Room(2), 90);
 }
 
+TEST_F(CacheTest, SlotsInTheAnnexAreGivenUpWhileAnyPartOfThemIsReserved) {
+  const std::span<std::byte> annex = std::span(arena_).subspan(1000, 80);
+  const std::vector<ExpertCache::Expert> experts(50, {8});
+  ExpertCache cache({arena_.data(), 40, 1, 0, annex}, experts);
+  std::vector<int> ids(15);
+  std::iota(ids.begin(), ids.end(), 0);
+  EXPECT_EQ(Visit(cache, ids), 15);
+  cache.Reserve(annex.subspan(0, 20), true);
+  cache.Reserve(annex.subspan(20, 20), true);
+  const auto lies_in_use = [&](int id) {
+    return cache.Find(id) >= &annex[0] && cache.Find(id) < &annex[40];
+  };
+  ids.resize(10);
+  for (int round = 0; round < 3; ++round) {
+    for (int& id : ids) id += 10;
+    EXPECT_GE(Visit(cache, ids), 5);
+    EXPECT_TRUE(std::ranges::none_of(ids, lies_in_use));
+  }
+  EXPECT_THAT(cache.Refill({49}), ElementsAre());
+  cache.BeginLayer();
+  cache.Reserve(annex.subspan(0, 20), false);
+  EXPECT_EQ(cache.Room(8), 12) << "the third slot reaches into the second part";
+  cache.Reserve(annex.subspan(20, 20), false);
+  EXPECT_EQ(cache.Room(8), 15);
+}
+
 TEST_F(CacheTest, ALayerKeepsItsOwnExpertsAndSlotsNeverOverlap) {
   ExpertCache cache = Make(std::vector<int64_t>(300, 8), 800);
   std::mt19937 random(1);

@@ -1,39 +1,49 @@
-// The two kinds of SwiGLU feed-forward block, each with the norm before it. AddTo adds `scale`
-// times the block's output to the residual.
+// The two kinds of SwiGLU feed-forward block.
 #pragma once
 
-#include "worker/layers/pass.h"
-#include "worker/layers/weight_loader.h"
+#include "worker/layers/layer_block.h"
 
 namespace yoke {
 
-class DenseBlock {
+class DenseBlock final : public LayerBlock {
  public:
-  DenseBlock(const ModelSpec& model, const DenseShare& share, WeightLoader& loader);
+  DenseBlock(const ModelSource& source, int layer);
 
-  void AddTo(const Pass& pass, float scale = 1) const;
+  bool is_held() const { return gate_.rows > 0; }
+
+  void Run(const Pass& pass, Workspace /*working*/, Rows input, const Sum& out) const override {
+    Run(pass, Norm(input), out);
+  }
+  void Run(const Pass& pass, const Normed& input, const Sum& out) const;
 
  private:
-  const float* norm_;
-  float epsilon_;
+  DenseBlock(const ModelSource& source, const DenseShare& share, float limit);
+
   Matrix gate_, up_, down_;
+  const float* output_gate_;  // May be null. If not, the input must need no norm.
+  float limit_;
 };
 
 // Without slots.
 Experts ShapeOfExperts(const LayerSpec& layer, const ExpertsShare& share);
 
-class ExpertsBlock {
+// Routed experts, and the shared expert if the model has one.
+class ExpertsBlock final : public LayerBlock {
  public:
-  ExpertsBlock(const ModelSpec& model, int layer, const ExpertsShare& share, WeightLoader& loader);
+  ExpertsBlock(const ModelSource& source, int layer);
 
-  void AddTo(const Pass& pass, float scale = 1) const;
+  void Run(const Pass& pass, Workspace working, Rows input, const Sum& out) const override;
 
  private:
+  // Returns whether the rank has any.
+  bool RunRouted(const Pass& pass, const Normed& input, const Sum& out) const;
+
   int layer_;
-  const float* norm_;
-  float epsilon_;
   Router router_;
   Experts experts_;
+  float routed_scale_;
+  bool has_shared_;  // On any rank.
+  DenseBlock shared_;
 };
 
 }  // namespace yoke

@@ -17,36 +17,50 @@ struct RankContext {
   int rank = 0;
 };
 
-// Every rank goes through all of the flow's blocks. A rank with a share of the current one finds
-// the whole residual, and puts its share's output into Term(). Each then calls EndBlock().
+// Every rank goes through all of the flow's blocks. A rank that holds a share of the current one
+// finds the whole residual, and puts its share's output into Term(). Each then calls EndBlock().
 class Relay {
  public:
   Relay(const RankContext& context, const Flow& flow, int rows, Rows residual)
-      : context_(context),
-        blocks_(flow.blocks),
-        residual_(residual),
-        bytes_(int64_t{rows} * residual.width * int64_t{sizeof(float)}) {}
+      : context_(context), blocks_(flow.blocks), rows_(rows), residual_(residual) {}
+
+  bool holds() const { return std::ranges::count(block().holders, context_.rank) != 0; }
 
   // Only one holder keeps the residual in its term, so the sum is also the residual addition.
   Sum Term(float scale) const {
-    return {residual_, blocks_.front().holders.front() == context_.rank, scale};
+    return {residual_, block().holders.front() == context_.rank, scale};
   }
 
   void EndBlock() {
-    const auto& [holders, exchange] = blocks_.front();
+    HandOn(residual_);
     blocks_ = blocks_.subspan(1);
-    if (exchange.sums() && std::ranges::count(holders, context_.rank) == 0) {
-      context_.backend.Clear(residual_.data, bytes_);
-    }
-    if (exchange.involves(context_.rank))
-      context_.collectives->Run(exchange, residual_.data, bytes_);
+  }
+
+  // For a block whose `output` is narrower than the residual, into which write(keep) puts it as a
+  // term. If all who need the residual have the old one, only the output is exchanged.
+  template <typename Write>
+  void EndBlock(Rows output, const Write& write) {
+    const bool is_narrow = block().holders_go_on;
+    if (is_narrow) HandOn(output);
+    if (holds()) write(is_narrow || Term(1).keep);
+    if (!is_narrow) HandOn(residual_);
+    blocks_ = blocks_.subspan(1);
   }
 
  private:
+  const Block& block() const { return blocks_.front(); }
+
+  void HandOn(Rows term) const {
+    const Exchange& exchange = block().after;
+    const int64_t bytes = int64_t{rows_} * term.width * int64_t{sizeof(float)};
+    if (exchange.sums() && !holds()) context_.backend.Clear(term.data, bytes);
+    if (exchange.involves(context_.rank)) context_.collectives->Run(exchange, term.data, bytes);
+  }
+
   RankContext context_;
   std::span<const Block> blocks_;  // The current one, and those after it.
+  int rows_;
   Rows residual_;
-  int64_t bytes_;
 };
 
 }  // namespace yoke

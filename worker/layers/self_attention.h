@@ -1,24 +1,19 @@
-// Grouped-query attention, with the norm before it.
+// Grouped-query attention to all earlier tokens.
 #pragma once
 
 #include <array>
 
-#include "worker/layers/pass.h"
-#include "worker/layers/weight_loader.h"
+#include "worker/layers/layer_block.h"
 
 namespace yoke {
 
-class SelfAttention {
+class SelfAttention final : public LayerBlock {
  public:
-  // `frequencies` are the model's, in the back end's memory.
-  SelfAttention(const ModelSpec& model, const AttentionShare& share, const float* frequencies,
-                WeightLoader& loader);
+  SelfAttention(const ModelSource& source, const AttentionShare& share);
 
-  // Adds `scale` times the block's output to the residual.
-  void AddTo(const Pass& pass, float scale = 1) const;
+  void Run(const Pass& pass, Workspace working, Rows input, const Sum& out) const override;
 
  private:
-  const float* norm_;
   std::array<Matrix, 3> qkv_;
   Matrix output_;
   Attention attention_;

@@ -2,18 +2,19 @@
 
 namespace yoke {
 
-Vocabulary::Vocabulary(const ModelSpec& model, const WeightsLayout& layout, WeightLoader& loader,
-                       std::byte* host_embedding)
-    : embedding_rows_(layout.embedding_rows),
-      head_rows_(layout.vocabulary),
-      embedding_scale_(model.embedding_scale),
-      epsilon_(model.norm_epsilon),
-      embedding_(layout.is_embedding_on_host
-                     ? loader.LoadMatrix(layout.embedding.source, host_embedding)
-                     : loader.LoadMatrix(layout.embedding)),
+Vocabulary::Vocabulary(const ModelSource& source, std::byte* host_embedding)
+    : embedding_rows_(source.layout.embedding_rows),
+      head_rows_(source.layout.vocabulary),
+      embedding_scale_(source.spec.embedding_scale),
+      epsilon_(source.spec.norm_epsilon),
+      embedding_(source.layout.is_embedding_on_host
+                     ? source.loader.LoadMatrix(source.layout.embedding.source, host_embedding)
+                     : source.loader.LoadMatrix(source.layout.embedding)),
+      streams_(source, source.layout.final_streams),
       // The head is linear, so scaling its input scales the logits at no cost.
-      norm_(loader.LoadVector(layout.final_norm, model.logit_scale)),
-      head_(layout.head.source.empty() ? embedding_ : loader.LoadMatrix(layout.head)) {}
+      norm_(source.loader.LoadVector(source.layout.final_norm, source.spec.logit_scale)),
+      head_(source.layout.head.source.empty() ? embedding_
+                                              : source.loader.LoadMatrix(source.layout.head)) {}
 
 void Vocabulary::Embed(const Pass& pass) const {
   if (!embedding_rows_.empty()) {
@@ -23,8 +24,10 @@ void Vocabulary::Embed(const Pass& pass) const {
   pass.relay.EndBlock();
 }
 
-void Vocabulary::Project(Backend& backend, int rows, Rows hidden, Rows logits) const {
-  backend.Project(rows, {hidden, norm_, epsilon_}, {&head_, 1},
+void Vocabulary::Project(Backend& backend, int rows, Rows residual, Workspace working,
+                         Rows logits) const {
+  const Rows hidden = streams_.Read(backend, rows, residual, working);
+  backend.Project(rows, {hidden, norm_, epsilon_, norm_ != nullptr}, {&head_, 1},
                   {logits.data + head_rows_.begin, logits.width});
 }
 

@@ -1,16 +1,14 @@
 // A rank's rows of the embedding and of the output head.
 #pragma once
 
-#include "worker/layers/pass.h"
-#include "worker/layers/weight_loader.h"
+#include "worker/layers/stream_link.h"
 
 namespace yoke {
 
 class Vocabulary {
  public:
   // `host_embedding` is page-locked room for the embedding, if the layout keeps it on the host.
-  Vocabulary(const ModelSpec& model, const WeightsLayout& layout, WeightLoader& loader,
-             std::byte* host_embedding);
+  Vocabulary(const ModelSource& source, std::byte* host_embedding);
 
   bool has_embedding() const { return !embedding_rows_.empty(); }
   bool has_head() const { return !head_rows_.empty(); }
@@ -18,16 +16,17 @@ class Vocabulary {
   // Starts the residual.
   void Embed(const Pass& pass) const;
 
-  // Applies the final norm to `rows` rows of `hidden`, and fills this rank's columns of `logits`.
+  // Applies the final norm to `rows` rows of `residual`, and fills this rank's columns of `logits`.
   // Only for a rank that has_head().
-  void Project(Backend& backend, int rows, Rows hidden, Rows logits) const;
+  void Project(Backend& backend, int rows, Rows residual, Workspace working, Rows logits) const;
 
  private:
   Interval embedding_rows_, head_rows_;
   float embedding_scale_;
   float epsilon_;
   Matrix embedding_;
-  const float* norm_;
+  StreamLink streams_;
+  const float* norm_;  // May be null.
   Matrix head_;
 };
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <span>
+#include <vector>
 
 #include "common/architectures/rank_layout.h"
 #include "kernels/backend.h"
@@ -15,6 +16,13 @@ using LoadProgress = std::function<void(int64_t loaded_bytes, int64_t total_byte
 
 inline HostMatrix ToHostMatrix(const Window& window) {
   return {window.data, window.row_stride_bytes, window.type, window.rows, window.columns};
+}
+
+// The width of their products, side by side.
+inline int RowsOf(std::span<const Matrix> matrices) {
+  int rows = 0;
+  for (const Matrix& matrix : matrices) rows += matrix.rows;
+  return rows;
 }
 
 // Keeps only a little of the files resident at a time. A failed copy shows at the next fence.
@@ -31,13 +39,16 @@ class WeightLoader {
         progress_(progress) {}
 
   // Empty weights give an empty matrix, and a null vector.
-  Matrix LoadMatrix(const Placed& weights) {
-    return LoadMatrix(weights.source, memory_ + weights.offset_bytes);
-  }
+  Matrix LoadMatrix(const Placed& weights);
   Matrix LoadMatrix(const Window& source, std::byte* destination);
+  // Less the empty ones.
+  std::vector<Matrix> LoadMatrices(std::initializer_list<const Placed*> weights);
   const float* LoadVector(const Placed& weights, float scale = 1);
+  const int32_t* LoadIndices(const Placed& table);
 
-  const std::byte* AddressOf(const Placed& weights) const { return memory_ + weights.offset_bytes; }
+  const std::byte* AddressOf(const Placed& weights) const {
+    return weights.source.empty() ? nullptr : memory_ + weights.offset_bytes;
+  }
 
   template <typename T>
   const T* Store(std::span<const T> values, int64_t offset_bytes) {

@@ -11,9 +11,8 @@ namespace {
 class Llama final : public Model {
  public:
   explicit Llama(const ModelSource& source) {
-    for (const LayerLayout& share : source.layout.layers) {
-      layers_.push_back({{source.spec, share.attention, source.rope_frequencies, source.loader},
-                         {source.spec, share.dense, source.loader}});
+    for (int i = 0; i < std::ssize(source.layout.layers); ++i) {
+      layers_.push_back({{source, source.layout.layers[i].attention}, {source, i}});
     }
   }
 
@@ -34,8 +33,6 @@ class Llama final : public Model {
 
 }  // namespace
 
-std::unique_ptr<Model> LoadLlama(const ModelSource& source) {
-  return std::make_unique<Llama>(source);
-}
+LoadedModel LoadLlama(const ModelSource& source) { return std::make_unique<Llama>(source); }
 
 }  // namespace yoke

@@ -2,33 +2,42 @@
 #pragma once
 
 #include <memory>
+#include <span>
 
-#include "worker/layers/pass.h"
-#include "worker/layers/weight_loader.h"
+#include "worker/layers/layer_block.h"
 
 namespace yoke {
+
+// Each row's sequence, up to and with the row's token.
+using RowTokens = std::span<const std::span<const int32_t>>;
 
 class Model {
  public:
   virtual ~Model() = default;
 
+  // Precedes each pass on a rank whose layout has rows that the host looks up. The result is valid
+  // until the next call, and reaches the layers as Pass::looked_up.
+  virtual absl::StatusOr<std::span<const float>> LookUp(RowTokens /*rows*/) {
+    return std::span<const float>();
+  }
+
   // Queues all layers, which read and update `pass.residual`.
   virtual void Run(const Pass& pass) const = 0;
 };
 
-// What a rank's share of the layers is loaded from.
-struct ModelSource {
-  const ModelSpec& spec;
-  const WeightsLayout& layout;
-  WeightLoader& loader;
-  const float* rope_frequencies = nullptr;  // In the back end's memory.
-};
+using LoadedModel = absl::StatusOr<std::unique_ptr<Model>>;
 
-// Calls the one of the functions below that the registry gives for `spec.architecture`.
-absl::StatusOr<std::unique_ptr<Model>> LoadModel(const ModelSpec& spec, const WeightsLayout& layout,
-                                                 WeightLoader& loader);
+// Stores the tables of RoPE.
+ModelSource MakeSource(const ModelSpec& spec, const WeightsLayout& layout, WeightLoader& loader,
+                       const std::vector<int>& cpus);
 
-std::unique_ptr<Model> LoadLlama(const ModelSource& source);
-std::unique_ptr<Model> LoadQwen3Moe(const ModelSource& source);
+// Calls the one of the functions below that the registry gives for the architecture.
+LoadedModel LoadModel(const ModelSource& source);
+
+LoadedModel LoadLlama(const ModelSource& source);
+LoadedModel LoadQwen3Moe(const ModelSource& source);
+LoadedModel LoadQwen35Moe(const ModelSource& source);
+LoadedModel LoadQwen4Exp(const ModelSource& source);
+LoadedModel LoadDeepSeek4(const ModelSource& source);
 
 }  // namespace yoke

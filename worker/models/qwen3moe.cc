@@ -13,9 +13,7 @@ class Qwen3Moe final : public Model {
  public:
   explicit Qwen3Moe(const ModelSource& source) : scale_(source.spec.residual_scale) {
     for (int i = 0; i < std::ssize(source.layout.layers); ++i) {
-      const LayerLayout& share = source.layout.layers[i];
-      layers_.push_back({{source.spec, share.attention, source.rope_frequencies, source.loader},
-                         {source.spec, i, share.experts, source.loader}});
+      layers_.push_back({{source, source.layout.layers[i].attention}, {source, i}});
     }
   }
 
@@ -37,8 +35,6 @@ class Qwen3Moe final : public Model {
 
 }  // namespace
 
-std::unique_ptr<Model> LoadQwen3Moe(const ModelSource& source) {
-  return std::make_unique<Qwen3Moe>(source);
-}
+LoadedModel LoadQwen3Moe(const ModelSource& source) { return std::make_unique<Qwen3Moe>(source); }
 
 }  // namespace yoke

@@ -7,29 +7,41 @@ namespace {
 
 struct Entry {
   std::string_view architecture;
-  std::unique_ptr<Model> (*load)(const ModelSource&);
+  LoadedModel (*load)(const ModelSource&);
 };
 
 // Architectures that differ only in what ModelSpec says share their wiring.
 constexpr Entry kRegistry[] = {
-    {"llama", LoadLlama},
-    {"qwen3", LoadLlama},
-    {"qwen3moe", LoadQwen3Moe},
-    {"granitemoe", LoadQwen3Moe},
+    {"llama", LoadLlama},         {"qwen3", LoadLlama},         {"qwen3moe", LoadQwen3Moe},
+    {"granitemoe", LoadQwen3Moe}, {"qwen35moe", LoadQwen35Moe}, {"qwen4exp", LoadQwen4Exp},
+    {"deepseek4", LoadDeepSeek4},
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Model>> LoadModel(const ModelSpec& spec, const WeightsLayout& layout,
-                                                 WeightLoader& loader) {
+ModelSource MakeSource(const ModelSpec& spec, const WeightsLayout& layout, WeightLoader& loader,
+                       const std::vector<int>& cpus) {
+  const auto store = [&](const RopeSpec& rope, int64_t offset_bytes) {
+    return rowwise::Rope{
+        .frequencies = loader.Store<float>(rope.frequencies, offset_bytes),
+        .count = rope.turned_values() / 2,
+        .pairs = spec.rope_adjacent_pairs ? RopePairs::kAdjacent : RopePairs::kHalves,
+        .magnitude = rope.magnitude};
+  };
+  return {spec,
+          layout,
+          loader,
+          cpus,
+          store(spec.rope, layout.frequencies_offset_bytes),
+          store(spec.compressed.rope, layout.compressed_frequencies_offset_bytes)};
+}
+
+LoadedModel LoadModel(const ModelSource& source) {
   for (const Entry& entry : kRegistry) {
-    if (entry.architecture != spec.architecture) continue;
-    return entry.load(
-        {spec, layout, loader,
-         loader.Store<float>(spec.rope_frequencies, layout.frequencies_offset_bytes)});
+    if (entry.architecture == source.spec.architecture) return entry.load(source);
   }
   return absl::UnimplementedError("the worker has no model for the architecture " +
-                                  spec.architecture);
+                                  source.spec.architecture);
 }
 
 }  // namespace yoke

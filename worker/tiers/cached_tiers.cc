@@ -64,7 +64,7 @@ class CachedTiers final : public ExpertTiers {
         is_exact_(source.plan.exact()),
         memory_(std::move(memory)),
         arena_{memory_.slots.get(), source.rank.tiers().cache().bytes(), layout.least_slots,
-               source.rank.tiers().cache().most_slots()},
+               source.rank.tiers().cache().most_slots(), source.annex},
         staging_{memory_.host.get() + layout.staging, layout.slot_bytes, layout.staging_slots},
         mail_{new(memory_.host.get() + layout.mailbox) Mailbox(),
               At<Choice>(memory_.host, layout.choices),
@@ -114,20 +114,33 @@ class CachedTiers final : public ExpertTiers {
     return arena_.data;
   }
 
-  void Mix(int index, const Batch& batch, const Normed& input, const Router& router,
+  bool Mix(int index, const Batch& batch, const Normed& input, const Router& router,
            const Sum& sum) override {
     const ExpertHomes::Layer& layer = homes_.layers()[index];
-    if (is_streaming_ ? !streamer_.Computes(index) : layer.held.empty()) return;
+    if (is_streaming_ ? !streamer_.Computes(index) : layer.held.empty()) return false;
     Experts experts = layer.shape;
     experts.slots = tables() + layer.first_id;
-    if (const Lookahead& next = lookaheads_[index]; batch.rows == 1 && next.norm != nullptr) {
-      backend_.Project(1, {input.rows, next.norm, input.epsilon}, {&next.router, 1}, forecast_);
+    if (const Lookahead& next = lookaheads_[index]; batch.rows == 1 && next.router.rows > 0) {
+      backend_.Project(1, {input.rows, next.norm, input.epsilon, input.divides}, {&next.router, 1},
+                       forecast_);
     }
     const Routing routing = backend_.Route(batch, input, router);
-    if (is_streaming_) return streamer_.Mix(batch, routing, experts, sum);
-    backend_.AskForExperts(batch, input, routing, experts, mail_);
-    MixExperts(backend_, batch, routing, experts, sum);
-    backend_.AddHostExperts(batch.rows, mail_, sum.scale, sum.rows);
+    if (is_streaming_) {
+      streamer_.Mix(batch, routing, experts, sum);
+    } else {
+      backend_.AskForExperts(batch, input, routing, experts, mail_);
+      MixExperts(backend_, batch, routing, experts, sum);
+    }
+    return true;
+  }
+
+  void FinishMix(const Batch& batch, const Sum& sum) override {
+    if (!is_streaming_) backend_.AddHostExperts(batch.rows, mail_, sum.scale, sum.rows);
+  }
+
+  void Reserve(std::span<std::byte> memory, bool is_reserved) override {
+    if (last_served_.valid()) last_served_.wait();
+    cache_.Reserve(memory, is_reserved);
   }
 
   std::shared_future<v1::ExpertTraffic> EndPass() override {

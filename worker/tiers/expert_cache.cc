@@ -30,22 +30,33 @@ ExpertCache::ExpertCache(const Arena& arena, std::span<const Expert> experts)
     steady_.push_back(expert.popularity);
     if (expert.bytes > 0) ++shelves_[expert.bytes].experts;
   }
-  int64_t used_bytes = 0;
-  for (int count = 0;; ++count) {
+  AddSlots({arena.data, static_cast<size_t>(arena.bytes)}, arena.least_slots, arena.most_slots);
+  for (auto& [bytes, shelf] : shelves_) shelf.annex_slots = -static_cast<int>(shelf.slots.size());
+  AddSlots(arena.annex, 0, arena.most_slots);
+  for (auto& [bytes, shelf] : shelves_) {
+    shelf.annex_slots += static_cast<int>(shelf.slots.size());
+    std::ranges::rotate(shelf.slots, shelf.slots.end() - shelf.annex_slots);
+  }
+}
+
+void ExpertCache::AddSlots(std::span<std::byte> memory, int least_slots, int most_slots) {
+  int64_t count = 0;
+  for (const auto& [bytes, shelf] : shelves_) count += std::ssize(shelf.slots);
+  for (int64_t used_bytes = 0;; ++count) {
     std::pair<const int64_t, Shelf>* neediest = nullptr;
     double least_fill = 1;
     for (auto& entry : shelves_) {
       const auto& [bytes, shelf] = entry;
-      const bool is_owed = std::ssize(shelf.slots) < std::min(arena.least_slots, shelf.experts);
-      const bool may_grow = arena.most_slots == 0 || count < arena.most_slots;
+      const bool is_owed = std::ssize(shelf.slots) < std::min(least_slots, shelf.experts);
+      const bool may_grow = most_slots == 0 || count < most_slots;
       const double fill = is_owed ? -1 : static_cast<double>(shelf.slots.size()) / shelf.experts;
-      if (fill >= least_fill || used_bytes + bytes > arena.bytes || !(is_owed || may_grow))
+      if (fill >= least_fill || used_bytes + bytes > std::ssize(memory) || !(is_owed || may_grow))
         continue;
       least_fill = fill;
       neediest = &entry;
     }
     if (neediest == nullptr) return;
-    neediest->second.slots.push_back({arena.data + used_bytes});
+    neediest->second.slots.push_back({memory.data() + used_bytes});
     used_bytes += neediest->first;
   }
 }
@@ -67,7 +78,8 @@ int ExpertCache::Room(int64_t bytes) const {
   const auto found = shelves_.find(bytes);
   if (found == shelves_.end()) return 0;
   const Shelf& shelf = found->second;
-  return static_cast<int>(shelf.slots.size()) - (shelf.layer == layer_ ? shelf.in_use : 0);
+  return static_cast<int>(shelf.slots.size()) - shelf.reserved_slots -
+         (shelf.layer == layer_ ? shelf.in_use : 0);
 }
 
 std::byte* ExpertCache::Admit(int id) {
@@ -76,9 +88,11 @@ std::byte* ExpertCache::Admit(int id) {
   Slot* victim = nullptr;
   float lowest = std::numeric_limits<float>::infinity();
   const size_t samples = std::min(kSampledSlots, shelf.slots.size());
-  for (size_t seen = 0; seen < samples || victim == nullptr; ++seen) {
+  for (size_t seen = 0; seen < samples || victim == nullptr;) {
     Slot& slot = shelf.slots[shelf.hand];
     if (++shelf.hand == shelf.slots.size()) shelf.hand = 0;
+    if (slot.reservations > 0) continue;
+    ++seen;
     if (slot.expert != kEmpty && used_in_layer_[slot.expert] == layer_) continue;
     const float score = slot.expert == kEmpty ? -1 : Score(slot.expert);
     if (score >= lowest) continue;
@@ -103,8 +117,22 @@ void ExpertCache::EndPass() {
 
 void ExpertCache::Vacate(int64_t bytes) {
   for (auto& [size, shelf] : shelves_) {
-    for (Slot& slot : shelf.slots) {
+    for (Slot& slot : std::span(shelf.slots).subspan(shelf.annex_slots)) {
       if (slot.data < arena_ + bytes) Occupy(slot, kEmpty);
+    }
+  }
+}
+
+void ExpertCache::Reserve(std::span<std::byte> memory, bool is_reserved) {
+  for (auto& [bytes, shelf] : shelves_) {
+    const std::span<Slot> annex = std::span(shelf.slots).first(shelf.annex_slots);
+    auto slot = std::ranges::partition_point(
+        annex, [&, size = bytes](const Slot& each) { return each.data + size <= memory.data(); });
+    for (; slot != annex.end() && slot->data < memory.data() + memory.size(); ++slot) {
+      shelf.reserved_slots -= slot->reservations > 0 ? 1 : 0;
+      slot->reservations += is_reserved ? 1 : -1;
+      shelf.reserved_slots += slot->reservations > 0 ? 1 : 0;
+      Occupy(*slot, kEmpty);
     }
   }
 }
@@ -118,7 +146,8 @@ std::vector<int> ExpertCache::Refill(std::vector<int> candidates) {
     auto slot = shelf.slots.rbegin();
     for (const int id : candidates) {
       if (bytes_[id] != bytes) continue;
-      while (slot != shelf.slots.rend() && slot->expert != kEmpty) ++slot;
+      while (slot != shelf.slots.rend() && (slot->expert != kEmpty || slot->reservations > 0))
+        ++slot;
       if (slot == shelf.slots.rend()) break;
       Occupy(*slot, id);
       admitted.push_back(id);

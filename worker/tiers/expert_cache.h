@@ -21,8 +21,9 @@ class ExpertCache {
   struct Arena {
     std::byte* data = nullptr;
     int64_t bytes = 0;
-    int least_slots = 0;  // Of each size. They must fit.
-    int most_slots = 0;   // Of all sizes, beyond the least; 0 for no limit.
+    int least_slots = 0;         // Of each size. They must fit.
+    int most_slots = 0;          // Of all sizes, beyond the least; 0 for no limit.
+    std::span<std::byte> annex;  // For more slots, unless Reserve takes them.
   };
 
   // Each size gets slots in proportion to its number of experts. All start empty.
@@ -47,6 +48,8 @@ class ExpertCache {
 
   // Empties the slots that reach into the first `bytes` of the arena. Admit must wait for Refill.
   void Vacate(int64_t bytes);
+  // Empties the slots that overlap a part of the annex, and keeps them so until it is given back.
+  void Reserve(std::span<std::byte> memory, bool is_reserved);
   // Gives the empty slots to the best absent ones among `candidates`, and returns those, ascending.
   // Of equals, the earlier is better.
   std::vector<int> Refill(std::vector<int> candidates);
@@ -58,17 +61,21 @@ class ExpertCache {
   struct Slot {
     std::byte* data;
     int expert = kEmpty;
+    int reservations = 0;
   };
 
-  // The slots of one size, in the arena's order.
+  // The slots of one size: those in the annex, then those in the arena, each by address.
   struct Shelf {
     int experts = 0;
     std::vector<Slot> slots;
+    int annex_slots = 0;
+    int reserved_slots = 0;
     size_t hand = 0;  // Where the next search for a victim starts.
     int64_t layer = 0;
     int in_use = 0;  // By that layer.
   };
 
+  void AddSlots(std::span<std::byte> memory, int least_slots, int most_slots);
   void Occupy(Slot& slot, int id);
   void MarkInUse(int id);
 

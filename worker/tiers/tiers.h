@@ -22,12 +22,17 @@ class ExpertTiers {
   // PROMPT_PATH_CPU. Returns `loan_bytes` of the device's memory for the pass to use.
   virtual std::byte* BeginPass(v1::PromptPath path, int rows, int64_t loan_bytes) = 0;
 
-  // Routes, and adds this rank's part of the layer's experts, if it has one, into `sum`.
-  virtual void Mix(int layer, const Batch& batch, const Normed& input, const Router& router,
+  // Routes, and adds this rank's part of the layer's experts into `sum`. Returns whether it has
+  // one. If so, FinishMix must follow, after any other work that need not wait for the host.
+  virtual bool Mix(int layer, const Batch& batch, const Normed& input, const Router& router,
                    const Sum& sum) = 0;
+  virtual void FinishMix(const Batch& /*batch*/, const Sum& /*sum*/) {}
 
   // The result is there by the time that the device has finished the pass, unless that fails.
   virtual std::shared_future<v1::ExpertTraffic> EndPass() = 0;
+
+  // Between passes, takes a part of TierSource::annex away from the experts, or gives it back.
+  virtual void Reserve(std::span<std::byte> /*memory*/, bool /*is_reserved*/) {}
 
   // Any thread may call the rest.
 
@@ -59,6 +64,7 @@ struct TierSource {
   const RankLayout& layout;
   const std::vector<int>& cpus;         // See MakeCpuBackend.
   std::span<const int64_t> popularity;  // Like ExpertUses::Totals, or empty.
+  std::span<std::byte> annex;  // The memory of sequences, which a cache may use if they do not.
 };
 
 // For a CPU rank, which computes each expert where it lies.

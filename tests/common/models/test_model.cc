@@ -15,6 +15,7 @@ using nlohmann::json;
 namespace fs = std::filesystem;
 
 constexpr size_t kGgufAlignment = 32;
+constexpr uint32_t kInt32TypeId = 26;
 
 template <typename T>
 void Append(std::string& out, const T& value) {
@@ -68,10 +69,10 @@ TestModel ReadReference(const std::string& name) {
   YOKE_CHECK(files.ok());
   TestModel model{.metadata = files->metadata.values()};
   for (const auto& [key, tensor] : files->tensors) {
-    model.tensors[key] = {
-        tensor.type,
-        tensor.shape,
-        {reinterpret_cast<const char*>(tensor.bytes.data()), tensor.bytes.size()}};
+    model.tensors[key] = {tensor.type,
+                          tensor.shape,
+                          {reinterpret_cast<const char*>(tensor.bytes.data()), tensor.bytes.size()},
+                          tensor.holds_integers};
   }
   return model;
 }
@@ -96,7 +97,7 @@ std::string GgufBytes(const TestModel& model) {
     Append(header, name);
     Append<uint32_t>(header, tensor.shape.size());
     for (size_t i = tensor.shape.size(); i > 0; --i) Append(header, tensor.shape[i - 1]);
-    Append(header, static_cast<uint32_t>(tensor.type));
+    Append(header, tensor.holds_integers ? kInt32TypeId : static_cast<uint32_t>(tensor.type));
     Append<uint64_t>(header, data.size());
     data += tensor.bytes;
   }

@@ -16,6 +16,7 @@ struct TestTensor {
   WeightType type = WeightType::kF32;
   std::vector<int64_t> shape;
   std::string bytes;
+  bool holds_integers = false;
 };
 
 struct TestModel {

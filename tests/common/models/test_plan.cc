@@ -12,6 +12,7 @@ v1::Plan DividedPlan(const ModelSpec& model, const std::vector<int>& weights, bo
   plan.set_parallel(7);
   plan.set_step_rows(224);
   plan.set_kv_pages(28);
+  plan.set_parked_states(4);
   const int total = std::accumulate(weights.begin(), weights.end(), 0);
   int before = 0;
   for (const int weight : weights) {
@@ -25,7 +26,7 @@ v1::Plan DividedPlan(const ModelSpec& model, const std::vector<int>& weights, bo
     for (int i = 0; i < std::ssize(model.layers); ++i) {
       const LayerCuts cuts = LegalCuts(model, i);
       v1::LayerShare& layer = *rank.add_layers();
-      share(layer.mutable_heads(), model.heads, cuts.heads);
+      share(layer.mutable_heads(), model.HeadsOf(i), cuts.heads);
       share(layer.mutable_dense_columns(), model.dense_width, cuts.dense_columns);
       share(layer.mutable_experts(), model.experts, 1, whole_experts);
       share(layer.mutable_expert_columns(), model.expert_width, cuts.expert_columns,

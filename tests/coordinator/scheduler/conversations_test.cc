@@ -66,6 +66,97 @@ TEST(ConversationsTest, APreemptedSequenceIsParkedAndResumed) {
   EXPECT_EQ(rig.replies[1].cached_tokens, 0);
 }
 
+TEST(ConversationsTest, IdlePagesLeaveTheirRoomToExpertsWhileOthersDecode) {
+  SchedulerLimits limits = kLimits;
+  limits.parked_pages = 16;
+  limits.idle_pages = 2;
+  Rig rig(limits);
+  Reused(rig, Request(400, 0).prompt);
+  rig.Add(Request(5, 20));
+  int freed = 0;
+  for (int i = 0; i < 10; ++i) {
+    const internal::Step step = rig.scheduler.NextStep().value_or(internal::Step());
+    freed += step.freed_pages_size();
+    rig.reports.push_back(rig.ranks.Run(step));
+    rig.FinishStep();
+  }
+  EXPECT_EQ(freed, 7 - 2);
+  EXPECT_EQ(Reused(rig, rig.History(0)), 402);
+}
+
+// Messages end in this token, and so do replies.
+class CheckpointsTest : public ::testing::Test {
+ protected:
+  static constexpr int32_t kEnd = 999;
+
+  static SchedulerLimits WithState(int checkpoints) {
+    SchedulerLimits limits = Tight(64);
+    limits.has_state = true;
+    limits.parked_states = checkpoints;
+    return limits;
+  }
+
+  static std::vector<int32_t> Chat(std::initializer_list<int> lengths) {
+    std::vector<int32_t> tokens;
+    for (const int length : lengths) {
+      tokens.insert(tokens.end(), length - 1, length);
+      tokens.push_back(kEnd);
+    }
+    tokens.insert(tokens.end(), {1, 2, 3});
+    return tokens;
+  }
+
+  // The reply stops at its tenth token, while further steps are under way.
+  static int Turn(Rig& rig, std::vector<int32_t> prompt) {
+    TokenRequest request = {.prompt = std::move(prompt), .max_tokens = 10};
+    request.stop_tokens = {kEnd, Expected(request, rig.limits).tokens.back()};
+    request.max_tokens.reset();
+    const RequestId id = rig.Add(request);
+    rig.Drain();
+    return rig.replies[id].cached_tokens;
+  }
+};
+
+TEST_F(CheckpointsTest, ATurnResumesFromTheBoundaryBeforeItsFirstChange) {
+  Rig rig(WithState(32));
+  EXPECT_EQ(Turn(rig, Chat({100, 50})), 0);
+  std::vector<int32_t> follow_up = rig.History(0);
+  follow_up.push_back(7);
+  EXPECT_EQ(Turn(rig, follow_up), std::ssize(follow_up) - 2) << "the stop token never had a row";
+  EXPECT_EQ(Turn(rig, Chat({100, 50})), 152) << "a regeneration";
+  EXPECT_EQ(Turn(rig, Chat({100, 50, 20, 30})), 150) << "a history without its reasoning";
+  EXPECT_EQ(Turn(rig, Chat({100, 51})), 100) << "an edited message";
+}
+
+TEST_F(CheckpointsTest, ACommonStartGetsOneWhenASecondPromptPartsFromIt) {
+  Rig rig(WithState(32));
+  std::vector<int32_t> prompt(300, 5);
+  for (const int reused : {0, 0, 200}) {
+    ++prompt[200];
+    EXPECT_EQ(Reused(rig, prompt), reused);
+  }
+}
+
+TEST_F(CheckpointsTest, ABusyConversationGivesUpItsOldOnesAndNotAQuietOnesLast) {
+  Rig rig(WithState(12));
+  Turn(rig, Chat({70}));
+  std::vector<int32_t> busy = Chat({9});
+  for (int turn = 0; turn < 25; ++turn) {
+    EXPECT_GE(Turn(rig, busy), turn == 0 ? 0 : std::ssize(busy) - 3);
+    busy = rig.History(turn + 1);
+    busy.insert(busy.end(), {8, kEnd});
+  }
+  EXPECT_EQ(Turn(rig, Chat({70})), 72);
+}
+
+TEST_F(CheckpointsTest, ARetryReusesWhatACancelledPromptHadComputed) {
+  Rig rig(WithState(4));
+  rig.Add(Request(500, 1));
+  rig.Send();
+  rig.Cancel(0);
+  EXPECT_EQ(Reused(rig, rig.requests[0].prompt), 256);
+}
+
 TEST(ConversationsTest, ScoringComputesEveryRow) {
   Rig rig;
   TokenRequest request = Request(200, 2);

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <map>
 #include <set>
 
@@ -19,7 +20,9 @@ FakeRanks::FakeRanks(const SchedulerLimits& limits)
     : limits_(limits),
       slots_(limits.slots),
       kv_(static_cast<size_t>(limits.kv_pages) * kPageTokens),
-      parked_(static_cast<size_t>(limits.parked_pages) * kPageTokens) {}
+      parked_(static_cast<size_t>(limits.parked_pages) * kPageTokens),
+      states_(limits.slots + kMaxMarks),
+      parked_states_(limits.parked_states) {}
 
 internal::StepReport FakeRanks::Run(const internal::Step& step) {
   for (const internal::PageCopy& copy : step.copies()) {
@@ -29,6 +32,16 @@ internal::StepReport FakeRanks::Run(const internal::Step& step) {
       to.at(copy.to() * kPageTokens + i) = from.at(copy.from() * kPageTokens + i);
     }
   }
+  for (const internal::PageCopy& copy : step.state_copies()) {
+    if (copy.kind() == internal::PageCopy::TO_PARKED) {
+      parked_states_.at(copy.to()) = states_.at(copy.from());
+    } else {
+      states_.at(copy.to()) = parked_states_.at(copy.from());
+    }
+  }
+  for (const int slot : step.freed_slots()) states_.at(slot) = {-1};
+  for (const int page : step.freed_pages())
+    std::fill_n(&kv_.at(page * size_t{kPageTokens}), kPageTokens, -1);
   for (const internal::Admission& admission : step.admissions()) {
     EXPECT_LE(admission.tokens_size(), limits_.context);
     slots_.at(admission.slot()) = {admission,
@@ -73,7 +86,11 @@ void FakeRanks::RunChunk(const internal::Chunk& chunk, bool withholds,
   const int end = chunk.position() + chunk.rows();
   slot.next_position = end;
   ASSERT_LT(end, limits_.context);
-  for (int position = chunk.position(); position < end; ++position) {
+  slot.has_halted = slot.has_halted || (chunk.position() >= slot.admission.prompt_length() &&
+                                        std::ranges::count(slot.admission.halting_tokens(),
+                                                           slot.tokens.at(chunk.position())) > 0);
+  if (limits_.has_state && !slot.has_halted) AdvanceState(chunk);
+  for (int position = chunk.position(); position < end && !slot.has_halted; ++position) {
     Kv(slot, position) = slot.tokens.at(position);
   }
   for (int position = end - chunk.outputs() + 1; position <= end; ++position) {
@@ -93,6 +110,17 @@ void FakeRanks::RunChunk(const internal::Chunk& chunk, bool withholds,
       output.add_top_logprobs(static_cast<float>(-i));
     }
   }
+}
+
+void FakeRanks::AdvanceState(const internal::Chunk& chunk) {
+  const auto first = [&](int count) {
+    const std::vector<int32_t>& tokens = slots_.at(chunk.slot()).tokens;
+    return std::vector(tokens.begin(), tokens.begin() + chunk.position() + count);
+  };
+  EXPECT_TRUE(chunk.position() == 0 || states_.at(chunk.slot()) == first(0))
+      << "slot " << chunk.slot() << " has another state at " << chunk.position();
+  states_.at(chunk.slot()) = first(chunk.rows());
+  for (const internal::Mark& mark : chunk.marks()) states_.at(mark.slot()) = first(mark.rows());
 }
 
 int32_t& FakeRanks::Kv(const Slot& slot, int position) {

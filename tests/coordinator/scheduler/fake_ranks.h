@@ -12,7 +12,7 @@ namespace yoke::testing {
 int32_t FakeNextToken(const std::vector<int32_t>& tokens, uint64_t seed, int vocabulary);
 
 // Fails the test on a step that breaks the protocol. Draws from what the slot's pages hold, so a
-// page that was overwritten, or never filled, gives wrong tokens.
+// page that was overwritten, or never filled, gives wrong tokens. What is freed is overwritten.
 class FakeRanks {
  public:
   explicit FakeRanks(const SchedulerLimits& limits);
@@ -26,14 +26,17 @@ class FakeRanks {
     std::vector<int32_t> tokens;
     std::vector<int> pages;
     std::optional<int> next_position;
+    bool has_halted = false;
   };
 
   void RunChunk(const internal::Chunk& chunk, bool withholds, internal::StepReport& report);
+  void AdvanceState(const internal::Chunk& chunk);
   int32_t& Kv(const Slot& slot, int position);
 
   const SchedulerLimits limits_;
   std::vector<Slot> slots_;
   std::vector<int32_t> kv_, parked_;
+  std::vector<std::vector<int32_t>> states_, parked_states_;  // The tokens that led to each.
 };
 
 }  // namespace yoke::testing

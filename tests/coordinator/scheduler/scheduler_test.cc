@@ -151,7 +151,7 @@ TEST(SchedulerTest, RefusesAReportThatDoesNotMatch) {
 TEST(SchedulerTest, EveryRequestGetsExactlyItsTokensUnderRandomLoad) {
   int64_t preemptions = 0;
   int64_t cached_tokens = 0;
-  for (unsigned seed = 0; seed < 600 && !HasFailure(); ++seed) {
+  for (unsigned seed = 0; seed < 900 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
     const auto draw = [&](int low, int high) {
@@ -166,6 +166,9 @@ TEST(SchedulerTest, EveryRequestGetsExactlyItsTokensUnderRandomLoad) {
     limits.prompt_steps_ahead = draw(1, 2);
     limits.stages = seed % 2 == 0 ? 1 : draw(2, 8);
     limits.fewest_pipelined_rows = draw(1, 40);
+    limits.idle_pages = draw(0, 3);
+    limits.has_state = seed % 3 == 0;
+    limits.parked_states = limits.has_state ? draw(0, 12) : 0;
     Rig rig(limits);
     for (int turn = 0; turn < 500; ++turn) {
       if (draw(0, 24) == 0) {

@@ -52,9 +52,18 @@ Row Probabilities(const Row& query, const Table& keys, size_t first, double scal
   return scores;
 }
 
+void AddRoundingTo8Bits(Row& row) {
+  for (size_t first = 0; first < row.size(); first += kKvGroupValues) {
+    const std::span<Estimate> group = std::span(row).subspan(first, kKvGroupValues);
+    double largest = 0;
+    for (const Estimate& x : group) largest = std::max(largest, std::abs(x.value));
+    for (Estimate& x : group) x.variance += Square(largest / 127) / 12;
+  }
+}
+
 }  // namespace
 
-void ReferenceSequence::Append(const Attention& a, std::span<const float> qkv) {
+void ReferenceSequence::Append(const Attention& a, std::span<const float> qkv, KvType type) {
   Row keys;
   Row values;
   for (int head = a.heads; head < a.heads + a.kv_heads; ++head) {
@@ -62,6 +71,10 @@ void ReferenceSequence::Append(const Attention& a, std::span<const float> qkv) {
     const Row value = HeadOf(a, qkv, head + a.kv_heads);
     keys.insert(keys.end(), key.begin(), key.end());
     values.insert(values.end(), value.begin(), value.end());
+  }
+  if (type == KvType::kInt8) {
+    AddRoundingTo8Bits(keys);
+    AddRoundingTo8Bits(values);
   }
   keys_.push_back(keys);
   values_.push_back(values);
@@ -85,8 +98,9 @@ Row ReferenceSequence::Attend(const Attention& a, std::span<const float> qkv) co
         const double value = values_[t][first + i].value;
         // The last term is float16's fixed step near zero.
         result[i].variance +=
-            Square(p[t].value) * (p[t].variance * Square(value - result[i].value) +
-                                  2 * kHalfVariance * Square(value) + 0x1p-50);
+            Square(p[t].value) *
+            (p[t].variance * Square(value - result[i].value) + 2 * kHalfVariance * Square(value) +
+             values_[t][first + i].variance + 0x1p-50);
       }
     }
     out.insert(out.end(), result.begin(), result.end());

@@ -40,7 +40,8 @@ Table RmsNorm(const Table& input, std::span<const float> weights, double epsilon
 
 // `rounding` is that of the operands of a product: both its input and its weights.
 Table Multiply(const Weights& weights, const Table& input, double rounding);
-Table GatedUp(const Weights& gate, const Weights& up, const Table& input, double rounding);
+Table GatedUp(const Weights& gate, const Weights& up, const Table& input, double rounding,
+              double limit = kNoLimit);
 
 // (keep ? residual : 0) + scale * output.
 Table AddTo(const Table& residual, const Table& output, bool keep, double scale);
@@ -66,7 +67,7 @@ class ReferenceSequence {
   int length() const { return static_cast<int>(keys_.size()); }
 
   // Stores the keys and values of the next position.
-  void Append(const Attention& attention, std::span<const float> qkv);
+  void Append(const Attention& attention, std::span<const float> qkv, KvType type);
 
   // The result of the position last appended, whose row was `qkv`.
   Row Attend(const Attention& attention, std::span<const float> qkv) const;

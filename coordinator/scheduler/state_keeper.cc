@@ -1,0 +1,101 @@
+#include "coordinator/scheduler/state_keeper.h"
+
+#include <algorithm>
+#include <tuple>
+#include <utility>
+
+#include "common/op_limits.h"
+
+namespace yoke {
+namespace {
+
+// A turn leaves up to so many checkpoints, any of which the next turn may need.
+constexpr int kTurnCheckpoints = kMaxMarks + 1;
+
+bool Starts(StateKeeper::Tokens start, StateKeeper::Tokens whole) {
+  return !start.empty() && start.size() <= whole.size() &&
+         std::ranges::equal(start, whole.first(start.size()));
+}
+
+}  // namespace
+
+std::optional<int> StateKeeper::Longest(Tokens tokens) const {
+  std::optional<int> longest;
+  for (int i = 0; i < std::ssize(checkpoints_); ++i) {
+    const std::vector<int32_t>& own = checkpoints_[i].tokens;
+    if (longest && own.size() <= checkpoints_[*longest].tokens.size()) continue;
+    if (Starts(own, tokens)) longest = i;
+  }
+  return longest;
+}
+
+int StateKeeper::Find(Tokens tokens) const {
+  const std::optional<int> longest = Longest(tokens);
+  return longest ? static_cast<int>(checkpoints_[*longest].tokens.size()) : 0;
+}
+
+void StateKeeper::AddCopy(internal::PageCopy::Kind kind, int from, int to) {
+  internal::PageCopy& copy = copies_.emplace_back();
+  copy.set_kind(kind);
+  copy.set_from(from);
+  copy.set_to(to);
+}
+
+void StateKeeper::Load(Tokens tokens, int slot) {
+  freed_.erase(slot);
+  const std::optional<int> found = Longest(tokens);
+  if (!found) return;
+  checkpoints_[*found].successors = 0;
+  checkpoints_[*found].used_at = ++clock_;
+  AddCopy(internal::PageCopy::FROM_PARKED, *found, slot);
+}
+
+std::optional<int> StateKeeper::Save(int slot) {
+  const auto victim = std::ranges::min_element(checkpoints_, {}, [](const Checkpoint& each) {
+    return std::tuple(each.awaits_name, !each.tokens.empty(), each.successors < kTurnCheckpoints,
+                      each.used_at);
+  });
+  if (victim == checkpoints_.end() || victim->awaits_name) return std::nullopt;
+  *victim = {.awaits_name = true};
+  const auto number = static_cast<int>(victim - checkpoints_.begin());
+  AddCopy(internal::PageCopy::TO_PARKED, slot, number);
+  return number;
+}
+
+void StateKeeper::Name(int checkpoint, Tokens tokens) {
+  for (Checkpoint& other : checkpoints_) {
+    if (!Starts(other.tokens, tokens)) continue;
+    ++other.successors;
+    if (other.tokens.size() == tokens.size()) other = {};
+  }
+  checkpoints_[checkpoint] = {.tokens = {tokens.begin(), tokens.end()},
+                              .used_at = tokens.empty() ? 0 : ++clock_};
+}
+
+void StateKeeper::Mark(Tokens tokens, internal::Chunk& chunk) {
+  const int rows = static_cast<int>(tokens.size()) - chunk.position();
+  int slot = chunk.slot();
+  if (rows < chunk.rows()) {
+    if (spare_slots_used_ == kMaxMarks) return;
+    slot = slots_ + spare_slots_used_++;
+    freed_.erase(slot);
+    internal::Mark& mark = *chunk.add_marks();
+    mark.set_rows(rows);
+    mark.set_slot(slot);
+  }
+  marked_.push_back({slot, {tokens.begin(), tokens.end()}});
+}
+
+void StateKeeper::Finish(internal::Step& step) {
+  step.mutable_state_copies()->Add(copies_.begin(), copies_.end());
+  step.mutable_freed_slots()->Add(freed_.begin(), freed_.end());
+  copies_.clear();
+  freed_.clear();
+  spare_slots_used_ = 0;
+  for (const auto& [slot, tokens] : std::exchange(marked_, {})) {
+    if (const std::optional<int> checkpoint = Save(slot)) Name(*checkpoint, tokens);
+    if (slot >= slots_) Free(slot);
+  }
+}
+
+}  // namespace yoke

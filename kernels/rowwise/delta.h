@@ -1,0 +1,99 @@
+// The gated delta rule (Yang, Kautz and Hatamizadeh, 2024).
+#pragma once
+
+#include "kernels/rowwise/convolution.h"
+
+namespace yoke {
+
+// For each value head j, with the query q and the key k of head j % key_heads, Ops::Recur takes the
+// rows of a sequence in turn:
+//
+//   S = exp(decay) S;  S += beta (v - S k) k';  v = S q
+struct DeltaRule {
+  Rows heads;  // All queries, all keys, then all values.
+  Rows gates;  // Each value head's beta, then each one's decay.
+  int key_heads = 0;
+  int value_heads = 0;
+  int width = 0;    // One of kHeadWidths.
+  SlotState state;  // [value heads][values][keys]
+
+  YOKE_PORTABLE float* Query(int row, int head) const {
+    return RowOf(heads, row) + head % key_heads * width;
+  }
+  YOKE_PORTABLE float* Key(int row, int head) const { return Query(row, head) + key_heads * width; }
+  YOKE_PORTABLE float* Value(int row, int head) const {
+    return RowOf(heads, row) + (2 * key_heads + head) * width;
+  }
+  YOKE_PORTABLE float& Beta(int row, int head) const { return RowOf(gates, row)[head]; }
+  YOKE_PORTABLE float& Decay(int row, int head) const { return Beta(row, value_heads + head); }
+  YOKE_PORTABLE float* StateOf(int slot, int head, int value = 0) const {
+    return state.Of(slot) + (head * width + value) * width;
+  }
+};
+
+namespace rowwise {
+
+// Fills the rule's heads with SiLU(convolution), and brings keys to length 1 and queries to
+// 1 / sqrt(width). Its gates b and a become sigmoid(b) and rate * softplus(a + bias).
+struct PrepareDelta {
+  static constexpr int kLanes = kWarpLanes;
+  DeltaRule rule;
+  Convolution convolution;
+  const float* rates = nullptr;
+  const float* biases = nullptr;
+
+  YOKE_PORTABLE int parts() const { return 2 * rule.key_heads + rule.value_heads; }
+
+  template <class Team>
+  YOKE_PORTABLE void operator()(Team team, const BatchRow& row, int part) const {
+    if (row.place().slot < 0) return;
+    const int first = part * rule.width;
+    float* out = RowOf(rule.heads, row.index) + first;
+    const float squares = team.Sum(rule.width, [&](int i) {
+      const float value = out[i] = Silu(convolution.At(row, first + i));
+      return value * value;
+    });
+    if (const int head = part - 2 * rule.key_heads; head >= 0) {
+      team.Once([&] {
+        rule.Beta(row.index, head) = Sigmoid(rule.Beta(row.index, head));
+        float& decay = rule.Decay(row.index, head);
+        decay = rates[head] * Softplus(decay + biases[head]);
+      });
+      return;
+    }
+    const auto stretch = static_cast<float>(part < rule.key_heads ? rule.width : 1);
+    const float scale = 1 / sqrtf((squares + 1e-6F) * stretch);
+    team.Each(rule.width, [&](int i) { out[i] *= scale; });
+  }
+};
+
+// The rule for rows of different sequences. A part is one value of one head.
+struct StepDelta {
+  static constexpr int kLanes = kWarpLanes;
+  DeltaRule rule;
+
+  YOKE_PORTABLE int parts() const { return rule.value_heads * rule.width; }
+
+  template <class Team>
+  YOKE_PORTABLE void operator()(Team team, const BatchRow& row, int part) const {
+    const auto [slot, position] = row.place();
+    if (slot < 0) return;
+    const int head = part / rule.width;
+    float* __restrict state = rule.StateOf(slot, head, part % rule.width);
+    const float* __restrict key = rule.Key(row.index, head);
+    const float* __restrict query = rule.Query(row.index, head);
+    float& value = rule.Value(row.index, head)[part % rule.width];
+    if (position == 0) team.Each(rule.width, [&](int i) { state[i] = 0; });
+    const float kept = expf(rule.Decay(row.index, head));
+    const float known = kept * team.Sum(rule.width, [&](int i) { return state[i] * key[i]; });
+    const float change = rule.Beta(row.index, head) * (value - known);
+    const float result = team.Sum(rule.width, [&](int i) {
+      state[i] = kept * state[i] + change * key[i];
+      return state[i] * query[i];
+    });
+    team.Once([&] { value = result; });
+  }
+};
+
+}  // namespace rowwise
+}  // namespace yoke

@@ -1,0 +1,190 @@
+// Row ops on the heads that go into Ops::Select and AttendEntries, and on those that come out.
+#pragma once
+
+#include "kernels/entries.h"
+#include "kernels/kv_codes.h"
+#include "kernels/rowwise/team.h"
+
+namespace yoke::rowwise {
+
+// Turns 2 * `count` values of a head, from `first` on.
+struct Rope {
+  const float* frequencies = nullptr;  // [count] radians per position.
+  int count = 0;
+  int first = 0;
+  RopePairs pairs = RopePairs::kHalves;
+  float magnitude = 1;
+
+  template <class Team>
+  YOKE_PORTABLE void Turn(Team team, float* head, int position) const {
+    const bool adjacent = pairs == RopePairs::kAdjacent;
+    team.Sync();
+    team.Each(count, [&](int i) {
+      float* pair = head + first + (adjacent ? 2 * i : i);
+      const int partner = adjacent ? 1 : count;
+      float sine = 0;
+      float cosine = 0;
+      sincosf(static_cast<float>(position) * frequencies[i], &sine, &cosine);
+      const float x = pair[0] * magnitude;
+      const float y = pair[partner] * magnitude;
+      pair[0] = x * cosine - y * sine;
+      pair[partner] = x * sine + y * cosine;
+    });
+    team.Sync();
+  }
+};
+
+// Equal heads in each row.
+struct Heads {
+  Rows rows;
+  int count = 0;
+  int width = 0;
+  int stride = width;
+
+  YOKE_PORTABLE float* At(int row, int head) const { return RowOf(rows, row) + head * stride; }
+};
+
+// Gives heads an RMS norm and RoPE, in place, and stores those that have `entries`. An entry is
+// made at the last position of its block, and turned as at the first.
+struct PrepareHeads {
+  static constexpr int kLanes = kWarpLanes;
+  static constexpr int kMaxSets = 5;
+
+  struct Set {
+    Heads heads;
+    bool has_norm = false;
+    const float* norm = nullptr;  // Null for ones.
+    Rope rope;
+    Entries entries;
+    int first_table = 0;
+  };
+
+  float epsilon = 0;
+  Set sets[kMaxSets];
+  int set_count = 0;
+
+  void Add(const Set& set) { sets[set_count++] = set; }
+
+  YOKE_PORTABLE int parts() const {
+    int count = 0;
+    for (const Set& set : sets) count += set.heads.count;
+    return count;
+  }
+
+  template <class Team>
+  YOKE_PORTABLE void operator()(Team team, const BatchRow& row, int index) const {
+    const Set* set = sets;
+    while (index >= set->heads.count) index -= (set++)->heads.count;
+    const auto [slot, position] = row.place();
+    const Entries& entries = set->entries;
+    if (slot < 0 || (position + 1) % entries.ratio != 0) return;
+    const int width = set->heads.width;
+    float* head = set->heads.At(row.index, index);
+    if (set->has_norm) {
+      const float scale = InverseRms(team, head, width, epsilon);
+      const float* norm = set->norm;
+      team.Each(width, [&](int i) { head[i] *= norm != nullptr ? scale * norm[i] : scale; });
+    }
+    set->rope.Turn(team, head, position + 1 - entries.ratio);
+    if (entries.kv.base == nullptr) return;
+    Store(team, head, width, entries.At(slot, position / entries.ratio, set->first_table + index));
+  }
+
+  template <class Team>
+  static YOKE_PORTABLE void Store(Team team, const float* head, int width, StoredVector to) {
+    if (to.form == StoredVector::Form::kHalves) {
+      team.Each(width,
+                [&](int i) { reinterpret_cast<uint16_t*>(to.values)[i] = FloatToHalf(head[i]); });
+      return;
+    }
+    team.Each(width / kKvGroupValues, [&](int group) {
+      const int first = group * kKvGroupValues;
+      const KvCoder coder = KvCoder::For(head + first);
+      to.scales[group] = coder.scale();
+      for (int i = first; i < first + kKvGroupValues; ++i) {
+        reinterpret_cast<int8_t*>(to.values)[i] = coder.Code(head[i]);
+      }
+    });
+  }
+};
+
+// At the last row of each block of `ratio` tokens, writes the block's weighted mean. For each value
+// the weights are a softmax of gate + bias, or equal if there is no bias.
+//
+// A row of `input` has values and then as many gates, from column `first` on. If blocks overlap,
+// there are twice as many as `out` takes, and the mean also spans the block before: that gives its
+// first halves, and this one its second halves.
+struct PoolBlocks {
+  static constexpr int kLanes = kWarpLanes;
+  History input;
+  int first = 0;
+  int ratio = 0;
+  bool overlaps = false;
+  const float* biases = nullptr;  // [ratio][values]
+  Rows out;
+
+  YOKE_PORTABLE int parts() const { return out.width / kLanes; }
+
+  template <class Team>
+  YOKE_PORTABLE void operator()(Team team, const BatchRow& row, int part) const {
+    const auto [slot, position] = row.place();
+    if (slot < 0 || (position + 1) % ratio != 0) return;
+    const int values = overlaps ? 2 * out.width : out.width;
+    const int tokens = overlaps && position >= ratio ? 2 * ratio : ratio;
+    team.Each(kLanes, [&](int lane) {
+      const int i = part * kLanes + lane;
+      float best = -1e30F;
+      float total = 0;
+      float sum = 0;
+      for (int back = 0; back < tokens; ++back) {
+        const int at = overlaps && back < ratio ? out.width + i : i;
+        const float* token = input.At(row, back) + first;
+        const float gate =
+            biases != nullptr ? token[values + at] + biases[(position - back) % ratio * values + at]
+                              : 0;
+        const float decay = expf(best - fmaxf(best, gate));
+        best = fmaxf(best, gate);
+        const float weight = expf(gate - best);
+        total = total * decay + weight;
+        sum = sum * decay + weight * token[at];
+      }
+      RowOf(out, row.index)[i] = sum / total;
+    });
+  }
+};
+
+// Makes operands of heads: turns them back by the row's position, gives them an RMS norm, and
+// multiplies them by their activated gates, each as far as that is given.
+struct FinishHeads {
+  static constexpr int kLanes = kWarpLanes;
+  Heads heads;
+  Rope rope;
+  const float* norm = nullptr;
+  float epsilon = 0;
+  Heads gates;
+  bool gates_by_silu = false;  // Or else by a sigmoid.
+  // If this is narrower than all heads, further operands for all rows follow it.
+  Operand out;
+
+  YOKE_PORTABLE int parts() const { return heads.count; }
+
+  template <class Team>
+  YOKE_PORTABLE void operator()(Team team, const BatchRow& row, int index) const {
+    float* head = heads.At(row.index, index);
+    if (rope.count > 0) rope.Turn(team, head, -row.place().position);
+    const float scale = norm != nullptr ? InverseRms(team, head, heads.width, epsilon) : 1;
+    const int column = index * heads.width;
+    const int64_t first =
+        (int64_t{column / out.width} * row.rows + row.index) * out.width + column % out.width;
+    team.Each(heads.width, [&](int i) {
+      float value = norm != nullptr ? head[i] * scale * norm[i] : head[i];
+      if (gates.count > 0) {
+        const float gate = gates.At(row.index, index)[i];
+        value *= gates_by_silu ? Silu(gate) : Sigmoid(gate);
+      }
+      team.Store(out, first + i, value);
+    });
+  }
+};
+
+}  // namespace yoke::rowwise

@@ -1,0 +1,65 @@
+// Row ops that belong to no particular kind of block.
+#pragma once
+
+#include "kernels/rowwise/team.h"
+
+namespace yoke::rowwise {
+
+// Writes a norm's result out.
+struct Normalise {
+  static constexpr int kLanes = kBlockLanes;
+  Normed input;
+  Rows out;
+
+  YOKE_PORTABLE static int parts() { return 1; }
+
+  template <class Team>
+  YOKE_PORTABLE void operator()(Team team, const BatchRow& row, int /*part*/) const {
+    const float* values = RowOf(input.rows, row.index);
+    const float scale = InverseRms(team, values, out.width, input.epsilon);
+    team.Each(out.width,
+              [&](int i) { RowOf(out, row.index)[i] = values[i] * scale * input.weights[i]; });
+  }
+};
+
+// Makes an operand of each row's first `width` values, and of zeros after them.
+struct Pack {
+  static constexpr int kLanes = kBlockLanes;
+  Rows input;
+  int width = 0;
+  float silu_scale = 0;  // If not 0, a value x becomes SiLU(silu_scale * x).
+  Operand out;
+
+  YOKE_PORTABLE int parts() const { return PiecesOf(out.width); }
+
+  template <class Team>
+  YOKE_PORTABLE void operator()(Team team, const BatchRow& row, int part) const {
+    EachInPiece(team, part, out.width, [&](int i) {
+      const float value = i < width ? RowOf(input, row.index)[i] : 0;
+      team.Store(out, int64_t{row.index} * out.width + i,
+                 silu_scale != 0 ? Silu(silu_scale * value) : value);
+    });
+  }
+};
+
+// Multiplies each row of `operand` by sigmoid(weights . input).
+struct GateOperand {
+  static constexpr int kLanes = kBlockLanes;
+  Rows input;
+  const float* weights = nullptr;
+  Operand operand;
+
+  YOKE_PORTABLE static int parts() { return 1; }
+
+  template <class Team>
+  YOKE_PORTABLE void operator()(Team team, const BatchRow& row, int /*part*/) const {
+    const float* values = RowOf(input, row.index);
+    const float gate =
+        Sigmoid(team.Sum(input.width, [&](int i) { return values[i] * weights[i]; }));
+    const int64_t first = int64_t{row.index} * operand.width;
+    team.Each(operand.width,
+              [&](int i) { team.Store(operand, first + i, gate * team.Load(operand, first + i)); });
+  }
+};
+
+}  // namespace yoke::rowwise

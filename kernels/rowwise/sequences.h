@@ -1,0 +1,76 @@
+// Row ops that keep a slot's state in step with its sequence.
+#pragma once
+
+#include "kernels/rowwise/team.h"
+
+namespace yoke::rowwise {
+
+// Moves the batch's last rows of each sequence into the ring.
+struct Remember {
+  static constexpr int kLanes = kBlockLanes;
+  static constexpr int kParts = 4;
+  History history;
+
+  YOKE_PORTABLE static int parts() { return kParts; }
+
+  template <class Team>
+  YOKE_PORTABLE void operator()(Team team, const BatchRow& row, int part) const {
+    const auto [slot, position] = row.place();
+    if (slot < 0 || row.Reaches(history.length)) return;
+    const int count = history.width / kParts;
+    const float* __restrict from = RowOf(history.rows, row.index) + part * count;
+    float* __restrict to = history.InRing(slot, position) + part * count;
+    team.Each(count, [&](int i) { to[i] = from[i]; });
+  }
+};
+
+// Fills the ring of the mark's slot. It comes before Remember, and is applied to one row.
+struct RememberMark {
+  static constexpr int kLanes = kBlockLanes;
+  History history;
+  Mark mark;
+
+  YOKE_PORTABLE int parts() const { return history.length; }
+
+  template <class Team>
+  YOKE_PORTABLE void operator()(Team team, const BatchRow& any, int back) const {
+    const BatchRow row = {mark.row, mark.row + 1, any.places};
+    if (back > row.place().position) return;
+    const float* __restrict from = history.At(row, back);
+    float* __restrict to = history.InRing(mark.slot, row.place().position - back);
+    team.Each(history.width, [&](int i) { to[i] = from[i]; });
+  }
+};
+
+// The tokens that end a slot's reply, and whether one has come.
+struct Halts {
+  int32_t tokens[kMaxHaltingTokens];  // The rest are -1.
+  int32_t has_halted;
+};
+
+// State cannot be rewound, so steps that were sent before a reply's end was known must not advance
+// it. This turns the row of a halting token after the prompt, and all later ones, into padding.
+struct Halt {
+  static constexpr int kLanes = kWarpLanes;
+  RowPlace* places = nullptr;
+  TokenTable tokens;
+  const Sampling* sampling = nullptr;
+  Halts* halts = nullptr;
+
+  YOKE_PORTABLE static int parts() { return 1; }
+
+  template <class Team>
+  YOKE_PORTABLE void operator()(Team team, const BatchRow& row, int /*part*/) const {
+    team.Once([&] {
+      const auto [slot, position] = places[row.index];
+      if (slot < 0 || position < sampling[slot].prompt_length) return;
+      const int32_t token = tokens.tokens[int64_t{slot} * tokens.slot_stride + position];
+      for (const int32_t halting : halts[slot].tokens) {
+        if (token == halting) halts[slot].has_halted = 1;
+      }
+      if (halts[slot].has_halted != 0) places[row.index].slot = -1;
+    });
+  }
+};
+
+}  // namespace yoke::rowwise

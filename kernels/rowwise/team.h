@@ -1,0 +1,47 @@
+// What the ops in this folder have in common.
+//
+// Each is a struct of arguments with `parts()` independent parts in each row. A back end calls
+// op(team, row, part) for all of them. A team is one thread on the CPU, and `kLanes` threads on a
+// GPU, which all run the whole call and share the work of these:
+//
+//   team.Each(n, f)   calls f(i) for i < n. Equal indices go to the same thread in every call.
+//   team.Sum(n, f)    gives every thread the sum of f(i).
+//   team.Max(n, f)    likewise the largest, of unsigned integers.
+//   team.Once(f)      calls f() on one thread.
+//   team.Sync()       makes what each thread wrote visible to the others.
+//   team.Store(operand, index, value) and team.Load(operand, index)
+#pragma once
+
+#include <cmath>
+
+#include "kernels/history.h"
+
+namespace yoke::rowwise {
+
+inline constexpr int kWarpLanes = 32;
+inline constexpr int kBlockLanes = 256;
+
+// Work on single values is cut into parts of this many, which a block takes at once.
+inline constexpr int kPieceValues = kBlockLanes;
+
+YOKE_PORTABLE int PiecesOf(int width) { return (width + kPieceValues - 1) / kPieceValues; }
+
+template <class Team, class Visit>
+YOKE_PORTABLE void EachInPiece(Team team, int piece, int width, Visit visit) {
+  const int first = piece * kPieceValues;
+  team.Each(width - first < kPieceValues ? width - first : kPieceValues,
+            [&](int i) { visit(first + i); });
+}
+
+YOKE_PORTABLE float Sigmoid(float x) { return 1 / (1 + expf(-x)); }
+YOKE_PORTABLE float Silu(float x) { return x * Sigmoid(x); }
+YOKE_PORTABLE float Softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
+
+// What an RMS norm multiplies `values` by.
+template <class Team>
+YOKE_PORTABLE float InverseRms(Team team, const float* values, int width, float epsilon) {
+  const float squares = team.Sum(width, [&](int i) { return values[i] * values[i]; });
+  return 1 / sqrtf(squares / static_cast<float>(width) + epsilon);
+}
+
+}  // namespace yoke::rowwise

@@ -1,0 +1,47 @@
+// The rows themselves are checked through the reference models.
+#include "worker/ngram_table.h"
+
+#include <numeric>
+
+#include "tests/common/models/test_model.h"
+#include "tests/support/status_matchers.h"
+
+namespace yoke::testing {
+namespace {
+
+class NgramTableTest : public ::testing::Test {
+ protected:
+  absl::StatusOr<std::vector<float>> LookUp(size_t first, size_t end) {
+    std::vector<std::span<const int32_t>> sequences;
+    for (size_t i = first; i < end; ++i) sequences.push_back(std::span(tokens_).first(i + 1));
+    ASSIGN_OR_RETURN(const std::span<const float> rows, table_->LookUp(sequences));
+    return std::vector(rows.begin(), rows.end());
+  }
+
+  void SetUp() override { std::iota(tokens_.begin(), tokens_.end(), 0); }
+
+  const ModelFolder folder_;
+  const std::filesystem::path path_ = folder_.WriteGguf(ReadReference("qwen4exp"));
+  const ModelSpec model_ = OpenModel(path_).value();
+  const std::unique_ptr<NgramTable> table_ = NgramTable::Open(model_, {-1, -1, -1}).value();
+  std::vector<int32_t> tokens_ = std::vector<int32_t>(400);
+};
+
+TEST_F(NgramTableTest, ThreadsReadWhatOneDoesAndNoRowTwice) {
+  ASSERT_OK_AND_ASSIGN(const std::vector<float> together, LookUp(0, 400));
+  std::filesystem::resize_file(path_, 0);
+  std::vector<float> alone;
+  for (size_t i = 0; i < 400; ++i) {
+    ASSERT_OK_AND_ASSIGN(const std::vector<float> row, LookUp(i, i + 1));
+    alone.insert(alone.end(), row.begin(), row.end());
+  }
+  EXPECT_EQ(together, alone);
+}
+
+TEST_F(NgramTableTest, AFileThatCannotBeReadIsAnError) {
+  std::filesystem::resize_file(path_, 0);
+  EXPECT_THAT(LookUp(0, 1).status(), FailsWith("cannot read the model's n-gram table"));
+}
+
+}  // namespace
+}  // namespace yoke::testing

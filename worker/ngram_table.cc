@@ -1,0 +1,106 @@
+#include "worker/ngram_table.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cerrno>
+
+#include "common/architectures/rank_layout.h"
+#include "kernels/formats/dequantise.h"
+
+namespace yoke {
+namespace {
+
+// Waking threads would take longer than reading this many rows.
+constexpr int kTaskRows = 256;
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<NgramTable>> NgramTable::Open(const ModelSpec& model,
+                                                             const std::vector<int>& cpus) {
+  const std::byte* data = model.ngrams.rows.data;
+  const auto mapping = std::ranges::find_if(model.files->mappings, [&](const MappedFile& file) {
+    return data >= file.bytes().data() && data < file.bytes().data() + file.bytes().size();
+  });
+  YOKE_CHECK(mapping != model.files->mappings.end());
+  FileDescriptor file(open(mapping->path().c_str(), O_RDONLY | O_CLOEXEC));
+  if (file.get() < 0) return absl::ErrnoToStatus(errno, "cannot open " + mapping->path().string());
+  posix_fadvise(file.get(), 0, 0, POSIX_FADV_RANDOM);  // Only a hint.
+  std::vector<int> readers = cpus;
+  readers[0] = -1;  // The back end has pinned this thread already.
+  ASSIGN_OR_RETURN(auto pool, cpu::ThreadPool::Create(readers));
+  return std::unique_ptr<NgramTable>(new NgramTable(
+      model.ngrams, std::move(file), data - mapping->bytes().data(), std::move(pool)));
+}
+
+NgramTable::NgramTable(const NgramTableSpec& spec, FileDescriptor file, int64_t offset_bytes,
+                       std::unique_ptr<cpu::ThreadPool> readers)
+    : spec_(spec),
+      file_(std::move(file)),
+      offset_bytes_(offset_bytes),
+      row_bytes_(spec.rows.row_stride_bytes),
+      readers_(std::move(readers)),
+      cached_rows_(std::min<int64_t>(kRowCacheBytes / (row_bytes_ + int64_t{sizeof(int32_t)}),
+                                     spec.rows.rows),
+                   kNoRow),
+      lines_(cached_rows_.size() * row_bytes_) {}
+
+// Tokens before the sequence, or before an end token, count as end tokens.
+void NgramTable::FindRows(std::span<const int32_t> tokens, int32_t* rows) const {
+  uint64_t hash = static_cast<uint64_t>(tokens.back()) * spec_.multipliers[0];
+  bool has_ended = false;
+  for (size_t back = 1, head = 0; back < spec_.multipliers.size(); ++back) {
+    has_ended = has_ended || back >= tokens.size() || tokens.rbegin()[back] == spec_.end_token;
+    hash ^= static_cast<uint64_t>(has_ended ? spec_.end_token : tokens.rbegin()[back]) *
+            spec_.multipliers[back];
+    for (int i = 0; i < spec_.heads_per_ngram; ++i, ++head) {
+      rows[head] = spec_.heads[head].begin + static_cast<int32_t>(hash % spec_.heads[head].size());
+    }
+  }
+}
+
+int NgramTable::Read(int32_t row, std::span<float> out) {
+  const size_t line = row % cached_rows_.size();
+  std::byte* bytes = &lines_[line * row_bytes_];
+  const std::lock_guard lock(locks_[line % kLocks]);
+  if (cached_rows_[line] != row) {
+    cached_rows_[line] = kNoRow;
+    const ssize_t count = pread(file_.get(), bytes, row_bytes_, offset_bytes_ + row * row_bytes_);
+    if (count != row_bytes_) return count < 0 ? errno : EIO;
+    cached_rows_[line] = row;
+  }
+  Dequantise(spec_.rows.type, bytes, out);
+  return 0;
+}
+
+absl::StatusOr<std::span<const float>> NgramTable::LookUp(
+    std::span<const std::span<const int32_t>> sequences) {
+  const size_t heads = spec_.heads.size();
+  const size_t columns = spec_.rows.columns;
+  const size_t width = RoundUp(spec_.width(), kGroupWeights);
+  wanted_.resize(sequences.size() * heads);
+  result_.resize(std::max(result_.size(), sequences.size() * width));
+  for (size_t i = 0; i < sequences.size(); ++i) FindRows(sequences[i], &wanted_[i * heads]);
+
+  const int tasks = DivideUp(static_cast<int>(wanted_.size()), kTaskRows);
+  if (tasks == 1) {  // The disk can then fetch the rows together, though one thread reads them.
+    for (const int32_t row : wanted_) {
+      if (cached_rows_[row % cached_rows_.size()] == row) continue;
+      posix_fadvise(file_.get(), offset_bytes_ + row * row_bytes_, row_bytes_, POSIX_FADV_WILLNEED);
+    }
+  }
+  std::atomic<int> failure = 0;
+  readers_->Run(tasks, [&](int task, int /*thread*/) {
+    const size_t first = size_t{kTaskRows} * task;
+    for (size_t i = first; i < std::min(first + kTaskRows, wanted_.size()); ++i) {
+      const int error =
+          Read(wanted_[i], {&result_[i / heads * width + i % heads * columns], columns});
+      if (error != 0) failure = error;
+    }
+  });
+  if (failure != 0) return absl::ErrnoToStatus(failure, "cannot read the model's n-gram table");
+  return std::span<const float>(result_).first(sequences.size() * width);
+}
+
+}  // namespace yoke
