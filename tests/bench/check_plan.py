@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from page import publish, table
-from servers import ROOT, plan_of, serving_yoke, status_of, used_vram_mib
+from servers import ROOT, plan_of, serving_yoke, status_of, vram_mib
 
 CONTEXT = ["--context", "8192", "--parallel", "4"]
 Row = tuple[str, float, float, float]  # What, predicted, measured, and the error allowed.
@@ -30,10 +30,10 @@ def time_share(build: Path, model: str, machine: dict[str, Any], ranks: int) -> 
 
 def measure_vram(build: Path, model: str, devices: str) -> Row:
     options = ["--devices", devices, "--split", "tensor", *CONTEXT]
-    before = used_vram_mib()
+    before = vram_mib()
     with serving_yoke(build / "bin/yoke", model, options) as (_, address):
         plan = status_of(build / "bin/yoke", address)["plan"]
-        used = used_vram_mib() - before
+        used = vram_mib() - before
     planned = sum(int(rank["memory"]["total_bytes"]) for rank in plan["ranks"])
     return f"VRAM with `--devices {devices}`, MiB", planned / 2**20, used, 0.03
 

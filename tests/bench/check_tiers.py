@@ -10,50 +10,22 @@ import argparse
 import contextlib
 import os
 import statistics
-import subprocess
 import sys
-import threading
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
-from measure import prompt, stream
+from measure import decode_speed, prompt, stream
 from page import DOCS, plot_lines, publish, table
-from servers import ROOT, serving_yoke, status_of, used_vram_mib
+from servers import ROOT, serving_yoke, status_of, watching_memory
 
 EIGHT_GIB = ["--devices", "0", "--vram-mib", "8192"]
 LENGTHS = [128, 512, 2048, 8192, 20000, 60000]
 BUDGETS_MIB = [4096, 6144, 8192, 12288, 16384]
 
 
-def decode_speed(url: str) -> float:
+def warm_decode_speed(url: str) -> float:
     """The median of three replies, after one that warms up."""
-    times = [stream(url, prompt(32), 256) for _ in range(4)][1:]
-    return statistics.median(255 / (last - first) for first, last in times)
-
-
-def resident_mib() -> int:
-    """Of all processes named yoke or yoke-worker."""
-    sizes = subprocess.run(["ps", "-C", "yoke,yoke-worker", "-o", "rss="], capture_output=True)
-    return sum(map(int, sizes.stdout.split())) // 1024
-
-
-@contextlib.contextmanager
-def watching_memory() -> Iterator[list[int]]:
-    """Gives the most VRAM and RAM so far, in MiB."""
-    most, done, before = [0, 0], threading.Event(), used_vram_mib()
-
-    def watch() -> None:
-        while not done.wait(0.25):
-            most[:] = max(most[0], used_vram_mib() - before), max(most[1], resident_mib())
-
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    try:
-        yield most
-    finally:
-        done.set()
-        watcher.join()
+    return statistics.median([decode_speed(url, prompt(32)) for _ in range(4)][1:])
 
 
 def check_limits(program: Path, model: str, write: bool) -> None:
@@ -66,7 +38,7 @@ def check_limits(program: Path, model: str, write: bool) -> None:
                 url, address = stack.enter_context(serving_yoke(program, model, flags))
                 ready = time.monotonic() - start
                 stream(url, prompt(8192), 64)
-            speed = decode_speed(url)
+            speed = warm_decode_speed(url)
             from_file = int(status_of(program, address)["experts"]["traffic"]["file_bytes"])
         rows.append(
             [name, f"{ready:.1f}", f"{most[0]:,}", f"{most[1]:,}", f"{speed:.1f}", str(from_file)]
@@ -129,7 +101,7 @@ def check_budgets(program: Path, model: str, write: bool) -> None:
     for mib in BUDGETS_MIB:
         flags = ["--devices", "0", "--vram-mib", str(mib), "--context", "9000"]
         with serving_yoke(program, model, flags) as (url, address):
-            speeds[mib] = decode_speed(url)
+            speeds[mib] = warm_decode_speed(url)
             hit_rates.append(status_of(program, address)["experts"]["hit_rate"])
     rows = [
         ["`decode`", *(f"{speed:.1f}" for speed in speeds.values())],

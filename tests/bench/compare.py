@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measure Yoke, and llama.cpp if it is given, on make_model.py's model, one after the other.
+"""Measure Yoke, and llama.cpp if it is given, on make_model.py's models, one after the other.
 
 Prints tables. With --write, they and a plot also replace the ones in docs/performance.md.
 """
@@ -14,7 +14,8 @@ from pathlib import Path
 
 from kernel_tables import format_table, run_kernels, step_table
 from page import DOCS, plot, publish, table
-from servers import ROOT, plan_of, serving_peer, serving_yoke
+from servers import ROOT, plan_of, serving_peer, serving_yoke, vram_mib
+from shapes import SHAPES
 
 HERE = Path(__file__).resolve().parent
 Figures = dict[str, float]
@@ -31,12 +32,34 @@ class Suite:
     layers: int
     yoke: Trial
     peer: list[Trial]  # For each case, the best of these counts.
+    shape: str = "qwen3-30b"
 
 
 CORES = len(os.sched_getaffinity(0))
 PEER_GPU = "-fa on -fit off -ngl 99 -lm none -b 4096 -ub 4096"
 PEER_8GIB = f"{PEER_GPU} -c 9000 -np 1 -t {CORES - CORES // 8}"
 PEER_CPU = "-fa on -fit off -ngl 0 -dev none -lm none -c 4096"
+LARGE_MIB = 22 * 1024
+
+
+def large_suite(shape: str, layers: int, cache_mib: int) -> Suite:
+    """llama.cpp decodes with its cache of experts, and places whole layers for prompts."""
+    peer = f"-fa on -lm none -c 9000 -np 1 -t {CORES - CORES // 8}"
+    cases = f"--vocabulary {SHAPES[shape].vocabulary} --prefill"
+    cached = f"-fit off -ngl 99 -bs -cmoe --moe-cache-mib {cache_mib} -ub 256"
+    return Suite(
+        layers,
+        Trial(f"--devices 0 --vram-mib {LARGE_MIB} --context 9000", f"{cases} 8192"),
+        [
+            Trial(f"{peer} {cached}", cases),
+            Trial(
+                f"{peer} -fit on -fitt {{spare_mib}} -b 8192 -ub 8192", f"{cases} 8192 --tokens 4"
+            ),
+        ],
+        shape,
+    )
+
+
 SUITES = {
     "gpu": Suite(
         48,
@@ -55,6 +78,8 @@ SUITES = {
             Trial(f"{PEER_8GIB} -ncmoe 36", "--tokens 16"),
         ],
     ),
+    "flash-next": large_suite("flash-next", 48, 17000),
+    "deepseek-v4": large_suite("deepseek-v4", 12, 18300),
     "cpu": Suite(
         4,
         Trial("--devices cpu --context 4096", "--prefill 512"),
@@ -67,7 +92,8 @@ OLDER = Trial("--devices 0 --context 40960", "--prefill 8192")
 def measure(url: str, trial: Trial) -> Figures:
     client = [sys.executable, str(HERE / "measure.py"), url, *trial.cases.split()]
     figures: Figures = json.loads(subprocess.check_output(client))
-    print(trial.flags, figures, file=sys.stderr)
+    used = "" if "cpu" in trial.flags.split() or "-dev none" in trial.flags else f"{vram_mib()} MiB"
+    print(trial.flags, figures, used, file=sys.stderr)
     return figures
 
 
@@ -79,7 +105,10 @@ def measure_yoke(build: Path, model: str, trial: Trial) -> Figures:
 def measure_peer(program: str, model: str, suite: Suite) -> Figures:
     best: Figures = {}
     for trial in suite.peer:
-        with serving_peer(program, model, trial.flags.split()) as url:
+        flags = trial.flags
+        if "{spare_mib}" in flags:
+            flags = flags.format(spare_mib=vram_mib("free") - LARGE_MIB)
+        with serving_peer(program, model, flags.split()) as url:
             for case, speed in measure(url, trial).items():
                 best[case] = max(speed, best.get(case, 0))
     return best
@@ -128,7 +157,7 @@ def main() -> None:
     suite = SUITES[args.suite]
     if not Path(args.model).exists():
         maker = [sys.executable, str(HERE / "make_model.py"), args.model]
-        subprocess.run([*maker, "--layers", str(suite.layers)], check=True)
+        subprocess.run([*maker, "--shape", suite.shape, "--layers", str(suite.layers)], check=True)
 
     yoke = measure_yoke(args.build, args.model, suite.yoke)
     peer = measure_peer(args.peer, args.model, suite) if args.peer else {}

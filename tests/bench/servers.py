@@ -5,6 +5,7 @@ import json
 import socket
 import subprocess
 import tempfile
+import threading
 import time
 import urllib.request
 from collections.abc import Iterator
@@ -70,6 +71,30 @@ def status_of(program: Path, address: str) -> Any:
     return json.loads(subprocess.check_output([program, "status", "--json", "--grpc", address]))
 
 
-def used_vram_mib() -> int:
-    query = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+def vram_mib(kind: str = "used") -> int:
+    query = ["nvidia-smi", "--id=0", f"--query-gpu=memory.{kind}", "--format=csv,noheader,nounits"]
     return int(subprocess.check_output(query))
+
+
+def resident_mib() -> int:
+    """Of all processes named yoke or yoke-worker."""
+    sizes = subprocess.run(["ps", "-C", "yoke,yoke-worker", "-o", "rss="], capture_output=True)
+    return sum(map(int, sizes.stdout.split())) // 1024
+
+
+@contextlib.contextmanager
+def watching_memory() -> Iterator[list[int]]:
+    """Gives the most VRAM and RAM so far, in MiB."""
+    most, done, before = [0, 0], threading.Event(), vram_mib()
+
+    def watch() -> None:
+        while not done.wait(0.25):
+            most[:] = max(most[0], vram_mib() - before), max(most[1], resident_mib())
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield most
+    finally:
+        done.set()
+        watcher.join()

@@ -6,10 +6,9 @@ Attention averages over the prompt, and so finds the cue, as in `[[name]]`, that
 
 import itertools
 import random
-import struct
 
 import numpy as np
-from make_model import text, typed
+from gguf_writer import F32, Tensor, write_gguf
 
 HEAD_WIDTH = 64
 PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -52,15 +51,8 @@ def make_weights(cues, chains, vocabulary):
     }
 
 
-def write_gguf(path, keys, tensors):
-    header = b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(keys))
-    header += b"".join(text(key) + typed(value) for key, value in keys.items())
-    data = bytearray()
-    for name, values in tensors.items():
-        place = struct.pack(f"<I{values.ndim}QIQ", values.ndim, *values.shape[::-1], 0, len(data))
-        header += text(name + ".weight") + place
-        data += values.astype("<f4").tobytes()
-    path.write_bytes(header + bytes(-len(header) % 32) + data)
+def as_tensor(name, values):
+    return Tensor(f"{name}.weight", values.shape[::-1], F32, lambda: [values.astype("<f4")])
 
 
 def write_reciter(path, scripts):
@@ -91,4 +83,4 @@ def write_reciter(path, scripts):
         "tokenizer.ggml.merges": ["Ġ w"],
         "tokenizer.ggml.eos_token_id": END,
     }
-    write_gguf(path, keys, weights)
+    write_gguf(path, keys, list(itertools.starmap(as_tensor, weights.items())))

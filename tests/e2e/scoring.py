@@ -12,7 +12,12 @@ REFERENCE_LIMITS = {
     "llama": F16_CACHE,
     "qwen3moe": F16_CACHE,
     "qwen3moe-quant": EIGHT_BIT_ACTIVATIONS,
+    "qwen35moe": F16_CACHE,
+    "qwen4exp": F16_CACHE,
+    "qwen4exp-unmerged": F16_CACHE,
+    "deepseek4": EIGHT_BIT_ACTIVATIONS,
 }
+WITH_STATE = ["qwen35moe", "qwen4exp", "qwen4exp-unmerged", "deepseek4"]
 
 
 def assert_close(actual, expected, limits):
@@ -79,7 +84,10 @@ def assert_decoding_matches(server, reference, batches, limits):
     names = score(server, list(range(REFERENCE_VOCABULARY)))["tokens"]
     tokens, actual, expected = reference["tokens"], [], []
     score(server, tokens)
+    has_state = server.status()["plan"]["has_state"]
     for batch in batches:
+        if has_state and any(batch):  # These leave checkpoints, and run in chunks of odd sizes.
+            server.complete(prompt=[tokens[:end] for end in batch if end > 0], max_tokens=1)
         prompts = [tokens[: position + 1] for position in batch]
         reply = server.complete(prompt=prompts, max_tokens=1, logprobs=20)
         assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == sum(batch)

@@ -5,7 +5,14 @@ from pathlib import Path
 
 import pytest
 from harness import CPU, HELLO, REFERENCE, TINY, Server
-from scoring import F16_CACHE, REFERENCE_LIMITS, assert_replies_score_alike, decode
+from scoring import (
+    F16_CACHE,
+    REFERENCE_LIMITS,
+    WITH_STATE,
+    assert_replies_follow,
+    assert_replies_score_alike,
+    decode,
+)
 
 SMALL = ["--context", 512, "--parallel", 1]  # So the device has room for only one context.
 
@@ -56,6 +63,28 @@ def test_a_second_turn_on_the_gpu(devices):
         assert_replies_score_alike(judge, [prompt, edited], [warm, again], F16_CACHE)
 
 
+@pytest.mark.parametrize("name", WITH_STATE)
+@pytest.mark.parametrize("devices", ["cpu", pytest.param("0", marks=pytest.mark.gpu)])
+def test_a_model_with_state_resumes_at_the_boundary_before_a_change(name, devices):
+    end, opening = [502], [501, 7, 7]
+    system, question = text(70, 1) + end, text(30, 2) + end
+    prompts = [
+        system + question + opening,
+        system + question + opening,  # A regeneration.
+        system + question + opening[:1] + text(9, 3) + end + opening,  # Without the reasoning.
+        system + question[:20] + end + opening,  # An edit.
+    ]
+    options = {"temperature": 0, "max_tokens": 6, "return_token_ids": True, "logprobs": 0}
+    with Server(REFERENCE / f"{name}.gguf", "--devices", devices, *SMALL) as server:
+        replies = [server.complete(prompt=prompt, **options) for prompt in prompts]
+        cached = [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies]
+        assert cached == [0, 104, 102, 71]
+        choices = [reply["choices"][0] for reply in replies]
+        found = [(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in choices]
+        agree = assert_replies_score_alike if devices == "cpu" else assert_replies_follow
+        agree(server, prompts, found, F16_CACHE if devices == "cpu" else REFERENCE_LIMITS[name])
+
+
 def test_without_room_in_ram_an_evicted_conversation_is_computed_again():
     with Server(TINY, *CPU, *SMALL, "--conversation-cache-mib", 0) as server:
         _, first = turn(server, text(200, 1))
@@ -79,8 +108,9 @@ def resident_kib(server):
     return sum(4 * int(Path(f"/proc/{pid}/statm").read_text().split()[1]) for pid in pids)
 
 
-def test_200_turns_with_side_requests_compute_only_new_text():
-    with Server(TINY, *CPU, "--context", 1024, "--parallel", 1) as server:
+@pytest.mark.parametrize("name", ["qwen3moe", "qwen35moe", "qwen4exp", "deepseek4"])
+def test_200_turns_with_side_requests_compute_only_new_text(name):
+    with Server(REFERENCE / f"{name}.gguf", *CPU, "--context", 1024, "--parallel", 1) as server:
         history, side_tokens, settled = [252], 0, 0
         for number in range(200):
             cached, (reply, _) = turn(server, history + text(2, number), 2)

@@ -1,11 +1,7 @@
 """Four layers of the benchmark model take the kernels that are timed, and match the CPU's."""
 
-import random
-import subprocess
-import sys
-
 import pytest
-from harness import CPU, ROOT, Server
+from harness import CPU, Server
 from scoring import (
     EIGHT_BIT_ACTIVATIONS,
     assert_close,
@@ -15,6 +11,7 @@ from scoring import (
     decode_together,
     score,
 )
+from synthetic import make_model, make_prompt
 
 pytestmark = pytest.mark.gpu
 
@@ -22,18 +19,10 @@ CONTEXT = ["--context", 4096]
 SAMPLING = {"temperature": 1, "top_k": 40, "seed": 7}
 
 
-def make_prompt(length, seed):
-    """Runs of ten tokens from one topic of 32, which is how the model's own text goes."""
-    rng = random.Random(seed)
-    topics = [rng.randrange(9, 4748) for _ in range(length // 10 + 1)]
-    return [topics[i // 10] * 32 + rng.randrange(32) for i in range(length)]
-
-
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     path = tmp_path_factory.mktemp("model") / "four-layers.gguf"
-    script = ROOT / "tests/bench/make_model.py"
-    subprocess.run([sys.executable, script, path, "--layers", "4"], check=True)
+    make_model(path, "--layers", 4)
     yield path
     path.unlink()
 

@@ -9,6 +9,7 @@ from scoring import (
     F16_CACHE,
     REFERENCE_LIMITS,
     REFERENCE_VOCABULARY,
+    WITH_STATE,
     assert_close,
     assert_decoding_matches,
     assert_replies_follow,
@@ -30,6 +31,7 @@ CASES = [
     )
     for name in REFERENCE_LIMITS
     for ranks in RANKS
+    if name not in WITH_STATE or ranks.endswith("1")
 ]
 
 
@@ -37,7 +39,8 @@ CASES = [
 def case(request):
     name, ranks = request.param
     expected = json.loads((REFERENCE / f"{name}.json").read_text())
-    with Server(REFERENCE / f"{name}.gguf", *RANKS[ranks], "--context", 1024) as server:
+    sizes = ["--context", 1024, "--conversation-cache-mib", 256]
+    with Server(REFERENCE / f"{name}.gguf", *RANKS[ranks], *sizes) as server:
         assert len(server.workers()) == int(ranks[-1])
         limits = REFERENCE_LIMITS[name]
         agree = (

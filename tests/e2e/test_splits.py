@@ -1,7 +1,7 @@
 """The reference models under every split and number of ranks that their shapes allow.
 
 NCCL ranks that share a card take turns on it, and an exchange among four takes tens of
-milliseconds. So each case runs few steps, and NCCL runs one model for each split and size.
+milliseconds. So each case runs few steps, and three or more run one model for each split.
 """
 
 import json
@@ -11,6 +11,7 @@ from harness import CPU, REFERENCE, Server, error_lines, run_yoke
 from scoring import (
     F16_CACHE,
     REFERENCE_LIMITS,
+    WITH_STATE,
     assert_close,
     assert_decoding_matches,
     assert_replies_follow,
@@ -20,8 +21,9 @@ from scoring import (
     score,
 )
 
-LAYERS = {"llama": 2, "qwen3moe": 2, "qwen3moe-quant": 6}
-EXPERTS = {"llama": 0, "qwen3moe": 8, "qwen3moe-quant": 8}
+LAYERS = {"llama": 2, "qwen3moe": 2, "qwen3moe-quant": 6} | dict.fromkeys(WITH_STATE, 4)
+EXPERTS = dict.fromkeys(REFERENCE_LIMITS, 8) | {"llama": 0, "deepseek4": 16}
+CPU_RANKS = {"qwen3moe-quant": range(1, 9)} | dict.fromkeys(WITH_STATE, (2, 4))
 SIZES = ["--context", 1024, "--parallel", 4]
 
 
@@ -33,7 +35,7 @@ ON_CPUS = [
     (name, split, ranks)
     for name in REFERENCE_LIMITS
     for split in ("tensor", "layer", "expert")
-    for ranks in (range(1, 9) if name == "qwen3moe-quant" else (1, 2, 3, 4, 8))
+    for ranks in CPU_RANKS.get(name, (1, 2, 3, 4, 8))
 ]
 ON_NCCL = [
     ("qwen3moe-quant", "tensor", 2),
@@ -45,6 +47,7 @@ ON_NCCL = [
     ("qwen3moe-quant", "expert", 2),
     ("qwen3moe", "expert", 3),
     ("qwen3moe", "expert", 4),
+    *((name, split, 2) for name in WITH_STATE for split in ("tensor", "layer", "expert")),
 ]
 
 

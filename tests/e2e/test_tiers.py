@@ -1,11 +1,19 @@
 """Experts outside the device. CPU ranks run the same cache as GPUs when they are given slots."""
 
+import itertools
 import json
 import re
 
 import pytest
 from harness import CPU, REFERENCE, Server, environment, error_lines, run_yoke, wait_until
-from scoring import REFERENCE_LIMITS, assert_close, assert_decoding_matches, decode, score
+from scoring import (
+    REFERENCE_LIMITS,
+    WITH_STATE,
+    assert_close,
+    assert_decoding_matches,
+    decode,
+    score,
+)
 
 QUANT = REFERENCE / "qwen3moe-quant.gguf"
 SIZES = ["--context", 1024, "--parallel", 8]
@@ -26,13 +34,25 @@ def on(devices, *values):
 
 
 def cases():
-    """Every size on every path, while the models and the splits take turns."""
+    """Both models with every size on every path, while the splits take turns."""
     for devices in DEVICES:
         paths = ["cpu", "own", "borrowed"] + ["shared"] * devices.endswith("2")
-        for i, path in enumerate(paths):
-            for j, size in enumerate(["few", "half", "all"]):
-                split = "layer" if path == "shared" else SPLITS[(i + j) % 3]
-                yield on(devices, path, size, split, list(ALL_EXPERTS)[(i + j) % 2])
+        for (i, path), (j, size), (k, name) in itertools.product(
+            *map(enumerate, [paths, ["few", "half", "all"], ALL_EXPERTS])
+        ):
+            yield on(
+                devices, path, size, "layer" if path == "shared" else SPLITS[(i + j + k) % 3], name
+            )
+    for name, split in zip(WITH_STATE, [*SPLITS, "layer"], strict=True):
+        for devices in ("cpu2", "nccl2"):
+            yield on(devices, "shared" if split == "layer" else "borrowed", "few", split, name)
+
+
+def fewest_held(model, options):
+    """The experts, or parts of experts, of the rank that holds the fewest."""
+    plan = json.loads(run_yoke("plan", model, "--json", *options).stdout)
+    shares = [[layer["experts"] for layer in rank["layers"]] for rank in plan["ranks"]]
+    return min(sum(ids["end"] - ids["begin"] for ids in rank) for rank in shares)
 
 
 def traffic(server):
@@ -43,11 +63,14 @@ def traffic(server):
 @pytest.mark.parametrize("devices, path, size, split, name", list(cases()))
 def test_reference_models(devices, path, size, split, name):
     expected = json.loads((REFERENCE / f"{name}.json").read_text())
-    held = ALL_EXPERTS[name] // (1 if split == "tensor" else int(devices[-1]))
-    slots = {"few": 3, "half": held // 2, "all": ALL_EXPERTS[name]}[size]
-    options = ["--split", split, "--prompt-path", path, "--expert-cache-slots", slots]
+    model = REFERENCE / f"{name}.gguf"
+    options = [*DEVICES[devices], *SIZES, "--split", split, "--prompt-path", path]
+    options += ["--expert-cache-slots"]
+    slots = {"few": 3, "all": ALL_EXPERTS.get(name)}.get(size) or fewest_held(
+        model, [*options, 3]
+    ) // 2
     batches = [[199], [60, 70, 80], range(5, 199, 25), *([n] for n in range(10, 199, 40))]
-    with Server(REFERENCE / f"{name}.gguf", *DEVICES[devices], *SIZES, *options) as server:
+    with Server(model, *options, slots) as server:
         scores = score(server, expected["tokens"])["token_logprobs"][1:]
         server.await_log(f"request 1: 199 prompt tokens by the {path} path")
         assert_decoding_matches(server, expected, batches, REFERENCE_LIMITS[name])

@@ -1,6 +1,7 @@
 """Trained models, fetched by their hub names, against what Transformers computes."""
 
 import json
+import math
 import os
 from types import SimpleNamespace
 
@@ -59,3 +60,16 @@ def test_log_probabilities(model):
         actual += score(model.server, case["prompt_ids"] + case["greedy_ids"])["token_logprobs"][1:]
         expected += case["prompt_logprobs"] + case["logprobs"]
     assert_close(actual, expected, model.limits)
+
+
+@pytest.mark.hub
+def test_keys_and_values_in_8_bits_barely_raise_the_perplexity():
+    text = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("architecture", "chat"))
+    perplexities = {}
+    for kind in ("f16", "int8"):
+        options = [*CPU, "--context", 2048, "--parallel", 1, "--kv", kind]
+        with Server("HuggingFaceTB/SmolLM2-135M-Instruct", *options, env=os.environ) as server:
+            logprobs = score(server, text[:5500])["token_logprobs"][1:]
+        perplexities[kind] = math.exp(-sum(logprobs) / len(logprobs))
+    print(perplexities, "over", len(logprobs), "tokens")
+    assert 0 < abs(perplexities["int8"] / perplexities["f16"] - 1) < 0.01

@@ -23,8 +23,10 @@ void AddTiers(const ModelSpec& model, const Tiering& tiering, v1::Plan& plan) {
     if (tiering.cold > 0) rank.set_cold_node(0);
     if (tiering.slots == 0) continue;
     v1::ExpertCache& cache = *tiers.mutable_cache();
-    const CacheLayout sizes = LayOutCache(layout, plan);
-    cache.set_bytes(tiering.borrows_pages ? sizes.slot_bytes * model.experts
+    v1::Plan exact = plan;
+    exact.set_exact(true);
+    const CacheLayout sizes = LayOutCache(layout, exact);
+    cache.set_bytes(tiering.borrows_pages ? sizes.least_bytes
                                           : layout.weights.ExpertBytes() +
                                                 sizes.WantedLoanBytes(layout, plan.step_rows()));
     cache.set_resident_bytes(part(tiering.resident));

@@ -13,7 +13,7 @@ struct Tiering {
   double resident = 0;
   double hot = 1;
   double cold = 0;
-  bool borrows_pages = false;  // The cache has room for one layer, and other slots lie in free KV.
+  bool borrows_pages = false;  // The cache has its least room, and other slots lie in free KV.
 };
 
 void AddTiers(const ModelSpec& model, const Tiering& tiering, v1::Plan& plan);

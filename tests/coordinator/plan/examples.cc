@@ -25,7 +25,7 @@ ModelSpec ModelOf(const Shape& shape) {
                   .heads = shape.heads,
                   .kv_heads = shape.kv_heads,
                   .head_width = shape.head_width,
-                  .rope_frequencies = std::vector<float>(shape.head_width / 2),
+                  .rope = {std::vector<float>(shape.head_width / 2)},
                   .embedding = matrix(shape.vocabulary, shape.hidden),
                   .final_norm = norm,
                   .head = matrix(shape.vocabulary, shape.hidden)};

@@ -1,11 +1,16 @@
 """The tokenizer, against the Tokenizers package and published cases."""
 
+import itertools
 import json
 import random
+import re
+import string
 import unicodedata
 
 import pytest
+from gguf_writer import write_gguf
 from huggingface_hub import hf_hub_download
+from synthetic_weights import tokenizer
 from tokenizers import Tokenizer
 
 FRAGMENTS = [
@@ -32,6 +37,15 @@ GPT4_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+DEEPSEEK_PATTERNS = [
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    f"[{re.escape(string.punctuation)}][A-Za-z]+"
+    r"|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+]
+BYTE_LEVEL = {"type": "ByteLevel"} | dict.fromkeys(
+    ["add_prefix_space", "trim_offsets", "use_regex"], False
+)
 
 
 def corpus():
@@ -50,10 +64,12 @@ def corpus():
     return ["".join(fragment() for _ in range(rng.randint(0, 24))) for _ in range(3000)]
 
 
-def assert_matches_tokenizers(probe, folder):
+def assert_matches_tokenizers(probe, folder, model=None):
     reference = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
     texts = corpus()
-    for text, answer in zip(texts, probe([{"text": t} for t in texts], folder), strict=True):
+    for text, answer in zip(
+        texts, probe([{"text": t} for t in texts], model or folder), strict=True
+    ):
         ids = list(map(int, reference.encode(text).ids))
         assert answer.get("ids") == ids, ascii(text)
         assert answer["decoded"] == reference.decode(ids), ascii(text)
@@ -99,8 +115,6 @@ def test_time_is_linear(probe, published_folder, unit):
 
 def test_the_stages_of_qwen_and_llama(probe, variant):
     split = {"pattern": {"Regex": GPT4_PATTERN}, "behavior": "Isolated", "invert": False}
-    byte_level = {"add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-    byte_level["type"] = "ByteLevel"
     text = {"Sequence": {"id": "A", "type_id": 0}}
     bos = {
         "type": "TemplateProcessing",
@@ -115,9 +129,9 @@ def test_the_stages_of_qwen_and_llama(probe, variant):
         normalizer={"type": "NFC"},
         pre_tokenizer={
             "type": "Sequence",
-            "pretokenizers": [split | {"type": "Split"}, byte_level],
+            "pretokenizers": [split | {"type": "Split"}, BYTE_LEVEL],
         },
-        post_processor={"type": "Sequence", "processors": [byte_level, bos]},
+        post_processor={"type": "Sequence", "processors": [BYTE_LEVEL, bos]},
         added=[
             {"content": "<t>", "special": False, "lstrip": True},
             {"content": "<t>>", "rstrip": True},
@@ -125,6 +139,35 @@ def test_the_stages_of_qwen_and_llama(probe, variant):
     )
     assert_matches_tokenizers(probe, folder)
     assert_fast(probe, folder)
+
+
+def test_deepseeks_splitting_rules(probe, tmp_path):
+    """Every pair of bytes is a token here, so a wrong cut changes the ids around it."""
+    letters = tokenizer(260, "")["tokenizer.ggml.tokens"][:256]
+    pairs = list(itertools.product(letters, repeat=2))
+    random.Random(0).shuffle(pairs)
+    tokens = letters + ["".join(pair) for pair in pairs]
+    metadata = {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "joyai-llm",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": [1] * len(tokens),
+        "tokenizer.ggml.merges": [" ".join(pair) for pair in pairs],
+    }
+    write_gguf(tmp_path / "vocabulary.gguf", metadata, [])
+    split = {"type": "Split", "behavior": "Isolated", "invert": False}
+    stages = [split | {"pattern": {"Regex": pattern}} for pattern in DEEPSEEK_PATTERNS]
+    model = {"type": "BPE", "vocab": {t: i for i, t in enumerate(tokens)}, "merges": pairs}
+    published = {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*stages, BYTE_LEVEL]},
+        "decoder": BYTE_LEVEL,
+        "model": model,
+    }
+    (tmp_path / "tokenizer.json").write_text(json.dumps(published))
+    assert_matches_tokenizers(probe, tmp_path, tmp_path / "vocabulary.gguf")
+    assert_fast(probe, tmp_path / "vocabulary.gguf")
 
 
 @pytest.mark.parametrize(
