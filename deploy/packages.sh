@@ -31,8 +31,8 @@ install_build_packages() {
   if grep -qs '^VERSION_CODENAME=bookworm' /etc/os-release; then boost=libboost1.81-dev; fi
   install_packages ca-certificates cmake g++ ninja-build pkgconf \
     "$boost" libabsl-dev libcli11-dev libcurl4-openssl-dev libgrpc++-dev libhwloc-dev libhwy-dev \
-    libnuma-dev libpcre2-dev libprotobuf-dev libssl-dev libutf8proc-dev nlohmann-json3-dev \
-    protobuf-compiler protobuf-compiler-grpc
+    libnuma-dev libpcre2-dev libprotobuf-dev libssl-dev libsystemd-dev libutf8proc-dev \
+    nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc
 }
 
 # install_python_packages FOLDER ARGUMENT... runs `pip install` in a virtual environment there.
@@ -44,10 +44,11 @@ install_python_packages() {
   "$folder/bin/pip" install --quiet --disable-pip-version-check "$@"
 }
 
-# Builds the folder build/, with no more compilers at once than memory has room for.
+# build [FOLDER [OPTION...]] builds that folder, or build/, with no more compilers at once than memory has room for.
+# shellcheck disable=SC2120
 build() {
   local jobs
   jobs=$(awk -v cores="$(nproc)" '/^MemAvailable/ {
     fit = int($2 / 1500000); print (fit < 1 ? 1 : fit < cores ? fit : cores) }' /proc/meminfo)
-  cmake --build build --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$jobs}"
+  cmake --build "${1:-build}" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$jobs}" "${@:2}"
 }

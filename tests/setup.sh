@@ -14,6 +14,8 @@ else
 fi
 
 install_build_packages
-install_packages ccache git libbenchmark-dev libgmock-dev libgtest-dev
+install_packages ccache dpkg-dev file git libbenchmark-dev libgmock-dev libgtest-dev openssl
+# Ubuntu's Chromium is a snap, so there the page's tests run only if it is installed already.
+if grep -qs '^ID=debian' /etc/os-release; then install_packages chromium; fi
 install_python_packages .venv --requirement tests/requirements.txt
 cmake --preset default "${cmake_options[@]}"

@@ -6,6 +6,7 @@
 #include "common/files/config.h"
 #include "common/files/errors.h"
 #include "common/files/gguf.h"
+#include "common/files/open_failure.h"
 #include "common/files/safetensors.h"
 
 namespace yoke {
@@ -135,7 +136,7 @@ absl::Status NoModelIn(const fs::path& folder) {
        entry.increment(error)) {
     if (entry->path().extension() == ".gguf") ggufs.insert(entry->path().filename().string());
   }
-  if (error) return InFile(folder, absl::FailedPreconditionError(error.message()));
+  if (error) return OpenFailure(folder, error.value());
   std::string message =
       Exists(folder / "config.json")
           ? "the folder has no weights: neither model.safetensors nor model.safetensors.index.json"

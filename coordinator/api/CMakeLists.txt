@@ -1,5 +1,15 @@
 find_path(BEAST_INCLUDE_DIR boost/beast/http.hpp REQUIRED)
 find_library(GRPC_REFLECTION grpc++_reflection REQUIRED)
+pkg_check_modules(CRYPTO REQUIRED IMPORTED_TARGET libcrypto)
 
-yoke_library(yoke_api FOLDERS . USES yoke_service yoke_services ${GRPC_REFLECTION})
+yoke_library(yoke_api FOLDERS . USES yoke_service yoke_services ${GRPC_REFLECTION} PkgConfig::CRYPTO)
 target_include_directories(yoke_api SYSTEM PRIVATE ${BEAST_INCLUDE_DIR})
+
+# The page is one string in the program, with its style and its script inside.
+foreach(part html css js)
+  file(READ page/page.${part} ${part})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS page/page.${part})
+endforeach()
+string(CONFIGURE "${html}" page @ONLY)
+configure_file(page/page.cc.in page.cc @ONLY)
+target_sources(yoke_api PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/page.cc)

@@ -61,13 +61,26 @@ Json UsageJson(const v1::Usage& usage) {
           {"output_tokens", usage.completion_tokens()}};
 }
 
+const char* ErrorType(int http_status) {
+  switch (http_status) {
+    case 401:
+      return "authentication_error";
+    case 403:
+      return "permission_error";
+    case 429:
+      return "rate_limit_error";
+    default:
+      return http_status < 500 ? "invalid_request_error" : "api_error";
+  }
+}
+
 Json ErrorJson(int http_status, const absl::Status& error) {
   // Clients look for these words, and then shorten the conversation.
   const char* opening = absl::IsOutOfRange(error) ? "prompt is too long: " : "";
-  return {{"type", "error"},
-          {"error",
-           {{"type", http_status < 500 ? "invalid_request_error" : "api_error"},
-            {"message", absl::StrCat(opening, error.message())}}}};
+  return {
+      {"type", "error"},
+      {"error",
+       {{"type", ErrorType(http_status)}, {"message", absl::StrCat(opening, error.message())}}}};
 }
 
 }  // namespace

@@ -4,12 +4,15 @@
 #include <grpcpp/grpcpp.h>
 
 #include <chrono>
+#include <new>
 #include <thread>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "coordinator/api/http_server.h"
+#include "common/files/small_file.h"
+#include "coordinator/api/open_call.h"
 #include "coordinator/api/socket.h"
+#include "coordinator/api/write_watch.h"
 #include "coordinator/text/utf8.h"
 #include "proto/health.grpc.pb.h"
 #include "proto/inference.grpc.pb.h"
@@ -21,7 +24,8 @@ namespace health = grpc::health::v1;
 
 constexpr std::chrono::milliseconds kShutdownGrace(500);
 constexpr std::chrono::milliseconds kWatchInterval(100);
-constexpr int kMaxThreads = 512;           // One for each open call.
+constexpr int kSpareThreads = 64;  // For health, reflection and refusals. Each call takes one.
+constexpr int64_t kMostPemBytes = 1 << 20;
 constexpr size_t kMaxMessageBytes = 2000;  // Clients refuse a status that fills their header limit.
 
 grpc::Status ToGrpc(const absl::Status& status) {
@@ -29,36 +33,70 @@ grpc::Status ToGrpc(const absl::Status& status) {
   return {static_cast<grpc::StatusCode>(status.code()), ToValidUtf8(message)};
 }
 
+std::string_view Metadata(const grpc::ServerContext& context, const char* key) {
+  const auto entry = context.client_metadata().find(key);
+  if (entry == context.client_metadata().end()) return {};
+  return {entry->second.data(), entry->second.size()};
+}
+
 class InferenceHandlers final : public v1::Inference::Service {
  public:
-  explicit InferenceHandlers(const yoke::Service& service) : service_(service) {}
+  InferenceHandlers(const yoke::Service& service, ServerOptions options,
+                    std::atomic<int>& open_calls)
+      : service_(service), options_(std::move(options)), open_calls_(open_calls) {}
 
   grpc::Status Generate(grpc::ServerContext* context, const v1::GenerateRequest* request,
                         grpc::ServerWriter<v1::GenerateResponse>* writer) override {
-    return ToGrpc(Stream(*context, *request, *writer));
+    return Answer(*context, [&] { return Stream(*context, *request, *writer); });
   }
 
-  grpc::Status Tokenize(grpc::ServerContext* /*context*/, const v1::TokenizeRequest* request,
+  grpc::Status Tokenize(grpc::ServerContext* context, const v1::TokenizeRequest* request,
                         v1::TokenizeResponse* response) override {
-    absl::StatusOr<v1::TokenizeResponse> result = service_.Tokenize(*request);
-    if (!result.ok()) return ToGrpc(result.status());
-    *response = *std::move(result);
-    return grpc::Status::OK;
+    return Answer(*context, [&]() -> absl::Status {
+      ASSIGN_OR_RETURN(*response, service_.Tokenize(*request));
+      return absl::OkStatus();
+    });
   }
 
-  grpc::Status Status(grpc::ServerContext* /*context*/, const v1::StatusRequest* /*request*/,
+  grpc::Status Status(grpc::ServerContext* context, const v1::StatusRequest* /*request*/,
                       v1::StatusResponse* response) override {
-    *response = service_.StatusWithPools();
-    return grpc::Status::OK;
+    return Answer(*context, [&] {
+      *response = service_.StatusWithPools();
+      return absl::OkStatus();
+    });
   }
 
  private:
-  absl::Status Stream(const grpc::ServerContext& context, const v1::GenerateRequest& request,
-                      grpc::ServerWriter<v1::GenerateResponse>& writer) const {
+  grpc::Status Answer(const grpc::ServerContext& context,
+                      const std::function<absl::Status()>& work) {
+    const OpenCall call(open_calls_);
+    try {
+      const absl::Status admission = Admit(context, call);
+      return ToGrpc(admission.ok() ? work() : admission);
+    } catch (const std::bad_alloc&) {
+      return {grpc::StatusCode::UNAVAILABLE, kOutOfMemory};
+    }
+  }
+
+  absl::Status Admit(const grpc::ServerContext& context, const OpenCall& call) const {
+    const Access& access = options_.access;
+    RETURN_IF_ERROR(access.CheckProvenance({.origin = Metadata(context, "origin")}));
+    RETURN_IF_ERROR(
+        access.CheckKey(Metadata(context, "authorization"), Metadata(context, "x-api-key")));
+    if (call.others() < options_.max_connections) return absl::OkStatus();
+    return absl::ResourceExhaustedError(
+        absl::StrCat(options_.max_connections, " calls are open already (--max-connections)"));
+  }
+
+  absl::Status Stream(grpc::ServerContext& context, const v1::GenerateRequest& request,
+                      grpc::ServerWriter<v1::GenerateResponse>& writer) {
+    const auto write = [&](const v1::GenerateResponse& response) {
+      return writes_.Run([&] { return writer.Write(response); }, [&] { context.TryCancel(); });
+    };
     ASSIGN_OR_RETURN(const std::unique_ptr<Generation> generation, service_.Generate(request));
     while (!generation->finished()) {
       ASSIGN_OR_RETURN(const auto response, generation->Next(kClientCheckInterval));
-      if (response ? !writer.Write(*response) : context.IsCancelled()) {
+      if (response ? !write(*response) : context.IsCancelled()) {
         return absl::CancelledError("the client cancelled the call");
       }
     }
@@ -66,6 +104,9 @@ class InferenceHandlers final : public v1::Inference::Service {
   }
 
   const yoke::Service& service_;
+  const ServerOptions options_;
+  std::atomic<int>& open_calls_;
+  WriteWatch writes_{options_.client_time};
 };
 
 class HealthHandlers final : public health::Health::Service {
@@ -104,32 +145,56 @@ class HealthHandlers final : public health::Health::Service {
 };
 
 // gRPC only logs why it cannot listen, so try the address first. Returns its host in numbers.
-absl::StatusOr<std::string> UsableHost(const std::string& address) {
+absl::StatusOr<std::string> UsableHost(const std::string& address, const Access& access) {
   ASSIGN_OR_RETURN(const std::unique_ptr<Listener> trial, Listener::Open(address, "--grpc"));
+  RETURN_IF_ERROR(access.CheckListener(trial->address(), "--grpc"));
   return trial->address().substr(0, trial->address().rfind(':'));
 }
+
+absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> MakeCredentials(
+    const std::optional<TlsFiles>& tls) {
+  if (!tls) return grpc::InsecureServerCredentials();
+  grpc::SslServerCredentialsOptions options;
+  auto& pair = options.pem_key_cert_pairs.emplace_back();
+  ASSIGN_OR_RETURN(pair.cert_chain, ReadSmallFile(tls->certificates, kMostPemBytes));
+  ASSIGN_OR_RETURN(pair.private_key, ReadSmallFile(tls->key, kMostPemBytes));
+  return grpc::SslServerCredentials(options);
+}
+
+int Milliseconds(std::chrono::milliseconds time) { return static_cast<int>(time.count()); }
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const std::string& address,
-                                                              const Service& service) {
-  ASSIGN_OR_RETURN(const std::string host, UsableHost(address));
+                                                              const Service& service,
+                                                              const ServerOptions& options,
+                                                              const std::optional<TlsFiles>& tls) {
+  ASSIGN_OR_RETURN(const std::string host, UsableHost(address, options.access));
+  ASSIGN_OR_RETURN(const auto credentials, MakeCredentials(tls));
   std::unique_ptr<GrpcServer> server(new GrpcServer);
-  server->inference_ = std::make_unique<InferenceHandlers>(service);
+  server->inference_ = std::make_unique<InferenceHandlers>(service, options, server->open_calls_);
   server->health_ = std::make_unique<HealthHandlers>(service);
 
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   // Otherwise a second server would share the port, and get some of this one's calls.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS,
+                             Milliseconds(options.header_time));
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, Milliseconds(kIdleConnectionTime));
   builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
-  builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMaxThreads));
+  builder.SetResourceQuota(
+      grpc::ResourceQuota().SetMaxThreads(options.max_connections + kSpareThreads));
   builder.RegisterService(server->inference_.get());
   builder.RegisterService(server->health_.get());
   int port = 0;
-  builder.AddListeningPort(host + address.substr(address.rfind(':')),
-                           grpc::InsecureServerCredentials(), &port);
+  builder.AddListeningPort(host + address.substr(address.rfind(':')), credentials, &port);
   server->server_ = builder.BuildAndStart();
+  if (server->server_ == nullptr && tls) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--tls-cert ", tls->certificates, " and --tls-key ", tls->key,
+                     " are not a certificate and its unencrypted key in PEM form"));
+  }
   if (server->server_ == nullptr) {
     return absl::UnavailableError(
         absl::StrCat("cannot listen on ", address, "; choose another address with --grpc"));

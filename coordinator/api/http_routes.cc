@@ -1,14 +1,15 @@
 #include "coordinator/api/http_routes.h"
 
+#include <algorithm>
 #include <chrono>
-#include <ctime>
 #include <memory>
 #include <utility>
 #include <vector>
 
-#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "coordinator/api/anthropic_request.h"
 #include "coordinator/api/anthropic_response.h"
+#include "coordinator/api/get_routes.h"
 #include "coordinator/api/openai_request.h"
 #include "coordinator/api/openai_response.h"
 
@@ -27,6 +28,12 @@ int HttpStatus(const absl::Status& error) {
     case absl::StatusCode::kOutOfRange:
     case absl::StatusCode::kFailedPrecondition:
       return 400;
+    case absl::StatusCode::kUnauthenticated:
+      return 401;
+    case absl::StatusCode::kPermissionDenied:
+      return 403;
+    case absl::StatusCode::kResourceExhausted:
+      return 429;
     case absl::StatusCode::kUnavailable:
       return 503;
     default:
@@ -134,7 +141,7 @@ absl::Status CountTokens(const Service& service, const std::string& body, HttpRe
 }
 
 struct PostRoute {
-  const char* path;
+  std::string_view path;
   // Sends nothing if it fails.
   absl::Status (*serve)(const Service& service, const std::string& body, HttpReply& reply);
   std::string (*error_body)(int http_status, const absl::Status& error);
@@ -159,24 +166,35 @@ void Post(const PostRoute& route, const Service& service, const HttpRequest& req
 
 }  // namespace
 
-HttpRoutes::HttpRoutes(const Service& service) : service_(service), started_(std::time(nullptr)) {}
+HttpRoutes::HttpRoutes(const Service& service, Access access)
+    : service_(service), access_(std::move(access)) {}
+
+bool HttpRoutes::Admit(const HttpRequest& head, HttpReply& reply) {
+  const auto get = std::ranges::find(GetRoutes(), head.path, &GetRoute::path);
+  if (get != GetRoutes().end() && get->is_public) return true;
+  absl::Status status = access_.CheckProvenance(
+      {head.Header("host"), head.Header("origin"), head.Header("sec-fetch-site")});
+  status.Update(access_.CheckKey(head.Header("authorization"), head.Header("x-api-key")));
+  if (status.ok()) return true;
+  const auto* post = std::ranges::find(kPostRoutes, head.path, &PostRoute::path);
+  const auto error_body = post != std::end(kPostRoutes) ? post->error_body : OpenAiErrorBody;
+  reply.Send(HttpStatus(status), error_body(HttpStatus(status), status));
+  return false;
+}
 
 void HttpRoutes::Handle(const HttpRequest& request, HttpReply& reply) {
-  const std::string& path = request.path;
-  if (path == "/health" || path == "/v1/models") {
-    if (request.method != "GET" && request.method != "HEAD") {
-      return Refuse(405, path + " takes GET", reply);
-    }
-    const v1::StatusResponse status = service_.Status();
-    if (path == "/v1/models") return reply.Send(200, ModelsBody(status, started_));
-    return reply.Send(status.state() == v1::STATE_READY ? 200 : 503, HealthBody(status));
+  std::vector<std::string> paths;
+  for (const GetRoute& route : GetRoutes()) {
+    paths.emplace_back(route.path);
+    if (request.path != route.path) continue;
+    if (request.method == "GET" || request.method == "HEAD") return route.serve(service_, reply);
+    return Refuse(405, request.path + " takes GET", reply);
   }
-  std::string paths = "/health, /v1/models";
   for (const PostRoute& route : kPostRoutes) {
-    if (path == route.path) return Post(route, service_, request, reply);
-    absl::StrAppend(&paths, ", ", route.path);
+    paths.emplace_back(route.path);
+    if (request.path == route.path) return Post(route, service_, request, reply);
   }
-  Refuse(404, "no such route; there are " + paths, reply);
+  Refuse(404, "no such route; there are " + absl::StrJoin(paths, ", "), reply);
 }
 
 void HttpRoutes::Refuse(int status, const std::string& reason, HttpReply& reply) {

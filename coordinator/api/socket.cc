@@ -22,8 +22,6 @@ namespace {
 using namespace std::chrono_literals;
 using AddressList = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
 
-constexpr auto kStallTime = 60s;
-
 void Enable(int socket, int level, int option) {
   const int on = 1;
   setsockopt(socket, level, option, &on, sizeof on);
@@ -97,12 +95,12 @@ size_t Socket::Read(std::span<char> buffer, Deadline deadline) {
   return 0;
 }
 
-bool Socket::Write(std::string_view bytes) {
+bool Socket::Write(std::string_view bytes, std::chrono::milliseconds patience) {
   while (!bytes.empty()) {
     const ssize_t sent = send(connection_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
     if (sent >= 0) {
       bytes.remove_prefix(static_cast<size_t>(sent));
-    } else if (errno != EAGAIN || !Wait(POLLOUT, Clock::now() + kStallTime)) {
+    } else if (errno != EAGAIN || !Wait(POLLOUT, Clock::now() + patience)) {
       return false;
     }
   }

@@ -25,8 +25,8 @@ class Socket {
   bool WaitReadable(Deadline deadline);
   // Returns the number of bytes read, which is 0 at the end, the deadline or an error.
   size_t Read(std::span<char> buffer, Deadline deadline);
-  // Fails if the peer has gone, or has taken nothing for a minute.
-  bool Write(std::string_view bytes);
+  // Fails if the peer has gone, or has taken nothing for `patience`.
+  bool Write(std::string_view bytes, std::chrono::milliseconds patience = std::chrono::minutes(1));
   // Does not block.
   bool PeerClosed();
   // Ends the output and drops what still arrives. Closing with input unread would reset the

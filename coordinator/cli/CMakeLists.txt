@@ -1,12 +1,13 @@
 find_path(CLI11_INCLUDE_DIR CLI/CLI.hpp REQUIRED)
+pkg_check_modules(SYSTEMD REQUIRED IMPORTED_TARGET libsystemd)
 
-yoke_library(yoke_commands FOLDERS . USES yoke_api yoke_doctor yoke_hub)
+yoke_library(yoke_commands FOLDERS . USES yoke_api yoke_doctor yoke_hub PkgConfig::SYSTEMD)
+target_include_directories(yoke_commands SYSTEM PUBLIC ${CLI11_INCLUDE_DIR})
+# Parsing runs once, and optimising CLI11 would double the time to compile it.
+set_source_files_properties(main.cc option_groups.cc PROPERTIES COMPILE_OPTIONS -O0)
 
 add_executable(yoke main.cc)
-target_include_directories(yoke SYSTEM PRIVATE ${CLI11_INCLUDE_DIR})
 target_link_libraries(yoke PRIVATE yoke_commands)
-# Parsing runs once, and optimising CLI11 would double the time to compile it.
-target_compile_options(yoke PRIVATE -O0)
 if(TARGET yoke-worker)
   add_dependencies(yoke yoke-worker)
 endif()

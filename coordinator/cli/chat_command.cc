@@ -7,6 +7,7 @@
 #include <iostream>
 #include <mutex>
 #include <thread>
+#include <utility>
 
 #include "absl/strings/ascii.h"
 #include "coordinator/cli/client.h"
@@ -52,8 +53,8 @@ class Interrupter {
 
 class Chat {
  public:
-  Chat(const std::string& address, const v1::GenerateRequest& opening)
-      : client_(address), opening_(opening), conversation_(opening) {}
+  Chat(Client client, const v1::GenerateRequest& opening)
+      : client_(std::move(client)), opening_(opening), conversation_(opening) {}
 
   absl::Status Run() {
     ASSIGN_OR_RETURN(const std::string model, AwaitServer());
@@ -126,8 +127,10 @@ class Chat {
 
 }  // namespace
 
-absl::Status ChatCommand(const std::string& address, const v1::GenerateRequest& request) {
-  return Chat(address, request).Run();
+absl::Status ChatCommand(const std::string& address, const v1::GenerateRequest& request,
+                         const ClientOptions& options) {
+  ASSIGN_OR_RETURN(Client client, Client::Make(address, options));
+  return Chat(std::move(client), request).Run();
 }
 
 }  // namespace yoke

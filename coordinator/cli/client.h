@@ -3,16 +3,21 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
+#include <utility>
 
 #include "common/status.h"
+#include "coordinator/cli/commands.h"
 #include "proto/inference.grpc.pb.h"
 
 namespace yoke {
 
 class Client {
  public:
-  explicit Client(std::string address);
+  explicit Client(std::string address) : Client(std::move(address), "", std::nullopt) {}
+  // Fails only if a file of `options` is unusable.
+  static absl::StatusOr<Client> Make(std::string address, const ClientOptions& options);
 
   absl::StatusOr<v1::StatusResponse> Status() const;
 
@@ -23,7 +28,11 @@ class Client {
       const std::function<absl::Status(const v1::GenerateResponse&)>& receive) const;
 
  private:
+  Client(std::string address, std::string key, const std::optional<std::string>& trusted_pem);
+  void Authorize(grpc::ClientContext& context) const;
+
   std::string address_;
+  std::string key_;  // May be empty.
   std::unique_ptr<v1::Inference::Stub> stub_;
 };
 

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "coordinator/plan/options.h"
@@ -28,6 +29,8 @@ struct ModelOptions {
   std::optional<std::string> chat_template;  // A file to use in place of the model's.
   bool logs_requests = true;                 // Where there are expert tiers.
   RecoveryOptions recovery;
+  std::optional<int> max_queue = 256;
+  std::optional<std::string> instance;  // Set for one of several servers on a machine.
 };
 
 // Another machine to plan for.
@@ -46,19 +49,49 @@ struct Addresses {
   std::string http = "127.0.0.1:8080";
 };
 
-absl::Status ServeCommand(const ModelOptions& options, const Addresses& addresses);
+struct ServeOptions {
+  std::optional<std::string> api_key_file;
+  bool no_auth = false;
+  std::optional<std::string> tls_cert, tls_key;  // Files.
+  int max_connections = 512;
+  double header_timeout_seconds = 10;
+  double client_timeout_seconds = 60;
+  double drain_timeout_seconds = 10;
+};
+
+// Files that a client needs to be let in.
+struct ClientOptions {
+  std::optional<std::string> api_key_file;
+  std::optional<std::string> tls_ca;
+};
+
+struct BenchOptions {
+  std::vector<int> prefill = {2048, 8192};
+  std::vector<int> depth;
+  std::vector<int> streams = {16};
+  int tokens = 256;
+  int runs = 3;
+};
+
+// After SIGTERM it first lets open requests end.
+absl::Status ServeCommand(const ModelOptions& options, const Addresses& addresses,
+                          const ServeOptions& serve = {});
 
 // Answers the last message of `request`.
 absl::Status RunCommand(ModelOptions options, v1::GenerateRequest request);
 
 absl::Status PlanCommand(const ModelOptions& options, const MachineOptions& machine, bool json);
 
+absl::Status BenchCommand(ModelOptions model_options, const BenchOptions& options);
+
 // Fails if a check does.
 absl::Status DoctorCommand(const DoctorOptions& options, bool json);
 
 // `request` has the settings of every turn, and any messages that open the conversation.
-absl::Status ChatCommand(const std::string& address, const v1::GenerateRequest& request);
+absl::Status ChatCommand(const std::string& address, const v1::GenerateRequest& request,
+                         const ClientOptions& options = {});
 
-absl::Status StatusCommand(const std::string& address, bool json);
+absl::Status StatusCommand(const std::string& address, bool json,
+                           const ClientOptions& options = {});
 
 }  // namespace yoke

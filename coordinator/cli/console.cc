@@ -1,6 +1,5 @@
 #include "coordinator/cli/console.h"
 
-#include <google/protobuf/util/json_util.h>
 #include <poll.h>
 #include <unistd.h>
 
@@ -81,17 +80,6 @@ absl::Status WriteAll(int descriptor, std::string_view bytes) {
 }  // namespace
 
 absl::Status Print(std::string_view text) { return WriteAll(STDOUT_FILENO, SafeFor(stdout, text)); }
-
-absl::StatusOr<std::string> ToJson(const google::protobuf::Message& message) {
-  google::protobuf::util::JsonPrintOptions options;
-  options.add_whitespace = true;
-  options.always_print_primitive_fields = true;
-  options.preserve_proto_field_names = true;
-  std::string json;
-  const auto status = google::protobuf::util::MessageToJsonString(message, &json, options);
-  if (!status.ok()) return absl::InternalError(status.ToString());
-  return json;
-}
 
 absl::Status PrintJson(const google::protobuf::Message& message) {
   ASSIGN_OR_RETURN(const std::string json, ToJson(message));

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "common/status.h"
+#include "coordinator/service/proto_json.h"
 #include "proto/inference.pb.h"
 
 namespace yoke {
@@ -15,8 +16,6 @@ namespace yoke {
 // Writes to stdout at once. Returns Cancelled if the reader has gone, or if a stop signal comes
 // while it waits for the reader.
 absl::Status Print(std::string_view text);
-// With the proto's field names, and with default values.
-absl::StatusOr<std::string> ToJson(const google::protobuf::Message& message);
 absl::Status PrintJson(const google::protobuf::Message& message);
 
 // Any thread may call these, which write to stderr.

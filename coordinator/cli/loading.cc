@@ -9,6 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "common/architectures/model_spec.h"
 #include "common/architectures/settings.h"
+#include "common/arithmetic.h"
 #include "coordinator/cli/console.h"
 #include "coordinator/cli/stop_signals.h"
 #include "coordinator/engine/popularity.h"
@@ -20,8 +21,6 @@
 
 namespace yoke {
 namespace {
-
-using ProgressReport = std::function<void(const v1::Progress&)>;
 
 constexpr std::chrono::milliseconds kLoadCheckInterval(10);
 
@@ -46,11 +45,12 @@ absl::StatusOr<std::string> Fetch(const std::string& model, const ProgressReport
   return path;
 }
 
-absl::Status AwaitRanks(const Engine& engine, const ProgressReport& report) {
+absl::Status AwaitRanks(const Engine& engine, RamReservation& ram, const ProgressReport& report) {
   while (true) {
     RETURN_IF_ERROR(CheckForStop(kLoadCheckInterval));
     const EngineStatus status = engine.status();
     if (status.state != EngineState::kLoading) return status.failure;
+    ram.Refresh(status.ranks);
     const auto [loaded_bytes, total_bytes] = LoadedAndTotalBytes(status.ranks);
     report(MakeProgress("loading weights", loaded_bytes, total_bytes));
   }
@@ -61,6 +61,12 @@ void WarnOfUntrainedContext(const ModelSpec& model, const v1::Plan& plan) {
   Warn(absl::StrFormat(
       "--context is %d, but the model was trained on %d tokens, so expect poor answers beyond that",
       plan.context(), model.trained_context));
+}
+
+void LogRamShare(const v1::Plan& plan) {
+  int64_t bytes = 0;
+  for (const v1::RankPlan& rank : plan.ranks()) bytes += rank.ram_share_bytes();
+  Log(absl::StrFormat("this instance's share of RAM is %d MiB", bytes / kMib));
 }
 
 void LogRequest(const RequestSummary& request) {
@@ -96,7 +102,8 @@ EngineOptions OptionsFor(const std::string& path, const ModelSpec& model,
                         .workers = WorkersFor(planned, given.recovery),
                         .on_warning = Warn,
                         .max_restarts = given.recovery.max_restarts,
-                        .on_recovery = Log};
+                        .on_recovery = Log,
+                        .max_queue = given.max_queue};
   if (std::ranges::none_of(planned.plan.ranks(), &v1::RankPlan::has_tiers)) return options;
   const auto popularity = std::make_shared<Popularity>(
       PopularityPath(model), static_cast<int>(model.layers.size()), model.experts, Warn);
@@ -124,30 +131,38 @@ absl::StatusOr<MachinePlan> PlanModel(const ModelOptions& options, const Machine
   return planned;
 }
 
-absl::StatusOr<LoadedModel> LoadModel(const ModelOptions& options, Service& service) {
-  service.SetProgress(MakeProgress("reading the model", 0, 0));
+absl::StatusOr<LoadedModel> LoadModel(const ModelOptions& options, Service& service,
+                                      const ProgressReport& on_progress) {
+  const ProgressReport publish = [&](const v1::Progress& progress) {
+    service.SetProgress(progress);
+    if (on_progress) on_progress(progress);
+  };
+  publish(MakeProgress("reading the model", 0, 0));
   std::optional<std::string> chat_template;
   if (options.chat_template) {
     ASSIGN_OR_RETURN(chat_template, ReadTemplateFile(*options.chat_template));
   }
   const ProgressReport report = [&](const v1::Progress& progress) {
-    service.SetProgress(progress);
+    publish(progress);
     ShowProgress(progress);
   };
   ASSIGN_OR_RETURN(const std::string path, Fetch(options.model, report));
   ASSIGN_OR_RETURN(const ModelSpec model, OpenModel(path));
-  ASSIGN_OR_RETURN(MachinePlan planned, PlanToLaunch(model, options.plan));
+  publish(MakeProgress("testing the machine", 0, 0));
+  ASSIGN_OR_RETURN(MachinePlan planned,
+                   PlanToLaunch(model, options.plan, options.instance.has_value()));
   RETURN_IF_ERROR(CheckForStop());
   WarnOfUntrainedContext(model, planned.plan);
   Log(SummarisePlan(planned.plan, planned.topology));
+  if (options.instance) LogRamShare(planned.plan);
   std::shared_ptr<Engine> engine = Engine::Start(OptionsFor(path, model, planned, options));
   // While the ranks start.
   ASSIGN_OR_RETURN(TextModel text, LoadTextModel(path, chat_template));
   for (const std::string& warning : text.sampling.warnings) Warn(warning);
-  RETURN_IF_ERROR(AwaitRanks(*engine, report));
+  RETURN_IF_ERROR(AwaitRanks(*engine, planned.ram, report));
   ClearProgress();
-  service.SetReady(std::move(text), std::move(planned.plan), engine);
-  return LoadedModel{std::move(planned.claims), std::move(engine)};
+  service.SetReady(std::move(text), std::move(planned.plan), engine, std::move(planned.topology));
+  return LoadedModel{std::move(planned.claims), std::move(planned.ram), std::move(engine)};
 }
 
 }  // namespace yoke

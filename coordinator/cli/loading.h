@@ -2,6 +2,7 @@
 // soon after a stop signal.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -19,12 +20,17 @@ std::string ModelName(const std::string& model);
 // Downloads the model if need be, and plans it without loading it.
 absl::StatusOr<MachinePlan> PlanModel(const ModelOptions& options, const MachineOptions& machine);
 
+using ProgressReport = std::function<void(const v1::Progress&)>;
+
 struct LoadedModel {
   Claims claims;
+  RamReservation ram;
   std::shared_ptr<Engine> engine;
 };
 
 // Plans and loads the model, and makes `service` ready. After a failure no worker is left.
-absl::StatusOr<LoadedModel> LoadModel(const ModelOptions& options, Service& service);
+// `on_progress` may be null.
+absl::StatusOr<LoadedModel> LoadModel(const ModelOptions& options, Service& service,
+                                      const ProgressReport& on_progress = nullptr);
 
 }  // namespace yoke

@@ -2,11 +2,12 @@
 #include <grpc/support/log.h>
 
 #include <CLI/CLI.hpp>
-#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
-#include <limits>
+#include <functional>
+#include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -14,7 +15,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "coordinator/cli/commands.h"
+#include "coordinator/cli/config_file.h"
 #include "coordinator/cli/console.h"
+#include "coordinator/cli/option_groups.h"
 #include "coordinator/cli/stop_signals.h"
 #include "coordinator/service/version.h"
 #include "coordinator/text/utf8.h"
@@ -23,18 +26,6 @@ namespace yoke {
 namespace {
 
 constexpr int kUsageError = 2;
-
-// The options of `run` and `chat`.
-struct ReplyOptions {
-  std::optional<std::string> system;
-  std::optional<std::string> prompt;
-  float temperature = 0;
-  std::optional<int> top_k;
-  std::optional<float> top_p;
-  std::optional<float> min_p;
-  std::optional<uint64_t> seed;
-  std::optional<int> max_tokens;
-};
 
 v1::GenerateRequest MakeRequest(const ReplyOptions& options) {
   v1::GenerateRequest request;
@@ -55,159 +46,77 @@ v1::GenerateRequest MakeRequest(const ReplyOptions& options) {
   return request;
 }
 
-CLI::Validator OneOf(const std::vector<std::string>& values) {
-  const auto check = [values](const std::string& value) -> std::string {
-    if (std::ranges::find(values, value) != values.end()) return "";
-    return absl::StrCat(value, " is not supported; use ", absl::StrJoin(values, " or "));
-  };
-  return {check, ""};
+// The options that a file can set, by their keys there.
+std::map<std::string, CLI::Option*> OptionsByKey(CLI::App& command) {
+  std::map<std::string, CLI::Option*> options;
+  for (CLI::Option* option : command.get_options()) {
+    options[option->get_positional() ? "model" : option->get_lnames().front()] = option;
+  }
+  options.erase("help");
+  options.erase("config");
+  return options;
 }
 
-CLI::Validator WholeNumber(int least, const std::vector<std::string>& words = {}) {
-  const auto check = [=](const std::string& value) -> std::string {
+// Sets the options that the command line has left alone. Other commands can read a server's file,
+// and pass over what only `serve` knows.
+void ApplyConfigFile(const std::string& path, CLI::App& command, CLI::App& serve) {
+  const std::map<std::string, CLI::Option*> options = OptionsByKey(command);
+  std::set<std::string> keys;
+  for (CLI::App* app : {&command, &serve}) {
+    for (const auto& [key, option] : OptionsByKey(*app)) keys.insert(key);
+  }
+  const absl::StatusOr<std::vector<Setting>> settings = ReadConfigFile(path, keys);
+  if (!settings.ok()) throw CLI::ValidationError(std::string(settings.status().message()));
+  for (const Setting& setting : *settings) {
+    const auto entry = options.find(setting.key);
+    if (entry == options.end() || entry->second->count() > 0) continue;
+    CLI::Option& option = *entry->second;
+    if (option.get_expected_max() == 0 && setting.value != "true" && setting.value != "false") {
+      throw CLI::ValidationError(setting.place, setting.key + " must be true or false");
+    }
+    try {
+      option.add_result(setting.value);
+      option.run_callback();
+    } catch (const CLI::ParseError& error) {
+      throw CLI::ValidationError(setting.place, error.what());
+    }
+  }
+}
+
+// Moves the default ports, so that instances which start together need not agree on anything.
+void ApplyInstance(const std::string& name, CLI::App& command, Addresses& addresses) {
+  constexpr int kMostInstances = 999;
+  for (const auto& [key, address] :
+       {std::pair{"grpc", &addresses.grpc}, {"http", &addresses.http}}) {
+    CLI::Option& option = *OptionsByKey(command).at(key);
+    if (option.count() > 0) continue;
     int number = 0;
-    if (absl::SimpleAtoi(value, &number) && number >= least) return "";
-    if (std::ranges::count(words, value) > 0) return "";
-    return absl::StrCat(value, " is not supported; use a whole number of at least ", least,
-                        words.empty() ? "" : ", or ", absl::StrJoin(words, ", or "));
-  };
-  return {check, ""};
+    if (!absl::SimpleAtoi(name, &number) || number < 1 || number > kMostInstances) {
+      throw CLI::ValidationError(absl::StrCat("the instance ", name, " needs a value for ", key,
+                                              ", or a number from 1 to ", kMostInstances,
+                                              " as its name"));
+    }
+    const size_t port = address->rfind(':') + 1;
+    *address = absl::StrCat(address->substr(0, port), std::stoi(address->substr(port)) + number);
+    option.add_result(*address);
+  }
 }
 
-// The service would refuse these too, but only after the model has loaded.
-CLI::Validator Number(float least, float most, const std::string& wanted) {
-  const auto check = [=](const std::string& value) -> std::string {
-    float number = 0;
-    if (absl::SimpleAtof(value, &number) && number >= least && number <= most) return "";
-    return absl::StrCat(value, " is not supported; use ", wanted);
-  };
-  return {check, ""};
-}
-
-template <typename Count>
-CLI::Option* AddCount(CLI::App& command, const std::string& name, Count& count, int least,
-                      const std::string& help) {
-  // CLI11's own conversion would read "010" as octal.
-  const auto store = [&count](const std::string& value) { count = std::stoi(value); };
-  return command.add_option_function<std::string>(name, store, help)
-      ->type_name("N")
-      ->check(WholeNumber(least));
-}
-
-template <typename Seconds>
-void AddSeconds(CLI::App& command, const std::string& name, Seconds& seconds, float least,
-                const std::string& help) {
-  constexpr int kDay = 86400;
-  command.add_option(name, seconds, help)
-      ->type_name("SECONDS")
-      ->check(Number(least, kDay, absl::StrCat("seconds from ", least, " to ", kDay)));
-}
-
-void AddRecoveryOptions(CLI::App& command, RecoveryOptions& options) {
-  AddCount(command, "--max-restarts", options.max_restarts, 0,
-           absl::StrCat("Restarts of the ranks in a row, with no useful work between them [",
-                        options.max_restarts, "]"));
-  AddSeconds(command, "--worker-timeout", options.worker_timeout_seconds, 0.5F,
-             absl::StrCat("A worker that is silent for this long has failed [",
-                          options.worker_timeout_seconds, "]"));
-  AddSeconds(command, "--step-timeout", options.step_timeout_seconds, 0.5F,
-             "So has a step that takes this long [120, or 900 on the CPU or from the file]");
-}
-
-void AddModelOptions(CLI::App& command, ModelOptions& options) {
-  PlanOptions& plan = options.plan;
-  command
-      .add_option("MODEL", options.model,
-                  "A GGUF file, a Hugging Face folder, owner/repo or owner/repo:QUANT")
-      ->type_name("")
-      ->required();
-  command
-      .add_option("--devices", plan.devices,
-                  "GPUs by nvidia-smi index or UUID, as in 0,2 [the best ones]")
-      ->type_name("cpu|LIST");
-  const auto store_ranks = [&plan](const std::string& value) {
-    plan.auto_ranks = value == "auto";
-    if (!plan.auto_ranks) plan.ranks = std::stoi(value);
-  };
-  command
-      .add_option_function<std::string>(
-          "--ranks", store_ranks,
-          "Worker processes [one for each of --devices; else 2 with two GPUs, or 1]")
-      ->type_name("N|auto")
-      ->check(WholeNumber(1, {"auto"}));
-  AddCount(command, "--subset", plan.subset, 1, "The N-th best set of GPUs in `yoke plan` [1]");
-  command.add_option("--split", plan.split, "How ranks share the model [auto]")
-      ->type_name("auto|tensor|layer|expert")
-      ->check(OneOf({"auto", "tensor", "layer", "expert"}));
-  AddCount(command, "--context", plan.context, 1,
-           "Most tokens in a sequence [the trained length, or the most that fits]");
-  AddCount(command, "--parallel", plan.parallel, 1, "Most sequences in a step [up to 16]");
-  AddCount(command, "--vram-mib", plan.vram_mib, 1, "VRAM for each rank [what is free]");
-  AddCount(command, "--ram-mib", plan.ram_mib, 1, "RAM for all ranks together [what is free]");
-  AddCount(command, "--conversation-cache-mib", plan.conversation_cache_mib, 0,
-           "RAM for idle conversations [two contexts, where RAM allows]");
-  const auto store_cold_node = [&plan](const std::string& value) {
-    plan.auto_cold_node = value == "auto";
-    if (!plan.auto_cold_node && value != "off") plan.cold_node = std::stoi(value);
-  };
-  command
-      .add_option_function<std::string>("--cold-node", store_cold_node,
-                                        "Another NUMA node, for idle conversations and the experts "
-                                        "that a rank's own RAM cannot hold [off]")
-      ->type_name("off|auto|N")
-      ->check(WholeNumber(0, {"off", "auto"}));
-  command
-      .add_option(
-          "--prompt-path", plan.prompt_path,
-          "How prompts get the experts that are not in VRAM; shared needs the layer split [auto]")
-      ->type_name("auto|cpu|own|borrowed|shared")
-      ->check(OneOf({"auto", "cpu", "own", "borrowed", "shared"}));
-  command.add_flag("--exact", plan.exact,
-                   "Results that repeat to the bit: on GPUs, no expert runs on the CPU and no "
-                   "prompt is reused. Holds only with --parallel 1, which it makes the default");
-  AddCount(command, "--expert-cache-slots", plan.expert_cache_slots, 1,
-           "For tests: a cache of N experts for each rank, even if all would fit [what fits]");
-  command.add_option("--kv", "The type of the KV cache [f16]")
-      ->type_name("f16")
-      ->check(OneOf({"f16"}));
-  command.add_option("--speculate", "Yoke does not draft tokens, so both mean none [auto]")
-      ->type_name("auto|off")
-      ->check(OneOf({"auto", "off"}));
-}
-
-void AddChatTemplate(CLI::App& command, ModelOptions& options) {
-  command.add_option("--chat-template", options.chat_template, "A Jinja template [the model's]")
-      ->type_name("FILE");
-}
-
-void AddReplyOptions(CLI::App& command, ReplyOptions& options) {
-  const CLI::Validator fraction = Number(0, 1, "a number from 0 to 1");
-  command.add_option("--system", options.system, "A system message");
-  command
-      .add_option("--temperature", options.temperature,
-                  absl::StrCat("0 takes the most likely token [", options.temperature, "]"))
-      ->type_name("X")
-      ->check(Number(0, std::numeric_limits<float>::max(), "a number of at least 0"));
-  AddCount(command, "--top-k", options.top_k, 0,
-           "Draw among the N most likely tokens [the model's, or all]");
-  command
-      .add_option("--top-p", options.top_p,
-                  "Draw among the best tokens that add up to X [the model's, or 1]")
-      ->type_name("X")
-      ->check(fraction);
-  command
-      .add_option("--min-p", options.min_p,
-                  "Drop tokens under X times the best one's odds [the model's, or 0]")
-      ->type_name("X")
-      ->check(fraction);
-  command.add_option("--seed", options.seed, "Makes sampling repeatable")->type_name("N");
-  AddCount(command, "--max-tokens", options.max_tokens, 0,
-           "Most tokens in a reply [until the context is full]");
-}
-
-void AddAddress(CLI::App& command, const std::string& name, std::string& address,
-                const std::string& help) {
-  command.add_option(name, address, absl::StrCat(help, " [", address, "]"))->type_name("HOST:PORT");
+void LogSettings(CLI::App& command) {
+  std::vector<std::string> given, defaults;
+  for (const auto& [key, option] : OptionsByKey(command)) {
+    const std::string& help = option->get_description();
+    if (option->count() > 0) {
+      given.push_back(absl::StrCat(key, " = ", option->results().back()));
+    } else if (help.ends_with(']')) {
+      const size_t start = help.rfind('[') + 1;
+      defaults.push_back(absl::StrCat(key, " = ", help.substr(start, help.size() - start - 1)));
+    } else {
+      defaults.push_back(key + (option->get_expected_max() == 0 ? " = false" : " = none"));
+    }
+  }
+  Log("settings: " + absl::StrJoin(given, " | "));
+  Log("by default: " + absl::StrJoin(defaults, " | "));
 }
 
 // Every failure reaches the user as a status, so gRPC's own account would only repeat it.
@@ -223,8 +132,12 @@ int Main(int argc, char** argv) {
   MachineOptions machine;
   DoctorOptions tests;
   Addresses addresses;
+  ServeOptions server;
+  ClientOptions client;
+  BenchOptions cases;
   ReplyOptions answer = {.temperature = 0};
   ReplyOptions conversation = {.temperature = 0.7F};
+  std::optional<std::string> config;
   bool json = false;
   absl::Status outcome;
 
@@ -234,30 +147,48 @@ int Main(int argc, char** argv) {
   app.require_subcommand(0, 1);
 
   CLI::App& serve = *app.add_subcommand("serve", "Serve a model over gRPC and HTTP");
+  const auto finish = [&](CLI::App& command, const std::function<absl::Status()>& action) {
+    command
+        .add_option("--config", config,
+                    "Lines like `context = 8192`, for the options that are not given here")
+        ->type_name("FILE");
+    command.callback([&, action] {
+      if (config) ApplyConfigFile(*config, command, serve);
+      const CLI::Option* positional = command.get_option_no_throw("MODEL");
+      if (positional != nullptr && positional->count() == 0) {
+        throw CLI::RequiredError(config ? "MODEL, or a line `model = ...` in " + *config + ","
+                                        : "MODEL");
+      }
+      outcome = action();
+    });
+  };
+
   AddModelOptions(serve, model);
-  AddChatTemplate(serve, model);
-  AddRecoveryOptions(serve, model.recovery);
-  AddAddress(serve, "--grpc", addresses.grpc, "Where to serve gRPC; port 0 picks one");
-  AddAddress(serve, "--http", addresses.http, "Where to serve HTTP; port 0 picks one");
-  serve.callback([&] { outcome = ServeCommand(model, addresses); });
+  AddAnsweringOptions(serve, model);
+  AddServeOptions(serve, model, addresses, server);
+  finish(serve, [&] {
+    if (model.instance) ApplyInstance(*model.instance, serve, addresses);
+    LogSettings(serve);
+    return ServeCommand(model, addresses, server);
+  });
 
   CLI::App& run = *app.add_subcommand("run", "Answer one prompt and exit");
   run.add_option("--prompt", answer.prompt, "The user's message")->required();
   AddModelOptions(run, model);
-  AddChatTemplate(run, model);
-  AddRecoveryOptions(run, model.recovery);
+  AddAnsweringOptions(run, model);
   AddReplyOptions(run, answer);
-  run.callback([&] { outcome = RunCommand(model, MakeRequest(answer)); });
+  finish(run, [&] { return RunCommand(model, MakeRequest(answer)); });
 
   CLI::App& plan = *app.add_subcommand("plan", "Print where a model would run, and exit");
   AddModelOptions(plan, model);
-  plan.add_option("--topology", machine.topology,
-                  "Another machine: a dump of `yoke doctor`, hwloc XML or `nvidia-smi topo -m`")
-      ->type_name("FILE");
-  AddCount(plan, "--gpu-mib", machine.gpu_mib, 1, "VRAM of a GPU where FILE gives none [24576]")
-      ->needs("--topology");
+  AddMachineOptions(plan, machine);
   plan.add_flag("--json", json, "Print the plan as Protobuf JSON");
-  plan.callback([&] { outcome = PlanCommand(model, machine, json); });
+  finish(plan, [&] { return PlanCommand(model, machine, json); });
+
+  CLI::App& bench = *app.add_subcommand("bench", "Measure a model's speed, and print a report");
+  AddModelOptions(bench, model);
+  AddBenchOptions(bench, cases);
+  finish(bench, [&] { return BenchCommand(model, cases); });
 
   CLI::App& doctor = *app.add_subcommand("doctor", "Test the GPUs, links, NUMA nodes and limits");
   doctor.add_option("--devices", tests.devices, "What to run test ranks on [every GPU]")
@@ -268,14 +199,14 @@ int Main(int argc, char** argv) {
   doctor.callback([&] { outcome = DoctorCommand(tests, json); });
 
   CLI::App& chat = *app.add_subcommand("chat", "Talk to a running server, a line at a time");
-  AddAddress(chat, "--grpc", addresses.grpc, "The server");
+  AddClientOptions(chat, addresses, client);
   AddReplyOptions(chat, conversation);
-  chat.callback([&] { outcome = ChatCommand(addresses.grpc, MakeRequest(conversation)); });
+  finish(chat, [&] { return ChatCommand(addresses.grpc, MakeRequest(conversation), client); });
 
   CLI::App& status = *app.add_subcommand("status", "Print the state of a running server");
-  AddAddress(status, "--grpc", addresses.grpc, "The server");
+  AddClientOptions(status, addresses, client);
   status.add_flag("--json", json, "Print the status as Protobuf JSON");
-  status.callback([&] { outcome = StatusCommand(addresses.grpc, json); });
+  finish(status, [&] { return StatusCommand(addresses.grpc, json, client); });
 
   try {
     app.parse(argc, argv);

@@ -1,12 +1,7 @@
-// The commands that open a model: serve, run and plan.
-#include <chrono>
+// `yoke run` and `yoke plan`.
 #include <memory>
 #include <utility>
 
-#include "absl/strings/str_format.h"
-#include "coordinator/api/grpc_server.h"
-#include "coordinator/api/http_routes.h"
-#include "coordinator/api/http_server.h"
 #include "coordinator/cli/commands.h"
 #include "coordinator/cli/console.h"
 #include "coordinator/cli/loading.h"
@@ -16,16 +11,6 @@
 
 namespace yoke {
 namespace {
-
-constexpr std::chrono::milliseconds kFailureCheckInterval(100);
-
-// Returns the stop or the failure that ends the service.
-absl::Status Watch(const Engine& engine) {
-  while (true) {
-    RETURN_IF_ERROR(CheckForStop(kFailureCheckInterval));
-    RETURN_IF_ERROR(engine.status().failure);
-  }
-}
 
 absl::StatusOr<std::unique_ptr<Generation>> StartReply(const Service& service,
                                                        v1::GenerateRequest request) {
@@ -49,26 +34,6 @@ absl::Status PrintReply(Generation& generation, ReplyPrinter& printer) {
 }
 
 }  // namespace
-
-absl::Status ServeCommand(const ModelOptions& options, const Addresses& addresses) {
-  const auto start = std::chrono::steady_clock::now();
-  Service service(ModelName(options.model));
-  HttpRoutes routes(service);
-  ASSIGN_OR_RETURN(const auto http, HttpServer::Start(addresses.http, routes));
-  ASSIGN_OR_RETURN(const auto grpc, GrpcServer::Start(addresses.grpc, service));
-  const std::string where =
-      absl::StrFormat("http://%s and gRPC %s", http->address(), grpc->address());
-  Log("listening on " + where);
-
-  ASSIGN_OR_RETURN(const LoadedModel model, LoadModel(options, service));
-  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-  Log(absl::StrFormat("ready in %.1f s: %s on %s", elapsed.count(), service.model_name(), where));
-
-  absl::Status end = Watch(*model.engine);
-  absl::IsCancelled(end) ? service.SetStopping() : service.SetFailed(end);
-  model.engine->Stop();  // Ends the open requests, which the servers wait for.
-  return end;
-}
 
 absl::Status RunCommand(ModelOptions options, v1::GenerateRequest request) {
   if (!options.plan.parallel) options.plan.parallel = 1;

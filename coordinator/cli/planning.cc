@@ -1,9 +1,11 @@
 #include "coordinator/cli/planning.h"
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "common/arithmetic.h"
 #include "coordinator/cli/console.h"
 #include "coordinator/cli/stop_signals.h"
 #include "coordinator/plan/placement.h"
@@ -36,12 +38,34 @@ Claims ClaimGpusOf(const v1::Plan& plan) {
   return ClaimGpus(uuids);
 }
 
-absl::StatusOr<MachinePlan> PlanAndClaim(const ModelSpec& model, const PlanOptions& options) {
+// The free RAM, divided among the GPUs that no other instance has. None if all are the plan's.
+std::optional<int64_t> FairRamMib(const v1::Topology& topology, const v1::Plan& plan) {
+  int own = 0;
+  int others = 0;
+  for (const auto* gpus : {&topology.gpus(), &topology.hidden_gpus()}) {
+    for (const v1::Gpu& gpu : *gpus) {
+      const bool is_own = std::ranges::count(plan.ranks(), gpu.index(), &v1::RankPlan::gpu) > 0;
+      own += is_own ? 1 : 0;
+      others += is_own || gpu.claimed() ? 0 : 1;
+    }
+  }
+  if (own == 0 || others == 0) return std::nullopt;
+  return std::max<int64_t>(topology.free_ram_bytes() / (own + others) * own / kMib, 1);
+}
+
+// May set the RAM of `options`.
+absl::StatusOr<MachinePlan> PlanAndClaim(const ModelSpec& model, PlanOptions& options,
+                                         bool shares_machine) {
   const FileDescriptor turn = options.devices == "cpu" ? FileDescriptor() : AwaitTurnToClaim();
   MachinePlan result;
   ASSIGN_OR_RETURN(result.topology, DiscoverTopology());
   ASSIGN_OR_RETURN(result.plan, MakePlan(result.topology, model, options));
+  if (shares_machine && !options.ram_mib) {
+    options.ram_mib = FairRamMib(result.topology, result.plan);
+    ASSIGN_OR_RETURN(result.plan, MakePlan(result.topology, model, options));
+  }
   result.claims = ClaimGpusOf(result.plan);
+  result.ram = RamReservation(result.plan, shares_machine);
   return result;
 }
 
@@ -72,8 +96,9 @@ absl::StatusOr<MachinePlan> PlanToShow(const ModelSpec& model, const PlanOptions
   return result;
 }
 
-absl::StatusOr<MachinePlan> PlanToLaunch(const ModelSpec& model, const PlanOptions& options) {
-  ASSIGN_OR_RETURN(MachinePlan result, PlanAndClaim(model, options));
+absl::StatusOr<MachinePlan> PlanToLaunch(const ModelSpec& model, PlanOptions options,
+                                         bool shares_machine) {
+  ASSIGN_OR_RETURN(MachinePlan result, PlanAndClaim(model, options, shares_machine));
   // Noise in the rates must not change the split of an exact plan.
   const bool rates_decide =
       options.split == "auto" || options.auto_ranks || result.plan.own_rows() > 0;
@@ -82,11 +107,12 @@ absl::StatusOr<MachinePlan> PlanToLaunch(const ModelSpec& model, const PlanOptio
   for (const std::string& warning : probe.warnings) Warn(warning);
   ASSIGN_OR_RETURN(result.plan, MakePlan(result.topology, model, options, probe.rates));
   result.needs_p2p_off = NeedsP2pOff(probe.rates, result.plan);
-  if (options.auto_ranks) {  // Only then can rates change the GPUs.
-    const FileDescriptor turn = AwaitTurnToClaim();
-    result.claims.clear();
-    result.claims = ClaimGpusOf(result.plan);
-  }
+  if (result.plan.ranks(0).gpu() < 0) return result;
+  // Rates can change the pools, and with --ranks auto the GPUs.
+  const FileDescriptor turn = AwaitTurnToClaim();
+  result.claims.clear();
+  result.claims = ClaimGpusOf(result.plan);
+  result.ram = RamReservation(result.plan, shares_machine);
   return result;
 }
 

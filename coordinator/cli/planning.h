@@ -4,6 +4,7 @@
 #include "common/architectures/model_spec.h"
 #include "common/status.h"
 #include "coordinator/cli/commands.h"
+#include "coordinator/cli/ram_reservation.h"
 #include "coordinator/topology/claims.h"
 #include "proto/plan.pb.h"
 #include "proto/topology.pb.h"
@@ -15,13 +16,16 @@ struct MachinePlan {
   v1::Plan plan;
   bool needs_p2p_off = false;
   Claims claims;  // Keep other instances off the plan's GPUs.
+  RamReservation ram;
 };
 
 // For `yoke plan`. Rates that cannot be measured are assumed.
 absl::StatusOr<MachinePlan> PlanToShow(const ModelSpec& model, const PlanOptions& options,
                                        const MachineOptions& machine);
 
-// Claims the GPUs. Rates are measured if they have anything to decide.
-absl::StatusOr<MachinePlan> PlanToLaunch(const ModelSpec& model, const PlanOptions& options);
+// Claims the GPUs and RAM. Rates are measured if they have anything to decide. A plan that
+// `shares_machine` leaves the other free GPUs their part of the free RAM.
+absl::StatusOr<MachinePlan> PlanToLaunch(const ModelSpec& model, PlanOptions options,
+                                         bool shares_machine = false);
 
 }  // namespace yoke

@@ -62,8 +62,9 @@ std::string Describe(const v1::StatusResponse& status) {
 
 }  // namespace
 
-absl::Status StatusCommand(const std::string& address, bool json) {
-  ASSIGN_OR_RETURN(const v1::StatusResponse status, Client(address).Status());
+absl::Status StatusCommand(const std::string& address, bool json, const ClientOptions& options) {
+  ASSIGN_OR_RETURN(const Client client, Client::Make(address, options));
+  ASSIGN_OR_RETURN(const v1::StatusResponse status, client.Status());
   return json ? PrintJson(status) : Print(Describe(status));
 }
 

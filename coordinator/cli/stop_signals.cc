@@ -6,12 +6,20 @@
 namespace yoke {
 namespace {
 
+std::atomic<bool> stopped = false;
+std::atomic<bool> urgent = false;
+
 sigset_t StopSignals() {
   sigset_t signals;
   sigemptyset(&signals);
   sigaddset(&signals, SIGINT);
   sigaddset(&signals, SIGTERM);
   return signals;
+}
+
+void NoteNextSignal(std::chrono::milliseconds patience) {
+  const std::optional<int> signal = TakeStopSignal(patience);
+  if (signal && (stopped.exchange(true) || signal == SIGINT)) urgent = true;
 }
 
 }  // namespace
@@ -30,9 +38,13 @@ std::optional<int> TakeStopSignal(std::chrono::milliseconds patience) {
 }
 
 absl::Status CheckForStop(std::chrono::milliseconds patience) {
-  static std::atomic<bool> stopped = false;
-  if (!stopped && TakeStopSignal(patience)) stopped = true;
+  if (!stopped) NoteNextSignal(patience);
   return stopped ? absl::CancelledError("stopped by a signal") : absl::OkStatus();
+}
+
+bool IsStopUrgent(std::chrono::milliseconds patience) {
+  if (!urgent) NoteNextSignal(patience);
+  return urgent;
 }
 
 }  // namespace yoke

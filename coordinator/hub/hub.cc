@@ -8,6 +8,7 @@
 #include "absl/strings/str_split.h"
 #include "common/arithmetic.h"
 #include "common/files/errors.h"
+#include "common/files/open_failure.h"
 #include "coordinator/hub/cache.h"
 #include "coordinator/hub/download.h"
 #include "coordinator/hub/http.h"
@@ -185,7 +186,7 @@ class Resolver {
 absl::StatusOr<std::string> ResolveModel(const std::string& model, const HubOptions& options) {
   std::error_code error;
   if (fs::exists(model, error)) return model;
-  if (error) return InFile(model, absl::PermissionDeniedError(error.message()));
+  if (error) return OpenFailure(model, error.value());
   std::optional<HubName> name = ParseHubName(model);
   if (!name) return InFile(model, absl::NotFoundError("no such file or folder"));
   return InFile(model, Resolver(*std::move(name), options).Resolve());

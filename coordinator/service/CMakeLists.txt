@@ -1,3 +1,5 @@
-yoke_library(yoke_service FOLDERS . USES yoke_engine yoke_grammar yoke_messages)
+find_library(PROMETHEUS prometheus-cpp-core REQUIRED)
+
+yoke_library(yoke_service FOLDERS . USES yoke_engine yoke_grammar yoke_messages ${PROMETHEUS})
 set_source_files_properties(version.cc PROPERTIES
                             COMPILE_DEFINITIONS YOKE_VERSION="${PROJECT_VERSION}")

@@ -7,6 +7,7 @@
 
 #include "common/status.h"
 #include "coordinator/engine/engine.h"
+#include "coordinator/service/metrics.h"
 #include "coordinator/service/response_builder.h"
 #include "proto/inference.pb.h"
 
@@ -15,12 +16,15 @@ namespace yoke {
 // How long a reader waits for tokens before it checks again that its client is still there.
 inline constexpr std::chrono::milliseconds kClientCheckInterval(20);
 
+// A request with this many tokens that Next has not taken is paused until it does.
+inline constexpr int kMostUnreadTokens = 1024;
+
 // For one thread at a time. Destroying it cancels the request.
 class Generation {
  public:
-  static absl::StatusOr<std::unique_ptr<Generation>> Start(std::shared_ptr<Engine> engine,
-                                                           TokenRequest request,
-                                                           ResponseBuilder builder);
+  static absl::StatusOr<std::unique_ptr<Generation>> Start(
+      std::shared_ptr<Engine> engine, TokenRequest request, ResponseBuilder builder,
+      std::shared_ptr<Metrics> metrics = std::make_shared<Metrics>());
   ~Generation();
 
   // Everything generated since the last call, or nothing if `patience` runs out first. Do not call
@@ -41,6 +45,7 @@ class Generation {
   std::optional<RequestId> id_;  // While the engine may still be working on the request.
   std::shared_ptr<Inbox> inbox_;
   ResponseBuilder builder_;
+  Metrics::Outcome outcome_ = Metrics::Outcome::kCancelled;
 };
 
 }  // namespace yoke

@@ -23,6 +23,23 @@ void DescribeRecovery(const EngineStatus& engine, v1::StatusResponse& status) {
   status.mutable_progress()->set_total_bytes(total_bytes);
 }
 
+std::vector<v1::PoolStatus> CountPools(const std::vector<RankStatus>& ranks) {
+  std::vector<v1::PoolStatus> pools;
+  for (int index = 0; const RankStatus& rank : ranks) {
+    std::ifstream maps("/proc/" + std::to_string(rank.pid) + "/numa_maps");
+    const std::vector<std::map<int, int64_t>> pages = CountPoolPages(maps, rank.pools);
+    for (size_t i = 0; i < pages.size(); ++i) {
+      v1::PoolStatus& pool = pools.emplace_back();
+      pool.set_rank(index);
+      pool.set_name(rank.pools[i].name);
+      pool.set_bytes(rank.pools[i].bytes);
+      pool.mutable_pages()->insert(pages[i].begin(), pages[i].end());
+    }
+    ++index;
+  }
+  return pools;
+}
+
 }  // namespace
 
 Service::Service(const std::string& model_name) : model_name_(ToValidUtf8(model_name)) {}
@@ -32,11 +49,12 @@ void Service::SetProgress(const v1::Progress& progress) {
   progress_ = progress;
 }
 
-void Service::SetReady(TextModel text, v1::Plan plan, std::shared_ptr<Engine> engine) {
+void Service::SetReady(TextModel text, v1::Plan plan, std::shared_ptr<Engine> engine,
+                       v1::Topology topology) {
   TokenMasks masks(text.tokenizer);
   const std::lock_guard lock(mutex_);
-  model_ = std::make_shared<Model>(
-      Model{std::move(text), std::move(masks), std::move(plan), std::move(engine)});
+  model_ = std::make_shared<Model>(Model{std::move(text), std::move(masks), std::move(plan),
+                                         std::move(engine), std::move(topology)});
   state_ = v1::STATE_READY;
 }
 
@@ -67,12 +85,19 @@ absl::StatusOr<std::shared_ptr<const Service::Model>> Service::ReadyModel() cons
 
 absl::StatusOr<std::unique_ptr<Generation>> Service::Generate(
     const v1::GenerateRequest& request) const {
+  absl::StatusOr<std::unique_ptr<Generation>> generation = Submit(request);
+  if (!generation.ok()) metrics_->NoteRefusal();
+  return generation;
+}
+
+absl::StatusOr<std::unique_ptr<Generation>> Service::Submit(
+    const v1::GenerateRequest& request) const {
   ASSIGN_OR_RETURN(const std::shared_ptr<const Model> model, ReadyModel());
   ASSIGN_OR_RETURN(const Prompt prompt, ReadPrompt(model->text, request));
   ASSIGN_OR_RETURN(TokenRequest tokens, MakeTokenRequest(request, prompt, model->text));
   ASSIGN_OR_RETURN(tokens.constraint, MakeConstraint(request, prompt, model->text, model->masks));
   return Generation::Start(model->engine, std::move(tokens),
-                           ResponseBuilder(request, prompt, model->text.tokenizer));
+                           ResponseBuilder(request, prompt, model->text.tokenizer), metrics_);
 }
 
 absl::StatusOr<v1::TokenizeResponse> Service::Tokenize(const v1::TokenizeRequest& request) const {
@@ -120,23 +145,22 @@ v1::StatusResponse Service::Status() const {
   return status;
 }
 
-v1::StatusResponse Service::StatusWithPools() const {
+v1::StatusResponse Service::StatusWithPools(std::chrono::seconds tolerated_age) const {
   v1::StatusResponse status = Status();
   const absl::StatusOr<std::shared_ptr<const Model>> model = ReadyModel();
-  if (!model.ok()) return status;
-  for (int index = 0; const RankStatus& rank : (*model)->engine->status().ranks) {
-    std::ifstream maps("/proc/" + std::to_string(rank.pid) + "/numa_maps");
-    const std::vector<std::map<int, int64_t>> pages = CountPoolPages(maps, rank.pools);
-    for (size_t i = 0; i < pages.size(); ++i) {
-      v1::PoolStatus& pool = *status.add_pools();
-      pool.set_rank(index);
-      pool.set_name(rank.pools[i].name);
-      pool.set_bytes(rank.pools[i].bytes);
-      pool.mutable_pages()->insert(pages[i].begin(), pages[i].end());
-    }
-    ++index;
+  if (!model.ok() || status.state() != v1::STATE_READY) return status;
+  const std::lock_guard lock(counting_);
+  const auto now = std::chrono::steady_clock::now();
+  if (!last_count_ || now - last_count_->time >= tolerated_age) {
+    last_count_ = {now, CountPools((*model)->engine->status().ranks)};
   }
+  status.mutable_pools()->Add(last_count_->pools.begin(), last_count_->pools.end());
   return status;
+}
+
+v1::Topology Service::Topology() const {
+  const std::lock_guard lock(mutex_);
+  return model_ != nullptr ? model_->topology : v1::Topology();
 }
 
 }  // namespace yoke

@@ -1,8 +1,10 @@
 // yoke.v1.Inference without a transport. gRPC, HTTP and `yoke run` all call this.
 #pragma once
 
+#include <chrono>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 
 #include "common/status.h"
@@ -11,6 +13,7 @@
 #include "coordinator/service/generation.h"
 #include "coordinator/text/text_model.h"
 #include "proto/inference.pb.h"
+#include "proto/topology.pb.h"
 
 namespace yoke {
 
@@ -21,7 +24,8 @@ class Service {
   explicit Service(const std::string& model_name);
 
   void SetProgress(const v1::Progress& progress);
-  void SetReady(TextModel text, v1::Plan plan, std::shared_ptr<Engine> engine);
+  void SetReady(TextModel text, v1::Plan plan, std::shared_ptr<Engine> engine,
+                v1::Topology topology = {});
   // These refuse new requests. Open ones end when the engine fails or is stopped.
   void SetFailed(const absl::Status& failure);
   void SetStopping();
@@ -30,8 +34,12 @@ class Service {
   absl::StatusOr<std::unique_ptr<Generation>> Generate(const v1::GenerateRequest& request) const;
   absl::StatusOr<v1::TokenizeResponse> Tokenize(const v1::TokenizeRequest& request) const;
   v1::StatusResponse Status() const;
-  // Also has the kernel count the pools' pages, which can take a while.
-  v1::StatusResponse StatusWithPools() const;
+  // Also has the kernel count the pools' pages, which can take a while, unless it has done so
+  // within `tolerated_age`.
+  v1::StatusResponse StatusWithPools(std::chrono::seconds tolerated_age = {}) const;
+  // The machine as it was when the plan was made. Empty until the service is ready.
+  v1::Topology Topology() const;
+  const Metrics& metrics() const { return *metrics_; }
 
   const std::string& model_name() const { return model_name_; }
 
@@ -41,11 +49,22 @@ class Service {
     TokenMasks masks;
     v1::Plan plan;
     std::shared_ptr<Engine> engine;
+    v1::Topology topology;
+  };
+
+  struct PoolCount {
+    std::chrono::steady_clock::time_point time;
+    std::vector<v1::PoolStatus> pools;
   };
 
   absl::StatusOr<std::shared_ptr<const Model>> ReadyModel() const;
+  absl::StatusOr<std::unique_ptr<Generation>> Submit(const v1::GenerateRequest& request) const;
 
   const std::string model_name_;
+  const std::shared_ptr<Metrics> metrics_ = std::make_shared<Metrics>();
+
+  mutable std::mutex counting_;  // Guards the next one.
+  mutable std::optional<PoolCount> last_count_;
 
   mutable std::mutex mutex_;  // Guards the rest.
   v1::State state_ = v1::STATE_LOADING;

@@ -3,10 +3,16 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
+#include <atomic>
 #include <cerrno>
 #include <chrono>
 #include <cstddef>
+#include <fstream>
 #include <thread>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 
 namespace yoke {
 namespace {
@@ -44,6 +50,29 @@ Claims ClaimGpus(const std::vector<std::string>& uuids) {
 }
 
 bool IsClaimed(const std::string& uuid) { return Try(connect, uuid).error == 0; }
+
+// The name is "yoke/ram1/NODE/BYTES/PROCESS/SERIAL", where 1 is the version of this form.
+FileDescriptor ClaimRam(int node, int64_t bytes) {
+  static std::atomic<int> serial = 0;
+  return Try(bind, absl::StrCat("ram1/", node, "/", bytes, "/", getpid(), "/", serial++)).socket;
+}
+
+std::map<int, int64_t> ClaimedRam(const std::filesystem::path& root) {
+  constexpr int64_t kMostBytes = int64_t{1} << 46;
+  std::map<int, int64_t> sums;
+  std::ifstream sockets(root / "proc/net/unix");
+  for (std::string word; sockets >> word;) {
+    if (!word.starts_with("@yoke/ram1/")) continue;
+    const std::vector<std::string> parts = absl::StrSplit(word, '/');
+    int node = 0;
+    int64_t bytes = 0;
+    if (parts.size() > 3 && absl::SimpleAtoi(parts[2], &node) &&
+        absl::SimpleAtoi(parts[3], &bytes) && bytes > 0 && bytes < kMostBytes) {
+      sums[node] += bytes;
+    }
+  }
+  return sums;
+}
 
 FileDescriptor AwaitTurnToClaim() {
   const auto deadline = std::chrono::steady_clock::now() + kLongestWait;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "coordinator/topology/claims.h"
 #include "coordinator/topology/gpus.h"
 #include "coordinator/topology/hwloc_machine.h"
 #include "coordinator/topology/system_files.h"
@@ -27,6 +28,20 @@ void AddNodes(const HwlocMachine& machine, const std::string& root, v1::Topology
   topology.set_free_ram_bytes(std::min(free_bytes, process_free.value_or(free_bytes)));
 }
 
+// A cgroup's limit is this process's own, so claims count only against the machine's RAM.
+void LeaveClaimedRam(const std::string& root, v1::Topology& topology) {
+  const std::map<int, int64_t> claims = ClaimedRam(root);
+  int64_t left_bytes = 0;
+  for (const v1::NumaNode& node : topology.nodes()) left_bytes += node.free_bytes();
+  for (const auto& [id, bytes] : claims) {
+    left_bytes -= bytes;
+    for (v1::NumaNode& node : *topology.mutable_nodes()) {
+      if (node.id() == id) node.set_free_bytes(std::max<int64_t>(node.free_bytes() - bytes, 0));
+    }
+  }
+  topology.set_free_ram_bytes(std::clamp<int64_t>(left_bytes, 0, topology.free_ram_bytes()));
+}
+
 }  // namespace
 
 TopologySources TopologySources::Host() {
@@ -40,6 +55,7 @@ absl::StatusOr<v1::Topology> DiscoverTopology(const TopologySources& sources) {
   ASSIGN_OR_RETURN(const HwlocMachine machine, HwlocMachine::Host(sources.hwloc_synthetic));
   v1::Topology topology;
   AddNodes(machine, sources.root, topology);
+  LeaveClaimedRam(sources.root, topology);
   topology.set_cpu_quota(CpuQuota(sources.root).value_or(0));
   topology.set_memory_policy(MemoryPolicy(sources.root));
   topology.set_numa_balancing(IsNumaBalancing(sources.root));

@@ -99,6 +99,12 @@ std::optional<int64_t> ProcessFreeBytes(const fs::path& root) {
   return least;
 }
 
+std::optional<int64_t> AnonymousBytes(const fs::path& root, int pid) {
+  const auto kib =
+      NumberAfter(ReadWords(root / "proc" / std::to_string(pid) / "status"), "RssAnon:");
+  return kib ? std::optional(*kib * kKib) : std::nullopt;
+}
+
 std::optional<int> CpuQuota(const fs::path& root) {
   std::optional<int> least;
   const auto consider = [&](std::optional<int64_t> quota, std::optional<int64_t> period) {

@@ -15,6 +15,9 @@ std::optional<int64_t> NodeFreeBytes(const std::filesystem::path& root, int node
 // The same for this process: the least that the machine and each of its cgroups allow.
 std::optional<int64_t> ProcessFreeBytes(const std::filesystem::path& root);
 
+// The RAM that a process has touched, less what files and shared memory back.
+std::optional<int64_t> AnonymousBytes(const std::filesystem::path& root, int pid);
+
 // The cores' worth of time that this process's cgroups allow, rounded up.
 std::optional<int> CpuQuota(const std::filesystem::path& root);
 

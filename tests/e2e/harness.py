@@ -1,9 +1,11 @@
 """Runs the real programs. The GPU tests use this too, so it needs only `requests`."""
 
+import contextlib
 import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import tempfile
 import time
@@ -59,6 +61,28 @@ def processes():
             yield int(stat.parent.name), int(parent), int(session)
 
 
+def memory_mib(pid, field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+
+
+@contextlib.contextmanager
+def frozen(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+def send(server, body):
+    """Leaves the request open on the socket that it returns."""
+    data = json.dumps(body).encode()
+    connection = socket.create_connection(server.http_address, 20)
+    connection.sendall(b"POST /v1/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % len(data))
+    connection.sendall(data)
+    return connection
+
+
 def error_lines(log):
     return [line for line in log.splitlines() if line.startswith("yoke: error: ")]
 
@@ -107,7 +131,18 @@ class Process:
 
     def stop(self, number=signal.SIGTERM):
         self.process.send_signal(number)
-        return self.process.wait(20)
+        return self.process.wait(30)
+
+
+def refusal(*arguments, statuses=(1, 2)):
+    """The one error of a start that must end quickly, and leave no process behind."""
+    with Process(*arguments) as yoke:
+        assert yoke.process.wait(10) in statuses, yoke.log
+        assert yoke.members() == []
+        (line,) = error_lines(yoke.log)
+        assert yoke.log.endswith(line + "\n")
+        assert all(line.startswith("yoke: ") for line in yoke.log.splitlines())
+        return line
 
 
 class Server(Process):
@@ -156,6 +191,13 @@ class Server(Process):
         result = run_yoke("status", "--json", "--grpc", self.grpc)
         assert result.returncode == 0, result.stderr
         return json.loads(result.stdout)
+
+    def await_requests(self, running, queued=0, seconds=20):
+        def counts():
+            status = self.status()
+            return status["running_requests"], status["queued_requests"]
+
+        wait_until(lambda: counts() == (running, queued), seconds)
 
 
 def parse_events(content):

@@ -1,21 +1,17 @@
 """A start that cannot work ends quickly, with one message and no process left behind."""
 
+import os
+import shlex
+import shutil
 import struct
+import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
-from harness import CPU, FREE_PORTS, REFERENCE, TINY, Process, error_lines
+from harness import CPU, FREE_PORTS, REFERENCE, TINY, YOKE, refusal
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:%s\nsize 5\n" % (b"0" * 64)
-
-
-def refusal(*arguments):
-    with Process(*arguments) as yoke:
-        assert yoke.process.wait(10) in (1, 2), yoke.log
-        assert yoke.members() == []
-        (line,) = error_lines(yoke.log)
-        assert yoke.log.endswith(line + "\n")
-        assert all(line.startswith("yoke: ") for line in yoke.log.splitlines())
-        return line
 
 
 def with_weight_type(model, type_id):
@@ -63,6 +59,22 @@ def test_damaged_models(tmp_path_factory, kind):
 def test_a_missing_model(tmp_path):
     assert "absent.gguf" in refusal("run", tmp_path / "absent.gguf", *CPU, "--prompt", "Hi")
     assert "config.json" in refusal("run", tmp_path, *CPU, "--prompt", "Hi")
+
+
+def test_a_model_that_may_not_be_read_names_the_fix():
+    with tempfile.TemporaryDirectory() as name:
+        os.chmod(name, 0o755)
+        program, home = shutil.copy(YOKE, name), Path(name, "ann's $home")
+        home.mkdir()
+        model = Path(shutil.copy(TINY, home))
+        (link := Path(name, "link.gguf")).symlink_to(model)
+        for closed, entry in ((home, "x"), (model, "rX")):
+            closed.chmod(0)
+            user = {"user": 65534} if os.geteuid() == 0 else {}
+            result = subprocess.run([program, "plan", link], capture_output=True, text=True, **user)
+            closed.chmod(0o755)
+            *_, rule, path = shlex.split(result.stderr.partition("sudo setfacl")[2])
+            assert result.returncode == 1 and rule.endswith(f":{entry}") and path == str(closed)
 
 
 def test_a_model_that_does_not_fit():

@@ -2,7 +2,6 @@
 
 import contextlib
 import http.server
-import json
 import os
 import shutil
 import signal
@@ -20,7 +19,9 @@ from harness import (
     Server,
     environment,
     error_lines,
+    frozen,
     parse_events,
+    send,
     wait_until,
 )
 
@@ -29,32 +30,6 @@ RANKS = [
     pytest.param([*CPU, "--ranks", 2], id="cpu2"),
     pytest.param(["--devices", "0,0"], id="nccl2", marks=pytest.mark.gpu),
 ]
-
-
-@contextlib.contextmanager
-def frozen(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
-
-
-def send(server, body):
-    """Leaves the request open on the socket that it returns."""
-    data = json.dumps(body).encode()
-    connection = socket.create_connection(server.http_address, 20)
-    connection.sendall(b"POST /v1/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % len(data))
-    connection.sendall(data)
-    return connection
-
-
-def await_requests(server, running, queued=0):
-    def counts():
-        status = server.status()
-        return status["running_requests"], status["queued_requests"]
-
-    wait_until(lambda: counts() == (running, queued))
 
 
 def start_stream(server):
@@ -128,7 +103,7 @@ def test_a_stop_while_the_hub_is_silent(tmp_path):
 
 @pytest.mark.parametrize("everyone", [False, True], ids=["coordinator", "all processes"])
 def test_a_stop_ends_open_requests_and_exits_zero(everyone):
-    with Server(TINY, *CPU, "--ranks", 2) as server:
+    with Server(TINY, *CPU, "--ranks", 2, "--drain-timeout", 0) as server:
         idle = socket.create_connection(server.http_address)
         last_event, workers = start_stream(server), server.workers()
         server.process.terminate()
@@ -170,16 +145,16 @@ def test_a_client_that_leaves_cancels_its_request(one_slot, stream):
     (worker,) = one_slot.workers()
     with frozen(worker):
         in_its_prompt = send(one_slot, {**LONG, "prompt": [1] * 100, "stream": stream})
-        await_requests(one_slot, running=1)
+        one_slot.await_requests(running=1)
         queued = send(one_slot, {**LONG, "stream": stream})
-        await_requests(one_slot, running=1, queued=1)
+        one_slot.await_requests(running=1, queued=1)
         queued.close()
-        await_requests(one_slot, running=1)
+        one_slot.await_requests(running=1)
         in_its_prompt.close()
-        await_requests(one_slot, running=0)
+        one_slot.await_requests(running=0)
     with send(one_slot, {**LONG, "stream": stream}):
         wait_until(lambda: int(one_slot.status()["generated_tokens"]) > before)
-    await_requests(one_slot, running=0)
+    one_slot.await_requests(running=0)
     assert int(one_slot.status()["generated_tokens"]) - before < LONG["max_tokens"]
     assert one_slot.complete(prompt=[1], ignore_eos=True)["usage"]["completion_tokens"] == 16
 
@@ -192,18 +167,18 @@ def test_cancelling_a_grpc_call(one_slot, proto, connect):
     next(decoding)
     with frozen(one_slot.workers()[0]):
         queued = client.Generate(request)
-        await_requests(one_slot, running=1, queued=1)
+        one_slot.await_requests(running=1, queued=1)
         queued.cancel()
-        await_requests(one_slot, running=1)
+        one_slot.await_requests(running=1)
         decoding.cancel()
-    await_requests(one_slot, running=0)
+    one_slot.await_requests(running=0)
     assert int(one_slot.status()["generated_tokens"]) - before < 8000
 
 
 def test_a_stop_string_stops_the_work(one_slot):
     before = int(one_slot.status()["generated_tokens"])
     assert one_slot.choice(**LONG, seed=1, stop="e")["finish_reason"] == "stop"
-    await_requests(one_slot, running=0)
+    one_slot.await_requests(running=0)
     assert int(one_slot.status()["generated_tokens"]) - before < 1000
 
 

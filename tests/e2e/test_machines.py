@@ -12,6 +12,7 @@ from harness import (
     CPU,
     TINY,
     YOKE,
+    Process,
     Server,
     environment,
     error_lines,
@@ -90,24 +91,62 @@ def test_a_dump_replays_this_machine(tmp_path):
     assert failure.returncode == 1 and "cannot write" in failure.stderr
 
 
-def test_instances_that_start_together_take_different_pairs(tmp_path):
-    """With the stand-in NVML, and workers that note their GPUs and wait."""
+@pytest.fixture
+def four_gpus(tmp_path):
+    """The stand-in NVML, an invented processor, and workers that note their seats and wait.
+
+    Gives a server's keywords, and a function that gives each worker's GPU and cores.
+    """
     (tmp_path / "libnvidia-ml.so.1").symlink_to(YOKE.parents[1] / "tests/libstand_in_nvml.so")
     program = shutil.copy(YOKE, tmp_path)
     worker = tmp_path / "yoke-worker"
-    worker.write_text('#!/bin/sh\necho "${CUDA_VISIBLE_DEVICES%%,*}" >>"$0.log"\nexec sleep 60\n')
+    worker.write_text(
+        '#!/bin/sh\necho "${CUDA_VISIBLE_DEVICES%%,*} $3" >>"$0.log"\nexec sleep 60\n'
+    )
     worker.chmod(0o700)
     env = environment(LD_LIBRARY_PATH=str(tmp_path), STAND_IN_NVML_CASE="alike")
+    env["HWLOC_SYNTHETIC"] = "numa:1 core:16 pu:1"
     env.pop("CUDA_VISIBLE_DEVICES", None)
     if "without CUDA" in run_yoke("plan", TINY, "--devices", "9", env=env).stderr:
         pytest.skip("built without CUDA")
     log = tmp_path / "yoke-worker.log"
     log.touch()
-    start = {"ready": False, "env": env, "program": program}
+
+    def await_seats():
+        wait_until(lambda: len(log.read_text().splitlines()) == 4)
+        return zip(*map(str.split, log.read_text().splitlines()), strict=True)
+
+    return {"ready": False, "env": env, "program": program}, await_seats
+
+
+def test_servers_that_start_together_take_different_pairs(four_gpus):
+    start, await_seats = four_gpus
     with Server(TINY, **start), Server(TINY, **start):
-        wait_until(lambda: len(log.read_text().split()) == 4)
-    uuids = log.read_text().split()
+        uuids, _ = await_seats()
     assert len(set(uuids)) == 4 and {uuid[-1] for uuid in uuids[:2]} in ({"0", "2"}, {"1", "3"})
+
+
+def test_instances_that_start_together_share_nothing(four_gpus):
+    """Each takes half of the free RAM, of which the last one leaves a reserve of up to 2 GiB."""
+    start, await_seats = four_gpus
+    command = ["serve", TINY, "--split", "tensor", "--instance"]  # So that nothing is measured.
+    keywords = {"env": start["env"], "program": start["program"]}
+    report = run_yoke("doctor", *CPU, "--json", env=environment(CUDA_VISIBLE_DEVICES=""))
+    free_mib = int(json.loads(report.stdout)["topology"]["free_ram_bytes"]) / 2**20
+    with (
+        Process(*command, 701, **keywords) as first,
+        Process(*command, 702, **keywords) as second,
+    ):
+        uuids, cores = await_seats()
+        ports = [
+            yoke.await_log(r"listening on \S+:(\d+) and gRPC \S+:(\d+)").groups()
+            for yoke in (first, second)
+        ]
+        budgets = [int(yoke.await_log(r"share of RAM is (\d+) MiB")[1]) for yoke in (first, second)]
+    assert len(set(uuids)) == 4 and sorted(cores) == ["0-3", "12-15", "4-7", "8-11"]
+    assert ports == [("8781", "50752"), ("8782", "50753")]
+    # The margin is for what other programs take and give back meanwhile.
+    assert free_mib / 4 < min(budgets) <= max(budgets) < free_mib * 0.6
 
 
 @pytest.mark.gpu

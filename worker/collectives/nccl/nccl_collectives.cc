@@ -1,31 +1,16 @@
 #include "worker/collectives/nccl/nccl_collectives.h"
 
 #include <nccl.h>
-#include <sys/statvfs.h>
 
 #include <cstring>
 #include <mutex>
 #include <thread>
 
 #include "absl/strings/str_format.h"
-#include "common/arithmetic.h"
+#include "worker/collectives/shm_hint.h"
 
 namespace yoke {
 namespace {
-
-// Without peer-to-peer access NCCL passes data through /dev/shm, which containers keep small.
-std::string SharedMemoryHint(const std::string& detail) {
-  constexpr int64_t kAmpleMib = 256;
-  struct statvfs facts{};
-  if (statvfs("/dev/shm", &facts) != 0) return "; it may need /dev/shm, which is missing";
-  const auto free_mib = static_cast<int64_t>(facts.f_bavail * facts.f_frsize / kMib);
-  const auto size_mib = static_cast<int64_t>(facts.f_blocks * facts.f_frsize / kMib);
-  if (free_mib >= kAmpleMib && detail.find("/dev/shm") == std::string::npos) return "";
-  return absl::StrFormat(
-      "; the likely cause is /dev/shm, with %d of %d MiB free: enlarge it (for Docker, "
-      "--shm-size=1g)",
-      free_mib, size_mib);
-}
 
 absl::Status ToStatus(ncclResult_t result, const char* doing) {
   if (result == ncclSuccess) return absl::OkStatus();
@@ -33,7 +18,7 @@ absl::Status ToStatus(ncclResult_t result, const char* doing) {
   return absl::UnavailableError(
       absl::StrFormat("NCCL failed while %s: %s%s%s", doing, ncclGetErrorString(result),
                       detail.empty() ? "" : ": " + detail,
-                      result == ncclSystemError ? SharedMemoryHint(detail) : ""));
+                      result == ncclSystemError ? ShmHint(detail, RoomOfShm()) : ""));
 }
 
 class NcclCollectives final : public Collectives {

@@ -1,0 +1,36 @@
+// A deadline for writes that have none of their own, as in gRPC's synchronous API.
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <list>
+#include <mutex>
+#include <thread>
+
+namespace yoke {
+
+// Any thread may call it.
+class WriteWatch {
+ public:
+  explicit WriteWatch(std::chrono::milliseconds limit);
+
+  // Returns write(). If that outlasts the limit, another thread calls `cancel`, which must end it.
+  bool Run(const std::function<bool()>& write, std::function<void()> cancel);
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  struct Write {
+    Clock::time_point deadline;
+    std::function<void()> cancel;
+  };
+
+  void Watch(const std::stop_token& stop);
+
+  const std::chrono::milliseconds limit_;
+  std::mutex mutex_;
+  std::list<Write> writes_;  // Guarded by `mutex_`.
+  std::jthread watcher_;
+};
+
+}  // namespace yoke

@@ -1,0 +1,23 @@
+// Files of lines like "context = 8192", whose keys are the names of options.
+#pragma once
+
+#include <set>
+#include <string>
+#include <vector>
+
+#include "common/status.h"
+
+namespace yoke {
+
+struct Setting {
+  std::string place;  // As in "/etc/yoke/yoke.conf:3".
+  std::string key;
+  std::string value;
+};
+
+// Fails, naming the line, on bad syntax, a repeated key, a version other than 1, or a key that is
+// not among `keys`; then it also names the nearest of those.
+absl::StatusOr<std::vector<Setting>> ReadConfigFile(const std::string& path,
+                                                    const std::set<std::string>& keys);
+
+}  // namespace yoke

@@ -1,0 +1,250 @@
+#include "coordinator/cli/option_groups.h"
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <limits>
+#include <vector>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+
+namespace yoke {
+namespace {
+
+std::string WithDefault(const std::string& help, const absl::AlphaNum& value) {
+  return absl::StrCat(help, " [", value, "]");
+}
+
+CLI::Validator OneOf(const std::vector<std::string>& values) {
+  const auto check = [values](const std::string& value) -> std::string {
+    if (std::ranges::find(values, value) != values.end()) return "";
+    return absl::StrCat(value, " is not supported; use ", absl::StrJoin(values, " or "));
+  };
+  return {check, ""};
+}
+
+CLI::Validator WholeNumber(int least, const std::vector<std::string>& words = {}) {
+  const auto check = [=](const std::string& value) -> std::string {
+    int number = 0;
+    if (absl::SimpleAtoi(value, &number) && number >= least) return "";
+    if (std::ranges::count(words, value) > 0) return "";
+    return absl::StrCat(value, " is not supported; use a whole number of at least ", least,
+                        words.empty() ? "" : ", or ", absl::StrJoin(words, ", or "));
+  };
+  return {check, ""};
+}
+
+// The service would refuse these too, but only after the model has loaded.
+CLI::Validator Number(float least, float most, const std::string& wanted) {
+  const auto check = [=](const std::string& value) -> std::string {
+    float number = 0;
+    if (absl::SimpleAtof(value, &number) && number >= least && number <= most) return "";
+    return absl::StrCat(value, " is not supported; use ", wanted);
+  };
+  return {check, ""};
+}
+
+template <typename Count>
+CLI::Option* AddCount(CLI::App& command, const std::string& name, Count& count, int least,
+                      const std::string& help) {
+  // CLI11's own conversion would read "010" as octal.
+  const auto store = [&count](const std::string& value) { count = std::stoi(value); };
+  return command.add_option_function<std::string>(name, store, help)
+      ->type_name("N")
+      ->check(WholeNumber(least));
+}
+
+template <typename Seconds>
+void AddSeconds(CLI::App& command, const std::string& name, Seconds& seconds, float least,
+                const std::string& help) {
+  constexpr int kDay = 86400;
+  command.add_option(name, seconds, help)
+      ->type_name("SECONDS")
+      ->check(Number(least, kDay, absl::StrCat("seconds from ", least, " to ", kDay)));
+}
+
+void AddAddress(CLI::App& command, const std::string& name, std::string& address,
+                const std::string& help) {
+  command.add_option(name, address, WithDefault(help, address))->type_name("HOST:PORT");
+}
+
+void AddFile(CLI::App& command, const std::string& name, std::optional<std::string>& path,
+             const std::string& help) {
+  command.add_option(name, path, help)->type_name("FILE");
+}
+
+void AddCounts(CLI::App& command, const std::string& name, std::vector<int>& counts, int most,
+               const std::string& help) {
+  const auto store = [name, most, &counts](const std::string& list) {
+    counts.clear();
+    if (list == "none") return;
+    for (const auto word : absl::StrSplit(list, ',')) {
+      int& count = counts.emplace_back();
+      if (absl::SimpleAtoi(word, &count) && count >= 1 && count <= most) continue;
+      throw CLI::ValidationError(
+          name, absl::StrCat(list, " is not supported; use numbers from 1 to ", most,
+                             " with commas between, or none"));
+    }
+  };
+  command
+      .add_option_function<std::string>(
+          name, store, WithDefault(help, counts.empty() ? "none" : absl::StrJoin(counts, ",")))
+      ->type_name("LIST");
+}
+
+void AddInstance(CLI::App& command, std::optional<std::string>& instance) {
+  command
+      .add_option("--instance", instance,
+                  "One of several servers on this machine: its RAM follows its share of the GPUs, "
+                  "and a number is added to the default ports")
+      ->type_name("NAME");
+}
+
+}  // namespace
+
+void AddModelOptions(CLI::App& command, ModelOptions& options) {
+  PlanOptions& plan = options.plan;
+  command
+      .add_option("MODEL", options.model,
+                  "A GGUF file, a Hugging Face folder, owner/repo or owner/repo:QUANT")
+      ->type_name("");
+  command
+      .add_option("--devices", plan.devices,
+                  "GPUs by nvidia-smi index or UUID, as in 0,2 [the best ones]")
+      ->type_name("cpu|LIST");
+  const auto store_ranks = [&plan](const std::string& value) {
+    plan.auto_ranks = value == "auto";
+    if (!plan.auto_ranks) plan.ranks = std::stoi(value);
+  };
+  command
+      .add_option_function<std::string>(
+          "--ranks", store_ranks,
+          "Worker processes [one for each of --devices; else 2 with two GPUs, or 1]")
+      ->type_name("N|auto")
+      ->check(WholeNumber(1, {"auto"}));
+  AddCount(command, "--subset", plan.subset, 1, "The N-th best set of GPUs in `yoke plan` [1]");
+  command.add_option("--split", plan.split, "How ranks share the model [auto]")
+      ->type_name("auto|tensor|layer|expert")
+      ->check(OneOf({"auto", "tensor", "layer", "expert"}));
+  AddCount(command, "--context", plan.context, 1,
+           "Most tokens in a sequence [the trained length, or the most that fits]");
+  AddCount(command, "--parallel", plan.parallel, 1, "Most sequences in a step [up to 16]");
+  AddCount(command, "--vram-mib", plan.vram_mib, 1, "VRAM for each rank [what is free]");
+  AddCount(command, "--ram-mib", plan.ram_mib, 1, "RAM for all ranks together [what is free]");
+  AddCount(command, "--conversation-cache-mib", plan.conversation_cache_mib, 0,
+           "RAM for idle conversations [two contexts, where RAM allows]");
+  const auto store_cold_node = [&plan](const std::string& value) {
+    plan.auto_cold_node = value == "auto";
+    if (!plan.auto_cold_node && value != "off") plan.cold_node = std::stoi(value);
+  };
+  command
+      .add_option_function<std::string>("--cold-node", store_cold_node,
+                                        "Another NUMA node, for idle conversations and the experts "
+                                        "that a rank's own RAM cannot hold [off]")
+      ->type_name("off|auto|N")
+      ->check(WholeNumber(0, {"off", "auto"}));
+  command
+      .add_option(
+          "--prompt-path", plan.prompt_path,
+          "How prompts get the experts that are not in VRAM; shared needs the layer split [auto]")
+      ->type_name("auto|cpu|own|borrowed|shared")
+      ->check(OneOf({"auto", "cpu", "own", "borrowed", "shared"}));
+  command.add_flag("--exact", plan.exact,
+                   "Results that repeat to the bit: on GPUs, no expert runs on the CPU and no "
+                   "prompt is reused. Holds only with --parallel 1, which it makes the default");
+  AddCount(command, "--expert-cache-slots", plan.expert_cache_slots, 1,
+           "For tests: a cache of N experts for each rank, even if all would fit [what fits]");
+  command.add_option("--kv", "The type of the KV cache [f16]")
+      ->type_name("f16")
+      ->check(OneOf({"f16"}));
+  command.add_option("--speculate", "Yoke does not draft tokens, so both mean none [auto]")
+      ->type_name("auto|off")
+      ->check(OneOf({"auto", "off"}));
+}
+
+void AddAnsweringOptions(CLI::App& command, ModelOptions& options) {
+  RecoveryOptions& recovery = options.recovery;
+  AddFile(command, "--chat-template", options.chat_template, "A Jinja template [the model's]");
+  AddCount(command, "--max-restarts", recovery.max_restarts, 0,
+           WithDefault("Restarts of the ranks in a row, with no useful work between them",
+                       recovery.max_restarts));
+  AddSeconds(command, "--worker-timeout", recovery.worker_timeout_seconds, 0.5F,
+             WithDefault("A worker that is silent for this long has failed",
+                         recovery.worker_timeout_seconds));
+  AddSeconds(command, "--step-timeout", recovery.step_timeout_seconds, 0.5F,
+             "So has a step that takes this long [120, or 900 on the CPU or from the file]");
+}
+
+void AddMachineOptions(CLI::App& command, MachineOptions& options) {
+  AddFile(command, "--topology", options.topology,
+          "Another machine: a dump of `yoke doctor`, hwloc XML or `nvidia-smi topo -m`");
+  AddCount(command, "--gpu-mib", options.gpu_mib, 1, "VRAM of a GPU where FILE gives none [24576]")
+      ->needs("--topology");
+}
+
+void AddServeOptions(CLI::App& command, ModelOptions& model, Addresses& addresses,
+                     ServeOptions& options) {
+  AddAddress(command, "--grpc", addresses.grpc, "Where to serve gRPC; port 0 picks one");
+  AddAddress(command, "--http", addresses.http, "Where to serve HTTP; port 0 picks one");
+  AddInstance(command, model.instance);
+  AddFile(command, "--api-key-file", options.api_key_file,
+          "The key that both APIs need [systemd's credential api-key, or none]");
+  command.add_flag("--no-auth", options.no_auth, "Serve other machines without a key");
+  AddFile(command, "--tls-cert", options.tls_cert, "A PEM certificate, for gRPC only");
+  AddFile(command, "--tls-key", options.tls_key, "Its private key");
+  AddCount(command, "--max-queue", model.max_queue, 0,
+           WithDefault("Requests that may wait for a slot", *model.max_queue));
+  AddCount(command, "--max-connections", options.max_connections, 1,
+           WithDefault("HTTP connections, and as many gRPC calls", options.max_connections))
+      ->check(Number(1, 100'000, "at most 100000"));
+  AddSeconds(command, "--header-timeout", options.header_timeout_seconds, 0.5F,
+             WithDefault("For a request's header to arrive", options.header_timeout_seconds));
+  AddSeconds(command, "--client-timeout", options.client_timeout_seconds, 0.5F,
+             WithDefault("For its body, and for a client to read more of its reply",
+                         options.client_timeout_seconds));
+  AddSeconds(command, "--drain-timeout", options.drain_timeout_seconds, 0,
+             WithDefault("For open requests to end after SIGTERM", options.drain_timeout_seconds));
+}
+
+void AddClientOptions(CLI::App& command, Addresses& addresses, ClientOptions& options) {
+  AddAddress(command, "--grpc", addresses.grpc, "The server");
+  AddFile(command, "--api-key-file", options.api_key_file, "The server's key, if it has one");
+  AddFile(command, "--tls-ca", options.tls_ca, "Use TLS, and trust these PEM certificates");
+}
+
+void AddReplyOptions(CLI::App& command, ReplyOptions& options) {
+  const CLI::Validator fraction = Number(0, 1, "a number from 0 to 1");
+  command.add_option("--system", options.system, "A system message");
+  command
+      .add_option("--temperature", options.temperature,
+                  absl::StrCat("0 takes the most likely token [", options.temperature, "]"))
+      ->type_name("X")
+      ->check(Number(0, std::numeric_limits<float>::max(), "a number of at least 0"));
+  AddCount(command, "--top-k", options.top_k, 0,
+           "Draw among the N most likely tokens [the model's, or all]");
+  command
+      .add_option("--top-p", options.top_p,
+                  "Draw among the best tokens that add up to X [the model's, or 1]")
+      ->type_name("X")
+      ->check(fraction);
+  command
+      .add_option("--min-p", options.min_p,
+                  "Drop tokens under X times the best one's odds [the model's, or 0]")
+      ->type_name("X")
+      ->check(fraction);
+  command.add_option("--seed", options.seed, "Makes sampling repeatable")->type_name("N");
+  AddCount(command, "--max-tokens", options.max_tokens, 0,
+           "Most tokens in a reply [until the context is full]");
+}
+
+void AddBenchOptions(CLI::App& command, BenchOptions& options) {
+  AddCounts(command, "--prefill", options.prefill, kMaxContext, "Lengths of prompts to time");
+  AddCounts(command, "--depth", options.depth, kMaxContext, "Lengths of prompts to decode after");
+  AddCounts(command, "--streams", options.streams, kMaxParallel, "Numbers of streams at once");
+  AddCount(command, "--tokens", options.tokens, 2, WithDefault("In each reply", options.tokens));
+  AddCount(command, "--runs", options.runs, 1, WithDefault("Of each case", options.runs));
+}
+
+}  // namespace yoke

@@ -1,0 +1,61 @@
+#include "coordinator/cli/service_manager.h"
+
+#include <systemd/sd-daemon.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "coordinator/cli/console.h"
+#include "coordinator/supervisor/rank_status.h"
+#include "coordinator/text/utf8.h"
+
+namespace yoke {
+namespace {
+
+constexpr std::chrono::seconds kProgressInterval(1);
+// Added to Yoke's own deadlines, so that it ends by itself and names the cause.
+constexpr std::chrono::minutes kMargin(1);
+
+void Notify(const std::string& assignment) { sd_notify(0, assignment.c_str()); }
+
+void ExtendTimeout(std::chrono::microseconds time) {
+  Notify(absl::StrCat("EXTEND_TIMEOUT_USEC=", time.count()));
+}
+
+}  // namespace
+
+void ServiceManager::NoteLoading(const v1::Progress& progress) {
+  const auto now = std::chrono::steady_clock::now();
+  const bool has_moved = progress.done_bytes() != progress_.done_bytes() && now >= next_progress_;
+  if (progress.activity() == progress_.activity() && !has_moved) return;
+  progress_ = progress;
+  next_progress_ = now + kProgressInterval;
+  SetStatus(DescribeProgress(progress));
+  ExtendTimeout(WorkerOptions().stall_limit + kMargin);
+}
+
+void ServiceManager::NoteReady(const std::string& status) {
+  SetStatus(status);
+  Notify("READY=1");
+}
+
+void ServiceManager::NoteStopping(std::chrono::milliseconds drain_time) {
+  Notify("STOPPING=1");
+  ExtendTimeout(drain_time + kMargin);
+}
+
+void ServiceManager::SetStatus(const std::string& status) {
+  if (std::exchange(status_, status) == status) return;
+  // A line break in a file's name would begin another assignment.
+  std::string line = ToValidUtf8(status);
+  std::ranges::replace_if(line, absl::ascii_iscntrl, ' ');
+  Notify("STATUS=" + line);
+}
+
+void ServiceManager::NotePulses(int64_t pulses) {
+  if (std::exchange(pulses_, pulses) != pulses) Notify("WATCHDOG=1");
+}
+
+}  // namespace yoke

@@ -1,0 +1,161 @@
+"""Too many clients, slow ones, and too little memory. test_bad_requests.py has sizes and depths."""
+
+import contextlib
+import http.client
+import json
+import resource
+import socket
+import time
+
+import pytest
+from harness import CPU, HELLO, NO_PROXY, TINY, Server, frozen, memory_mib, send, wait_until
+
+grpc = pytest.importorskip("grpc")
+
+ONE_SLOT = [*CPU, "--ranks", 1, "--parallel", 1]
+# Its events have kilobytes each, so that they soon fill the kernel's buffers.
+WORDY = {"prompt": [1], "temperature": 0, "ignore_eos": True, "logprobs": 20}
+SHORT = {"prompt": [2], "max_tokens": 4, "ignore_eos": True}
+
+
+def read_response(connection):
+    response = http.client.HTTPResponse(connection)
+    response.begin()
+    return response
+
+
+def assert_exhausted(call):
+    with pytest.raises(grpc.RpcError) as error:
+        next(call)
+    assert error.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
+def test_a_full_queue(connect, proto):
+    with Server(TINY, *ONE_SLOT, "--max-queue", 2) as server:
+        with frozen(server.workers()[0]):
+            waiting = [send(server, SHORT) for _ in range(3)]
+            server.await_requests(running=1, queued=2)
+            refused = server.post({**SHORT, "stream": True})
+            assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
+            assert "--max-queue" in refused.json()["error"]["message"]
+            refused = server.request("POST", "/v1/messages", json={"messages": HELLO})
+            assert refused.json()["error"]["type"] == "rate_limit_error"
+            assert_exhausted(connect(server).Generate(proto.GenerateRequest(token_ids=[1])))
+        assert [read_response(connection).status for connection in waiting] == [200] * 3
+        assert server.post({**SHORT, "n": 3}).status_code == 200
+
+
+def test_too_many_connections_and_calls(connect, proto):
+    with Server(TINY, *ONE_SLOT, "--max-connections", 3) as server:
+        with contextlib.ExitStack() as stack:
+            for _ in range(3):
+                stack.enter_context(socket.create_connection(server.http_address))
+            refused = server.post({"prompt": "a" * 1_000_000})
+            assert refused.status_code == 429 and "--max-connections" in refused.text
+        wait_until(lambda: server.post(SHORT).status_code == 200)
+
+        client, request = connect(server), proto.GenerateRequest(token_ids=[1], max_tokens=2)
+        with frozen(server.workers()[0]):
+            calls = [client.Generate(request) for _ in range(3)]
+            wait_until(lambda: server.request("GET", "/status").json()["queued_requests"] == 2)
+            assert_exhausted(client.Generate(request))
+            assert client.health() == "SERVING"
+        assert all(list(call) for call in calls)
+
+
+def test_slow_senders():
+    starts = {
+        b"": "header took more than 1 s",
+        b"GET /health HTTP/1.1\r\nA: ": "header took more than 1 s",
+        b"POST /v1/completions HTTP/1.1\r\nContent-Length: 9\r\n\r\n{": "body took more than 2 s",
+    }
+    with Server(TINY, *ONE_SLOT, "--header-timeout", 1, "--client-timeout", 2) as server:
+        connections = {start: socket.create_connection(server.http_address, 20) for start in starts}
+        for start, connection in connections.items():
+            connection.sendall(start)
+        for start, connection in connections.items():
+            response = read_response(connection)
+            assert response.status == 408 and starts[start] in response.read().decode()
+        with socket.create_connection(("127.0.0.1", int(server.grpc.split(":")[1])), 20) as silent:
+            started = time.monotonic()
+            while silent.recv(4096):
+                pass
+            assert time.monotonic() - started < 15
+
+
+@contextlib.contextmanager
+def unread_stream(server, api, proto, max_tokens):
+    """Gives a function that reads the tokens at last."""
+    if api == "http":
+        body = {**WORDY, "max_tokens": max_tokens, "stream": True, "return_token_ids": True}
+        with send(server, body) as connection:
+            yield lambda: [
+                token
+                for line in read_response(connection).read().splitlines()
+                if line.startswith(b"data: {")
+                for token in json.loads(line[6:])["choices"][0]["token_ids"]
+            ]
+        return
+    small_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
+    with grpc.insecure_channel(server.grpc, NO_PROXY + small_window) as channel:
+        request = proto.GenerateRequest(
+            token_ids=[1],
+            max_tokens=max_tokens,
+            ignore_eos=True,
+            logprobs=20,
+            sampling={"temperature": 0},
+        )
+        call = proto.InferenceStub(channel).Generate(request)
+        yield lambda: [token for response in call for token in response.token_ids]
+
+
+def await_pause(server):
+    """Returns the tokens so far."""
+    wait_until(lambda: int(server.status()["generated_tokens"]) > 0)
+    server.await_requests(running=0, queued=1, seconds=200)
+    return int(server.status()["generated_tokens"])
+
+
+@pytest.mark.parametrize("api", ["http", "grpc"])
+def test_a_client_that_stops_reading_is_paused_and_loses_nothing(proto, api):
+    tokens = {"http": 8000, "grpc": 2000}[api]
+    with Server(TINY, *ONE_SLOT, "--client-timeout", 600) as server:
+        with unread_stream(server, api, proto, tokens) as read:
+            paused_at = await_pause(server)
+            assert server.complete(**SHORT)["usage"]["completion_tokens"] == 4
+            assert int(server.status()["generated_tokens"]) == paused_at + 4 < tokens
+            received = read()
+        assert len(received) == tokens
+        around = {**WORDY, "prompt": [1, *received[: paused_at - 20]], "max_tokens": 40}
+        expected = server.choice(**around, return_token_ids=True)["token_ids"]
+        assert received[paused_at - 20 : paused_at + 20] == expected
+
+
+@pytest.mark.parametrize("api", ["http", "grpc"])
+def test_a_client_that_never_reads_is_dropped(proto, api):
+    with (
+        Server(TINY, *ONE_SLOT, "--client-timeout", 1) as server,
+        unread_stream(server, api, proto, 8000),
+    ):
+        wait_until(lambda: int(server.status()["generated_tokens"]) > 0)
+        server.await_requests(running=0, seconds=200)
+        assert (
+            'yoke_requests_total{outcome="cancelled"} 1' in server.request("GET", "/metrics").text
+        )
+
+
+def test_a_failed_allocation_fails_only_its_request():
+    with (
+        Server(TINY, *ONE_SLOT) as server,
+        contextlib.closing(http.client.HTTPConnection(*server.http_address)) as connection,
+    ):
+        connection.request("GET", "/health")
+        connection.getresponse().read()
+        pid, unlimited = server.process.pid, resource.RLIM_INFINITY
+        limit = int((memory_mib(pid, "VmData") + 8) * 2**20)
+        resource.prlimit(pid, resource.RLIMIT_DATA, (limit, unlimited))
+        connection.request("POST", "/v1/completions", json.dumps({"prompt": "a " * 3_000_000}))
+        response = connection.getresponse()
+        assert response.status == 503 and b"no memory" in response.read()
+        resource.prlimit(pid, resource.RLIMIT_DATA, (unlimited, unlimited))
+        assert server.post(SHORT).status_code == 200
