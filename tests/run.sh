@@ -8,5 +8,5 @@ source tests/setup.sh
 
 build
 ctest --test-dir build --output-on-failure --no-tests=error
-.venv/bin/pytest -q -ra -p no:cacheprovider tests/coordinator tests/deploy
+.venv/bin/pytest -q -ra -p no:cacheprovider tests/coordinator tests/deploy tests/fuzz
 .venv/bin/pytest -q tests/e2e
