@@ -7,7 +7,14 @@ import shutil
 import subprocess
 from pathlib import Path
 
-INIT = """#!/bin/busybox sh
+SHELL = """stty -echo -onlcr
+echo "<<0>>"
+while read -r line; do
+  eval "$line" </dev/null 2>&1
+  echo "<<$?>>"
+done
+"""
+INIT = f"""#!/bin/busybox sh
 /bin/busybox --install -s /bin
 mount -t proc none /proc
 mount -t sysfs none /sys
@@ -15,13 +22,7 @@ mount -t devtmpfs none /dev
 mount -t cgroup2 none /sys/fs/cgroup
 mount -t tmpfs none /tmp
 ip link set lo up
-stty -echo -onlcr
-echo "<<0>>"
-while read -r line; do
-  eval "$line" </dev/null 2>&1
-  echo "<<$?>>"
-done
-"""
+{SHELL}"""
 
 
 def install(program, root):
@@ -35,15 +36,9 @@ def install(program, root):
     shutil.copy(program, root / "bin")
 
 
-class Guest:
-    def __init__(self, root, programs):
-        """`root` is a folder with the files that the guest is to have."""
-        for folder in ("bin", "proc", "sys", "dev", "tmp"):
-            (root / folder).mkdir()
-        for program in [*programs, shutil.which("busybox"), shutil.which("numactl")]:
-            install(program, root)
-        (root / "init").write_text(INIT)
-        (root / "init").chmod(0o755)
+class Machine:
+    def __init__(self, root, boot_options):
+        """`root` is a folder with a system that runs SHELL on its serial port."""
         disk = Path(f"{root}.img")
         subprocess.run(["/sbin/mke2fs", "-q", "-t", "ext4", "-d", root, disk, "1500M"], check=True)
         options = "-cpu max -smp 2,sockets=2 -m 1280 -nodefaults -display none -serial stdio"
@@ -56,7 +51,7 @@ class Guest:
                 *("-drive", f"file={disk},format=raw,if=none,id=disk"),
                 *("-device", "nvme,serial=0,drive=disk"),
                 *("-kernel", os.environ["YOKE_GUEST_KERNEL"]),
-                *("-append", "root=/dev/nvme0n1 rw init=/init console=ttyS0 quiet panic=-1"),
+                *("-append", f"root=/dev/nvme0n1 rw console=ttyS0 quiet panic=-1 {boot_options}"),
             ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -82,3 +77,15 @@ class Guest:
     def close(self):
         self.process.kill()
         self.process.communicate()
+
+
+class Guest(Machine):
+    def __init__(self, root, programs):
+        """`root` is a folder with the files that the guest is to have, beside BusyBox."""
+        for folder in ("bin", "proc", "sys", "dev", "tmp"):
+            (root / folder).mkdir()
+        for program in [*programs, shutil.which("busybox"), shutil.which("numactl")]:
+            install(program, root)
+        (root / "init").write_text(INIT)
+        (root / "init").chmod(0o755)
+        super().__init__(root, "init=/init")
