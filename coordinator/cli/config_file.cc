@@ -6,6 +6,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "common/arithmetic.h"
 #include "common/files/errors.h"
@@ -80,7 +81,8 @@ absl::Status AddLine(const std::string& place, absl::string_view line,
 
 absl::StatusOr<std::vector<Setting>> ReadConfigFile(const std::string& path,
                                                     const std::set<std::string>& keys) {
-  ASSIGN_OR_RETURN(const std::string text, ReadSmallFile(path, kMib));
+  ASSIGN_OR_RETURN(std::string text, ReadSmallFile(path, kMib));
+  absl::StrReplaceAll({{"\r\n", "\n"}, {"\r", "\n"}}, &text);
   std::vector<Setting> settings;
   for (int number = 0; absl::string_view line : absl::StrSplit(text, '\n')) {
     const std::string place = absl::StrCat(path, ":", ++number);

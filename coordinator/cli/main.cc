@@ -11,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -71,7 +72,8 @@ void ApplyConfigFile(const std::string& path, CLI::App& command, CLI::App& serve
     const auto entry = options.find(setting.key);
     if (entry == options.end() || entry->second->count() > 0) continue;
     CLI::Option& option = *entry->second;
-    if (option.get_expected_max() == 0 && setting.value != "true" && setting.value != "false") {
+    const std::string lower = absl::AsciiStrToLower(setting.value);
+    if (option.get_expected_max() == 0 && lower != "true" && lower != "false") {
       throw CLI::ValidationError(setting.place, setting.key + " must be true or false");
     }
     try {

@@ -16,7 +16,7 @@ def output(*command, **keywords):
 
 def check_installation(prefix):
     model = ROOT / "tests/data/reference/qwen3moe.gguf"
-    options = ["--devices", "cpu", "--ranks", "2", "--prompt", "Hi", "--max-tokens", "8"]
+    options = ["--devices", "cpu", "--ranks", "2", "--prompt", "Hello", "--max-tokens", "8"]
     answer = output(prefix / "bin/yoke", "run", model, *options, cwd=prefix)
     assert answer == output(ROOT / "build/bin/yoke", "run", model, *options) and answer.strip()
     assert str(ROOT) not in output("ldd", prefix / "bin/yoke", prefix / "bin/yoke-worker")

@@ -64,7 +64,7 @@ def test_a_missing_model(tmp_path):
 def test_a_model_that_may_not_be_read_names_the_fix():
     with tempfile.TemporaryDirectory() as name:
         os.chmod(name, 0o755)
-        program, home = shutil.copy(YOKE, name), Path(name, "ann's $home")
+        program, home = shutil.copy(YOKE, name), Path(name, "a user's $home")
         home.mkdir()
         model = Path(shutil.copy(TINY, home))
         (link := Path(name, "link.gguf")).symlink_to(model)

@@ -33,9 +33,9 @@ def planned(*options):
         PLAIN.replace(" = ", "=").rstrip(),
         "version = 1\n\n# a comment\n  ; another\n" + PLAIN.replace("\n", "\t# why\n  "),
         re.sub("= (.*)", r'= "\1" # quoted', PLAIN),
-        PLAIN.replace("128", "0128"),
+        PLAIN.replace("128", "0128").replace("true", "True").replace("\n", "\r"),
     ],
-    ids=["plain", "Windows", "tight", "comments", "quotes", "a leading zero"],
+    ids=["plain", "Windows", "tight", "comments", "quotes", "other spellings"],
 )
 def test_ways_to_write_it(conf, text):
     assert planned("--config", conf(text)) == (128, True)

@@ -55,8 +55,7 @@ def strike(server, number, rank=0):
 
 def await_health(server):
     """Call it after `strike`."""
-    returns = server.log.count("restarting the ranks")
-    wait_until(lambda: server.log.count("requests resume") >= returns, 300)
+    wait_until(lambda: server.log.endswith("requests resume\n"), 300)
     wait_until(lambda: server.health() == "ok")
 
 
@@ -145,12 +144,22 @@ def test_five_kills_on_nccl_ranks():
     ids=["penalties", "scores", "schema"],
 )
 def test_a_resumed_request_gets_the_same_reply(body):
-    body = {**body, "max_tokens": 1500}
-    with Server(TINY, *TWO, "--split", "tensor") as server, ThreadPoolExecutor(1) as pool:
+    """The worker runs only in short spells, until it is in the midst of the scores or the reply."""
+    body = {**body, "max_tokens": 900}
+    counter, least = ("prompt_tokens", 600) if "echo" in body else ("generated_tokens", 20)
+    with Server(TINY, *CPU, "--ranks", 1) as server, ThreadPoolExecutor(1) as pool:
+        (worker,) = server.workers()
+
+        def run_a_spell():
+            os.kill(worker, signal.SIGCONT)
+            time.sleep(0.005)
+            os.kill(worker, signal.SIGSTOP)
+            return int(server.request("GET", "/status").json()[counter]) >= least
+
         answer = pool.submit(server.complete, **body)
-        wait_until(lambda: int(server.status()["prompt_tokens"]) > 0)
+        wait_until(run_a_spell, 120)
+        assert not answer.done(), "the kill comes too late to test anything"
         strike(server, signal.SIGKILL)
-        assert not answer.done(), "the kill came too late to test anything"
         assert answer.result()["choices"] == server.complete(**body)["choices"]
 
 

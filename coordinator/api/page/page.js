@@ -42,25 +42,26 @@ function drawMemory(title, capacity, parts) {
     piece.style.background = swatch.style.background = `var(--part${index % 5})`;
     piece.style.width = percent(bytes / capacity);
     bar.append(piece);
-    legend.append(make("span", "", swatch, `${name} ${size(bytes)}`));
+    legend.append(make("span", "", swatch, `${size(bytes)} ${name}`));
   });
   return make("div", "memory", make("p", "", title), bar, legend);
 }
 
 function drawPool(pool) {
   const parts = Object.entries(pool.pages).map(([node, pages]) => [`on node ${node}`, pages * PAGE_BYTES]);
-  return drawMemory(`RAM: the ${pool.name} pool, ${size(pool.bytes)}`, pool.bytes, parts);
+  return drawMemory(`In RAM, the ${pool.name} pool: ${size(pool.bytes)}`, pool.bytes, parts);
 }
 
 function drawRank(rank, index, gpu, pools) {
   const { memory } = rank;
   const cacheBytes = Number(rank.tiers?.cache?.bytes ?? 0) + Number(rank.tiers?.cache?.resident_bytes ?? 0);
+  const hotBytes = gpu ? 0 : Number(rank.tiers?.hot_bytes ?? 0);  // A CPU rank's weights include it.
   const parts = [
-    ["weights", memory.weight_bytes - cacheBytes],
+    ["weights", memory.weight_bytes - cacheBytes - hotBytes],
     ["KV", memory.kv_bytes],
     ["expert cache", cacheBytes],
     ["working", memory.working_bytes],
-    ["runtime", memory.runtime_bytes],
+    gpu ? ["runtime", memory.runtime_bytes] : ["hot pool", hotBytes],
   ];
   const title = gpu ? `VRAM: ${size(memory.total_bytes)} of ${size(gpu.total_bytes)}` : `RAM: ${size(memory.total_bytes)}`;
   const device = gpu ? `GPU ${gpu.index}, ${gpu.name}` : "CPU";
