@@ -12,6 +12,7 @@ from harness import wait_until
 OPTIONS = [
     *("--headless", "--remote-debugging-pipe", "--disable-gpu", "--disable-dev-shm-usage"),
     *("--no-proxy-server", "--disable-background-networking", "--disable-component-update"),
+    "--hide-scrollbars",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost",
     *["--no-sandbox"] * (os.geteuid() == 0),
 ]
