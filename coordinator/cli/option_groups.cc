@@ -156,9 +156,13 @@ void AddModelOptions(CLI::App& command, ModelOptions& options) {
                    "prompt is reused. Holds only with --parallel 1, which it makes the default");
   AddCount(command, "--expert-cache-slots", plan.expert_cache_slots, 1,
            "For tests: a cache of N experts for each rank, even if all would fit [what fits]");
-  command.add_option("--kv", "The type of the KV cache [f16]")
-      ->type_name("f16")
-      ->check(OneOf({"f16"}));
+  const auto store_kv = [&plan](const std::string& value) { plan.kv_int8 = value == "int8"; };
+  command
+      .add_option_function<std::string>(
+          "--kv", store_kv,
+          "The type of the KV cache; int8 nearly halves it, but slows CPU ranks [f16]")
+      ->type_name("f16|int8")
+      ->check(OneOf({"f16", "int8"}));
   command.add_option("--speculate", "Yoke does not draft tokens, so both mean none [auto]")
       ->type_name("auto|off")
       ->check(OneOf({"auto", "off"}));

@@ -67,7 +67,7 @@ TEST(ModelSpecTest, NamesTheGgufSettingThatItCannotHonour) {
       {
           {"general.architecture", "mamba"s,
            "unknown architecture \"mamba\"; Yoke runs llama, qwen3"},
-          {"qwen3moe.block_count", 3, "\"blk.2.attn_norm.weight\" is missing"},
+          {"qwen3moe.block_count", 3, "\"blk.2.attn_q.weight\" is missing"},
           {"qwen3moe.block_count", 1, "unknown tensor \"blk.1."},
           {"qwen3moe.block_count", "two"s, "should be an integer"},
           {"qwen3moe.embedding_length", 256,
@@ -135,7 +135,7 @@ TEST(ModelSpecTest, NamesTheSettingThatContradictsALaterArchitecture) {
   using List = std::vector<int64_t>;
   ExpectRefused(ReadReference("qwen35moe"),
                 {{"qwen35moe.attention.recurrent_layers", List{1, 0, 1, 0},
-                  "\"blk.1.attn_q.weight\" is missing"},
+                  "\"blk.1.attn_qkv.weight\" has the shape"},
                  {"qwen35moe.attention.recurrent_layers", List{1, 0},
                   "recurrent_layers must be a list of at least 4"},
                  {"qwen35moe.nextn_predict_layers", 0, "unknown tensor \"blk.4.nextn."},

@@ -99,7 +99,7 @@ def test_a_bad_address(address):
     "option, value",
     [
         ("--split", "diagonal"),
-        ("--kv", "int8"),
+        ("--kv", "int4"),
         ("--speculate", "on"),
         ("--ranks", "many"),
         ("--ranks", "0"),

@@ -142,6 +142,16 @@ const Ranks kTieredRanks[] = {
 #endif
 };
 
+const Ranks kSequenceRanks[] = {
+    {"Cpu3", {1, 1, 1}},
+    {.name = "Cpu2Layer", .weights = {1, 1}, .split = "layer"},
+    {.name = "Cpu1InPages", .weights = {1}, .tiering = kInPages},
+#ifdef YOKE_CUDA
+    {"Cuda", {1}, false, true},
+    {.name = "CudaBorrowed", .weights = {1}, .cuda = true, .tiering = kHalfBorrowed},
+#endif
+};
+
 class ReferenceTest : public ::testing::TestWithParam<std::tuple<std::string, Ranks>> {
  protected:
   void SetUp() override {
@@ -247,7 +257,9 @@ TEST_P(ReferenceTest, GoesOnFromWithheldTokensThatAreFedBack) {
   }
 }
 
-TEST_P(ReferenceTest, GoesOnFromMarksWithinAChunk) {
+class SequenceTest : public ReferenceTest {};
+
+TEST_P(SequenceTest, GoesOnFromMarksWithinAChunk) {
   script_.Step().Admit(0, expected_.tokens).Chunk(0, 10, 10);
   script_.Step().Chunk(0, kTokens - 10, kTokens - 10).Mark(1, 0).Mark(121, 1);
   const int positions[] = {11, 131};
@@ -268,7 +280,7 @@ TEST_P(ReferenceTest, GoesOnFromMarksWithinAChunk) {
 }
 
 // Whatever is drawn first halts the slot, so its state stays that of the prompt.
-TEST_P(ReferenceTest, StepsPastAHaltingTokenLeaveTheState) {
+TEST_P(SequenceTest, StepsPastAHaltingTokenLeaveTheState) {
   constexpr int kPrompt = 70;
   script_.Step().Admit(0, {expected_.tokens.begin(), expected_.tokens.begin() + kPrompt});
   for (const auto& [token, logprob] : expected_.top[kPrompt - 1]) script_.HaltAt(token);
@@ -284,7 +296,7 @@ TEST_P(ReferenceTest, StepsPastAHaltingTokenLeaveTheState) {
   ExpectScores(slots[0], expected_);
 }
 
-TEST_P(ReferenceTest, MatchesWithKeysAndValuesIn8Bits) {
+TEST_P(SequenceTest, MatchesWithKeysAndValuesIn8Bits) {
   plan_.set_kv_int8(true);
   Score(script_, 0, expected_.tokens, {70, 1, 1, 33});
   ASSERT_OK_AND_ASSIGN(const std::vector<Outputs> slots, Play());
@@ -310,6 +322,12 @@ INSTANTIATE_TEST_SUITE_P(Tiers, ReferenceTest,
                                                               "qwen35moe", "qwen4exp",
                                                               "qwen4exp-unmerged", "deepseek4"),
                                             ::testing::ValuesIn(kTieredRanks)),
+                         NameOf);
+
+INSTANTIATE_TEST_SUITE_P(Models, SequenceTest,
+                         ::testing::Combine(::testing::Values("qwen3moe", "qwen35moe", "qwen4exp",
+                                                              "deepseek4"),
+                                            ::testing::ValuesIn(kSequenceRanks)),
                          NameOf);
 
 class LayoutTest : public ::testing::Test {
