@@ -30,7 +30,7 @@ inline constexpr int kSamplerTokenBytes = 20;
 struct ScratchLayout {
   int64_t normed = 0;     // The input of Project and GatedUp.
   int64_t routed = 0;     // The input of the experts.
-  int64_t attended = 0;   // The operand of Attend and OperandAt.
+  int64_t attended = 0;   // The operand of Attend and NewOperand.
   int64_t gated = 0;      // The operand of GatedUp and ExpertsUp.
   int64_t quantised = 0;  // The input of the running product.
   int64_t router_logits = 0;

@@ -16,6 +16,7 @@ inline constexpr int64_t kAlignmentBytes = 256;
 inline constexpr int kHeadWidths[] = {64, 128};                // Of Ops::Attend, Recur and Select.
 inline constexpr int kGatheredWidths[] = {64, 128, 256, 512};  // Of Ops::AttendEntries.
 inline constexpr int kMaxStreams = 4;
+inline constexpr int kMaxTaps = 8;  // Of a convolution.
 inline constexpr int kMaxExperts = 512;
 inline constexpr int kMaxExpertsPerRow = 16;
 inline constexpr int kMaxTopLogprobs = 20;
@@ -57,7 +58,7 @@ struct OpLimits {
   int vocabulary = 0;  // Of the whole model, or 0 on a rank with no share of the head.
 
   int normed_width = 0;     // Of the input of Project, where that is wider than `hidden`.
-  int operand_width = 0;    // Of all that OperandAt gives for one row.
+  int operand_width = 0;    // Of all that NewOperand gives for one row.
   int gathering_heads = 0;  // Of AttendEntries, `head_width` wide.
   int index_entries = 0;    // That Select chooses among,
   int chosen_entries = 0;   // and how many it chooses.

@@ -41,6 +41,10 @@ class Ops {
   virtual void ProjectInto(int rows, const Operand& input, const Matrix& matrix,
                            const Sum& sum) = 0;
 
+  // Like Project, but matrix i takes the i-th of as many operands, which follow `first` in memory.
+  virtual void ProjectEach(int rows, const Operand& first, std::span<const Matrix> matrices,
+                           Rows out) = 0;
+
   // Each row of `qkv` holds its query heads, then its keys, then its values. Applies the head norms
   // and RoPE, stores keys and values at the row's place, and attends to that position and all
   // before it. Returns the heads' results side by side, and may overwrite `qkv`.
@@ -50,8 +54,8 @@ class Ops {
   // Runs one of the light ops that kernels/rowwise writes once for both back ends.
   virtual void Apply(const Batch& batch, const RowOp& op) = 0;
 
-  // Room for such an op to write, `skipped` values into the memory of Attend's result.
-  virtual Operand OperandAt(int64_t skipped, int width) = 0;
+  // Room for such an op to write, in the memory of Attend's result.
+  virtual Operand NewOperand(int width) = 0;
 
   // The arguments of these three give their contracts.
   virtual void Recur(const Batch& batch, const DeltaRule& rule) = 0;

@@ -9,7 +9,6 @@
 namespace yoke {
 namespace {
 
-constexpr int kMaxTaps = 16;
 constexpr int kMaxNgram = 8;
 constexpr int kMaxTableWidth = 2048;
 constexpr const char* kTableName = "per_layer_token_embd.weight";

@@ -132,6 +132,29 @@ struct IQ2_SUnpacker : Unpacker<WeightType::kIQ2_S, Codes::kSigned> {
 };
 
 struct IQ3_XXSUnpacker : Unpacker<WeightType::kIQ3_XXS, Codes::kSigned> {
+#ifdef YOKE_PICKS_WORDS
+  // Entries have only eight different bytes, so the whole table fits in registers: word i has the
+  // ranks of entry i's bytes in its low nibbles, and those of entry i + 128 in its high ones.
+  static constexpr std::array<uint32_t, 128> kRanks = [] {
+    std::array<uint32_t, 128> ranks = {};
+    for (size_t i = 0; i < 256; ++i)
+      ranks[i % 128] |= (formats::kIq3Xxs[i] >> 3 & 0x07070707U) << i / 128 * 4;
+    return ranks;
+  }();
+
+  static HWY_INLINE Weights Magnitudes(const uint8_t* block, int part) {
+    static constexpr uint8_t kBytesByRank[16] = {4, 12, 20, 28, 36, 44, 52, 62};
+    const Words indices = LoadLaneWords(block + 2, 16, part);
+    Weights w = {};
+    YOKE_CPU_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const Words both = PickWords(kRanks, indices >> 8 * i);
+      const Words ranks = (indices & 0x80U << 8 * i) != 0 ? both >> 4 : both;
+      w.codes[i] = LookUp(Load16(kBytesByRank, 0, part), ranks & 0x07070707U);
+    }
+    return w;
+  }
+#else
   static HWY_INLINE __m256i Entries(const uint8_t* block, ptrdiff_t group) {
     uint32_t entries[8];
     YOKE_CPU_UNROLL
@@ -139,8 +162,13 @@ struct IQ3_XXSUnpacker : Unpacker<WeightType::kIQ3_XXS, Codes::kSigned> {
     return Join(entries);
   }
 
+  static HWY_INLINE Weights Magnitudes(const uint8_t* block, int part) {
+    return LookUpEntries<IQ3_XXSUnpacker>(block, part);
+  }
+#endif
+
   static HWY_INLINE Weights Unpack(const uint8_t* block, int part) {
-    Weights w = LookUpEntries<IQ3_XXSUnpacker>(block, part);
+    Weights w = Magnitudes(block, part);
     const Words rest = Load16(block + 66, 16, part);
     ApplySigns(SevenSigns(rest, part), w.codes);
     w.scales = OddScales(block, 0.25F, rest >> 28);

@@ -55,6 +55,8 @@ class CpuOps : public HostBackend {
   // dense.cc
   void Project(int rows, const Normed& input, std::span<const Matrix> matrices, Rows out) override;
   void ProjectInto(int rows, const Operand& input, const Matrix& matrix, const Sum& sum) override;
+  void ProjectEach(int rows, const Operand& first, std::span<const Matrix> matrices,
+                   Rows out) override;
   Operand GatedUp(int rows, const Normed& input, const Matrix& gate, const Matrix& up,
                   float limit) override;
 
@@ -64,7 +66,7 @@ class CpuOps : public HostBackend {
 
   // rowwise.cc
   void Apply(const Batch& batch, const RowOp& op) override;
-  Operand OperandAt(int64_t skipped, int width) override;
+  Operand NewOperand(int width) override;
   void Recur(const Batch& batch, const DeltaRule& rule) override;
 
   // entries.cc

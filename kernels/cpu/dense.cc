@@ -29,6 +29,15 @@ void CpuOps::ProjectInto(int rows, const Operand& input, const Matrix& matrix, c
   });
 }
 
+void CpuOps::ProjectEach(int rows, const Operand& first, std::span<const Matrix> matrices,
+                         Rows out) {
+  for (Rows input = RowsOf(first); const Matrix& matrix : matrices) {
+    ProjectInto(rows, {input.data, input.width}, matrix, {out, false});
+    input.data = RowOf(input, rows);
+    out.data += matrix.rows;
+  }
+}
+
 Operand CpuOps::GatedUp(int rows, const Normed& input, const Matrix& gate, const Matrix& up,
                         float limit) {
   YOKE_CHECK(gate.rows <= work_.limits.dense_width && gate.rows % kGroupWeights == 0);

@@ -13,6 +13,11 @@ struct OneThread {
     for (int i = 0; i < count; ++i) visit(i);
   }
 
+  template <class Read, class Write>
+  static void Map(int count, Read read, Write write) {
+    for (int i = 0; i < count; ++i) write(i, read(i));
+  }
+
   // Sums side by side, which the compiler can make vectors of.
   template <class Term>
   static float Sum(int count, Term term) {
@@ -60,9 +65,9 @@ void CpuOps::Apply(const Batch& batch, const RowOp& op) {
       op.op);
 }
 
-Operand CpuOps::OperandAt(int64_t skipped, int width) {
+Operand CpuOps::NewOperand(int width) {
   YOKE_CHECK(width <= work_.limits.operand_width);
-  return {work_.At<float>(work_.layout.attended) + skipped, width};
+  return {work_.At<float>(work_.layout.attended), width};
 }
 
 // A task takes some values of one head through all rows, so their state stays in the cache.

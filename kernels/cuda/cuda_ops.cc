@@ -82,6 +82,20 @@ void CudaOps::ProjectInto(int rows, const Operand& input, const Matrix& matrix, 
                   .out = {sum.rows.data, sum.rows.width, Epilogue::kSum, sum.keep, sum.scale}});
 }
 
+void CudaOps::ProjectEach(int rows, const Operand& first, std::span<const Matrix> matrices,
+                          Rows out) {
+  for (Operand input = first; !matrices.empty();) {
+    std::span<const Matrix> done = FirstAlike(matrices);
+    if (rows > kMatVecRows || !MatVecProjectEach(queue_, rows, input, done, out)) {
+      done = done.first(1);
+      ProjectInto(rows, input, done[0], {out, false});
+    }
+    for (const Matrix& matrix : done) out.data += matrix.rows;
+    input.data = static_cast<uint16_t*>(input.data) + std::ssize(done) * rows * input.width;
+    matrices = matrices.subspan(done.size());
+  }
+}
+
 Operand CudaOps::Attend(const Batch& batch, Rows qkv, const Attention& attention,
                         const KvLayer& kv) {
   const AttentionProblem problem = {qkv, attention, kv, batch.places, Scratch(layout_.attended)};
@@ -95,9 +109,7 @@ Operand CudaOps::Attend(const Batch& batch, Rows qkv, const Attention& attention
 
 void CudaOps::Apply(const Batch& batch, const RowOp& op) { cuda::Apply(queue_, batch, op); }
 
-Operand CudaOps::OperandAt(int64_t skipped, int width) {
-  return {Scratch<uint16_t>(layout_.attended) + skipped, width};
-}
+Operand CudaOps::NewOperand(int width) { return {Scratch(layout_.attended), width}; }
 
 void CudaOps::Recur(const Batch& batch, const DeltaRule& rule) {
   if (batch.single_rows > 0) {

@@ -19,10 +19,12 @@ class CudaOps : public Backend {
              float scale, Rows out) override;
   void Project(int rows, const Normed& input, std::span<const Matrix> matrices, Rows out) override;
   void ProjectInto(int rows, const Operand& input, const Matrix& matrix, const Sum& sum) override;
+  void ProjectEach(int rows, const Operand& first, std::span<const Matrix> matrices,
+                   Rows out) override;
   Operand Attend(const Batch& batch, Rows qkv, const Attention& attention,
                  const KvLayer& kv) override;
   void Apply(const Batch& batch, const RowOp& op) override;
-  Operand OperandAt(int64_t skipped, int width) override;
+  Operand NewOperand(int width) override;
   void Recur(const Batch& batch, const DeltaRule& rule) override;
   Selection Select(const Batch& batch, const IndexSearch& search) override;
   void AttendEntries(const Batch& batch, const EntryAttention& attention) override;

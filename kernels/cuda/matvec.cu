@@ -44,6 +44,7 @@ struct ProjectArgs {
   MatVecWeights matrices[kMaxMatVecMatrices];
   int first_block[kMaxMatVecMatrices];
   int first_column[kMaxMatVecMatrices];
+  int input_step;  // In rows, from one matrix's input to the next's.
   Sum sum;
 };
 
@@ -55,7 +56,7 @@ __global__ void __launch_bounds__(kMatVecThreads, 2)
 #pragma unroll
   for (int i = 1; i < kMaxMatVecMatrices; ++i) matrix += blockIdx.x >= args.first_block[i];
   const int first_row = (blockIdx.x - args.first_block[matrix]) * args.shape.block_rows;
-  StagedInput input(args.shape, args.input, blockIdx.y, 1);
+  StagedInput input(args.shape, args.input, matrix * args.input_step + blockIdx.y, 1);
   MatVecBlock block(args.shape, args.matrices[matrix], first_row);
   block.RequestWeights();
 
@@ -175,12 +176,12 @@ Grid GridOf(const MatVecShape& shape, int x, int y, int z = 1) {
 }
 
 bool Project(Queue& queue, int rows, const MatVecInput& input, std::span<const Matrix> matrices,
-             const Sum& sum) {
+             const Sum& sum, int input_step = 0) {
   YOKE_CHECK(matrices.size() <= kMaxMatVecMatrices);
   const std::optional<MatVecShape> shape = ChooseMatVecShape(
       {.matrices = matrices, .side_by_side = true, .copies = rows}, queue.traits());
   if (!shape) return false;
-  ProjectArgs args = {.shape = *shape, .input = input, .sum = sum};
+  ProjectArgs args = {.shape = *shape, .input = input, .input_step = input_step, .sum = sum};
   int blocks = 0;
   int columns = 0;
   for (size_t i = 0; i < kMaxMatVecMatrices; ++i) {
@@ -222,6 +223,11 @@ bool MatVecProject(Queue& queue, int rows, const Normed& input, std::span<const 
 bool MatVecProjectInto(Queue& queue, int rows, const Operand& input, const Matrix& matrix,
                        const Sum& sum) {
   return Project(queue, rows, InputOf(input), {&matrix, 1}, sum);
+}
+
+bool MatVecProjectEach(Queue& queue, int rows, const Operand& first,
+                       std::span<const Matrix> matrices, Rows out) {
+  return Project(queue, rows, InputOf(first), matrices, {.rows = out, .keep = false}, rows);
 }
 
 bool MatVecGatedUp(Queue& queue, int rows, const Normed& input, const Matrix& gate,

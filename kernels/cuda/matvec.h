@@ -10,7 +10,7 @@
 
 namespace yoke::cuda {
 
-inline constexpr int kMaxMatVecMatrices = 4;  // Of one MatVecProject.
+inline constexpr int kMaxMatVecMatrices = 4;  // Of one call.
 
 // Each block chooses its experts anew from the router's logits, which is quicker than waiting for
 // a kernel that would do it once.
@@ -20,11 +20,14 @@ struct RouterLogits {
   int experts_per_row = 0;
 };
 
-// These have the contracts of Ops::Project, ProjectInto and GatedUp. Operands are float16 rows.
+// These have the contracts of Ops::Project, ProjectInto, ProjectEach and GatedUp. Operands are
+// float16 rows.
 bool MatVecProject(Queue& queue, int rows, const Normed& input, std::span<const Matrix> matrices,
                    Rows out);
 bool MatVecProjectInto(Queue& queue, int rows, const Operand& input, const Matrix& matrix,
                        const Sum& sum);
+bool MatVecProjectEach(Queue& queue, int rows, const Operand& first,
+                       std::span<const Matrix> matrices, Rows out);
 bool MatVecGatedUp(Queue& queue, int rows, const Normed& input, const Matrix& gate,
                    const Matrix& up, float limit, void* out);
 

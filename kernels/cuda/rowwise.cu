@@ -12,14 +12,31 @@ template <int kLanes>
 struct Team {
   template <class Visit>
   static YOKE_DEVICE void Each(int count, Visit visit) {
-#pragma unroll 4
+#pragma unroll 2
     for (int i = threadIdx.x % kLanes; i < count; i += kLanes) visit(i);
+  }
+
+  // With few rows, an op's time is that of its reads, one after another.
+  template <class Read, class Write>
+  static YOKE_DEVICE void Map(int count, Read read, Write write) {
+    constexpr int kBatch = kLanes == kWarp ? 4 : 10;
+#pragma unroll 1
+    for (int first = threadIdx.x % kLanes; first < count; first += kBatch * kLanes) {
+      float values[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i)
+        values[i] = read(first + i * kLanes < count ? first + i * kLanes : first);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (first + i * kLanes < count) write(first + i * kLanes, values[i]);
+      }
+    }
   }
 
   template <class Term>
   static YOKE_DEVICE float Sum(int count, Term term) {
     float sum = 0;
-    Each(count, [&](int i) { sum += term(i); });
+    Map(count, term, [&](int /*index*/, float value) { sum += value; });
     return Reduce(sum, Add());
   }
 

@@ -12,14 +12,32 @@ struct Convolution {
   int taps = 0;
   int spacing = 1;
 
-  YOKE_PORTABLE float At(const BatchRow& row, int channel) const {
-    float sum = 0;
-    for (int tap = 0; tap < taps; ++tap) {
-      const int back = (taps - 1 - tap) * spacing;
-      if (back > row.place().position) continue;
-      sum += weights[channel * taps + tap] * input.At(row, back)[channel];
+  // Calls use(f), where f(channel) is the row's result.
+  template <class Use>
+  YOKE_PORTABLE void ForRow(const BatchRow& row, Use use) const {
+    taps <= kMaxTaps / 2 ? ForRow<kMaxTaps / 2>(row, use) : ForRow<kMaxTaps>(row, use);
+  }
+
+  // Taps that are missing, or lie before the sequence, read the row itself and count for nothing.
+  template <int kTaps, class Use>
+  YOKE_PORTABLE void ForRow(const BatchRow& row, Use use) const {
+    const float* inputs[kTaps];
+    bool counts[kTaps];
+    YOKE_UNROLL
+    for (int back = 0; back < kTaps; ++back) {
+      counts[back] = back < taps && back * spacing <= row.place().position;
+      inputs[back] = input.At(row, counts[back] ? back * spacing : 0);
     }
-    return sum;
+    use([&](int channel) {
+      const float* last = weights + (channel + 1) * taps - 1;
+      float sum = 0;
+      YOKE_UNROLL
+      for (int back = 0; back < kTaps; ++back) {
+        const float term = last[counts[back] ? -back : 0] * inputs[back][channel];
+        sum += counts[back] ? term : 0;
+      }
+      return sum;
+    });
   }
 };
 
@@ -34,8 +52,10 @@ struct AddConvolution {
   template <class Team>
   YOKE_PORTABLE void operator()(Team team, const BatchRow& row, int part) const {
     if (row.place().slot < 0) return;
-    EachInPiece(team, part, sum.width,
-                [&](int i) { RowOf(sum, row.index)[i] += Silu(convolution.At(row, i)); });
+    convolution.ForRow(row, [&](auto result) {
+      EachInPiece(team, part, sum.width,
+                  [&](int i) { RowOf(sum, row.index)[i] += Silu(result(i)); });
+    });
   }
 };
 

@@ -49,9 +49,10 @@ struct PrepareDelta {
     if (row.place().slot < 0) return;
     const int first = part * rule.width;
     float* out = RowOf(rule.heads, row.index) + first;
-    const float squares = team.Sum(rule.width, [&](int i) {
-      const float value = out[i] = Silu(convolution.At(row, first + i));
-      return value * value;
+    convolution.ForRow(row, [&](auto result) {
+      team.Map(
+          rule.width, [&](int i) { return result(first + i); },
+          [&](int i, float sum) { out[i] = Silu(sum); });
     });
     if (const int head = part - 2 * rule.key_heads; head >= 0) {
       team.Once([&] {
@@ -61,9 +62,10 @@ struct PrepareDelta {
       });
       return;
     }
+    const float squares = team.Sum(rule.width, [&](int i) { return out[i] * out[i]; });
     const auto stretch = static_cast<float>(part < rule.key_heads ? rule.width : 1);
     const float scale = 1 / sqrtf((squares + 1e-6F) * stretch);
-    team.Each(rule.width, [&](int i) { out[i] *= scale; });
+    Fill(team, out, rule.width, [&](int i) { return out[i] * scale; });
   }
 };
 
@@ -83,14 +85,14 @@ struct StepDelta {
     const float* __restrict key = rule.Key(row.index, head);
     const float* __restrict query = rule.Query(row.index, head);
     float& value = rule.Value(row.index, head)[part % rule.width];
-    if (position == 0) team.Each(rule.width, [&](int i) { state[i] = 0; });
+    const float given = value;
+    const float beta = rule.Beta(row.index, head);
     const float kept = expf(rule.Decay(row.index, head));
+    if (position == 0) team.Each(rule.width, [&](int i) { state[i] = 0; });
     const float known = kept * team.Sum(rule.width, [&](int i) { return state[i] * key[i]; });
-    const float change = rule.Beta(row.index, head) * (value - known);
-    const float result = team.Sum(rule.width, [&](int i) {
-      state[i] = kept * state[i] + change * key[i];
-      return state[i] * query[i];
-    });
+    const auto next = [&](int i) { return kept * state[i] + beta * (given - known) * key[i]; };
+    const float result = team.Sum(rule.width, [&](int i) { return next(i) * query[i]; });
+    Fill(team, state, rule.width, next);
     team.Once([&] { value = result; });
   }
 };

@@ -83,7 +83,8 @@ struct PrepareHeads {
     if (set->has_norm) {
       const float scale = InverseRms(team, head, width, epsilon);
       const float* norm = set->norm;
-      team.Each(width, [&](int i) { head[i] *= norm != nullptr ? scale * norm[i] : scale; });
+      Fill(team, head, width,
+           [&](int i) { return head[i] * scale * (norm != nullptr ? norm[i] : 1); });
     }
     set->rope.Turn(team, head, position + 1 - entries.ratio);
     if (entries.kv.base == nullptr) return;
@@ -93,8 +94,10 @@ struct PrepareHeads {
   template <class Team>
   static YOKE_PORTABLE void Store(Team team, const float* head, int width, StoredVector to) {
     if (to.form == StoredVector::Form::kHalves) {
-      team.Each(width,
-                [&](int i) { reinterpret_cast<uint16_t*>(to.values)[i] = FloatToHalf(head[i]); });
+      auto* halves = reinterpret_cast<uint16_t*>(to.values);
+      team.Map(
+          width, [&](int i) { return head[i]; },
+          [&](int i, float value) { halves[i] = FloatToHalf(value); });
       return;
     }
     team.Each(width / kKvGroupValues, [&](int group) {
@@ -129,27 +132,45 @@ struct PoolBlocks {
   YOKE_PORTABLE void operator()(Team team, const BatchRow& row, int part) const {
     const auto [slot, position] = row.place();
     if (slot < 0 || (position + 1) % ratio != 0) return;
-    const int values = overlaps ? 2 * out.width : out.width;
-    const int tokens = overlaps && position >= ratio ? 2 * ratio : ratio;
     team.Each(kLanes, [&](int lane) {
-      const int i = part * kLanes + lane;
-      float best = -1e30F;
-      float total = 0;
-      float sum = 0;
-      for (int back = 0; back < tokens; ++back) {
-        const int at = overlaps && back < ratio ? out.width + i : i;
-        const float* token = input.At(row, back) + first;
-        const float gate =
-            biases != nullptr ? token[values + at] + biases[(position - back) % ratio * values + at]
-                              : 0;
-        const float decay = expf(best - fmaxf(best, gate));
-        best = fmaxf(best, gate);
-        const float weight = expf(gate - best);
-        total = total * decay + weight;
-        sum = sum * decay + weight * token[at];
-      }
-      RowOf(out, row.index)[i] = sum / total;
+      RowOf(out, row.index)[part * kLanes + lane] = Pool(row, part * kLanes + lane);
     });
+  }
+
+  YOKE_PORTABLE float Pool(const BatchRow& row, int index) const {
+    constexpr int kBatch = 8;  // Tokens that are read at once.
+    constexpr float kNoGate = -1e30F;
+    const int position = row.place().position;
+    const int width = overlaps ? 2 * out.width : out.width;
+    const int tokens = overlaps && position >= ratio ? 2 * ratio : ratio;
+    float best = kNoGate;
+    float total = 0;
+    float sum = 0;
+    for (int done = 0; done < tokens; done += kBatch) {
+      float values[kBatch];
+      float gates[kBatch];
+      const float old_best = best;
+      YOKE_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        const int back = done + i < tokens ? done + i : 0;
+        const int at = overlaps && back < ratio ? out.width + index : index;
+        const float* token = input.At(row, back) + first;
+        values[i] = token[at];
+        gates[i] = biases != nullptr
+                       ? token[width + at] + biases[(position - back) % ratio * width + at]
+                       : 0;
+        if (done + i >= tokens) gates[i] = kNoGate;
+        best = fmaxf(best, gates[i]);
+      }
+      total *= expf(old_best - best);
+      sum *= expf(old_best - best);
+      YOKE_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        total += expf(gates[i] - best);
+        sum += expf(gates[i] - best) * values[i];
+      }
+    }
+    return sum / total;
   }
 };
 
@@ -176,14 +197,14 @@ struct FinishHeads {
     const int column = index * heads.width;
     const int64_t first =
         (int64_t{column / out.width} * row.rows + row.index) * out.width + column % out.width;
-    team.Each(heads.width, [&](int i) {
-      float value = norm != nullptr ? head[i] * scale * norm[i] : head[i];
-      if (gates.count > 0) {
-        const float gate = gates.At(row.index, index)[i];
-        value *= gates_by_silu ? Silu(gate) : Sigmoid(gate);
-      }
-      team.Store(out, first + i, value);
-    });
+    const auto normed = [&](int i) { return head[i] * scale * (norm != nullptr ? norm[i] : 1); };
+    if (gates.count == 0) return Fill(team, out, first, heads.width, normed);
+    const float* gate = gates.At(row.index, index);
+    team.Map(
+        heads.width, [&](int i) { return gate[i]; },
+        [&](int i, float value) {
+          team.Store(out, first + i, normed(i) * Sigmoid(value) * (gates_by_silu ? value : 1));
+        });
   }
 };
 

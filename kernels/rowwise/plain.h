@@ -17,8 +17,8 @@ struct Normalise {
   YOKE_PORTABLE void operator()(Team team, const BatchRow& row, int /*part*/) const {
     const float* values = RowOf(input.rows, row.index);
     const float scale = InverseRms(team, values, out.width, input.epsilon);
-    team.Each(out.width,
-              [&](int i) { RowOf(out, row.index)[i] = values[i] * scale * input.weights[i]; });
+    Fill(team, RowOf(out, row.index), out.width,
+         [&](int i) { return values[i] * scale * input.weights[i]; });
   }
 };
 
@@ -57,8 +57,8 @@ struct GateOperand {
     const float gate =
         Sigmoid(team.Sum(input.width, [&](int i) { return values[i] * weights[i]; }));
     const int64_t first = int64_t{row.index} * operand.width;
-    team.Each(operand.width,
-              [&](int i) { team.Store(operand, first + i, gate * team.Load(operand, first + i)); });
+    Fill(team, operand, first, operand.width,
+         [&](int i) { return gate * team.Load(operand, first + i); });
   }
 };
 

@@ -18,9 +18,9 @@ struct Remember {
     const auto [slot, position] = row.place();
     if (slot < 0 || row.Reaches(history.length)) return;
     const int count = history.width / kParts;
-    const float* __restrict from = RowOf(history.rows, row.index) + part * count;
-    float* __restrict to = history.InRing(slot, position) + part * count;
-    team.Each(count, [&](int i) { to[i] = from[i]; });
+    const float* from = RowOf(history.rows, row.index) + part * count;
+    Fill(team, history.InRing(slot, position) + part * count, count,
+         [&](int i) { return from[i]; });
   }
 };
 
@@ -36,9 +36,9 @@ struct RememberMark {
   YOKE_PORTABLE void operator()(Team team, const BatchRow& any, int back) const {
     const BatchRow row = {mark.row, mark.row + 1, any.places};
     if (back > row.place().position) return;
-    const float* __restrict from = history.At(row, back);
-    float* __restrict to = history.InRing(mark.slot, row.place().position - back);
-    team.Each(history.width, [&](int i) { to[i] = from[i]; });
+    const float* from = history.At(row, back);
+    Fill(team, history.InRing(mark.slot, row.place().position - back), history.width,
+         [&](int i) { return from[i]; });
   }
 };
 

@@ -36,10 +36,8 @@ struct NormStreams {
     const float* values = streams.At(row.index, stream);
     const float scale = InverseRms(team, values, streams.width, epsilon);
     const int first = stream * streams.width;
-    team.Each(streams.width, [&](int i) {
-      team.Store(out, int64_t{row.index} * out.width + first + i,
-                 values[i] * scale * weights[first + i]);
-    });
+    Fill(team, out, int64_t{row.index} * out.width + first, streams.width,
+         [&](int i) { return values[i] * scale * weights[first + i]; });
     team.Once([&] { factors[row.index].inverse_rms[stream] = scale; });
   }
 };
@@ -228,10 +226,9 @@ struct AddLookup {
     const float gate = Sigmoid(copysignf(sqrtf(fmaxf(fabsf(match), 1e-6F)), match));
     const float squares = team.Sum(width, [&](int i) { return value[i] * value[i]; });
     const float scale = gate / sqrtf(gate * gate * squares / static_cast<float>(width) + epsilon);
-    team.Each(width, [&](int i) {
-      stream[i] += gate * value[i];
-      RowOf(normed, row.index)[first + i] = value[i] * scale * result_norm[first + i];
-    });
+    Fill(team, stream, width, [&](int i) { return stream[i] + gate * value[i]; });
+    Fill(team, RowOf(normed, row.index) + first, width,
+         [&](int i) { return value[i] * scale * result_norm[first + i]; });
   }
 };
 

@@ -5,11 +5,14 @@
 // GPU, which all run the whole call and share the work of these:
 //
 //   team.Each(n, f)   calls f(i) for i < n. Equal indices go to the same thread in every call.
+//   team.Map(n, f, g) calls g(i, f(i)).
 //   team.Sum(n, f)    gives every thread the sum of f(i).
 //   team.Max(n, f)    likewise the largest, of unsigned integers.
 //   team.Once(f)      calls f() on one thread.
 //   team.Sync()       makes what each thread wrote visible to the others.
 //   team.Store(operand, index, value) and team.Load(operand, index)
+//
+// Map and Sum have several calls of f under way at once, and may repeat one, so f only reads.
 #pragma once
 
 #include <cmath>
@@ -31,6 +34,18 @@ YOKE_PORTABLE void EachInPiece(Team team, int piece, int width, Visit visit) {
   const int first = piece * kPieceValues;
   team.Each(width - first < kPieceValues ? width - first : kPieceValues,
             [&](int i) { visit(first + i); });
+}
+
+// out[i] = value(i)
+template <class Team, class Value>
+YOKE_PORTABLE void Fill(Team team, float* out, int count, Value value) {
+  team.Map(count, value, [out](int i, float result) { out[i] = result; });
+}
+
+// Likewise, into an operand from its value number `first` on.
+template <class Team, class Value>
+YOKE_PORTABLE void Fill(Team team, const Operand& out, int64_t first, int count, Value value) {
+  team.Map(count, value, [&](int i, float result) { team.Store(out, first + i, result); });
 }
 
 YOKE_PORTABLE float Sigmoid(float x) { return 1 / (1 + expf(-x)); }

@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 import struct
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -74,22 +75,23 @@ def write_gguf(
         header += text(tensor.name) + shape + struct.pack("<IQ", tensor.kind, offsets[-1])
         offsets.append(offsets[-1] + tensor.size() + -tensor.size() % ALIGNMENT)
     header += bytes(-len(header) % ALIGNMENT)
-    with open(path, "wb", buffering=0) as file, ThreadPoolExecutor() as writers:
+    size = len(header) + offsets.pop()
+    with open(path, "wb") as file:
         file.write(header)
-        file.truncate(len(header) + offsets.pop())
-        if headers_only:
-            return
-
-        def store(piece: np.ndarray, offset: int) -> None:
-            if os.pwrite(file.fileno(), piece.data, offset) != piece.nbytes:
-                raise OSError(f"{path} has no room for its weights")
-
+        file.truncate(size)
+    if headers_only:
+        return
+    if shutil.disk_usage(path).free < size:
+        raise OSError(f"there is no room for the {size:,} bytes of {path}")
+    # Unlike writes, copies into a mapping do not wait for each other.
+    weights = np.memmap(path, np.uint8, "r+")
+    with ThreadPoolExecutor(os.cpu_count()) as writers:
         jobs = []
         for tensor, offset in zip(tensors, offsets, strict=True):
+            rest = weights[len(header) + offset :]
             for piece in tensor.make():
-                jobs.append(
-                    writers.submit(store, np.ascontiguousarray(piece), len(header) + offset)
-                )
-                offset += piece.nbytes
+                source = piece.reshape(-1).view(np.uint8)
+                jobs.append(writers.submit(np.copyto, rest[: len(source)], source))
+                rest = rest[len(source) :]
         for job in jobs:
             job.result()

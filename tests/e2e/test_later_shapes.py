@@ -63,8 +63,10 @@ def test_the_gpu_matches_the_cpu_beyond_4k_tokens(model, gpu):
 def test_the_gpu_matches_llama_cpp_beyond_4k_tokens(model, gpu):
     flags = ["-fa", "on", "-fit", "off", "-ngl", "99", "-c", "4608", "-np", "1"]
     body = {"prompt": PROMPT, "n_predict": 150, "n_probs": 1, "ignore_eos": True, **SAMPLING}
+    body["logit_bias"] = [[byte, False] for byte in range(256)]  # It would hold those back.
     with serving_peer(os.environ["YOKE_PEER"], str(model), flags) as url:
         drawn = requests.post(url + "/completion", json=body).json()["completion_probabilities"]
+    assert len(drawn) == body["n_predict"]
     scored = score(gpu, PROMPT + [token["id"] for token in drawn])["token_logprobs"]
     expected = [token["logprob"] for token in drawn]
     assert_close(scored[len(PROMPT) :], expected, EIGHT_BIT_ACTIVATIONS)

@@ -63,10 +63,11 @@ class NotingBackend final : public Backend {
   void Embed(const Batch&, const TokenTable&, const Matrix&, int, float, Rows) override { Op(); }
   void Project(int, const Normed&, std::span<const Matrix>, Rows) override { Op(); }
   void ProjectInto(int, const Operand&, const Matrix&, const Sum&) override { Op(); }
+  void ProjectEach(int, const Operand&, std::span<const Matrix>, Rows) override { Op(); }
   Operand Attend(const Batch&, Rows, const Attention&, const KvLayer&) override { return Op(); }
   Operand GatedUp(int, const Normed&, const Matrix&, const Matrix&, float) override { return Op(); }
   void Apply(const Batch&, const RowOp&) override { Op(); }
-  Operand OperandAt(int64_t, int) override { return {}; }
+  Operand NewOperand(int) override { return {}; }
   void Recur(const Batch&, const DeltaRule&) override { Op(); }
   Selection Select(const Batch&, const IndexSearch&) override { return Op(), Selection(); }
   void AttendEntries(const Batch&, const EntryAttention&) override { Op(); }

@@ -99,17 +99,13 @@ void CompressedAttention::ProjectOut(const Pass& pass, Workspace working, Rows r
   Backend& backend = pass.backend;
   const int rows = pass.batch.rows;
   const int width = attention_.entries.width;
-  const int group_width = output_down_.front().columns;
+  const Operand groups = backend.NewOperand(output_down_.front().columns);
   backend.Apply(pass.batch, rowwise::FinishHeads{.heads = {results, attention_.heads, width},
                                                  .rope = RopeAtEnd(width),
-                                                 .out = backend.OperandAt(0, group_width)});
+                                                 .out = groups});
   const Rows low = working.Take(output_up_.columns);
-  for (int group = 0; const Matrix& matrix : output_down_) {
-    backend.ProjectInto(rows, backend.OperandAt(int64_t{group} * rows * group_width, group_width),
-                        matrix, {ColumnsOf(low, group * matrix.rows), false});
-    ++group;
-  }
-  const Operand joined = backend.OperandAt(0, low.width);
+  backend.ProjectEach(rows, groups, output_down_, low);
+  const Operand joined = backend.NewOperand(low.width);
   backend.Apply(pass.batch, rowwise::Pack{.input = low, .width = low.width, .out = joined});
   backend.ProjectInto(rows, joined, output_up_, out);
 }

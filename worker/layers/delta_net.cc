@@ -38,7 +38,7 @@ void DeltaNet::Run(const Pass& pass, Workspace working, Rows input, const Sum& o
   backend.Recur(pass.batch, rule);
 
   const Rows values = ColumnsOf(rule.heads, 2 * rule.key_heads * rule.width);
-  const Operand results = backend.OperandAt(0, output_.columns);
+  const Operand results = backend.NewOperand(output_.columns);
   backend.Apply(pass.batch, rowwise::FinishHeads{.heads = {values, rule.value_heads, rule.width},
                                                  .norm = head_norm_,
                                                  .epsilon = epsilon_,

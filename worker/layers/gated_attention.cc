@@ -68,7 +68,7 @@ void GatedAttention::Run(const Pass& pass, Workspace working, Rows input, const 
 
   rowwise::Heads gates = queries;
   gates.rows.data += width;
-  const Operand results = backend.OperandAt(0, output_.columns);
+  const Operand results = backend.NewOperand(output_.columns);
   backend.Apply(pass.batch, rowwise::FinishHeads{.heads = queries, .gates = gates, .out = results});
   backend.ProjectInto(pass.batch.rows, results, output_, out);
 }

@@ -65,11 +65,11 @@ void StreamLink::ReadByGates(Backend& backend, int rows, const rowwise::Streams&
   const Rows low = working.Take(down_.rows + inject_.rows);
   const Rows injections = injects_ ? ColumnsOf(low, rank_) : Rows();
   const Rows gates = working.Take(streams.rows.width);
-  const Operand normed = backend.OperandAt(0, streams.rows.width);
+  const Operand normed = backend.NewOperand(streams.rows.width);
   backend.Apply({rows}, rowwise::NormStreams{streams, norm_, epsilon_, blend.factors, normed});
   backend.ProjectInto(rows, normed, down_, {low, false});
   if (inject_.rows > 0) backend.ProjectInto(rows, normed, inject_, {injections, false});
-  const Operand activated = backend.OperandAt(0, up_.columns);
+  const Operand activated = backend.NewOperand(up_.columns);
   backend.Apply({rows}, rowwise::Pack{low, rank_, 1 / static_cast<float>(shape_.count), activated});
   backend.ProjectInto(rows, activated, up_, {gates, false});
   backend.Apply({rows},
