@@ -57,9 +57,8 @@ absl::Status Access::CheckListener(const std::string& address, const std::string
 
 absl::Status Access::CheckKey(std::string_view authorization, std::string_view x_api_key) const {
   if (key_.empty() || IsKey(x_api_key, key_)) return absl::OkStatus();
-  constexpr std::string_view kScheme = "Bearer ";
-  if (absl::EqualsIgnoreCase(std::string(authorization.substr(0, kScheme.size())),
-                             kScheme.data()) &&
+  constexpr absl::string_view kScheme = "Bearer ";
+  if (absl::EqualsIgnoreCase(std::string(authorization.substr(0, kScheme.size())), kScheme) &&
       IsKey(authorization.substr(kScheme.size()), key_)) {
     return absl::OkStatus();
   }
