@@ -24,7 +24,7 @@ constexpr std::chrono::milliseconds kCheckInterval(100);
 std::optional<std::string> KeyCredential() {
   const char* folder = std::getenv("CREDENTIALS_DIRECTORY");
   if (folder == nullptr) return std::nullopt;
-  const std::filesystem::path path = std::filesystem::path(folder) / "api-key";
+  std::string path = std::filesystem::path(folder) / "api-key";
   std::error_code error;
   if (!std::filesystem::exists(path, error) && !error) return std::nullopt;
   return path;
