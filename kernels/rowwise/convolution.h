@@ -29,7 +29,7 @@ struct Convolution {
       inputs[back] = input.At(row, counts[back] ? back * spacing : 0);
     }
     use([&](int channel) {
-      const float* last = weights + (channel + 1) * taps - 1;
+      const float* last = weights + int64_t{channel + 1} * taps - 1;
       float sum = 0;
       YOKE_UNROLL
       for (int back = 0; back < kTaps; ++back) {

@@ -18,16 +18,18 @@ struct DeltaRule {
   SlotState state;  // [value heads][values][keys]
 
   YOKE_PORTABLE float* Query(int row, int head) const {
-    return RowOf(heads, row) + head % key_heads * width;
+    return RowOf(heads, row) + int64_t{head % key_heads} * width;
   }
-  YOKE_PORTABLE float* Key(int row, int head) const { return Query(row, head) + key_heads * width; }
+  YOKE_PORTABLE float* Key(int row, int head) const {
+    return Query(row, head) + int64_t{key_heads} * width;
+  }
   YOKE_PORTABLE float* Value(int row, int head) const {
-    return RowOf(heads, row) + (2 * key_heads + head) * width;
+    return RowOf(heads, row) + int64_t{2 * key_heads + head} * width;
   }
   YOKE_PORTABLE float& Beta(int row, int head) const { return RowOf(gates, row)[head]; }
   YOKE_PORTABLE float& Decay(int row, int head) const { return Beta(row, value_heads + head); }
   YOKE_PORTABLE float* StateOf(int slot, int head, int value = 0) const {
-    return state.Of(slot) + (head * width + value) * width;
+    return state.Of(slot) + int64_t{head * width + value} * width;
   }
 };
 

@@ -41,7 +41,9 @@ struct Heads {
   int width = 0;
   int stride = width;
 
-  YOKE_PORTABLE float* At(int row, int head) const { return RowOf(rows, row) + head * stride; }
+  YOKE_PORTABLE float* At(int row, int head) const {
+    return RowOf(rows, row) + int64_t{head} * stride;
+  }
 };
 
 // Gives heads an RMS norm and RoPE, in place, and stores those that have `entries`. An entry is

@@ -18,8 +18,8 @@ struct Remember {
     const auto [slot, position] = row.place();
     if (slot < 0 || row.Reaches(history.length)) return;
     const int count = history.width / kParts;
-    const float* from = RowOf(history.rows, row.index) + part * count;
-    Fill(team, history.InRing(slot, position) + part * count, count,
+    const float* from = RowOf(history.rows, row.index) + int64_t{part} * count;
+    Fill(team, history.InRing(slot, position) + int64_t{part} * count, count,
          [&](int i) { return from[i]; });
   }
 };

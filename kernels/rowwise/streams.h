@@ -10,7 +10,9 @@ struct Streams {
   int count = 0;
   int width = 0;  // Of each.
 
-  YOKE_PORTABLE float* At(int row, int stream) const { return RowOf(rows, row) + stream * width; }
+  YOKE_PORTABLE float* At(int row, int stream) const {
+    return RowOf(rows, row) + int64_t{stream} * width;
+  }
 };
 
 // What reading a row's streams leaves for writing them.
