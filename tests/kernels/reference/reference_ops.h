@@ -41,7 +41,7 @@ Table RmsNorm(const Table& input, std::span<const float> weights, double epsilon
 // `rounding` is that of the operands of a product: both its input and its weights.
 Table Multiply(const Weights& weights, const Table& input, double rounding);
 Table GatedUp(const Weights& gate, const Weights& up, const Table& input, double rounding,
-              double limit = kNoLimit);
+              float limit = kNoLimit);
 
 // (keep ? residual : 0) + scale * output.
 Table AddTo(const Table& residual, const Table& output, bool keep, double scale);
