@@ -135,13 +135,13 @@ Table Multiply(const Weights& weights, const Table& input, double rounding) {
 }
 
 Table GatedUp(const Weights& gate, const Weights& up, const Table& input, double rounding,
-              double limit) {
+              float limit) {
   Table out = Multiply(gate, input, rounding);
   Table ups = Multiply(up, input, rounding);
   for (size_t row = 0; row < out.size(); ++row) {
     for (size_t i = 0; i < out[row].size(); ++i) {
-      out[row][i].value = std::min(out[row][i].value, limit);
-      ups[row][i].value = std::clamp(ups[row][i].value, -limit, limit);
+      out[row][i].value = std::min<double>(out[row][i].value, limit);
+      ups[row][i].value = std::clamp<double>(ups[row][i].value, -limit, limit);
       out[row][i] = Times(Silu(out[row][i]), ups[row][i]);
       out[row][i].variance += Square(rounding * out[row][i].value) / 3;  // It is stored.
     }
