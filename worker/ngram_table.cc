@@ -51,9 +51,9 @@ void NgramTable::FindRows(std::span<const int32_t> tokens, int32_t* rows) const 
   uint64_t hash = static_cast<uint64_t>(tokens.back()) * spec_.multipliers[0];
   bool has_ended = false;
   for (size_t back = 1, head = 0; back < spec_.multipliers.size(); ++back) {
-    has_ended = has_ended || back >= tokens.size() || tokens.rbegin()[back] == spec_.end_token;
-    hash ^= static_cast<uint64_t>(has_ended ? spec_.end_token : tokens.rbegin()[back]) *
-            spec_.multipliers[back];
+    has_ended = has_ended || back >= tokens.size() || tokens.last(back + 1)[0] == spec_.end_token;
+    const int32_t token = has_ended ? spec_.end_token : tokens.last(back + 1)[0];
+    hash ^= static_cast<uint64_t>(token) * spec_.multipliers[back];
     for (int i = 0; i < spec_.heads_per_ngram; ++i, ++head) {
       rows[head] = spec_.heads[head].begin + static_cast<int32_t>(hash % spec_.heads[head].size());
     }
