@@ -116,7 +116,7 @@ def test_200_turns_with_side_requests_compute_only_new_text(name):
             cached, (reply, _) = turn(server, history + text(2, number), 2)
             assert cached == len(history) - 1
             history += text(2, number) + reply
-            side = [number, *text(299, -number)]
+            side = [*text(236, 999), number, *text(63, -number)]
             side_tokens += len(side) - turn(server, side, 1)[0]
             settled = resident_kib(server) if number == 50 else settled
         assert int(server.status()["prompt_tokens"]) == side_tokens + 200 * 3

@@ -144,7 +144,7 @@ def test_the_stages_of_qwen_and_llama(probe, variant):
 def test_deepseeks_splitting_rules(probe, tmp_path):
     """Every pair of bytes is a token here, so a wrong cut changes the ids around it."""
     letters = tokenizer(260, "")["tokenizer.ggml.tokens"][:256]
-    pairs = list(itertools.product(letters, repeat=2))
+    pairs = list(itertools.product(letters[:-1], repeat=2))  # The library takes under 65,536.
     random.Random(0).shuffle(pairs)
     tokens = letters + ["".join(pair) for pair in pairs]
     metadata = {
