@@ -108,9 +108,13 @@ def resident_kib(server):
     return sum(4 * int(Path(f"/proc/{pid}/statm").read_text().split()[1]) for pid in pids)
 
 
-@pytest.mark.parametrize("name", ["qwen3moe", "qwen35moe", "qwen4exp", "deepseek4"])
-def test_200_turns_with_side_requests_compute_only_new_text(name):
-    with Server(REFERENCE / f"{name}.gguf", *CPU, "--context", 1024, "--parallel", 1) as server:
+@pytest.mark.parametrize(
+    ("name", "mib"), [("qwen3moe", 2), ("qwen35moe", 10), ("qwen4exp", 4), ("deepseek4", 3)]
+)
+def test_200_turns_with_side_requests_compute_only_new_text(name, mib):
+    """RAM is taken as it is first needed, so each budget is one that 50 turns about fill."""
+    options = ["--context", 1024, "--parallel", 1, "--conversation-cache-mib", mib]
+    with Server(REFERENCE / f"{name}.gguf", *CPU, *options) as server:
         history, side_tokens, settled = [252], 0, 0
         for number in range(200):
             cached, (reply, _) = turn(server, history + text(2, number), 2)
