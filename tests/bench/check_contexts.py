@@ -6,13 +6,13 @@ int8 (qwen3-30b): each type of KV at 32,768 tokens.
 turns (qwen3-30b): eight conversations of 20,000 tokens that take turns in 8 GiB.
 """
 
-import argparse
 import statistics
 from pathlib import Path
 
+from checks import run_checks
 from measure import decode_speed, prompt, stream
 from page import publish, table
-from servers import ROOT, plan_of, serving_yoke, watching_memory
+from servers import plan_of, serving_yoke, watching_memory
 
 
 def check_longest(program: Path, model: str, write: bool) -> None:
@@ -60,19 +60,5 @@ def check_turns(program: Path, model: str, write: bool) -> None:
     publish("turns", table(["Follow-ups", "Median wait, ms", "Longest, ms"], [row]), write)
 
 
-def main() -> None:
-    checks = {"longest": check_longest, "int8": check_int8, "turns": check_turns}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("model")
-    parser.add_argument("checks", nargs="+", choices=checks)
-    parser.add_argument("--build", type=Path, default=ROOT / "build")
-    parser.add_argument("--write", action="store_true", help="into docs/performance.md")
-    args = parser.parse_args()
-    for name in args.checks:
-        checks[name](args.build / "bin/yoke", args.model, args.write)
-
-
 if __name__ == "__main__":
-    main()
+    run_checks(__doc__, {"longest": check_longest, "int8": check_int8, "turns": check_turns})

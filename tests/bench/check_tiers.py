@@ -6,7 +6,6 @@ paths: each prompt path beside the automatic choice, with all cores and with fou
 budgets: decoding against the VRAM budget.
 """
 
-import argparse
 import contextlib
 import os
 import statistics
@@ -14,9 +13,10 @@ import sys
 import time
 from pathlib import Path
 
+from checks import run_checks
 from measure import decode_speed, prompt, stream
 from page import DOCS, plot_lines, publish, table
-from servers import ROOT, serving_yoke, status_of, watching_memory
+from servers import serving_yoke, status_of, watching_memory
 
 EIGHT_GIB = ["--devices", "0", "--vram-mib", "8192"]
 LENGTHS = [128, 512, 2048, 8192, 20000, 60000]
@@ -112,19 +112,5 @@ def check_budgets(program: Path, model: str, write: bool) -> None:
         (DOCS / "budgets.svg").write_text(plot_lines({"decode": speeds}, "VRAM, MiB", "tokens/s"))
 
 
-def main() -> None:
-    checks = {"limits": check_limits, "paths": check_paths, "budgets": check_budgets}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("model", help="make_model.py's file")
-    parser.add_argument("checks", nargs="+", choices=checks)
-    parser.add_argument("--build", type=Path, default=ROOT / "build")
-    parser.add_argument("--write", action="store_true", help="into docs/performance.md")
-    args = parser.parse_args()
-    for name in args.checks:
-        checks[name](args.build / "bin/yoke", args.model, args.write)
-
-
 if __name__ == "__main__":
-    main()
+    run_checks(__doc__, {"limits": check_limits, "paths": check_paths, "budgets": check_budgets})
