@@ -26,7 +26,7 @@ absl::StatusOr<std::unique_ptr<Executor>> Executor::Load(
   Backend& backend = context.backend;
   const v1::RankPlan& rank = plan.ranks(context.rank);
   RETURN_IF_ERROR(backend.Reserve(layout.limits));
-  auto pools = std::make_unique<HostPools>(backend, setting.warn);
+  auto pools = std::make_unique<HostPools>(backend, context.rank, setting.warn);
   ASSIGN_OR_RETURN(Sequences sequences,
                    Sequences::Allocate(backend, *pools, layout, plan,
                                        rank.has_cold_node() ? rank.cold_node() : rank.numa_node()));

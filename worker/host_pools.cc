@@ -7,6 +7,7 @@
 #include <system_error>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "common/arithmetic.h"
 #include "common/huge_pages.h"
 
@@ -55,14 +56,17 @@ absl::StatusOr<HostPools::Pool> HostPools::Map(const std::string& name, int64_t 
 
 bool HostPools::Lock(std::byte* data, int64_t bytes) {
   if (was_refused_) return false;
-  absl::StatusOr<Buffer> lock = backend_.PageLock(data, RoundUp(bytes, kPageBytes));
+  bytes = RoundUp(bytes, kPageBytes);
+  absl::StatusOr<Buffer> lock = backend_.PageLock(data, bytes);
   was_refused_ = !lock.ok();
   if (lock.ok()) {
     locks_.push_back(*std::move(lock));
+    locked_bytes_ += bytes;
   } else if (warn_) {
-    warn_(absl::StrCat(lock.status().message(),
-                       "; the rest stays unlocked, which makes copies to the GPU slower. A higher "
-                       "limit (ulimit -l, LimitMEMLOCK=) may help"));
+    warn_(absl::StrFormat(
+        "rank %d has page-locked %d MiB of its pools, and %s; the rest stays unlocked, which makes "
+        "copies to the GPU slower. A higher limit (ulimit -l, LimitMEMLOCK=) may help",
+        rank_, locked_bytes_ / kMib, lock.status().message()));
   }
   return !was_refused_;
 }

@@ -2,6 +2,7 @@
 // wherever its contents come from.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <string>
 #include <vector>
@@ -26,7 +27,8 @@ class HostPools {
   };
 
   // `warn` may be null.
-  HostPools(Backend& backend, Warn warn) : backend_(backend), warn_(std::move(warn)) {}
+  HostPools(Backend& backend, int rank, Warn warn)
+      : backend_(backend), rank_(rank), warn_(std::move(warn)) {}
 
   // Takes RAM only as its pages are touched. With a `node` of -1, or after a warning, the pool is
   // not bound.
@@ -35,16 +37,19 @@ class HostPools {
   // Page-locks a range that starts at a page. Returns false, with a warning, if that is refused.
   bool Lock(std::byte* data, int64_t bytes);
 
-  const std::vector<Pool>& pools() const { return pools_; }
+  const std::vector<Pool>& all() const { return pools_; }
+  int64_t locked_bytes() const { return locked_bytes_; }
 
   static constexpr int64_t kPageBytes = 4096;
 
  private:
   Backend& backend_;
+  int rank_;
   Warn warn_;
   std::vector<Pool> pools_;
   std::vector<Buffer> mappings_;
   std::vector<Buffer> locks_;  // Released before the mappings.
+  std::atomic<int64_t> locked_bytes_ = 0;
   bool was_refused_ = false;
 };
 

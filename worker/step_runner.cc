@@ -107,7 +107,7 @@ class RingRunner final : public StepRunner {
     if (executor_->tiers() != nullptr) executor_->tiers()->Abort();
   }
 
-  const std::vector<HostPools::Pool>& pools() const override { return executor_->pools().pools(); }
+  const HostPools& pools() const override { return executor_->pools(); }
 
   std::vector<int64_t> TakeExpertUses() override {
     ExpertTiers* tiers = executor_->tiers();

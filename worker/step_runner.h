@@ -33,7 +33,7 @@ class StepRunner {
   virtual void Abort() = 0;
 
   // Any thread may call these two. The second is ExpertUses::Totals, or empty without tiers.
-  virtual const std::vector<HostPools::Pool>& pools() const = 0;
+  virtual const HostPools& pools() const = 0;
   virtual std::vector<int64_t> TakeExpertUses() = 0;
 };
 

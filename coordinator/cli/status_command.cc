@@ -50,6 +50,11 @@ std::string Describe(const v1::StatusResponse& status) {
                         plan.split(), plan.context(), plan.parallel());
   for (int i = 0; i < plan.ranks_size(); ++i) text += DescribeRank(i, plan.ranks(i));
   for (const v1::PoolStatus& pool : status.pools()) text += DescribePool(pool);
+  for (int rank = 0; rank < status.locked_bytes_size(); ++rank) {
+    if (status.locked_bytes(rank) == 0) continue;
+    absl::StrAppendFormat(&text, "rank %d has page-locked %d MiB\n", rank,
+                          DivideUp(status.locked_bytes(rank), kMib));
+  }
   if (status.has_experts()) text += DescribeExperts(status.experts());
   absl::StrAppendFormat(&text, "requests: %d running, %d queued\n", status.running_requests(),
                         status.queued_requests());

@@ -105,6 +105,10 @@ void AddMemory(const v1::StatusResponse& status, Snapshot& out) {
     }
     ++index;
   }
+  for (int rank = 0; rank < status.locked_bytes_size(); ++rank) {
+    out.Gauge("yoke_locked_bytes", "How much of a rank's pools is page-locked.",
+              status.locked_bytes(rank), {{"rank", std::to_string(rank)}});
+  }
   for (const v1::PoolStatus& pool : status.pools()) {
     Labels labels = {{"rank", std::to_string(pool.rank())}, {"pool", pool.name()}};
     out.Gauge("yoke_pool_bytes", "The size of a pool in RAM.", pool.bytes(), labels);

@@ -128,6 +128,7 @@ v1::StatusResponse Service::Status() const {
   }
   const SchedulerStatus& scheduler = engine.scheduler;
   status.set_restarts(engine.restarts);
+  for (const RankStatus& rank : engine.ranks) status.add_locked_bytes(rank.locked_bytes);
   status.set_kv_pages_used(scheduler.kv_pages_used);
   *status.mutable_plan() = model->plan;
   status.set_running_requests(scheduler.running);

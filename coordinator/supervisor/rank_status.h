@@ -44,6 +44,7 @@ struct RankStatus {
   int64_t loaded_bytes = 0;
   int64_t total_bytes = 0;
   std::vector<PoolRange> pools;
+  int64_t locked_bytes = 0;
 };
 
 inline std::pair<int64_t, int64_t> LoadedAndTotalBytes(const std::vector<RankStatus>& ranks) {

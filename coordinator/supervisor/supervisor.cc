@@ -208,9 +208,10 @@ void Supervisor::NoteProgress(int rank, const internal::Heartbeat& heartbeat) {
   if (options_.on_expert_uses && !heartbeat.expert_uses().empty()) {
     options_.on_expert_uses({heartbeat.expert_uses().begin(), heartbeat.expert_uses().end()});
   }
+  const std::lock_guard lock(mutex_);
+  ranks_[rank].locked_bytes = heartbeat.locked_bytes();
   if (heartbeat.loaded_bytes() <= ranks_[rank].loaded_bytes) return;
   stall_ = {};
-  const std::lock_guard lock(mutex_);
   ranks_[rank].loaded_bytes = heartbeat.loaded_bytes();
   ranks_[rank].total_bytes = heartbeat.total_bytes();
 }
@@ -306,6 +307,7 @@ void Supervisor::EndWorkers(bool failed) {
     rank.pid = 0;
     rank.ready = false;
     rank.pools.clear();
+    rank.locked_bytes = 0;
   }
 }
 

@@ -49,6 +49,7 @@ def test_the_figures_follow_the_work(tmp_path):
             ("yoke_queued_requests",): 0,
             ("yoke_restarts_total",): 0,
             ("yoke_expert_hit_ratio",): status["experts"]["hit_rate"],
+            ("yoke_locked_bytes", "1"): 0,
             ("yoke_reserved_bytes", "cpu", "1", "kv"): int(
                 status["plan"]["ranks"][1]["memory"]["kv_bytes"]
             ),

@@ -18,6 +18,7 @@ using namespace std::chrono_literals;
 struct Ledger {
   int64_t allocated_bytes = 0;
   int64_t host_bytes = 0;
+  int64_t lockable_bytes = 0;
   OpLimits limits;
   std::map<const std::byte*, int64_t> matrices;  // Where each was loaded, and its bytes.
   std::vector<int> replays;
@@ -44,8 +45,10 @@ class NotingBackend final : public Backend {
     ledger_.host_bytes += bytes;
     return memory_->AllocateHost(bytes);
   }
-  absl::StatusOr<Buffer> PageLock(std::byte*, int64_t) override {
-    return absl::ResourceExhaustedError("cannot page-lock");
+  absl::StatusOr<Buffer> PageLock(std::byte* memory, int64_t bytes) override {
+    if (bytes > ledger_.lockable_bytes) return absl::ResourceExhaustedError("cannot page-lock");
+    ledger_.lockable_bytes -= bytes;
+    return memory_->PageLock(memory, bytes);
   }
   Matrix LoadMatrix(const HostMatrix& source, std::byte* destination) override {
     ledger_.matrices[destination] = source.rows * WeightBytes(source.type, source.columns);
@@ -131,7 +134,21 @@ TEST_F(StepRunnerTest, GoesOnWithOneWarningIfPageLockingIsRefused) {
   plan.mutable_ranks(0)->set_numa_node(-1);
   EXPECT_OK(StartRank(model_, plan, 0, std::make_unique<NotingBackend>(ledger_), nullptr, nullptr,
                       setting));
-  EXPECT_THAT(warnings, ::testing::ElementsAre(::testing::HasSubstr("the rest stays unlocked")));
+  EXPECT_THAT(warnings,
+              ::testing::ElementsAre(::testing::HasSubstr("rank 0 has page-locked 0 MiB")));
+}
+
+TEST_F(StepRunnerTest, ARefusedLockNamesTheRankAndWhatItHasLocked) {
+  ledger_.lockable_bytes = 3 * kMib;
+  NotingBackend backend(ledger_);
+  std::string warnings;
+  HostPools pools(backend, 5, [&](const std::string& text) { warnings += text; });
+  std::byte* data = pools.Map("hot", 5 * kMib, -1).value().data;
+  EXPECT_TRUE(pools.Lock(data, 2 * kMib));
+  EXPECT_FALSE(pools.Lock(data + 2 * kMib, 2 * kMib));
+  EXPECT_FALSE(pools.Lock(data + 4 * kMib, kMib));
+  EXPECT_EQ(pools.locked_bytes(), 2 * kMib);
+  EXPECT_THAT(warnings, ::testing::StartsWith("rank 5 has page-locked 2 MiB"));
 }
 
 TEST_F(StepRunnerTest, AllocatesExactlyWhatThePlannerCounts) {

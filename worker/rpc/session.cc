@@ -133,7 +133,7 @@ class Session {
         .warn = [this](const std::string& warning) { SendWarning(warning); }};
     ASSIGN_OR_RETURN(runner_, StartRank(model, plan(), rank_, std::move(backend_),
                                         std::move(collectives_), note_progress, setting));
-    for (const HostPools::Pool& pool : runner_->pools()) {
+    for (const HostPools::Pool& pool : runner_->pools().all()) {
       internal::PoolRange& range = *ready.add_pools();
       range.set_name(pool.name);
       range.set_address(reinterpret_cast<uintptr_t>(pool.data));
@@ -181,6 +181,8 @@ class Session {
     if (loaded_.try_wait()) {
       const std::vector<int64_t> uses = runner_->TakeExpertUses();
       message.mutable_heartbeat()->mutable_expert_uses()->Add(uses.begin(), uses.end());
+      // The CPU back end accepts a lock, but has no need to make it.
+      if (on_gpu()) message.mutable_heartbeat()->set_locked_bytes(runner_->pools().locked_bytes());
     }
     stream_.Write(message);
   }
