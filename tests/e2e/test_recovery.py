@@ -12,7 +12,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import CPU, HELLO, TINY, YOKE, Server, error_lines, wait_until
+from harness import CPU, HELLO, REFERENCE, TINY, YOKE, Server, error_lines, wait_until
 
 TWO = [*CPU, "--ranks", 2]
 GREEDY = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
@@ -89,13 +89,24 @@ def make_streams(server, **settings):
     ]
 
 
-@pytest.mark.parametrize("split", ["tensor", "layer", "expert"])
-def test_random_faults_change_no_token(split):
+@pytest.mark.parametrize(
+    ("model", "split"),
+    [
+        ("qwen3moe", "tensor"),
+        ("qwen3moe", "layer"),
+        ("qwen3moe", "expert"),
+        ("qwen4exp", "tensor"),  # It has recurrent state,
+        ("deepseek4", "layer"),  # and this one has compressed KV.
+    ],
+)
+def test_random_faults_change_no_token(model, split):
     faults = int(os.environ.get("YOKE_FAULTS", 4))
     rng = random.Random(split)
     signals = list(itertools.islice(itertools.cycle([signal.SIGKILL, signal.SIGSTOP]), faults))
     rng.shuffle(signals)
-    with Server(TINY, *TWO, "--split", split, "--worker-timeout", 1.5) as server:
+    with Server(
+        REFERENCE / f"{model}.gguf", *TWO, "--split", split, "--worker-timeout", 1.5
+    ) as server:
         streams = make_streams(server)
         undisturbed = [stream.read_reply() for stream in streams]
         run_under_faults(server, streams, signals, rng)
