@@ -1,5 +1,7 @@
 // The command line of `yoke`.
 #include <grpc/support/log.h>
+#include <grpcpp/create_channel.h>
+#include <grpcpp/security/credentials.h>
 
 #include <CLI/CLI.hpp>
 #include <cstdio>
@@ -9,6 +11,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <system_error>
 #include <vector>
 
 #include "absl/strings/ascii.h"
@@ -121,6 +124,13 @@ void LogSettings(CLI::App& command) {
   Log("by default: " + absl::StrJoin(defaults, " | "));
 }
 
+// When its last object goes, gRPC waits for all its threads, and so for ever if one of them could
+// not start while memory was short. This channel never connects, and never goes.
+void KeepGrpcFromShuttingDown() {
+  [[maybe_unused]] static const auto* const channel =
+      new auto(grpc::CreateChannel("unix:unused", grpc::InsecureChannelCredentials()));
+}
+
 // Every failure reaches the user as a status, so gRPC's own account would only repeat it.
 void QuietenGrpc() {
   if (std::getenv("GRPC_VERBOSITY") == nullptr) gpr_set_log_function([](gpr_log_func_args*) {});
@@ -129,6 +139,7 @@ void QuietenGrpc() {
 int Main(int argc, char** argv) {
   BlockStopSignals();
   QuietenGrpc();
+  KeepGrpcFromShuttingDown();
 
   ModelOptions model;
   MachineOptions machine;
@@ -235,6 +246,12 @@ int Main(int argc, char** argv) {
 int main(int argc, char** argv) {
   try {
     return yoke::Main(argc, argv);
+  } catch (const std::system_error& error) {
+    const bool is_thread = error.code() == std::errc::resource_unavailable_try_again;
+    yoke::Log(
+        absl::StrCat("error: ", is_thread ? "cannot start a thread (ulimit -u, TasksMax=): " : "",
+                     error.what()));
+    return EXIT_FAILURE;
   } catch (const std::exception& error) {
     yoke::Log(absl::StrCat("error: ", error.what()));
     return EXIT_FAILURE;

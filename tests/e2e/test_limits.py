@@ -2,13 +2,30 @@
 
 import contextlib
 import http.client
+import itertools
 import json
 import resource
+import signal
 import socket
 import time
 
 import pytest
-from harness import CPU, HELLO, NO_PROXY, TINY, Server, frozen, memory_mib, send, wait_until
+from harness import (
+    CPU,
+    FREE_PORTS,
+    HELLO,
+    NO_PROXY,
+    TINY,
+    YOKE,
+    Process,
+    Server,
+    environment,
+    error_lines,
+    frozen,
+    memory_mib,
+    send,
+    wait_until,
+)
 
 grpc = pytest.importorskip("grpc")
 
@@ -159,3 +176,23 @@ def test_a_failed_allocation_fails_only_its_request():
         assert response.status == 503 and b"no memory" in response.read()
         resource.prlimit(pid, resource.RLIMIT_DATA, (unlimited, unlimited))
         assert server.post(SHORT).status_code == 200
+
+
+def test_a_thread_that_cannot_start_never_hangs_the_stop():
+    """Each in turn but the very first, which gRPC cannot do without and fails to check.
+
+    gRPC aborts if it lacks a thread to listen with.
+    """
+    preload, survived = str(YOKE.parents[1] / "tests/librefused_thread.so"), 0
+    for number in itertools.count(2):
+        env = environment(LD_PRELOAD=preload, REFUSED_THREAD=str(number))
+        with Process("serve", TINY, *FREE_PORTS, *ONE_SLOT, env=env) as yoke:
+            wait_until(
+                lambda yoke=yoke: yoke.process.poll() is not None or "ready in" in yoke.log, 60
+            )
+            status = yoke.stop()
+            if "a thread is refused" not in yoke.log:
+                break
+            assert status in (0, 1, -signal.SIGABRT) and len(error_lines(yoke.log)) == (status == 1)
+            survived += status == 0
+    assert survived > 0
