@@ -1,6 +1,6 @@
 // Vector unpackers for the formats of kernels/formats/codebook_quants.h, in the manner of
-// unpackers_inl.h. Entries(block, group) looks up a group with scalar loads, since gathers are no
-// faster on most processors. Signs and scales are then worked out for all lanes at once.
+// unpackers_inl.h. Entries are looked up with scalar loads or with permutes, since gathers are slow
+// on many processors. Signs and scales are then worked out for all lanes at once.
 #pragma once
 
 #include "kernels/cpu/unpackers_inl.h"
@@ -17,15 +17,34 @@ HWY_INLINE __m256i Join(const uint64_t (&entries)[4]) {
                             _mm256_blend_epi32(all[2], all[3], 0xC0), 0xF0);
 }
 
-HWY_INLINE __m256i Join(const uint32_t (&entries)[8]) {
+// Each lane has four of the 64 `indices`. This gives it the word of `table` that its i-th selects.
+template <size_t kWords>
+HWY_INLINE Words PickByIndex(const std::array<uint32_t, kWords>& table, const uint8_t* indices,
+                             int i, int part) {
+#ifdef YOKE_PICKS_WORDS
+  return PickWords<kWords>(table.data(), LoadLaneWords(indices, 16, part) >> 8 * i);
+#else
+  static_assert(kWords == 256);
   __m256i all[8];
   YOKE_CPU_UNROLL
-  for (int i = 0; i < 8; ++i) all[i] = _mm256_set1_epi32(static_cast<int>(entries[i]));
+  for (int lane = 0; lane < 8; ++lane) {
+    const uint8_t index = indices[32 * part + lane % 4 * 8 + lane / 4 * 4 + i];
+    all[lane] = _mm256_set1_epi32(static_cast<int>(table[index]));
+  }
   const __m256i low = _mm256_blend_epi32(_mm256_blend_epi32(all[0], all[1], 0x02),
                                          _mm256_blend_epi32(all[2], all[3], 0x08), 0x0C);
   const __m256i high = _mm256_blend_epi32(_mm256_blend_epi32(all[4], all[5], 0x20),
                                           _mm256_blend_epi32(all[6], all[7], 0x80), 0xC0);
-  return _mm256_blend_epi32(low, high, 0xF0);
+  return AsWords(_mm256_blend_epi32(low, high, 0xF0));
+#endif
+}
+
+// Likewise an entry, from the table of half the size. Bit 2 of `tops` is the index's highest.
+template <size_t kEntries>
+HWY_INLINE Words PickByRanks(const Codebook<kEntries>& book, const uint8_t* indices, Words tops,
+                             int i, int part) {
+  const Words ranks = PickByIndex(book.ranks, indices, i, part) >> (tops & 4);
+  return LookUp(Load16(book.bytes_by_rank.data(), 0, part), ranks & 0x07070707U);
 }
 
 template <class Format>
@@ -37,13 +56,14 @@ HWY_INLINE Weights LookUpEntries(const uint8_t* block, int part) {
   return w;
 }
 
-// Negates by the low 16 bits of each lane.
+// Negates by the low 16 bits of each lane, and adds kMiddle.
+template <int8_t kMiddle = 0>
 HWY_INLINE void ApplySigns(Words signs, Words (&codes)[4]) {
   YOKE_CPU_UNROLL
   for (int i = 0; i < 4; ++i) {
     const Words bytes = LookUp(signs, ((Lanes(0) & 3) * 4 + i / 2) * 0x01010101U);
-    const auto negative = reinterpret_cast<Bytes>(ZeroBytes(~bytes & 0x08040201U << i % 2 * 4));
-    codes[i] = reinterpret_cast<Words>((reinterpret_cast<Bytes>(codes[i]) ^ negative) - negative);
+    const Words with_signs = NegateWhere(codes[i], bytes, Words{} + (0x08040201U << i % 2 * 4));
+    codes[i] = reinterpret_cast<Words>(reinterpret_cast<Bytes>(with_signs) + kMiddle);
   }
 }
 
@@ -131,67 +151,43 @@ struct IQ2_SUnpacker : Unpacker<WeightType::kIQ2_S, Codes::kSigned> {
   }
 };
 
-struct IQ3_XXSUnpacker : Unpacker<WeightType::kIQ3_XXS, Codes::kSigned> {
-#ifdef YOKE_PICKS_WORDS
-  // Entries have only eight different bytes, so the whole table fits in registers: word i has the
-  // ranks of entry i's bytes in its low nibbles, and those of entry i + 128 in its high ones.
-  static constexpr std::array<uint32_t, 128> kRanks = [] {
-    std::array<uint32_t, 128> ranks = {};
-    for (size_t i = 0; i < 256; ++i)
-      ranks[i % 128] |= (formats::kIq3Xxs[i] >> 3 & 0x07070707U) << i / 128 * 4;
-    return ranks;
-  }();
-
-  static HWY_INLINE Weights Magnitudes(const uint8_t* block, int part) {
-    static constexpr uint8_t kBytesByRank[16] = {4, 12, 20, 28, 36, 44, 52, 62};
-    const Words indices = LoadLaneWords(block + 2, 16, part);
-    Weights w = {};
-    YOKE_CPU_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const Words both = PickWords(kRanks, indices >> 8 * i);
-      const Words ranks = (indices & 0x80U << 8 * i) != 0 ? both >> 4 : both;
-      w.codes[i] = LookUp(Load16(kBytesByRank, 0, part), ranks & 0x07070707U);
-    }
-    return w;
-  }
-#else
-  static HWY_INLINE __m256i Entries(const uint8_t* block, ptrdiff_t group) {
-    uint32_t entries[8];
-    YOKE_CPU_UNROLL
-    for (int i = 0; i < 8; ++i) entries[i] = formats::kIq3Xxs[block[2 + 8 * group + i]];
-    return Join(entries);
-  }
-
-  static HWY_INLINE Weights Magnitudes(const uint8_t* block, int part) {
-    return LookUpEntries<IQ3_XXSUnpacker>(block, part);
-  }
-#endif
+// Its magnitudes are halved and centred on 32, and so fit in six bits.
+struct IQ3_XXSUnpacker : Unpacker<WeightType::kIQ3_XXS, Codes::kSixBits> {
+  static constexpr Codebook<256> kCodebook{formats::kIq3Xxs, 1};
 
   static HWY_INLINE Weights Unpack(const uint8_t* block, int part) {
-    Weights w = Magnitudes(block, part);
+    Weights w;
+    YOKE_CPU_UNROLL
+    for (int i = 0; i < 4; ++i) {
+#ifdef YOKE_PICKS_WORDS
+      const Words tops = LoadLaneWords(block + 2, 16, part) >> (8 * i + 5);
+      w.codes[i] = PickByRanks(kCodebook, block + 2, tops, i, part);
+#else
+      w.codes[i] = PickByIndex(kCodebook.words, block + 2, i, part);
+#endif
+    }
     const Words rest = Load16(block + 66, 16, part);
-    ApplySigns(SevenSigns(rest, part), w.codes);
-    w.scales = OddScales(block, 0.25F, rest >> 28);
+    ApplySigns<32>(SevenSigns(rest, part), w.codes);
+    w.scales = OddScales(block, 0.5F, rest >> 28);
+    w.offsets = w.scales * -32.0F;
     return w;
   }
 };
 
-struct IQ3_SUnpacker : Unpacker<WeightType::kIQ3_S, Codes::kSigned> {
-  static HWY_INLINE __m256i Entries(const uint8_t* block, ptrdiff_t group) {
-    uint32_t entries[8];
-    YOKE_CPU_UNROLL
-    for (int i = 0; i < 8; ++i) {
-      entries[i] =
-          formats::kIq3S[block[2 + 8 * group + i] | (block[66 + group] << (8 - i) & 0x100)];
-    }
-    return Join(entries);
-  }
+struct IQ3_SUnpacker : Unpacker<WeightType::kIQ3_S, Codes::kFiveBits> {
+  static constexpr Codebook<512> kCodebook{formats::kIq3S, 0};
 
   static HWY_INLINE Weights Unpack(const uint8_t* block, int part) {
-    Weights w = LookUpEntries<IQ3_SUnpacker>(block, part);
-    ApplySigns(EightSigns(block + 74, part), w.codes);
+    const Words tops = PickByte(Load16(block + 66, 0, part), Group(part)) >> GroupHalf(part) * 4;
+    Weights w;
+    YOKE_CPU_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      w.codes[i] = PickByRanks(kCodebook, block + 2, ShiftLeftBy(tops, 2 - i), i, part);
+    }
+    ApplySigns<16>(EightSigns(block + 74, part), w.codes);
     w.scales =
         OddScales(block, 1, (Words{} + formats::ReadWord(block + 106)) >> Group(part) * 4 & 15);
+    w.offsets = w.scales * -16.0F;
     return w;
   }
 };

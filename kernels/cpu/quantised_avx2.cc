@@ -32,6 +32,12 @@ HWY_INLINE Words LoadEntries(const uint8_t* block, ptrdiff_t i, int part) {
   return AsWords(Format::Entries(block, i + ptrdiff_t{4} * part));
 }
 
+// Negates each byte of `values` whose byte in `flags` has the one bit that `bits` has there.
+HWY_INLINE Words NegateWhere(Words values, Words flags, Words bits) {
+  return AsWords(
+      _mm256_sign_epi8(Raw(values), _mm256_add_epi8(Raw(flags & bits), _mm256_set1_epi8(0x7F))));
+}
+
 // Gives each lane the 16 bits of its group, where those of successive groups lie `stride` apart.
 HWY_INLINE __m128i GatherShorts(const uint8_t* bytes, ptrdiff_t stride, int part) {
   return _mm_set1_epi64x(GatherFourShorts(bytes + 4 * stride * part, stride));

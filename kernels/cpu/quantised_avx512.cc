@@ -38,20 +38,24 @@ HWY_INLINE Words LoadEntries(const uint8_t* block, ptrdiff_t i, int /*part*/) {
                                     Format::Entries(block, i + 4), 1));
 }
 
-// The words of `table` that the low 7 bits of `indices` select.
+// The words of `table` that the low bits of `indices` select.
 #define YOKE_PICKS_WORDS
-HWY_INLINE Words PickWords(const std::array<uint32_t, 128>& table, Words indices) {
-  __m512i among[4];
-  YOKE_CPU_UNROLL
-  for (size_t i = 0; i < 4; ++i) {
-    among[i] = _mm512_permutex2var_epi32(_mm512_loadu_si512(&table[32 * i]), Raw(indices),
-                                         _mm512_loadu_si512(&table[32 * i + 16]));
+template <uint32_t kWords>
+HWY_INLINE Words PickWords(const uint32_t* table, Words indices) {
+  if constexpr (kWords == 32) {
+    return AsWords(_mm512_permutex2var_epi32(_mm512_loadu_si512(table), Raw(indices),
+                                             _mm512_loadu_si512(table + 16)));
+  } else {
+    constexpr uint32_t kHalf = kWords / 2;
+    return AsWords(_mm512_mask_blend_epi32(
+        _mm512_test_epi32_mask(Raw(indices), _mm512_set1_epi32(kHalf)),
+        Raw(PickWords<kHalf>(table, indices)), Raw(PickWords<kHalf>(table + kHalf, indices))));
   }
-  const __mmask16 is_odd = _mm512_test_epi32_mask(Raw(indices), _mm512_set1_epi32(32));
-  return AsWords(
-      _mm512_mask_blend_epi32(_mm512_test_epi32_mask(Raw(indices), _mm512_set1_epi32(64)),
-                              _mm512_mask_blend_epi32(is_odd, among[0], among[1]),
-                              _mm512_mask_blend_epi32(is_odd, among[2], among[3])));
+}
+
+HWY_INLINE Words NegateWhere(Words values, Words flags, Words bits) {
+  return AsWords(_mm512_mask_sub_epi8(Raw(values), _mm512_test_epi8_mask(Raw(flags), Raw(bits)),
+                                      _mm512_setzero_si512(), Raw(values)));
 }
 
 HWY_INLINE __m256i GatherShorts(const uint8_t* bytes, ptrdiff_t stride, int /*part*/) {
