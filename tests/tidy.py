@@ -1,9 +1,14 @@
-"""tidy.py BUILD FILE... runs clang-tidy on those files that have not passed as they are now."""
+"""tidy.py BUILD FILE... runs clang-tidy on those files that have not passed as they are now.
 
+Most of its time goes into headers, so files that are compiled alike are first tried as one.
+"""
+
+import dataclasses
 import functools
 import hashlib
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -15,6 +20,20 @@ PASSED = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "yok
 # GCC's warnings are the build's business, and Clang does not know all its options.
 TIDY = ["clang-tidy-19", "--quiet", "--extra-arg=-w"]
 JOBS = 2
+# Names that are declared at the start of a line. A miss costs only time.
+DECLARED = re.compile(
+    r"^(?:(?:struct|class|enum|enum class) (\w+)"
+    r"|(?!namespace|using)\w[^(=\n]*[ *&](\w+)(?: =|[(\[{]))",
+    re.MULTILINE,
+)
+
+
+@dataclasses.dataclass
+class Source:
+    path: Path
+    options: list[str]
+    names: set[str]
+    mark: Path  # Exists once it has passed.
 
 
 @functools.cache
@@ -22,30 +41,51 @@ def digest(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
-def fingerprint(entry: dict[str, str], version: str) -> str:
-    """Covers the tool, its settings, the compiler's options and every file that is read."""
-    command = shlex.split(entry["command"])
-    output = command.index("-o")
-    del command[output : output + 2]
-    rule = subprocess.check_output([*command, "-M"], cwd=entry["directory"], text=True)
+def read_source(version: str, entry: dict[str, str]) -> Source:
+    """Its mark covers the tool, its settings, the compiler's options and all that it includes."""
+    path, command = Path(entry["file"]), shlex.split(entry["command"])
+    options = command[: command.index("-o")]
+    rule = subprocess.check_output([*options, "-M", path], cwd=entry["directory"], text=True)
     inputs = [Path(entry["directory"], name) for name in shlex.split(rule.replace("\\\n", ""))[1:]]
-    inputs += [path for p in Path(entry["file"]).parents if (path := p / ".clang-tidy").exists()]
-    parts = [version, *TIDY, *command, *map(digest, inputs)]
+    parts = [version, *TIDY, *options, *map(digest, [*inputs, ROOT / ".clang-tidy"])]
     # A checkout in another place shares the results.
-    return hashlib.sha256("\n".join(parts).replace(str(ROOT), "").encode()).hexdigest()
+    mark = hashlib.sha256("\n".join(parts).replace(str(ROOT), "").encode()).hexdigest()
+    return Source(
+        path, options, set(map("".join, DECLARED.findall(path.read_text()))), PASSED / mark
+    )
 
 
-def passes(build: Path, version: str, entry: dict[str, str]) -> bool:
-    mark = PASSED / fingerprint(entry, version)
-    if mark.exists():
-        return True
-    command = [*TIDY, "-p", str(build), entry["file"]]
+def can_join(source: Source, other: Source) -> bool:
+    is_alike = (source.path.parent, source.options) == (other.path.parent, other.options)
+    return is_alike and source.names.isdisjoint(other.names)
+
+
+def make_groups(sources: list[Source]) -> list[list[Source]]:
+    groups: list[list[Source]] = []
+    for source in sources:
+        fitting = (group for group in groups if all(can_join(source, other) for other in group))
+        if group := next(fitting, None):
+            group.append(source)
+        else:
+            groups.append([source])
+    return sorted(groups, key=len, reverse=True)
+
+
+def count_failures(build: Path, group: list[Source]) -> int:
+    """A group that fails is halved, since its files may only be unfit for each other."""
+    *others, last = group
+    includes = [f"--extra-arg=--include={source.path}" for source in others]
+    command = [*TIDY, *includes, "-p", str(build), str(last.path)]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
-    if result.returncode != 0:
+    if result.returncode == 0:
+        for source in group:
+            source.mark.touch()
+        return 0
+    if not others:
         print(result.stdout or result.stderr, flush=True)
-        return False
-    mark.touch()
-    return True
+        return 1
+    half = len(group) // 2
+    return count_failures(build, group[:half]) + count_failures(build, group[half:])
 
 
 def main() -> int:
@@ -58,12 +98,12 @@ def main() -> int:
     version = subprocess.check_output([TIDY[0], "--version"], text=True).splitlines()[0]
     PASSED.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(JOBS) as pool:
-        results = list(pool.map(functools.partial(passes, build, version), entries))
+        sources = pool.map(functools.partial(read_source, version), entries)
+        groups = make_groups([source for source in sources if not source.mark.exists()])
+        failures = sum(pool.map(functools.partial(count_failures, build), groups))
     unbuilt = len(sys.argv[2:]) - len(entries)
-    print(
-        f"clang-tidy: {sum(results)} of {len(results)} files pass; {unbuilt} are not in this build"
-    )
-    return 0 if results and all(results) else 1
+    print(f"clang-tidy: {failures} of {len(entries)} files fail; {unbuilt} are not in this build")
+    return 0 if entries and not failures else 1
 
 
 if __name__ == "__main__":
