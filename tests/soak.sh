@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # The long forms of two tests that tests/run.sh runs briefly, on the programs that it has built:
-# 100 killed or frozen workers under each split, and 10,000 mixed requests.
+# 100 killed or frozen workers in each of five set-ups, and 10,000 mixed requests.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 YOKE_FAULTS=100 YOKE_SOAK_REQUESTS=10000 .venv/bin/pytest -q -s \

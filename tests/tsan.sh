@@ -21,6 +21,7 @@ export TSAN_OPTIONS="ignore_noninstrumented_modules=1 log_path=$reports/report"
 run() { setarch --addr-no-randomize "$@" || failed=1; }
 failed=0
 for suite in "${suites[@]}"; do run "build-tsan/tests/bin/$suite" --gtest_brief=1; done
-YOKE_BIN=build-tsan/bin run .venv/bin/pytest -q tests/e2e/test_{access,grpc,metrics,systemd}.py
+YOKE_BIN=build-tsan/bin run .venv/bin/pytest -q tests/e2e/test_{access,grpc,metrics,systemd}.py \
+  tests/e2e/test_recovery.py::test_{health_says_recovering_and_new_requests_wait,random_faults_change_no_token\[qwen3moe-tensor\]}
 if compgen -G "$reports/*" >/dev/null; then cat "$reports"/* && failed=1; fi
 ((failed == 0)) || fail "a test failed, or ThreadSanitizer made a report"

@@ -22,6 +22,7 @@ bool Exists(const fs::path& path) {
 
 absl::Status AddTensors(ModelFiles& files, const fs::path& path, MappedFile file, Tensors tensors) {
   files.mappings.push_back(std::move(file));
+  files.parts.push_back(path);
   files.tensors.merge(tensors);
   if (tensors.empty()) return absl::OkStatus();
   return InFile(path, Invalid("tensor %s is in another part too", Quoted(tensors.begin()->first)));

@@ -2,6 +2,7 @@
 
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/grpcpp.h>
+#include <grpcpp/support/server_interceptor.h>
 
 #include <chrono>
 #include <new>
@@ -24,7 +25,7 @@ namespace health = grpc::health::v1;
 
 constexpr std::chrono::milliseconds kShutdownGrace(500);
 constexpr std::chrono::milliseconds kWatchInterval(100);
-constexpr int kSpareThreads = 64;  // For health, reflection and refusals. Each call takes one.
+constexpr int kSpareThreads = 64;  // For health checks and refusals. Each call takes one.
 constexpr int64_t kMostPemBytes = 1 << 20;
 constexpr size_t kMaxMessageBytes = 2000;  // Clients refuse a status that fills their header limit.
 
@@ -144,6 +145,45 @@ class HealthHandlers final : public health::Health::Service {
   const yoke::Service& service_;
 };
 
+// Watches of the health and streams of reflection need no key, and hold a thread for as long as
+// they like. Those beyond `most` are cancelled, so that they cannot take the API's threads.
+class PublicStreamLimit final : public grpc::experimental::ServerInterceptorFactoryInterface {
+ public:
+  using Call = grpc::experimental::ServerRpcInfo;
+
+  explicit PublicStreamLimit(int most) : most_(most) {}
+
+  grpc::experimental::Interceptor* CreateServerInterceptor(Call* call) override {
+    const bool is_public = std::string_view(call->method()).starts_with("/grpc.");
+    return is_public && call->type() != Call::Type::UNARY ? new Stream(*this, *call) : nullptr;
+  }
+
+ private:
+  class Stream final : public grpc::experimental::Interceptor {
+   public:
+    Stream(PublicStreamLimit& limit, Call& call)
+        : context_(*call.server_context()),
+          count_(limit.open_),
+          is_too_many_(count_.others() >= limit.most_) {}
+
+    void Intercept(grpc::experimental::InterceptorBatchMethods* batch) override {
+      using Hook = grpc::experimental::InterceptionHookPoints;
+      if (is_too_many_ && batch->QueryInterceptionHookPoint(Hook::POST_RECV_INITIAL_METADATA)) {
+        context_.TryCancel();
+      }
+      batch->Proceed();
+    }
+
+   private:
+    grpc::ServerContextBase& context_;
+    const OpenCall count_;
+    const bool is_too_many_;
+  };
+
+  const int most_;
+  std::atomic<int> open_ = 0;
+};
+
 // gRPC only logs why it cannot listen, so try the address first. Returns its host in numbers.
 absl::StatusOr<std::string> UsableHost(const std::string& address, const Access& access) {
   ASSIGN_OR_RETURN(const std::unique_ptr<Listener> trial, Listener::Open(address, "--grpc"));
@@ -184,7 +224,10 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const std::string&
   builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, Milliseconds(kIdleConnectionTime));
   builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
   builder.SetResourceQuota(
-      grpc::ResourceQuota().SetMaxThreads(options.max_connections + kSpareThreads));
+      grpc::ResourceQuota().SetMaxThreads(2 * options.max_connections + kSpareThreads));
+  std::vector<std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface>> limits;
+  limits.push_back(std::make_unique<PublicStreamLimit>(options.max_connections));
+  builder.experimental().SetInterceptorCreators(std::move(limits));
   builder.RegisterService(server->inference_.get());
   builder.RegisterService(server->health_.get());
   int port = 0;

@@ -171,7 +171,10 @@ HttpRoutes::HttpRoutes(const Service& service, Access access)
 
 bool HttpRoutes::Admit(const HttpRequest& head, HttpReply& reply) {
   const auto get = std::ranges::find(GetRoutes(), head.path, &GetRoute::path);
-  if (get != GetRoutes().end() && get->is_public) return true;
+  const std::string_view length = head.Header("content-length");
+  const bool has_body =
+      !(length.empty() || length == "0") || head.headers.contains("transfer-encoding");
+  if (get != GetRoutes().end() && get->is_public && !has_body) return true;
   absl::Status status = access_.CheckProvenance(
       {head.Header("host"), head.Header("origin"), head.Header("sec-fetch-site")});
   status.Update(access_.CheckKey(head.Header("authorization"), head.Header("x-api-key")));

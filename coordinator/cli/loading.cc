@@ -99,6 +99,7 @@ EngineOptions OptionsFor(const std::string& path, const ModelSpec& model,
                          const MachinePlan& planned, const ModelOptions& given) {
   EngineOptions options{.model_path = path,
                         .plan = planned.plan,
+                        .weight_files = model.files->parts,
                         .workers = WorkersFor(planned, given.recovery),
                         .on_warning = Warn,
                         .max_restarts = given.recovery.max_restarts,

@@ -30,6 +30,10 @@ absl::StatusOr<ProbeReport> Measure(const MachinePlan& draft, const ModelSpec& m
   return ProbeRanks(placed, {}, WasStopped);
 }
 
+FileDescriptor TurnToClaim(const PlanOptions& options) {
+  return options.devices == "cpu" ? FileDescriptor() : AwaitTurnToClaim();
+}
+
 Claims ClaimGpusOf(const v1::Plan& plan) {
   std::vector<std::string> uuids;
   for (const v1::RankPlan& rank : plan.ranks()) {
@@ -56,7 +60,7 @@ std::optional<int64_t> FairRamMib(const v1::Topology& topology, const v1::Plan& 
 // May set the RAM of `options`.
 absl::StatusOr<MachinePlan> PlanAndClaim(const ModelSpec& model, PlanOptions& options,
                                          bool shares_machine) {
-  const FileDescriptor turn = options.devices == "cpu" ? FileDescriptor() : AwaitTurnToClaim();
+  const FileDescriptor turn = TurnToClaim(options);
   MachinePlan result;
   ASSIGN_OR_RETURN(result.topology, DiscoverTopology());
   ASSIGN_OR_RETURN(result.plan, MakePlan(result.topology, model, options));
@@ -105,12 +109,12 @@ absl::StatusOr<MachinePlan> PlanToLaunch(const ModelSpec& model, PlanOptions opt
   if (!rates_decide || options.exact) return result;
   ASSIGN_OR_RETURN(const ProbeReport probe, Measure(result, model, options));
   for (const std::string& warning : probe.warnings) Warn(warning);
+  // Rates can change the pools, and with --ranks auto the GPUs, which others may have taken since.
+  const FileDescriptor turn = TurnToClaim(options);
+  result.claims.clear();
+  for (v1::Gpu& gpu : *result.topology.mutable_gpus()) gpu.set_claimed(IsClaimed(gpu.uuid()));
   ASSIGN_OR_RETURN(result.plan, MakePlan(result.topology, model, options, probe.rates));
   result.needs_p2p_off = NeedsP2pOff(probe.rates, result.plan);
-  if (result.plan.ranks(0).gpu() < 0) return result;
-  // Rates can change the pools, and with --ranks auto the GPUs.
-  const FileDescriptor turn = AwaitTurnToClaim();
-  result.claims.clear();
   result.claims = ClaimGpusOf(result.plan);
   result.ram = RamReservation(result.plan, shares_machine);
   return result;

@@ -3,7 +3,6 @@
 #include <chrono>
 #include <condition_variable>
 #include <filesystem>
-#include <map>
 #include <mutex>
 #include <set>
 #include <thread>
@@ -21,17 +20,14 @@ namespace {
 namespace fs = std::filesystem;
 using Clock = std::chrono::steady_clock;
 
-// Ranks that stay up this long with nothing to do are in no crash loop.
-constexpr std::chrono::seconds kSoundIdleTime{60};
+// Ranks that stay up this long, and answer whatever they are asked, are in no crash loop.
+constexpr std::chrono::seconds kSoundTime{60};
 
-// When each file that may hold the model's weights was last written.
-std::map<fs::path, fs::file_time_type> WeightFileTimes(const fs::path& model) {
+std::vector<fs::file_time_type> WriteTimes(const std::vector<fs::path>& files) {
   std::error_code ignored;
-  if (!fs::is_directory(model, ignored)) return {{model, fs::last_write_time(model, ignored)}};
-  std::map<fs::path, fs::file_time_type> times;
-  for (const fs::path& file : fs::directory_iterator(model, ignored)) {
-    if (file.extension() == ".safetensors") times[file] = fs::last_write_time(file, ignored);
-  }
+  std::vector<fs::file_time_type> times;
+  times.reserve(files.size());
+  for (const fs::path& file : files) times.push_back(fs::last_write_time(file, ignored));
   return times;
 }
 
@@ -42,7 +38,7 @@ class ThreadedEngine final : public Engine {
   explicit ThreadedEngine(EngineOptions options)
       : options_(std::move(options)),
         limits_(SchedulerLimits::For(options_.plan)),
-        weight_file_times_(WeightFileTimes(options_.model_path)),
+        weight_file_times_(WriteTimes(options_.weight_files)),
         ledger_(limits_,
                 {options_.plan.prompt_options().begin(), options_.plan.prompt_options().end()},
                 options_.on_request_end),
@@ -123,6 +119,12 @@ class ThreadedEngine final : public Engine {
         if (!status.ok()) MoveTo(EngineState::kFailed, status);
       });
     };
+    events.stops_serving = [this](const absl::Status& fault) {
+      tasks_.Push([this, fault] {
+        uptime_ = Clock::now() - ready_since_;
+        NoteRecovering(fault);
+      });
+    };
     events.failure = [this](const absl::Status& fault) {
       tasks_.Push([this, fault] {
         const absl::Status status = Recover(fault);
@@ -142,9 +144,7 @@ class ThreadedEngine final : public Engine {
 
   // Starts new ranks in place of those that have failed, or says why that is of no use.
   absl::Status Recover(const absl::Status& fault) {
-    const EngineState state = Publish();
-    if (state != EngineState::kReady && state != EngineState::kRecovering) return fault;
-    if (options_.max_restarts == 0) return fault;
+    if (Publish() != EngineState::kRecovering || options_.max_restarts == 0) return fault;
     supervisor_->Stop();
     const bool from_outside = supervisor_->failed_from_outside();
     const Ledger::Record record = ledger_.StartOver(fault, from_outside);
@@ -153,9 +153,9 @@ class ThreadedEngine final : public Engine {
                            *record.convicted));
     }
 
-    const bool idled_soundly = state == EngineState::kReady && !record.was_busy &&
-                               Clock::now() - ready_since_ >= kSoundIdleTime;
-    if (record.ended_a_request || (from_outside && record.gave_output) || idled_soundly) {
+    const bool were_sound =
+        std::exchange(uptime_, {}) >= kSoundTime && (record.gave_output || !record.was_busy);
+    if (record.ended_a_request || (from_outside && record.gave_output) || were_sound) {
       restarts_in_a_row_ = 0;
     }
     if (++restarts_in_a_row_ > options_.max_restarts) {
@@ -164,7 +164,7 @@ class ThreadedEngine final : public Engine {
           absl::StrFormat("the ranks keep failing, after %d restarts in a row (--max-restarts): %s",
                           options_.max_restarts, fault.message())};
     }
-    if (WeightFileTimes(options_.model_path) != weight_file_times_) {
+    if (WriteTimes(options_.weight_files) != weight_file_times_) {
       return {fault.code(),
               absl::StrFormat("%s, and the ranks are not restarted, since the model's files have "
                               "changed",
@@ -178,11 +178,18 @@ class ThreadedEngine final : public Engine {
     {
       const std::lock_guard lock(mutex_);
       supervisor_.swap(next);
-      status_.fault = fault;
       ++status_.restarts;
     }
-    MoveTo(EngineState::kRecovering);
+    NoteRecovering(fault);
     return absl::OkStatus();
+  }
+
+  void NoteRecovering(const absl::Status& fault) {
+    {
+      const std::lock_guard lock(mutex_);
+      status_.fault = fault;
+    }
+    MoveTo(EngineState::kRecovering);
   }
 
   void Tell(const std::string& text) const {
@@ -232,13 +239,14 @@ class ThreadedEngine final : public Engine {
 
   const EngineOptions options_;
   const SchedulerLimits limits_;
-  const std::map<fs::path, fs::file_time_type> weight_file_times_;
+  const std::vector<fs::file_time_type> weight_file_times_;
   BlockingQueue<std::function<void()>> tasks_;
 
   // Only `thread_` uses these.
   Ledger ledger_;
   std::set<std::string> warnings_;
   Clock::time_point ready_since_;
+  Clock::duration uptime_ = {};  // Of ranks that have just failed.
   int restarts_in_a_row_ = 0;
   int64_t pulses_ = 0;
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -18,6 +19,8 @@ namespace yoke {
 struct EngineOptions {
   std::string model_path;  // A local GGUF file or folder, which every rank opens.
   v1::Plan plan;
+  // The ranks are not restarted once one of these has been written to.
+  std::vector<std::filesystem::path> weight_files;
   WorkerOptions workers;
   // Optional. Gets each distinct warning once, on the engine's thread.
   std::function<void(const std::string&)> on_warning;

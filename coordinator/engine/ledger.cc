@@ -27,7 +27,9 @@ void Ledger::Add(RequestId id, TokenRequest request, TokenSink sink) {
 }
 
 void Ledger::Cancel(RequestId id) {
-  if (entries_.contains(id)) End(id, Ending::kCancelled, absl::OkStatus());
+  if (!entries_.contains(id)) return;
+  record_.ended_a_request |= record_.gave_output;  // A stop string or a call ends a reply this way.
+  End(id, Ending::kCancelled, absl::OkStatus());
 }
 
 void Ledger::FailAll(const absl::Status& failure) {

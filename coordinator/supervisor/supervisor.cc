@@ -26,6 +26,7 @@ constexpr milliseconds kPatienceForFailedExchange{3000};
 
 constexpr milliseconds kTimeToExit{3000};
 constexpr milliseconds kTimeToAbort{200};
+constexpr milliseconds kTimeToDie{30000};
 
 constexpr milliseconds kLongestBeat{1000};
 constexpr int kBeatsInSilenceLimit = 5;
@@ -104,6 +105,7 @@ absl::Status Supervisor::RunWorkers() {
     const CoreCourtesy courtesy(plan_);
     status = Watch();
   }
+  if (!status.ok() && is_ready_ && events_.stops_serving) events_.stops_serving(status);
   EndWorkers(/*failed=*/!status.ok());
   return status;
 }
@@ -300,6 +302,13 @@ void Supervisor::EndWorkers(bool failed) {
     }
   }
   for (Worker& worker : workers_) worker.process->Kill();
+  // A killed worker keeps its VRAM while it unlocks its pools, and its successor needs that VRAM.
+  const Clock::time_point deadline = Clock::now() + kTimeToDie;
+  for (Worker& worker : workers_) {
+    while (!stopping_ && !worker.process->Poll() && Clock::now() < deadline) {
+      worker.process->AwaitExit(kTimeToAbort);
+    }
+  }
   workers_.clear();
   if (server_) server_->Close();
   const std::lock_guard lock(mutex_);

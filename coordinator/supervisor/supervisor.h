@@ -28,6 +28,8 @@ struct SupervisorEvents {
   std::function<void(internal::StepReport)> report;
   std::function<void(absl::Status)> failure;  // The last event, when the workers are gone.
   std::function<void()> pulse;                // Each time that all workers have been heard again.
+  // At the fault of ranks that were ready, since `failure` may be long in coming. Optional.
+  std::function<void(absl::Status)> stops_serving;
 };
 
 class Supervisor {

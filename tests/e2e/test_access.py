@@ -62,6 +62,12 @@ def test_http_needs_the_key(locked, headers):
     assert replies[-1].json()["error"]["type"] == "authentication_error"
 
 
+def test_no_body_is_read_without_the_key(locked):
+    for path in ("/", "/health"):
+        for body in (b"a", iter([b"a"])):
+            assert locked.request("GET", path, data=body).status_code == 401
+
+
 def test_the_key_opens_http_under_any_name(locked):
     elsewhere = {"Host": "llm.example", "Origin": "https://app.example"}
     for headers in (BEARER, {"authorization": f"bearer {KEY}"}, {"X-Api-Key": KEY} | elsewhere):

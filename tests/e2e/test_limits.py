@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import itertools
 import json
+import queue
 import resource
 import signal
 import socket
@@ -13,6 +14,7 @@ import pytest
 from harness import (
     CPU,
     FREE_PORTS,
+    HEALTH,
     HELLO,
     NO_PROXY,
     TINY,
@@ -78,6 +80,31 @@ def test_too_many_connections_and_calls(connect, proto):
             assert_exhausted(client.Generate(request))
             assert client.health() == "SERVING"
         assert all(list(call) for call in calls)
+
+
+def test_streams_that_need_no_key_cannot_take_all_threads(connect, proto):
+    """There are more watches, and more streams of reflection, than the server has threads."""
+    reflection = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
+    silence = queue.Queue()
+    with (
+        Server(TINY, *ONE_SLOT, "--max-connections", 3) as server,
+        grpc.insecure_channel(server.grpc, NO_PROXY) as channel,
+    ):
+        watch = channel.unary_stream("/grpc.health.v1.Health/Watch")
+        watches = [watch(b"") for _ in range(3)]
+        assert [HEALTH[next(call)] for call in watches] == ["SERVING"] * 3
+        try:
+            for _ in range(80):
+                reflect = channel.stream_stream(reflection)(iter(silence.get, None), timeout=20)
+                for refused in (watch(b"", timeout=20), reflect):
+                    assert refused.code() == grpc.StatusCode.CANCELLED
+                silence.put(None)
+        finally:
+            silence.put(None)
+        assert list(connect(server).Generate(proto.GenerateRequest(token_ids=[1], max_tokens=2)))
+        for call in watches:
+            call.cancel()
+        wait_until(lambda: watch(b"", timeout=0.3).code() == grpc.StatusCode.DEADLINE_EXCEEDED)
 
 
 def test_slow_senders():

@@ -147,6 +147,7 @@ def test_instances_that_start_together_share_nothing(four_gpus):
     assert ports == [("8781", "50752"), ("8782", "50753")]
     # The margin is for what other programs take and give back meanwhile.
     assert free_mib / 4 < min(budgets) <= max(budgets) < free_mib * 0.6
+    assert sum(budgets) < free_mib * 1.05
 
 
 @pytest.mark.gpu

@@ -12,6 +12,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from gguf_parts import EMPTY_GGUF, as_part
 from harness import CPU, HELLO, REFERENCE, TINY, YOKE, Server, error_lines, wait_until
 
 TWO = [*CPU, "--ranks", 2]
@@ -234,9 +235,26 @@ def test_a_step_that_never_ends_is_a_fault():
         assert "no progress for 2 s" in server.log
 
 
-def test_ranks_do_not_restart_on_other_weights(tmp_path):
-    model = shutil.copy(TINY, tmp_path)
-    with Server(model, *CPU) as server:
-        os.utime(model, (0, 0))
+@pytest.mark.parametrize("ends_at_a_stop_string", [False, True])
+def test_crashes_between_finished_requests_are_no_loop(ends_at_a_stop_string):
+    with Server(TINY, *CPU, "--ranks", 1, "--max-restarts", 1) as server:
+        body = {"prompt": [1], **GREEDY}
+        if ends_at_a_stop_string:
+            letters = [letter for letter in server.choice(**body)["text"] if letter.isalnum()]
+            body = {**LONG, "stop": letters[0]}
+        for _ in range(3):
+            assert server.complete(**body)["usage"]["completion_tokens"] <= 16
+            server.await_requests(running=0)
+            strike(server, signal.SIGILL)
+            await_health(server)
+
+
+@pytest.mark.parametrize("changed", [0, 1])
+def test_ranks_do_not_restart_on_other_weights(tmp_path, changed):
+    parts = [tmp_path / f"model-0000{number}-of-00002.gguf" for number in (1, 2)]
+    for index, content in enumerate((TINY.read_bytes(), EMPTY_GGUF)):
+        parts[index].write_bytes(as_part(content, index, 2))
+    with Server(parts[0], *CPU) as server:
+        os.utime(parts[changed], (0, 0))
         os.kill(server.workers()[0], signal.SIGKILL)
         assert server.process.wait(20) == 1 and "files have changed" in server.log
