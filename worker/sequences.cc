@@ -105,14 +105,14 @@ void Sequences::Prepare(const internal::Chunk& chunk, Staging& staging) {
     const auto words = static_cast<size_t>(layout_.mask_words);  // 0 on a rank that cannot sample.
     staging.Upload<uint32_t>({chunk.allowed().data(), words}, Mask(chunk.slot()));
   }
-  if (!chunk.has_token()) return;
-  const int32_t token = chunk.token();
+  if (chunk.tokens().empty()) return;
   const int64_t index = int64_t{chunk.slot()} * layout_.tokens_per_slot + chunk.position();
-  staging.Upload<int32_t>({&token, 1}, tokens().tokens + index);
+  staging.Upload(AsSpan(chunk.tokens()), tokens().tokens + index);
   if (known_.empty()) return;
   std::vector<int32_t>& known = known_[chunk.slot()];
-  if (chunk.position() < std::ssize(known)) known[chunk.position()] = token;
-  if (chunk.position() == std::ssize(known)) known.push_back(token);
+  if (chunk.position() > std::ssize(known)) return;
+  known.resize(chunk.position());  // The rest was a wrong draft.
+  known.insert(known.end(), chunk.tokens().begin(), chunk.tokens().end());
 }
 
 void Sequences::Halt(int rows, RowPlace* places) const {

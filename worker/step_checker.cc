@@ -33,6 +33,11 @@ absl::Status CheckSampling(const internal::SamplingRule& rule) {
   return CheckWithin("top_logprobs", rule.top_logprobs(), 0, kMaxTopLogprobs);
 }
 
+absl::Status CheckTokens(const google::protobuf::RepeatedField<int32_t>& tokens, int vocabulary) {
+  for (const int token : tokens) RETURN_IF_ERROR(CheckWithin("a token", token, 0, vocabulary - 1));
+  return absl::OkStatus();
+}
+
 // Of pages, or of states.
 template <typename Copies, typename Numbers>
 absl::Status CheckStore(const Copies& copies, const Numbers& freed, int count, int parked_count) {
@@ -131,9 +136,7 @@ absl::Status StepChecker::Apply(const internal::Admission& admission) {
   const int tokens = admission.tokens_size();
   RETURN_IF_ERROR(CheckWithin("the number of admitted tokens", tokens, 1, context_));
   RETURN_IF_ERROR(CheckWithin("prompt_length", admission.prompt_length(), 1, tokens));
-  for (const int token : admission.tokens()) {
-    RETURN_IF_ERROR(CheckWithin("a token", token, 0, vocabulary_ - 1));
-  }
+  RETURN_IF_ERROR(CheckTokens(admission.tokens(), vocabulary_));
   RETURN_IF_ERROR(CheckWithin("the number of halting tokens", admission.halting_tokens_size(), 0,
                               kMaxHaltingTokens));
   RETURN_IF_ERROR(CheckSampling(admission.sampling()));
@@ -159,11 +162,14 @@ absl::Status StepChecker::Apply(const internal::Chunk& chunk) {
   RETURN_IF_ERROR(
       CheckWithin("a chunk's number of rows", chunk.rows(), 1, context_ - chunk.position()));
   RETURN_IF_ERROR(CheckWithin("a chunk's number of outputs", chunk.outputs(), 0, chunk.rows()));
-  RETURN_IF_ERROR(CheckWithin("a token", chunk.token(), 0, vocabulary_ - 1));
+  RETURN_IF_ERROR(CheckWithin("a chunk's number of tokens", chunk.tokens_size(), 0, chunk.rows()));
+  RETURN_IF_ERROR(CheckTokens(chunk.tokens(), vocabulary_));
   if (const int words = DivideUp(vocabulary_, 32); !chunk.allowed().empty()) {
     RETURN_IF_ERROR(CheckWithin("the length of a mask", chunk.allowed_size(), words, words));
   }
-  if (chunk.has_token() && chunk.position() == slot.tokens) ++slot.tokens;
+  if (chunk.position() <= slot.tokens) {
+    slot.tokens = std::max(slot.tokens, chunk.position() + chunk.tokens_size());
+  }
   const int end = chunk.position() + chunk.rows();
   if (end > slot.tokens || end > slot.pages * kPageTokens) {
     return Invalid("a chunk ends at position %d, but slot %d has %d tokens and pages for %d", end,

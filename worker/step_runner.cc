@@ -91,6 +91,7 @@ class RingRunner final : public StepRunner {
     if (collectives_) RETURN_IF_ERROR(collectives_->status());
     internal::StepReport report = ReportOf(*flight);
     const Clock::time_point start = std::max(flight->arrival, last_end_);
+    report.set_idle_seconds(std::chrono::duration<double>(start - last_end_).count());
     last_end_ = Clock::now();
     report.set_seconds(std::chrono::duration<double>(last_end_ - start).count());
     Advance(reported_);

@@ -163,9 +163,12 @@ void AddModelOptions(CLI::App& command, ModelOptions& options) {
           "The type of the KV cache; int8 nearly halves it, but slows CPU ranks [f16]")
       ->type_name("f16|int8")
       ->check(OneOf({"f16", "int8"}));
-  command.add_option("--speculate", "Yoke does not draft tokens, so both mean none [auto]")
-      ->type_name("auto|off")
-      ->check(OneOf({"auto", "off"}));
+  command
+      .add_option("--speculate", plan.speculate,
+                  "Drafts a lone reply's tokens from its context: auto where that pays, and on "
+                  "CPU ranks only; on even where it loses [auto]")
+      ->type_name("auto|on|off")
+      ->check(OneOf({"auto", "on", "off"}));
 }
 
 void AddAnsweringOptions(CLI::App& command, ModelOptions& options) {

@@ -60,6 +60,10 @@ std::string Describe(const v1::StatusResponse& status) {
                         status.queued_requests());
   absl::StrAppendFormat(&text, "tokens so far: %d of prompts computed, %d reused, %d generated\n",
                         status.prompt_tokens(), status.cached_tokens(), status.generated_tokens());
+  if (const v1::DraftStatus& drafts = status.drafts(); drafts.drafted_tokens() > 0) {
+    absl::StrAppendFormat(&text, "drafts: %.0f%% of %d tokens accepted, for a gain of %.2f times\n",
+                          100 * drafts.acceptance_rate(), drafts.drafted_tokens(), drafts.gain());
+  }
   if (status.restarts() > 0)
     absl::StrAppend(&text, "restarts of the ranks: ", status.restarts(), "\n");
   return text;

@@ -29,7 +29,8 @@ struct PlanOptions {
   bool auto_cold_node = false;       // --cold-node auto.
   std::string prompt_path = "auto";  // Or a PathName.
   bool exact = false;
-  bool kv_int8 = false;  // --kv int8.
+  bool kv_int8 = false;            // --kv int8.
+  std::string speculate = "auto";  // Or "on" or "off".
 };
 
 }  // namespace yoke

@@ -38,6 +38,9 @@ absl::Status CheckOptions(const PlanOptions& options) {
   if (options.split != "auto" && std::ranges::count(kSplits, options.split) == 0) {
     return Invalid("--split is \"%s\", but must be auto, tensor, layer or expert", options.split);
   }
+  if (options.exact && options.speculate == "on") {
+    return Invalid("--exact runs one token at a time, so it cannot go with --speculate on");
+  }
   RETURN_IF_ERROR(CheckRange("--ranks", options.ranks, kMaxRanks));
   RETURN_IF_ERROR(CheckRange("--context", options.context, kMaxContext));
   RETURN_IF_ERROR(CheckRange("--parallel", options.parallel, kMaxParallel));

@@ -37,6 +37,12 @@ SchedulerLimits SchedulerLimits::For(const v1::Plan& plan) {
   limits.fewest_pipelined_rows = FewestPipelinedRows(on_gpus);
   // On a GPU, a reused start would change the kernels that compute the rest.
   limits.reuses_prefixes = !plan.exact() || (!on_gpus && plan.own_rows() == 0);
+  limits.drafts_at_a_loss = plan.speculate() == "on";
+  if (limits.drafts_at_a_loss || plan.speculate() == "auto") {
+    const int step_rows = plan.own_rows() > 0 ? plan.own_rows() : plan.step_rows();
+    limits.draft_tokens = std::min(step_rows, kMostWindowRows) - 1;
+    if (limits.has_state) limits.draft_tokens = std::min(limits.draft_tokens, kMaxMarks);
+  }
   return limits;
 }
 
@@ -47,6 +53,7 @@ Scheduler::Scheduler(const SchedulerLimits& limits, std::vector<v1::PromptOption
       cache_(limits.kv_pages, limits.parked_pages),
       states_(limits.slots, limits.reuses_prefixes ? limits.parked_states : 0),
       paths_(std::move(prompt_options)),
+      windows_(limits.drafts_at_a_loss),
       on_end_(std::move(on_end)),
       totals_(std::move(totals)) {
   YOKE_CHECK(limits.kv_pages >= DivideUp(limits.context, kPageTokens));
@@ -79,37 +86,69 @@ void Scheduler::FailAll(const absl::Status& failure) {
 std::optional<internal::Step> Scheduler::NextStep() {
   const int steps_ahead = std::max(limits_.steps_ahead, RunsInLockStep() ? 1 : limits_.stages + 1);
   if (std::ssize(in_flight_) >= steps_ahead) return std::nullopt;
-  Draft draft;
-  AddDecodeRows(draft);
-  const int64_t prompt_steps =
-      std::ranges::count_if(in_flight_, [](const SentStep& step) { return step.prompt_rows > 0; });
-  if (prompt_steps < limits_.prompt_steps_ahead + limits_.stages - 1) AddPromptRows(draft);
-  if (draft.rows == 0) return std::nullopt;
+  if (!in_flight_.empty() && in_flight_.back().is_window()) return std::nullopt;
+  Sketch sketch;
+  sketch.sent.decodes_alone = DecodesAlone();
+  if (std::vector<int32_t> draft = ChooseDraft(); draft.empty()) {
+    AddDecodeRows(sketch);
+    AddPromptRows(sketch);
+  } else if (in_flight_.empty()) {  // Otherwise the draft lags behind the ranks, and they run dry.
+    AddWindow(std::move(draft), sketch);
+  }
+  if (sketch.rows == 0) return std::nullopt;
 
-  draft.step.set_withholds_tokens(!RunsInLockStep());
+  sketch.step.set_withholds_tokens(sketch.sent.is_window() || !RunsInLockStep());
   // One page a step, so that the copies cost little, and only while there is work for the experts.
-  if (limits_.idle_pages > 0) cache_.Thin(limits_.idle_pages, draft.step);
-  cache_.ReportFreed(draft.step);
-  states_.Finish(draft.step);
-  for (const SentChunk& chunk : draft.sent.chunks) {
+  if (limits_.idle_pages > 0) cache_.Thin(limits_.idle_pages, sketch.step);
+  cache_.ReportFreed(sketch.step);
+  states_.Finish(sketch.step);
+  for (const SentChunk& chunk : sketch.sent.chunks) {
     Sequence& sequence = sequences_.at(chunk.id);
-    if (draft.step.withholds_tokens()) sequence.NoteWithholding();
+    if (sketch.step.withholds_tokens()) sequence.NoteWithholding();
     cache_.Share(sequence.computed(), running_.at(chunk.id).pages);
     if (!sequence.has_rows_left()) ReleaseSlot(chunk.id, true);
   }
-  draft.sent.number = totals_.steps++;
-  draft.step.set_number(draft.sent.number);
-  in_flight_.push_back(std::move(draft.sent));
-  return std::move(draft.step);
+  sketch.sent.number = totals_.steps++;
+  sketch.step.set_number(sketch.sent.number);
+  in_flight_.push_back(std::move(sketch.sent));
+  return std::move(sketch.step);
 }
 
-// A sequence that decodes alone leaves the other stages nothing to do, so the ranks may as well
-// wait for its tokens, which spares them the way through the coordinator.
-bool Scheduler::RunsInLockStep() const {
-  if (limits_.stages == 1) return true;
+// Such a sequence leaves the other stages nothing to do, so the ranks may as well wait for its
+// tokens, which spares them the way through the coordinator.
+bool Scheduler::DecodesAlone() const {
   if (running_.size() != 1 || (!queued_.empty() && CanAdmit(*queued_.begin()))) return false;
   const Sequence& sequence = *running_.begin()->second.sequence;
   return sequence.prompt_rows_left() == 0 && sequence.has_rows_left();
+}
+
+std::vector<int32_t> Scheduler::ChooseDraft() {
+  if (limits_.draft_tokens == 0 || !DecodesAlone()) return {};
+  Lease& lease = running_.begin()->second;
+  const int room = std::min(limits_.draft_tokens, lease.sequence->draft_room());
+  Draft draft = lease.drafter.Propose(lease.sequence->tokens(), room);
+  draft.tokens.resize(windows_.Choose(draft.chances));
+  return std::move(draft.tokens);
+}
+
+// No other sequence holds a page, so there are enough.
+void Scheduler::AddWindow(std::vector<int32_t> draft, Sketch& sketch) {
+  auto& [id, lease] = *running_.begin();
+  internal::Chunk window = lease.sequence->NextWindow(lease.slot, std::move(draft));
+  if (limits_.has_state) states_.MarkEachRow(window);
+  AddChunk(id, std::move(window), sketch);
+}
+
+// A window also costs the time that the ranks stood idle while it was made.
+void Scheduler::LearnFromLoneStep(const internal::StepReport& report, int tokens) {
+  const int rows = report.outputs_size();
+  const double seconds = report.seconds() + (rows > 1 ? report.idle_seconds() : 0);
+  windows_.Learn(rows, seconds);
+  DraftUse& use = totals_.drafts;
+  use.drafted_tokens += rows - 1;
+  use.accepted_tokens += tokens - 1;
+  use.seconds += seconds;
+  use.plain_seconds += rows > 1 ? tokens * windows_.plain_seconds() : seconds;
 }
 
 int Scheduler::DecodeGroupRows() const {
@@ -124,9 +163,9 @@ int Scheduler::PromptChunkRows(const Sequence& sequence) const {
 }
 
 // Oldest first, so that a sequence that is preempted has no row in this step.
-void Scheduler::AddDecodeRows(Draft& draft) {
+void Scheduler::AddDecodeRows(Sketch& sketch) {
   const int group_rows = DecodeGroupRows();
-  for (auto next = running_.begin(); next != running_.end() && draft.rows < group_rows; ++next) {
+  for (auto next = running_.begin(); next != running_.end() && sketch.rows < group_rows; ++next) {
     auto& [id, lease] = *next;
     if (lease.sequence->prompt_rows_left() > 0 || lease.sequence->awaits_token()) continue;
     while (lease.sequence->rows_sent() == lease.pages.size() * kPageTokens &&
@@ -136,20 +175,23 @@ void Scheduler::AddDecodeRows(Draft& draft) {
       PreemptYoungest();
       if (is_youngest) return;
     }
-    AddChunk(id, 1, draft);
+    AddRows(id, 1, sketch);
   }
 }
 
-void Scheduler::AddPromptRows(Draft& draft) {
-  int budget = limits_.step_rows - draft.rows;
-  if (draft.rows > 0) budget = std::min(budget, limits_.prompt_rows_beside_decoding);
+void Scheduler::AddPromptRows(Sketch& sketch) {
+  const int64_t prompt_steps =
+      std::ranges::count_if(in_flight_, [](const SentStep& step) { return step.prompt_rows > 0; });
+  if (prompt_steps >= limits_.prompt_steps_ahead + limits_.stages - 1) return;
+  int budget = limits_.step_rows - sketch.rows;
+  if (sketch.rows > 0) budget = std::min(budget, limits_.prompt_rows_beside_decoding);
   if (budget == 0) return;
-  AdmitQueued(draft);
+  AdmitQueued(sketch);
   std::vector<RequestId> prompts = PromptsUnderWay();
   if (prompts.empty()) return;
   const auto rows_left = [&](RequestId id) { return sequences_.at(id).prompt_rows_left(); };
   const RequestId oldest = prompts.front();
-  budget = paths_.has_options() ? ChoosePath(prompts, budget, draft)
+  budget = paths_.has_options() ? ChoosePath(prompts, budget, sketch)
                                 : std::min(budget, PromptChunkRows(sequences_.at(oldest)));
   int promised = std::min(DivideUp(budget, 2), rows_left(oldest));
   std::ranges::stable_sort(prompts, {}, rows_left);
@@ -157,9 +199,9 @@ void Scheduler::AddPromptRows(Draft& draft) {
     if (id == oldest) promised = 0;
     const int rows = std::min(rows_left(id), budget - promised);
     if (rows == 0) continue;
-    AddChunk(id, rows, draft);
+    AddRows(id, rows, sketch);
     budget -= rows;
-    draft.sent.prompt_rows += rows;
+    sketch.sent.prompt_rows += rows;
     totals_.prompt_tokens += rows;
     RequestSummary& summary = summaries_.at(id);
     summary.prompt_tokens += rows;
@@ -170,28 +212,28 @@ void Scheduler::AddPromptRows(Draft& draft) {
 
 // A step has one path, so each admission chooses anew for all prompts, and so does the start or the
 // end of decoding beside them. Returns the rows to run.
-int Scheduler::ChoosePath(const std::vector<RequestId>& prompts, int budget, Draft& draft) {
+int Scheduler::ChoosePath(const std::vector<RequestId>& prompts, int budget, Sketch& sketch) {
   constexpr int kShortPrefix = 4096;
-  const bool is_beside_decoding = draft.rows > 0;
+  const bool is_beside_decoding = sketch.rows > 0;
   int tokens = 0;
   int longest_prefix = 0;
   for (const RequestId id : prompts) {
     tokens += std::min(sequences_.at(id).prompt_rows_left(), limits_.context - tokens);
     longest_prefix = std::max(longest_prefix, sequences_.at(id).rows_sent());
   }
-  if (draft.step.admissions_size() > 0 || episode_->is_beside_decoding != is_beside_decoding) {
+  if (sketch.step.admissions_size() > 0 || episode_->is_beside_decoding != is_beside_decoding) {
     episode_ = std::make_shared<Episode>(
         Episode{paths_.Choose(tokens, budget), is_beside_decoding, longest_prefix <= kShortPrefix});
   }
   const PathChooser::Choice& choice = episode_->choice;
   const int rows =
-      std::clamp(choice.most_rows - draft.rows, 0, std::min(budget, choice.chunk_rows));
-  const bool is_tiny = draft.rows + choice.tokens <= kMostRowsWithoutWaves;
+      std::clamp(choice.most_rows - sketch.rows, 0, std::min(budget, choice.chunk_rows));
+  const bool is_tiny = sketch.rows + choice.tokens <= kMostRowsWithoutWaves;
   if (rows < choice.chunk_rows || is_tiny) episode_->is_as_predicted = false;
   totals_.tiers.path = is_tiny ? v1::PROMPT_PATH_CPU : choice.path;
   totals_.tiers.chunk_rows = rows;
-  draft.step.set_path(totals_.tiers.path);
-  draft.sent.episode = episode_;
+  sketch.step.set_path(totals_.tiers.path);
+  sketch.sent.episode = episode_;
   return rows;
 }
 
@@ -255,39 +297,45 @@ std::vector<int> Scheduler::PlanMarks(const Sequence& sequence, int reused_rows)
   return marks;
 }
 
-void Scheduler::AdmitQueued(Draft& draft) {
+void Scheduler::AdmitQueued(Sketch& sketch) {
   for (auto next = queued_.begin(); next != queued_.end() && !free_slots_.empty();) {
     const RequestId id = *next++;
     if (AwaitsSharedPrefix(id)) continue;
     if (!CanAdmit(id)) return;
-    Admit(id, draft);
+    Admit(id, sketch);
   }
 }
 
-void Scheduler::Admit(RequestId id, Draft& draft) {
+void Scheduler::Admit(RequestId id, Sketch& sketch) {
   queued_.erase(id);
   Sequence& sequence = sequences_.at(id);
   Lease& lease = running_[id] = {.sequence = &sequence, .slot = TakeFrom(free_slots_)};
   const PageCache::Tokens resumable = Resumable(sequence);
   lease.marks = PlanMarks(sequence, static_cast<int>(resumable.size()));
-  const int reused_rows = cache_.Reuse(resumable, lease.pages, draft.step);
+  const int reused_rows = cache_.Reuse(resumable, lease.pages, sketch.step);
   YOKE_CHECK(!limits_.has_state || reused_rows == std::ssize(resumable));
   states_.Load(resumable, lease.slot);
   if (!sequence.was_admitted()) totals_.cached_tokens += reused_rows;
-  *draft.step.add_admissions() = sequence.Admit(lease.slot, reused_rows);
-  cache_.Extend(sequence.known_rows(), lease.slot, lease.pages, draft.step);
+  *sketch.step.add_admissions() = sequence.Admit(lease.slot, reused_rows);
+  cache_.Extend(sequence.known_rows(), lease.slot, lease.pages, sketch.step);
 }
 
-void Scheduler::AddChunk(RequestId id, int rows, Draft& draft) {
+void Scheduler::AddRows(RequestId id, int rows, Sketch& sketch) {
   Lease& lease = running_.at(id);
-  internal::Chunk& chunk = *draft.step.add_chunks() = lease.sequence->NextChunk(lease.slot, rows);
+  internal::Chunk chunk = lease.sequence->NextChunk(lease.slot, rows);
   while (!lease.marks.empty() && lease.marks.front() <= lease.sequence->rows_sent()) {
     states_.Mark(lease.sequence->computed().first(lease.marks.front()), chunk);
     lease.marks.erase(lease.marks.begin());
   }
-  cache_.Extend(lease.sequence->rows_sent(), lease.slot, lease.pages, draft.step);
-  draft.sent.chunks.push_back({id, chunk.outputs()});
-  draft.rows += rows;
+  AddChunk(id, std::move(chunk), sketch);
+}
+
+void Scheduler::AddChunk(RequestId id, internal::Chunk chunk, Sketch& sketch) {
+  Lease& lease = running_.at(id);
+  cache_.Extend(lease.sequence->rows_sent(), lease.slot, lease.pages, sketch.step);
+  sketch.sent.chunks.push_back({id, chunk.outputs()});
+  sketch.rows += chunk.rows();
+  *sketch.step.add_chunks() = std::move(chunk);
 }
 
 void Scheduler::PreemptYoungest() {
@@ -353,7 +401,14 @@ absl::Status Scheduler::Report(const internal::StepReport& report) {
       AddTraffic(report.traffic(), summaries_.at(chunk.id).tiers.traffic);
       const int generated_before = sequence.generated();
       sequence.Receive(rest.first(chunk.outputs));
-      totals_.generated_tokens += sequence.generated() - generated_before;
+      const int tokens = sequence.generated() - generated_before;
+      totals_.generated_tokens += tokens;
+      if (sent.decodes_alone && tokens > 0) {
+        LearnFromLoneStep(report, tokens);
+        if (limits_.has_state && tokens < chunk.outputs) {
+          states_.Rewind(running_.at(chunk.id).slot, tokens);
+        }
+      }
       ForgetIfEnded(chunk.id);
     }
     rest = rest.subspan(chunk.outputs);

@@ -9,12 +9,14 @@
 #include <set>
 #include <vector>
 
+#include "coordinator/scheduler/context_drafter.h"
 #include "coordinator/scheduler/page_cache.h"
 #include "coordinator/scheduler/path_chooser.h"
 #include "coordinator/scheduler/request.h"
 #include "coordinator/scheduler/sequence.h"
 #include "coordinator/scheduler/state_keeper.h"
 #include "coordinator/scheduler/status.h"
+#include "coordinator/scheduler/window_sizer.h"
 #include "proto/plan.pb.h"
 #include "proto/step.pb.h"
 
@@ -41,6 +43,8 @@ struct SchedulerLimits {
   int stages = 1;
   int fewest_pipelined_rows = 1;  // No prompt is cut finer than this to occupy the stages.
   bool reuses_prefixes = true;
+  int draft_tokens = 0;  // The most in a window.
+  bool drafts_at_a_loss = false;
 };
 
 // Requests are admitted oldest first. Of a step's prompt rows, the oldest prompt is sure of half,
@@ -50,6 +54,9 @@ struct SchedulerLimits {
 //
 // Several stages are kept busy with a prompt's successive chunks, and with groups of sequences that
 // decode in turn. Those steps withhold their tokens, so a group runs again when it is reported.
+//
+// A sequence that decodes alone may verify a draft. Such a window is the only step in flight, since
+// all that follows depends on how much of it is right.
 class Scheduler {
  public:
   using SummarySink = std::function<void(const RequestSummary&)>;
@@ -88,6 +95,7 @@ class Scheduler {
     PageCache::Holding pages;
     std::vector<int> marks;         // The positions that are to get checkpoints, ascending.
     std::optional<int> checkpoint;  // Of the state that the slot was given up with.
+    ContextDrafter drafter;
   };
 
   struct SentChunk {
@@ -109,21 +117,28 @@ class Scheduler {
     int prompt_rows = 0;
     std::shared_ptr<Episode> episode;
     std::vector<SentChunk> chunks;
+    bool decodes_alone = false;
+
+    bool is_window() const { return decodes_alone && chunks.front().outputs > 1; }
   };
 
   // A step that is being put together.
-  struct Draft {
+  struct Sketch {
     internal::Step step;
     SentStep sent;
     int rows = 0;
   };
 
-  bool RunsInLockStep() const;
+  bool DecodesAlone() const;
+  bool RunsInLockStep() const { return limits_.stages == 1 || DecodesAlone(); }
+  std::vector<int32_t> ChooseDraft();
+  void AddWindow(std::vector<int32_t> draft, Sketch& sketch);
+  void LearnFromLoneStep(const internal::StepReport& report, int tokens);
   int DecodeGroupRows() const;
   int PromptChunkRows(const Sequence& sequence) const;
-  void AddDecodeRows(Draft& draft);
-  void AddPromptRows(Draft& draft);
-  int ChoosePath(const std::vector<RequestId>& prompts, int budget, Draft& draft);
+  void AddDecodeRows(Sketch& sketch);
+  void AddPromptRows(Sketch& sketch);
+  int ChoosePath(const std::vector<RequestId>& prompts, int budget, Sketch& sketch);
   void TimeEpisode(const SentStep& step, double seconds);
   std::vector<RequestId> PromptsUnderWay() const;
   bool AwaitsSharedPrefix(RequestId id) const;
@@ -131,9 +146,10 @@ class Scheduler {
   // The start of the sequence that an admission now would look for in the cache.
   PageCache::Tokens Resumable(const Sequence& sequence) const;
   std::vector<int> PlanMarks(const Sequence& sequence, int reused_rows) const;
-  void AdmitQueued(Draft& draft);
-  void Admit(RequestId id, Draft& draft);
-  void AddChunk(RequestId id, int rows, Draft& draft);
+  void AdmitQueued(Sketch& sketch);
+  void Admit(RequestId id, Sketch& sketch);
+  void AddRows(RequestId id, int rows, Sketch& sketch);
+  void AddChunk(RequestId id, internal::Chunk chunk, Sketch& sketch);
   void PreemptYoungest();
   void ReleaseSlot(RequestId id, bool keeps_state);
   void Release(RequestId id);
@@ -151,6 +167,7 @@ class Scheduler {
   StateKeeper states_;
   std::deque<SentStep> in_flight_;
   PathChooser paths_;
+  WindowSizer windows_;
   std::shared_ptr<Episode> episode_;
   std::map<RequestId, RequestSummary> summaries_;  // Of the open requests.
   SummarySink on_end_;

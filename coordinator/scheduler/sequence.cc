@@ -123,7 +123,7 @@ internal::Chunk Sequence::NextChunk(int slot, int rows) {
   chunk.set_slot(slot);
   chunk.set_position(rows_sent_);
   chunk.set_rows(rows);
-  if (std::exchange(is_token_withheld_, false)) chunk.set_token(tokens_.at(rows_sent_));
+  if (std::exchange(is_token_withheld_, false)) chunk.add_tokens(tokens_.at(rows_sent_));
   rows_sent_ += rows;
   chunk.set_outputs(std::max(rows_sent_ + 1 - (next_output_ + outputs_in_flight_), 0));
   outputs_in_flight_ += chunk.outputs();
@@ -135,13 +135,27 @@ internal::Chunk Sequence::NextChunk(int slot, int rows) {
   return chunk;
 }
 
+internal::Chunk Sequence::NextWindow(int slot, std::vector<int32_t> draft) {
+  YOKE_CHECK(!awaits_outputs());
+  draft_ = std::move(draft);
+  is_token_withheld_ = true;  // Drafted tokens can only follow a given one.
+  internal::Chunk chunk = NextChunk(slot, 1 + static_cast<int>(draft_.size()));
+  chunk.mutable_tokens()->Add(draft_.begin(), draft_.end());
+  return chunk;
+}
+
+// Every row draws as it would in a plain step, with the noise of its position. So a draft changes
+// no token: it only lets later rows count, as long as it equals what was drawn.
 void Sequence::Receive(std::span<const internal::OutputToken* const> outputs) {
   outputs_in_flight_ -= static_cast<int>(outputs.size());
   if (ended() || outputs.empty()) return;
+  const std::vector<int32_t> draft = std::exchange(draft_, {});
   TokenUpdate update;
-  for (const internal::OutputToken* output : outputs) {
-    if (!update.ending) Accept(*output, update);
+  for (size_t i = 0; i < outputs.size() && !update.ending; ++i) {
+    Accept(*outputs[i], update);
+    if (i < draft.size() && outputs[i]->token() != draft[i]) break;
   }
+  if (!draft.empty()) rows_sent_ = static_cast<int>(tokens_.size()) - 1;
   Deliver(std::move(update));
 }
 

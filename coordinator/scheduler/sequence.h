@@ -1,6 +1,7 @@
 // One request's progress: which rows have been sent, and which tokens have come back.
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <vector>
 
@@ -47,6 +48,16 @@ class Sequence {
   // Marks the next `rows` rows as sent.
   internal::Chunk NextChunk(int slot, int rows);
 
+  // The prompt, and the drawn tokens that have come back.
+  std::span<const int32_t> tokens() const { return tokens_; }
+  // The most tokens that a draft may have. A window leaves the last row to a plain step, which
+  // gives up the slot. A constraint's mask holds for one token only.
+  int draft_room() const { return constraint_ ? 0 : std::max(final_length_ - 3 - rows_sent_, 0); }
+
+  // Marks the rows of the last token and of `draft` as sent, in a step that withholds its tokens.
+  // No outputs may be in flight. Receive takes back the rows after the first wrong token.
+  internal::Chunk NextWindow(int slot, std::vector<int32_t> draft);
+
   // Says that the step with the last chunk withholds its tokens.
   void NoteWithholding() { is_token_withheld_ = prompt_rows_left() == 0; }
 
@@ -77,6 +88,7 @@ class Sequence {
   const bool reuses_prefix_;
   const bool has_state_;
   std::vector<int32_t> tokens_;
+  std::vector<int32_t> draft_;  // Of the window in flight.
   TokenSink sink_;
   int next_output_;  // The position of the next token to report.
   int outputs_in_flight_ = 0;

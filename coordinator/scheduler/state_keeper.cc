@@ -72,18 +72,28 @@ void StateKeeper::Name(int checkpoint, Tokens tokens) {
                               .used_at = tokens.empty() ? 0 : ++clock_};
 }
 
+int StateKeeper::AddMark(int rows, internal::Chunk& chunk) {
+  internal::Mark& mark = *chunk.add_marks();
+  mark.set_rows(rows);
+  mark.set_slot(slots_ + spare_slots_used_++);
+  freed_.erase(mark.slot());
+  return mark.slot();
+}
+
 void StateKeeper::Mark(Tokens tokens, internal::Chunk& chunk) {
   const int rows = static_cast<int>(tokens.size()) - chunk.position();
-  int slot = chunk.slot();
-  if (rows < chunk.rows()) {
-    if (spare_slots_used_ == kMaxMarks) return;
-    slot = slots_ + spare_slots_used_++;
-    freed_.erase(slot);
-    internal::Mark& mark = *chunk.add_marks();
-    mark.set_rows(rows);
-    mark.set_slot(slot);
-  }
+  const bool is_inside = rows < chunk.rows();
+  if (is_inside && spare_slots_used_ == kMaxMarks) return;
+  const int slot = is_inside ? AddMark(rows, chunk) : chunk.slot();
   marked_.push_back({slot, {tokens.begin(), tokens.end()}});
+}
+
+void StateKeeper::MarkEachRow(internal::Chunk& window) {
+  for (int rows = 1; rows < window.rows(); ++rows) AddMark(rows, window);
+}
+
+void StateKeeper::Rewind(int slot, int rows) {
+  AddCopy(internal::PageCopy::WITHIN, slots_ + rows - 1, slot);
 }
 
 void StateKeeper::Finish(internal::Step& step) {
@@ -91,10 +101,9 @@ void StateKeeper::Finish(internal::Step& step) {
   step.mutable_freed_slots()->Add(freed_.begin(), freed_.end());
   copies_.clear();
   freed_.clear();
-  spare_slots_used_ = 0;
+  while (spare_slots_used_ > 0) Free(slots_ + --spare_slots_used_);
   for (const auto& [slot, tokens] : std::exchange(marked_, {})) {
     if (const std::optional<int> checkpoint = Save(slot)) Name(*checkpoint, tokens);
-    if (slot >= slots_) Free(slot);
   }
 }
 

@@ -42,6 +42,12 @@ class StateKeeper {
   // `chunk`, and after its other marks.
   void Mark(Tokens tokens, internal::Chunk& chunk);
 
+  // Has the state after each row of `window` but the last left in a spare slot. The step can have
+  // no other marks.
+  void MarkEachRow(internal::Chunk& window);
+  // Gives `slot` the state after the first `rows` of those. No step may have come between.
+  void Rewind(int slot, int rows);
+
   void Free(int slot) { freed_.insert(slot); }
 
   // Completes a step that will be sent.
@@ -62,6 +68,7 @@ class StateKeeper {
 
   std::optional<int> Longest(Tokens tokens) const;
   void AddCopy(internal::PageCopy::Kind kind, int from, int to);
+  int AddMark(int rows, internal::Chunk& chunk);  // Returns its spare slot.
 
   const int slots_;
   std::vector<Checkpoint> checkpoints_;

@@ -23,6 +23,14 @@ struct RequestSummary {
   TierUse tiers;
 };
 
+// Of the steps of sequences that decoded alone.
+struct DraftUse {
+  int64_t drafted_tokens = 0;
+  int64_t accepted_tokens = 0;
+  double seconds = 0;
+  double plain_seconds = 0;  // What their tokens would have taken without drafts, by estimate.
+};
+
 struct SchedulerStatus {
   int running = 0;
   int queued = 0;
@@ -34,6 +42,7 @@ struct SchedulerStatus {
   int64_t generated_tokens = 0;
   int64_t preemptions = 0;
   TierUse tiers;
+  DraftUse drafts;
 };
 
 }  // namespace yoke

@@ -91,6 +91,16 @@ void AddExperts(const v1::ExpertStatus& experts, Snapshot& out) {
             experts.hit_rate());
 }
 
+void AddDrafts(const v1::DraftStatus& drafts, Snapshot& out) {
+  out.Counter("yoke_draft_tokens_total", "Tokens that were drafted.", drafts.drafted_tokens());
+  out.Counter("yoke_draft_accepted_tokens_total", "Drafted tokens that were right.",
+              drafts.accepted_tokens());
+  out.Gauge("yoke_draft_acceptance_ratio", "The part of all drafted tokens that was right.",
+            drafts.acceptance_rate());
+  out.Gauge("yoke_draft_gain", "How many times faster lone replies came, by estimate.",
+            drafts.gain());
+}
+
 void AddMemory(const v1::StatusResponse& status, Snapshot& out) {
   for (int index = 0; const v1::RankPlan& rank : status.plan().ranks()) {
     const v1::MemoryBudget& memory = rank.memory();
@@ -164,6 +174,7 @@ std::string Metrics::Render(const v1::StatusResponse& status) const {
   AddState(status, snapshot);
   AddWork(status, snapshot);
   if (status.has_experts()) AddExperts(status.experts(), snapshot);
+  if (status.has_drafts()) AddDrafts(status.drafts(), snapshot);
   AddMemory(status, snapshot);
   const prometheus::TextSerializer serializer;
   return serializer.Serialize(snapshot.registry().Collect()) +

@@ -40,6 +40,16 @@ std::vector<v1::PoolStatus> CountPools(const std::vector<RankStatus>& ranks) {
   return pools;
 }
 
+v1::DraftStatus DraftStatusOf(const DraftUse& use) {
+  v1::DraftStatus status;
+  status.set_drafted_tokens(use.drafted_tokens);
+  status.set_accepted_tokens(use.accepted_tokens);
+  status.set_acceptance_rate(static_cast<double>(use.accepted_tokens) /
+                             static_cast<double>(std::max<int64_t>(use.drafted_tokens, 1)));
+  status.set_gain(use.seconds > 0 ? use.plain_seconds / use.seconds : 1);
+  return status;
+}
+
 }  // namespace
 
 Service::Service(const std::string& model_name) : model_name_(ToValidUtf8(model_name)) {}
@@ -136,6 +146,7 @@ v1::StatusResponse Service::Status() const {
   status.set_prompt_tokens(scheduler.prompt_tokens);
   status.set_generated_tokens(scheduler.generated_tokens);
   status.set_cached_tokens(scheduler.cached_tokens);
+  if (model->plan.speculate() != "off") *status.mutable_drafts() = DraftStatusOf(scheduler.drafts);
   if (std::ranges::any_of(model->plan.ranks(), &v1::RankPlan::has_tiers)) {
     v1::ExpertStatus& experts = *status.mutable_experts();
     *experts.mutable_traffic() = scheduler.tiers.traffic;

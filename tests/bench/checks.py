@@ -13,7 +13,7 @@ def run_checks(description: str, checks: Mapping[str, Check]) -> None:
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("model", help="make_model.py's file")
+    parser.add_argument("model", help="as described above")
     parser.add_argument("checks", nargs="+", choices=checks)
     parser.add_argument("--build", type=Path, default=ROOT / "build")
     parser.add_argument("--write", action="store_true", help="into docs/performance.md")

@@ -46,11 +46,13 @@ def serving(command: list[str], url: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def serving_yoke(program: Path, model: str, options: list[str]) -> Iterator[tuple[str, str]]:
+def serving_yoke(
+    program: Path, model: str, options: list[str], speculate: str = "off"
+) -> Iterator[tuple[str, str]]:
     """Gives the URL and the gRPC address."""
     http, grpc = (f"127.0.0.1:{free_port()}" for _ in range(2))
-    command = [str(program), "serve", model, "--speculate", "off", "--http", http, "--grpc", grpc]
-    with serving(command + options, f"http://{http}"):
+    command = [str(program), "serve", model, "--http", http, "--grpc", grpc]
+    with serving([*command, "--speculate", speculate, *options], f"http://{http}"):
         yield f"http://{http}", grpc
 
 

@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from gguf_parts import as_part
 from harness import CPU, FREE_PORTS, REFERENCE, TINY, YOKE, refusal
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:%s\nsize 5\n" % (b"0" * 64)
@@ -18,19 +19,6 @@ def with_weight_type(model, type_id):
     name = b"token_embd.weight"
     offset = model.index(name) + len(name) + 4 + 2 * 8  # Past the rank and two dimensions.
     return model[:offset] + struct.pack("<I", type_id) + model[offset + 4 :]
-
-
-def as_first_of_two_parts(model):
-    (keys,) = struct.unpack_from("<Q", model, 16)
-
-    def entry(key, layout, *values):
-        return struct.pack("<Q", len(key)) + key + struct.pack(layout, *values)
-
-    added = entry(b"split.no", "<IH", 2, 0) + entry(b"split.count", "<IH", 2, 2)
-    added += entry(b"split.tensors.count", "<Ii", 5, 99)
-    padding = b"p" * (-(len(added) + 13) % 32 + 32)  # Keeps the weights aligned.
-    added += entry(padding, "<IB", 0, 0)
-    return model[:16] + struct.pack("<Q", keys + 4) + added + model[24:]
 
 
 DAMAGE = {
@@ -43,7 +31,7 @@ DAMAGE = {
     "architecture": (lambda model: model.replace(b"qwen3moe", b"novel123"), "novel123"),
     "weight type": (lambda model: with_weight_type(model, 77), "77"),
     "tokenizer": (lambda model: model.replace(b"gpt2", b"rwkv"), "rwkv"),
-    "missing part": (as_first_of_two_parts, "m-00002-of-00002.gguf"),
+    "missing part": (lambda model: as_part(model, 0, 2), "m-00002-of-00002.gguf"),
 }
 
 
@@ -100,7 +88,7 @@ def test_a_bad_address(address):
     [
         ("--split", "diagonal"),
         ("--kv", "int4"),
-        ("--speculate", "on"),
+        ("--speculate", "always"),
         ("--ranks", "many"),
         ("--ranks", "0"),
         ("--context", "-5"),

@@ -125,7 +125,7 @@ Script& Script::WithholdTokens() {
 
 Script& Script::Feed(int slot, int token) {
   Chunk(slot, 1, 1);
-  steps_.back().mutable_chunks()->rbegin()->set_token(token);
+  steps_.back().mutable_chunks()->rbegin()->add_tokens(token);
   return *this;
 }
 

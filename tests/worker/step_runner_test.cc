@@ -209,7 +209,8 @@ TEST_F(StepRunnerTest, RefusesABadStepAndQueuesNothingOfIt) {
       {[](Step& s) { s.mutable_chunks(0)->set_position(-1); }, "position is -1"},
       {[](Step& s) { s.mutable_chunks(0)->set_outputs(4); }, "outputs is 4"},
       {[](Step& s) { *s.add_chunks() = s.chunks(0); }, "slot 1 has two chunks"},
-      {[](Step& s) { s.mutable_chunks(0)->set_token(512); }, "a token is 512"},
+      {[](Step& s) { s.mutable_chunks(0)->add_tokens(512); }, "a token is 512"},
+      {[](Step& s) { s.mutable_chunks(0)->mutable_tokens()->Resize(4, 0); }, "of tokens is 4"},
       {[](Step& s) { s.clear_grants(); }, "pages for 0"},
       {[](Step& s) { s.clear_admissions(); }, "slot 1 has 0 tokens"},
   };
@@ -229,7 +230,7 @@ TEST_F(StepRunnerTest, RefusesToGoOnWithoutAWithheldToken) {
   script_.Step().WithholdTokens().Admit(0, {1, 2}).Chunk(0, 2, 1);
   ASSERT_OK(RunLastStep());
   internal::Step next = script_.Step().Feed(0, 9).steps().back();
-  next.mutable_chunks(0)->clear_token();
+  next.mutable_chunks(0)->clear_tokens();
   EXPECT_THAT(runner_->Submit(next), FailsWith("slot 0 has 2 tokens"));
   EXPECT_OK(RunLastStep());
 }

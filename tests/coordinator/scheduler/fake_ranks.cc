@@ -13,6 +13,7 @@ namespace yoke::testing {
 int32_t FakeNextToken(const std::vector<int32_t>& tokens, uint64_t seed, int vocabulary) {
   uint64_t hash = seed;
   for (const int32_t token : tokens) hash = (hash + token + 1) * 0x9E3779B97F4A7C15;
+  if (seed >= kEchoes && tokens.size() >= 5 && hash >> 62 != 0) return tokens.end()[-5];
   return static_cast<int32_t>((hash >> 32) % vocabulary);
 }
 
@@ -33,11 +34,9 @@ internal::StepReport FakeRanks::Run(const internal::Step& step) {
     }
   }
   for (const internal::PageCopy& copy : step.state_copies()) {
-    if (copy.kind() == internal::PageCopy::TO_PARKED) {
-      parked_states_.at(copy.to()) = states_.at(copy.from());
-    } else {
-      states_.at(copy.to()) = parked_states_.at(copy.from());
-    }
+    const auto& from = copy.kind() == internal::PageCopy::FROM_PARKED ? parked_states_ : states_;
+    auto& to = copy.kind() == internal::PageCopy::TO_PARKED ? parked_states_ : states_;
+    to.at(copy.to()) = from.at(copy.from());
   }
   for (const int slot : step.freed_slots()) states_.at(slot) = {-1};
   for (const int page : step.freed_pages())
@@ -71,17 +70,25 @@ internal::StepReport FakeRanks::Run(const internal::Step& step) {
     RunChunk(chunk, step.withholds_tokens(), report);
   }
   EXPECT_LE(rows, limits_.step_rows);
+  report.set_seconds(1 + row_seconds * (rows - 1));
   return report;
 }
 
 void FakeRanks::RunChunk(const internal::Chunk& chunk, bool withholds,
                          internal::StepReport& report) {
   Slot& slot = slots_.at(chunk.slot());
-  ASSERT_EQ(chunk.position(), slot.next_position.value_or(chunk.position()));
+  const int taken_back = slot.next_position.value_or(chunk.position()) - chunk.position();
+  ASSERT_TRUE(taken_back >= 0 && taken_back <= slot.drafted);
   ASSERT_GE(chunk.rows(), std::max(chunk.outputs(), 1));
-  if (chunk.has_token()) {
+  slot.tokens.resize(slot.tokens.size() - taken_back);
+  slot.drafted = std::max(chunk.tokens_size() - 1, 0);
+  if (slot.drafted > 0) {
+    ASSERT_TRUE(withholds);
+    slot.tokens.resize(std::min<size_t>(slot.tokens.size(), chunk.position()));
+  }
+  if (!chunk.tokens().empty()) {
     ASSERT_EQ(chunk.position(), std::ssize(slot.tokens)) << "a token is given twice";
-    slot.tokens.push_back(chunk.token());
+    slot.tokens.insert(slot.tokens.end(), chunk.tokens().begin(), chunk.tokens().end());
   }
   const int end = chunk.position() + chunk.rows();
   slot.next_position = end;
@@ -94,16 +101,16 @@ void FakeRanks::RunChunk(const internal::Chunk& chunk, bool withholds,
     Kv(slot, position) = slot.tokens.at(position);
   }
   for (int position = end - chunk.outputs() + 1; position <= end; ++position) {
-    if (position >= slot.admission.prompt_length()) {
-      ASSERT_EQ(position, std::ssize(slot.tokens)) << "a token is drawn twice";
+    internal::OutputToken& output = *report.add_outputs();
+    if (position < slot.admission.prompt_length()) {
+      output.set_token(slot.tokens[position]);
+    } else {
+      ASSERT_TRUE(slot.drafted > 0 || position == std::ssize(slot.tokens)) << "drawn twice";
       std::vector<int32_t> seen(position);
       for (int i = 0; i < position; ++i) seen[i] = Kv(slot, i);
-      slot.tokens.push_back(
-          FakeNextToken(seen, slot.admission.sampling().seed(), limits_.vocabulary));
+      output.set_token(FakeNextToken(seen, slot.admission.sampling().seed(), limits_.vocabulary));
+      if (!withholds) slot.tokens.push_back(output.token());
     }
-    internal::OutputToken& output = *report.add_outputs();
-    output.set_token(slot.tokens[position]);
-    if (withholds && position >= slot.admission.prompt_length()) slot.tokens.pop_back();
     output.set_logprob(static_cast<float>(-position));
     for (int i = 0; i < slot.admission.sampling().top_logprobs(); ++i) {
       output.add_top_tokens(i);

@@ -8,6 +8,9 @@
 
 namespace yoke::testing {
 
+// With this bit in the seed, three in four tokens repeat the fifth last one.
+inline constexpr uint64_t kEchoes = uint64_t{1} << 63;
+
 // What the fake model draws after `tokens`. It depends on every one of them.
 int32_t FakeNextToken(const std::vector<int32_t>& tokens, uint64_t seed, int vocabulary);
 
@@ -20,12 +23,15 @@ class FakeRanks {
   // A token's log-probability is minus its position.
   internal::StepReport Run(const internal::Step& step);
 
+  double row_seconds = 0;  // A step takes a second, and this for each further row.
+
  private:
   struct Slot {
     internal::Admission admission;
     std::vector<int32_t> tokens;
     std::vector<int> pages;
     std::optional<int> next_position;
+    int drafted = 0;  // In the last chunk.
     bool has_halted = false;
   };
 

@@ -1,0 +1,97 @@
+#!/usr/bin/env python3
+"""Measures drafting on the devices that Yoke picks, with a trained model.
+
+drafts: an edited copy of a file, and new prose, with each --speculate.
+"""
+
+import contextlib
+import json
+import statistics
+import time
+import urllib.request
+from pathlib import Path
+
+from checks import run_checks
+from page import publish, table
+from servers import serving_yoke, status_of
+
+SETTINGS = ("off", "auto", "on")
+RUNS = 5
+SOURCE = """\
+def read_orders(path):
+    orders = []
+    with open(path, encoding="utf-8") as file:
+        for number, line in enumerate(file, start=1):
+            name, _, amount = line.strip().partition(";")
+            if not amount:
+                raise ValueError(f"line {number} has no amount")
+            orders.append((name, float(amount)))
+    return orders
+
+
+def totals_by_name(orders):
+    totals = {}
+    for name, amount in orders:
+        totals[name] = totals.get(name, 0.0) + amount
+    return dict(sorted(totals.items(), key=lambda item: -item[1]))
+
+
+def print_report(orders, width=40):
+    totals = totals_by_name(orders)
+    largest = max(totals.values(), default=1.0)
+    for name, total in totals.items():
+        bar = "#" * round(width * total / largest)
+        print(f"{name:<20} {total:>10.2f} {bar}")
+    print(f"{len(orders)} orders, {sum(totals.values()):.2f} in all")
+"""
+# Greedy prose would fall into a loop, which drafts would follow.
+REQUESTS: dict[str, dict[str, object]] = {
+    "A renaming": {
+        "prompt": f"```python\n{SOURCE}```\n\nThe same, with `orders` renamed to `sales`:\n\n"
+        "```python\ndef read_sales(path):\n    sales = []\n",
+        "temperature": 0,
+        "stop": "```",
+    },
+    "New prose": {
+        "prompt": "A short history of the canals of Europe, from Roman times to the present.\n\n",
+        "temperature": 1,
+        "seed": 1,
+        "ignore_eos": True,
+    },
+}
+
+
+def speed(url: str, request: dict[str, object]) -> float:
+    """In tokens a second, over the whole request."""
+    body = json.dumps({**request, "max_tokens": 200}).encode()
+    start = time.monotonic()
+    with urllib.request.urlopen(url + "/v1/completions", body, 600) as reply:
+        return int(json.load(reply)["usage"]["completion_tokens"]) / (time.monotonic() - start)
+
+
+def check_drafts(program: Path, model: str, write: bool) -> None:
+    rows = []
+    for name, request in REQUESTS.items():
+        with contextlib.ExitStack() as stack:
+            servers = [
+                stack.enter_context(serving_yoke(program, model, ["--context", "2048"], setting))
+                for setting in SETTINGS
+            ]
+            # The first run caches the prompt.
+            runs = [[speed(url, request) for url, _ in servers] for _ in range(1 + RUNS)][1:]
+            drafts = status_of(program, servers[1][1]).get("drafts")
+        speeds = [statistics.median(column) for column in zip(*runs, strict=True)]
+        said = [f"{drafts['acceptance_rate']:.0%}", f"{drafts['gain']:.2f}"] if drafts else ["", ""]
+        rows.append([name, *(f"{s:.1f}" for s in speeds), f"{speeds[1] / speeds[0]:.2f}", *said])
+    heads = [
+        "Tokens/s",
+        *(f"`{s}`" for s in SETTINGS),
+        "`auto` over `off`",
+        "Accepted",
+        "Its estimate",
+    ]
+    publish("drafts", table(heads, rows), write)
+
+
+if __name__ == "__main__":
+    run_checks(__doc__, {"drafts": check_drafts})

@@ -1,0 +1,123 @@
+#include "coordinator/scheduler/context_drafter.h"
+#include "coordinator/scheduler/window_sizer.h"
+#include "tests/coordinator/scheduler/rig.h"
+
+namespace yoke::testing {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::IsEmpty;
+
+std::vector<int32_t> Proposed(const std::vector<int32_t>& tokens, int count) {
+  return ContextDrafter().Propose(tokens, count).tokens;
+}
+
+TEST(ContextDrafterTest, ContinuesTheLongestMatchAndThenTheLatest) {
+  EXPECT_THAT(Proposed({7}, 3), IsEmpty());
+  EXPECT_THAT(Proposed({1, 2, 3, 4, 2}, 3), IsEmpty());
+  EXPECT_THAT(Proposed({0, 1, 2, 3, 4, 1, 2, 5, 6, 0, 1, 2}, 2), ElementsAre(3, 4));
+  EXPECT_THAT(Proposed({0, 1, 2, 3, 4, 1, 2, 5, 6, 9, 1, 2}, 2), ElementsAre(5, 6));
+  EXPECT_THAT(Proposed({8, 9, 8, 9}, 5), ElementsAre(8, 9, 8, 9, 8));
+}
+
+TEST(ContextDrafterTest, LearnsFromGuessesThatWereNeverDrafted) {
+  const auto chance_after = [](bool are_right) {
+    ContextDrafter drafter;
+    std::vector<int32_t> tokens;
+    for (int32_t i = 10; i < 1000; i += 10) {
+      tokens.insert(tokens.end(), {i, i + 1, i + 2, i + 3, i, i + 1, are_right ? i + 2 : i + 4});
+      if (are_right) tokens.push_back(i + 3);
+      drafter.Propose(tokens, 0);
+    }
+    tokens.insert(tokens.end(), {1, 2, 3, 1, 2});
+    return drafter.Propose(tokens, 1).chances.at(0);
+  };
+  EXPECT_GT(chance_after(true), 0.95);
+  EXPECT_LT(chance_after(false), 0.05);
+}
+
+// Tokens a second, where every guess is right and a plain step takes a second.
+double SpeedOfCopying(WindowSizer& sizer, double row_seconds) {
+  const std::vector<double> chances(kMostWindowRows - 1, 1);
+  double tokens = 0;
+  double seconds = 0;
+  for (int step = 0; step < 20000; ++step) {
+    const int rows = 1 + sizer.Choose(chances);
+    const double taken = 1 + row_seconds * (rows - 1);
+    sizer.Learn(rows, taken);
+    tokens += rows;
+    seconds += taken;
+  }
+  return tokens / seconds;
+}
+
+TEST(WindowSizerTest, ShrinksToNothingWhileDraftsLoseAndGrowsBack) {
+  WindowSizer sizer(false);
+  EXPECT_GT(SpeedOfCopying(sizer, 0.1), 0.98 * 8 / 1.7);
+  for (const double row_seconds : {1.1, 2.0, 3.0}) {
+    EXPECT_GT(SpeedOfCopying(sizer, row_seconds), 0.97) << row_seconds;
+  }
+  EXPECT_GT(SpeedOfCopying(sizer, 0.1), 2);  // It takes a while to try again.
+  EXPECT_GT(SpeedOfCopying(sizer, 0.1), 0.98 * 8 / 1.7);
+}
+
+TEST(WindowSizerTest, FollowsTheChancesAndShrugsOffAnInterruption) {
+  WindowSizer sizer(false);
+  SpeedOfCopying(sizer, 0.25);
+  sizer.Learn(1, 1);
+  sizer.Learn(kMostWindowRows, 1000);
+  EXPECT_GE(sizer.Choose(std::vector(7, 1.0)), 3);
+  EXPECT_EQ(sizer.Choose(std::vector(7, 0.02)), 0);
+}
+
+constexpr SchedulerLimits kDrafting = [] {
+  SchedulerLimits limits = kLimits;
+  limits.draft_tokens = 4;
+  limits.has_state = true;
+  limits.parked_states = 8;
+  return limits;
+}();
+
+TEST(DraftingTest, ReportsTheGainThatTheStepsShow) {
+  Rig rig(kDrafting);
+  rig.ranks.row_seconds = 0.1;
+  rig.Add(Request(10, 401, kEchoes));
+  rig.Drain();
+  const SchedulerStatus status = rig.scheduler.status();
+  const DraftUse& use = status.drafts;
+  EXPECT_GT(use.accepted_tokens, 50);
+  EXPECT_EQ(status.steps, 401 - use.accepted_tokens);
+  EXPECT_NEAR(use.plain_seconds, 400, 1);
+  EXPECT_NEAR(use.seconds, 400 - use.accepted_tokens + 0.1 * use.drafted_tokens, 1e-6);
+}
+
+TEST(DraftingTest, TextWithoutRepeatsKeepsRunningAhead) {
+  Rig rig(kDrafting);
+  rig.Add(Request(10, 100));
+  for (int step = 0; step < 90; ++step) {
+    rig.Send();
+    EXPECT_EQ(std::ssize(rig.reports), kDrafting.steps_ahead);
+    rig.FinishStep();
+  }
+  rig.Drain();
+}
+
+TEST(DraftingTest, AReplyThatStopsInsideAWindowLeavesItsCheckpoint) {
+  SchedulerLimits limits = kDrafting;
+  limits.drafts_at_a_loss = true;
+  for (uint64_t seed = 0; seed < 50; ++seed) {
+    Rig rig(limits);
+    TokenRequest request = Request(10, 200, kEchoes | seed);
+    request.stop_tokens = {Expected(request, limits).tokens.at(100)};
+    const RequestId first = rig.Add(request);
+    rig.Drain();
+    request.prompt = rig.History(first);
+    request.prompt.push_back(1);
+    const RequestId second = rig.Add(request);
+    rig.Drain();
+    EXPECT_EQ(rig.replies[second].cached_tokens, std::ssize(request.prompt) - 2);
+  }
+}
+
+}  // namespace
+}  // namespace yoke::testing
