@@ -1,19 +1,28 @@
 """API keys, addresses that other machines can reach, TLS, and web pages of other origins."""
 
+import functools
+import re
+import shutil
+import socket
 import subprocess
 
 import pytest
+import requests
 from harness import (
     CPU,
     FREE_PORTS,
     HEALTH,
     HELLO,
     NO_PROXY,
+    ROOT,
     TINY,
+    Process,
     Server,
     environment,
+    parse_events,
     refusal,
     run_yoke,
+    wait_until,
 )
 
 grpc = pytest.importorskip("grpc")
@@ -150,11 +159,18 @@ def test_grpc_refuses_a_web_page_too(server, connect, proto):
     assert error.value.code() == grpc.StatusCode.PERMISSION_DENIED
 
 
-def test_tls(tmp_path):
-    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+@pytest.fixture(scope="module")
+def certificate(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tls")
+    cert, key = folder / "cert.pem", folder / "key.pem"
     make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=yoke"
     names = ["-addext", "subjectAltName=IP:127.0.0.1"]
     subprocess.run([*make.split(), *names, "-out", cert, "-keyout", key], check=True)
+    return cert, key
+
+
+def test_tls(certificate):
+    cert, key = certificate
     with Server(TINY, *CPU, "--tls-cert", cert, "--tls-key", key) as running:
         trust = grpc.ssl_channel_credentials(cert.read_bytes())
         with grpc.secure_channel(running.grpc, trust, NO_PROXY) as channel:
@@ -164,6 +180,43 @@ def test_tls(tmp_path):
     start = ["serve", TINY, *FREE_PORTS, "--tls-cert", cert]
     assert "need each other" in refusal(*start)
     assert "PEM" in refusal(*start, "--tls-key", cert)
+
+
+@pytest.fixture
+def proxy(locked, certificate, tmp_path):
+    """The address of an nginx that has the manual's settings."""
+    if not shutil.which("nginx"):
+        pytest.skip("nginx is not on PATH")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    block = re.search("```nginx(.*?)```", (ROOT / "docs/access.md").read_text(), re.DOTALL)[1]
+    for example, own in {
+        "listen 443": f"listen 127.0.0.1:{port}",
+        "/etc/ssl/certs/yoke.pem": certificate[0],
+        "/etc/ssl/private/yoke.key": certificate[1],
+        "http://127.0.0.1:8080": locked.url,
+    }.items():
+        assert example in block
+        block = block.replace(example, str(own))
+    kinds = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+    paths = "".join(f"{kind}_temp_path {kind};" for kind in kinds)
+    (tmp_path / "conf").write_text(
+        f"daemon off; pid pid; events {{}} http {{ access_log off; {paths} {block} }}"
+    )
+    with Process("-p", tmp_path, "-c", "conf", "-e", "stderr", program="nginx"):
+        wait_until((tmp_path / "pid").exists)
+        yield f"https://127.0.0.1:{port}"
+
+
+def test_the_manuals_proxy(locked, certificate, proxy):
+    body = CHAT | {"temperature": 0}
+    with requests.Session() as client:
+        client.trust_env, client.verify = False, str(certificate[0])
+        ask = functools.partial(client.post, f"{proxy}/v1/chat/completions", timeout=60)
+        assert ask(json=body).status_code == 401
+        expected = locked.post(body, headers=BEARER).json()["choices"]
+        assert ask(json=body, headers=BEARER).json()["choices"] == expected
+        assert parse_events(ask(json=body | {"stream": True}, headers=BEARER).content)
 
 
 def test_prompts_are_never_logged(connect, proto):
