@@ -138,6 +138,19 @@ TEST_F(StepRunnerTest, GoesOnWithOneWarningIfPageLockingIsRefused) {
               ::testing::ElementsAre(::testing::HasSubstr("rank 0 has page-locked 0 MiB")));
 }
 
+TEST_F(StepRunnerTest, LocksInPiecesAndSoUsesAQuotaThatIsTooSmallForThePool) {
+  v1::Plan plan = plan_;
+  AddTiers(model_, {}, plan);
+  plan.mutable_ranks(0)->set_numa_node(-1);
+  const int64_t quota_bytes = layout_.weights.ExpertBytes() * 9 / 10;
+  ledger_.lockable_bytes = quota_bytes;
+  ASSERT_OK_AND_ASSIGN(const auto runner,
+                       StartRank(model_, plan, 0, std::make_unique<NotingBackend>(ledger_), nullptr,
+                                 nullptr, RankSetting()));
+  EXPECT_GT(runner->pools().locked_bytes(), 0);
+  EXPECT_EQ(runner->pools().locked_bytes(), quota_bytes - ledger_.lockable_bytes);
+}
+
 TEST_F(StepRunnerTest, ARefusedLockNamesTheRankAndWhatItHasLocked) {
   ledger_.lockable_bytes = 3 * kMib;
   NotingBackend backend(ledger_);
