@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 # Limits on the absolute error: its mean, and the value at a percentile.
+IDENTICAL = {"mean": 0, "percentile": 100, "limit": 0}
 F16_CACHE = {"mean": 0.005, "percentile": 100, "limit": 0.05}
 EIGHT_BIT_ACTIVATIONS = {"mean": 0.1, "percentile": 99, "limit": 0.4}
 REFERENCE_VOCABULARY = 512
@@ -67,7 +68,7 @@ def assert_replies_score_alike(judge, prompts, replies, limits):
 
 
 def assert_replies_follow(judge, prompts, replies, limits):
-    """The same for a GPU's replies from a reference mixture of experts, by each reply's median.
+    """The same for replies from a reference mixture of experts, by each reply's median.
 
     Only the reference's own tokens are free of near ties between experts. Elsewhere, two kernels
     may choose differently at a few positions, and their results then lie far apart.

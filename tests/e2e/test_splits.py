@@ -7,9 +7,11 @@ milliseconds. So each case runs few steps, and three or more run one model for e
 import json
 
 import pytest
+from gguf_floats import widened
 from harness import CPU, REFERENCE, Server, error_lines, run_yoke
 from scoring import (
     F16_CACHE,
+    IDENTICAL,
     REFERENCE_LIMITS,
     WITH_STATE,
     assert_close,
@@ -56,18 +58,26 @@ def judge_of():
     """Gives a model's server on one CPU rank."""
     judges = {}
 
-    def get(name):
-        if name not in judges:
-            judges[name] = Server(REFERENCE / f"{name}.gguf", *CPU, "--ranks", 1, *SIZES)
-        return judges[name]
+    def get(model):
+        if model not in judges:
+            judges[model] = Server(model, *CPU, "--ranks", 1, *SIZES)
+        return judges[model]
 
     yield get
     for judge in judges.values():
         judge.__exit__()
 
 
-def check_split(judge, name, split, ranks, devices):
-    limits = REFERENCE_LIMITS[name]
+@pytest.fixture(scope="module")
+def deepseek4_in_floats(tmp_path_factory):
+    path = tmp_path_factory.mktemp("floats") / "deepseek4.gguf"
+    path.write_bytes(widened((REFERENCE / path.name).read_bytes()))
+    return path
+
+
+def check_split(judge_of, name, split, ranks, devices, in_floats=None):
+    model = in_floats or REFERENCE / f"{name}.gguf"
+    limits = F16_CACHE if in_floats else REFERENCE_LIMITS[name]
     expected = json.loads((REFERENCE / f"{name}.json").read_text())
     tokens, greedy = expected["tokens"], expected["greedy"]
     # The long prompt is cut into chunks for a pipeline, and the second crosses into a new page.
@@ -75,29 +85,40 @@ def check_split(judge, name, split, ranks, devices):
     is_exact = "cpu" in devices or name == "llama"
     count = 40 if is_exact and limits is not F16_CACHE else 8  # A 99th percentile needs many.
     batches = [[199], *(range(first, 199, 50) for first in range(0, 50, 7))]
-    with Server(REFERENCE / f"{name}.gguf", *devices, "--split", split, *SIZES) as server:
+    with Server(model, *devices, "--split", split, *SIZES) as server:
         assert len(server.workers()) == ranks
         scores = score(server, tokens)["token_logprobs"][1:]
         alone = decode(server, greedy["prompt"], 4)
         together = decode_in_one_request(server, prompts, count)
         assert_decoding_matches(server, expected, batches, limits)
         assert "peer-to-peer" not in server.log
+        # In DeepSeek's long prompt, 8-bit rounding tips near ties between experts and between
+        # blocks. So its replies are held to their own split's scores, and in floats to one rank's.
+        if is_exact and name == "deepseek4" and not in_floats:
+            assert_replies_score_alike(server, prompts, together, IDENTICAL)
+            is_exact = False
     assert_close(scores, expected["next_logprob"], limits)
     agree = assert_replies_score_alike if is_exact else assert_replies_follow
-    agree(judge, [greedy["prompt"], *prompts], [alone, *together], limits)
+    agree(judge_of(model), [greedy["prompt"], *prompts], [alone, *together], limits)
     if limits is F16_CACHE:
         assert alone[0] == greedy["tokens"][:4]
 
 
 @pytest.mark.parametrize(("name", "split", "ranks"), [c for c in ON_CPUS if is_possible(*c)])
 def test_cpu_ranks(judge_of, name, split, ranks):
-    check_split(judge_of(name), name, split, ranks, [*CPU, "--ranks", ranks])
+    check_split(judge_of, name, split, ranks, [*CPU, "--ranks", ranks])
+
+
+@pytest.mark.parametrize("ranks", CPU_RANKS["deepseek4"])
+@pytest.mark.parametrize("split", ["tensor", "layer", "expert"])
+def test_deepseek4_with_float_activations(judge_of, deepseek4_in_floats, split, ranks):
+    check_split(judge_of, "deepseek4", split, ranks, [*CPU, "--ranks", ranks], deepseek4_in_floats)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "split", "ranks"), ON_NCCL)
 def test_nccl_ranks(judge_of, name, split, ranks):
-    check_split(judge_of(name), name, split, ranks, ["--devices", ",".join("0" * ranks)])
+    check_split(judge_of, name, split, ranks, ["--devices", ",".join("0" * ranks)])
 
 
 @pytest.mark.parametrize(("name", "split", "ranks"), [c for c in ON_CPUS if not is_possible(*c)])
