@@ -7,6 +7,7 @@ cd "$(dirname "$0")/.."
 source tests/setup.sh
 
 build
+driver_shows_card || export CTEST_PARALLEL_LEVEL=2 # GPU tests need the card to themselves.
 ctest --test-dir build --output-on-failure --no-tests=error
 .venv/bin/pytest -q -ra -p no:cacheprovider tests/coordinator tests/deploy tests/fuzz
 .venv/bin/pytest -q tests/e2e
