@@ -1,27 +1,27 @@
-"""Widens a GGUF file's Q8_0 and MXFP4 weights to float32, so that no activation is quantised."""
+"""Widens a GGUF file's quantised weights to float32, so that no activation is quantised."""
 
 import io
 import math
 import struct
 
+import gguf
 import numpy as np
 
-F32, Q8_0, MXFP4 = 0, 8, 39
+F32, Q2_0 = 0, 42  # The gguf package lacks Q2_0, and so cannot open a file that has it.
 STRING, ARRAY = 8, 9
 SCALAR_BYTES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
 ALIGNMENT = 32
-E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()
 
 
-def q8_0(data, blocks):
-    found = np.frombuffer(data, [("scale", "<f2", (1,)), ("codes", "i1", 32)], blocks)
-    return found["scale"].astype("f4") * found["codes"]
-
-
-def mxfp4(data, blocks):
-    found = np.frombuffer(data, [("power", "u1", (1,)), ("codes", "u1", 16)], blocks)
-    codes = np.hstack([found["codes"] & 15, found["codes"] >> 4])
-    return np.exp2(found["power"] - 127.0) * E2M1[codes]
+def unpack(kind, data, size):
+    if kind == Q2_0:
+        blocks = np.frombuffer(
+            data, [("scale", "<f2", (1, 1)), ("codes", "u1", (16, 1))], size // 64
+        )
+        return blocks["scale"].astype("f4") * ((blocks["codes"] >> np.arange(0, 8, 2) & 3) - 1)
+    weights, length = gguf.GGML_QUANT_SIZES[kind]
+    packed = np.frombuffer(data, "u1", size // weights * length)
+    return gguf.dequantize(packed, gguf.GGMLQuantizationType(kind))
 
 
 def widened(model):
@@ -52,8 +52,8 @@ def widened(model):
     # The floats go at the end, and the old bytes stay where they are, unused.
     result = bytearray(model)
     for size, entry, kind, offset in tensors:
-        if unpack := {Q8_0: q8_0, MXFP4: mxfp4}.get(kind):
+        if kind == Q2_0 or gguf.GGML_QUANT_SIZES[kind][0] > 1:
             result += bytes(-len(result) % ALIGNMENT)
             struct.pack_into("<IQ", result, entry, F32, len(result) - start)
-            result += unpack(model[start + offset :], size // 32).astype("<f4").tobytes()
+            result += unpack(kind, model[start + offset :], size).astype("<f4").tobytes()
     return bytes(result)

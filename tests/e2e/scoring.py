@@ -8,6 +8,8 @@ import numpy as np
 IDENTICAL = {"mean": 0, "percentile": 100, "limit": 0}
 F16_CACHE = {"mean": 0.005, "percentile": 100, "limit": 0.05}
 EIGHT_BIT_ACTIVATIONS = {"mean": 0.1, "percentile": 99, "limit": 0.4}
+# On generated text, 8-bit rounding tips a near tie between experts at about 1% of the positions.
+EIGHT_BIT_NEAR_TIES = {"mean": 0.1, "percentile": 95, "limit": 0.2}
 REFERENCE_VOCABULARY = 512
 REFERENCE_LIMITS = {
     "llama": F16_CACHE,

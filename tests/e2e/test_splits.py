@@ -4,12 +4,14 @@ NCCL ranks that share a card take turns on it, and an exchange among four takes 
 milliseconds. So each case runs few steps, and three or more run one model for each split.
 """
 
+import functools
 import json
 
 import pytest
-from gguf_floats import widened
 from harness import CPU, REFERENCE, Server, error_lines, run_yoke
 from scoring import (
+    EIGHT_BIT_ACTIVATIONS,
+    EIGHT_BIT_NEAR_TIES,
     F16_CACHE,
     IDENTICAL,
     REFERENCE_LIMITS,
@@ -69,10 +71,17 @@ def judge_of():
 
 
 @pytest.fixture(scope="module")
-def deepseek4_in_floats(tmp_path_factory):
-    path = tmp_path_factory.mktemp("floats") / "deepseek4.gguf"
-    path.write_bytes(widened((REFERENCE / path.name).read_bytes()))
-    return path
+def floats_of(tmp_path_factory):
+    """Gives a copy of a quantised model that runs with float activations."""
+    from gguf_floats import widened  # The GPU tests run without its packages.
+
+    @functools.cache
+    def get(name):
+        path = tmp_path_factory.mktemp("floats") / f"{name}.gguf"
+        path.write_bytes(widened((REFERENCE / path.name).read_bytes()))
+        return path
+
+    return get
 
 
 def check_split(judge_of, name, split, ranks, devices, in_floats=None):
@@ -83,7 +92,8 @@ def check_split(judge_of, name, split, ranks, devices, in_floats=None):
     # The long prompt is cut into chunks for a pipeline, and the second crosses into a new page.
     prompts = [tokens[50:] + 3 * tokens, tokens[1:61], tokens[2:3], tokens[3:20]]
     is_exact = "cpu" in devices or name == "llama"
-    count = 40 if is_exact and limits is not F16_CACHE else 8  # A 99th percentile needs many.
+    has_near_ties = is_exact and limits is EIGHT_BIT_ACTIVATIONS
+    count = 40 if is_exact and REFERENCE_LIMITS[name] is EIGHT_BIT_ACTIVATIONS else 8
     batches = [[199], *(range(first, 199, 50) for first in range(0, 50, 7))]
     with Server(model, *devices, "--split", split, *SIZES) as server:
         assert len(server.workers()) == ranks
@@ -92,14 +102,12 @@ def check_split(judge_of, name, split, ranks, devices, in_floats=None):
         together = decode_in_one_request(server, prompts, count)
         assert_decoding_matches(server, expected, batches, limits)
         assert "peer-to-peer" not in server.log
-        # In DeepSeek's long prompt, 8-bit rounding tips near ties between experts and between
-        # blocks. So its replies are held to their own split's scores, and in floats to one rank's.
-        if is_exact and name == "deepseek4" and not in_floats:
+        if has_near_ties:
             assert_replies_score_alike(server, prompts, together, IDENTICAL)
-            is_exact = False
     assert_close(scores, expected["next_logprob"], limits)
     agree = assert_replies_score_alike if is_exact else assert_replies_follow
-    agree(judge_of(model), [greedy["prompt"], *prompts], [alone, *together], limits)
+    between_splits = EIGHT_BIT_NEAR_TIES if has_near_ties else limits
+    agree(judge_of(model), [greedy["prompt"], *prompts], [alone, *together], between_splits)
     if limits is F16_CACHE:
         assert alone[0] == greedy["tokens"][:4]
 
@@ -109,10 +117,13 @@ def test_cpu_ranks(judge_of, name, split, ranks):
     check_split(judge_of, name, split, ranks, [*CPU, "--ranks", ranks])
 
 
-@pytest.mark.parametrize("ranks", CPU_RANKS["deepseek4"])
-@pytest.mark.parametrize("split", ["tensor", "layer", "expert"])
-def test_deepseek4_with_float_activations(judge_of, deepseek4_in_floats, split, ranks):
-    check_split(judge_of, "deepseek4", split, ranks, [*CPU, "--ranks", ranks], deepseek4_in_floats)
+@pytest.mark.parametrize(
+    ("name", "split", "ranks"),
+    [c for c in ON_CPUS if is_possible(*c) and REFERENCE_LIMITS[c[0]] is EIGHT_BIT_ACTIVATIONS],
+)
+def test_cpu_ranks_with_float_activations(judge_of, floats_of, name, split, ranks):
+    """Bounds the error at every position, which near ties rule out for 8-bit activations."""
+    check_split(judge_of, name, split, ranks, [*CPU, "--ranks", ranks], floats_of(name))
 
 
 @pytest.mark.gpu
