@@ -59,7 +59,9 @@ class ThreadedEngine final : public Engine {
     RETURN_IF_ERROR(ValidateRequest(request, limits_.vocabulary, limits_.context));
     const std::lock_guard lock(mutex_);
     if (has_ended()) return Refusal();
-    if (options_.max_queue && open_requests_ - limits_.slots >= *options_.max_queue) {
+    // Paused requests wait for their own clients, and must not keep others out.
+    const int waiting = open_requests_ - paused_requests_ - limits_.slots;
+    if (options_.max_queue && waiting >= *options_.max_queue) {
       return absl::ResourceExhaustedError(absl::StrFormat(
           "the queue is full, with %d requests waiting (--max-queue); try again shortly",
           *options_.max_queue));
@@ -216,6 +218,7 @@ class ThreadedEngine final : public Engine {
     const std::lock_guard lock(mutex_);
     status_.scheduler = ledger_.status();
     status_.pulses = pulses_;
+    paused_requests_ = ledger_.paused_requests();
     return status_.state;
   }
 
@@ -250,11 +253,12 @@ class ThreadedEngine final : public Engine {
   int restarts_in_a_row_ = 0;
   int64_t pulses_ = 0;
 
-  mutable std::mutex mutex_;  // Guards the next five.
+  mutable std::mutex mutex_;  // Guards the next six.
   std::condition_variable state_changed_;
   EngineStatus status_;
   RequestId next_id_ = 1;
   int open_requests_ = 0;
+  int paused_requests_ = 0;
   std::unique_ptr<Supervisor> supervisor_;  // Only `thread_` replaces it.
 
   std::once_flag joined_;

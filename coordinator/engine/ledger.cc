@@ -156,4 +156,9 @@ SchedulerStatus Ledger::status() const {
   return status;
 }
 
+int Ledger::paused_requests() const {
+  return static_cast<int>(
+      std::ranges::count_if(entries_, [](const auto& entry) { return entry.second.is_paused; }));
+}
+
 }  // namespace yoke

@@ -42,6 +42,7 @@ class Ledger {
 
   // Requests that are held back count as queued.
   SchedulerStatus status() const;
+  int paused_requests() const;
 
  private:
   // A request has a new id in the scheduler each time, since steps in flight may name the old one.
