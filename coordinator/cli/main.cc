@@ -93,8 +93,8 @@ void ApplyInstance(const std::string& name, CLI::App& command, Addresses& addres
   constexpr int kMostInstances = 999;
   for (const auto& [key, address] :
        {std::pair{"grpc", &addresses.grpc}, {"http", &addresses.http}}) {
-    CLI::Option& option = *OptionsByKey(command).at(key);
-    if (option.count() > 0) continue;
+    CLI::Option* option = command.get_option_no_throw(absl::StrCat("--", key));
+    if (option == nullptr || option->count() > 0) continue;
     int number = 0;
     if (!absl::SimpleAtoi(name, &number) || number < 1 || number > kMostInstances) {
       throw CLI::ValidationError(absl::StrCat("the instance ", name, " needs a value for ", key,
@@ -103,7 +103,7 @@ void ApplyInstance(const std::string& name, CLI::App& command, Addresses& addres
     }
     const size_t port = address->rfind(':') + 1;
     *address = absl::StrCat(address->substr(0, port), std::stoi(address->substr(port)) + number);
-    option.add_result(*address);
+    option->add_result(*address);
   }
 }
 
@@ -167,6 +167,7 @@ int Main(int argc, char** argv) {
         ->type_name("FILE");
     command.callback([&, action] {
       if (config) ApplyConfigFile(*config, command, serve);
+      if (model.instance) ApplyInstance(*model.instance, command, addresses);
       const CLI::Option* positional = command.get_option_no_throw("MODEL");
       if (positional != nullptr && positional->count() == 0) {
         throw CLI::RequiredError(config ? "MODEL, or a line `model = ...` in " + *config + ","
@@ -180,7 +181,6 @@ int Main(int argc, char** argv) {
   AddAnsweringOptions(serve, model);
   AddServeOptions(serve, model, addresses, server);
   finish(serve, [&] {
-    if (model.instance) ApplyInstance(*model.instance, serve, addresses);
     LogSettings(serve);
     return ServeCommand(model, addresses, server);
   });
@@ -212,12 +212,12 @@ int Main(int argc, char** argv) {
   doctor.callback([&] { outcome = DoctorCommand(tests, json); });
 
   CLI::App& chat = *app.add_subcommand("chat", "Talk to a running server, a line at a time");
-  AddClientOptions(chat, addresses, client);
+  AddClientOptions(chat, addresses, model.instance, client);
   AddReplyOptions(chat, conversation);
   finish(chat, [&] { return ChatCommand(addresses.grpc, MakeRequest(conversation), client); });
 
   CLI::App& status = *app.add_subcommand("status", "Print the state of a running server");
-  AddClientOptions(status, addresses, client);
+  AddClientOptions(status, addresses, model.instance, client);
   status.add_flag("--json", json, "Print the status as Protobuf JSON");
   finish(status, [&] { return StatusCommand(addresses.grpc, json, client); });
 

@@ -215,8 +215,12 @@ void AddServeOptions(CLI::App& command, ModelOptions& model, Addresses& addresse
              WithDefault("For open requests to end after SIGTERM", options.drain_timeout_seconds));
 }
 
-void AddClientOptions(CLI::App& command, Addresses& addresses, ClientOptions& options) {
+void AddClientOptions(CLI::App& command, Addresses& addresses, std::optional<std::string>& instance,
+                      ClientOptions& options) {
   AddAddress(command, "--grpc", addresses.grpc, "The server");
+  command
+      .add_option("--instance", instance, "The server's number, which is added to the default port")
+      ->type_name("NUMBER");
   AddFile(command, "--api-key-file", options.api_key_file, "The server's key, if it has one");
   AddFile(command, "--tls-ca", options.tls_ca, "Use TLS, and trust these PEM certificates");
 }

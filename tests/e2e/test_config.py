@@ -98,3 +98,10 @@ def test_an_instance_needs_a_number_or_addresses(tmp_path):
     start = ["serve", tmp_path / "absent.gguf", *CPU, "--instance", "coder"]
     assert "needs a value for grpc" in refusal(*start, statuses=[2])
     assert "absent.gguf" in refusal(*start, *FREE_PORTS)
+
+
+def test_a_client_finds_an_instance_by_its_number(conf):
+    with Process("serve", TINY, *CPU, "--instance", 733, "--http", "127.0.0.1:0") as yoke:
+        yoke.await_log("ready in")
+        for way in (["--instance", 733], ["--config", conf("instance = 733")]):
+            assert json.loads(run_yoke("status", "--json", *way).stdout)["state"] == "STATE_READY"
