@@ -76,6 +76,8 @@ class Reply final : public HttpReply {
     for (const auto& [name, value] : headers) response.set(name, value);
     if (status == 401) response.set(http::field::www_authenticate, "Bearer");
     if (status == 429) response.set(http::field::retry_after, "1");
+    // OpenAI's and Anthropic's clients would repeat a request that has just crashed the workers.
+    if (status == 500) response.set("X-Should-Retry", "false");
     response.content_length(body.size());
     if (!header_only_) response.body() = std::move(body);
     Serializer serializer(response);

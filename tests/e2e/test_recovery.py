@@ -216,14 +216,18 @@ def test_a_crash_loop_fails_open_requests_and_the_server(tmp_path):
         assert "after 5 restarts" in line and "status 7" in line
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Of OpenAI's completions route.
 def test_a_request_that_crashes_the_workers_twice_is_failed():
-    """A signal during its long prompt stands in for the crash."""
+    """A signal during its long prompt stands in for the crash. The client must not retry it."""
+    openai = pytest.importorskip("openai")
     with Server(TINY, *CPU, "--ranks", 1) as server, ThreadPoolExecutor(1) as pool:
-        answer = pool.submit(server.post, {**LONG, "prompt": [1] * 8000, "max_tokens": 1})
+        client = openai.OpenAI(base_url=server.url + "/v1", api_key="unused")
+        answer = pool.submit(client.completions.create, model="", prompt=[1] * 8000, max_tokens=1)
         for _ in range(2):
             wait_until(lambda: server.status()["running_requests"] == 1)
             strike(server, signal.SIGILL)
-        assert answer.result().status_code == 500 and "ran alone" in answer.result().text
+        with pytest.raises(openai.InternalServerError, match="ran alone"):
+            answer.result()
         assert server.complete(prompt=[1], **GREEDY)["usage"]["completion_tokens"] == 16
 
 
