@@ -11,9 +11,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/files/small_file.h"
+#include "coordinator/api/grpc_connections.h"
 #include "coordinator/api/open_call.h"
 #include "coordinator/api/socket.h"
-#include "coordinator/api/write_watch.h"
+#include "coordinator/api/stall_watch.h"
 #include "coordinator/text/utf8.h"
 #include "proto/health.grpc.pb.h"
 #include "proto/inference.grpc.pb.h"
@@ -25,7 +26,8 @@ namespace health = grpc::health::v1;
 
 constexpr std::chrono::milliseconds kShutdownGrace(500);
 constexpr std::chrono::milliseconds kWatchInterval(100);
-constexpr int kSpareThreads = 64;  // For health checks and refusals. Each call takes one.
+constexpr int kSpare = 64;  // Threads and connections, for health checks and refusals.
+constexpr size_t kMostBufferBytes = size_t{1} << 30;
 constexpr int64_t kMostPemBytes = 1 << 20;
 constexpr size_t kMaxMessageBytes = 2000;  // Clients refuse a status that fills their header limit.
 
@@ -40,40 +42,63 @@ std::string_view Metadata(const grpc::ServerContext& context, const char* key) {
   return {entry->second.data(), entry->second.size()};
 }
 
-class InferenceHandlers final : public v1::Inference::Service {
+// The handlers read the request themselves, so that the key and the limits apply before it arrives.
+class InferenceHandlers final : public v1::Inference::StreamedService {
  public:
+  template <typename Request, typename Response>
+  using Unary = grpc::ServerUnaryStreamer<Request, Response>;
+  using GenerateCall = grpc::ServerSplitStreamer<v1::GenerateRequest, v1::GenerateResponse>;
+
   InferenceHandlers(const yoke::Service& service, ServerOptions options,
                     std::atomic<int>& open_calls)
       : service_(service), options_(std::move(options)), open_calls_(open_calls) {}
 
-  grpc::Status Generate(grpc::ServerContext* context, const v1::GenerateRequest* request,
-                        grpc::ServerWriter<v1::GenerateResponse>* writer) override {
-    return Answer(*context, [&] { return Stream(*context, *request, *writer); });
-  }
-
-  grpc::Status Tokenize(grpc::ServerContext* context, const v1::TokenizeRequest* request,
-                        v1::TokenizeResponse* response) override {
-    return Answer(*context, [&]() -> absl::Status {
-      ASSIGN_OR_RETURN(*response, service_.Tokenize(*request));
+  grpc::Status StreamedGenerate(grpc::ServerContext* context, GenerateCall* call) override {
+    return Answer(*context, *call, [&](const v1::GenerateRequest& request) -> absl::Status {
+      ASSIGN_OR_RETURN(const std::unique_ptr<Generation> generation, service_.Generate(request));
+      while (!generation->finished()) {
+        ASSIGN_OR_RETURN(const auto response, generation->Next(kClientCheckInterval));
+        if (response) {
+          RETURN_IF_ERROR(Write(*context, *call, *response));
+        } else if (context->IsCancelled()) {
+          return absl::CancelledError(kClientLeft);
+        }
+      }
       return absl::OkStatus();
     });
   }
 
-  grpc::Status Status(grpc::ServerContext* context, const v1::StatusRequest* /*request*/,
-                      v1::StatusResponse* response) override {
-    return Answer(*context, [&] {
-      *response = service_.StatusWithPools();
-      return absl::OkStatus();
+  grpc::Status StreamedTokenize(grpc::ServerContext* context,
+                                Unary<v1::TokenizeRequest, v1::TokenizeResponse>* call) override {
+    return Answer(*context, *call, [&](const v1::TokenizeRequest& request) -> absl::Status {
+      ASSIGN_OR_RETURN(const v1::TokenizeResponse response, service_.Tokenize(request));
+      return Write(*context, *call, response);
+    });
+  }
+
+  grpc::Status StreamedStatus(grpc::ServerContext* context,
+                              Unary<v1::StatusRequest, v1::StatusResponse>* call) override {
+    return Answer(*context, *call, [&](const v1::StatusRequest& /*request*/) {
+      return Write(*context, *call, service_.StatusWithPools());
     });
   }
 
  private:
-  grpc::Status Answer(const grpc::ServerContext& context,
-                      const std::function<absl::Status()>& work) {
-    const OpenCall call(open_calls_);
+  static constexpr char kClientLeft[] = "the client cancelled the call";
+
+  template <typename Request, typename Response, typename Work>
+  grpc::Status Answer(grpc::ServerContext& context,
+                      grpc::ServerReaderWriterInterface<Response, Request>& call,
+                      const Work& work) {
+    const OpenCall count(open_calls_);
     try {
-      const absl::Status admission = Admit(context, call);
-      return ToGrpc(admission.ok() ? work() : admission);
+      const absl::Status admission = Admit(context, count);
+      if (!admission.ok()) return ToGrpc(admission);
+      Request request;
+      if (!stalls_.Run([&] { return call.Read(&request); }, [&] { context.TryCancel(); })) {
+        return {grpc::StatusCode::INTERNAL, "the request is missing, or is not of its type"};
+      }
+      return ToGrpc(work(request));
     } catch (const std::bad_alloc&) {
       return {grpc::StatusCode::UNAVAILABLE, kOutOfMemory};
     }
@@ -89,25 +114,17 @@ class InferenceHandlers final : public v1::Inference::Service {
         absl::StrCat(options_.max_connections, " calls are open already (--max-connections)"));
   }
 
-  absl::Status Stream(grpc::ServerContext& context, const v1::GenerateRequest& request,
-                      grpc::ServerWriter<v1::GenerateResponse>& writer) {
-    const auto write = [&](const v1::GenerateResponse& response) {
-      return writes_.Run([&] { return writer.Write(response); }, [&] { context.TryCancel(); });
-    };
-    ASSIGN_OR_RETURN(const std::unique_ptr<Generation> generation, service_.Generate(request));
-    while (!generation->finished()) {
-      ASSIGN_OR_RETURN(const auto response, generation->Next(kClientCheckInterval));
-      if (response ? !write(*response) : context.IsCancelled()) {
-        return absl::CancelledError("the client cancelled the call");
-      }
-    }
-    return absl::OkStatus();
+  template <typename Call, typename Response>
+  absl::Status Write(grpc::ServerContext& context, Call& call, const Response& response) {
+    const bool sent =
+        stalls_.Run([&] { return call.Write(response); }, [&] { context.TryCancel(); });
+    return sent ? absl::OkStatus() : absl::CancelledError(kClientLeft);
   }
 
   const yoke::Service& service_;
   const ServerOptions options_;
   std::atomic<int>& open_calls_;
-  WriteWatch writes_{options_.client_time};
+  StallWatch stalls_{options_.client_time};
 };
 
 class HealthHandlers final : public health::Health::Service {
@@ -184,21 +201,38 @@ class PublicStreamLimit final : public grpc::experimental::ServerInterceptorFact
   std::atomic<int> open_ = 0;
 };
 
-// gRPC only logs why it cannot listen, so try the address first. Returns its host in numbers.
-absl::StatusOr<std::string> UsableHost(const std::string& address, const Access& access) {
-  ASSIGN_OR_RETURN(const std::unique_ptr<Listener> trial, Listener::Open(address, "--grpc"));
-  RETURN_IF_ERROR(access.CheckListener(trial->address(), "--grpc"));
-  return trial->address().substr(0, trial->address().rfind(':'));
+std::string HostOf(const std::string& address) { return address.substr(0, address.rfind(':')); }
+
+// As in other gRPC servers, 0.0.0.0 also takes IPv6 where the machine has it.
+absl::StatusOr<std::unique_ptr<Listener>> WithIpv6(std::unique_ptr<Listener> listener) {
+  const std::string address = listener->address();
+  if (HostOf(address) != "0.0.0.0") return listener;
+  listener.reset();
+  auto both = Listener::Open("[::]" + address.substr(address.rfind(':')), "--grpc");
+  return both.ok() ? std::move(both) : Listener::Open(address, "--grpc");
+}
+
+// Only a server with a port of its own tells whether gRPC accepts the credentials.
+bool CanListenWith(const std::shared_ptr<grpc::ServerCredentials>& credentials,
+                   const std::string& host) {
+  health::Health::Service unimplemented;
+  grpc::ServerBuilder builder;
+  builder.RegisterService(&unimplemented).AddListeningPort(host + ":0", credentials);
+  return builder.BuildAndStart() != nullptr;
 }
 
 absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> MakeCredentials(
-    const std::optional<TlsFiles>& tls) {
+    const std::optional<TlsFiles>& tls, const std::string& host) {
   if (!tls) return grpc::InsecureServerCredentials();
   grpc::SslServerCredentialsOptions options;
   auto& pair = options.pem_key_cert_pairs.emplace_back();
   ASSIGN_OR_RETURN(pair.cert_chain, ReadSmallFile(tls->certificates, kMostPemBytes));
   ASSIGN_OR_RETURN(pair.private_key, ReadSmallFile(tls->key, kMostPemBytes));
-  return grpc::SslServerCredentials(options);
+  std::shared_ptr<grpc::ServerCredentials> credentials = grpc::SslServerCredentials(options);
+  if (CanListenWith(credentials, host)) return credentials;
+  return absl::InvalidArgumentError(
+      absl::StrCat("--tls-cert ", tls->certificates, " and --tls-key ", tls->key,
+                   " are not a certificate and its unencrypted key in PEM form"));
 }
 
 int Milliseconds(std::chrono::milliseconds time) { return static_cast<int>(time.count()); }
@@ -209,46 +243,48 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const std::string&
                                                               const Service& service,
                                                               const ServerOptions& options,
                                                               const std::optional<TlsFiles>& tls) {
-  ASSIGN_OR_RETURN(const std::string host, UsableHost(address, options.access));
-  ASSIGN_OR_RETURN(const auto credentials, MakeCredentials(tls));
+  ASSIGN_OR_RETURN(std::unique_ptr<Listener> listener, Listener::Open(address, "--grpc"));
+  RETURN_IF_ERROR(options.access.CheckListener(listener->address(), "--grpc"));
   std::unique_ptr<GrpcServer> server(new GrpcServer);
+  server->address_ = listener->address();
+  ASSIGN_OR_RETURN(listener, WithIpv6(std::move(listener)));
+  ASSIGN_OR_RETURN(const auto credentials, MakeCredentials(tls, HostOf(server->address_)));
   server->inference_ = std::make_unique<InferenceHandlers>(service, options, server->open_calls_);
   server->health_ = std::make_unique<HealthHandlers>(service);
 
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
-  // Otherwise a second server would share the port, and get some of this one's calls.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  const int most_calls = 2 * options.max_connections + kSpare;  // Each takes a thread.
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, most_calls);
   builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS,
                              Milliseconds(options.header_time));
   builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, Milliseconds(kIdleConnectionTime));
   builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
   builder.SetResourceQuota(
-      grpc::ResourceQuota().SetMaxThreads(2 * options.max_connections + kSpareThreads));
+      grpc::ResourceQuota().SetMaxThreads(most_calls).Resize(kMostBufferBytes));
   std::vector<std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface>> limits;
   limits.push_back(std::make_unique<PublicStreamLimit>(options.max_connections));
   builder.experimental().SetInterceptorCreators(std::move(limits));
   builder.RegisterService(server->inference_.get());
   builder.RegisterService(server->health_.get());
-  int port = 0;
-  builder.AddListeningPort(host + address.substr(address.rfind(':')), credentials, &port);
+  const std::shared_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor =
+      builder.experimental().AddExternalConnectionAcceptor(
+          grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, credentials);
   server->server_ = builder.BuildAndStart();
-  if (server->server_ == nullptr && tls) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("--tls-cert ", tls->certificates, " and --tls-key ", tls->key,
-                     " are not a certificate and its unencrypted key in PEM form"));
-  }
-  if (server->server_ == nullptr) {
-    return absl::UnavailableError(
-        absl::StrCat("cannot listen on ", address, "; choose another address with --grpc"));
-  }
-  server->address_ = absl::StrCat(host, ":", port);
+  if (server->server_ == nullptr) return absl::InternalError("cannot start the gRPC server");
+  server->connections_ = std::make_unique<GrpcConnections>(
+      std::move(listener), options.max_connections + kSpare, [acceptor](int socket) {
+        grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
+        connection.fd = socket;
+        acceptor->HandleNewConnection(&connection);
+      });
   return server;
 }
 
 GrpcServer::GrpcServer() = default;
 
 GrpcServer::~GrpcServer() {
+  connections_.reset();
   if (server_ != nullptr) server_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
 }
 

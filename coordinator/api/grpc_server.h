@@ -17,6 +17,8 @@ class Service;
 
 namespace yoke {
 
+class GrpcConnections;
+
 // The paths of two PEM files.
 struct TlsFiles {
   std::string certificates;  // The server's own first.
@@ -46,6 +48,7 @@ class GrpcServer {
   std::unique_ptr<grpc::Service> inference_;
   std::unique_ptr<grpc::Service> health_;
   std::unique_ptr<grpc::Server> server_;
+  std::unique_ptr<GrpcConnections> connections_;
   std::string address_;
 };
 

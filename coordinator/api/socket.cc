@@ -22,9 +22,8 @@ namespace {
 using namespace std::chrono_literals;
 using AddressList = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
 
-void Enable(int socket, int level, int option) {
-  const int on = 1;
-  setsockopt(socket, level, option, &on, sizeof on);
+void SetOption(int socket, int level, int option, int value) {
+  setsockopt(socket, level, option, &value, sizeof value);
 }
 
 absl::StatusOr<AddressList> Resolve(const std::string& address, const std::string& option) {
@@ -69,9 +68,7 @@ absl::Status CannotListen(const std::string& address, const std::string& option,
 }  // namespace
 
 Socket::Socket(FileDescriptor connection, int stop_event)
-    : connection_(std::move(connection)), stop_event_(stop_event) {
-  Enable(connection_.get(), IPPROTO_TCP, TCP_NODELAY);
-}
+    : connection_(std::move(connection)), stop_event_(stop_event) {}
 
 bool Socket::Wait(int16_t events, Deadline deadline) {
   std::array<pollfd, 2> watched = {{{connection_.get(), events}, {stop_event_, POLLIN}}};
@@ -134,7 +131,8 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Open(const std::string& addr
   const int descriptor = socket(chosen->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
   if (descriptor < 0) return CannotListen(address, option, errno);
   listener->socket_ = FileDescriptor(descriptor);
-  Enable(descriptor, SOL_SOCKET, SO_REUSEADDR);
+  SetOption(descriptor, SOL_SOCKET, SO_REUSEADDR, 1);
+  if (chosen->ai_family == AF_INET6) SetOption(descriptor, IPPROTO_IPV6, IPV6_V6ONLY, 0);
   if (bind(descriptor, chosen->ai_addr, chosen->ai_addrlen) != 0 ||
       listen(descriptor, SOMAXCONN) != 0) {
     return CannotListen(address, option, errno);
@@ -144,12 +142,21 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Open(const std::string& addr
 }
 
 std::unique_ptr<Socket> Listener::Accept() {
+  FileDescriptor connection(AcceptDescriptor());
+  if (connection.get() < 0) return nullptr;
+  return std::make_unique<Socket>(std::move(connection), stop_event_.get());
+}
+
+int Listener::AcceptDescriptor() {
   while (true) {
     std::array<pollfd, 2> watched = {{{socket_.get(), POLLIN}, {stop_event_.get(), POLLIN}}};
     poll(watched.data(), watched.size(), -1);
-    if (watched[1].revents != 0) return nullptr;
+    if (watched[1].revents != 0) return -1;
     const int accepted = accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK);
-    if (accepted >= 0) return std::make_unique<Socket>(FileDescriptor(accepted), stop_event_.get());
+    if (accepted >= 0) {
+      SetOption(accepted, IPPROTO_TCP, TCP_NODELAY, 1);
+      return accepted;
+    }
     // Out of descriptors, the connection stays queued and poll would return at once.
     if (errno != EAGAIN) std::this_thread::sleep_for(10ms);
   }

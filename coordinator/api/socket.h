@@ -51,6 +51,8 @@ class Listener {
 
   // Waits for a connection. Returns null after Stop.
   std::unique_ptr<Socket> Accept();
+  // The same, as a non-blocking descriptor that the caller must close. Negative after Stop.
+  int AcceptDescriptor();
   // Ends the waits of Accept and of every accepted socket, for good. Any thread may call it.
   void Stop();
 

@@ -1,3 +1,5 @@
+#include <sys/resource.h>
+
 #include <chrono>
 #include <cstdlib>
 #include <filesystem>
@@ -46,6 +48,14 @@ absl::StatusOr<std::optional<TlsFiles>> ChooseTls(const ServeOptions& options) {
   if (options.tls_cert && options.tls_key) return TlsFiles{*options.tls_cert, *options.tls_key};
   if (!options.tls_cert && !options.tls_key) return std::nullopt;
   return absl::InvalidArgumentError("--tls-cert and --tls-key need each other");
+}
+
+// The usual soft limit of 1,024 is too low for the connections of both APIs.
+void RaiseDescriptorLimit() {
+  rlimit limit = {};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 // A loaded model, from when it is ready until it stops.
@@ -97,6 +107,7 @@ class Watch {
 absl::Status ServeCommand(const ModelOptions& options, const Addresses& addresses,
                           const ServeOptions& serve) {
   const Clock::time_point start = Clock::now();
+  RaiseDescriptorLimit();
   ServerOptions servers{.max_connections = serve.max_connections,
                         .header_time = FromSeconds(serve.header_timeout_seconds),
                         .client_time = FromSeconds(serve.client_timeout_seconds)};

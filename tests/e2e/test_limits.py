@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import itertools
 import json
+import os
 import queue
 import resource
 import signal
@@ -35,6 +36,11 @@ ONE_SLOT = [*CPU, "--ranks", 1, "--parallel", 1]
 # Its events have kilobytes each, so that they soon fill the kernel's buffers.
 WORDY = {"prompt": [1], "temperature": 0, "ignore_eos": True, "logprobs": 20}
 SHORT = {"prompt": [2], "max_tokens": 4, "ignore_eos": True}
+HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
+
+
+def count_descriptors(server):
+    return len(os.listdir(f"/proc/{server.process.pid}/fd"))
 
 
 def read_response(connection):
@@ -107,6 +113,67 @@ def test_streams_that_need_no_key_cannot_take_all_threads(connect, proto):
         wait_until(lambda: watch(b"", timeout=0.3).code() == grpc.StatusCode.DEADLINE_EXCEEDED)
 
 
+def open_grpc_connection(server):
+    """Returns it, and whether the server has greeted it rather than closed it."""
+    connection = socket.create_connection(("127.0.0.1", int(server.grpc.split(":")[1])), 20)
+    with contextlib.suppress(ConnectionError):
+        connection.sendall(HTTP2_PREFACE)
+        return connection, bool(connection.recv(1))
+    return connection, False
+
+
+def test_too_many_grpc_connections(connect):
+    with Server(TINY, *ONE_SLOT, "--max-connections", 3) as server:
+        for _ in range(2):
+            opened = [open_grpc_connection(server) for _ in range(3 + 64 + 2)]
+            assert [is_greeted for _, is_greeted in opened] == [True] * 67 + [False] * 2
+            before = count_descriptors(server)
+            for connection, _ in opened:
+                connection.close()
+            wait_until(lambda before=before: count_descriptors(server) <= before - 67)
+        assert connect(server).health() == "SERVING"
+
+
+def test_both_apis_outlive_a_lack_of_descriptors(connect):
+    with Server(TINY, *ONE_SLOT) as server:
+        pid, limit = server.process.pid, count_descriptors(server) + 5
+        soft, hard = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+        assert soft == hard
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, (limit, hard))
+        with contextlib.ExitStack() as stack:
+            for address in [
+                ("127.0.0.1", int(server.grpc.split(":")[1])),
+                server.http_address,
+            ] * 20:
+                stack.enter_context(socket.create_connection(address, 20))
+            wait_until(lambda: count_descriptors(server) >= limit)
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, (soft, hard))
+        assert connect(server).health() == "SERVING" and server.post(SHORT).status_code == 200
+
+
+@pytest.mark.parametrize("method", ["Generate", "Tokenize", "Status"])
+def test_the_key_and_the_limits_come_before_a_grpc_request(tmp_path, method):
+    (tmp_path / "key").write_text("sesame")
+    options = ["--api-key-file", tmp_path / "key", "--max-connections", 2, "--client-timeout", 3]
+    silence = queue.Queue()
+    with (
+        Server(TINY, *ONE_SLOT, *options) as server,
+        grpc.insecure_channel(server.grpc, NO_PROXY) as channel,
+    ):
+        start = channel.stream_stream(f"/yoke.v1.Inference/{method}")
+        try:
+            calls = [
+                start(iter(silence.get, None), timeout=30, metadata=[("x-api-key", "sesame")])
+                for _ in range(3)
+            ]
+            codes = sorted(call.code().name for call in calls)
+            assert codes == ["CANCELLED", "CANCELLED", "RESOURCE_EXHAUSTED"]
+            assert start(iter(silence.get, None), timeout=30).code().name == "UNAUTHENTICATED"
+        finally:
+            for _ in range(4):
+                silence.put(None)
+
+
 def test_slow_senders():
     starts = {
         b"": "header took more than 1 s",
@@ -163,7 +230,7 @@ def await_pause(server):
 @pytest.mark.parametrize("api", ["http", "grpc"])
 def test_a_client_that_stops_reading_is_paused_and_loses_nothing(proto, api):
     tokens = {"http": 8000, "grpc": 2000}[api]
-    with Server(TINY, *ONE_SLOT, "--client-timeout", 600) as server:
+    with Server(TINY, *ONE_SLOT, "--client-timeout", 600, "--max-queue", 0) as server:
         with unread_stream(server, api, proto, tokens) as read:
             paused_at = await_pause(server)
             assert server.complete(**SHORT)["usage"]["completion_tokens"] == 4

@@ -1,4 +1,4 @@
-// A deadline for writes that have none of their own, as in gRPC's synchronous API.
+// A deadline for reads and writes that have none of their own, as in gRPC's synchronous API.
 #pragma once
 
 #include <chrono>
@@ -10,17 +10,18 @@
 namespace yoke {
 
 // Any thread may call it.
-class WriteWatch {
+class StallWatch {
  public:
-  explicit WriteWatch(std::chrono::milliseconds limit);
+  explicit StallWatch(std::chrono::milliseconds limit);
 
-  // Returns write(). If that outlasts the limit, another thread calls `cancel`, which must end it.
-  bool Run(const std::function<bool()>& write, std::function<void()> cancel);
+  // Returns transfer(). If that outlasts the limit, another thread calls `cancel`, which must end
+  // it.
+  bool Run(const std::function<bool()>& transfer, std::function<void()> cancel);
 
  private:
   using Clock = std::chrono::steady_clock;
 
-  struct Write {
+  struct Transfer {
     Clock::time_point deadline;
     std::function<void()> cancel;
   };
@@ -29,7 +30,7 @@ class WriteWatch {
 
   const std::chrono::milliseconds limit_;
   std::mutex mutex_;
-  std::list<Write> writes_;  // Guarded by `mutex_`.
+  std::list<Transfer> transfers_;  // Guarded by `mutex_`.
   std::jthread watcher_;
 };
 
