@@ -226,16 +226,19 @@ TEST(ReplyParser, GivesTheSamePartsWhereverARandomReplyIsCut) {
   EXPECT_GT(calls, 50);
 }
 
-// Reading each from its start for every piece would take minutes.
+// Ten times the text would take a hundred times as long, if each piece read it from its start.
 TEST(ReplyParser, KeepsUpWithALongCall) {
   for (const char* start : {R"(<tool_call>{"name": "f", "arguments": {"text": ")",
                             "<tool_call><function=f><parameter=text>"}) {
-    const std::clock_t before = std::clock();
-    ReplyParser parser(FormatOf(kQwen));
-    parser.Push(start);
-    for (int i = 0; i < 250'000; ++i) parser.Push("<b> ");
-    EXPECT_GT(parser.Finish(false).text.size(), 1'000'000);
-    EXPECT_LT(std::clock() - before, 10 * CLOCKS_PER_SEC);
+    const auto time_of = [&](int pieces) {
+      const std::clock_t before = std::clock();
+      ReplyParser parser(FormatOf(kQwen));
+      parser.Push(start);
+      for (int i = 0; i < pieces; ++i) parser.Push("<b> ");
+      EXPECT_GT(parser.Finish(false).text.size(), 4 * pieces);
+      return std::clock() - before;
+    };
+    EXPECT_LT(time_of(250'000), 30 * time_of(25'000));
   }
 }
 
