@@ -9,8 +9,9 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from gguf_writer import write_gguf
 from guest import Guest
-from reciter import SPELLING, write_gguf
+from reciter import SPELLING, as_tensor
 
 LAYERS, EXPERTS, WIDTH = 6, 512, 128
 MODEL = "/model.gguf --devices cpu --split tensor --context 256 --parallel 1"
@@ -51,7 +52,7 @@ def write_model(path):
         "tokenizer.ggml.token_type": [1] * 256,
         "tokenizer.ggml.merges": ["Ġ w"],
     }
-    write_gguf(path, keys, tensors)
+    write_gguf(path, keys, [as_tensor(name, values) for name, values in tensors.items()])
 
 
 @pytest.fixture(scope="module")
