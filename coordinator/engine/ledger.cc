@@ -38,9 +38,12 @@ void Ledger::FailAll(const absl::Status& failure) {
 }
 
 void Ledger::SetPaused(RequestId id, bool paused) {
-  const auto entry = entries_.find(id);
-  if (entry == entries_.end()) return;
-  entry->second.is_paused = paused;
+  if (!entries_.contains(id)) return;
+  if (paused) {
+    paused_.insert(id);
+  } else {
+    paused_.erase(id);
+  }
   is_settled_ = false;
 }
 
@@ -50,13 +53,13 @@ std::optional<internal::Step> Ledger::NextStep() {
 }
 
 void Ledger::Schedule() {
-  const auto suspect = std::ranges::find_if(entries_, [](const auto& item) {
-    return item.second.suspicion.must_run_alone() && !item.second.is_paused;
+  const auto suspect = std::ranges::find_if(entries_, [this](const auto& item) {
+    return item.second.suspicion.must_run_alone() && !paused_.contains(item.first);
   });
   const Entry* const alone = suspect == entries_.end() ? nullptr : &suspect->second;
   for (auto next = entries_.begin(); next != entries_.end();) {
     auto& [id, entry] = *next++;  // A request with nothing to do ends as it is handed over.
-    if (entry.is_paused || (alone != nullptr && alone != &entry)) {
+    if (paused_.contains(id) || (alone != nullptr && alone != &entry)) {
       TakeBack(entry);
     } else if (!entry.ticket) {
       const bool must_wait = alone != nullptr && !scheduler_->RequestsInFlight().empty();
@@ -111,6 +114,7 @@ void Ledger::Close(RequestSummary summary) {
   if (ticket.empty()) return;
   summary.id = ticket.mapped();
   entries_.erase(summary.id);
+  paused_.erase(summary.id);
   if (on_end_) on_end_(summary);
 }
 
@@ -121,6 +125,7 @@ void Ledger::End(RequestId id, Ending ending, const absl::Status& failure) {
     return scheduler_->Cancel(*ticket);
   }
   const Entry entry = std::move(entries_.extract(id).mapped());
+  paused_.erase(id);
   entry.sink(
       {.ending = ending, .failure = failure, .cached_tokens = entry.cached_tokens.value_or(0)});
   if (on_end_) {
@@ -154,11 +159,6 @@ SchedulerStatus Ledger::status() const {
   SchedulerStatus status = scheduler_->status();
   status.queued += static_cast<int>(entries_.size() - tickets_.size());
   return status;
-}
-
-int Ledger::paused_requests() const {
-  return static_cast<int>(
-      std::ranges::count_if(entries_, [](const auto& entry) { return entry.second.is_paused; }));
 }
 
 }  // namespace yoke

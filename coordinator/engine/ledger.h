@@ -3,6 +3,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "coordinator/engine/suspicion.h"
@@ -42,7 +43,7 @@ class Ledger {
 
   // Requests that are held back count as queued.
   SchedulerStatus status() const;
-  int paused_requests() const;
+  int paused_requests() const { return static_cast<int>(paused_.size()); }
 
  private:
   // A request has a new id in the scheduler each time, since steps in flight may name the old one.
@@ -52,7 +53,6 @@ class Ledger {
     TokenRequest request;
     TokenSink sink;
     std::optional<Ticket> ticket;
-    bool is_paused = false;
     int64_t scores_given = 0;
     int64_t scores_to_drop = 0;        // A prompt is scored from its start again.
     std::optional<int> cached_tokens;  // As first reported.
@@ -75,6 +75,7 @@ class Ledger {
   std::optional<Scheduler> scheduler_;
   std::map<RequestId, Entry> entries_;
   std::map<Ticket, RequestId> tickets_;
+  std::set<RequestId> paused_;
   Ticket next_ticket_ = 0;
   bool is_settled_ = true;  // Whether Schedule would do nothing.
   Record record_;

@@ -65,6 +65,10 @@ def memory_mib(pid, field):
     return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
 
 
+def count_descriptors(*pids):
+    return sum(len(os.listdir(f"/proc/{pid}/fd")) for pid in pids)
+
+
 @contextlib.contextmanager
 def frozen(pid):
     os.kill(pid, signal.SIGSTOP)
@@ -157,6 +161,8 @@ class Server(Process):
             raise
         host, _, port = self.url.removeprefix("http://").rpartition(":")
         self.http_address = host, int(port)
+        host, _, port = self.grpc.rpartition(":")
+        self.grpc_address = host, int(port)
 
     def request(self, method, path, **keywords):
         with requests.Session() as session:

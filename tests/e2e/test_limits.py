@@ -4,7 +4,6 @@ import contextlib
 import http.client
 import itertools
 import json
-import os
 import queue
 import resource
 import signal
@@ -22,6 +21,7 @@ from harness import (
     YOKE,
     Process,
     Server,
+    count_descriptors,
     environment,
     error_lines,
     frozen,
@@ -37,10 +37,6 @@ ONE_SLOT = [*CPU, "--ranks", 1, "--parallel", 1]
 WORDY = {"prompt": [1], "temperature": 0, "ignore_eos": True, "logprobs": 20}
 SHORT = {"prompt": [2], "max_tokens": 4, "ignore_eos": True}
 HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
-
-
-def count_descriptors(server):
-    return len(os.listdir(f"/proc/{server.process.pid}/fd"))
 
 
 def read_response(connection):
@@ -115,7 +111,7 @@ def test_streams_that_need_no_key_cannot_take_all_threads(connect, proto):
 
 def open_grpc_connection(server):
     """Returns it, and whether the server has greeted it rather than closed it."""
-    connection = socket.create_connection(("127.0.0.1", int(server.grpc.split(":")[1])), 20)
+    connection = socket.create_connection(server.grpc_address, 20)
     with contextlib.suppress(ConnectionError):
         connection.sendall(HTTP2_PREFACE)
         return connection, bool(connection.recv(1))
@@ -127,26 +123,23 @@ def test_too_many_grpc_connections(connect):
         for _ in range(2):
             opened = [open_grpc_connection(server) for _ in range(3 + 64 + 2)]
             assert [is_greeted for _, is_greeted in opened] == [True] * 67 + [False] * 2
-            before = count_descriptors(server)
+            before = count_descriptors(server.process.pid)
             for connection, _ in opened:
                 connection.close()
-            wait_until(lambda before=before: count_descriptors(server) <= before - 67)
+            wait_until(lambda before=before: count_descriptors(server.process.pid) <= before - 67)
         assert connect(server).health() == "SERVING"
 
 
 def test_both_apis_outlive_a_lack_of_descriptors(connect):
     with Server(TINY, *ONE_SLOT) as server:
-        pid, limit = server.process.pid, count_descriptors(server) + 5
+        pid, limit = server.process.pid, count_descriptors(server.process.pid) + 5
         soft, hard = resource.prlimit(pid, resource.RLIMIT_NOFILE)
         assert soft == hard
         resource.prlimit(pid, resource.RLIMIT_NOFILE, (limit, hard))
         with contextlib.ExitStack() as stack:
-            for address in [
-                ("127.0.0.1", int(server.grpc.split(":")[1])),
-                server.http_address,
-            ] * 20:
+            for address in [server.grpc_address, server.http_address] * 20:
                 stack.enter_context(socket.create_connection(address, 20))
-            wait_until(lambda: count_descriptors(server) >= limit)
+            wait_until(lambda: count_descriptors(server.process.pid) >= limit)
         resource.prlimit(pid, resource.RLIMIT_NOFILE, (soft, hard))
         assert connect(server).health() == "SERVING" and server.post(SHORT).status_code == 200
 
@@ -187,7 +180,7 @@ def test_slow_senders():
         for start, connection in connections.items():
             response = read_response(connection)
             assert response.status == 408 and starts[start] in response.read().decode()
-        with socket.create_connection(("127.0.0.1", int(server.grpc.split(":")[1])), 20) as silent:
+        with socket.create_connection(server.grpc_address, 20) as silent:
             started = time.monotonic()
             while silent.recv(4096):
                 pass

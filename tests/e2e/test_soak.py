@@ -8,7 +8,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import CPU, NO_PROXY, TINY, Server, memory_mib, send, wait_until
+from harness import CPU, NO_PROXY, TINY, Server, count_descriptors, memory_mib, send, wait_until
 
 CLIENTS = 64
 SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"type": "array", "maxItems": 2}}}
@@ -74,22 +74,18 @@ class Client:
         self.rng.choice([*whole, self.leave, self.break_off, self.send_malformed, self.look])()
 
 
-def count_descriptors(pids):
-    return sum(len(os.listdir(f"/proc/{pid}/fd")) for pid in pids)
-
-
 def test_mixed_requests_leave_nothing_behind(proto):
     """The first two rounds fill the caches and the allocator's arenas."""
     requests, rounds = int(os.environ.get("YOKE_SOAK_REQUESTS", 1500)), 5
     options = [*CPU, "--ranks", 2, "--context", 512, "--conversation-cache-mib", 1]
     with Server(TINY, *options) as server, ThreadPoolExecutor(CLIENTS) as pool:
         pids = [server.process.pid, *server.workers()]
-        descriptors, memory = count_descriptors(pids), []
+        descriptors, memory = count_descriptors(*pids), []
         for first in range(rounds):
             seeds = range(first, requests, rounds)
             list(pool.map(lambda seed: Client(server, proto, seed).act(), seeds))
             server.await_requests(running=0)
-            wait_until(lambda: count_descriptors(pids) <= descriptors)
+            wait_until(lambda: count_descriptors(*pids) <= descriptors)
             memory.append([round(memory_mib(pid, "RssAnon"), 1) for pid in pids])
         print(f"{requests} requests; {descriptors} descriptors; MiB of each process: {memory}")
         status = server.status()
