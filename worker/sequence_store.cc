@@ -11,6 +11,7 @@ SequenceStore::SequenceStore(Backend& backend, std::byte* memory, int64_t piece_
       memory_(memory),
       piece_bytes_(piece_bytes),
       parking_(std::move(parking)),
+      conveyor_(backend.MakeConveyor()),
       is_taken_(pieces) {}
 
 bool SequenceStore::Hand(int piece, bool is_taken) {
@@ -27,17 +28,31 @@ void SequenceStore::Take(int piece) {
 
 void SequenceStore::Free(int piece) { Hand(piece, false); }
 
-void SequenceStore::Copy(const internal::PageCopy& copy) {
+void SequenceStore::Copy(const google::protobuf::RepeatedPtrField<internal::PageCopy>& copies) {
+  using internal::PageCopy;
   if (piece_bytes_ == 0) return;
-  if (copy.kind() == internal::PageCopy::TO_PARKED) {
-    return backend_.CopyOut(Piece(copy.from()), parking_.Page(copy.to()), piece_bytes_);
+  const PageCopy* arriving = nullptr;
+  for (const PageCopy& copy : copies) {
+    const bool leaves = copy.kind() == PageCopy::TO_PARKED;
+    if (arriving != nullptr &&
+        (!leaves || copy.from() == arriving->to() || copy.to() == arriving->from())) {
+      conveyor_->Join();
+      arriving = nullptr;
+    }
+    if (leaves) {
+      backend_.CopyOut(Piece(copy.from()), parking_.Page(copy.to()), piece_bytes_);
+      continue;
+    }
+    Hand(copy.to(), true);
+    if (copy.kind() == PageCopy::FROM_PARKED) {
+      const Fetch move = {parking_.Page(copy.from()), Piece(copy.to())};
+      conveyor_->Start({&move, 1}, piece_bytes_);
+      arriving = &copy;
+    } else {
+      backend_.Copy(Piece(copy.from()), Piece(copy.to()), piece_bytes_);
+    }
   }
-  Hand(copy.to(), true);
-  if (copy.kind() == internal::PageCopy::FROM_PARKED) {
-    backend_.CopyIn(parking_.Page(copy.from()), Piece(copy.to()), piece_bytes_);
-  } else {
-    backend_.Copy(Piece(copy.from()), Piece(copy.to()), piece_bytes_);
-  }
+  if (arriving != nullptr) conveyor_->Join();
 }
 
 }  // namespace yoke

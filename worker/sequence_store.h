@@ -1,8 +1,10 @@
 // Equal pieces of sequences in a device's memory: KV pages, or the states of slots.
 #pragma once
 
+#include <memory>
 #include <vector>
 
+#include "google/protobuf/repeated_ptr_field.h"
 #include "kernels/backend.h"
 #include "worker/parking.h"
 
@@ -30,8 +32,9 @@ class SequenceStore {
   void Take(int piece);
   void Free(int piece);
 
-  // Takes the target.
-  void Copy(const internal::PageCopy& copy);
+  // Takes the targets. The result is that of one copy after the other, but a copy to RAM runs
+  // beside the copy from RAM before it where they have no piece in common.
+  void Copy(const google::protobuf::RepeatedPtrField<internal::PageCopy>& copies);
 
  private:
   std::byte* Piece(int number) const { return memory_ + number * piece_bytes_; }
@@ -42,6 +45,7 @@ class SequenceStore {
   std::byte* memory_;
   int64_t piece_bytes_;
   Parking parking_;
+  std::unique_ptr<Conveyor> conveyor_;
   ExpertTiers* tiers_ = nullptr;
   std::vector<bool> is_taken_;
 };

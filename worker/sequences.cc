@@ -72,8 +72,8 @@ uint32_t* Sequences::Mask(int slot) const {
 }
 
 void Sequences::Update(const internal::Step& step, Staging& staging) {
-  for (const internal::PageCopy& copy : step.state_copies()) states_.Copy(copy);
-  for (const internal::PageCopy& copy : step.copies()) pages_.Copy(copy);
+  states_.Copy(step.state_copies());
+  pages_.Copy(step.copies());
   for (const int slot : step.freed_slots()) states_.Free(slot);
   for (const int page : step.freed_pages()) pages_.Free(page);
   for (const internal::Admission& admission : step.admissions()) Admit(admission, staging);

@@ -164,6 +164,8 @@ void PageCache::LetGo(Node& node) {
 void PageCache::MoveToDevice(Node& held, int page) {
   free_parked_.push_back(std::exchange(held.page, page));
   held.is_parked = false;
+  // The next page to be parked goes elsewhere, so that the bus carries both at once.
+  if (free_parked_.size() > 1) std::swap(free_parked_.back(), free_parked_.end()[-2]);
 }
 
 void PageCache::Drop(Node& leaf) {
