@@ -20,7 +20,9 @@ struct AttentionProblem {
 void AttendSingleRows(Queue& queue, const AttentionProblem& problem, int rows, float* split_results,
                       int32_t* split_counts);
 
-// For runs, which must lie in consecutive rows.
-void AttendRuns(Queue& queue, const AttentionProblem& problem, std::span<const Run> runs);
+// For runs, which must lie in consecutive rows. Long contexts are faster with enough `spare`
+// memory.
+void AttendRuns(Queue& queue, const AttentionProblem& problem, std::span<const Run> runs,
+                std::span<std::byte> spare);
 
 }  // namespace yoke::cuda

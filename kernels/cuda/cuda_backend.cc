@@ -70,7 +70,7 @@ class StreamConveyor final : public Conveyor {
   void Wait() override { Check(cudaEventSynchronize(done_)); }
 
  private:
-  void Check(cudaError_t result) { queue_.Check(result, "streaming experts"); }
+  void Check(cudaError_t result) { queue_.Check(result, "copying from RAM"); }
 
   Queue& queue_;
   cudaStream_t side_;

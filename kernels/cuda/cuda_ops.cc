@@ -103,7 +103,11 @@ Operand CudaOps::Attend(const Batch& batch, Rows qkv, const Attention& attention
     AttendSingleRows(queue_, problem, batch.single_rows, Scratch<float>(layout_.split_results),
                      Scratch<int32_t>(layout_.split_counts));
   }
-  if (!batch.runs.empty()) AttendRuns(queue_, problem, batch.runs);
+  if (!batch.runs.empty()) {
+    // The feed-forward block's two large buffers lie idle, one after the other.
+    AttendRuns(queue_, problem, batch.runs,
+               {Scratch<std::byte>(layout_.gated), Scratch<std::byte>(layout_.router_logits)});
+  }
   return {problem.out, attention.heads * attention.head_width};
 }
 

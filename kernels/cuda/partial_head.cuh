@@ -39,6 +39,14 @@ struct PartialHead {
   // fetch 32 at once.
   using Packed = std::conditional_t<Head::kPairs == 1, uint32_t, uint2>;
 
+  static YOKE_DEVICE uint32_t& SentPair(float* stored, int pair) {
+    return reinterpret_cast<uint32_t*>(stored)[pair % kWarp * Head::kPairs + pair / kWarp];
+  }
+  // Its best and its total.
+  static YOKE_DEVICE float2& SentWeight(float* stored) {
+    return reinterpret_cast<float2*>(stored)[kWidth / 4];
+  }
+
   YOKE_DEVICE void Send(float* stored) const {
     const float scale = total > 0 ? __fdividef(1, total) : 0;
     Packed packed;
@@ -48,7 +56,7 @@ struct PartialHead {
           PackActivations(sum.pairs[i].x * scale, sum.pairs[i].y * scale);
     }
     reinterpret_cast<Packed*>(stored)[Lane()] = packed;
-    if (Lane() == 0) reinterpret_cast<float2*>(stored)[kWidth / 4] = {best, total};
+    if (Lane() == 0) SentWeight(stored) = {best, total};
   }
 
   static YOKE_DEVICE PartialHead MergeSent(const float* stored, int count) {

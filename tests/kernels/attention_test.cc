@@ -232,10 +232,22 @@ TEST_P(OpsTest, AttendsToKeysAndValuesIn8Bits) {
   for (Shape shape : {Shape{9, 3, 64, 3}, Shape{16, 2, 128, 8}}) {
     shape.kv_type = KvType::kInt8;
     CheckShortContexts(device(), random(), rounding(), shape);
-    Sequences sequences(device(), random(), rounding(), shape, 1100);
+    Sequences sequences(device(), random(), rounding(), shape, 1250);
     sequences.Fill(0, 1000);
     sequences.Step({0});
     sequences.Step({1}, {{0, 20}});
+    sequences.Step({}, {{1, 3}, {0, 180}, {2, 9}});  // Long enough for CUDA to widen its pages.
+  }
+}
+
+TEST_P(OpsTest, AttendsToShortRunsAfterUnlikeContexts) {
+  for (const Shape& shape : {Shape{16, 2, 128, 8}, Shape{5, 2, 64, 3}}) {
+    Sequences sequences(device(), random(), rounding(), shape, 1100);
+    sequences.Fill(0, 1020);
+    sequences.Fill(1, 62);
+    sequences.Step({}, {{1, 4}, {0, 8}, {2, 2}});  // Both cross into a new page.
+    sequences.Step({2}, {{0, 33}});
+    device().Release();
   }
 }
 

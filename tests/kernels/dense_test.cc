@@ -1,8 +1,9 @@
-// Embed, Project, GatedUp and ProjectInto.
+// Embed, Project, ProjectEach, GatedUp and ProjectInto.
 #include <algorithm>
 #include <cmath>
 
 #include "absl/strings/str_format.h"
+#include "kernels/rowwise/row_op.h"
 #include "tests/kernels/ops_fixture.h"
 
 namespace yoke::testing {
@@ -159,6 +160,37 @@ TEST_P(OpsTest, ProjectsRealShapes) {
   CheckProject(device(), random(), rounding(), 2048, {{kQ4_K, 4096}, {kQ4_K, 512}, {kQ6_K, 512}},
                sizes);
   CheckProject(device(), random(), rounding(), 256, {{kQ6_K, 151936}}, std::array{1, 5});
+}
+
+TEST_P(OpsTest, ProjectsEachOperandByItsOwnMatrix) {
+  constexpr int kWidth = 256;
+  constexpr int kOutputs = 36;
+  constexpr std::array kTypes = {kQ8_0, kQ8_0, kQ4_K, kQ8_0, kQ6_K, kBF16, kQ8_0};
+  constexpr int kCount = kTypes.size();
+  Open({.rows = 40, .hidden = kWidth, .operand_width = kCount * kWidth});
+  for (const int rows : {1, 3, 4, 5, 40}) {
+    std::vector<float> inputs;
+    std::vector<Matrix> matrices;
+    Table expected(rows);
+    for (const WeightType type : kTypes) {
+      const std::vector<float> input = RandomActivations(random(), rows, kWidth);
+      inputs.insert(inputs.end(), input.begin(), input.end());
+      const Weights weights = RandomWeights(random(), type, kOutputs, kWidth);
+      matrices.push_back(device().Load(weights));
+      const Table part = Multiply(weights, Exactly(input, kWidth), rounding());
+      for (int row = 0; row < rows; ++row) {
+        expected[row].insert(expected[row].end(), part[row].begin(), part[row].end());
+      }
+    }
+    const Operand first = device()->NewOperand(kWidth);
+    device()->Apply({kCount * rows},
+                    rowwise::Pack{{device().Upload(inputs), kWidth}, kWidth, 0, first});
+    const Rows out = device().FilledRows(rows + 1, kCount * kOutputs, kUntouched);
+    device()->ProjectEach(rows, first, matrices, out);
+    EXPECT_TABLE(device().Download(out, rows + 1), out.width,
+                 FirstRows(expected, rows, Row(out.width, {kUntouched, 0})),
+                 absl::StrFormat("ProjectEach, %d rows", rows));
+  }
 }
 
 TEST_P(OpsTest, ProjectsZeroRowsToZero) {
