@@ -39,7 +39,11 @@ constexpr int PageEntries(int ratio) { return (kPageTokens + ratio - 1) / ratio;
 
 // The most tokens at which a slot can halt, and the most marks in a step. See kernels/operands.h.
 inline constexpr int kMaxHaltingTokens = 7;
-inline constexpr int kMaxMarks = 4;
+inline constexpr int kMaxMarks = 7;
+inline constexpr int kMaxPromptMarks = 4;
+
+// A window is a sequence's last token and a draft, with a mark after each row but the last.
+inline constexpr int kMostWindowRows = kMaxMarks + 1;
 
 // Room for the Mailbox of kernels/mailbox.h, or for a device's copy of one.
 inline constexpr int64_t kMailboxBytes = 16384;

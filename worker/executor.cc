@@ -1,6 +1,7 @@
 #include "worker/executor.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 
 #include "common/architectures/shares.h"
@@ -18,6 +19,11 @@ int PaddedRows(int rows, int parallel) {
   return std::min(static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows))), parallel);
 }
 
+absl::StatusOr<Buffer> RoomForEmbedding(Backend& backend, const WeightsLayout& weights) {
+  if (!weights.is_embedding_on_host) return Buffer();
+  return backend.AllocateHost(weights.embedding.source.bytes());
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Executor>> Executor::Load(
@@ -33,10 +39,7 @@ absl::StatusOr<std::unique_ptr<Executor>> Executor::Load(
   Memory memory{.pools = std::move(pools), .sequences = std::move(sequences)};
   ASSIGN_OR_RETURN(memory.weights, backend.Allocate(layout.weights.bytes));
   ASSIGN_OR_RETURN(memory.activations, backend.Allocate(layout.activations.bytes));
-  if (layout.weights.is_embedding_on_host) {
-    ASSIGN_OR_RETURN(memory.host_embedding,
-                     backend.AllocateHost(layout.weights.embedding.source.bytes()));
-  }
+  ASSIGN_OR_RETURN(memory.host_embedding, RoomForEmbedding(backend, layout.weights));
 
   const v1::ExpertTiers& tiers = rank.tiers();
   const int64_t total_bytes = layout.weights.bytes + tiers.cache().resident_bytes() +
@@ -45,6 +48,12 @@ absl::StatusOr<std::unique_ptr<Executor>> Executor::Load(
   const ModelSource source = MakeSource(model, layout.weights, loader, setting.cpus);
   const Vocabulary vocabulary(source, memory.host_embedding.get());
   ASSIGN_OR_RETURN(std::unique_ptr<Model> layers, LoadModel(source));
+  std::unique_ptr<DraftHead> draft_head;
+  if (const std::optional<DraftHeadLayout>& share = layout.draft_head) {
+    ASSIGN_OR_RETURN(memory.draft_embedding, RoomForEmbedding(backend, share->weights));
+    ASSIGN_OR_RETURN(draft_head,
+                     DraftHead::Load(source, *share, vocabulary, memory.draft_embedding.get()));
+  }
   if (rank.has_tiers()) {
     const auto load = tiers.has_cache() ? LoadCachedTiers : LoadPooledTiers;
     ASSIGN_OR_RETURN(memory.tiers,
@@ -55,12 +64,12 @@ absl::StatusOr<std::unique_ptr<Executor>> Executor::Load(
   RETURN_IF_ERROR(backend.Finish());
   loader.Finish();
   return std::unique_ptr<Executor>(
-      new Executor(context, model, plan, layout, std::move(memory), vocabulary, std::move(layers)));
+      new Executor(context, model, plan, layout, std::move(memory), vocabulary, std::move(layers), std::move(draft_head)));
 }
 
 Executor::Executor(const RankContext& context, const ModelSpec& spec, const v1::Plan& plan,
                    const RankLayout& layout, Memory memory, const Vocabulary& vocabulary,
-                   std::unique_ptr<Model> model)
+                   std::unique_ptr<Model> model, std::unique_ptr<DraftHead> draft_head)
     : context_(context),
       layout_(layout),
       parallel_(plan.parallel()),
@@ -68,7 +77,8 @@ Executor::Executor(const RankContext& context, const ModelSpec& spec, const v1::
       shared_flow_(SharedFlowOf(plan)),
       memory_(std::move(memory)),
       vocabulary_(vocabulary),
-      model_(std::move(model)) {
+      model_(std::move(model)),
+      draft_head_(std::move(draft_head)) {
   for (const v1::RankPlan& rank : plan.ranks())
     vocabulary_shares_.push_back(ToInterval(rank.vocabulary()));
   // Such models read tokens in their layers, and halt at them.
@@ -110,7 +120,7 @@ std::shared_future<v1::ExpertTraffic> Executor::EndPass() {
 absl::Status Executor::CaptureDecoding() {
   Backend& backend = context_.backend;
   places_.assign(parallel_, RowPlace());
-  backend.CopyIn(places_.data(), Activation<RowPlace>(offsets_.places), parallel_ * kRowPlaceBytes);
+  backend.CopyIn(places_.data(), places(), parallel_ * kRowPlaceBytes);
   for (int rows = 1; rows <= parallel_; ++rows) {
     if (PaddedRows(rows, parallel_) != rows) continue;
     // Kernels load and NCCL connects on first use, which must not fall within a capture.
@@ -131,6 +141,7 @@ absl::Status Executor::CaptureDecoding() {
 absl::StatusOr<std::shared_future<v1::ExpertTraffic>> Executor::Queue(const internal::Step& step,
                                                                       Staging& staging) {
   sequences_.Update(step, staging);
+  if (step.has_drafting() && draft_head_ != nullptr) Draft(step.drafting(), staging);
   if (step.chunks().empty()) return std::shared_future<v1::ExpertTraffic>();
   const int single_rows = Arrange(step);
   ASSIGN_OR_RETURN(const std::span<const float> looked_up, LookUp());
@@ -138,15 +149,16 @@ absl::StatusOr<std::shared_future<v1::ExpertTraffic>> Executor::Queue(const inte
   if (only_decodes) places_.resize(PaddedRows(single_rows, parallel_));
   const auto rows = static_cast<int>(places_.size());
   const v1::PromptPath path = PathOf(step, rows);
-  staging.Upload<RowPlace>(places_, Activation<RowPlace>(offsets_.places));
+  staging.Upload<RowPlace>(places_, places());
   BeginPass(path, rows);
   staging.Upload(looked_up, looked_up_.data);
   if (only_decodes) {
     ReplayDecode(rows, step.withholds_tokens());
   } else {
-    Forward(path == v1::PROMPT_PATH_SHARED && shared_flow_ ? *shared_flow_ : flow_,
-            {.rows = rows, .single_rows = single_rows, .runs = runs_, .marks = marks_});
+    const Batch batch = {rows, single_rows, places(), runs_, marks_};
+    Forward(path == v1::PROMPT_PATH_SHARED && shared_flow_ ? *shared_flow_ : flow_, batch);
     EmitOutputs(step.withholds_tokens(), staging);
+    Follow(batch);
   }
   return EndPass();
 }
@@ -217,30 +229,65 @@ void Executor::ReplayDecode(int rows, bool withholds_tokens) {
 }
 
 void Executor::Decode(int rows, bool withholds_tokens) {
-  const auto* places = Activation<RowPlace>(offsets_.places);
+  const Batch batch = {rows, rows, places()};
   auto* out = Activation<SampledToken>(offsets_.sampled);
-  Forward(flow_, {.rows = rows, .single_rows = rows});
-  Emit(rows, residual_, places, out);
-  if (!withholds_tokens) AppendTokens(rows, places, out);
+  Forward(flow_, batch);
+  Emit(rows, residual_, places(), out);
+  if (!withholds_tokens) AppendTokens(rows, places(), out);
+  Follow(batch);
 }
 
-void Executor::Forward(const Flow& flow, Batch batch) {
-  auto* places = Activation<RowPlace>(offsets_.places);
-  batch.places = places;
-  sequences_.Halt(batch.single_rows, places);
+Pass Executor::PassOf(Relay& relay, const Batch& batch) const {
+  return {.backend = context_.backend,
+          .relay = relay,
+          .batch = batch,
+          .tokens = sequences_.tokens(),
+          .kv = sequences_.kv(),
+          .state = sequences_.state(),
+          .residual = residual_,
+          .working = {batch.rows, working_},
+          .looked_up = looked_up_};
+}
+
+void Executor::Forward(const Flow& flow, const Batch& batch) {
+  sequences_.Halt(batch.single_rows, places());
   Relay relay(context_, flow, batch.rows, residual_);
-  const Pass pass{.backend = context_.backend,
-                  .relay = relay,
-                  .batch = batch,
-                  .tokens = sequences_.tokens(),
-                  .kv = sequences_.kv(),
-                  .state = sequences_.state(),
-                  .residual = residual_,
-                  .working = {batch.rows, working_},
-                  .looked_up = looked_up_,
-                  .tiers = tiers()};
+  Pass pass = PassOf(relay, batch);
+  pass.tiers = tiers();
   vocabulary_.Embed(pass);
   model_->Run(pass);
+}
+
+void Executor::Follow(const Batch& batch) {
+  if (draft_head_ == nullptr) return;
+  const Flow flow = DraftHead::FlowOn(context_.rank, false);
+  Relay relay(context_, flow, batch.rows, residual_);
+  draft_head_->Follow(PassOf(relay, batch));
+}
+
+// A guess is drawn with the noise that the model's token will have, so it is right more often.
+void Executor::Draft(const internal::Drafting& drafting, Staging& staging) {
+  Backend& backend = context_.backend;
+  const TokenTable tokens = sequences_.tokens();
+  const Flow flow = DraftHead::FlowOn(context_.rank, true);
+  const Rows logits{Activation<float>(offsets_.logits), limits_.vocabulary};
+  const std::span<std::byte> state = draft_head_->StateIn(sequences_.state(), drafting.slot());
+  auto* kept = Activation<std::byte>(offsets_.kept_state);
+  places_.clear();
+  for (int i = 0; i < drafting.count(); ++i) {
+    places_.push_back({drafting.slot(), drafting.position() + i});
+  }
+  staging.Upload<RowPlace>(places_, places());
+  sequences_.SetTokens(places_.front(), std::array{drafting.token()}, staging);
+  backend.Copy(state.data(), kept, std::ssize(state));
+  for (int i = 0; i < drafting.count(); ++i) {
+    SampledToken* out = Activation<SampledToken>(offsets_.sampled) + i;
+    Relay relay(context_, flow, 1, residual_);
+    draft_head_->Predict(PassOf(relay, {1, 1, places() + i}), logits);
+    backend.Sample(1, places() + i, logits, tokens, sequences_.sampling(), out);
+    backend.AppendTokens(1, places() + i, out, tokens);
+  }
+  backend.Copy(kept, state.data(), std::ssize(state));
 }
 
 void Executor::Emit(int rows, Rows hidden, const RowPlace* places, SampledToken* out) {

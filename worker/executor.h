@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "worker/draft_head.h"
 #include "worker/layers/vocabulary.h"
 #include "worker/models/model.h"
 #include "worker/sequences.h"
@@ -44,14 +45,14 @@ class Executor {
  private:
   struct Memory {
     std::unique_ptr<HostPools> pools;
-    Buffer weights, host_embedding, activations;
+    Buffer weights, host_embedding, draft_embedding, activations;
     Sequences sequences;
     std::unique_ptr<ExpertTiers> tiers;
   };
 
   Executor(const RankContext& context, const ModelSpec& spec, const v1::Plan& plan,
            const RankLayout& layout, Memory memory, const Vocabulary& vocabulary,
-           std::unique_ptr<Model> model);
+           std::unique_ptr<Model> model, std::unique_ptr<DraftHead> draft_head);
 
   // Orders a step's rows, fills the vectors below, and returns the number of single rows.
   int Arrange(const internal::Step& step);
@@ -65,7 +66,10 @@ class Executor {
 
   void ReplayDecode(int rows, bool withholds_tokens);
   void Decode(int rows, bool withholds_tokens);
-  void Forward(const Flow& flow, Batch batch);
+  Pass PassOf(Relay& relay, const Batch& batch) const;
+  void Forward(const Flow& flow, const Batch& batch);
+  void Follow(const Batch& batch);
+  void Draft(const internal::Drafting& drafting, Staging& staging);
   void Emit(int rows, Rows hidden, const RowPlace* places, SampledToken* out);
   void AppendTokens(int rows, const RowPlace* places, SampledToken* sampled);
 
@@ -73,6 +77,7 @@ class Executor {
   T* Activation(int64_t offset_bytes) const {
     return At<T>(memory_.activations, offset_bytes);
   }
+  RowPlace* places() const { return Activation<RowPlace>(offsets_.places); }
   void UseMemory(std::byte* memory, const PassLayout& layout);
   void UseOwnMemory();
 
@@ -88,6 +93,7 @@ class Executor {
   Sequences& sequences_ = memory_.sequences;
   Vocabulary vocabulary_;
   std::unique_ptr<Model> model_;
+  std::unique_ptr<DraftHead> draft_head_;  // May be null.
 
   // Of the pass being queued: the rank's own memory, or a loan from the expert cache.
   Rows residual_, working_, looked_up_;

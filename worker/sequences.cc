@@ -106,13 +106,16 @@ void Sequences::Prepare(const internal::Chunk& chunk, Staging& staging) {
     staging.Upload<uint32_t>({chunk.allowed().data(), words}, Mask(chunk.slot()));
   }
   if (chunk.tokens().empty()) return;
-  const int64_t index = int64_t{chunk.slot()} * layout_.tokens_per_slot + chunk.position();
-  staging.Upload(AsSpan(chunk.tokens()), tokens().tokens + index);
-  if (known_.empty()) return;
-  std::vector<int32_t>& known = known_[chunk.slot()];
-  if (chunk.position() > std::ssize(known)) return;
-  known.resize(chunk.position());  // The rest was a wrong draft.
-  known.insert(known.end(), chunk.tokens().begin(), chunk.tokens().end());
+  SetTokens({chunk.slot(), chunk.position()}, AsSpan(chunk.tokens()), staging);
+}
+
+void Sequences::SetTokens(RowPlace first, std::span<const int32_t> given, Staging& staging) {
+  staging.Upload(given,
+                 tokens().tokens + int64_t{first.slot} * layout_.tokens_per_slot + first.position);
+  if (known_.empty() || first.position > std::ssize(known_[first.slot])) return;
+  std::vector<int32_t>& known = known_[first.slot];
+  known.resize(first.position);  // The rest was a wrong draft.
+  known.insert(known.end(), given.begin(), given.end());
 }
 
 void Sequences::Halt(int rows, RowPlace* places) const {

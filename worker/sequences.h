@@ -14,6 +14,7 @@ namespace yoke {
 namespace internal {
 class Admission;
 class Chunk;
+class Drafting;
 class Step;
 }  // namespace internal
 
@@ -32,6 +33,9 @@ class Sequences {
 
   // Queues all that a step which StepChecker has accepted does before its rows run.
   void Update(const internal::Step& step, Staging& staging);
+
+  // Replaces a slot's tokens from `first` on.
+  void SetTokens(RowPlace first, std::span<const int32_t> given, Staging& staging);
 
   // Queues rowwise::Halt for the batch's single rows, if the rank has state.
   void Halt(int rows, RowPlace* places) const;

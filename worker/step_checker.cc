@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <span>
 
 #include "common/architectures/cache_layout.h"
 #include "common/architectures/flow.h"
@@ -79,6 +80,8 @@ StepChecker::StepChecker(const v1::Plan& plan, int vocabulary)
       kv_pages_(plan.kv_pages()),
       parked_pages_(plan.parked_pages()),
       parked_states_(plan.parked_states()),
+      spare_slots_(SpareSlots(plan)),
+      most_drafted_(plan.draft_head().empty() ? 0 : step_rows_),
       slots_(plan.parallel()) {}
 
 absl::Status StepChecker::Accept(const internal::Step& step) {
@@ -102,6 +105,10 @@ absl::Status StepChecker::Apply(const internal::Step& step) {
   RETURN_IF_ERROR(apply_each(step.admissions()));
   RETURN_IF_ERROR(apply_each(step.grants()));
   RETURN_IF_ERROR(apply_each(step.chunks()));
+  if (step.has_drafting()) {
+    if (!step.chunks().empty()) return Invalid("it has both chunks and drafting");
+    RETURN_IF_ERROR(apply_each(std::span(&step.drafting(), 1)));
+  }
   int64_t rows = 0;
   for (const internal::Chunk& chunk : step.chunks()) {
     rows += chunk.rows();
@@ -121,15 +128,17 @@ absl::Status StepChecker::CheckStores(const internal::Step& step) const {
   const auto slots = static_cast<int>(slots_.size());
   RETURN_IF_ERROR(CheckStore(step.copies(), step.freed_pages(), kv_pages_, parked_pages_));
   RETURN_IF_ERROR(
-      CheckStore(step.state_copies(), step.freed_slots(), slots + kMaxMarks, parked_states_));
+      CheckStore(step.state_copies(), step.freed_slots(), slots + spare_slots_, parked_states_));
+  int marks = 0;
   for (const internal::Chunk& chunk : step.chunks()) {
     for (int before = 0; const internal::Mark& mark : chunk.marks()) {
       RETURN_IF_ERROR(CheckWithin("a mark's rows", mark.rows(), before + 1, chunk.rows() - 1));
-      RETURN_IF_ERROR(CheckWithin("a mark's slot", mark.slot(), slots, slots + kMaxMarks - 1));
+      RETURN_IF_ERROR(CheckWithin("a mark's slot", mark.slot(), slots, slots + spare_slots_ - 1));
       before = mark.rows();
+      ++marks;
     }
   }
-  return absl::OkStatus();
+  return CheckWithin("the number of marks", marks, 0, spare_slots_);
 }
 
 absl::Status StepChecker::Apply(const internal::Admission& admission) {
@@ -176,6 +185,15 @@ absl::Status StepChecker::Apply(const internal::Chunk& chunk) {
                    chunk.slot(), slot.tokens, slot.pages * kPageTokens);
   }
   return absl::OkStatus();
+}
+
+absl::Status StepChecker::Apply(const internal::Drafting& drafting) {
+  const Slot& slot = next_[drafting.slot()];
+  const int room = std::min(context_, slot.pages * kPageTokens);
+  RETURN_IF_ERROR(CheckWithin("a draft's position", drafting.position(), 0, slot.tokens));
+  RETURN_IF_ERROR(CheckWithin("a token", drafting.token(), 0, vocabulary_ - 1));
+  return CheckWithin("a draft's length", drafting.count(), 1,
+                     std::min(most_drafted_, room - drafting.position()));
 }
 
 }  // namespace yoke

@@ -38,6 +38,7 @@ class StepChecker {
   absl::Status Apply(const internal::Admission& admission);
   absl::Status Apply(const internal::PageGrant& grant);
   absl::Status Apply(const internal::Chunk& chunk);
+  absl::Status Apply(const internal::Drafting& drafting);
 
   int vocabulary_;
   int context_;
@@ -48,6 +49,8 @@ class StepChecker {
   int kv_pages_;
   int parked_pages_;
   int parked_states_;
+  int spare_slots_;
+  int most_drafted_;
   std::vector<Slot> slots_;
   std::vector<Slot> next_;  // As the step under test would leave them.
 };

@@ -67,11 +67,12 @@ class RingRunner final : public StepRunner {
     flight->number = step.number();
     flight->arrival = Clock::now();
     flight->top_logprobs.clear();
-    for (const internal::Chunk& chunk : step.chunks()) {
-      flight->top_logprobs.insert(flight->top_logprobs.end(),
-                                  executor_->samples() ? chunk.outputs() : 0,
-                                  checker_.top_logprobs(chunk.slot()));
-    }
+    const auto expect = [&](int slot, int outputs) {
+      flight->top_logprobs.insert(flight->top_logprobs.end(), executor_->samples() ? outputs : 0,
+                                  checker_.top_logprobs(slot));
+    };
+    for (const internal::Chunk& chunk : step.chunks()) expect(chunk.slot(), chunk.outputs());
+    expect(step.drafting().slot(), step.drafting().count());
     Staging staging(*backend_, flight->staging.get(), staging_layout_);
     ASSIGN_OR_RETURN(flight->traffic, executor_->Queue(step, staging));
     flight->outputs = staging.Download(executor_->sampled(), std::ssize(flight->top_logprobs));

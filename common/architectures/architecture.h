@@ -54,6 +54,8 @@ struct CustomLayers {
   void (*read_layer)(ModelReader& reader, ModelSpec& model, int layer, const Prefix& prefix);
   // What lies between the last layer and the head. Null for the usual norm.
   void (*read_end)(ModelReader& reader, ModelSpec& model);
+  // Appends a draft head's layer to `head`, a copy of the model, and reads what follows that layer.
+  void (*read_draft_head)(ModelReader& reader, ModelSpec& head, const Prefix& prefix);
 };
 
 extern const CustomLayers kQwen35MoeLayers, kQwen4ExpLayers, kDeepSeek4Layers;

@@ -126,8 +126,18 @@ void ReadEnd(ModelReader& reader, ModelSpec& model) {
   model.final_norm = reader.Vector("output_norm.weight", model.hidden);
 }
 
+// It attends to the window alone. Its file names its last streams as the model's file does its own.
+void ReadDraftHead(ModelReader& reader, ModelSpec& head, const Prefix& block) {
+  const LayerSpec& like = head.layers.back();
+  head.layers.push_back({.mixer = MixerKind::kCompressed,
+                         .dense_limit = like.dense_limit,
+                         .expert_limit = like.expert_limit});
+  ReadLayer(reader, head, static_cast<int>(head.layers.size()) - 1, block);
+  head.final_streams = ReadStreams(reader, head, {"output_hc_"}, false);
+}
+
 }  // namespace
 
-const CustomLayers kDeepSeek4Layers = {ReadSettings, ReadLayer, ReadEnd};
+const CustomLayers kDeepSeek4Layers = {ReadSettings, ReadLayer, ReadEnd, ReadDraftHead};
 
 }  // namespace yoke

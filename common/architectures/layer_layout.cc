@@ -105,6 +105,17 @@ StreamsShare SharePlacer::Streams(const StreamsSpec& spec) {
           .injects = !spec.inject.empty()};
 }
 
+JoinShare SharePlacer::Join(const JoinSpec& spec) {
+  const int width = model_.residual_width();
+  Raise(limits_.operand_width, 2 * width);
+  NeedRows({model_.hidden});
+  const Window& norm = spec.hidden_norm;
+  const int copies = width / (norm.rows * norm.columns);
+  const Window shape = {.type = norm.type, .rows = copies * norm.rows, .columns = norm.columns};
+  return {Floats(spec.embedding_norm), Floats({.source = shape, .pieces = std::vector(copies, norm)}),
+          Matrix(spec.matrix), History(width, 2)};
+}
+
 NgramShare SharePlacer::Ngrams(const NgramSpec& spec) {
   if (spec.key.empty()) return {};
   const int width = model_.residual_width();

@@ -107,6 +107,11 @@ struct ExpertsShare {
   int64_t down_in_slot_bytes = 0;
 };
 
+struct JoinShare {
+  Placed embedding_norm, stream_norms, matrix;
+  HistoryShare streams;
+};
+
 // The matrices that every row is multiplied by.
 struct Products {
   int count = 0;
@@ -138,6 +143,7 @@ class SharePlacer {
   Placed Floats(const Window& source);
   int64_t Bytes(int64_t bytes) { return weights_.Take(bytes); }
   StreamsShare Streams(const StreamsSpec& spec);
+  JoinShare Join(const JoinSpec& spec);
   LayerLayout Layer(const LayerSpec& spec, const v1::LayerShare& share, bool has_tiers);
 
   int64_t weight_bytes() const { return weights_.bytes(); }

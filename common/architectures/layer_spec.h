@@ -65,6 +65,13 @@ struct NgramSpec {
   Window convolution, convolution_norm;
 };
 
+// Makes a draft head's input from a token's embedding and the hidden row before it.
+struct JoinSpec {
+  Window embedding_norm;
+  Window hidden_norm;  // For each stream, or one for all.
+  Window matrix;
+};
+
 // The matrices of a SwiGLU block.
 struct GatedSpec {
   Window gate, up, down;

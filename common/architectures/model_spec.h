@@ -90,10 +90,15 @@ struct ModelSpec {
 
   Window embedding;
   std::vector<LayerSpec> layers;
-  int drafting_blocks = 0;  // After the layers, and not run.
+  int drafting_blocks = 0;  // After the layers. The first can be the draft head.
   Window final_norm;
   StreamsSpec final_streams;
   Window head;  // Empty if the embedding serves as the head.
+
+  // See draft_head.h. It is a model of one layer, with a `join`, whose embedding and head are empty
+  // unless they differ from this model's.
+  std::shared_ptr<const ModelSpec> draft_head;
+  JoinSpec join;
 
   int group_size() const { return heads / kv_heads; }
   int residual_width() const { return streams.count * hidden; }

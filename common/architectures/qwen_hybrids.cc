@@ -210,9 +210,21 @@ void ReadQwen4End(ModelReader& reader, ModelSpec& model) {
   model.final_streams = ReadStreams(reader, model, {"output_hc_"}, false);
 }
 
+void ReadQwen35DraftHead(ModelReader& reader, ModelSpec& head, const Prefix& block) {
+  head.layers.emplace_back();
+  ReadQwen35Layer(reader, head, static_cast<int>(head.layers.size()) - 1, block);
+}
+
+void ReadQwen4DraftHead(ModelReader& reader, ModelSpec& head, const Prefix& block) {
+  const auto like = std::ranges::find(head.layers, MixerKind::kAttention, &LayerSpec::mixer);
+  head.layers.push_back({.attention = {.index = {like->attention.index.ratio}}});
+  ReadQwen4Layer(reader, head, static_cast<int>(head.layers.size()) - 1, block);
+  head.final_streams = ReadStreams(reader, head, {block("nextn.hc_head_")}, false);
+}
+
 }  // namespace
 
-const CustomLayers kQwen35MoeLayers = {ReadHybridSettings, ReadQwen35Layer, nullptr};
-const CustomLayers kQwen4ExpLayers = {ReadQwen4Settings, ReadQwen4Layer, ReadQwen4End};
+const CustomLayers kQwen35MoeLayers = {ReadHybridSettings, ReadQwen35Layer, nullptr, ReadQwen35DraftHead};
+const CustomLayers kQwen4ExpLayers = {ReadQwen4Settings, ReadQwen4Layer, ReadQwen4End, ReadQwen4DraftHead};
 
 }  // namespace yoke

@@ -61,6 +61,9 @@ absl::Status CheckRank(const ModelSpec& model, const v1::Plan& plan, const v1::R
   if (plan.context() < 1 || plan.context() > kMaxContext) {
     return Invalid("a context of %d tokens is outside 1 to %d", plan.context(), kMaxContext);
   }
+  if (!plan.draft_head().empty() && model.draft_head == nullptr) {
+    return Invalid("the plan has a draft head, but the model has none");
+  }
   if (rank.layers_size() != std::ssize(model.layers)) {
     return Invalid("the plan has %d layers, but the model has %d", rank.layers_size(),
                    model.layers.size());
@@ -98,7 +101,37 @@ WeightsLayout PlaceWeights(const ModelSpec& model, const v1::RankPlan& rank, Sha
     layout.layers.push_back(
         placer.Layer(model.layers[layer], rank.layers(layer), rank.has_tiers()));
   }
-  layout.bytes = placer.weight_bytes();
+  return layout;
+}
+
+v1::LayerShare WholeLayer(const ModelSpec& model) {
+  v1::LayerShare share;
+  share.mutable_heads()->set_end(model.heads);
+  share.mutable_dense_columns()->set_end(model.dense_width);
+  share.mutable_experts()->set_end(model.experts);
+  share.mutable_expert_columns()->set_end(model.expert_width);
+  return share;
+}
+
+// It drafts without the other ranks, and so needs the whole vocabulary.
+DraftHeadLayout PlaceDraftHead(const ModelSpec& model, const WeightsLayout& own, bool on_gpu,
+                               SharePlacer& placer) {
+  const ModelSpec& head = *model.draft_head;
+  const auto table = [&](const Window& special, const Window& usual, Interval held) {
+    return special.empty() && held.size() < model.vocabulary ? usual : special;
+  };
+  const Window embedding = table(head.embedding, model.embedding, own.embedding_rows);
+  DraftHeadLayout layout = {.state_offset_bytes = placer.state_bytes()};
+  layout.join = placer.Join(head.join);
+  layout.weights = {
+      .embedding = on_gpu ? Placed{embedding} : placer.Matrix(embedding),
+      .final_norm = placer.Floats(head.final_norm),
+      .head = placer.Matrix(
+          table(head.head, model.head.empty() ? model.embedding : model.head, own.vocabulary)),
+      .is_embedding_on_host = on_gpu && !embedding.empty(),
+      .final_streams = placer.Streams(head.final_streams),
+      .layers = {placer.Layer(head.layers.front(), WholeLayer(head), false)}};
+  layout.state_bytes = placer.state_bytes() - layout.state_offset_bytes;
   return layout;
 }
 
@@ -127,8 +160,9 @@ PassLayout PlacePass(const PassWidths& widths, int rows, Packer& memory) {
           memory.Take(kWordBytes * rows * widths.looked_up)};
 }
 
-ActivationsLayout PlaceActivations(const OpLimits& limits, const PassWidths& widths,
-                                   int step_rows) {
+ActivationsLayout PlaceActivations(const RankLayout& layout, int step_rows) {
+  const OpLimits& limits = layout.limits;
+  const PassWidths& widths = layout.widths;
   Packer memory;
   return {.pass = PlacePass(widths, limits.rows, memory),
           .picked = memory.Take(kWordBytes * limits.sampled_rows * widths.residual),
@@ -137,6 +171,7 @@ ActivationsLayout PlaceActivations(const OpLimits& limits, const PassWidths& wid
           .output_places = memory.Take(kRowPlaceBytes * step_rows),
           .output_rows = memory.Take(kWordBytes * step_rows),
           .sampled = memory.Take(kSampledTokenBytes * step_rows),
+          .kept_state = memory.Take(layout.draft_head ? layout.draft_head->state_bytes : 0),
           .bytes = memory.bytes()};
 }
 
@@ -190,6 +225,10 @@ int64_t WeightsLayout::ExpertBytes() const {
   return sum;
 }
 
+int SpareSlots(const v1::Plan& plan) {
+  return plan.speculate() == "off" ? kMaxPromptMarks : kMaxMarks;
+}
+
 LoanLayout LayOutLoan(const RankLayout& layout, int rows) {
   if (rows <= layout.limits.rows) return {layout.limits};
   OpLimits limits = layout.limits;
@@ -207,13 +246,18 @@ absl::StatusOr<RankLayout> LayOutRank(const ModelSpec& model, const v1::Plan& pl
   const KvType kv_type = plan.kv_int8() ? KvType::kInt8 : KvType::kF16;
   SharePlacer placer(model, kv_type, plan.context());
   RankLayout layout{.weights = PlaceWeights(model, rank, placer), .kv_type = kv_type};
+  const Interval vocabulary = layout.weights.vocabulary;
+  if (!plan.draft_head().empty() && vocabulary.begin == 0 && !vocabulary.empty()) {
+    layout.draft_head = PlaceDraftHead(model, layout.weights, rank.gpu() >= 0, placer);
+  }
+  layout.weights.bytes = placer.weight_bytes();
   layout.page_bytes = RoundUp(placer.page_bytes(), kLockedBytes);
   layout.state_bytes = RoundUp(placer.state_bytes(), kLockedBytes);
-  layout.state_slots = plan.parallel() + kMaxMarks;
+  layout.state_slots = plan.parallel() + SpareSlots(plan);
   layout.limits = LimitsOf(model, plan, rank, placer.limits());
   ASSIGN_OR_RETURN(layout.threads, CountThreads(rank));
   layout.widths = {model.residual_width(), placer.working_width(), LookedUpWidth(layout.weights)};
-  layout.activations = PlaceActivations(layout.limits, layout.widths, plan.step_rows());
+  layout.activations = PlaceActivations(layout, plan.step_rows());
   layout.sequences = PlaceSequences(plan, layout.limits);
   layout.staging = PlaceStaging(plan, layout);
   layout.working_bytes = layout.activations.bytes + layout.sequences.bytes +

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "common/architectures/layer_layout.h"
@@ -43,6 +44,14 @@ struct WeightsLayout {
   int64_t ExpertBytes() const;
 };
 
+// The rank that samples holds all of a draft head.
+struct DraftHeadLayout {
+  WeightsLayout weights;  // The embedding and the head are empty where the rank's own will do.
+  JoinShare join;
+  int64_t state_offset_bytes = 0;  // Of its part of a slot's state.
+  int64_t state_bytes = 0;
+};
+
 // The floats that a pass has for each of its rows.
 struct PassWidths {
   int residual = 0;
@@ -66,6 +75,7 @@ struct ActivationsLayout {
   int64_t output_places = 0;  // [rows] RowPlace
   int64_t output_rows = 0;    // [rows] int32
   int64_t sampled = 0;        // [rows] SampledToken
+  int64_t kept_state = 0;     // A draft head's, while it drafts.
   int64_t bytes = 0;
 };
 
@@ -92,7 +102,8 @@ struct RankLayout {
   OpLimits limits;  // Their rows are the rank's own: a larger step needs a LoanLayout.
   int threads = 0;  // Of a CPU rank.
   PassWidths widths;
-  WeightsLayout weights;
+  WeightsLayout weights;  // Their bytes include the draft head's.
+  std::optional<DraftHeadLayout> draft_head;
   ActivationsLayout activations;
   SequencesLayout sequences;
   StagingLayout staging;
@@ -113,9 +124,12 @@ struct LoanLayout {
   int64_t bytes = 0;  // 0 if the rank's own memory is enough.
 };
 
+// The slots for marks, which follow the plan's.
+int SpareSlots(const v1::Plan& plan);
+
 LoanLayout LayOutLoan(const RankLayout& layout, int rows);
 
-// Reads `context`, `parallel`, `step_rows`, `own_rows` and `kv_int8` of `plan`, and `gpu`, `cpus`
+// Reads `context`, `parallel`, `step_rows`, `own_rows`, `kv_int8`, `speculate` and `draft_head` of `plan`, and `gpu`, `cpus`
 // (a thread for each; one if there are none), the kind of tiers and the ranges of `rank`, which
 // need not be in `plan` yet. Takes microseconds. Fails, with the numbers, if a range is out of
 // bounds or not on a legal cut, or unless 1 <= parallel <= step_rows and 1 <= context.

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "common/architectures/model_spec.h"
+#include "common/architectures/draft_head.h"
 #include "common/architectures/settings.h"
 #include "common/arithmetic.h"
 #include "coordinator/cli/console.h"
@@ -43,6 +43,13 @@ absl::StatusOr<std::string> Fetch(const std::string& model, const ProgressReport
   absl::StatusOr<std::string> path = ResolveModel(model, hub);
   ClearProgress();
   return path;
+}
+
+absl::StatusOr<ModelSpec> OpenWithDraftHead(const std::string& path, const PlanOptions& options) {
+  ASSIGN_OR_RETURN(ModelSpec model, OpenModel(path));
+  if (options.speculate == "off" || options.exact) return model;
+  for (const std::string& problem : FindDraftHead(model)) Warn("no draft head from " + problem);
+  return model;
 }
 
 absl::Status AwaitRanks(const Engine& engine, RamReservation& ram, const ProgressReport& report) {
@@ -126,7 +133,7 @@ std::string ModelName(const std::string& model) {
 
 absl::StatusOr<MachinePlan> PlanModel(const ModelOptions& options, const MachineOptions& machine) {
   ASSIGN_OR_RETURN(const std::string path, Fetch(options.model, ShowProgress));
-  ASSIGN_OR_RETURN(const ModelSpec model, OpenModel(path));
+  ASSIGN_OR_RETURN(const ModelSpec model, OpenWithDraftHead(path, options.plan));
   ASSIGN_OR_RETURN(MachinePlan planned, PlanToShow(model, options.plan, machine));
   WarnOfUntrainedContext(model, planned.plan);
   return planned;
@@ -148,7 +155,7 @@ absl::StatusOr<LoadedModel> LoadModel(const ModelOptions& options, Service& serv
     ShowProgress(progress);
   };
   ASSIGN_OR_RETURN(const std::string path, Fetch(options.model, report));
-  ASSIGN_OR_RETURN(const ModelSpec model, OpenModel(path));
+  ASSIGN_OR_RETURN(const ModelSpec model, OpenWithDraftHead(path, options.plan));
   publish(MakeProgress("testing the machine", 0, 0));
   ASSIGN_OR_RETURN(MachinePlan planned,
                    PlanToLaunch(model, options.plan, options.instance.has_value()));

@@ -165,8 +165,8 @@ void AddModelOptions(CLI::App& command, ModelOptions& options) {
       ->check(OneOf({"f16", "int8"}));
   command
       .add_option("--speculate", plan.speculate,
-                  "Drafts a lone reply's tokens from its context: auto where that pays, and on "
-                  "CPU ranks only; on even where it loses [auto]")
+                  "Drafts a lone reply's tokens with the model's MTP head, or from the context: "
+                  "auto where that pays, on even where it loses [auto]")
       ->type_name("auto|on|off")
       ->check(OneOf({"auto", "on", "off"}));
 }

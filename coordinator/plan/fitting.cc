@@ -132,18 +132,12 @@ absl::StatusOr<v1::Plan> FitAlike(PlanInputs inputs, const v1::Plan& without, v1
   return plan;
 }
 
-// A window's rows are a batch, which on a GPU picks other kernels, and has no graph.
-std::string Speculation(const PlanOptions& options, const v1::Plan& placed) {
-  const bool may_choose = !options.exact && placed.ranks(0).gpu() < 0;
-  return options.speculate == "auto" && !may_choose ? "off" : options.speculate;
-}
-
 }  // namespace
 
 absl::StatusOr<v1::Plan> FitModel(const PlanInputs& inputs, v1::Plan placed) {
   placed.set_exact(inputs.options.exact);
   placed.set_kv_int8(inputs.options.kv_int8);
-  placed.set_speculate(Speculation(inputs.options, placed));
+  placed.set_speculate(inputs.options.exact ? "off" : inputs.options.speculate);
   placed.set_has_state(inputs.model.HasState());
   v1::Plan with_cold = placed;
   RETURN_IF_ERROR(ChooseColdNodes(inputs, with_cold));

@@ -8,6 +8,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "common/architectures/draft_head.h"
+#include "common/architectures/flow.h"
 #include "common/files/errors.h"
 #include "coordinator/plan/advice.h"
 #include "coordinator/plan/cold_nodes.h"
@@ -173,6 +175,30 @@ void NoteFasterSubset(PlanInputs inputs, v1::Plan& plan) {
                       FormatSeconds(plan.prediction().request_seconds())));
 }
 
+// The head takes room from the experts or from the context, which it must be worth.
+void TryDraftHead(const PlanInputs& inputs, v1::Plan placed, v1::Plan& plan) {
+  constexpr double kMostSlowing = 1.15;
+  if (inputs.model.draft_head == nullptr || plan.speculate() == "off") return;
+  placed.set_draft_head(DraftHeadName(inputs.model));
+  absl::StatusOr<v1::Plan> with = FitModel(inputs, placed);
+  if (!with.ok()) {
+    plan.add_notes(absl::StrCat("the draft head is not used, since with it ", with.status().message()));
+    return;
+  }
+  const double slowing = with->prediction().request_seconds() / plan.prediction().request_seconds();
+  if (plan.speculate() == "auto" &&
+      (slowing > kMostSlowing || with->context() < plan.context() - plan.context() / 4)) {
+    plan.add_notes(absl::StrFormat(
+        "the draft head is not used: it would leave a context of %d, and make a request without "
+        "drafts take %.2f times as long. --speculate on uses it",
+        with->context(), slowing));
+    return;
+  }
+  plan = *std::move(with);
+  plan.add_notes(absl::StrFormat("rank %d holds the draft head (%s)", FlowOf(plan).sampler(),
+                                 plan.draft_head()));
+}
+
 void NoteTiers(const PlanOptions& options, v1::Plan& plan) {
   if (options.prompt_path != "auto" && plan.prompt_options().empty()) {
     plan.add_notes("--prompt-path has no effect, since no rank has an expert cache");
@@ -202,6 +228,7 @@ absl::StatusOr<v1::Plan> MakePlan(const v1::Topology& topology, const ModelSpec&
         absl::StrCat(plan.status().message(), ". ", AdviseOnFitting(inputs, placed)));
   }
   RETURN_IF_ERROR(plan.status());
+  TryDraftHead(inputs, placed, *plan);
   TimePromptOptions(inputs, *plan);
   NoteTiers(options, *plan);
   NoteNumaSettings(topology, *plan);

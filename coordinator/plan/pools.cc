@@ -132,6 +132,9 @@ std::vector<RankFootprint> MeasureRanks(const ModelSpec& model, const v1::Plan& 
     if (layout->weights.is_embedding_on_host) {
       host.weight_bytes += layout->weights.embedding.source.bytes();
     }
+    if (const auto& head = layout->draft_head; head && head->weights.is_embedding_on_host) {
+      host.weight_bytes += head->weights.embedding.source.bytes();
+    }
     if (tiers.has_cache()) {
       const CacheLayout cache = LayOutCache(*layout, plan);
       device.working_bytes += cache.device_bytes;

@@ -10,7 +10,6 @@ namespace {
 constexpr int kShortestMatch = 2;
 constexpr int kHashBits = 16;
 constexpr int kMostCandidates = 64;
-constexpr double kLearningRate = 1.0 / 16;
 
 uint32_t HashOfEnd(ContextDrafter::Tokens tokens) {
   constexpr uint32_t kGolden = 0x9E3779B1;
@@ -41,10 +40,7 @@ Draft ContextDrafter::Propose(Tokens tokens, int count) {
 void ContextDrafter::Follow(Tokens tokens) {
   Index(tokens);
   const bool was_right = match_.length > 0 && tokens[match_.next] == tokens.back();
-  if (match_.length > 0) {
-    double& chance = ChanceAfter(match_.length);
-    chance += ((was_right ? 1 : 0) - chance) * kLearningRate;
-  }
+  if (match_.length > 0) LearnChance(ChanceAfter(match_.length), was_right);
   match_ = was_right ? Match{match_.next + 1, match_.length + 1} : Search(tokens);
 }
 

@@ -6,12 +6,9 @@
 #include <span>
 #include <vector>
 
-namespace yoke {
+#include "coordinator/scheduler/draft.h"
 
-struct Draft {
-  std::vector<int32_t> tokens;
-  std::vector<double> chances;  // That each token is right, if those before it are.
-};
+namespace yoke {
 
 // It checks its guess at every token, whether or not that was drafted. So it learns how far to
 // trust a match of each length without costing a step.

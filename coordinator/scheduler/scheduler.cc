@@ -37,11 +37,12 @@ SchedulerLimits SchedulerLimits::For(const v1::Plan& plan) {
   limits.fewest_pipelined_rows = FewestPipelinedRows(on_gpus);
   // On a GPU, a reused start would change the kernels that compute the rest.
   limits.reuses_prefixes = !plan.exact() || (!on_gpus && plan.own_rows() == 0);
-  limits.drafts_at_a_loss = plan.speculate() == "on";
-  if (limits.drafts_at_a_loss || plan.speculate() == "auto") {
+  if (plan.speculate() == "on" || plan.speculate() == "auto") {
+    // Two windows in flight share the spare slots.
+    const int rows = limits.has_state && limits.stages > 1 ? kMostWindowRows / 2 : kMostWindowRows;
     const int step_rows = plan.own_rows() > 0 ? plan.own_rows() : plan.step_rows();
-    limits.draft_tokens = std::min(step_rows, kMostWindowRows) - 1;
-    if (limits.has_state) limits.draft_tokens = std::min(limits.draft_tokens, kMaxMarks);
+    limits.drafts = {std::min(rows, step_rows) - 1, plan.speculate() == "on",
+                     !plan.draft_head().empty() && step_rows >= kMostWindowRows};
   }
   return limits;
 }
@@ -53,7 +54,7 @@ Scheduler::Scheduler(const SchedulerLimits& limits, std::vector<v1::PromptOption
       cache_(limits.kv_pages, limits.parked_pages),
       states_(limits.slots, limits.reuses_prefixes ? limits.parked_states : 0),
       paths_(std::move(prompt_options)),
-      windows_(limits.drafts_at_a_loss),
+      speculator_(limits.drafts, limits.stages, limits.has_state),
       on_end_(std::move(on_end)),
       totals_(std::move(totals)) {
   YOKE_CHECK(limits.kv_pages >= DivideUp(limits.context, kPageTokens));
@@ -86,18 +87,16 @@ void Scheduler::FailAll(const absl::Status& failure) {
 std::optional<internal::Step> Scheduler::NextStep() {
   const int steps_ahead = std::max(limits_.steps_ahead, RunsInLockStep() ? 1 : limits_.stages + 1);
   if (std::ssize(in_flight_) >= steps_ahead) return std::nullopt;
-  if (!in_flight_.empty() && in_flight_.back().is_window()) return std::nullopt;
   Sketch sketch;
   sketch.sent.decodes_alone = DecodesAlone();
-  if (std::vector<int32_t> draft = ChooseDraft(); draft.empty()) {
+  if (!Speculate(sketch)) {
+    states_.EndWindows();
     AddDecodeRows(sketch);
     AddPromptRows(sketch);
-  } else if (in_flight_.empty()) {  // Otherwise the draft lags behind the ranks, and they run dry.
-    AddWindow(std::move(draft), sketch);
   }
-  if (sketch.rows == 0) return std::nullopt;
+  if (sketch.sent.chunks.empty()) return std::nullopt;
 
-  sketch.step.set_withholds_tokens(sketch.sent.is_window() || !RunsInLockStep());
+  sketch.step.set_withholds_tokens(sketch.sent.guesses > 0 || !RunsInLockStep());
   // One page a step, so that the copies cost little, and only while there is work for the experts.
   if (limits_.idle_pages > 0) cache_.Thin(limits_.idle_pages, sketch.step);
   cache_.ReportFreed(sketch.step);
@@ -122,33 +121,54 @@ bool Scheduler::DecodesAlone() const {
   return sequence.prompt_rows_left() == 0 && sequence.has_rows_left();
 }
 
-std::vector<int32_t> Scheduler::ChooseDraft() {
-  if (limits_.draft_tokens == 0 || !DecodesAlone()) return {};
+bool Scheduler::Speculate(Sketch& sketch) {
+  if (limits_.drafts.tokens == 0) return false;
+  // Void steps come last, and nothing waits for them.
+  const SentStep* last = in_flight_.empty() || in_flight_.back().is_void ? nullptr : &in_flight_.back();
+  const bool verifies = last != nullptr && last->guesses > 0;
+  if (last != nullptr && last->drafts) return true;
+  if (!sketch.sent.decodes_alone) {
+    speculator_.Interrupt();
+    return verifies;
+  }
   Lease& lease = running_.begin()->second;
-  const int room = std::min(limits_.draft_tokens, lease.sequence->draft_room());
-  Draft draft = lease.drafter.Propose(lease.sequence->tokens(), room);
-  draft.tokens.resize(windows_.Choose(draft.chances));
-  return std::move(draft.tokens);
+  if (verifies) {
+    const bool has_idle_stage = std::ssize(in_flight_) < limits_.stages;
+    if (has_idle_stage) AddWindow(speculator_.FollowUp(*lease.sequence, lease.drafter), sketch);
+    return true;
+  }
+  const Speculator::Move move = speculator_.Open(*lease.sequence, lease.drafter);
+  if (last == nullptr) {  // Otherwise the guesses would lag behind the ranks, so those run dry.
+    AddDrafting(move.head_tokens, sketch);
+    AddWindow(move.guesses, sketch);
+  }
+  return !move.is_plain();
 }
 
-// No other sequence holds a page, so there are enough.
-void Scheduler::AddWindow(std::vector<int32_t> draft, Sketch& sketch) {
+// For these two there are enough pages, as no other sequence holds one.
+
+void Scheduler::AddDrafting(int tokens, Sketch& sketch) {
+  if (tokens == 0) return;
   auto& [id, lease] = *running_.begin();
-  internal::Chunk window = lease.sequence->NextWindow(lease.slot, std::move(draft));
-  if (limits_.has_state) states_.MarkEachRow(window);
-  AddChunk(id, std::move(window), sketch);
+  internal::Drafting& drafting = *sketch.step.mutable_drafting();
+  drafting.set_slot(lease.slot);
+  drafting.set_position(lease.sequence->rows_sent());
+  drafting.set_token(lease.sequence->tokens().back());
+  drafting.set_count(tokens);
+  cache_.Extend(drafting.position() + tokens, lease.slot, lease.pages, sketch.step);
+  sketch.sent.chunks.push_back({id, tokens});
+  sketch.sent.drafts = true;
 }
 
-// A window also costs the time that the ranks stood idle while it was made.
-void Scheduler::LearnFromLoneStep(const internal::StepReport& report, int tokens) {
-  const int rows = report.outputs_size();
-  const double seconds = report.seconds() + (rows > 1 ? report.idle_seconds() : 0);
-  windows_.Learn(rows, seconds);
-  DraftUse& use = totals_.drafts;
-  use.drafted_tokens += rows - 1;
-  use.accepted_tokens += tokens - 1;
-  use.seconds += seconds;
-  use.plain_seconds += rows > 1 ? tokens * windows_.plain_seconds() : seconds;
+void Scheduler::AddWindow(std::span<const int32_t> guesses, Sketch& sketch) {
+  if (guesses.empty()) return;
+  auto& [id, lease] = *running_.begin();
+  const bool follows = !lease.sequence->guesses().empty();
+  internal::Chunk window = lease.sequence->NextWindow(lease.slot, guesses);
+  if (limits_.has_state) states_.MarkEachRow(window, follows);
+  AddChunk(id, std::move(window), sketch);
+  sketch.sent.guesses = static_cast<int>(guesses.size());
+  sketch.sent.overlaps = !in_flight_.empty();
 }
 
 int Scheduler::DecodeGroupRows() const {
@@ -396,24 +416,32 @@ absl::Status Scheduler::Report(const internal::StepReport& report) {
   AddTraffic(report.traffic(), totals_.tiers.traffic);
   std::span<const internal::OutputToken* const> rest(report.outputs().data(), expected);
   for (const SentChunk& chunk : sent.chunks) {
-    if (const auto open = sequences_.find(chunk.id); open != sequences_.end()) {
-      Sequence& sequence = open->second;
-      AddTraffic(report.traffic(), summaries_.at(chunk.id).tiers.traffic);
-      const int generated_before = sequence.generated();
-      sequence.Receive(rest.first(chunk.outputs));
-      const int tokens = sequence.generated() - generated_before;
-      totals_.generated_tokens += tokens;
-      if (sent.decodes_alone && tokens > 0) {
-        LearnFromLoneStep(report, tokens);
-        if (limits_.has_state && tokens < chunk.outputs) {
-          states_.Rewind(running_.at(chunk.id).slot, tokens);
-        }
-      }
-      ForgetIfEnded(chunk.id);
-    }
+    if (sequences_.contains(chunk.id)) Receive(sent, report, chunk.id, rest.first(chunk.outputs));
     rest = rest.subspan(chunk.outputs);
   }
   return absl::OkStatus();
+}
+
+void Scheduler::Receive(const SentStep& sent, const internal::StepReport& report, RequestId id,
+                        std::span<const internal::OutputToken* const> outputs) {
+  Sequence& sequence = sequences_.at(id);
+  if (sent.drafts) return speculator_.TakeDraft(sequence, report, totals_.drafts);
+  AddTraffic(report.traffic(), summaries_.at(id).tiers.traffic);
+  const int generated_before = sequence.generated();
+  const int rows_before = sequence.rows_sent();
+  if (!sent.is_void) sequence.Receive(outputs);
+  const int tokens = sequence.generated() - generated_before;
+  totals_.generated_tokens += tokens;
+  if (sent.decodes_alone) {
+    speculator_.Learn(report, {sent.guesses, tokens, sent.overlaps}, totals_.drafts);
+  }
+  if (sequence.rows_sent() < rows_before) {
+    for (SentStep& later : in_flight_) later.is_void = true;
+    if (limits_.has_state && tokens > 0) {
+      states_.Rewind(running_.at(id).slot, sequence.rows_sent() - 1);
+    }
+  }
+  ForgetIfEnded(id);
 }
 
 std::set<RequestId> Scheduler::RequestsInFlight() const {

@@ -9,14 +9,13 @@
 #include <set>
 #include <vector>
 
-#include "coordinator/scheduler/context_drafter.h"
 #include "coordinator/scheduler/page_cache.h"
 #include "coordinator/scheduler/path_chooser.h"
 #include "coordinator/scheduler/request.h"
 #include "coordinator/scheduler/sequence.h"
+#include "coordinator/scheduler/speculator.h"
 #include "coordinator/scheduler/state_keeper.h"
 #include "coordinator/scheduler/status.h"
-#include "coordinator/scheduler/window_sizer.h"
 #include "proto/plan.pb.h"
 #include "proto/step.pb.h"
 
@@ -43,8 +42,7 @@ struct SchedulerLimits {
   int stages = 1;
   int fewest_pipelined_rows = 1;  // No prompt is cut finer than this to occupy the stages.
   bool reuses_prefixes = true;
-  int draft_tokens = 0;  // The most in a window.
-  bool drafts_at_a_loss = false;
+  DraftLimits drafts;
 };
 
 // Requests are admitted oldest first. Of a step's prompt rows, the oldest prompt is sure of half,
@@ -55,8 +53,8 @@ struct SchedulerLimits {
 // Several stages are kept busy with a prompt's successive chunks, and with groups of sequences that
 // decode in turn. Those steps withhold their tokens, so a group runs again when it is reported.
 //
-// A sequence that decodes alone may verify a draft. Such a window is the only step in flight, since
-// all that follows depends on how much of it is right.
+// A sequence that decodes alone may verify a draft. All that follows such a window depends on how
+// much of it is right. So only further windows do, one for each stage, and a wrong guess voids them.
 class Scheduler {
  public:
   using SummarySink = std::function<void(const RequestSummary&)>;
@@ -118,8 +116,10 @@ class Scheduler {
     std::shared_ptr<Episode> episode;
     std::vector<SentChunk> chunks;
     bool decodes_alone = false;
-
-    bool is_window() const { return decodes_alone && chunks.front().outputs > 1; }
+    bool drafts = false;  // Then its outputs are the head's.
+    int guesses = 0;      // That it verifies.
+    bool overlaps = false;
+    bool is_void = false;
   };
 
   // A step that is being put together.
@@ -131,9 +131,12 @@ class Scheduler {
 
   bool DecodesAlone() const;
   bool RunsInLockStep() const { return limits_.stages == 1 || DecodesAlone(); }
-  std::vector<int32_t> ChooseDraft();
-  void AddWindow(std::vector<int32_t> draft, Sketch& sketch);
-  void LearnFromLoneStep(const internal::StepReport& report, int tokens);
+  // Returns whether that rules out other rows now, even if it has added nothing.
+  bool Speculate(Sketch& sketch);
+  void AddDrafting(int tokens, Sketch& sketch);
+  void AddWindow(std::span<const int32_t> guesses, Sketch& sketch);
+  void Receive(const SentStep& sent, const internal::StepReport& report, RequestId id,
+               std::span<const internal::OutputToken* const> outputs);
   int DecodeGroupRows() const;
   int PromptChunkRows(const Sequence& sequence) const;
   void AddDecodeRows(Sketch& sketch);
@@ -167,7 +170,7 @@ class Scheduler {
   StateKeeper states_;
   std::deque<SentStep> in_flight_;
   PathChooser paths_;
-  WindowSizer windows_;
+  Speculator speculator_;
   std::shared_ptr<Episode> episode_;
   std::map<RequestId, RequestSummary> summaries_;  // Of the open requests.
   SummarySink on_end_;

@@ -94,7 +94,7 @@ bool Sequence::HasHalted() const {
 }
 
 std::vector<int> Sequence::Boundaries() const {
-  constexpr size_t kMost = kMaxMarks - 1;
+  constexpr size_t kMost = kMaxPromptMarks - 1;
   std::vector<int> boundaries = {prompt_length_ - 1};
   for (int end = prompt_length_ - 2; end > 0 && boundaries.size() < kMost; --end) {
     if (std::ranges::count(stop_tokens_, tokens_[end - 1]) > 0) boundaries.push_back(end);
@@ -135,12 +135,13 @@ internal::Chunk Sequence::NextChunk(int slot, int rows) {
   return chunk;
 }
 
-internal::Chunk Sequence::NextWindow(int slot, std::vector<int32_t> draft) {
-  YOKE_CHECK(!awaits_outputs());
-  draft_ = std::move(draft);
-  is_token_withheld_ = true;  // Drafted tokens can only follow a given one.
-  internal::Chunk chunk = NextChunk(slot, 1 + static_cast<int>(draft_.size()));
-  chunk.mutable_tokens()->Add(draft_.begin(), draft_.end());
+internal::Chunk Sequence::NextWindow(int slot, std::span<const int32_t> guesses) {
+  const bool is_first = guesses_.empty();
+  YOKE_CHECK(is_first != awaits_outputs());
+  is_token_withheld_ = is_first;  // Guesses can only follow a given token.
+  internal::Chunk chunk = NextChunk(slot, (is_first ? 1 : 0) + static_cast<int>(guesses.size()));
+  chunk.mutable_tokens()->Add(guesses.begin(), guesses.end());
+  guesses_.insert(guesses_.end(), guesses.begin(), guesses.end());
   return chunk;
 }
 
@@ -149,13 +150,18 @@ internal::Chunk Sequence::NextWindow(int slot, std::vector<int32_t> draft) {
 void Sequence::Receive(std::span<const internal::OutputToken* const> outputs) {
   outputs_in_flight_ -= static_cast<int>(outputs.size());
   if (ended() || outputs.empty()) return;
-  const std::vector<int32_t> draft = std::exchange(draft_, {});
   TokenUpdate update;
-  for (size_t i = 0; i < outputs.size() && !update.ending; ++i) {
-    Accept(*outputs[i], update);
-    if (i < draft.size() && outputs[i]->token() != draft[i]) break;
+  for (const internal::OutputToken* output : outputs) {
+    Accept(*output, update);
+    if (!guesses_.empty() && (update.ending || output->token() != guesses_.front())) {
+      guesses_.clear();
+      rows_sent_ = static_cast<int>(tokens_.size()) - 1;
+      outputs_in_flight_ = 0;
+      break;
+    }
+    if (update.ending) break;
+    if (!guesses_.empty()) guesses_.erase(guesses_.begin());
   }
-  if (!draft.empty()) rows_sent_ = static_cast<int>(tokens_.size()) - 1;
   Deliver(std::move(update));
 }
 

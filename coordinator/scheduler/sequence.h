@@ -50,13 +50,16 @@ class Sequence {
 
   // The prompt, and the drawn tokens that have come back.
   std::span<const int32_t> tokens() const { return tokens_; }
-  // The most tokens that a draft may have. A window leaves the last row to a plain step, which
-  // gives up the slot. A constraint's mask holds for one token only.
-  int draft_room() const { return constraint_ ? 0 : std::max(final_length_ - 3 - rows_sent_, 0); }
+  // The most rows of a window. It leaves the last row to a plain step, which gives up the slot. A
+  // constraint's mask holds for one token only.
+  int window_room() const { return constraint_ ? 0 : std::max(final_length_ - 2 - rows_sent_, 0); }
+  // Those in flight. They follow tokens().
+  std::span<const int32_t> guesses() const { return guesses_; }
 
-  // Marks the rows of the last token and of `draft` as sent, in a step that withholds its tokens.
-  // No outputs may be in flight. Receive takes back the rows after the first wrong token.
-  internal::Chunk NextWindow(int slot, std::vector<int32_t> draft);
+  // Marks rows as sent, in a step that withholds its tokens: the last token's, unless a window is in
+  // flight, and those of `guesses`. At the first wrong guess, Receive takes back all later rows and
+  // no longer awaits their outputs.
+  internal::Chunk NextWindow(int slot, std::span<const int32_t> guesses);
 
   // Says that the step with the last chunk withholds its tokens.
   void NoteWithholding() { is_token_withheld_ = prompt_rows_left() == 0; }
@@ -88,7 +91,7 @@ class Sequence {
   const bool reuses_prefix_;
   const bool has_state_;
   std::vector<int32_t> tokens_;
-  std::vector<int32_t> draft_;  // Of the window in flight.
+  std::vector<int32_t> guesses_;
   TokenSink sink_;
   int next_output_;  // The position of the next token to report.
   int outputs_in_flight_ = 0;

@@ -10,7 +10,7 @@ namespace yoke {
 namespace {
 
 // A turn leaves up to so many checkpoints, any of which the next turn may need.
-constexpr int kTurnCheckpoints = kMaxMarks + 1;
+constexpr int kTurnCheckpoints = kMaxPromptMarks + 1;
 
 bool Starts(StateKeeper::Tokens start, StateKeeper::Tokens whole) {
   return !start.empty() && start.size() <= whole.size() &&
@@ -72,10 +72,10 @@ void StateKeeper::Name(int checkpoint, Tokens tokens) {
                               .used_at = tokens.empty() ? 0 : ++clock_};
 }
 
-int StateKeeper::AddMark(int rows, internal::Chunk& chunk) {
+int StateKeeper::AddMark(int rows, int spare, internal::Chunk& chunk) {
   internal::Mark& mark = *chunk.add_marks();
   mark.set_rows(rows);
-  mark.set_slot(slots_ + spare_slots_used_++);
+  mark.set_slot(slots_ + spare);
   freed_.erase(mark.slot());
   return mark.slot();
 }
@@ -83,17 +83,33 @@ int StateKeeper::AddMark(int rows, internal::Chunk& chunk) {
 void StateKeeper::Mark(Tokens tokens, internal::Chunk& chunk) {
   const int rows = static_cast<int>(tokens.size()) - chunk.position();
   const bool is_inside = rows < chunk.rows();
-  if (is_inside && spare_slots_used_ == kMaxMarks) return;
-  const int slot = is_inside ? AddMark(rows, chunk) : chunk.slot();
+  if (is_inside && spare_slots_used_ == kMaxPromptMarks) return;
+  const int slot = is_inside ? AddMark(rows, spare_slots_used_++, chunk) : chunk.slot();
   marked_.push_back({slot, {tokens.begin(), tokens.end()}});
 }
 
-void StateKeeper::MarkEachRow(internal::Chunk& window) {
-  for (int rows = 1; rows < window.rows(); ++rows) AddMark(rows, window);
+int StateKeeper::SpareOf(int position) const {
+  return (position - first_window_position_) % kMaxMarks;
 }
 
-void StateKeeper::Rewind(int slot, int rows) {
-  AddCopy(internal::PageCopy::WITHIN, slots_ + rows - 1, slot);
+void StateKeeper::MarkEachRow(internal::Chunk& window, bool follows) {
+  const int first = window.position();
+  if (follows) {
+    AddCopy(internal::PageCopy::WITHIN, window.slot(), slots_ + SpareOf(first - 1));
+  } else {
+    first_window_position_ = first;
+  }
+  for (int rows = 1; rows < window.rows(); ++rows) AddMark(rows, SpareOf(first + rows - 1), window);
+  const int marked = first + window.rows() - 1 - first_window_position_;
+  window_slots_ = std::clamp(marked, window_slots_, kMaxMarks);
+}
+
+void StateKeeper::Rewind(int slot, int position) {
+  AddCopy(internal::PageCopy::WITHIN, slots_ + SpareOf(position), slot);
+}
+
+void StateKeeper::EndWindows() {
+  while (window_slots_ > 0) Free(slots_ + --window_slots_);
 }
 
 void StateKeeper::Finish(internal::Step& step) {

@@ -42,11 +42,13 @@ class StateKeeper {
   // `chunk`, and after its other marks.
   void Mark(Tokens tokens, internal::Chunk& chunk);
 
-  // Has the state after each row of `window` but the last left in a spare slot. The step can have
-  // no other marks.
-  void MarkEachRow(internal::Chunk& window);
-  // Gives `slot` the state after the first `rows` of those. No step may have come between.
-  void Rewind(int slot, int rows);
+  // Has the state after each row of `window` but the last kept in a spare slot, and if it `follows`
+  // another, the state before it too. Of those, the last kMaxMarks stay until EndWindows.
+  void MarkEachRow(internal::Chunk& window, bool follows);
+  // Gives `slot` the state after the row at `position`, which is one of those.
+  void Rewind(int slot, int position);
+  // Precedes any other mark.
+  void EndWindows();
 
   void Free(int slot) { freed_.insert(slot); }
 
@@ -68,11 +70,14 @@ class StateKeeper {
 
   std::optional<int> Longest(Tokens tokens) const;
   void AddCopy(internal::PageCopy::Kind kind, int from, int to);
-  int AddMark(int rows, internal::Chunk& chunk);  // Returns its spare slot.
+  int AddMark(int rows, int spare, internal::Chunk& chunk);  // Returns the spare slot.
+  int SpareOf(int position) const;
 
   const int slots_;
   std::vector<Checkpoint> checkpoints_;
   int64_t clock_ = 0;
+  int first_window_position_ = 0;
+  int window_slots_ = 0;
   // For the next step.
   std::vector<internal::PageCopy> copies_;
   std::set<int> freed_;

@@ -28,12 +28,11 @@ WindowSizer::WindowSizer(bool takes_whole_drafts) : takes_whole_drafts_(takes_wh
   }
 }
 
-int WindowSizer::Choose(std::span<const double> chances) const {
+WindowSizer::Choice WindowSizer::Choose(std::span<const double> chances, double token_cost) const {
   const auto most = static_cast<int>(chances.size());
-  if (plain_steps_due_ > 0) return 0;
-  if (takes_whole_drafts_) return most;
-  int best = 0;
-  double best_gain = kLeastGain;
+  if (plain_steps_due_ > 0) return {};
+  if (takes_whole_drafts_) return {most};
+  Choice best;
   double expected_tokens = 1;
   double all_right = 1;
   for (int count = 1; count <= most; ++count) {
@@ -41,10 +40,8 @@ int WindowSizer::Choose(std::span<const double> chances) const {
     expected_tokens += all_right;
     // Fewer sizes are sooner learnt.
     if (count < most && !std::has_single_bit(static_cast<unsigned>(count + 1))) continue;
-    if (const double gain = expected_tokens / costs_[count + 1]; gain > best_gain) {
-      best = count;
-      best_gain = gain;
-    }
+    const double gain = expected_tokens / (costs_[count + 1] + count * token_cost);
+    if (gain > std::max(best.gain, kLeastGain)) best = {count, gain};
   }
   return best;
 }
@@ -52,6 +49,7 @@ int WindowSizer::Choose(std::span<const double> chances) const {
 void WindowSizer::Learn(int rows, double seconds) {
   seconds = std::max(seconds, kShortestStepSeconds);
   for (double& cost : costs_) cost += (1 - cost) * kFading;
+  drafting_cost_ -= drafting_cost_ * kFading;
   if (rows > 1) {
     MoveMean(costs_[rows], std::max(seconds / plain_seconds_, 1.0));
     if (++windows_in_a_row_ == kMostWindowsInARow) plain_steps_due_ = 1;
@@ -60,6 +58,10 @@ void WindowSizer::Learn(int rows, double seconds) {
     windows_in_a_row_ = 0;
     plain_steps_due_ = std::max(plain_steps_due_ - 1, 0);
   }
+}
+
+void WindowSizer::LearnDrafting(int tokens, double seconds) {
+  MoveMean(drafting_cost_, std::max(seconds, kShortestStepSeconds) / plain_seconds_ / tokens);
 }
 
 }  // namespace yoke

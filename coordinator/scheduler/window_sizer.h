@@ -4,32 +4,45 @@
 #include <array>
 #include <span>
 
-namespace yoke {
+#include "common/op_limits.h"
 
-// A window is a sequence's last token and a draft, run in one step.
-inline constexpr int kMostWindowRows = 8;
+namespace yoke {
 
 // All steps here are those of a sequence that decodes alone.
 class WindowSizer {
  public:
+  struct Choice {
+    int tokens = 0;
+    double gain = 1;  // Over plain steps.
+  };
+
   explicit WindowSizer(bool takes_whole_drafts);
 
   // How many tokens of a draft with these chances give the most tokens a second. That is none while
   // a plain step must be timed.
-  int Choose(std::span<const double> chances) const;
+  Choice Choose(std::span<const double> chances) const { return Choose(chances, 0); }
+  // Likewise for one that the head is yet to make.
+  Choice ChooseToDraft(std::span<const double> chances) const {
+    return Choose(chances, drafting_cost_);
+  }
 
   // With one row, the step was a plain one.
   void Learn(int rows, double seconds);
 
+  void LearnDrafting(int tokens, double seconds);
+
   double plain_seconds() const { return plain_seconds_; }
 
  private:
+  Choice Choose(std::span<const double> chances, double token_cost) const;
+
   const bool takes_whole_drafts_;
   int plain_steps_due_ = 4;
   int windows_in_a_row_ = 0;
   double plain_seconds_ = 0;
   // In plain steps, by rows, since all steps slow down together as the context grows.
   std::array<double, kMostWindowRows + 1> costs_ = {};
+  double drafting_cost_ = 0.05;  // Of a token.
 };
 
 }  // namespace yoke

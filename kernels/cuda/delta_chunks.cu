@@ -8,10 +8,13 @@
 // M(i, j) = G(i) / G(j) q(i) . k(j) for j <= i. T = inverse(I + L) diag(beta), where L(i, j) =
 // beta(i) G(i) / G(j) k(i) . k(j) for j < i. A first kernel finds T and M for all chunks at once.
 // In the second, each warp keeps 16 rows of one head's S in registers and walks along the chunks.
+#include <algorithm>
+
 #include "common/arithmetic.h"
 #include "common/cuda_scratch.h"
 #include "kernels/cuda/attention_heads.cuh"
 #include "kernels/cuda/delta_chunks.h"
+#include "kernels/cuda/delta_window.h"
 #include "kernels/cuda/tensor_cores.cuh"
 
 namespace yoke::cuda {
@@ -322,11 +325,18 @@ void LaunchSegment(Queue& queue, const DeltaRule& rule, const Run& run, int copy
 }  // namespace
 
 void RecurOverRuns(Queue& queue, const Batch& batch, const DeltaRule& rule, std::byte* room) {
-  auto mark = batch.marks.begin();
+  std::span<const Mark> later = batch.marks;
   for (Run rest : batch.runs) {
-    for (; mark != batch.marks.end() && mark->row < rest.first_row + rest.rows; ++mark) {
-      const int rows = mark->row + 1 - rest.first_row;
-      LaunchSegment(queue, rule, {rest.first_row, rows, rest.first}, mark->slot, room);
+    const auto is_inside = [&](const Mark& mark) { return mark.row < rest.first_row + rest.rows; };
+    const std::span<const Mark> marks = later.first(std::ranges::count_if(later, is_inside));
+    later = later.subspan(marks.size());
+    if (rest.rows <= kMostWindowRows) {
+      RecurOverWindow(queue, rule, rest, marks);
+      continue;
+    }
+    for (const Mark& mark : marks) {
+      const int rows = mark.row + 1 - rest.first_row;
+      LaunchSegment(queue, rule, {rest.first_row, rows, rest.first}, mark.slot, room);
       rest = {
           rest.first_row + rows, rest.rows - rows, {rest.first.slot, rest.first.position + rows}};
     }

@@ -5,6 +5,7 @@
 
 #include "kernels/rowwise/convolution.h"
 #include "kernels/rowwise/delta.h"
+#include "kernels/rowwise/drafting.h"
 #include "kernels/rowwise/heads.h"
 #include "kernels/rowwise/plain.h"
 #include "kernels/rowwise/routing.h"
@@ -15,9 +16,9 @@ namespace yoke {
 namespace rowwise {
 
 using AnyOp =
-    std::variant<Normalise, Pack, GateOperand, Remember, RememberMark, Halt, Rescore, NormStreams,
+    std::variant<Normalise, Pack, GateOperand, Remember, RememberMarks, Halt, Rescore, NormStreams,
                  GateStreams, WeighStreams, WriteStreams, AddLookup, AddConvolution, PrepareDelta,
-                 StepDelta, PrepareHeads, PoolBlocks, FinishHeads>;
+                 StepDelta, PrepareHeads, PoolBlocks, FinishHeads, JoinWithPrevious>;
 
 }  // namespace rowwise
 

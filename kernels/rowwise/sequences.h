@@ -24,16 +24,19 @@ struct Remember {
   }
 };
 
-// Fills the ring of the mark's slot. It comes before Remember, and is applied to one row.
-struct RememberMark {
+// Fills the rings of the marks' slots. It comes before Remember, and is applied to one row.
+struct RememberMarks {
   static constexpr int kLanes = kBlockLanes;
   History history;
-  Mark mark;
+  int count = 0;
+  Mark marks[kMaxMarks];
 
-  YOKE_PORTABLE int parts() const { return history.length; }
+  YOKE_PORTABLE int parts() const { return count * history.length; }
 
   template <class Team>
-  YOKE_PORTABLE void operator()(Team team, const BatchRow& any, int back) const {
+  YOKE_PORTABLE void operator()(Team team, const BatchRow& any, int part) const {
+    const Mark mark = marks[part / history.length];
+    const int back = part % history.length;
     const BatchRow row = {mark.row, mark.row + 1, any.places};
     if (back > row.place().position) return;
     const float* from = history.At(row, back);

@@ -7,3 +7,6 @@ endif()
 
 add_executable(share_bench share_bench.cc)
 target_link_libraries(share_bench PRIVATE yoke_worker yoke_plan)
+
+add_executable(window_bench window_bench.cc)
+target_link_libraries(window_bench PRIVATE yoke_worker yoke_scheduler)

@@ -1,19 +1,24 @@
 #!/usr/bin/env python3
-"""Measures drafting on the devices that Yoke picks, with a trained model.
+"""Measures drafting.
 
-drafts: an edited copy of a file, and new prose, with each --speculate.
+drafts (a trained model): an edited copy of a file, and new prose, with each --speculate.
+misses (make_model.py's qwen3-30b, on GPU 0): what auto costs where guesses fail.
+head (its flash-next with --draft-head, on GPU 0): windows of each size, in 22 GiB.
 """
 
 import contextlib
 import json
 import statistics
+import subprocess
 import time
 import urllib.request
 from pathlib import Path
 
 from checks import run_checks
+from measure import decode_speed, prompt
 from page import publish, table
-from servers import serving_yoke, status_of
+from servers import plan_of, serving_yoke, status_of
+from shapes import SHAPES
 
 SETTINGS = ("off", "auto", "on")
 RUNS = 5
@@ -93,5 +98,48 @@ def check_drafts(program: Path, model: str, write: bool) -> None:
     publish("drafts", table(heads, rows), write)
 
 
+def check_misses(program: Path, model: str, write: bool) -> None:
+    """Both servers get the same prompts and seeds, and so write much the same text."""
+    rows, prompts = [], [prompt(32) for _ in range(1 + 2 * RUNS)]
+    for name, budget in [("All in VRAM", []), ("8 GiB", ["--vram-mib", "8192"])]:
+        flags = ["--devices", "0", "--context", "9000", *budget]
+        with (
+            serving_yoke(program, model, flags, "off") as (off, _),
+            serving_yoke(program, model, flags, "auto") as (auto, address),
+        ):
+            runs = [[decode_speed(url, tokens) for url in (off, auto)] for tokens in prompts][1:]
+            drafted = status_of(program, address)["drafts"]["drafted_tokens"]
+        speeds = [statistics.median(column) for column in zip(*runs, strict=True)]
+        ratio = statistics.median(second / first for first, second in runs)
+        rows.append([name, *(f"{speed:.1f}" for speed in speeds), f"{ratio:.3f}", drafted])
+    heads = ["`decode`", "`off`", "`auto`", "`auto` over `off`", "Drafted tokens"]
+    publish("misses", table(heads, rows), write)
+
+
+def check_head(program: Path, model: str, write: bool) -> None:
+    flags, acceptance = ["--devices", "0", "--vram-mib", "22528", "--context", "9000"], 0.8
+    prompts = [prompt(32, SHAPES["flash-next"].vocabulary) for _ in range(1 + RUNS)]
+    speeds = {}
+    for setting in ("off", "auto"):
+        with serving_yoke(program, model, flags, setting) as (url, address):
+            speeds[setting] = statistics.median([decode_speed(url, p) for p in prompts][1:])
+            drafts = status_of(program, address).get("drafts")
+    row = [*(f"{s:.1f}" for s in speeds.values()), f"{speeds['auto'] / speeds['off']:.2f}"]
+    heads = ["Tokens/s", "`off`", "`auto`", "`auto` over `off`", "Accepted"]
+    publish("head", table(heads, [["`decode`", *row, f"{drafts['acceptance_rate']:.0%}"]]), write)
+
+    plan = json.dumps(plan_of(program, model, [*flags, "--speculate", "on"]))
+    bench = program.parents[1] / "tests/bin/window_bench"
+    lines = subprocess.check_output([bench, model], input=plan, text=True).splitlines()
+    rows = []
+    for size in map(json.loads, lines):
+        tokens = sum(acceptance**guesses for guesses in range(size["rows"]))
+        times = size["drafting_ms"], size["verifying_ms"]
+        gain = 1000 * tokens / sum(times) / speeds["off"]
+        rows.append([str(size["rows"]), *(f"{n:.2f}" for n in (*times, tokens, gain))])
+    heads = ["Rows", "Drafting, ms", "Verifying, ms", "Tokens at 80%", "Calculated gain"]
+    publish("windows", table(heads, rows), write)
+
+
 if __name__ == "__main__":
-    run_checks(__doc__, {"drafts": check_drafts})
+    run_checks(__doc__, {"drafts": check_drafts, "misses": check_misses, "head": check_head})

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from gguf_writer import BF16, F32, I32, IQ3_XXS, IQ4_NL, MXFP4, Q4_K, Q6_K, Q8_0, Tensor, Value
-from synthetic_weights import embedding_and_head, matrix, rng, router, vector
+from synthetic_weights import embedding_and_head, first_half, matrix, rng, router, vector
 
 
 @dataclass
@@ -18,6 +18,10 @@ class Options:
     vocabulary: int
     loud: bool
     table_rows: int  # For each head of an n-gram table.
+    draft_head: bool = False
+
+    def blocks(self) -> int:
+        return self.layers + self.draft_head
 
 
 def experts(block: str, hidden: int, width: int, count: int, up: int, down: int) -> list[Tensor]:
@@ -76,6 +80,10 @@ def qwen3_tensors(options: Options) -> Iterator[Tensor]:
         yield from experts(block, hidden, 768, 128, Q4_K, wide)
 
 
+def attends(layer: int, options: Options) -> bool:
+    return layer % 4 == 3 or layer == options.layers
+
+
 def flash_next_settings(options: Options) -> dict[str, Value]:
     sizes = options.table_rows - np.arange(16)
     return usual_settings(2560, (24, 2, 256), (10, 512, 640)) | {
@@ -93,7 +101,7 @@ def flash_next_settings(options: Options) -> dict[str, Value]:
         "attention.indexer.head_count": 4,
         "attention.indexer.key_length": 128,
         "attention.indexer.top_k": 2048,
-        "attention.compress_ratios": [4 * (layer % 4 == 3) for layer in range(options.layers)],
+        "attention.compress_ratios": [4 * attends(i, options) for i in range(options.blocks())],
         "embedding_length_per_layer_input": 160,
         "ple.layers": [1],
         "ple.ngram_size": 3,
@@ -123,10 +131,10 @@ def flash_next_tensors(options: Options) -> Iterator[Tensor]:
     yield matrix("blk.1.ple_value", (hidden, hidden), Q6_K, 0.5 if options.loud else 0.064)
     yield matrix("blk.1.ple_conv1d", (4, streams), F32, 0.5 if options.loud else 0.064)
     yield from (vector(f"blk.1.ple_norm_{name}", streams) for name in ("key", "query", "conv"))
-    for layer in range(options.layers):
+    for layer in range(options.blocks()):
         block = f"blk.{layer}."
         yield from link(block + "hc_attn_", "down_inject", 324)
-        if layer % 4 == 3:
+        if attends(layer, options):
             yield matrix(block + "attn_q", (hidden, 2 * 6144), Q6_K)
             yield matrix(block + "attn_k", (hidden, 512), Q6_K)
             yield matrix(block + "attn_v", (hidden, 512), Q6_K)
@@ -148,6 +156,11 @@ def flash_next_tensors(options: Options) -> Iterator[Tensor]:
         yield from experts(block, hidden, 640, 512, IQ3_XXS, IQ4_NL)
         yield matrix(block + "ffn_gate_inp_shexp", (hidden,), F32)
         yield from shared_expert(block, hidden, 640, Q6_K)
+    if options.draft_head:
+        block = f"blk.{options.layers}.nextn."
+        yield from (vector(block + "enorm", hidden), vector(block + "hnorm", streams))
+        yield first_half(block + "eh_proj", hidden)
+        yield from link(block + "hc_head_", "down", 320)
 
 
 def deepseek_ratio(layer: int) -> int:

@@ -84,6 +84,12 @@ def vector(name: str, width: int, value: float = 1, suffix: str = ".weight") -> 
     return Tensor(name + suffix, (width,), F32, lambda: [np.full(width, value, np.float32)])
 
 
+def first_half(name: str, hidden: int) -> Tensor:
+    """It hands a draft head the token's embedding, so that the head keeps to the topic too."""
+    rows = functools.partial(np.eye, hidden, 2 * hidden)
+    return Tensor(f"{name}.weight", (2 * hidden, hidden), BF16, lambda: [encode(rows(), BF16, 1)])
+
+
 def router(name: str, hidden: int, experts: int, kind: int = F32) -> Tensor:
     def make() -> list[np.ndarray]:
         popularity = np.exp(POPULARITY_SPREAD * rng.standard_normal((experts, 1)))

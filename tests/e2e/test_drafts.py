@@ -1,18 +1,33 @@
-"""Drafting from the context changes no reply, and says what it gains."""
+"""Drafting changes no reply, and says what it gains."""
 
 import json
 import math
 import random
 
+import numpy as np
 import pytest
 from harness import CPU, REFERENCE, TINY, Server, refusal, run_yoke
-from scoring import F16_CACHE, REFERENCE_LIMITS, assert_replies_follow, decode
+from scoring import REFERENCE_LIMITS, assert_replies_follow, decode, score
 
 SIZES = ["--context", 512, "--parallel", 2]
 # The penalties make a random model fall back on a few tokens, so its drafts are right at times.
 REPETITIVE = {"frequency_penalty": -0.1, "presence_penalty": -2}
 SETTINGS = [{}, REPETITIVE, {**REPETITIVE, "temperature": 0.7, "top_k": 3, "seed": 1}]
 PROMPT = [random.Random(i).choice([5, 6, 7]) for i in range(50)]
+HEADS = REFERENCE.parent / "drafts"
+WITH_HEAD = ["qwen35moe", "qwen4exp", "deepseek4"]
+GPU = pytest.mark.gpu
+
+
+def with_head(name, folder):
+    """The reference model, with its head beside it unless it has one of its own."""
+    for source in (REFERENCE / f"{name}.gguf", *HEADS.glob(f"mtp-{name}.gguf")):
+        (folder / source.name).symlink_to(source)
+    return folder / f"{name}.gguf"
+
+
+def plan_of(model, *options):
+    return json.loads(run_yoke("plan", model, *CPU, "--json", *options).stdout)
 
 
 def replies(server):
@@ -52,19 +67,68 @@ def test_replies_are_the_same_to_the_bit(name, options):
         assert "drafts" not in plain.status()
 
 
-@pytest.mark.parametrize(
-    "devices", [[*CPU, "--ranks", 1], pytest.param(["--devices", "0"], marks=pytest.mark.gpu)]
-)
-@pytest.mark.parametrize("cache", [[], ["--expert-cache-slots", 6]], ids=["whole", "cached"])
-def test_drafted_replies_score_alike(devices, cache):
-    model = REFERENCE / "qwen4exp.gguf"
+@pytest.mark.parametrize("name", ["qwen4exp", "deepseek4"])
+@pytest.mark.parametrize("split", ["tensor", "layer", "expert"])
+def test_replies_are_the_same_with_a_head_from_another_file(name, split, tmp_path):
+    command = [with_head(name, tmp_path), *CPU, *SIZES, "--ranks", 2, "--split", split]
     with (
-        Server(model, *devices, *SIZES, *cache, "--speculate", "on") as drafting,
-        Server(model, *CPU, *SIZES) as judge,
+        Server(*command, "--speculate", "off") as plain,
+        Server(*command, "--speculate", "on") as drafting,
     ):
-        drafted = [decode(drafting, PROMPT, 90, **settings) for settings in SETTINGS]
-        assert_replies_follow(judge, [PROMPT] * len(drafted), drafted, F16_CACHE)
+        assert drafting.status()["plan"]["draft_head"] == f"mtp-{name}.gguf"
+        assert replies(drafting) == replies(plain)
         assert_drafts_were_right_and_wrong(drafting)
+
+
+@pytest.mark.parametrize("name", ["qwen3moe", *WITH_HEAD])
+@pytest.mark.parametrize(
+    "options",
+    [
+        [*CPU, "--expert-cache-slots", 6],
+        pytest.param(["--devices", "0"], marks=GPU),
+        pytest.param(["--devices", "0", "--expert-cache-slots", 6], marks=GPU),
+        *(
+            pytest.param(["--devices", "0,0", "--split", split], marks=GPU)
+            for split in ("tensor", "layer", "expert")
+        ),
+    ],
+    ids=lambda options: "-".join(map(str, options[1::2])),
+)
+def test_drafted_replies_are_greedy_but_for_near_ties(name, options, tmp_path):
+    model, limits = with_head(name, tmp_path), REFERENCE_LIMITS[name]
+    with (
+        Server(model, *options, *SIZES, "--speculate", "on") as drafting,
+        Server(model, *CPU, *SIZES, "--speculate", "off") as judge,
+    ):
+        drafted = [decode(drafting, PROMPT, 60, **settings) for settings in SETTINGS]
+        assert_replies_follow(judge, [PROMPT] * len(drafted), drafted, limits)
+        assert_drafts_were_right_and_wrong(drafting)
+        scores = score(judge, PROMPT + drafted[0][0], top=1)
+    shortfalls = [
+        max(top.values()) - logprob
+        for top, logprob in zip(
+            scores["top_logprobs"][len(PROMPT) :],
+            scores["token_logprobs"][len(PROMPT) :],
+            strict=True,
+        )
+    ]
+    # A near tie between experts moves a few positions further.
+    assert np.percentile(shortfalls, 90) <= limits["limit"]
+
+
+def test_a_head_is_found_beside_the_model_and_a_wrong_one_is_explained(tmp_path):
+    model = with_head("qwen4exp", tmp_path)
+    head = tmp_path / "mtp-qwen4exp.gguf"
+    (tmp_path / "mtp-other.gguf").symlink_to(HEADS / "mtp-deepseek4.gguf")
+    (tmp_path / "mtp-cut.gguf").write_bytes(head.read_bytes()[:-999])
+    assert plan_of(model)["draft_head"] == head.name
+    assert plan_of(model, "--speculate", "off")["draft_head"] == ""
+    assert plan_of(REFERENCE / "qwen35moe.gguf")["draft_head"] == "built-in"
+    head.unlink()
+    assert plan_of(model)["draft_head"] == ""
+    warnings = run_yoke("plan", model, *CPU).stderr
+    assert "mtp-other.gguf: it is for the architecture deepseek4" in warnings
+    assert "no draft head from" in warnings and "mtp-cut.gguf" in warnings
 
 
 def test_drafted_tokens_are_drawn_as_often_as_the_model_says():
@@ -111,7 +175,7 @@ def test_status_and_metrics_show_the_drafts():
 
 def test_exact_results_rule_drafts_out():
     def chosen(*options):
-        return json.loads(run_yoke("plan", TINY, *CPU, "--json", *options).stdout)["speculate"]
+        return plan_of(TINY, *options)["speculate"]
 
     assert (chosen(), chosen("--exact")) == ("auto", "off")
     assert "--speculate on" in refusal("plan", TINY, *CPU, "--exact", "--speculate", "on")

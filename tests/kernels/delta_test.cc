@@ -117,6 +117,8 @@ TEST_P(OpsTest, FollowsTheDeltaRuleThroughRunsAndMarks) {
     sequences.Step({-1, 0}, {{1, 16}, {2, 3}});
     sequences.Step({1}, {{2, 200}, {0, 33}}, {{1, 3}, {150, 4}});
     sequences.Step({4, 0, 1}, {{3, 17}});
+    sequences.Step({}, {{0, 8}, {1, 2}}, {{0, 2}, {6, 3}, {8, 4}});
+    sequences.Step({2, 3, 4}, {{0, 4}});
     sequences.Restart(2);
     sequences.Restart(0);
     sequences.Step({0}, {{2, 5}});

@@ -28,12 +28,14 @@ absl::Status Collect(StepRunner& runner, const Script& script, bool has_outputs,
     ASSIGN_OR_RETURN(const internal::StepReport report, runner.NextReport());
     YOKE_CHECK(report.number() == step.number());
     int next = 0;
-    for (const internal::Chunk& chunk : step.chunks()) {
-      for (int i = 0; has_outputs && i < chunk.outputs(); ++i) {
+    const auto take = [&](int slot, int count) {
+      for (int i = 0; has_outputs && i < count; ++i) {
         YOKE_CHECK(next < report.outputs_size());
-        slots[chunk.slot()].push_back(report.outputs(next++));
+        slots[slot].push_back(report.outputs(next++));
       }
-    }
+    };
+    for (const internal::Chunk& chunk : step.chunks()) take(chunk.slot(), chunk.outputs());
+    take(step.drafting().slot(), step.drafting().count());
     YOKE_CHECK(next == report.outputs_size());
   }
   return absl::OkStatus();
@@ -115,6 +117,15 @@ Script& Script::Resume(int checkpoint, int position, int from_slot) {
 
 Script& Script::HaltAt(int token) {
   steps_.back().mutable_admissions()->rbegin()->add_halting_tokens(token);
+  return *this;
+}
+
+Script& Script::Draft(int slot, int token, int count) {
+  internal::Drafting& drafting = *steps_.back().mutable_drafting();
+  drafting.set_slot(slot);
+  drafting.set_position(positions_[slot]);
+  drafting.set_token(token);
+  drafting.set_count(count);
   return *this;
 }
 

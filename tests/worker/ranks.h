@@ -34,6 +34,9 @@ class Script {
   Script& Save(int slot, int checkpoint);
   Script& HaltAt(int token);  // For the last admission.
 
+  // Has the head draft after `token`, the slot's next.
+  Script& Draft(int slot, int token, int count);
+
   Script& WithholdTokens();
   // Runs the slot's next position, whose token was withheld.
   Script& Feed(int slot, int token);

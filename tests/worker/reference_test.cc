@@ -1,15 +1,13 @@
 // Whole models against the values in tests/data/reference, whose README gives the tolerances.
 #include <fstream>
 #include <nlohmann/json.hpp>
-#include <numeric>
 #include <optional>
 
 #include "coordinator/plan/splits.h"
-#include "kernels/formats/dequantise.h"
 #include "tests/common/models/test_plan.h"
 #include "tests/common/models/variants.h"
 #include "tests/support/status_matchers.h"
-#include "tests/worker/ranks.h"
+#include "tests/worker/scores.h"
 #include "tests/worker/tiered_plan.h"
 
 #ifdef YOKE_CUDA
@@ -20,10 +18,6 @@ namespace yoke::testing {
 namespace {
 
 constexpr int kTokens = 200;
-constexpr double kFloatMean = 0.005;
-constexpr double kFloatMost = 0.05;
-constexpr double kQuantisedMean = 0.1;
-constexpr double kQuantisedNearlyAll = 0.4;
 
 struct Expected {
   bool quantised = false;
@@ -43,14 +37,6 @@ Expected ReadExpected(const std::string& name) {
           json["greedy"]["tokens"]};
 }
 
-// A token that is not among the alternatives counts as impossible.
-double LogprobOf(const internal::OutputToken& output, int token) {
-  for (int i = 0; i < output.top_tokens_size(); ++i) {
-    if (output.top_tokens(i) == token) return output.top_logprobs(i);
-  }
-  return -HUGE_VAL;
-}
-
 void ExpectScores(const Outputs& outputs, const Expected& expected) {
   ASSERT_EQ(outputs.size(), expected.tokens.size());
   std::vector<double> errors;
@@ -61,25 +47,7 @@ void ExpectScores(const Outputs& outputs, const Expected& expected) {
     ASSERT_EQ(outputs[i].token(), expected.tokens[i + 1]);
     errors.push_back(std::abs(outputs[i].logprob() - expected.next_logprob[i]));
   }
-  const double mean =
-      std::accumulate(errors.begin(), errors.end(), 0.0) / static_cast<double>(errors.size());
-  ASSERT_LE(mean, expected.quantised ? kQuantisedMean : kFloatMean);
-  std::ranges::sort(errors);
-  if (expected.quantised) {
-    EXPECT_LE(errors[errors.size() * 99 / 100], kQuantisedNearlyAll);
-  } else {
-    EXPECT_LE(errors.back(), kFloatMost);
-  }
-  ::testing::Test::RecordProperty("mean_error", std::to_string(mean));
-  ::testing::Test::RecordProperty("largest_error", std::to_string(errors.back()));
-}
-
-// Compares as many outputs as `actual` has.
-void ExpectBitEqual(const Outputs& actual, const Outputs& expected) {
-  ASSERT_LE(actual.size(), expected.size());
-  for (size_t i = 0; i < actual.size(); ++i) {
-    ASSERT_TRUE(actual[i].SerializeAsString() == expected[i].SerializeAsString()) << "output " << i;
-  }
+  ExpectSmall(errors, expected.quantised);
 }
 
 std::vector<int> TokensOf(const Outputs& outputs) {
@@ -370,18 +338,9 @@ TEST_F(LayoutTest, Granite) {
   ExpectScores(ScoresOf(folder_.WriteHuggingFace(HuggingFaceGranite()), llama_), llama_);
 }
 
-// The noise of 8-bit activations could hide a small mistake. The long case has three 128:1 entries.
+// The long case has three 128:1 entries.
 TEST_F(LayoutTest, DeepSeekWithFloatWeights) {
-  TestModel floats = ReadReference("deepseek4");
-  for (auto& [name, tensor] : floats.tensors) {
-    if (IsFloat(tensor.type)) continue;
-    std::vector<float> values(
-        std::reduce(tensor.shape.begin(), tensor.shape.end(), int64_t{1}, std::multiplies<>()));
-    Dequantise(tensor.type, reinterpret_cast<const std::byte*>(tensor.bytes.data()), values);
-    tensor = {WeightType::kF32,
-              tensor.shape,
-              {reinterpret_cast<const char*>(values.data()), 4 * values.size()}};
-  }
+  const TestModel floats = WithFloatWeights(ReadReference("deepseek4"));
   const auto json =
       nlohmann::json::parse(std::ifstream("tests/data/reference/deepseek4.json"))["long"];
   const Expected expected = {false, json["tokens"], json["top"], json["next_logprob"]};

@@ -224,6 +224,8 @@ TEST_F(StepRunnerTest, RefusesABadStepAndQueuesNothingOfIt) {
       {[](Step& s) { *s.add_chunks() = s.chunks(0); }, "slot 1 has two chunks"},
       {[](Step& s) { s.mutable_chunks(0)->add_tokens(512); }, "a token is 512"},
       {[](Step& s) { s.mutable_chunks(0)->mutable_tokens()->Resize(4, 0); }, "of tokens is 4"},
+      {[](Step& s) { s.mutable_drafting(); }, "both chunks and drafting"},
+      {[](Step& s) { s.clear_chunks(), s.mutable_drafting()->set_count(1); }, "length is 1"},
       {[](Step& s) { s.clear_grants(); }, "pages for 0"},
       {[](Step& s) { s.clear_admissions(); }, "slot 1 has 0 tokens"},
   };

@@ -88,6 +88,7 @@ void CompressedAttention::Run(const Pass& pass, Workspace working, Rows input,
   }
   if (ratio_ > 0) pass.Remember(blocks);
   backend.Apply(pass.batch, heads);
+  if (pass.only_stores) return pass.Remember(attention.window);
   if (search.count > 0) attention.selection = backend.Select(pass.batch, search);
   backend.AttendEntries(pass.batch, attention);
   pass.Remember(attention.window);

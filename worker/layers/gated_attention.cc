@@ -63,6 +63,7 @@ void GatedAttention::Run(const Pass& pass, Workspace working, Rows input, const 
           ? PrepareIndex(pass, working, ColumnsOf(values, kv_heads * width), heads)
           : IndexSearch();
   backend.Apply(pass.batch, heads);
+  if (pass.only_stores) return;
   if (search.count > 0) attention.selection = backend.Select(pass.batch, search);
   backend.AttendEntries(pass.batch, attention);
 

@@ -45,6 +45,7 @@ struct Pass {
   Workspace working;
   Rows looked_up;                // What Model::LookUp gave.
   ExpertTiers* tiers = nullptr;  // Null if all experts are on the device.
+  bool only_stores = false;      // A mixer may stop once later positions have what they need.
 
   KvLayer KvAt(int64_t offset_bytes) const {
     KvLayer layer = kv;

@@ -2,14 +2,18 @@
 
 namespace yoke {
 
+Matrix LoadEmbedding(const ModelSource& source, std::byte* host_embedding) {
+  const Placed& embedding = source.layout.embedding;
+  return source.layout.is_embedding_on_host ? source.loader.LoadMatrix(embedding.source, host_embedding)
+                                            : source.loader.LoadMatrix(embedding);
+}
+
 Vocabulary::Vocabulary(const ModelSource& source, std::byte* host_embedding)
     : embedding_rows_(source.layout.embedding_rows),
       head_rows_(source.layout.vocabulary),
       embedding_scale_(source.spec.embedding_scale),
       epsilon_(source.spec.norm_epsilon),
-      embedding_(source.layout.is_embedding_on_host
-                     ? source.loader.LoadMatrix(source.layout.embedding.source, host_embedding)
-                     : source.loader.LoadMatrix(source.layout.embedding)),
+      embedding_(LoadEmbedding(source, host_embedding)),
       streams_(source, source.layout.final_streams),
       // The head is linear, so scaling its input scales the logits at no cost.
       norm_(source.loader.LoadVector(source.layout.final_norm, source.spec.logit_scale)),

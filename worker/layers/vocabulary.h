@@ -5,13 +5,19 @@
 
 namespace yoke {
 
+// `host_embedding` is page-locked room for the embedding, if the layout keeps it on the host.
+Matrix LoadEmbedding(const ModelSource& source, std::byte* host_embedding);
+
 class Vocabulary {
  public:
-  // `host_embedding` is page-locked room for the embedding, if the layout keeps it on the host.
   Vocabulary(const ModelSource& source, std::byte* host_embedding);
 
   bool has_embedding() const { return !embedding_rows_.empty(); }
   bool has_head() const { return !head_rows_.empty(); }
+
+  const Matrix& embedding() const { return embedding_; }
+  const float* norm() const { return norm_; }
+  const Matrix& head() const { return head_; }
 
   // Starts the residual.
   void Embed(const Pass& pass) const;

@@ -15,6 +15,7 @@
 #include <thread>
 #include <utility>
 
+#include "common/architectures/draft_head.h"
 #include "common/blocking_queue.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "worker/collectives/shared_memory.h"
@@ -121,7 +122,8 @@ class Session {
   }
 
   absl::Status Load(internal::Ready& ready) {
-    ASSIGN_OR_RETURN(const ModelSpec model, OpenModel(assignment_.model_path()));
+    ASSIGN_OR_RETURN(ModelSpec model, OpenModel(assignment_.model_path()));
+    if (!plan().draft_head().empty()) RETURN_IF_ERROR(AddDraftHead(model, plan().draft_head()));
     RETURN_IF_ERROR(OpenDeviceAndLinks());
     const auto note_progress = [this](int64_t loaded_bytes, int64_t total_bytes) {
       total_bytes_ = total_bytes;

@@ -64,8 +64,14 @@ std::string ReferencePath(const std::string& name) {
   return "tests/data/reference/" + name + ".gguf";
 }
 
-TestModel ReadReference(const std::string& name) {
-  const absl::StatusOr<ModelFiles> files = OpenModelFiles(ReferencePath(name));
+std::string DraftHeadPath(const std::string& name) {
+  return "tests/data/drafts/mtp-" + name + ".gguf";
+}
+
+TestModel ReadReference(const std::string& name) { return ReadModel(ReferencePath(name)); }
+
+TestModel ReadModel(const std::string& path) {
+  const absl::StatusOr<ModelFiles> files = OpenModelFiles(path);
   YOKE_CHECK(files.ok());
   TestModel model{.metadata = files->metadata.values()};
   for (const auto& [key, tensor] : files->tensors) {

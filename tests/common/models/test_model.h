@@ -30,6 +30,9 @@ struct TestModel {
 // The path of tests/data/reference/NAME.gguf, and its contents.
 std::string ReferencePath(const std::string& name);
 TestModel ReadReference(const std::string& name);
+TestModel ReadModel(const std::string& path);
+// The mtp- file for such a model.
+std::string DraftHeadPath(const std::string& name);
 
 std::string GgufBytes(const TestModel& model);
 std::string SafetensorsBytes(const TestModel& model);

@@ -42,7 +42,7 @@ double SpeedOfCopying(WindowSizer& sizer, double row_seconds) {
   double tokens = 0;
   double seconds = 0;
   for (int step = 0; step < 20000; ++step) {
-    const int rows = 1 + sizer.Choose(chances);
+    const int rows = 1 + sizer.Choose(chances).tokens;
     const double taken = 1 + row_seconds * (rows - 1);
     sizer.Learn(rows, taken);
     tokens += rows;
@@ -66,13 +66,13 @@ TEST(WindowSizerTest, FollowsTheChancesAndShrugsOffAnInterruption) {
   SpeedOfCopying(sizer, 0.25);
   sizer.Learn(1, 1);
   sizer.Learn(kMostWindowRows, 1000);
-  EXPECT_GE(sizer.Choose(std::vector(7, 1.0)), 3);
-  EXPECT_EQ(sizer.Choose(std::vector(7, 0.02)), 0);
+  EXPECT_GE(sizer.Choose(std::vector(7, 1.0)).tokens, 3);
+  EXPECT_EQ(sizer.Choose(std::vector(7, 0.02)).tokens, 0);
 }
 
 constexpr SchedulerLimits kDrafting = [] {
   SchedulerLimits limits = kLimits;
-  limits.draft_tokens = 4;
+  limits.drafts.tokens = 4;
   limits.has_state = true;
   limits.parked_states = 8;
   return limits;
@@ -102,10 +102,57 @@ TEST(DraftingTest, TextWithoutRepeatsKeepsRunningAhead) {
   rig.Drain();
 }
 
-TEST(DraftingTest, AReplyThatStopsInsideAWindowLeavesItsCheckpoint) {
+// In tokens for the time of a plain step, over replies of which no two tokens predict a third.
+double SpeedWithHead(Rig& rig) {
+  const DraftUse before = rig.scheduler.status().drafts;
+  for (int i = 0; i < 20; ++i) {
+    rig.Add(Request(10, 401, rig.requests.size()));
+    rig.Drain();
+  }
+  return 20 * 400 / (rig.scheduler.status().drafts.seconds - before.seconds);
+}
+
+TEST(DraftingTest, TheHeadDraftsOnlyWhileThatPays) {
   SchedulerLimits limits = kDrafting;
-  limits.drafts_at_a_loss = true;
-  for (uint64_t seed = 0; seed < 50; ++seed) {
+  limits.drafts = {.tokens = 7, .has_head = true};
+  Rig rig(limits);
+  rig.ranks.row_seconds = 0.25;
+  rig.ranks.drafting_seconds = 0.05;
+  constexpr double kBest = (1 + 0.8 + 0.64 + 0.512) / (1 + 3 * 0.3);
+  rig.ranks.head_percent = 80;
+  EXPECT_GT(SpeedWithHead(rig), 0.9 * kBest);
+  rig.ranks.head_percent = 0;
+  EXPECT_GT(SpeedWithHead(rig), 0.97);
+  rig.ranks.head_percent = 80;
+  EXPECT_GT(SpeedWithHead(rig), 0.9 * kBest);
+  rig.ranks.drafting_seconds = 1;
+  EXPECT_GT(SpeedWithHead(rig), 0.97);
+}
+
+TEST(DraftingTest, TheNextWindowStartsWhileTheLastStageVerifies) {
+  for (const bool has_head : {false, true}) {
+    SchedulerLimits limits = kDrafting;
+    limits.stages = 2;
+    limits.drafts = {.tokens = 3, .has_head = has_head};
+    Rig rig(limits);
+    rig.ranks.head_percent = 95;
+    rig.Add(Request(10, 401, has_head ? 0 : kEchoes | kMostlyEchoes));
+    int overlaps = 0;
+    for (rig.Send(); !rig.reports.empty(); rig.Send()) {
+      const auto is_window = [](const auto& report) { return report.outputs_size() == 4; };
+      overlaps += std::ranges::count_if(rig.reports, is_window) == 2 ? 1 : 0;
+      rig.FinishStep();
+    }
+    rig.Drain();
+    EXPECT_GT(overlaps, 30) << has_head;
+  }
+}
+
+TEST(DraftingTest, AReplyThatStopsInsideAWindowLeavesItsCheckpoint) {
+  for (uint64_t seed = 0; seed < 200; ++seed) {
+    SchedulerLimits limits = kDrafting;
+    limits.stages = seed % 2 == 0 ? 1 : 2;
+    limits.drafts = {.tokens = 3, .at_a_loss = true, .has_head = seed % 4 >= 2};
     Rig rig(limits);
     TokenRequest request = Request(10, 200, kEchoes | seed);
     request.stop_tokens = {Expected(request, limits).tokens.at(100)};

@@ -13,7 +13,8 @@ namespace yoke::testing {
 int32_t FakeNextToken(const std::vector<int32_t>& tokens, uint64_t seed, int vocabulary) {
   uint64_t hash = seed;
   for (const int32_t token : tokens) hash = (hash + token + 1) * 0x9E3779B97F4A7C15;
-  if (seed >= kEchoes && tokens.size() >= 5 && hash >> 62 != 0) return tokens.end()[-5];
+  const int shift = (seed & kMostlyEchoes) != 0 ? 59 : 62;
+  if (seed >= kEchoes && tokens.size() >= 5 && hash >> shift != 0) return tokens.end()[-5];
   return static_cast<int32_t>((hash >> 32) % vocabulary);
 }
 
@@ -71,7 +72,27 @@ internal::StepReport FakeRanks::Run(const internal::Step& step) {
   }
   EXPECT_LE(rows, limits_.step_rows);
   report.set_seconds(1 + row_seconds * (rows - 1));
+  if (step.has_drafting()) {
+    EXPECT_TRUE(limits_.drafts.has_head && rows == 0);
+    Draft(step.drafting(), report);
+  }
   return report;
+}
+
+void FakeRanks::Draft(const internal::Drafting& drafting, internal::StepReport& report) {
+  const Slot& slot = slots_.at(drafting.slot());
+  std::vector<int32_t> seen(drafting.position());
+  for (int i = 0; i < drafting.position(); ++i) seen[i] = Kv(slot, i);
+  EXPECT_TRUE(!limits_.has_state || states_.at(drafting.slot()) == seen);
+  seen.push_back(drafting.token());
+  for (int i = 0; i < drafting.count(); ++i) {
+    Kv(slot, drafting.position() + i) = -1;
+    const bool is_right = FakeNextToken(seen, 1, 100) < head_percent;
+    const uint64_t seed = is_right ? slot.admission.sampling().seed() : 2;
+    seen.push_back(FakeNextToken(seen, seed, limits_.vocabulary));
+    report.add_outputs()->set_token(seen.back());
+  }
+  report.set_seconds(drafting_seconds * drafting.count());
 }
 
 void FakeRanks::RunChunk(const internal::Chunk& chunk, bool withholds,
@@ -81,7 +102,8 @@ void FakeRanks::RunChunk(const internal::Chunk& chunk, bool withholds,
   ASSERT_TRUE(taken_back >= 0 && taken_back <= slot.drafted);
   ASSERT_GE(chunk.rows(), std::max(chunk.outputs(), 1));
   slot.tokens.resize(slot.tokens.size() - taken_back);
-  slot.drafted = std::max(chunk.tokens_size() - 1, 0);
+  const bool is_window = chunk.tokens_size() > 1;
+  slot.drafted = is_window ? slot.drafted - taken_back + chunk.rows() : 0;
   if (slot.drafted > 0) {
     ASSERT_TRUE(withholds);
     slot.tokens.resize(std::min<size_t>(slot.tokens.size(), chunk.position()));

@@ -10,6 +10,8 @@ namespace yoke::testing {
 
 // With this bit in the seed, three in four tokens repeat the fifth last one.
 inline constexpr uint64_t kEchoes = uint64_t{1} << 63;
+// With this one too, 31 in 32 do.
+inline constexpr uint64_t kMostlyEchoes = uint64_t{1} << 62;
 
 // What the fake model draws after `tokens`. It depends on every one of them.
 int32_t FakeNextToken(const std::vector<int32_t>& tokens, uint64_t seed, int vocabulary);
@@ -24,6 +26,8 @@ class FakeRanks {
   internal::StepReport Run(const internal::Step& step);
 
   double row_seconds = 0;  // A step takes a second, and this for each further row.
+  double drafting_seconds = 0.01;
+  int head_percent = 75;  // Of its guesses that are right, if those before are.
 
  private:
   struct Slot {
@@ -31,11 +35,12 @@ class FakeRanks {
     std::vector<int32_t> tokens;
     std::vector<int> pages;
     std::optional<int> next_position;
-    int drafted = 0;  // In the last chunk.
+    int drafted = 0;  // Rows that may yet be taken back.
     bool has_halted = false;
   };
 
   void RunChunk(const internal::Chunk& chunk, bool withholds, internal::StepReport& report);
+  void Draft(const internal::Drafting& drafting, internal::StepReport& report);
   void AdvanceState(const internal::Chunk& chunk);
   int32_t& Kv(const Slot& slot, int position);
 

@@ -152,7 +152,7 @@ TEST(SchedulerTest, EveryRequestGetsExactlyItsTokensUnderRandomLoad) {
   int64_t preemptions = 0;
   int64_t cached_tokens = 0;
   DraftUse drafts;
-  for (unsigned seed = 0; seed < 1500 && !HasFailure(); ++seed) {
+  for (unsigned seed = 0; seed < 2000 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
     const auto draw = [&](int low, int high) {
@@ -170,11 +170,12 @@ TEST(SchedulerTest, EveryRequestGetsExactlyItsTokensUnderRandomLoad) {
     limits.idle_pages = draw(0, 3);
     limits.has_state = seed % 3 == 0;
     limits.parked_states = limits.has_state ? draw(0, 12) : 0;
-    if (seed >= 900) limits.draft_tokens = std::min(draw(1, kMaxMarks), limits.step_rows - 1);
-    limits.drafts_at_a_loss = seed % 5 != 0;
+    if (seed >= 900) {
+      limits.drafts = {std::min(draw(1, kMaxMarks), limits.step_rows - 1), seed % 5 != 0, seed % 7 < 3};
+    }
     Rig rig(limits);
     for (int turn = 0; turn < 500; ++turn) {
-      if (draw(0, limits.draft_tokens > 0 ? 60 : 24) == 0) {
+      if (draw(0, limits.drafts.tokens > 0 ? 60 : 24) == 0) {
         TokenRequest request =
             Request(draw(1, draw(1, limits.context - 1)), std::nullopt, random());
         for (int32_t& token : request.prompt) token = draw(0, limits.vocabulary - 1);
@@ -189,7 +190,7 @@ TEST(SchedulerTest, EveryRequestGetsExactlyItsTokensUnderRandomLoad) {
         if (draw(0, 1) == 0) request.stop_tokens = {draw(0, 299), draw(0, 299)};
         request.score_prompt = draw(0, 3) == 0;
         request.top_logprobs = draw(0, 2);
-        if (limits.draft_tokens > 0) request.sampling.seed |= kEchoes;
+        if (limits.drafts.tokens > 0) request.sampling.seed |= kEchoes;
         rig.Add(request);
       }
       const int count = static_cast<int>(rig.requests.size());

@@ -1,0 +1,114 @@
+#include "common/architectures/draft_head.h"
+
+#include <algorithm>
+#include <functional>
+
+#include "absl/strings/ascii.h"
+#include "common/architectures/model_reader.h"
+
+namespace yoke {
+namespace {
+
+constexpr std::string_view kFilePrefix = "mtp-";
+
+Prefix BlockOf(const ModelSpec& model) { return Prefix().Numbered("blk.", model.layers.size()); }
+
+// An `mtp-` file repeats these, for engines that load it as a model.
+void IgnoreRepeats(ModelReader& reader) {
+  const TensorNames& names = *reader.naming().tensors;
+  for (const auto name : {names.embedding, names.final_norm, names.head}) reader.Ignore(name);
+  for (const char* name : {"norm", "down", "up"}) {
+    reader.Ignore(std::string("output_hc_") + name + ".weight");
+  }
+}
+
+void ReadTensors(ModelReader& reader, ModelSpec& head) {
+  const Prefix block = BlockOf(head);
+  const auto own = [&](const char* name) { return block("nextn.") + name + ".weight"; };
+  const auto has = [&](const char* name) { return reader.Find(own(name)) != nullptr; };
+  const auto table = [&](const char* name) {
+    return has(name) ? reader.Matrix(own(name), head.vocabulary, head.hidden) : Window();
+  };
+  const bool is_shared_norm = reader.RowsOf(own("hnorm")) == head.hidden;
+  head.join = {reader.Vector(own("enorm"), head.hidden),
+               reader.Vectors(own("hnorm"), is_shared_norm ? 1 : head.streams.count, head.hidden),
+               reader.Matrix(own("eh_proj"), head.hidden, 2 * head.hidden)};
+  reader.naming().architecture->custom->read_draft_head(reader, head, block);
+  head.layers.erase(head.layers.begin(), head.layers.end() - 1);
+  if (has("shared_head_norm")) head.final_norm = reader.Vector(own("shared_head_norm"), head.hidden);
+  head.embedding = table("embed_tokens");
+  head.head = table("shared_head_head");
+}
+
+absl::StatusOr<ModelSpec> ReadHead(const ModelSpec& model, std::shared_ptr<const ModelFiles> files) {
+  ASSIGN_OR_RETURN(const Naming naming, FindNaming(*files));
+  if (naming.dialect->name != model.architecture) {
+    return Invalid("it is for the architecture %s", std::string(naming.dialect->name));
+  }
+  if (naming.architecture->custom == nullptr) {
+    return Invalid("Yoke knows no draft head for the architecture %s", model.architecture);
+  }
+  ModelSpec head = model;
+  head.files = std::move(files);
+  ModelReader reader(*head.files, naming);
+  ReadTensors(reader, head);
+  if (head.files != model.files) {
+    IgnoreRepeats(reader);
+    reader.RequireAllTensorsRead();
+  }
+  RETURN_IF_ERROR(reader.status());
+  return head;
+}
+
+// The name must be fit to stand in a plan.
+std::vector<std::string> Candidates(const ModelSpec& model) {
+  if (model.files->tensors.contains(BlockOf(model)("nextn.eh_proj.weight"))) return {kOwnDraftHead};
+  std::vector<std::string> names;
+  std::error_code error;
+  const auto folder = std::filesystem::absolute(model.files->path, error).parent_path();
+  for (std::filesystem::directory_iterator entry(folder, error), end; entry != end;
+       entry.increment(error)) {
+    const std::string name = entry->path().filename();
+    if (name.starts_with(kFilePrefix) && name.ends_with(".gguf") &&
+        std::ranges::all_of(name, absl::ascii_isprint)) {
+      names.push_back(name);
+    }
+  }
+  const std::string own = std::string(kFilePrefix) + model.files->path.filename().string();
+  std::ranges::sort(names);
+  std::ranges::stable_sort(names, std::greater(), [&](const std::string& name) {
+    return std::ranges::mismatch(own, name).in1;
+  });
+  return names;
+}
+
+}  // namespace
+
+absl::Status AddDraftHead(ModelSpec& model, const std::string& name) {
+  std::shared_ptr<const ModelFiles> files = model.files;
+  if (name != kOwnDraftHead) {
+    ASSIGN_OR_RETURN(ModelFiles other, OpenModelFiles(files->path.parent_path() / name));
+    files = std::make_shared<const ModelFiles>(std::move(other));
+  }
+  ASSIGN_OR_RETURN(ModelSpec head, InFile(files->path, ReadHead(model, files)));
+  model.draft_head = std::make_shared<const ModelSpec>(std::move(head));
+  return absl::OkStatus();
+}
+
+std::string DraftHeadName(const ModelSpec& model) {
+  const ModelFiles& files = *model.draft_head->files;
+  return &files == model.files.get() ? kOwnDraftHead : files.path.filename().string();
+}
+
+std::vector<std::string> FindDraftHead(ModelSpec& model) {
+  std::vector<std::string> problems;
+  if (!model.HasState()) return problems;  // A head keeps the last hidden row as state.
+  for (const std::string& name : Candidates(model)) {
+    const absl::Status status = AddDraftHead(model, name);
+    if (status.ok()) return {};
+    problems.emplace_back(status.message());
+  }
+  return problems;
+}
+
+}  // namespace yoke

@@ -1,0 +1,23 @@
+// A model's head for multi-token prediction: a block after its layers, in its own file or in an
+// `mtp-` file beside it.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "common/architectures/model_spec.h"
+
+namespace yoke {
+
+// A head is named by its file in the model's folder, or by this.
+inline constexpr const char* kOwnDraftHead = "built-in";
+
+// Sets `model.draft_head`.
+absl::Status AddDraftHead(ModelSpec& model, const std::string& name);
+std::string DraftHeadName(const ModelSpec& model);
+
+// Adds the first head that suits: the model's own, or else the one whose name is most like the
+// model's. If there are some and none suits, returns why.
+std::vector<std::string> FindDraftHead(ModelSpec& model);
+
+}  // namespace yoke

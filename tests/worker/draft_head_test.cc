@@ -1,0 +1,134 @@
+// Draft heads against the values in tests/data/drafts.
+#include "common/architectures/draft_head.h"
+
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <optional>
+
+#include "coordinator/plan/splits.h"
+#include "tests/common/models/test_plan.h"
+#include "tests/support/status_matchers.h"
+#include "tests/worker/scores.h"
+#include "tests/worker/tiered_plan.h"
+
+#ifdef YOKE_CUDA
+#include "kernels/cuda/cuda_backend.h"
+#endif
+
+namespace yoke::testing {
+namespace {
+
+constexpr int kDepth = 3;
+
+struct Ranks {
+  const char* name;
+  int count = 1;
+  const char* split = "tensor";
+  bool cuda = false;
+  std::optional<Tiering> tiering;
+};
+
+constexpr Tiering kBorrowed = {.slots = 8, .path = v1::PROMPT_PATH_BORROWED};
+
+const Ranks kRanks[] = {
+    {"Cpu1"},
+    {"Cpu2Tensor", 2},
+    {"Cpu2Layer", 2, "layer"},
+    {"Cpu2Expert", 2, "expert"},
+    {.name = "Cpu1Borrowed", .tiering = kBorrowed},
+#ifdef YOKE_CUDA
+    {.name = "Cuda", .cuda = true},
+    {.name = "CudaBorrowed", .cuda = true, .tiering = kBorrowed},
+#endif
+};
+
+nlohmann::json ReadJson(const std::string& path) {
+  return nlohmann::json::parse(std::ifstream("tests/data/" + path + ".json"));
+}
+
+class DraftHeadTest : public ::testing::TestWithParam<std::tuple<std::string, Ranks>> {
+ protected:
+  void SetUp() override {
+    if (name_ != "qwen35moe") {
+      folder_.Write("mtp-a.gguf", GgufBytes(WithFloatWeights(ReadModel(DraftHeadPath(name_)))));
+    }
+    model_ = OpenModel(folder_.WriteGguf(WithFloatWeights(ReadReference(name_)))).value();
+    ASSERT_THAT(FindDraftHead(model_), ::testing::IsEmpty());
+    const Ranks& ranks = std::get<1>(GetParam());
+    plan_ = DividedPlan(model_, std::vector(ranks.count, 1));
+    ASSERT_OK(SplitModel(model_, ranks.split, std::vector(ranks.count, 1.0), plan_));
+    plan_.set_draft_head(DraftHeadName(model_));
+#ifdef YOKE_CUDA
+    if (ranks.cuda) {
+      make_backend_ = [] { return MakeCudaBackend(""); };
+      const absl::Status status = make_backend_().status();
+      if (absl::IsNotFound(status)) GTEST_SKIP() << status;
+      plan_.mutable_ranks(0)->set_gpu(0);
+    }
+#endif
+    if (ranks.tiering) AddTiers(model_, *ranks.tiering, plan_);
+  }
+
+  void ExpectDrafts(const Outputs& outputs, const std::vector<nlohmann::json>& cases) const {
+    ASSERT_EQ(outputs.size(), kDepth * cases.size());
+    std::vector<double> errors;
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      const std::vector<std::pair<int, double>> top = cases[i / kDepth]["top"][i % kDepth];
+      for (const auto& [token, logprob] : top) {
+        errors.push_back(std::abs(LogprobOf(outputs[i], token) - logprob));
+      }
+    }
+    ExpectSmall(errors, false);
+  }
+
+  const std::string name_ = std::get<0>(GetParam());
+  const std::vector<int> tokens_ = ReadJson("reference/" + name_)["tokens"];
+  const std::vector<nlohmann::json> cases_ = ReadJson("drafts/" + name_);
+  const ModelFolder folder_;
+  ModelSpec model_;
+  v1::Plan plan_;
+  MakeBackend make_backend_ = OneCpuThread;
+};
+
+// Each draft also shows that those before it have left no trace.
+TEST_P(DraftHeadTest, MatchesAfterSingleRowsWindowsAndLongChunks) {
+  Script script(plan_);
+  std::vector<nlohmann::json> cases[3];
+  for (int slot = 0; slot < 3; ++slot) {
+    script.Step().Admit(slot, tokens_);
+    int position = 0;
+    for (size_t i = 0; i < cases_.size(); i += slot == 2 ? 13 : 1) {
+      const int end = cases[slot].emplace_back(cases_[i])["position"];
+      for (const int rows = slot == 0 ? 1 : end - position; position < end; position += rows) {
+        script.Step().Chunk(slot, rows, 0);
+      }
+      script.Step().Draft(slot, tokens_[end], kDepth);
+    }
+  }
+  ASSERT_OK_AND_ASSIGN(const auto slots, RunScript(model_, plan_, script, make_backend_));
+  for (int slot = 0; slot < 3; ++slot) {
+    SCOPED_TRACE(slot);
+    ExpectDrafts(slots[slot], cases[slot]);
+  }
+}
+
+TEST_P(DraftHeadTest, GoesOnFromAMark) {
+  const nlohmann::json& middle = cases_[cases_.size() / 2];
+  const int position = middle["position"];
+  Script script(plan_);
+  script.Step().Admit(0, tokens_).Chunk(0, position - 2, 0);
+  script.Step().Chunk(0, kMostWindowRows, 0).Mark(1, 1).Mark(2, 0).Mark(3, 2);
+  script.Step().Admit(1, tokens_).Resume(0, position, 0).Draft(1, tokens_[position], kDepth);
+  ASSERT_OK_AND_ASSIGN(const auto slots, RunScript(model_, plan_, script, make_backend_));
+  ExpectDrafts(slots[1], {middle});
+}
+
+INSTANTIATE_TEST_SUITE_P(Models, DraftHeadTest,
+                         ::testing::Combine(::testing::Values("qwen35moe", "qwen4exp", "deepseek4"),
+                                            ::testing::ValuesIn(kRanks)),
+                         [](const auto& test) {
+                           return std::get<0>(test.param) + "_" + std::get<1>(test.param).name;
+                         });
+
+}  // namespace
+}  // namespace yoke::testing
