@@ -9,6 +9,7 @@
 
 namespace yoke {
 
+struct PatchHeads;      // kernels/images.h
 struct RowOp;           // kernels/rowwise/row_op.h
 struct DeltaRule;       // kernels/rowwise/delta.h
 struct EntryAttention;  // These three are in kernels/entries.h.
@@ -61,6 +62,10 @@ class Ops {
   virtual void Recur(const Batch& batch, const DeltaRule& rule) = 0;
   virtual Selection Select(const Batch& batch, const IndexSearch& search) = 0;
   virtual void AttendEntries(const Batch& batch, const EntryAttention& attention) = 0;
+
+  // Each of `rows` patches from `first` on, a multiple of kPageTokens, attends to all patches, with
+  // scores divided by the root of a head's width. Returns the heads' results in a NewOperand.
+  virtual Operand AttendPatches(const PatchHeads& heads, int first, int rows) = 0;
 
   // Returns SiLU(min(gate * input, limit)) * clamp(up * input, -limit, limit): the first half of a
   // dense feed-forward block.

@@ -2,7 +2,8 @@
 # Runs libFuzzer on the parsers, under ASan and UBSan. It builds into build-fuzz/, and keeps its
 # inputs and logs in build-fuzz/corpus/. An input that breaks a parser belongs in tests/data/fuzz/.
 # hwloc reads XML in a child process, so its own crashes leave files there but fail nothing.
-#   tests/fuzz.sh [TARGET...]   gguf, safetensors, template, tokenizer, tool_call, schema, topology
+#   tests/fuzz.sh [TARGET...]   gguf, safetensors, template, tokenizer, tool_call, schema, topology,
+#                               image
 #   FUZZ_SECONDS=N              for each target [600]
 #   FUZZ_JOBS=N                 targets at once [one for each core]
 set -euo pipefail
@@ -14,7 +15,7 @@ install_packages clang-19 libclang-rt-19-dev llvm-19 libbenchmark-dev libgmock-d
 cmake --preset fuzz >/dev/null
 build build-fuzz --target fuzzers
 python3 tests/fuzz/seeds.py build-fuzz/corpus
-(($# > 0)) || set -- gguf safetensors template tokenizer tool_call schema topology
+(($# > 0)) || set -- gguf safetensors template tokenizer tool_call schema topology image
 
 fuzz() {
   local corpus=build-fuzz/corpus/$1 verdict=clean

@@ -15,16 +15,20 @@ absl::StatusOr<std::unique_ptr<DraftHead>> DraftHead::Load(const ModelSource& mo
                                                            const DraftHeadLayout& layout,
                                                            const Vocabulary& vocabulary,
                                                            std::byte* host_embedding) {
-  const ModelSource source = {*model.spec.draft_head, layout.weights, model.loader, model.cpus,
-                              model.rope, model.compressed_rope};
+  const ModelSource source = {
+      *model.spec.draft_head, layout.weights, model.loader, model.cpus, model.rope,
+      model.compressed_rope};
   ASSIGN_OR_RETURN(std::unique_ptr<Model> layer, LoadModel(source));
   return std::unique_ptr<DraftHead>(
       new DraftHead(source, layout, vocabulary, host_embedding, std::move(layer)));
 }
 
-DraftHead::DraftHead(const ModelSource& source, const DraftHeadLayout& layout, const Vocabulary& vocabulary,
-                     std::byte* host_embedding, std::unique_ptr<Model> layer)
-    : state_offset_bytes_(layout.state_offset_bytes), state_bytes_(layout.state_bytes), streams_(source.spec.streams.count),
+DraftHead::DraftHead(const ModelSource& source, const DraftHeadLayout& layout,
+                     const Vocabulary& vocabulary, std::byte* host_embedding,
+                     std::unique_ptr<Model> layer)
+    : state_offset_bytes_(layout.state_offset_bytes),
+      state_bytes_(layout.state_bytes),
+      streams_(source.spec.streams.count),
       epsilon_(source.spec.norm_epsilon),
       model_norm_(vocabulary.norm()),
       embedding_(Either(LoadEmbedding(source, host_embedding), vocabulary.embedding())),
@@ -62,16 +66,17 @@ void DraftHead::Predict(const Pass& pass, Rows logits) const {
 // A single stream is handed on after its final norm, and several are as they are.
 void DraftHead::MakeHidden(const Pass& pass, const float* norm) const {
   if (streams_ > 1) return;
-  pass.backend.Apply(pass.batch, rowwise::Normalise{{pass.residual, norm, epsilon_}, pass.residual});
+  pass.backend.Apply(pass.batch,
+                     rowwise::Normalise{{pass.residual, norm, epsilon_}, pass.residual});
 }
 
 Operand DraftHead::Join(const Pass& pass) const {
   const Rows embeddings = Workspace(pass.working).Take(join_.rows);
   const Operand joined = pass.backend.NewOperand(join_.columns);
   pass.backend.Embed(pass.batch, pass.tokens, embedding_, 0, 1, embeddings);
-  pass.backend.Apply(pass.batch, rowwise::JoinWithPrevious{embeddings, embedding_norm_,
-                                                           HiddenRows(pass), stream_norms_,
-                                                           epsilon_, joined});
+  pass.backend.Apply(pass.batch,
+                     rowwise::JoinWithPrevious{embeddings, embedding_norm_, HiddenRows(pass),
+                                               stream_norms_, epsilon_, joined});
   return joined;
 }
 

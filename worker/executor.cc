@@ -54,6 +54,11 @@ absl::StatusOr<std::unique_ptr<Executor>> Executor::Load(
     ASSIGN_OR_RETURN(draft_head,
                      DraftHead::Load(source, *share, vocabulary, memory.draft_embedding.get()));
   }
+  if (model.vision && layout.vision) {
+    ASSIGN_OR_RETURN(memory.images,
+                     ImageRows::Load(backend, *model.vision, *layout.vision, loader));
+    backend.WorkIn(nullptr, layout.limits);
+  }
   if (rank.has_tiers()) {
     const auto load = tiers.has_cache() ? LoadCachedTiers : LoadPooledTiers;
     ASSIGN_OR_RETURN(memory.tiers,
@@ -63,8 +68,9 @@ absl::StatusOr<std::unique_ptr<Executor>> Executor::Load(
   }
   RETURN_IF_ERROR(backend.Finish());
   loader.Finish();
-  return std::unique_ptr<Executor>(
-      new Executor(context, model, plan, layout, std::move(memory), vocabulary, std::move(layers), std::move(draft_head)));
+  return std::unique_ptr<Executor>(new Executor(context, model, plan, layout, std::move(memory),
+                                                vocabulary, std::move(layers),
+                                                std::move(draft_head)));
 }
 
 Executor::Executor(const RankContext& context, const ModelSpec& spec, const v1::Plan& plan,
@@ -99,6 +105,7 @@ void Executor::UseMemory(std::byte* memory, const PassLayout& layout) {
 
 void Executor::UseOwnMemory() {
   UseMemory(memory_.activations.get(), offsets_.pass);
+  scratch_ = nullptr;
   context_.backend.WorkIn(nullptr, limits_);
 }
 
@@ -108,7 +115,9 @@ void Executor::BeginPass(v1::PromptPath path, int rows) {
   std::byte* memory = tiers()->BeginPass(path, rows, loan.bytes);
   if (loan.bytes == 0) return;
   UseMemory(memory, loan.pass);
-  context_.backend.WorkIn(memory + loan.scratch, loan.limits);
+  scratch_ = memory + loan.scratch;
+  scratch_limits_ = loan.limits;
+  context_.backend.WorkIn(scratch_, scratch_limits_);
 }
 
 std::shared_future<v1::ExpertTraffic> Executor::EndPass() {
@@ -203,6 +212,7 @@ int Executor::Arrange(const internal::Step& step) {
   places_.resize(rows);
   runs_.clear();
   marks_.clear();
+  image_chunks_.clear();
   output_places_.clear();
   output_rows_.clear();
 
@@ -211,6 +221,7 @@ int Executor::Arrange(const internal::Step& step) {
   for (const internal::Chunk& chunk : step.chunks()) {
     int& row = chunk.rows() == 1 ? next_single_row : next_run_row;
     if (chunk.rows() > 1) runs_.push_back({row, chunk.rows(), {chunk.slot(), chunk.position()}});
+    if (memory_.images && !chunk.images().empty()) image_chunks_.emplace_back(&chunk, row);
     for (const internal::Mark& mark : chunk.marks())
       marks_.push_back({row + mark.rows() - 1, mark.slot()});
     for (int i = 0; i < chunk.rows(); ++i, ++row) {
@@ -246,7 +257,8 @@ Pass Executor::PassOf(Relay& relay, const Batch& batch) const {
           .state = sequences_.state(),
           .residual = residual_,
           .working = {batch.rows, working_},
-          .looked_up = looked_up_};
+          .looked_up = looked_up_,
+          .images = sequences_.images()};
 }
 
 void Executor::Forward(const Flow& flow, const Batch& batch) {
@@ -254,8 +266,15 @@ void Executor::Forward(const Flow& flow, const Batch& batch) {
   Relay relay(context_, flow, batch.rows, residual_);
   Pass pass = PassOf(relay, batch);
   pass.tiers = tiers();
-  vocabulary_.Embed(pass);
+  vocabulary_.Embed(pass, [this] { InsertImages(); });
   model_->Run(pass);
+}
+
+void Executor::InsertImages() {
+  for (const auto& [chunk, row] : image_chunks_) {
+    memory_.images->Insert(*chunk, {RowOf(residual_, row), residual_.width});
+    context_.backend.WorkIn(scratch_, scratch_limits_);
+  }
 }
 
 void Executor::Follow(const Batch& batch) {

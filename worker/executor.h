@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "worker/draft_head.h"
+#include "worker/image_rows.h"
 #include "worker/layers/vocabulary.h"
 #include "worker/models/model.h"
 #include "worker/sequences.h"
@@ -48,6 +49,7 @@ class Executor {
     Buffer weights, host_embedding, draft_embedding, activations;
     Sequences sequences;
     std::unique_ptr<ExpertTiers> tiers;
+    std::unique_ptr<ImageRows> images;
   };
 
   Executor(const RankContext& context, const ModelSpec& spec, const v1::Plan& plan,
@@ -68,6 +70,7 @@ class Executor {
   void Decode(int rows, bool withholds_tokens);
   Pass PassOf(Relay& relay, const Batch& batch) const;
   void Forward(const Flow& flow, const Batch& batch);
+  void InsertImages();
   void Follow(const Batch& batch);
   void Draft(const internal::Drafting& drafting, Staging& staging);
   void Emit(int rows, Rows hidden, const RowPlace* places, SampledToken* out);
@@ -97,12 +100,15 @@ class Executor {
 
   // Of the pass being queued: the rank's own memory, or a loan from the expert cache.
   Rows residual_, working_, looked_up_;
+  std::byte* scratch_ = nullptr;
+  OpLimits scratch_limits_;
   std::shared_future<v1::ExpertTraffic> last_traffic_;
 
   // Of the step being queued, and kept so that steps allocate nothing.
   std::vector<RowPlace> places_;
   std::vector<Run> runs_;
   std::vector<Mark> marks_;
+  std::vector<std::pair<const internal::Chunk*, int>> image_chunks_;  // With their first rows.
   std::vector<std::span<const int32_t>> row_tokens_;
   std::vector<RowPlace> output_places_;
   std::vector<int32_t> output_rows_;

@@ -27,6 +27,16 @@ std::span<const int32_t> AsSpan(const google::protobuf::RepeatedField<int32_t>& 
   return {values.data(), static_cast<size_t>(values.size())};
 }
 
+std::vector<ImageSpan> SpansOf(const internal::Admission& admission) {
+  std::vector<ImageSpan> spans(1);
+  for (const internal::Image& image : admission.images()) {
+    const int time = spans.back().At(image.position()).time;
+    spans.push_back({image.position(), time, {image.height(), image.width()}});
+  }
+  std::ranges::reverse(spans);
+  return spans;
+}
+
 int64_t StoredBytes(const RankLayout& layout, const v1::Plan& plan) {
   return layout.state_slots * layout.state_bytes + plan.kv_pages() * layout.page_bytes;
 }
@@ -97,6 +107,8 @@ void Sequences::Admit(const internal::Admission& admission, Staging& staging) {
   std::ranges::fill(halts.tokens, -1);
   std::ranges::copy(admission.halting_tokens(), halts.tokens);
   staging.Upload<rowwise::Halts>({&halts, 1}, At<rowwise::Halts>(tables_, layout_.halts) + slot);
+  if (!layout_.has_images) return;
+  staging.Upload<ImageSpan>(SpansOf(admission), images().spans + slot * ImageSpans::kSlotStride);
 }
 
 void Sequences::Prepare(const internal::Chunk& chunk, Staging& staging) {
@@ -139,6 +151,10 @@ TokenTable Sequences::tokens() const {
 }
 
 const Sampling* Sequences::sampling() const { return At<Sampling>(tables_, layout_.sampling); }
+
+ImageSpans Sequences::images() const {
+  return {layout_.has_images ? At<ImageSpan>(tables_, layout_.images) : nullptr};
+}
 
 KvLayer Sequences::kv() const {
   return {.base = pages_.data(),

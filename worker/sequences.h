@@ -6,6 +6,7 @@
 
 #include "common/architectures/rank_layout.h"
 #include "kernels/history.h"
+#include "kernels/images.h"
 #include "worker/sequence_store.h"
 #include "worker/staging.h"
 
@@ -47,6 +48,7 @@ class Sequences {
 
   TokenTable tokens() const;
   const Sampling* sampling() const;
+  ImageSpans images() const;
   KvLayer kv() const;  // With `base` at the start of the first page.
   SlotState state() const { return {states_.data(), states_.piece_bytes()}; }
 

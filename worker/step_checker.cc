@@ -60,7 +60,7 @@ absl::Status CheckStore(const Copies& copies, const Numbers& freed, int count, i
 
 bool OnlyDecodes(const internal::Step& step) {
   return std::ranges::all_of(step.chunks(), [](const internal::Chunk& chunk) {
-    return chunk.rows() == 1 && chunk.outputs() == 1;
+    return chunk.rows() == 1 && chunk.outputs() == 1 && chunk.images().empty();
   });
 }
 
@@ -69,8 +69,10 @@ v1::PromptPath PathOf(const internal::Step& step, int rows) {
   return streams && !OnlyDecodes(step) ? step.path() : v1::PROMPT_PATH_CPU;
 }
 
-StepChecker::StepChecker(const v1::Plan& plan, int vocabulary)
-    : vocabulary_(vocabulary),
+StepChecker::StepChecker(const v1::Plan& plan, const ModelSpec& model)
+    : vocabulary_(model.vocabulary),
+      image_tokens_(std::min(plan.image_tokens(), plan.context())),
+      token_pixel_bytes_(model.vision ? model.vision->shape.token_bytes() : 0),
       context_(plan.context()),
       step_rows_(plan.step_rows()),
       own_rows_(plan.own_rows() > 0 ? plan.own_rows() : step_rows_),
@@ -149,6 +151,7 @@ absl::Status StepChecker::Apply(const internal::Admission& admission) {
   RETURN_IF_ERROR(CheckWithin("the number of halting tokens", admission.halting_tokens_size(), 0,
                               kMaxHaltingTokens));
   RETURN_IF_ERROR(CheckSampling(admission.sampling()));
+  RETURN_IF_ERROR(CheckImages(admission));
   next_[admission.slot()] = {.tokens = tokens, .top_logprobs = admission.sampling().top_logprobs()};
   return absl::OkStatus();
 }
@@ -183,6 +186,37 @@ absl::Status StepChecker::Apply(const internal::Chunk& chunk) {
   if (end > slot.tokens || end > slot.pages * kPageTokens) {
     return Invalid("a chunk ends at position %d, but slot %d has %d tokens and pages for %d", end,
                    chunk.slot(), slot.tokens, slot.pages * kPageTokens);
+  }
+  return CheckImages(chunk);
+}
+
+absl::StatusOr<int> StepChecker::CheckImage(const internal::Image& image) const {
+  RETURN_IF_ERROR(CheckWithin("an image's position", image.position(), 0, context_));
+  RETURN_IF_ERROR(CheckWithin("an image's height", image.height(), 1, image_tokens_));
+  RETURN_IF_ERROR(
+      CheckWithin("an image's width", image.width(), 1, image_tokens_ / image.height()));
+  RETURN_IF_ERROR(CheckWithin("an image's key", image.key(), std::numeric_limits<int>::min(), -1));
+  return image.position() + image.height() * image.width();
+}
+
+absl::Status StepChecker::CheckImages(const internal::Admission& admission) const {
+  RETURN_IF_ERROR(CheckWithin("the number of images", admission.images_size(), 0, kMaxImages));
+  int end = 0;
+  for (const internal::Image& image : admission.images()) {
+    RETURN_IF_ERROR(CheckWithin("an image's position", image.position(), end, context_));
+    ASSIGN_OR_RETURN(end, CheckImage(image));
+  }
+  return CheckWithin("the last image's end", end, 0, admission.prompt_length());
+}
+
+absl::Status StepChecker::CheckImages(const internal::Chunk& chunk) const {
+  for (const internal::Image& image : chunk.images()) {
+    ASSIGN_OR_RETURN(const int end, CheckImage(image));
+    if (end <= chunk.position() || image.position() >= chunk.position() + chunk.rows()) {
+      return Invalid("the image at position %d lies outside its chunk", image.position());
+    }
+    const int bytes = (end - image.position()) * token_pixel_bytes_;
+    RETURN_IF_ERROR(CheckWithin("an image's bytes", std::ssize(image.pixels()), bytes, bytes));
   }
   return absl::OkStatus();
 }

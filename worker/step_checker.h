@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "common/architectures/model_spec.h"
 #include "common/status.h"
 #include "proto/plan.pb.h"
 #include "proto/step.pb.h"
@@ -17,7 +18,7 @@ v1::PromptPath PathOf(const internal::Step& step, int rows);
 // Follows what each slot will hold once the accepted steps have run.
 class StepChecker {
  public:
-  StepChecker(const v1::Plan& plan, int vocabulary);
+  StepChecker(const v1::Plan& plan, const ModelSpec& model);
 
   // Fails with InvalidArgument, and remembers nothing of the step, unless it can run.
   absl::Status Accept(const internal::Step& step);
@@ -39,8 +40,13 @@ class StepChecker {
   absl::Status Apply(const internal::PageGrant& grant);
   absl::Status Apply(const internal::Chunk& chunk);
   absl::Status Apply(const internal::Drafting& drafting);
+  absl::StatusOr<int> CheckImage(const internal::Image& image) const;  // Returns its end.
+  absl::Status CheckImages(const internal::Admission& admission) const;
+  absl::Status CheckImages(const internal::Chunk& chunk) const;
 
   int vocabulary_;
+  int image_tokens_;
+  int token_pixel_bytes_;
   int context_;
   int step_rows_;
   int own_rows_;

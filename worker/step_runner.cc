@@ -42,7 +42,7 @@ class RingRunner final : public StepRunner {
       : collectives_(std::move(collectives)),
         backend_(std::move(backend)),
         rank_(rank),
-        checker_(plan, model.vocabulary) {}
+        checker_(plan, model) {}
 
   absl::Status Start(const ModelSpec& model, const v1::Plan& plan, const RankLayout& layout,
                      const LoadProgress& progress, const RankSetting& setting) {
@@ -54,7 +54,7 @@ class RingRunner final : public StepRunner {
     ASSIGN_OR_RETURN(executor_, Executor::Load({*backend_, collectives_.get(), rank_}, model, plan,
                                                layout, progress, setting));
     RETURN_IF_ERROR(WarmUpPrompts(plan));
-    checker_ = StepChecker(plan, model.vocabulary);
+    checker_ = StepChecker(plan, model);
     if (executor_->tiers() != nullptr) executor_->tiers()->uses().Forget();
     return executor_->CaptureDecoding();
   }

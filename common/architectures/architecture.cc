@@ -142,11 +142,13 @@ constexpr Architecture kArchitectures[] = {
         .gguf = {.name = "qwen35moe", .experts = &kQwenGgufExperts},
         .custom = &kQwen35MoeLayers,
         .head_norms = true,
+        .takes_images = true,
     },
     {
         .gguf = {.name = "qwen4exp", .experts = &kQwenGgufExperts},
         .custom = &kQwen4ExpLayers,
         .head_norms = true,
+        .takes_images = true,
     },
     {
         .gguf = {.name = "deepseek4", .experts = &kQwenGgufExperts, .rope_adjacent_pairs = true},

@@ -63,8 +63,9 @@ extern const CustomLayers kQwen35MoeLayers, kQwen4ExpLayers, kDeepSeek4Layers;
 struct Architecture {
   Dialect gguf, hugging_face;
   const CustomLayers* custom = nullptr;
-  bool head_norms = false;   // Queries and keys get an RMS norm per head.
-  bool multipliers = false;  // The four scales of SettingNames apply.
+  bool head_norms = false;    // Queries and keys get an RMS norm per head.
+  bool multipliers = false;   // The four scales of SettingNames apply.
+  bool takes_images = false;  // With the encoder of vision_spec.h.
 };
 
 // What to call things in one model's files.

@@ -1,15 +1,12 @@
 #include "common/architectures/draft_head.h"
 
 #include <algorithm>
-#include <functional>
 
 #include "absl/strings/ascii.h"
 #include "common/architectures/model_reader.h"
 
 namespace yoke {
 namespace {
-
-constexpr std::string_view kFilePrefix = "mtp-";
 
 Prefix BlockOf(const ModelSpec& model) { return Prefix().Numbered("blk.", model.layers.size()); }
 
@@ -35,12 +32,14 @@ void ReadTensors(ModelReader& reader, ModelSpec& head) {
                reader.Matrix(own("eh_proj"), head.hidden, 2 * head.hidden)};
   reader.naming().architecture->custom->read_draft_head(reader, head, block);
   head.layers.erase(head.layers.begin(), head.layers.end() - 1);
-  if (has("shared_head_norm")) head.final_norm = reader.Vector(own("shared_head_norm"), head.hidden);
+  if (has("shared_head_norm"))
+    head.final_norm = reader.Vector(own("shared_head_norm"), head.hidden);
   head.embedding = table("embed_tokens");
   head.head = table("shared_head_head");
 }
 
-absl::StatusOr<ModelSpec> ReadHead(const ModelSpec& model, std::shared_ptr<const ModelFiles> files) {
+absl::StatusOr<ModelSpec> ReadHead(const ModelSpec& model,
+                                   std::shared_ptr<const ModelFiles> files) {
   ASSIGN_OR_RETURN(const Naming naming, FindNaming(*files));
   if (naming.dialect->name != model.architecture) {
     return Invalid("it is for the architecture %s", std::string(naming.dialect->name));
@@ -60,25 +59,19 @@ absl::StatusOr<ModelSpec> ReadHead(const ModelSpec& model, std::shared_ptr<const
   return head;
 }
 
-// The name must be fit to stand in a plan.
-std::vector<std::string> Candidates(const ModelSpec& model) {
+std::filesystem::path FolderOf(const ModelSpec& model) {
+  std::error_code error;
+  return std::filesystem::absolute(model.files->path, error).lexically_normal().parent_path();
+}
+
+// A name must be fit to stand in a plan.
+std::vector<std::string> Candidates(const ModelSpec& model, const std::vector<std::string>& paths) {
   if (model.files->tensors.contains(BlockOf(model)("nextn.eh_proj.weight"))) return {kOwnDraftHead};
   std::vector<std::string> names;
-  std::error_code error;
-  const auto folder = std::filesystem::absolute(model.files->path, error).parent_path();
-  for (std::filesystem::directory_iterator entry(folder, error), end; entry != end;
-       entry.increment(error)) {
-    const std::string name = entry->path().filename();
-    if (name.starts_with(kFilePrefix) && name.ends_with(".gguf") &&
-        std::ranges::all_of(name, absl::ascii_isprint)) {
-      names.push_back(name);
-    }
+  for (const std::filesystem::path path : paths) {
+    std::string name = path.lexically_relative(FolderOf(model));
+    if (std::ranges::all_of(name, absl::ascii_isprint)) names.push_back(std::move(name));
   }
-  const std::string own = std::string(kFilePrefix) + model.files->path.filename().string();
-  std::ranges::sort(names);
-  std::ranges::stable_sort(names, std::greater(), [&](const std::string& name) {
-    return std::ranges::mismatch(own, name).in1;
-  });
   return names;
 }
 
@@ -87,7 +80,7 @@ std::vector<std::string> Candidates(const ModelSpec& model) {
 absl::Status AddDraftHead(ModelSpec& model, const std::string& name) {
   std::shared_ptr<const ModelFiles> files = model.files;
   if (name != kOwnDraftHead) {
-    ASSIGN_OR_RETURN(ModelFiles other, OpenModelFiles(files->path.parent_path() / name));
+    ASSIGN_OR_RETURN(ModelFiles other, OpenModelFiles((FolderOf(model) / name).lexically_normal()));
     files = std::make_shared<const ModelFiles>(std::move(other));
   }
   ASSIGN_OR_RETURN(ModelSpec head, InFile(files->path, ReadHead(model, files)));
@@ -97,13 +90,14 @@ absl::Status AddDraftHead(ModelSpec& model, const std::string& name) {
 
 std::string DraftHeadName(const ModelSpec& model) {
   const ModelFiles& files = *model.draft_head->files;
-  return &files == model.files.get() ? kOwnDraftHead : files.path.filename().string();
+  if (&files == model.files.get()) return kOwnDraftHead;
+  return files.path.lexically_relative(FolderOf(model));
 }
 
-std::vector<std::string> FindDraftHead(ModelSpec& model) {
+std::vector<std::string> FindDraftHead(ModelSpec& model, const std::vector<std::string>& paths) {
   std::vector<std::string> problems;
   if (!model.HasState()) return problems;  // A head keeps the last hidden row as state.
-  for (const std::string& name : Candidates(model)) {
+  for (const std::string& name : Candidates(model, paths)) {
     const absl::Status status = AddDraftHead(model, name);
     if (status.ok()) return {};
     problems.emplace_back(status.message());

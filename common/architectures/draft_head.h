@@ -9,15 +9,15 @@
 
 namespace yoke {
 
-// A head is named by its file in the model's folder, or by this.
+// A head is named by its file's path from the model's folder, or by this.
 inline constexpr const char* kOwnDraftHead = "built-in";
 
 // Sets `model.draft_head`.
 absl::Status AddDraftHead(ModelSpec& model, const std::string& name);
 std::string DraftHeadName(const ModelSpec& model);
 
-// Adds the first head that suits: the model's own, or else the one whose name is most like the
-// model's. If there are some and none suits, returns why.
-std::vector<std::string> FindDraftHead(ModelSpec& model);
+// Adds the first head that suits: the model's own, or else one of the files at the absolute
+// `paths`. If there are some and none suits, returns why.
+std::vector<std::string> FindDraftHead(ModelSpec& model, const std::vector<std::string>& paths);
 
 }  // namespace yoke

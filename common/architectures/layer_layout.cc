@@ -112,8 +112,9 @@ JoinShare SharePlacer::Join(const JoinSpec& spec) {
   const Window& norm = spec.hidden_norm;
   const int copies = width / (norm.rows * norm.columns);
   const Window shape = {.type = norm.type, .rows = copies * norm.rows, .columns = norm.columns};
-  return {Floats(spec.embedding_norm), Floats({.source = shape, .pieces = std::vector(copies, norm)}),
-          Matrix(spec.matrix), History(width, 2)};
+  return {Floats(spec.embedding_norm),
+          Floats({.source = shape, .pieces = std::vector(copies, norm)}), Matrix(spec.matrix),
+          History(width, 2)};
 }
 
 NgramShare SharePlacer::Ngrams(const NgramSpec& spec) {

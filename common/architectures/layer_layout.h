@@ -140,6 +140,7 @@ class SharePlacer {
   SharePlacer(const ModelSpec& model, KvType kv_type, int context);
 
   Placed Matrix(const Window& source);
+  Placed Padded(const Window& source);  // With zeros, to whole groups.
   Placed Floats(const Window& source);
   int64_t Bytes(int64_t bytes) { return weights_.Take(bytes); }
   StreamsShare Streams(const StreamsSpec& spec);
@@ -157,7 +158,6 @@ class SharePlacer {
  private:
   Placed Matrix(Placed joined);
   Placed Floats(Placed joined);
-  Placed Padded(const Window& source);
   HistoryShare History(int width, int length);
   int64_t Entries(int tables, int width, int ratio);
   void NeedRows(std::initializer_list<int> widths);

@@ -143,6 +143,13 @@ Window ModelReader::Stack(std::string_view name, int count, int rows, int column
   return Read(name, {count, rows, columns});
 }
 
+Window ModelReader::Filters(std::string_view name, int count, int channels, int side) {
+  const Window lines = Read(name, {count, channels, side, side});
+  if (lines.empty()) return lines;
+  return {lines.data, lines.row_stride_bytes * channels * side, lines.type, count,
+          channels * side * side};
+}
+
 Window ModelReader::Vectors(std::string_view name, int count, int size) {
   return DimensionsOf(name) == 2 ? Matrix(name, count, size) : Vector(name, count * size);
 }

@@ -75,6 +75,8 @@ class ModelReader {
   Window Matrix(std::string_view name, int rows, int columns);
   // `count` matrices, as the rows of one.
   Window Stack(std::string_view name, int count, int rows, int columns);
+  // Square filters, each as a row.
+  Window Filters(std::string_view name, int count, int channels, int side);
 
   // These two take a tensor with or without a dimension for `count`.
   Window Vectors(std::string_view name, int count, int size);

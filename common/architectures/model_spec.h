@@ -4,10 +4,12 @@
 
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "common/architectures/layer_spec.h"
+#include "common/architectures/vision_spec.h"
 #include "common/files/model_files.h"
 #include "common/status.h"
 
@@ -93,7 +95,8 @@ struct ModelSpec {
   int drafting_blocks = 0;  // After the layers. The first can be the draft head.
   Window final_norm;
   StreamsSpec final_streams;
-  Window head;  // Empty if the embedding serves as the head.
+  Window head;                       // Empty if the embedding serves as the head.
+  std::optional<VisionSpec> vision;  // For the caller to fill in, with OpenVision.
 
   // See draft_head.h. It is a model of one layer, with a `join`, whose embedding and head are empty
   // unless they differ from this model's.

@@ -224,7 +224,9 @@ void ReadQwen4DraftHead(ModelReader& reader, ModelSpec& head, const Prefix& bloc
 
 }  // namespace
 
-const CustomLayers kQwen35MoeLayers = {ReadHybridSettings, ReadQwen35Layer, nullptr, ReadQwen35DraftHead};
-const CustomLayers kQwen4ExpLayers = {ReadQwen4Settings, ReadQwen4Layer, ReadQwen4End, ReadQwen4DraftHead};
+const CustomLayers kQwen35MoeLayers = {ReadHybridSettings, ReadQwen35Layer, nullptr,
+                                       ReadQwen35DraftHead};
+const CustomLayers kQwen4ExpLayers = {ReadQwen4Settings, ReadQwen4Layer, ReadQwen4End,
+                                      ReadQwen4DraftHead};
 
 }  // namespace yoke

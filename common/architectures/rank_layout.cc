@@ -64,6 +64,10 @@ absl::Status CheckRank(const ModelSpec& model, const v1::Plan& plan, const v1::R
   if (!plan.draft_head().empty() && model.draft_head == nullptr) {
     return Invalid("the plan has a draft head, but the model has none");
   }
+  if (const int most = model.vision ? kMaxImageTokens : 0;
+      plan.image_tokens() < 0 || plan.image_tokens() > most) {
+    return Invalid("images of %d tokens are outside 0 to %d", plan.image_tokens(), most);
+  }
   if (rank.layers_size() != std::ssize(model.layers)) {
     return Invalid("the plan has %d layers, but the model has %d", rank.layers_size(),
                    model.layers.size());
@@ -135,6 +139,12 @@ DraftHeadLayout PlaceDraftHead(const ModelSpec& model, const WeightsLayout& own,
   return layout;
 }
 
+bool EncodesImages(const ModelSpec& model, const v1::Plan& plan, Interval embedding_rows) {
+  return model.vision && plan.image_tokens() > 0 &&
+         model.vision->placeholder >= embedding_rows.begin &&
+         model.vision->placeholder < embedding_rows.end;
+}
+
 // Completes the limits that the shares have set.
 OpLimits LimitsOf(const ModelSpec& model, const v1::Plan& plan, const v1::RankPlan& rank,
                   OpLimits limits) {
@@ -180,6 +190,7 @@ SequencesLayout PlaceSequences(const v1::Plan& plan, const OpLimits& limits) {
   const int tokens = plan.context() + 1;
   const int pages = DivideUp(plan.context(), kPageTokens);
   const int mask_words = DivideUp(limits.vocabulary, 32);
+  const bool has_images = plan.image_tokens() > 0;
   Packer memory;
   return {.tokens_per_slot = tokens,
           .pages_per_slot = pages,
@@ -189,6 +200,8 @@ SequencesLayout PlaceSequences(const v1::Plan& plan, const OpLimits& limits) {
           .sampling = memory.Take(kSamplingBytes * plan.parallel()),
           .masks = memory.Take(kWordBytes * plan.parallel() * mask_words),
           .halts = memory.Take(kHaltsBytes * plan.parallel()),
+          .has_images = has_images,
+          .images = memory.Take(has_images ? kImageSpansBytes * plan.parallel() : 0),
           .bytes = memory.bytes()};
 }
 
@@ -197,6 +210,7 @@ StagingLayout PlaceStaging(const v1::Plan& plan, const RankLayout& layout) {
   const SequencesLayout& sequences = layout.sequences;
   Packer memory;
   memory.Take((kHaltsBytes + kWordBytes * layout.widths.looked_up) * plan.parallel());
+  memory.Take(sequences.has_images ? kImageSpansBytes * plan.parallel() : 0);
   memory.Take((2 * kRowPlaceBytes + kWordBytes) * plan.step_rows());
   memory.Take(kWordBytes * (sequences.tokens_per_slot + sequences.pages_per_slot));
   memory.Take((kSamplingBytes + (2 + sequences.mask_words) * kWordBytes) * plan.parallel());
@@ -250,20 +264,24 @@ absl::StatusOr<RankLayout> LayOutRank(const ModelSpec& model, const v1::Plan& pl
   if (!plan.draft_head().empty() && vocabulary.begin == 0 && !vocabulary.empty()) {
     layout.draft_head = PlaceDraftHead(model, layout.weights, rank.gpu() >= 0, placer);
   }
-  layout.weights.bytes = placer.weight_bytes();
   layout.page_bytes = RoundUp(placer.page_bytes(), kLockedBytes);
   layout.state_bytes = RoundUp(placer.state_bytes(), kLockedBytes);
   layout.state_slots = plan.parallel() + SpareSlots(plan);
   layout.limits = LimitsOf(model, plan, rank, placer.limits());
   ASSIGN_OR_RETURN(layout.threads, CountThreads(rank));
+  if (EncodesImages(model, plan, layout.weights.embedding_rows)) {
+    layout.vision = LayOutVision(*model.vision, std::min(plan.image_tokens(), plan.context()),
+                                 layout.threads, placer);
+  }
+  layout.weights.bytes = placer.weight_bytes();
   layout.widths = {model.residual_width(), placer.working_width(), LookedUpWidth(layout.weights)};
   layout.activations = PlaceActivations(layout, plan.step_rows());
   layout.sequences = PlaceSequences(plan, layout.limits);
   layout.staging = PlaceStaging(plan, layout);
-  layout.working_bytes = layout.activations.bytes + layout.sequences.bytes +
-                         layout.state_slots * layout.state_bytes +
-                         ScratchBytes(layout.limits, layout.threads) +
-                         (layout.threads > 0 ? kStepsInFlight * layout.staging.bytes : 0);
+  layout.working_bytes =
+      layout.activations.bytes + layout.sequences.bytes + layout.state_slots * layout.state_bytes +
+      (layout.vision ? layout.vision->bytes : 0) + ScratchBytes(layout.limits, layout.threads) +
+      (layout.threads > 0 ? kStepsInFlight * layout.staging.bytes : 0);
   if (layout.widths.looked_up > 0) {
     layout.lookup_bytes = std::min(kRowCacheBytes, 2 * model.ngrams.rows.bytes()) +
                           kWordBytes * plan.step_rows() * layout.widths.looked_up;

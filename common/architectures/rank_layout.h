@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "common/architectures/layer_layout.h"
+#include "common/architectures/vision_layout.h"
 #include "common/op_limits.h"
 #include "common/status.h"
 
@@ -89,6 +90,8 @@ struct SequencesLayout {
   int64_t sampling = 0;
   int64_t masks = 0;
   int64_t halts = 0;
+  bool has_images = false;
+  int64_t images = 0;
   int64_t bytes = 0;
 };
 
@@ -107,11 +110,12 @@ struct RankLayout {
   ActivationsLayout activations;
   SequencesLayout sequences;
   StagingLayout staging;
+  std::optional<VisionLayout> vision;  // On the rank that embeds the images' placeholder.
   int64_t page_bytes = 0;  // kPageTokens tokens in all layers; 0 if the rank has no heads.
   KvType kv_type = KvType::kF16;
   int64_t state_bytes = 0;  // Of one slot.
   int state_slots = 0;      // The plan's, and then those for marks.
-  // Activations, tables, state, the back end's own, and staging on a CPU rank.
+  // Activations, tables, state, the encoder's and the back end's own, and staging on a CPU rank.
   int64_t working_bytes = 0;
   int64_t lookup_bytes = 0;  // In RAM: the n-gram table's row cache, and a step's rows.
 };
@@ -129,10 +133,11 @@ int SpareSlots(const v1::Plan& plan);
 
 LoanLayout LayOutLoan(const RankLayout& layout, int rows);
 
-// Reads `context`, `parallel`, `step_rows`, `own_rows`, `kv_int8`, `speculate` and `draft_head` of `plan`, and `gpu`, `cpus`
-// (a thread for each; one if there are none), the kind of tiers and the ranges of `rank`, which
-// need not be in `plan` yet. Takes microseconds. Fails, with the numbers, if a range is out of
-// bounds or not on a legal cut, or unless 1 <= parallel <= step_rows and 1 <= context.
+// Reads `context`, `parallel`, `step_rows`, `own_rows`, `kv_int8`, `speculate`, `draft_head` and
+// `image_tokens` of `plan`, and `gpu`, `cpus` (a thread for each; one if there are none), the kind
+// of tiers and the ranges of `rank`, which need not be in `plan` yet. Takes microseconds. Fails,
+// with the numbers, if a range is out of bounds or not on a legal cut, or unless
+// 1 <= parallel <= step_rows and 1 <= context.
 absl::StatusOr<RankLayout> LayOutRank(const ModelSpec& model, const v1::Plan& plan,
                                       const v1::RankPlan& rank);
 

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "coordinator/api/chat_fields.h"
+#include "coordinator/api/content.h"
 #include "coordinator/api/json_fields.h"
 #include "coordinator/text/json_text.h"
 
@@ -30,7 +31,7 @@ void ReadToolUse(const JsonFields& block, v1::ToolCall& call) {
 void ReadToolResult(const JsonFields& block, v1::Message& result) {
   result.set_role("tool");
   result.set_tool_call_id(block.RequiredString("tool_use_id"));
-  result.set_content(ReadText(block, "content"));
+  ReadContent(block, result);
 }
 
 // Each tool result becomes a message of its own, before one with the other blocks.
@@ -46,10 +47,11 @@ void ReadBlocks(const JsonFields& given, v1::Message message, v1::GenerateReques
     } else if (type == "thinking") {
       AppendLine(block.RequiredString("thinking"), *message.mutable_reasoning());
     } else if (type != "redacted_thinking") {  // Only Anthropic can read that.
-      AppendLine(ReadTextPart(block), *message.mutable_content());
+      ReadContentPart(block, message);
     }
   }
-  if (!has_results || !message.content().empty()) *request.add_messages() = std::move(message);
+  const bool has_content = !message.content().empty() || !message.images().empty();
+  if (!has_results || has_content) *request.add_messages() = std::move(message);
 }
 
 void ReadMessage(const JsonFields& given, v1::GenerateRequest& request) {

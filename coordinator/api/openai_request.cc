@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "coordinator/api/chat_fields.h"
+#include "coordinator/api/content.h"
 #include "coordinator/api/json_fields.h"
 #include "coordinator/text/json_text.h"
 
@@ -118,7 +119,7 @@ void ReadMessage(const JsonFields& given, v1::Message& message) {
   if (given.Find("content") == nullptr && message.role() != "assistant") {
     given.Fail("content", "is required");
   }
-  message.set_content(ReadText(given, "content"));
+  ReadContent(given, message);
   // Servers disagree on the name.
   for (const char* key : {"reasoning", "reasoning_content"}) {
     if (const auto text = given.String(key); text && !text->empty()) message.set_reasoning(*text);

@@ -24,7 +24,8 @@ struct RecoveryOptions {
 };
 
 struct ModelOptions {
-  std::string model;  // A path or a hub name.
+  std::string model;            // A path or a hub name.
+  std::string mmproj = "auto";  // Or "off", a path or a hub name.
   PlanOptions plan;
   std::optional<std::string> chat_template;  // A file to use in place of the model's.
   bool logs_requests = true;                 // Where there are expert tiers.
@@ -77,8 +78,9 @@ struct BenchOptions {
 absl::Status ServeCommand(const ModelOptions& options, const Addresses& addresses,
                           const ServeOptions& serve = {});
 
-// Answers the last message of `request`.
-absl::Status RunCommand(ModelOptions options, v1::GenerateRequest request);
+// Answers the last message of `request`, which gets the images in `image_files` before its text.
+absl::Status RunCommand(ModelOptions options, v1::GenerateRequest request,
+                        const std::vector<std::string>& image_files = {});
 
 absl::Status PlanCommand(const ModelOptions& options, const MachineOptions& machine, bool json);
 

@@ -7,10 +7,10 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "common/architectures/draft_head.h"
 #include "common/architectures/settings.h"
 #include "common/arithmetic.h"
 #include "coordinator/cli/console.h"
+#include "coordinator/cli/model_source.h"
 #include "coordinator/cli/stop_signals.h"
 #include "coordinator/engine/popularity.h"
 #include "coordinator/hub/hub.h"
@@ -32,7 +32,7 @@ v1::Progress MakeProgress(const std::string& activity, int64_t done_bytes, int64
   return progress;
 }
 
-absl::StatusOr<std::string> Fetch(const std::string& model, const ProgressReport& report) {
+absl::StatusOr<OpenedModel> Open(const ModelOptions& options, const ProgressReport& report) {
   HubOptions hub = HubOptions::FromEnvironment();
   hub.on_progress = [&](const DownloadProgress& download) {
     report(MakeProgress("downloading " + download.file, download.done_bytes, download.total_bytes));
@@ -40,16 +40,7 @@ absl::StatusOr<std::string> Fetch(const std::string& model, const ProgressReport
   hub.on_notice = Log;
   hub.check_config = CheckConfig;
   hub.cancelled = WasStopped;
-  absl::StatusOr<std::string> path = ResolveModel(model, hub);
-  ClearProgress();
-  return path;
-}
-
-absl::StatusOr<ModelSpec> OpenWithDraftHead(const std::string& path, const PlanOptions& options) {
-  ASSIGN_OR_RETURN(ModelSpec model, OpenModel(path));
-  if (options.speculate == "off" || options.exact) return model;
-  for (const std::string& problem : FindDraftHead(model)) Warn("no draft head from " + problem);
-  return model;
+  return FetchAndOpen(options, std::move(hub));
 }
 
 absl::Status AwaitRanks(const Engine& engine, RamReservation& ram, const ProgressReport& report) {
@@ -112,6 +103,11 @@ EngineOptions OptionsFor(const std::string& path, const ModelSpec& model,
                         .max_restarts = given.recovery.max_restarts,
                         .on_recovery = Log,
                         .max_queue = given.max_queue};
+  if (model.vision) {
+    const ModelFiles& files = *model.vision->files;
+    options.workers.mmproj_path = files.path;
+    options.weight_files.insert(options.weight_files.end(), files.parts.begin(), files.parts.end());
+  }
   if (std::ranges::none_of(planned.plan.ranks(), &v1::RankPlan::has_tiers)) return options;
   const auto popularity = std::make_shared<Popularity>(
       PopularityPath(model), static_cast<int>(model.layers.size()), model.experts, Warn);
@@ -119,6 +115,13 @@ EngineOptions OptionsFor(const std::string& path, const ModelSpec& model,
   options.workers.on_expert_uses = std::bind_front(&Popularity::Update, popularity);
   if (given.logs_requests) options.on_request_end = LogRequest;
   return options;
+}
+
+ImageInput ImageInputOf(const ModelSpec& model, const v1::Plan& plan) {
+  if (!model.vision) return {};
+  const VisionSpec& vision = *model.vision;
+  return {std::make_shared<ImageStore>(vision.shape.token_side(), plan.image_tokens()),
+          vision.opening, vision.placeholder, vision.closing};
 }
 
 }  // namespace
@@ -132,8 +135,8 @@ std::string ModelName(const std::string& model) {
 }
 
 absl::StatusOr<MachinePlan> PlanModel(const ModelOptions& options, const MachineOptions& machine) {
-  ASSIGN_OR_RETURN(const std::string path, Fetch(options.model, ShowProgress));
-  ASSIGN_OR_RETURN(const ModelSpec model, OpenWithDraftHead(path, options.plan));
+  ASSIGN_OR_RETURN(const OpenedModel opened, Open(options, ShowProgress));
+  const ModelSpec& model = opened.spec;
   ASSIGN_OR_RETURN(MachinePlan planned, PlanToShow(model, options.plan, machine));
   WarnOfUntrainedContext(model, planned.plan);
   return planned;
@@ -154,8 +157,8 @@ absl::StatusOr<LoadedModel> LoadModel(const ModelOptions& options, Service& serv
     publish(progress);
     ShowProgress(progress);
   };
-  ASSIGN_OR_RETURN(const std::string path, Fetch(options.model, report));
-  ASSIGN_OR_RETURN(const ModelSpec model, OpenWithDraftHead(path, options.plan));
+  ASSIGN_OR_RETURN(const OpenedModel opened, Open(options, report));
+  const auto& [path, model] = opened;
   publish(MakeProgress("testing the machine", 0, 0));
   ASSIGN_OR_RETURN(MachinePlan planned,
                    PlanToLaunch(model, options.plan, options.instance.has_value()));
@@ -169,7 +172,9 @@ absl::StatusOr<LoadedModel> LoadModel(const ModelOptions& options, Service& serv
   for (const std::string& warning : text.sampling.warnings) Warn(warning);
   RETURN_IF_ERROR(AwaitRanks(*engine, planned.ram, report));
   ClearProgress();
-  service.SetReady(std::move(text), std::move(planned.plan), engine, std::move(planned.topology));
+  ImageInput images = ImageInputOf(model, planned.plan);
+  service.SetReady(std::move(text), std::move(planned.plan), engine, std::move(planned.topology),
+                   std::move(images));
   return LoadedModel{std::move(planned.claims), std::move(planned.ram), std::move(engine)};
 }
 

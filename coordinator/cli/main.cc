@@ -151,6 +151,7 @@ int Main(int argc, char** argv) {
   ReplyOptions answer = {.temperature = 0};
   ReplyOptions conversation = {.temperature = 0.7F};
   std::optional<std::string> config;
+  std::vector<std::string> images;
   bool json = false;
   absl::Status outcome;
 
@@ -187,10 +188,13 @@ int Main(int argc, char** argv) {
 
   CLI::App& run = *app.add_subcommand("run", "Answer one prompt and exit");
   run.add_option("--prompt", answer.prompt, "The user's message")->required();
+  run.add_option("--image", images, "A PNG or JPEG image, which comes before it. May be repeated")
+      ->type_name("FILE")
+      ->allow_extra_args(false);
   AddModelOptions(run, model);
   AddAnsweringOptions(run, model);
   AddReplyOptions(run, answer);
-  finish(run, [&] { return RunCommand(model, MakeRequest(answer)); });
+  finish(run, [&] { return RunCommand(model, MakeRequest(answer), images); });
 
   CLI::App& plan = *app.add_subcommand("plan", "Print where a model would run, and exit");
   AddModelOptions(plan, model);

@@ -2,6 +2,7 @@
 #include <memory>
 #include <utility>
 
+#include "common/files/small_file.h"
 #include "coordinator/cli/commands.h"
 #include "coordinator/cli/console.h"
 #include "coordinator/cli/loading.h"
@@ -15,7 +16,8 @@ namespace {
 absl::StatusOr<std::unique_ptr<Generation>> StartReply(const Service& service,
                                                        v1::GenerateRequest request) {
   auto generation = service.Generate(request);
-  if (!absl::IsFailedPrecondition(generation.status()) || request.messages_size() > 1) {
+  if (!absl::IsFailedPrecondition(generation.status()) || request.messages_size() > 1 ||
+      !request.messages(0).images().empty()) {
     return generation;
   }
   Log("the model has no usable chat template, so the prompt is continued as plain text");
@@ -35,7 +37,13 @@ absl::Status PrintReply(Generation& generation, ReplyPrinter& printer) {
 
 }  // namespace
 
-absl::Status RunCommand(ModelOptions options, v1::GenerateRequest request) {
+absl::Status RunCommand(ModelOptions options, v1::GenerateRequest request,
+                        const std::vector<std::string>& image_files) {
+  for (const std::string& path : image_files) {
+    v1::Image& image = *request.mutable_messages()->rbegin()->add_images();
+    ASSIGN_OR_RETURN(*image.mutable_data(), ReadSmallFile(path, kMaxImageBytes));
+  }
+  if (image_files.empty() && options.mmproj == "auto") options.mmproj = "off";
   if (!options.plan.parallel) options.plan.parallel = 1;
   if (!options.plan.conversation_cache_mib) options.plan.conversation_cache_mib = 0;
   options.logs_requests = false;  // The line would land within the reply.

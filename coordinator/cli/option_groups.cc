@@ -169,6 +169,13 @@ void AddModelOptions(CLI::App& command, ModelOptions& options) {
                   "auto where that pays, on even where it loses [auto]")
       ->type_name("auto|on|off")
       ->check(OneOf({"auto", "on", "off"}));
+  command
+      .add_option(
+          "--mmproj", options.mmproj,
+          "The vision encoder: a GGUF file or a hub name; auto looks beside the model [auto]")
+      ->type_name("auto|off|FILE");
+  AddCount(command, "--image-tokens", plan.image_tokens, 1,
+           WithDefault("Most tokens for an image; a larger one is scaled down", plan.image_tokens));
 }
 
 void AddAnsweringOptions(CLI::App& command, ModelOptions& options) {

@@ -11,6 +11,7 @@
 #include "common/files/open_failure.h"
 #include "coordinator/hub/cache.h"
 #include "coordinator/hub/download.h"
+#include "coordinator/hub/gguf_names.h"
 #include "coordinator/hub/http.h"
 #include "coordinator/hub/listing.h"
 #include "coordinator/hub/selection.h"
@@ -85,11 +86,16 @@ class Resolver {
     return name.empty() ? cache_.snapshot(commit) : cache_.snapshot(commit) / name;
   }
 
+  absl::StatusOr<hub::Selection> Select(const std::set<std::string>& names,
+                                        const hub::FileSource& source) const {
+    return options_.wants_only_mmproj ? hub::SelectMmproj(names, name_.quant)
+                                      : hub::SelectFiles(names, name_.quant, source);
+  }
+
   std::optional<std::string> FindCached() const {
     for (const std::string& commit : cache_.Commits()) {
-      const auto selection =
-          hub::SelectFiles(cache_.Files(commit), name_.quant,
-                           [&](const std::string& name) { return PathOf(commit, name); });
+      const auto selection = Select(cache_.Files(commit),
+                                    [&](const std::string& name) { return PathOf(commit, name); });
       if (!selection.ok()) continue;
       Tell(selection->notice);
       return PathOf(commit, selection->entry);
@@ -104,8 +110,7 @@ class Resolver {
       RETURN_IF_ERROR(Fetch(listing, {name}, nullptr));
       return PathOf(listing.commit, name);
     };
-    ASSIGN_OR_RETURN(const hub::Selection selection,
-                     hub::SelectFiles(names, name_.quant, fetch_one));
+    ASSIGN_OR_RETURN(const hub::Selection selection, Select(names, fetch_one));
     Tell(selection.notice);
     if (selection.entry.empty() && options_.check_config) {
       ASSIGN_OR_RETURN(const std::string config, fetch_one("config.json"));
@@ -114,7 +119,23 @@ class Resolver {
     RETURN_IF_ERROR(Fetch(listing, selection.files, options_.on_progress));
     // A cache that is complete but read-only still serves.
     cache_.SetMain(listing.commit).IgnoreError();
+    if (!selection.entry.empty() && !options_.wants_only_mmproj) {
+      RETURN_IF_ERROR(FetchCompanions(listing, names, selection.entry));
+    }
     return PathOf(listing.commit, selection.entry);
+  }
+
+  absl::Status FetchCompanions(const hub::Listing& listing, const std::set<std::string>& names,
+                               const std::string& entry) const {
+    for (const Companion kind : options_.companions) {
+      absl::Status status =
+          Fetch(listing, hub::SelectCompanion(names, entry, kind), options_.on_progress);
+      if (absl::IsCancelled(status)) return status;
+      if (status.ok()) continue;
+      Tell(absl::StrFormat("going on without the %s file: %s",
+                           kind == Companion::kMmproj ? "mmproj" : "mtp", status.message()));
+    }
+    return absl::OkStatus();
   }
 
   absl::Status CheckSpace(int64_t needed_bytes) const {
@@ -190,6 +211,23 @@ absl::StatusOr<std::string> ResolveModel(const std::string& model, const HubOpti
   std::optional<HubName> name = ParseHubName(model);
   if (!name) return InFile(model, absl::NotFoundError("no such file or folder"));
   return InFile(model, Resolver(*std::move(name), options).Resolve());
+}
+
+std::vector<std::string> FilesBeside(const std::string& path, Companion kind) {
+  std::error_code error;
+  const hub::GgufModel model = hub::ModelOf(fs::absolute(path, error).lexically_normal());
+  std::set<std::string> names;
+  for (const std::string& folder : hub::FoldersBeside(model)) {
+    for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
+         entry.increment(error)) {
+      names.insert(entry->path());
+    }
+  }
+  std::vector<std::string> paths;
+  for (const hub::GgufModel& file : hub::CompanionsOf(model, names, kind)) {
+    paths.push_back(hub::PartName(file, 1));
+  }
+  return paths;
 }
 
 }  // namespace yoke

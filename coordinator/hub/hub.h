@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <string>
+#include <vector>
 
 #include "common/status.h"
 
@@ -15,6 +16,9 @@ struct DownloadProgress {
   int64_t total_bytes = 0;
 };
 
+// A file that goes with a GGUF model: its vision encoder, or its head for drafting.
+enum class Companion : uint8_t { kMmproj, kMtp };
+
 struct HubOptions {
   // Reads what huggingface_hub reads: HF_ENDPOINT, HF_HUB_CACHE, HF_HOME, XDG_CACHE_HOME, HF_TOKEN,
   // HF_TOKEN_PATH or the token file, and HF_HUB_OFFLINE.
@@ -24,6 +28,9 @@ struct HubOptions {
   std::string cache_folder;
   std::string token;  // Sent to the endpoint only, and never to a host that it redirects to.
   bool offline = false;
+  // Fetched with the model where the repository has them. Failing to is only a notice.
+  std::vector<Companion> companions;
+  bool wants_only_mmproj = false;  // In place of the model.
 
   // All optional, and called on the caller's thread.
   std::function<void(const DownloadProgress&)> on_progress;  // Often; last with done == total.
@@ -39,5 +46,8 @@ struct HubOptions {
 // be reached. Fails with NotFound, PermissionDenied, Unavailable, DataLoss, ResourceExhausted or
 // FailedPrecondition (the disk), or Cancelled, in words for the user.
 absl::StatusOr<std::string> ResolveModel(const std::string& model, const HubOptions& options);
+
+// The paths of such files that may go with the GGUF file at `path`, best first, by their names.
+std::vector<std::string> FilesBeside(const std::string& path, Companion kind);
 
 }  // namespace yoke

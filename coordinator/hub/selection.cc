@@ -1,16 +1,14 @@
 #include "coordinator/hub/selection.h"
 
 #include <algorithm>
-#include <cstdio>
 #include <map>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
-#include "absl/strings/str_split.h"
 #include "common/files/errors.h"
 #include "common/files/mapped_file.h"
 #include "common/files/safetensors.h"
+#include "coordinator/hub/gguf_names.h"
 
 namespace yoke::hub {
 namespace {
@@ -22,64 +20,6 @@ constexpr const char* kOptionalFiles[] = {"generation_config.json", "tokenizer_c
                                           "special_tokens_map.json", "chat_template.jinja",
                                           "additional_chat_templates/tool_use.jinja"};
 constexpr const char* kUsualQuants[] = {"Q4_K_M", "Q4_K_XL", "Q4_K_S", "IQ4_XS", "Q4_0", "Q8_0"};
-
-struct GgufModel {
-  std::string stem;  // The path, without the part numbers and the extension.
-  int parts = 0;     // Zero unless it is split.
-  std::string label;
-};
-
-bool IsQuantName(const std::string& word) {
-  for (const std::string_view prefix : {"Q", "IQ", "TQ", "F", "FP", "BF", "MXFP"}) {
-    if (word.starts_with(prefix) && absl::ascii_isdigit(word[prefix.size()])) return true;
-  }
-  return false;
-}
-
-// "UD-IQ4_XS" for "Qwen3-30B-UD-IQ4_XS", or the stem itself if that names no quantisation.
-std::string LabelOf(const std::string& stem) {
-  const std::vector<std::string> words =
-      absl::StrSplit(absl::AsciiStrToUpper(stem), absl::ByAnyChar("-./"));
-  for (size_t i = words.size(); i-- > 0;) {
-    if (IsQuantName(words[i])) return i > 0 && words[i - 1] == "UD" ? "UD-" + words[i] : words[i];
-  }
-  return stem;
-}
-
-std::string PartName(const GgufModel& model, int part) {
-  if (model.parts == 0) return model.stem + ".gguf";
-  return absl::StrFormat("%s-%05d-of-%05d.gguf", model.stem, part, model.parts);
-}
-
-GgufModel ModelOf(const std::string& name) {
-  constexpr size_t kSuffixSize = std::string_view("-00001-of-00002.gguf").size();
-  const size_t cut = name.size() - std::min(name.size(), kSuffixSize);
-  GgufModel model{.stem = name.substr(0, cut)};
-  int part = 0;
-  std::sscanf(name.c_str() + cut, "-%5d-of-%5d", &part, &model.parts);
-  if (model.parts < 1 || PartName(model, part) != name) model = {name.substr(0, name.rfind('.'))};
-  model.label = LabelOf(model.stem);
-  return model;
-}
-
-// Vision encoders, draft heads and importance matrices are GGUF files too.
-bool IsGgufModel(const std::string& name) {
-  const std::string base = absl::AsciiStrToLower(name.substr(name.rfind('/') + 1));
-  return name.ends_with(".gguf") && !absl::StrContains(base, "mmproj") &&
-         !base.starts_with("mtp-") && !base.starts_with("imatrix") &&
-         !base.ends_with("imatrix.gguf");
-}
-
-std::vector<GgufModel> FindGgufModels(const std::set<std::string>& names) {
-  std::vector<GgufModel> models;
-  std::set<std::string> stems;
-  for (const std::string& name : names) {
-    if (!IsGgufModel(name)) continue;
-    GgufModel model = ModelOf(name);
-    if (stems.insert(model.stem).second) models.push_back(std::move(model));
-  }
-  return models;
-}
 
 // Those with that label or file name, or failing that, with that label after "UD-".
 std::vector<GgufModel> Matching(const std::vector<GgufModel>& models, const std::string& quant) {
@@ -125,10 +65,7 @@ absl::StatusOr<Selection> SelectGguf(const std::set<std::string>& names, const s
                                              : "there are no GGUF files, so leave out :" + quant);
   }
   ASSIGN_OR_RETURN(const GgufModel model, ChooseGguf(models, quant));
-  Selection selection{.entry = PartName(model, 1)};
-  for (int part = 1; part <= std::max(model.parts, 1); ++part) {
-    selection.files.push_back(PartName(model, part));
-  }
+  Selection selection{.files = PartNames(model), .entry = PartName(model, 1)};
   if (quant.empty() && models.size() > 1) {
     selection.notice = "using " + model.label + "; the choices are " + Choices(models);
   }
@@ -155,6 +92,13 @@ absl::StatusOr<Selection> SelectFolder(const std::set<std::string>& names,
   return selection;
 }
 
+absl::StatusOr<Selection> Complete(const std::set<std::string>& names, Selection selection) {
+  for (const std::string& name : selection.files) {
+    if (!names.contains(name)) return absl::NotFoundError(name + " is missing");
+  }
+  return selection;
+}
+
 }  // namespace
 
 absl::StatusOr<Selection> SelectFiles(const std::set<std::string>& names, const std::string& quant,
@@ -163,10 +107,23 @@ absl::StatusOr<Selection> SelectFiles(const std::set<std::string>& names, const 
       quant.empty() && (names.contains(kSingleWeights) || names.contains(kWeightIndex));
   ASSIGN_OR_RETURN(Selection selection,
                    folder ? SelectFolder(names, source) : SelectGguf(names, quant));
-  for (const std::string& name : selection.files) {
-    if (!names.contains(name)) return absl::NotFoundError(name + " is missing");
+  return Complete(names, std::move(selection));
+}
+
+absl::StatusOr<Selection> SelectMmproj(const std::set<std::string>& names,
+                                       const std::string& quant) {
+  const std::vector<GgufModel> files = FindCompanions(names, Companion::kMmproj);
+  if (files.empty()) return absl::NotFoundError("there is no mmproj file");
+  ASSIGN_OR_RETURN(const GgufModel file, quant.empty() ? files[0] : ChooseGguf(files, quant));
+  return Complete(names, {.files = PartNames(file), .entry = PartName(file, 1)});
+}
+
+std::vector<std::string> SelectCompanion(const std::set<std::string>& names,
+                                         const std::string& entry, Companion kind) {
+  for (const GgufModel& file : CompanionsOf(ModelOf(entry), names, kind)) {
+    if (Complete(names, {.files = PartNames(file)}).ok()) return PartNames(file);
   }
-  return selection;
+  return {};
 }
 
 }  // namespace yoke::hub

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "common/status.h"
+#include "coordinator/hub/hub.h"
 
 namespace yoke::hub {
 
@@ -23,5 +24,13 @@ using FileSource = std::function<absl::StatusOr<std::string>(const std::string&)
 // quantisation. Fails with NotFound, listing the choices or naming the missing file.
 absl::StatusOr<Selection> SelectFiles(const std::set<std::string>& names, const std::string& quant,
                                       const FileSource& source);
+
+// Likewise for a vision encoder alone.
+absl::StatusOr<Selection> SelectMmproj(const std::set<std::string>& names,
+                                       const std::string& quant);
+
+// The parts of the best such file for the GGUF model `entry`, or none.
+std::vector<std::string> SelectCompanion(const std::set<std::string>& names,
+                                         const std::string& entry, Companion kind);
 
 }  // namespace yoke::hub

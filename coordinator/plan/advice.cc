@@ -32,6 +32,9 @@ class Adviser {
       TryNearest("--conversation-cache-mib", &PlanOptions::conversation_cache_mib, int64_t{0});
     }
     if (FitsWith(&PlanOptions::split, "auto")) remedies_.emplace_back("--split auto");
+    if (inputs_.model.vision && FitsWith(&PlanOptions::image_tokens, 0)) {
+      remedies_.emplace_back("--mmproj off");
+    }
     TryOtherGpus();
     if (FitsOn(PlaceCpuRanks(inputs_.topology, options_.ranks.value_or(1)))) {
       remedies_.push_back("--devices cpu" + Unless(options_.subset, "--subset"));

@@ -27,10 +27,13 @@ std::string Rounded(double value) {
 }
 
 std::string DescribeSizes(const v1::Plan& plan) {
+  const std::string images =
+      plan.image_tokens() > 0 ? absl::StrCat(", images of up to ", plan.image_tokens(), " tokens")
+                              : "";
   return absl::StrFormat(
-      "%s split, context %d, parallel %d, %d tokens a step, KV for %d tokens and %d more in RAM",
+      "%s split, context %d, parallel %d, %d tokens a step, KV for %d tokens and %d more in RAM%s",
       plan.split(), plan.context(), plan.parallel(), plan.step_rows(),
-      int64_t{plan.kv_pages()} * kPageTokens, int64_t{plan.parked_pages()} * kPageTokens);
+      int64_t{plan.kv_pages()} * kPageTokens, int64_t{plan.parked_pages()} * kPageTokens, images);
 }
 
 std::string DescribeSeat(const v1::RankPlan& rank, const v1::Topology& topology) {

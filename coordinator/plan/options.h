@@ -31,6 +31,7 @@ struct PlanOptions {
   bool exact = false;
   bool kv_int8 = false;            // --kv int8.
   std::string speculate = "auto";  // Or "on" or "off".
+  int image_tokens = 2048;  // Enough for 1920 by 1080 pixels. 0 leaves the vision encoder out.
 };
 
 }  // namespace yoke

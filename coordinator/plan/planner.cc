@@ -50,6 +50,7 @@ absl::Status CheckOptions(const PlanOptions& options) {
   RETURN_IF_ERROR(
       CheckRange("--conversation-cache-mib", options.conversation_cache_mib, kMaxMib, 0));
   RETURN_IF_ERROR(CheckRange("--expert-cache-slots", options.expert_cache_slots, kMaxMib));
+  RETURN_IF_ERROR(CheckRange("--image-tokens", options.image_tokens, kMaxImageTokens));
   RETURN_IF_ERROR(CheckPromptPath(options));
   return CheckRange("--ram-mib", options.ram_mib, kMaxMib);
 }
@@ -182,7 +183,8 @@ void TryDraftHead(const PlanInputs& inputs, v1::Plan placed, v1::Plan& plan) {
   placed.set_draft_head(DraftHeadName(inputs.model));
   absl::StatusOr<v1::Plan> with = FitModel(inputs, placed);
   if (!with.ok()) {
-    plan.add_notes(absl::StrCat("the draft head is not used, since with it ", with.status().message()));
+    plan.add_notes(
+        absl::StrCat("the draft head is not used, since with it ", with.status().message()));
     return;
   }
   const double slowing = with->prediction().request_seconds() / plan.prediction().request_seconds();

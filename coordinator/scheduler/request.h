@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "coordinator/images/image.h"
 
 namespace yoke {
 
@@ -36,6 +37,11 @@ class TokenConstraint {
   virtual bool Advance(int32_t token) = 0;
 };
 
+struct PlacedImage {
+  int position = 0;  // Of its first token.
+  std::shared_ptr<const Image> image;
+};
+
 struct TokenRequest {
   std::vector<int32_t> prompt;
   std::optional<int> max_tokens;  // 0 or more. If not set, up to the end of the context.
@@ -48,6 +54,8 @@ struct TokenRequest {
   // To resume a request: the start of its reply, which `constraint` has seen and which has not
   // ended it. These tokens count towards `max_tokens`, and neither they nor scores are reported.
   std::vector<int32_t> reply_so_far;
+  // In their order, each in the place of as many placeholders in `prompt`.
+  std::vector<PlacedImage> images;
 };
 
 // Log-probabilities are the model's, before penalties and temperature, and always finite.

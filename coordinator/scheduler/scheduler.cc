@@ -124,7 +124,8 @@ bool Scheduler::DecodesAlone() const {
 bool Scheduler::Speculate(Sketch& sketch) {
   if (limits_.drafts.tokens == 0) return false;
   // Void steps come last, and nothing waits for them.
-  const SentStep* last = in_flight_.empty() || in_flight_.back().is_void ? nullptr : &in_flight_.back();
+  const SentStep* last =
+      in_flight_.empty() || in_flight_.back().is_void ? nullptr : &in_flight_.back();
   const bool verifies = last != nullptr && last->guesses > 0;
   if (last != nullptr && last->drafts) return true;
   if (!sketch.sent.decodes_alone) {
@@ -355,6 +356,7 @@ void Scheduler::AddChunk(RequestId id, internal::Chunk chunk, Sketch& sketch) {
   cache_.Extend(lease.sequence->rows_sent(), lease.slot, lease.pages, sketch.step);
   sketch.sent.chunks.push_back({id, chunk.outputs()});
   sketch.rows += chunk.rows();
+  if (episode_ && !chunk.images().empty()) episode_->is_as_predicted = false;
   *sketch.step.add_chunks() = std::move(chunk);
 }
 

@@ -54,7 +54,8 @@ struct SchedulerLimits {
 // decode in turn. Those steps withhold their tokens, so a group runs again when it is reported.
 //
 // A sequence that decodes alone may verify a draft. All that follows such a window depends on how
-// much of it is right. So only further windows do, one for each stage, and a wrong guess voids them.
+// much of it is right. So only further windows do, one for each stage, and a wrong guess voids
+// them.
 class Scheduler {
  public:
   using SummarySink = std::function<void(const RequestSummary&)>;

@@ -8,6 +8,7 @@
 #include "common/arithmetic.h"
 #include "common/op_limits.h"
 #include "common/status.h"
+#include "coordinator/scheduler/prompt_images.h"
 
 namespace yoke {
 namespace {
@@ -58,6 +59,7 @@ Sequence::Sequence(TokenRequest request, TokenSink sink, int vocabulary, int con
       mask_words_(DivideUp(vocabulary, 32)),
       reuses_prefix_(reuses_prefix),
       has_state_(has_state),
+      images_(std::move(request.images)),
       tokens_(std::move(request.prompt)),
       sink_(std::move(sink)),
       next_output_(request.score_prompt ? 1 : prompt_length_) {
@@ -65,6 +67,7 @@ Sequence::Sequence(TokenRequest request, TokenSink sink, int vocabulary, int con
     tokens_.insert(tokens_.end(), request.reply_so_far.begin(), request.reply_so_far.end());
     next_output_ = static_cast<int>(tokens_.size());
   }
+  keys_ = WithImageKeys(tokens_, images_);
   if (next_output_ == final_length_) End(Ending::kLength);
 }
 
@@ -75,13 +78,13 @@ int Sequence::known_rows() const {
 int Sequence::prompt_rows_left() const { return std::max(prompt_rows_ - rows_sent_, 0); }
 
 std::span<const int32_t> Sequence::reusable() const {
-  return std::span(tokens_).first(reuses_prefix_ ? next_output_ - 1 : 0);
+  return std::span(keys_).first(reuses_prefix_ ? next_output_ - 1 : 0);
 }
 
 // What led to a failure is not worth keeping.
 std::span<const int32_t> Sequence::computed() const {
   const size_t run = tokens_.size() - (HasHalted() ? 1 : 0);
-  return std::span(tokens_).first(has_failed_ ? 0 : std::min<size_t>(rows_sent_, run));
+  return std::span(keys_).first(has_failed_ ? 0 : std::min<size_t>(rows_sent_, run));
 }
 
 std::span<const int32_t> Sequence::halting_tokens() const {
@@ -97,7 +100,9 @@ std::vector<int> Sequence::Boundaries() const {
   constexpr size_t kMost = kMaxPromptMarks - 1;
   std::vector<int> boundaries = {prompt_length_ - 1};
   for (int end = prompt_length_ - 2; end > 0 && boundaries.size() < kMost; --end) {
-    if (std::ranges::count(stop_tokens_, tokens_[end - 1]) > 0) boundaries.push_back(end);
+    const bool ends_image = keys_[end - 1] < 0 && keys_[end] >= 0;
+    if (ends_image || std::ranges::count(stop_tokens_, tokens_[end - 1]) > 0)
+      boundaries.push_back(end);
   }
   std::ranges::reverse(boundaries);
   return boundaries;
@@ -115,6 +120,7 @@ internal::Admission Sequence::Admit(int slot, int reused_rows) {
   admission.set_prompt_length(prompt_length_);
   *admission.mutable_sampling() = rule_;
   for (const int32_t token : halting_tokens()) admission.add_halting_tokens(token);
+  AddImages(images_, admission);
   return admission;
 }
 
@@ -123,6 +129,7 @@ internal::Chunk Sequence::NextChunk(int slot, int rows) {
   chunk.set_slot(slot);
   chunk.set_position(rows_sent_);
   chunk.set_rows(rows);
+  AddImages(images_, chunk);
   if (std::exchange(is_token_withheld_, false)) chunk.add_tokens(tokens_.at(rows_sent_));
   rows_sent_ += rows;
   chunk.set_outputs(std::max(rows_sent_ + 1 - (next_output_ + outputs_in_flight_), 0));
@@ -182,6 +189,7 @@ void Sequence::Accept(const internal::OutputToken& output, TokenUpdate& update) 
         absl::InternalError("the model has no token that the reply's form allows next");
   } else {
     tokens_.push_back(output.token());
+    keys_.push_back(output.token());
     update.tokens.push_back(ToScoredToken(output));
     if (std::ranges::count(stop_tokens_, output.token()) > 0) update.ending = Ending::kStopToken;
   }

@@ -39,7 +39,7 @@ class Sequence {
   // Whether the ranks' state is the one after computed(). It is not while tokens are on their way.
   bool is_state_known() const { return rows_sent_ <= std::ssize(tokens_) || HasHalted(); }
   // Where a later request is likely to part from this prompt: after its last messages, which end in
-  // stop tokens, and before its last token. In ascending order.
+  // stop tokens, or images, and before its last token. In ascending order.
   std::vector<int> Boundaries() const;
 
   // Starts again in `slot`, after `reused_rows`. No outputs may be in flight.
@@ -56,9 +56,9 @@ class Sequence {
   // Those in flight. They follow tokens().
   std::span<const int32_t> guesses() const { return guesses_; }
 
-  // Marks rows as sent, in a step that withholds its tokens: the last token's, unless a window is in
-  // flight, and those of `guesses`. At the first wrong guess, Receive takes back all later rows and
-  // no longer awaits their outputs.
+  // Marks rows as sent, in a step that withholds its tokens: the last token's, unless a window is
+  // in flight, and those of `guesses`. At the first wrong guess, Receive takes back all later rows
+  // and no longer awaits their outputs.
   internal::Chunk NextWindow(int slot, std::span<const int32_t> guesses);
 
   // Says that the step with the last chunk withholds its tokens.
@@ -90,7 +90,9 @@ class Sequence {
   const int mask_words_;
   const bool reuses_prefix_;
   const bool has_state_;
+  const std::vector<PlacedImage> images_;
   std::vector<int32_t> tokens_;
+  std::vector<int32_t> keys_;  // The same, but with images' keys, for the cache to compare.
   std::vector<int32_t> guesses_;
   TokenSink sink_;
   int next_output_;  // The position of the next token to report.

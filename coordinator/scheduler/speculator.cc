@@ -62,7 +62,8 @@ std::vector<int32_t> Speculator::FollowUp(const Sequence& sequence, ContextDraft
 
 void Speculator::TakeDraft(const Sequence& sequence, const internal::StepReport& report,
                            DraftUse& use) {
-  head_.Take(sequence.tokens(), {report.outputs().data(), report.outputs().data() + report.outputs_size()});
+  head_.Take(sequence.tokens(),
+             {report.outputs().data(), report.outputs().data() + report.outputs_size()});
   sizer_.LearnDrafting(report.outputs_size(), SecondsWithIdling(report));
   use.seconds += SecondsWithIdling(report);
 }

@@ -45,7 +45,8 @@ absl::StatusOr<std::string> RenderUnfinished(const ChatTemplate& chat_template, 
 }
 
 template <typename Request>
-absl::StatusOr<Prompt> FromMessages(const TextModel& model, const Request& request) {
+absl::StatusOr<Prompt> FromMessages(const TextModel& model, const Request& request,
+                                    const ImageInput& input) {
   RETURN_IF_ERROR(model.chat_template.status());
   ASSIGN_OR_RETURN(Json variables, ReadKwargs(request.chat_template_kwargs()));
   ReplyFormat reply;
@@ -53,13 +54,15 @@ absl::StatusOr<Prompt> FromMessages(const TextModel& model, const Request& reque
     ASSIGN_OR_RETURN(variables["tools"], TemplateTools(request.tools(), model.traits));
     reply = {.syntax = model.traits.call_syntax, .tools = Toolbox(variables["tools"])};
   }
-  ASSIGN_OR_RETURN(variables["messages"], TemplateMessages(request.messages(), model.traits));
-  ASSIGN_OR_RETURN(const std::string text, request.continue_last_message()
-                                               ? RenderUnfinished(*model.chat_template, variables)
-                                               : model.chat_template->Render(variables));
+  MessageImages images(model.tokenizer, input);
+  ASSIGN_OR_RETURN(const Messages* messages, images.Mark(request.messages()));
+  ASSIGN_OR_RETURN(variables["messages"], TemplateMessages(*messages, model.traits));
+  ASSIGN_OR_RETURN(std::string text, request.continue_last_message()
+                                         ? RenderUnfinished(*model.chat_template, variables)
+                                         : model.chat_template->Render(variables));
   reply.starts_in_reasoning = OpensReasoning(text);
-  ASSIGN_OR_RETURN(std::vector<int32_t> tokens, model.tokenizer.Encode(text));
-  return Prompt{ToValidUtf8(text), std::move(tokens), std::move(reply)};
+  ASSIGN_OR_RETURN(std::vector<int32_t> tokens, images.Encode(text));
+  return Prompt{ToValidUtf8(text), std::move(tokens), std::move(reply), images.placed()};
 }
 
 absl::StatusOr<Prompt> FromText(const Tokenizer& tokenizer, const std::string& text) {
@@ -84,10 +87,11 @@ absl::Status CheckChatFields(const Request& request) {
 }
 
 template <typename Request>
-absl::StatusOr<Prompt> FromMessagesOrText(const TextModel& model, const Request& request) {
+absl::StatusOr<Prompt> FromMessagesOrText(const TextModel& model, const Request& request,
+                                          const ImageInput& images) {
   if (request.messages().empty()) return FromText(model.tokenizer, request.text());
   if (!request.text().empty()) return absl::InvalidArgumentError("give messages or text, not both");
-  return FromMessages(model, request);
+  return FromMessages(model, request, images);
 }
 
 uint64_t NewSeed() {
@@ -131,18 +135,20 @@ absl::Status CheckStops(const v1::GenerateRequest& request) {
 
 }  // namespace
 
-absl::StatusOr<Prompt> ReadPrompt(const TextModel& model, const v1::GenerateRequest& request) {
+absl::StatusOr<Prompt> ReadPrompt(const TextModel& model, const v1::GenerateRequest& request,
+                                  const ImageInput& images) {
   RETURN_IF_ERROR(CheckChatFields(request));
-  if (request.token_ids().empty()) return FromMessagesOrText(model, request);
+  if (request.token_ids().empty()) return FromMessagesOrText(model, request, images);
   if (!request.messages().empty() || !request.text().empty()) {
     return absl::InvalidArgumentError("give only one of messages, text and token_ids");
   }
   return FromTokens(model.tokenizer, request);
 }
 
-absl::StatusOr<Prompt> ReadPrompt(const TextModel& model, const v1::TokenizeRequest& request) {
+absl::StatusOr<Prompt> ReadPrompt(const TextModel& model, const v1::TokenizeRequest& request,
+                                  const ImageInput& images) {
   RETURN_IF_ERROR(CheckChatFields(request));
-  return FromMessagesOrText(model, request);
+  return FromMessagesOrText(model, request, images);
 }
 
 absl::StatusOr<TokenRequest> MakeTokenRequest(const v1::GenerateRequest& request,

@@ -8,6 +8,7 @@
 
 #include "common/status.h"
 #include "coordinator/scheduler/request.h"
+#include "coordinator/service/message_images.h"
 #include "coordinator/text/reply_parser.h"
 #include "coordinator/text/text_model.h"
 #include "proto/inference.pb.h"
@@ -18,10 +19,14 @@ struct Prompt {
   std::string text;  // Valid UTF-8. For token ids it is only filled in if the request has `echo`.
   std::vector<int32_t> tokens;
   std::optional<ReplyFormat> reply;  // For messages.
+  std::vector<PromptImage> images;
 };
 
-absl::StatusOr<Prompt> ReadPrompt(const TextModel& model, const v1::GenerateRequest& request);
-absl::StatusOr<Prompt> ReadPrompt(const TextModel& model, const v1::TokenizeRequest& request);
+// These two decode no image.
+absl::StatusOr<Prompt> ReadPrompt(const TextModel& model, const v1::GenerateRequest& request,
+                                  const ImageInput& images = {});
+absl::StatusOr<Prompt> ReadPrompt(const TextModel& model, const v1::TokenizeRequest& request,
+                                  const ImageInput& images = {});
 
 // Fills in the defaults, and checks what the engine does not: that checks the length, the token ids
 // and the ranges of the sampling options.

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "coordinator/scheduler/expert_traffic.h"
+#include "coordinator/scheduler/validation.h"
 #include "coordinator/service/constraint.h"
 #include "coordinator/service/prompt.h"
 #include "coordinator/service/version.h"
@@ -60,11 +61,12 @@ void Service::SetProgress(const v1::Progress& progress) {
 }
 
 void Service::SetReady(TextModel text, v1::Plan plan, std::shared_ptr<Engine> engine,
-                       v1::Topology topology) {
+                       v1::Topology topology, ImageInput images) {
   TokenMasks masks(text.tokenizer);
   const std::lock_guard lock(mutex_);
-  model_ = std::make_shared<Model>(Model{std::move(text), std::move(masks), std::move(plan),
-                                         std::move(engine), std::move(topology)});
+  model_ =
+      std::make_shared<Model>(Model{std::move(text), std::move(masks), std::move(plan),
+                                    std::move(engine), std::move(topology), std::move(images)});
   state_ = v1::STATE_READY;
 }
 
@@ -103,16 +105,21 @@ absl::StatusOr<std::unique_ptr<Generation>> Service::Generate(
 absl::StatusOr<std::unique_ptr<Generation>> Service::Submit(
     const v1::GenerateRequest& request) const {
   ASSIGN_OR_RETURN(const std::shared_ptr<const Model> model, ReadyModel());
-  ASSIGN_OR_RETURN(const Prompt prompt, ReadPrompt(model->text, request));
+  ASSIGN_OR_RETURN(const Prompt prompt, ReadPrompt(model->text, request, model->images));
   ASSIGN_OR_RETURN(TokenRequest tokens, MakeTokenRequest(request, prompt, model->text));
   ASSIGN_OR_RETURN(tokens.constraint, MakeConstraint(request, prompt, model->text, model->masks));
+  if (!prompt.images.empty()) {
+    // The engine would check this too, but only after the work of decoding.
+    RETURN_IF_ERROR(ValidateRequest(tokens, model->text.tokenizer.size(), model->plan.context()));
+    ASSIGN_OR_RETURN(tokens.images, DecodeImages(prompt.images, model->images));
+  }
   return Generation::Start(model->engine, std::move(tokens),
                            ResponseBuilder(request, prompt, model->text.tokenizer), metrics_);
 }
 
 absl::StatusOr<v1::TokenizeResponse> Service::Tokenize(const v1::TokenizeRequest& request) const {
   ASSIGN_OR_RETURN(const std::shared_ptr<const Model> model, ReadyModel());
-  ASSIGN_OR_RETURN(Prompt prompt, ReadPrompt(model->text, request));
+  ASSIGN_OR_RETURN(Prompt prompt, ReadPrompt(model->text, request, model->images));
   v1::TokenizeResponse response;
   response.mutable_token_ids()->Assign(prompt.tokens.begin(), prompt.tokens.end());
   response.set_text(std::move(prompt.text));

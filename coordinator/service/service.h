@@ -11,6 +11,7 @@
 #include "coordinator/engine/engine.h"
 #include "coordinator/grammar/token_masks.h"
 #include "coordinator/service/generation.h"
+#include "coordinator/service/message_images.h"
 #include "coordinator/text/text_model.h"
 #include "proto/inference.pb.h"
 #include "proto/topology.pb.h"
@@ -25,7 +26,7 @@ class Service {
 
   void SetProgress(const v1::Progress& progress);
   void SetReady(TextModel text, v1::Plan plan, std::shared_ptr<Engine> engine,
-                v1::Topology topology = {});
+                v1::Topology topology = {}, ImageInput images = {});
   // These refuse new requests. Open ones end when the engine fails or is stopped.
   void SetFailed(const absl::Status& failure);
   void SetStopping();
@@ -50,6 +51,7 @@ class Service {
     v1::Plan plan;
     std::shared_ptr<Engine> engine;
     v1::Topology topology;
+    ImageInput images;
   };
 
   struct PoolCount {

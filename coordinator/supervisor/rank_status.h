@@ -25,6 +25,7 @@ struct WorkerOptions {
   std::chrono::milliseconds link_limit = std::chrono::seconds(30);
   // GPU ranks do without peer-to-peer access from the start.
   bool p2p_off = false;
+  std::string mmproj_path;  // Of the vision encoder, if the plan takes images.
   // The rows that chose each expert, layer after layer: in earlier runs, and as a rank has counted
   // them in this one. Both may be empty. The supervisor's thread makes the calls.
   std::vector<int64_t> popularity;

@@ -128,6 +128,7 @@ absl::Status Supervisor::StartWorkers() {
 
   internal::Command command;
   command.mutable_assignment()->set_model_path(model_path_);
+  command.mutable_assignment()->set_mmproj_path(options_.mmproj_path);
   *command.mutable_assignment()->mutable_plan() = plan_;
   command.mutable_assignment()->set_shared_memory_fd(kInheritedFd);
   command.mutable_assignment()->mutable_popularity()->Add(options_.popularity.begin(),

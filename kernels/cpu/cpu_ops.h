@@ -73,6 +73,9 @@ class CpuOps : public HostBackend {
   Selection Select(const Batch& batch, const IndexSearch& search) override;
   void AttendEntries(const Batch& batch, const EntryAttention& attention) override;
 
+  // patch_attention.cc
+  Operand AttendPatches(const PatchHeads& heads, int first, int rows) override;
+
   // experts.cc
   Routing Route(const Batch& batch, const Normed& input, const Router& router) override;
   Routing RouteAs(std::span<const Choice> choices, Rows normed, int experts,

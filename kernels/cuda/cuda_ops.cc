@@ -7,6 +7,7 @@
 #include "kernels/cuda/delta_chunks.h"
 #include "kernels/cuda/entries.h"
 #include "kernels/cuda/mail.h"
+#include "kernels/cuda/patch_attention.h"
 #include "kernels/cuda/repack.h"
 #include "kernels/cuda/routing.h"
 #include "kernels/cuda/row_ops.h"
@@ -132,6 +133,12 @@ Selection CudaOps::Select(const Batch& batch, const IndexSearch& search) {
 
 void CudaOps::AttendEntries(const Batch& batch, const EntryAttention& attention) {
   cuda::AttendEntries(queue_, batch, attention, Scratch<float>(layout_.gathered));
+}
+
+Operand CudaOps::AttendPatches(const PatchHeads& heads, int first, int rows) {
+  const Operand out = NewOperand(heads.count * heads.width);
+  cuda::AttendPatches(queue_, heads, first, rows, out.data);
+  return out;
 }
 
 // Two passes, so that kernels are compiled for each format and not for each pair of formats.

@@ -28,6 +28,7 @@ class CudaOps : public Backend {
   void Recur(const Batch& batch, const DeltaRule& rule) override;
   Selection Select(const Batch& batch, const IndexSearch& search) override;
   void AttendEntries(const Batch& batch, const EntryAttention& attention) override;
+  Operand AttendPatches(const PatchHeads& heads, int first, int rows) override;
   Operand GatedUp(int rows, const Normed& input, const Matrix& gate, const Matrix& up,
                   float limit) override;
   Routing Route(const Batch& batch, const Normed& input, const Router& router) override;

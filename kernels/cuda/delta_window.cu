@@ -86,7 +86,8 @@ void RecurOverWindow(Queue& queue, const DeltaRule& rule, const Run& run,
   for (const Mark& mark : marks) args.slots[mark.row - run.first_row] = mark.slot;
   WithHeadWidth(rule.width, [&](auto width) {
     queue.Launch(WalkWindow<width()>,
-                 {dim3(rule.value_heads, width() / kBlockValues), kThreads, 0, Cache::kSmallest}, args);
+                 {dim3(rule.value_heads, width() / kBlockValues), kThreads, 0, Cache::kSmallest},
+                 args);
   });
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/entries.h"
+#include "kernels/images.h"
 #include "kernels/kv_codes.h"
 #include "kernels/rowwise/team.h"
 
@@ -14,9 +15,17 @@ struct Rope {
   int first = 0;
   RopePairs pairs = RopePairs::kHalves;
   float magnitude = 1;
+  // Pairs take turns to go by the time, the row and the column, until the last two have this many.
+  int row_pairs = 0;
+  int column_pairs = 0;
+
+  YOKE_PORTABLE int PositionFor(int pair, const Coordinates& at) const {
+    if (pair % 3 == 1 && pair / 3 < row_pairs) return at.row;
+    return pair % 3 == 2 && pair / 3 < column_pairs ? at.column : at.time;
+  }
 
   template <class Team>
-  YOKE_PORTABLE void Turn(Team team, float* head, int position) const {
+  YOKE_PORTABLE void Turn(Team team, float* head, const Coordinates& at) const {
     const bool adjacent = pairs == RopePairs::kAdjacent;
     team.Sync();
     team.Each(count, [&](int i) {
@@ -24,7 +33,7 @@ struct Rope {
       const int partner = adjacent ? 1 : count;
       float sine = 0;
       float cosine = 0;
-      sincosf(static_cast<float>(position) * frequencies[i], &sine, &cosine);
+      sincosf(static_cast<float>(PositionFor(i, at)) * frequencies[i], &sine, &cosine);
       const float x = pair[0] * magnitude;
       const float y = pair[partner] * magnitude;
       pair[0] = x * cosine - y * sine;
@@ -64,6 +73,7 @@ struct PrepareHeads {
   float epsilon = 0;
   Set sets[kMaxSets];
   int set_count = 0;
+  ImageSpans images;
 
   void Add(const Set& set) { sets[set_count++] = set; }
 
@@ -80,6 +90,7 @@ struct PrepareHeads {
     const auto [slot, position] = row.place();
     const Entries& entries = set->entries;
     if (slot < 0 || (position + 1) % entries.ratio != 0) return;
+    const Coordinates at = images.At(slot, position + 1 - entries.ratio);
     const int width = set->heads.width;
     float* head = set->heads.At(row.index, index);
     if (set->has_norm) {
@@ -88,7 +99,7 @@ struct PrepareHeads {
       Fill(team, head, width,
            [&](int i) { return head[i] * scale * (norm != nullptr ? norm[i] : 1); });
     }
-    set->rope.Turn(team, head, position + 1 - entries.ratio);
+    set->rope.Turn(team, head, at);
     if (entries.kv.base == nullptr) return;
     Store(team, head, width, entries.At(slot, position / entries.ratio, set->first_table + index));
   }
@@ -194,7 +205,7 @@ struct FinishHeads {
   template <class Team>
   YOKE_PORTABLE void operator()(Team team, const BatchRow& row, int index) const {
     float* head = heads.At(row.index, index);
-    if (rope.count > 0) rope.Turn(team, head, -row.place().position);
+    if (rope.count > 0) rope.Turn(team, head, {.time = -row.place().position});
     const float scale = norm != nullptr ? InverseRms(team, head, heads.width, epsilon) : 1;
     const int column = index * heads.width;
     const int64_t first =

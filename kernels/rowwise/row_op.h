@@ -11,6 +11,7 @@
 #include "kernels/rowwise/routing.h"
 #include "kernels/rowwise/sequences.h"
 #include "kernels/rowwise/streams.h"
+#include "kernels/rowwise/vision.h"
 
 namespace yoke {
 namespace rowwise {
@@ -18,7 +19,8 @@ namespace rowwise {
 using AnyOp =
     std::variant<Normalise, Pack, GateOperand, Remember, RememberMarks, Halt, Rescore, NormStreams,
                  GateStreams, WeighStreams, WriteStreams, AddLookup, AddConvolution, PrepareDelta,
-                 StepDelta, PrepareHeads, PoolBlocks, FinishHeads, JoinWithPrevious>;
+                 StepDelta, PrepareHeads, PoolBlocks, FinishHeads, JoinWithPrevious, CutPatches,
+                 PlacePatches, AddBiases, LayerNorm, Gelu, StorePatchHeads, RepeatRows>;
 
 }  // namespace rowwise
 

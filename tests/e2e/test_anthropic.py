@@ -60,8 +60,10 @@ def test_counting_tokens(post, body, prompt):
     [
         ({"messages": None}, "messages is required"),
         ({"messages": [say("tool", "a")]}, 'messages[0].role is "tool"'),
-        ({"messages": [say("user", [IMAGE])]}, 'messages[0].content[0].type is "image"'),
-        ({"messages": [say("user", [RESULT])]}, 'content[0].content[0].type is "image"'),
+        ({"messages": [say("user", [IMAGE])]}, "the model takes only text"),
+        ({"messages": [say("user", [RESULT])]}, "the model takes only text"),
+        ({"messages": [say("user", [{"type": "document"}])]}, 'content[0].type is "document"'),
+        ({"system": [IMAGE]}, 'system[0].type is "image"'),
         ({"messages": [say("user", "a" * 9000)]}, "prompt is too long: the prompt has 9017"),
         ({"tools": [{"type": "web_search_20250305", "name": "w"}]}, "tools[0].type"),
         ({"mcp_servers": [{"name": "a"}]}, "mcp_servers is not supported"),

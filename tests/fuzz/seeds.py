@@ -113,6 +113,10 @@ def topology() -> list[bytes]:
     return [matrix, dump({"version": 1, "topology": machine}), xml.encode()]
 
 
+def image() -> list[bytes]:
+    return [path.read_bytes() for path in sorted(DATA.glob("images/*.[jp][np]g"))]
+
+
 # Each target's seeds, and the sources whose short string literals are its words.
 TARGETS: dict[Callable[[], list[bytes]], list[str]] = {
     gguf: ["common/files/gguf.cc", "coordinator/text/gguf_text.cc"],
@@ -122,6 +126,7 @@ TARGETS: dict[Callable[[], list[bytes]], list[str]] = {
     tool_call: ["coordinator/text/call_syntax.cc", "coordinator/text/reply_parser.cc"],
     schema: ["coordinator/grammar/*.cc"],
     topology: ["coordinator/topology/smi_*.cc"],
+    image: ["coordinator/images/header.cc", "coordinator/images/exif.cc"],
 }
 
 

@@ -14,6 +14,7 @@ void TokenizerFile(std::string_view input);
 void ToolCalls(std::string_view input);
 void Schema(std::string_view input);
 void Topology(std::string_view input);
+void ImageFile(std::string_view input);
 
 struct Target {
   std::string_view name;
@@ -23,7 +24,7 @@ struct Target {
 inline constexpr Target kTargets[] = {{"gguf", Gguf},           {"safetensors", Safetensors},
                                       {"template", Template},   {"tokenizer", TokenizerFile},
                                       {"tool_call", ToolCalls}, {"schema", Schema},
-                                      {"topology", Topology}};
+                                      {"topology", Topology},   {"image", ImageFile}};
 
 // What lies before the first zero byte, and what lies after it.
 inline std::pair<std::string_view, std::string_view> SplitAtZero(std::string_view input) {

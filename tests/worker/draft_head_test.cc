@@ -49,11 +49,13 @@ nlohmann::json ReadJson(const std::string& path) {
 class DraftHeadTest : public ::testing::TestWithParam<std::tuple<std::string, Ranks>> {
  protected:
   void SetUp() override {
+    std::vector<std::string> paths;
     if (name_ != "qwen35moe") {
-      folder_.Write("mtp-a.gguf", GgufBytes(WithFloatWeights(ReadModel(DraftHeadPath(name_)))));
+      paths.push_back(folder_.Write("mtp-a.gguf",
+                                    GgufBytes(WithFloatWeights(ReadModel(DraftHeadPath(name_))))));
     }
     model_ = OpenModel(folder_.WriteGguf(WithFloatWeights(ReadReference(name_)))).value();
-    ASSERT_THAT(FindDraftHead(model_), ::testing::IsEmpty());
+    ASSERT_THAT(FindDraftHead(model_, paths), ::testing::IsEmpty());
     const Ranks& ranks = std::get<1>(GetParam());
     plan_ = DividedPlan(model_, std::vector(ranks.count, 1));
     ASSERT_OK(SplitModel(model_, ranks.split, std::vector(ranks.count, 1.0), plan_));

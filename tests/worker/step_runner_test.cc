@@ -74,6 +74,7 @@ class NotingBackend final : public Backend {
   void Recur(const Batch&, const DeltaRule&) override { Op(); }
   Selection Select(const Batch&, const IndexSearch&) override { return Op(), Selection(); }
   void AttendEntries(const Batch&, const EntryAttention&) override { Op(); }
+  Operand AttendPatches(const PatchHeads&, int, int) override { return Op(); }
   Routing Route(const Batch&, const Normed&, const Router&) override { return {Op()}; }
   Operand ExpertsUp(const Batch&, const Routing&, const Experts&) override { return Op(); }
   void ExpertsDown(const Batch&, const Routing&, const Operand&, const Experts&,
@@ -266,6 +267,97 @@ TEST_F(StepRunnerTest, AbortEndsAWaitForAReport) {
   runner_->Abort();
   EXPECT_TRUE(absl::IsAborted(report.get()));
   EXPECT_TRUE(absl::IsAborted(runner_->Submit({})));
+}
+
+class ImageStepTest : public ::testing::Test {
+ protected:
+  static constexpr int kTokens = 6;
+
+  void SetUp() override {
+    ASSERT_OK_AND_ASSIGN(model_.vision, OpenVision("tests/data/images/mmproj-F16.gguf", model_));
+    plan_.set_image_tokens(kTokens);
+    ASSERT_OK_AND_ASSIGN(
+        runner_,
+        StartRank(model_, plan_, 0, std::make_unique<NotingBackend>(ledger_), nullptr, nullptr));
+  }
+
+  // Admits a prompt with an image from position 1 on, and runs some of its rows.
+  internal::Step ImageStep(int32_t key, int position, int rows) {
+    internal::Step step =
+        script_.Step().Admit(0, std::vector<int>(9)).Chunk(0, rows, 1).steps().back();
+    internal::Image& image = *step.mutable_admissions(0)->add_images();
+    image.set_position(1);
+    image.set_height(2);
+    image.set_width(3);
+    image.set_key(key);
+    internal::Chunk& chunk = *step.mutable_chunks(0);
+    chunk.set_position(position);
+    (*chunk.add_images() = image).mutable_pixels()->resize(size_t{kTokens} * 32 * 32 * 3);
+    return step;
+  }
+
+  int OpsOf(const internal::Step& step) {
+    ledger_.ops = 0;
+    EXPECT_OK(runner_->Submit(step));
+    EXPECT_OK(runner_->NextReport());
+    return ledger_.ops;
+  }
+
+  ModelSpec model_ = OpenModel("tests/data/images/qwen35moe.gguf").value();
+  v1::Plan plan_ = DividedPlan(model_, {1});
+  Script script_{plan_};
+  Ledger ledger_;
+  std::unique_ptr<StepRunner> runner_;
+};
+
+TEST_F(ImageStepTest, AllocatesExactlyWhatThePlannerCounts) {
+  const RankLayout layout = LayOutRank(model_, plan_, plan_.ranks(0)).value();
+  EXPECT_EQ(ledger_.allocated_bytes + ledger_.host_bytes + CpuScratchBytes(ledger_.limits, 1),
+            layout.weights.bytes + layout.page_bytes * plan_.kv_pages() + layout.working_bytes);
+}
+
+TEST_F(ImageStepTest, OnlyOneRankHoldsTheEncoder) {
+  for (const char* split : {"tensor", "layer", "expert"}) {
+    v1::Plan plan = DividedPlan(model_, {1, 1, 1});
+    plan.set_image_tokens(kTokens);
+    ASSERT_OK(SplitModel(model_, split, {1, 1, 1}, plan));
+    const auto encodes = [&](const v1::RankPlan& rank) {
+      return LayOutRank(model_, plan, rank)->vision.has_value();
+    };
+    EXPECT_EQ(std::ranges::count_if(plan.ranks(), encodes), 1) << split;
+  }
+}
+
+TEST_F(ImageStepTest, AnImageUnderWayIsEncodedOnceWhileOthersPass) {
+  const int encoding = OpsOf(ImageStep(-1, 0, 3));
+  for (int i = 0; i < 2 * kKeptImages; ++i) EXPECT_EQ(OpsOf(ImageStep(-2 - i, 0, 8)), encoding);
+  EXPECT_LT(OpsOf(ImageStep(-1, 3, 5)), encoding);
+  EXPECT_EQ(OpsOf(ImageStep(-2, 0, 8)), encoding);
+}
+
+TEST_F(ImageStepTest, ALoneRowOfAnImageIsNoDecodeStep) {
+  ledger_.replays.clear();
+  EXPECT_GT(OpsOf(ImageStep(-1, 6, 1)), 0);
+  EXPECT_THAT(ledger_.replays, ::testing::IsEmpty());
+}
+
+TEST_F(ImageStepTest, RefusesImagesThatDoNotFit) {
+  using internal::Step;
+  const std::pair<void (*)(Step&), const char*> faults[] = {
+      {[](Step& s) { s.mutable_chunks(0)->mutable_images(0)->set_pixels("a"); }, "bytes is 1"},
+      {[](Step& s) { s.mutable_chunks(0)->mutable_images(0)->set_width(4); }, "width is 4"},
+      {[](Step& s) { s.mutable_chunks(0)->mutable_images(0)->set_key(0); }, "key is 0"},
+      {[](Step& s) { s.mutable_chunks(0)->mutable_images(0)->set_position(3); },
+       "outside its chunk"},
+      {[](Step& s) { s.mutable_admissions(0)->mutable_images(0)->set_position(4); }, "end is 10"},
+      {[](Step& s) { *s.mutable_admissions(0)->add_images() = s.chunks(0).images(0); },
+       "position is 1"},
+  };
+  for (const auto& [spoil, message] : faults) {
+    Step step = ImageStep(-1, 0, 3);
+    spoil(step);
+    EXPECT_THAT(runner_->Submit(step), FailsWith(message));
+  }
 }
 
 TEST(PipelineTest, TheFirstStageEndsAStepBeforeTheLastBeginsIt) {

@@ -53,7 +53,7 @@ void GatedAttention::Run(const Pass& pass, Workspace working, Rows input, const 
                                   attention.query_stride};
   const Rows keys = ColumnsOf(attention.queries, projections_[0].rows);
   const Rows values = ColumnsOf(keys, kv_heads * width);
-  rowwise::PrepareHeads heads = {.epsilon = epsilon_};
+  rowwise::PrepareHeads heads = {.epsilon = epsilon_, .images = pass.images};
   heads.Add({queries, true, query_norm_, rope_});
   heads.Add({{keys, kv_heads, width}, true, key_norm_, rope_, attention.entries});
   heads.Add(

@@ -4,6 +4,7 @@
 #include "common/architectures/layer_layout.h"
 #include "kernels/backend.h"
 #include "kernels/history.h"
+#include "kernels/images.h"
 #include "worker/layers/relay.h"
 
 namespace yoke {
@@ -45,7 +46,8 @@ struct Pass {
   Workspace working;
   Rows looked_up;                // What Model::LookUp gave.
   ExpertTiers* tiers = nullptr;  // Null if all experts are on the device.
-  bool only_stores = false;      // A mixer may stop once later positions have what they need.
+  ImageSpans images;
+  bool only_stores = false;  // A mixer may stop once later positions have what they need.
 
   KvLayer KvAt(int64_t offset_bytes) const {
     KvLayer layer = kv;

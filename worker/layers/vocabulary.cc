@@ -4,8 +4,9 @@ namespace yoke {
 
 Matrix LoadEmbedding(const ModelSource& source, std::byte* host_embedding) {
   const Placed& embedding = source.layout.embedding;
-  return source.layout.is_embedding_on_host ? source.loader.LoadMatrix(embedding.source, host_embedding)
-                                            : source.loader.LoadMatrix(embedding);
+  return source.layout.is_embedding_on_host
+             ? source.loader.LoadMatrix(embedding.source, host_embedding)
+             : source.loader.LoadMatrix(embedding);
 }
 
 Vocabulary::Vocabulary(const ModelSource& source, std::byte* host_embedding)
@@ -20,11 +21,12 @@ Vocabulary::Vocabulary(const ModelSource& source, std::byte* host_embedding)
       head_(source.layout.head.source.empty() ? embedding_
                                               : source.loader.LoadMatrix(source.layout.head)) {}
 
-void Vocabulary::Embed(const Pass& pass) const {
+void Vocabulary::Embed(const Pass& pass, const std::function<void()>& amend) const {
   if (!embedding_rows_.empty()) {
     pass.backend.Embed(pass.batch, pass.tokens, embedding_, embedding_rows_.begin, embedding_scale_,
                        pass.residual);
   }
+  if (amend) amend();
   pass.relay.EndBlock();
 }
 

@@ -1,6 +1,8 @@
 // A rank's rows of the embedding and of the output head.
 #pragma once
 
+#include <functional>
+
 #include "worker/layers/stream_link.h"
 
 namespace yoke {
@@ -19,8 +21,8 @@ class Vocabulary {
   const float* norm() const { return norm_; }
   const Matrix& head() const { return head_; }
 
-  // Starts the residual.
-  void Embed(const Pass& pass) const;
+  // Starts the residual. `amend` may change this rank's term before it is exchanged.
+  void Embed(const Pass& pass, const std::function<void()>& amend = nullptr) const;
 
   // Applies the final norm to `rows` rows of `residual`, and fills this rank's columns of `logits`.
   // Only for a rank that has_head().

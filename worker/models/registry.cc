@@ -26,7 +26,9 @@ ModelSource MakeSource(const ModelSpec& spec, const WeightsLayout& layout, Weigh
         .frequencies = loader.Store<float>(rope.frequencies, offset_bytes),
         .count = rope.turned_values() / 2,
         .pairs = spec.rope_adjacent_pairs ? RopePairs::kAdjacent : RopePairs::kHalves,
-        .magnitude = rope.magnitude};
+        .magnitude = rope.magnitude,
+        .row_pairs = spec.vision ? spec.vision->row_pairs : 0,
+        .column_pairs = spec.vision ? spec.vision->column_pairs : 0};
   };
   return {spec,
           layout,

@@ -124,6 +124,9 @@ class Session {
   absl::Status Load(internal::Ready& ready) {
     ASSIGN_OR_RETURN(ModelSpec model, OpenModel(assignment_.model_path()));
     if (!plan().draft_head().empty()) RETURN_IF_ERROR(AddDraftHead(model, plan().draft_head()));
+    if (!assignment_.mmproj_path().empty()) {
+      ASSIGN_OR_RETURN(model.vision, OpenVision(assignment_.mmproj_path(), model));
+    }
     RETURN_IF_ERROR(OpenDeviceAndLinks());
     const auto note_progress = [this](int64_t loaded_bytes, int64_t total_bytes) {
       total_bytes_ = total_bytes;

@@ -110,6 +110,30 @@ def test_a_quantisation_brings_only_its_parts(resolve, hub, quant, files):
     assert any("using Q4_K_M" in event for event in resolve.events) == (quant == "")
 
 
+@pytest.mark.parametrize(
+    "options, fetched",
+    [
+        ([], ["mmproj-F16.gguf", "mtp-M-Q8_0.gguf"]),
+        (["--mmproj", "off"], ["mtp-M-Q8_0.gguf"]),
+        (["--mmproj", REPOSITORY + ":BF16", "--speculate", "off"], ["mmproj-BF16.gguf"]),
+    ],
+)
+def test_a_model_brings_its_companions(programs, hub, environment, options, fetched):
+    data = programs.parents[2] / "tests/data/images"
+    encoder = (data / "mmproj-F16.gguf").read_bytes()
+    hub.files = named(["mtp-M-BF16.gguf", "mtp-M-Q8_0.gguf", "mtp-N-Q8_0.gguf", "N-Q8_0.gguf"])
+    hub.files |= {"mmproj-BF16.gguf": encoder + bytes(32), "mmproj-F16.gguf": encoder}
+    hub.files["Q4_0/M-Q4_0.gguf"] = (data / "qwen35moe.gguf").read_bytes()
+    command = [programs.parents[1] / "bin/yoke", "plan", REPOSITORY + ":Q4_0", "--devices", "cpu"]
+    for offline in ({}, {"HF_HUB_OFFLINE": "1"}):
+        done = subprocess.run(
+            command + options, env=environment | offline, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        assert ("images of up to" in done.stdout) == ("mmproj" in fetched[0])
+    assert [name for name, _ in hub.downloads] == ["Q4_0/M-Q4_0.gguf", *fetched]
+
+
 def test_a_wrong_quantisation_lists_the_choices(resolve, hub):
     hub.files = named(QUANTS[:4])
     assert "the choices are Q4_K_M, UD-IQ4_XS, Q8_0, BF16" in resolve(REPOSITORY + ":F16")

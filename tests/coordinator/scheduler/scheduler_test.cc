@@ -171,7 +171,8 @@ TEST(SchedulerTest, EveryRequestGetsExactlyItsTokensUnderRandomLoad) {
     limits.has_state = seed % 3 == 0;
     limits.parked_states = limits.has_state ? draw(0, 12) : 0;
     if (seed >= 900) {
-      limits.drafts = {std::min(draw(1, kMaxMarks), limits.step_rows - 1), seed % 5 != 0, seed % 7 < 3};
+      limits.drafts = {std::min(draw(1, kMaxMarks), limits.step_rows - 1), seed % 5 != 0,
+                       seed % 7 < 3};
     }
     Rig rig(limits);
     for (int turn = 0; turn < 500; ++turn) {

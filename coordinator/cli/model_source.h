@@ -1,0 +1,21 @@
+// From the options that name a model to its open files.
+#pragma once
+
+#include <string>
+
+#include "common/architectures/model_spec.h"
+#include "coordinator/cli/commands.h"
+#include "coordinator/hub/hub.h"
+
+namespace yoke {
+
+struct OpenedModel {
+  std::string path;
+  ModelSpec spec;
+};
+
+// Downloads what is missing. The vision encoder is the one that `options` name, which must suit the
+// model, or else the best one beside the model that does, if any.
+absl::StatusOr<OpenedModel> FetchAndOpen(const ModelOptions& options, HubOptions hub);
+
+}  // namespace yoke

@@ -1,0 +1,23 @@
+// An image as the ranks read it.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace yoke {
+
+struct Extent {
+  int height = 0;
+  int width = 0;
+
+  int64_t area() const { return int64_t{height} * width; }
+  bool operator==(const Extent&) const = default;
+};
+
+struct Image {
+  Extent tokens;
+  int32_t key = 0;     // Negative, so no token's id. Images with one key are equal.
+  std::string pixels;  // Red, green and blue bytes, row after row.
+};
+
+}  // namespace yoke

@@ -1,0 +1,195 @@
+// Headers, decoding and keys. tests/e2e/test_images.py compares the pixels with Pillow's.
+#include <fstream>
+#include <sstream>
+
+#include "coordinator/images/decoder.h"
+#include "coordinator/images/image_store.h"
+#include "coordinator/images/resize.h"
+#include "tests/support/status_matchers.h"
+
+#define STB_IMAGE_WRITE_IMPLEMENTATION
+#define STB_IMAGE_WRITE_STATIC
+#include <stb/stb_image_write.h>
+
+namespace yoke::testing {
+namespace {
+
+using namespace std::string_literals;
+
+constexpr size_t kPngWidthAt = 16;
+constexpr size_t kPngHeaderEnd = 33;
+
+std::string Number(uint32_t value, int bytes, bool is_big_endian = true) {
+  std::string text;
+  for (int i = 0; i < bytes; ++i) {
+    text += static_cast<char>(value >> 8 * (is_big_endian ? bytes - 1 - i : i));
+  }
+  return text;
+}
+
+std::string Png(Extent extent, const std::string& pixels) {
+  std::string file;
+  const auto append = [](void* text, void* data, int size) {
+    static_cast<std::string*>(text)->append(static_cast<char*>(data), size);
+  };
+  const auto channels = static_cast<int>(std::ssize(pixels) / extent.area());
+  stbi_write_png_to_func(append, &file, extent.width, extent.height, channels, pixels.data(), 0);
+  return file;
+}
+
+std::string WithChunk(std::string png, const std::string& type, const std::string& data) {
+  return png.insert(kPngHeaderEnd, Number(data.size(), 4) + type + data + Number(0, 4));
+}
+
+std::string Claiming(std::string png, uint32_t height, uint32_t width) {
+  return png.replace(kPngWidthAt, 8, Number(width, 4) + Number(height, 4));
+}
+
+std::string WithSegment(std::string jpeg, char marker, const std::string& data) {
+  return jpeg.insert(jpeg.size() - 2, "\xFF"s + marker + Number(data.size() + 2, 2) + data);
+}
+
+std::string Exif(int orientation, bool is_big_endian) {
+  std::string tiff = is_big_endian ? "MM" : "II";
+  for (const auto& [value, bytes] : {std::pair(42, 2),
+                                     {8, 4},
+                                     {2, 2},
+                                     {0x100, 2},
+                                     {4, 2},
+                                     {1, 4},
+                                     {3, 4},
+                                     {0x112, 2},
+                                     {3, 2},
+                                     {1, 4},
+                                     {orientation, 2},
+                                     {0, 2}}) {
+    tiff += Number(value, bytes, is_big_endian);
+  }
+  return tiff;
+}
+
+std::string Sample(const std::string& name) {
+  return (std::ostringstream() << std::ifstream("tests/data/images/" + name).rdbuf()).str();
+}
+
+absl::StatusOr<std::string> Decode(const std::string& file) {
+  ASSIGN_OR_RETURN(const ImageHeader header, ReadImageHeader(file));
+  return DecodeImage(file, header, header.upright());
+}
+
+std::string Grey(const std::string& levels) {
+  std::string pixels;
+  for (const char level : levels) pixels.append(3, level);
+  return pixels;
+}
+
+TEST(ImagesTest, EachOrientationIsMadeUpright) {
+  const std::string upright[] = {"abcdef", "abcdef", "cbafed", "fedcba", "defabc",
+                                 "adbecf", "daebfc", "fcebda", "cfbead", "abcdef"};
+  for (int value = 0; value < std::ssize(upright); ++value) {
+    const std::string file = WithChunk(Png({2, 3}, "abcdef"), "eXIf", Exif(value, value % 2 == 0));
+    EXPECT_EQ(Decode(file).value(), Grey(upright[value])) << value;
+    EXPECT_EQ(ReadImageHeader(file)->upright().width, value >= 5 && value <= 8 ? 2 : 3) << value;
+  }
+  EXPECT_EQ(ReadImageHeader(Sample("rotated.jpg"))->upright(), (Extent{300, 200}));
+}
+
+TEST(ImagesTest, DamagedExifDataLeaveTheImageAsItIs) {
+  const std::string exif = Exif(3, true);
+  for (size_t length = 0; length < exif.size() - 2; ++length) {
+    EXPECT_EQ(Decode(WithChunk(Png({1, 2}, "ab"), "eXIf", exif.substr(0, length))).value(),
+              Grey("ab"));
+  }
+}
+
+TEST(ImagesTest, WhatIsTransparentLiesOverWhite) {
+  EXPECT_EQ(Decode(Png({1, 3}, "\0\0\0\xFF\x64\x33"s)).value(), Grey("\xFF\0\xE0"s));
+  EXPECT_EQ(Decode(Png({1, 1}, "\0\x80\xFF\x80"s)).value(), "\x7F\xBF\xFF");
+}
+
+TEST(ImagesTest, LimitsAreCheckedOnTheHeader) {
+  const std::string png = Png({1, 1}, "a");
+  EXPECT_OK(ReadImageHeader(Claiming(png, 6144, 8192)));
+  EXPECT_THAT(ReadImageHeader(Claiming(png, 6144, 8193)), FailsWith("is 8193 by 6144 pixels, but"));
+  EXPECT_THAT(ReadImageHeader(Claiming(png, ~0U, ~0U)), FailsWith("the limit is 50331648 in all"));
+  EXPECT_THAT(ReadImageHeader(Claiming(png, 0, 5)), FailsWith("and so empty"));
+  EXPECT_THAT(ReadImageHeader(Claiming(png, 201, 1)), FailsWith("at most 200 times"));
+  EXPECT_THAT(ReadImageHeader(png + std::string(kMaxImageBytes, 0)),
+              FailsWith("limit is 10485760"));
+  std::string jpeg = Sample("rotated.jpg");
+  jpeg.replace(jpeg.find("\xFF\xC0") + 5, 4, "\xFF\xFF\xFF\xFF");
+  EXPECT_THAT(ReadImageHeader(jpeg), FailsWith("is 65535 by 65535 pixels"));
+}
+
+TEST(ImagesTest, OtherKindsOfFileAreRefused) {
+  for (const std::string& file : {""s, "GIF89a"s, "RIFF....WEBP"s, "BM"s}) {
+    EXPECT_THAT(ReadImageHeader(file), FailsWith("neither a PNG nor a JPEG"));
+  }
+  std::string jpeg = Sample("rotated.jpg");
+  jpeg[jpeg.find("\xFF\xC0") + 1] = '\xC9';
+  EXPECT_THAT(ReadImageHeader(jpeg), FailsWith("not a baseline or progressive one"));
+}
+
+TEST(ImagesTest, AFileThatIsCutShortIsRefused) {
+  for (const char* name : {"grey.png", "rotated.jpg", "progressive.jpg"}) {
+    const std::string file = Sample(name);
+    EXPECT_OK(Decode(file + "what follows the end does not matter"));
+    for (size_t length = 8; length < file.size(); length += 7) {
+      ASSERT_THAT(ReadImageHeader(file.substr(0, length)), FailsWith("cut short")) << length;
+    }
+  }
+}
+
+TEST(ImagesTest, FilesThatWouldHarmTheDecoderAreRefused) {
+  std::string jpeg = Sample("progressive.jpg");
+  const std::string table = "\x10"s + std::string(16, 17) + std::string(size_t{16} * 17, 1);
+  EXPECT_THAT(Decode(WithSegment(jpeg, '\xC4', table)), FailsWith("damaged Huffman table"));
+  for (int i = 0; i < 64; ++i) jpeg = WithSegment(jpeg, '\xDA', "\1\1\0\0\0\0"s);
+  EXPECT_THAT(Decode(jpeg), FailsWith("more than 64 scans"));
+
+  const std::string large = Png({1500, 1500}, std::string(size_t{1500} * 1500, 0));
+  EXPECT_THAT(Decode(Claiming(large, 2, 2)), FailsWith("cannot be decoded"));
+  EXPECT_THAT(Decode(Claiming(large, 1501, 1500)), FailsWith("cannot be decoded"));
+}
+
+TEST(ImagesTest, TheGridIsTheNearestWithinTheLimit) {
+  EXPECT_EQ(TokensFor({1080, 1920}, 32, 2048), (Extent{34, 60}));
+  EXPECT_EQ(TokensFor({3000, 4000}, 32, 2048), (Extent{39, 52}));
+  EXPECT_EQ(TokensFor({336, 368}, 32, 2048), (Extent{10, 12})) << "halves go to the even number";
+  EXPECT_EQ(TokensFor({1, 1}, 32, 2048), (Extent{8, 8}));
+  for (const int most : {1, 5, 64, 70, 2048}) {
+    for (const Extent pixels : {Extent{1, 200}, {8000, 40}, {33, 47}, {6144, 8192}}) {
+      const Extent tokens = TokensFor(pixels, 32, most);
+      EXPECT_TRUE(tokens.height >= 1 && tokens.width >= 1 && tokens.area() <= most)
+          << pixels.width << " wide, within " << most;
+    }
+  }
+}
+
+std::shared_ptr<const Image> Read(ImageStore& store, const std::string& file) {
+  return store.Read(file, ReadImageHeader(file).value()).value();
+}
+
+TEST(ImageStoreTest, AKeyBelongsToThePixels) {
+  ImageStore store(1, 64);
+  const std::string levels(64, 'a');
+  const int32_t key = Read(store, Png({8, 8}, levels))->key;
+  EXPECT_LT(key, 0);
+  EXPECT_EQ(Read(store, Png({8, 8}, Grey(levels)))->key, key);
+  EXPECT_NE(Read(store, Png({8, 8}, levels.substr(1) + "b"))->key, key);
+  EXPECT_NE(Read(store, Png({4, 16}, levels))->key, key);
+}
+
+TEST(ImageStoreTest, HeldImagesAreSharedAndBounded) {
+  ImageStore store(1, 64, int64_t{2} * 64 * 3);
+  const auto first = Read(store, Png({1, 1}, "a"));
+  auto second = Read(store, Png({1, 1}, "b"));
+  EXPECT_EQ(Read(store, Png({1, 1}, "a")), first);
+  const std::string third = Png({1, 1}, "c");
+  EXPECT_TRUE(absl::IsResourceExhausted(store.Read(third, *ReadImageHeader(third)).status()));
+  second.reset();
+  EXPECT_EQ(Read(store, third)->pixels, std::string(size_t{64} * 3, 'c'));
+}
+
+}  // namespace
+}  // namespace yoke::testing
