@@ -167,7 +167,7 @@ TEST_P(OpsTest, ProjectsEachOperandByItsOwnMatrix) {
   constexpr int kOutputs = 36;
   constexpr std::array kTypes = {kQ8_0, kQ8_0, kQ4_K, kQ8_0, kQ6_K, kBF16, kQ8_0};
   constexpr int kCount = kTypes.size();
-  Open({.rows = 40, .hidden = kWidth, .operand_width = kCount * kWidth});
+  Open({.rows = 40, .hidden = kWidth, .operand_width = kCount * kWidth}, 3);
   for (const int rows : {1, 3, 4, 5, 40}) {
     std::vector<float> inputs;
     std::vector<Matrix> matrices;
