@@ -2,17 +2,18 @@
 
 import base64
 import json
+import operator
 import os
 import shutil
 import signal
 import socket
 import struct
-import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import CPU, ROOT, TINY, Server, frozen, refusal, run_yoke
+from harness import CPU, ROOT, TINY, Server, refusal, run_yoke, wait_until
 from scoring import F16_CACHE, assert_close
+from synthetic_images import png, write_encoder
 
 DATA = ROOT / "tests/data/images"
 MMPROJ = DATA / "mmproj-F16.gguf"
@@ -34,18 +35,6 @@ SETTINGS = {
     "gpu1-borrowed": ["--devices", "0", *CACHED, "borrowed"],
     **{f"nccl2-{split}": ["--devices", "0,0", "--split", split] for split in SPLITS},
 }
-
-
-def png(width, height, level, comment=b""):
-    """A grey image, whose pixel at x, y is level(x, y)."""
-
-    def chunk(data):
-        return struct.pack(">I", len(data) - 4) + data + struct.pack(">I", zlib.crc32(data))
-
-    rows = (bytes([0, *(level(x, y) % 256 for x in range(width))]) for y in range(height))
-    header = b"IHDR" + struct.pack(">IIB4x", width, height, 8)
-    chunks = [header, b"tEXtComment\0" + comment, b"IDAT" + zlib.compress(b"".join(rows)), b"IEND"]
-    return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks))
 
 
 def stripes(number, **options):
@@ -153,6 +142,21 @@ def test_every_row_of_a_prompt_matches_transformers(seeing, connect, proto, case
     assert "<|vision_start|><|image_pad|><|vision_end|>" in tokenized.text
 
 
+@pytest.mark.gpu
+def test_an_encoder_of_the_real_widths_matches_the_cpus(tmp_path, connect, proto):
+    write_encoder(tmp_path / "wide.gguf", output_width=64, layers=2)
+    messages = [grpc_message(proto, [png(1000, 600, lambda x, y: x * y // 99), "What is it?"])]
+    request = proto.GenerateRequest(messages=messages, echo=True, logprobs=0, max_tokens=0)
+
+    def scores(setting):
+        options = [*SETTINGS[setting], "--context", 1024, "--mmproj", tmp_path / "wide.gguf"]
+        with Server(DATA / "qwen35moe.gguf", *options) as server:
+            (response,) = connect(server).Generate(request)
+        return [row.token.logprob for row in response.prompt.logprobs]
+
+    assert_close(scores("gpu1"), scores("cpu1"), F16_CACHE)
+
+
 def test_results_do_not_depend_on_where_steps_cut_images(seeing):
     """More images are under way than a rank keeps, and each prompt's are cut elsewhere."""
     messages = [user("x" * 9 * i, *(stripes(10 + 6 * i + j) for j in range(6))) for i in range(6)]
@@ -238,9 +242,9 @@ def test_an_image_request_resumes_on_new_workers(split):
         assert_replies_match(server, cases[:2])
         first, second = server.workers()
         os.kill(second, signal.SIGSTOP)
-        with frozen(server.process.pid):
-            replies = pool.submit(assert_replies_match, server, cases)
-        server.await_requests(running=len(cases))
+        replies = pool.submit(assert_replies_match, server, cases)
+        counts = operator.itemgetter("running_requests", "queued_requests")
+        wait_until(lambda: sum(counts(server.status())) == len(cases))
         os.kill(first, signal.SIGKILL)
         replies.result()
         assert int(server.status()["restarts"]) == 1
