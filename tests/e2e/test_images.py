@@ -10,6 +10,7 @@ import socket
 import struct
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from harness import CPU, ROOT, TINY, Server, refusal, run_yoke, wait_until
 from scoring import F16_CACHE, assert_close
@@ -143,18 +144,18 @@ def test_every_row_of_a_prompt_matches_transformers(seeing, connect, proto, case
 
 
 @pytest.mark.gpu
-def test_an_encoder_of_the_real_widths_matches_the_cpus(tmp_path, connect, proto):
+def test_an_encoder_of_the_real_widths_matches_the_cpus(tmp_path):
     write_encoder(tmp_path / "wide.gguf", output_width=64, layers=2)
-    messages = [grpc_message(proto, [png(1000, 600, lambda x, y: x * y // 99), "What is it?"])]
-    request = proto.GenerateRequest(messages=messages, echo=True, logprobs=0, max_tokens=0)
+    images = [png(1000, 600, lambda x, y: x * y // 99), stripes(1), stripes(9)]
 
     def scores(setting):
         options = [*SETTINGS[setting], "--context", 1024, "--mmproj", tmp_path / "wide.gguf"]
         with Server(DATA / "qwen35moe.gguf", *options) as server:
-            (response,) = connect(server).Generate(request)
-        return [row.token.logprob for row in response.prompt.logprobs]
+            return np.array([ask(server, user(image), count=1)[1] for image in images])
 
-    assert_close(scores("gpu1"), scores("cpu1"), F16_CACHE)
+    expected = scores("cpu1")
+    assert np.abs(expected[1] - expected[2]).max() > F16_CACHE["limit"]
+    assert_close(scores("gpu1").ravel(), expected.ravel(), F16_CACHE)
 
 
 def test_results_do_not_depend_on_where_steps_cut_images(seeing):
