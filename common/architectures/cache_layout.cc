@@ -75,7 +75,7 @@ CacheLayout LayOutCache(const RankLayout& layout, const v1::Plan& plan) {
   cache.choices = host.Take(kChoiceBytes * limits.rows * limits.experts_per_row);
   cache.inputs = host.Take(row_bytes * limits.rows);
   cache.outputs = host.Take(row_bytes * limits.rows);
-  cache.forecast = host.Take(limits.experts * int64_t{sizeof(float)});
+  cache.forecast = host.Take(int64_t{sizeof(float)} * kMostWindowRows * limits.experts);
   cache.staging = host.Take(cache.slot_bytes * cache.staging_slots);
   cache.host_bytes = host.bytes();
 

@@ -26,7 +26,7 @@ struct CacheLayout {
   int64_t choices = 0;   // [own rows, experts per row]
   int64_t inputs = 0;    // [own rows, hidden] floats
   int64_t outputs = 0;   // Likewise.
-  int64_t forecast = 0;  // [experts] floats
+  int64_t forecast = 0;  // [kMostWindowRows][experts] floats
   int64_t staging = 0;
   int64_t host_bytes = 0;
 

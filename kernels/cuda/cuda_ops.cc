@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "common/arithmetic.h"
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/delta_chunks.h"
 #include "kernels/cuda/entries.h"
@@ -36,6 +37,23 @@ std::span<const Matrix> FirstAlike(std::span<const Matrix> matrices) {
   return matrices.first(count);
 }
 
+// Tensor cores win from the second row on if the matrices are large or tall, but few outputs would
+// give them too few blocks.
+bool SuitsMatVec(int rows, std::span<const Matrix> matrices) {
+  constexpr int kFewOutputs = 1024;
+  constexpr int kTall = 8;
+  constexpr int64_t kMostRereadBytes = 12 * kMib;
+  if (rows == 1 || rows > kMatVecRows) return rows == 1;
+  int outputs = 0;
+  int64_t bytes = 0;
+  for (const Matrix& matrix : matrices) {
+    outputs += matrix.rows;
+    bytes += matrix.rows * WeightBytes(matrix.type, matrix.columns);
+  }
+  return outputs <= kFewOutputs ||
+         (outputs < kTall * matrices[0].columns && (rows - 1) * bytes <= kMostRereadBytes);
+}
+
 }  // namespace
 
 absl::Status CudaOps::Reserve(const OpLimits& limits) {
@@ -56,9 +74,9 @@ void CudaOps::Embed(const Batch& batch, const TokenTable& tokens, const Matrix& 
 }
 
 void CudaOps::Project(int rows, const Normed& input, std::span<const Matrix> matrices, Rows out) {
-  while (rows <= kMatVecRows && !matrices.empty()) {
+  while (!matrices.empty()) {
     const std::span<const Matrix> alike = FirstAlike(matrices);
-    if (!MatVecProject(queue_, rows, input, alike, out)) break;
+    if (!SuitsMatVec(rows, alike) || !MatVecProject(queue_, rows, input, alike, out)) break;
     for (const Matrix& matrix : alike) out.data += matrix.rows;
     matrices = matrices.subspan(alike.size());
   }
@@ -76,7 +94,8 @@ void CudaOps::Project(int rows, const Normed& input, std::span<const Matrix> mat
 }
 
 void CudaOps::ProjectInto(int rows, const Operand& input, const Matrix& matrix, const Sum& sum) {
-  if (rows <= kMatVecRows && MatVecProjectInto(queue_, rows, input, matrix, sum)) return;
+  if (SuitsMatVec(rows, {&matrix, 1}) && MatVecProjectInto(queue_, rows, input, matrix, sum))
+    return;
   MatMul(queue_, {.input = input.data,
                   .rows = rows,
                   .matrix = matrix,
@@ -87,7 +106,7 @@ void CudaOps::ProjectEach(int rows, const Operand& first, std::span<const Matrix
                           Rows out) {
   for (Operand input = first; !matrices.empty();) {
     std::span<const Matrix> done = FirstAlike(matrices);
-    if (rows > kMatVecRows || !MatVecProjectEach(queue_, rows, input, done, out)) {
+    if (!SuitsMatVec(rows, done) || !MatVecProjectEach(queue_, rows, input, done, out)) {
       done = done.first(1);
       ProjectInto(rows, input, done[0], {out, false});
     }

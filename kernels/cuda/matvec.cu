@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(kMatVecThreads, 2)
     input.Load();
     slots[threadIdx.x] = slot;
     AwaitPrevious();
-    if (Warp() == 0) {
+    if (Warp() == kIdlestWarp) {
       const uint32_t key = BestKeys(args.router.logits + blockIdx.z * args.router.experts,
                                     args.router.experts, blockIdx.y + 1);
       if (Lane() == blockIdx.y) expert = ExpertOf(key);
@@ -135,7 +135,7 @@ __global__ void __launch_bounds__(kMatVecThreads, 2)
   __shared__ float weights[kMaxExpertsPerRow];
   FetchArguments(args);
   const int count = args.router.experts_per_row;
-  if (Warp() == 0) {
+  if (Warp() == kIdlestWarp) {
     const Choice choice = ChooseExperts(args.router.logits + blockIdx.y * args.router.experts,
                                         args.router.experts, count);
     if (Lane() < count) {

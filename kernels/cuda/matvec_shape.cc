@@ -79,9 +79,19 @@ std::optional<MatVecShape> ChooseMatVecShape(const MatVecProblem& problem,
   const MatVecShape one_wave =
       GrowShape(problem, blocks, traits.overlaps_kernels() ? room_bytes * 9 / 16 : room_bytes);
   if (CountBlocks(problem, one_wave.block_rows) <= blocks) return one_wave;
+  const int half_bytes = traits.shared_bytes / 2 - kStaticBytes;
+  if (problem.side_by_side && problem.copies > 1) {
+    // Most of these blocks find their weights in the L2 cache, and so have no loading to hide.
+    const MatVecShape paired = GrowShape(problem, 2 * blocks, half_bytes);
+    if (CountBlocks(problem, paired.block_rows) <= 2 * blocks) return paired;
+  }
   const int quad_bytes = ShapeWith(problem, std::min(one_wave.block_rows, kTeamRows)).shared_bytes;
-  const int wave_bytes = std::min(kMostWaveBytes, traits.shared_bytes / 2 - kStaticBytes);
-  return GrowShape(problem, blocks, std::max(wave_bytes, quad_bytes));
+  const int wave_bytes = std::max(std::min(kMostWaveBytes, half_bytes), quad_bytes);
+  const MatVecShape largest = GrowShape(problem, blocks, wave_bytes);
+  if (traits.overlaps_kernels()) return largest;
+  // Nothing else would fill the last wave.
+  return GrowShape(problem, RoundUp(CountBlocks(problem, largest.block_rows), 2 * blocks),
+                   wave_bytes);
 }
 
 }  // namespace yoke::cuda

@@ -208,6 +208,19 @@ YOKE_DEVICE void CopyAsync(void* shared, const void* global, bool present = true
 #endif
 }
 
+// For what is read once, and must not push code, activations and keys out of the L2 cache.
+YOKE_DEVICE void CopyAsyncOnce(void* shared, const void* global) {
+#if __CUDA_ARCH__ >= 800
+  uint64_t once;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(once));
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(SharedAddress(shared)),
+      "l"(global), "l"(once));
+#else
+  CopyAsync(shared, global);
+#endif
+}
+
 YOKE_DEVICE void AwaitOwnCopies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");

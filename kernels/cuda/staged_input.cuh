@@ -7,6 +7,9 @@
 
 namespace yoke::cuda {
 
+// The last to get a piece of the input.
+inline constexpr int kIdlestWarp = kMatVecThreads / kWarp - 1;
+
 // Normalised rows if `halves` is null, and otherwise float16 values.
 struct MatVecInput {
   Normed normed;
@@ -50,9 +53,9 @@ class StagedInput {
     Squares()[threadIdx.x] = squares;
   }
 
-  // Comes between two barriers, after Load and before scale(). The last warp has least else to do.
+  // Comes between two barriers, after Load and before scale().
   YOKE_DEVICE void FindScale() const {
-    if (Warp() != kMatVecThreads / kWarp - 1 || input_.halves != nullptr) return;
+    if (Warp() != kIdlestWarp || input_.halves != nullptr) return;
     float4 sums = {};
 #pragma unroll
     for (int i = 0; i < kMatVecThreads / 4; i += kWarp) {

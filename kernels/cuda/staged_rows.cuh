@@ -65,7 +65,7 @@ class StagedRows {
     const auto copy = [&](const Range& range) {
 #pragma unroll 4
       for (int i = thread_ * 16; i < range.bytes; i += shape_.stream_threads * 16) {
-        CopyAsync(Shared(range.target + i), slot + range.source + i);
+        CopyAsyncOnce(Shared(range.target + i), slot + range.source + i);
       }
     };
     copy(words_), copy(sides_), copy(heads_);

@@ -136,9 +136,10 @@ def check_head(program: Path, model: str, write: bool) -> None:
         tokens = sum(acceptance**guesses for guesses in range(size["rows"]))
         times = size["drafting_ms"], size["verifying_ms"]
         gain = 1000 * tokens / sum(times) / speeds["off"]
-        rows.append([str(size["rows"]), *(f"{n:.2f}" for n in (*times, tokens, gain))])
-    heads = ["Rows", "Drafting, ms", "Verifying, ms", "Tokens at 80%", "Calculated gain"]
-    publish("windows", table(heads, rows), write)
+        figures = (f"{n:.2f}" for n in (*times, tokens, gain))
+        rows.append([str(size["rows"]), f"{size['missed_mb']:,.0f}", *figures])
+    heads = ["Rows", "Missed MB", "Drafting, ms", "Verifying, ms", "Tokens at 80%"]
+    publish("windows", table([*heads, "Calculated gain"], rows), write)
 
 
 if __name__ == "__main__":

@@ -38,6 +38,7 @@ struct Mean {
 struct Times {
   int rows = 1;
   Mean drafting, verifying;
+  int64_t missed_bytes = 0;  // Of the experts that verifying found outside VRAM.
 };
 
 // Like one of measure.py's.
@@ -67,6 +68,7 @@ absl::Status TimeReply(StepRunner& runner, const v1::Plan& plan, std::mt19937& r
     if (report.number() == 0 || report.outputs_size() != times.rows - (drafts ? 1 : 0)) continue;
     Mean& mean = drafts ? times.drafting : times.verifying;
     mean = {mean.seconds + report.seconds() + report.idle_seconds(), mean.count + 1};
+    times.missed_bytes += report.traffic().hot_bytes();
   }
 }
 
@@ -97,9 +99,11 @@ absl::Status Bench(std::span<char*> words) {
   for (int round = 0; round < kRounds; ++round) {
     for (Times& times : sizes) RETURN_IF_ERROR(TimeReply(*runner, plan, random, times));
   }
-  for (const auto& [rows, drafting, verifying] : sizes) {
-    std::printf("{\"rows\": %d, \"drafting_ms\": %.3f, \"verifying_ms\": %.3f, \"steps\": %d}\n",
-                rows, drafting.milliseconds(), verifying.milliseconds(), verifying.count);
+  for (const auto& [rows, drafting, verifying, missed_bytes] : sizes) {
+    std::printf(
+        "{\"rows\": %d, \"drafting_ms\": %.3f, \"verifying_ms\": %.3f, \"missed_mb\": %.1f}\n",
+        rows, drafting.milliseconds(), verifying.milliseconds(),
+        1e-6 * static_cast<double>(missed_bytes) / verifying.count);
   }
   return absl::OkStatus();
 }

@@ -347,6 +347,26 @@ TEST_F(LayoutTest, DeepSeekWithFloatWeights) {
   ExpectScores(ScoresOf(folder_.WriteGguf(floats), expected), expected);
 }
 
+#ifdef YOKE_CUDA
+TEST_F(LayoutTest, DeepSeekWithFloatWeightsOnCuda) {
+  const MakeBackend make_backend = [] { return MakeCudaBackend(""); };
+  if (const absl::Status status = make_backend().status(); absl::IsNotFound(status)) {
+    GTEST_SKIP() << status;
+  }
+  Expected expected = ReadExpected("deepseek4");
+  expected.quantised = false;
+  const ModelSpec model =
+      OpenModel(folder_.WriteGguf(WithFloatWeights(ReadReference("deepseek4")))).value();
+  v1::Plan plan = DividedPlan(model, {1});
+  plan.mutable_ranks(0)->set_gpu(0);
+  Script script(plan);
+  Score(script, 0, expected.tokens, {kTokens});
+  Score(script, 1, expected.tokens, {1});
+  ASSERT_OK_AND_ASSIGN(const auto slots, RunScript(model, plan, script, make_backend));
+  for (const int slot : {0, 1}) ExpectScores(slots[slot], expected);
+}
+#endif
+
 TEST_F(LayoutTest, DenseQwen3EqualsAMixtureOfEqualExperts) {
   const Outputs mixture = ScoresOf(folder_.WriteGguf(Qwen3MoeOfEqualExperts()), qwen_);
   Expected expected = qwen_;

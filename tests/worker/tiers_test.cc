@@ -154,6 +154,14 @@ TEST(DividerTest, LeavesTheCpuTheExpertsWithFewRowsAndThoseThatCannotBeFetched) 
   EXPECT_EQ(divider.Divide(misses, 2, kExpertBytes), 2);
 }
 
+TEST(DividerTest, FetchesLessForAWindowThatKeepsTheDeviceBusy) {
+  MissDivider divider(50e9, 50e9);
+  for (int layer = 0; layer < 1000; ++layer) divider.NoteDevice(4, 2 * kExpertBytes, 252e-6);
+  const std::vector<MissDivider::Miss> misses(8);
+  EXPECT_EQ(divider.Divide(misses, 8, kExpertBytes, 4), 3);
+  EXPECT_EQ(divider.Divide(misses, 8, kExpertBytes, 1), 4);
+}
+
 TEST(DividerTest, LeavesTheCpuMoreOfWhatIsInItsCaches) {
   MissDivider divider(50e9, 50e9);
   EXPECT_EQ(divider.Divide(std::vector<MissDivider::Miss>(8), 8, kExpertBytes), 4);

@@ -75,14 +75,8 @@ class CachedTiers final : public ExpertTiers {
         homes_(std::move(homes)),
         cache_(arena_, CacheableExperts(homes_, source.model.experts_per_row)),
         streamer_(backend_, homes_, tables(), staging_),
-        server_({homes_,
-                 cache_,
-                 uses_,
-                 mail_,
-                 source.model.experts_per_row,
-                 {forecast_.data, is_exact_ ? 0 : static_cast<size_t>(forecast_.width)},
-                 is_exact_,
-                 staging_},
+        server_({homes_, cache_, uses_, mail_, source.model.experts_per_row,
+                 is_exact_ ? Rows() : forecast_, is_exact_, staging_},
                 std::move(host),
                 {source.rank.tiers().cache().pcie_bytes_per_second(),
                  source.rank.tiers().cache().cores_bytes_per_second()},
@@ -120,9 +114,10 @@ class CachedTiers final : public ExpertTiers {
     if (is_streaming_ ? !streamer_.Computes(index) : layer.held.empty()) return false;
     Experts experts = layer.shape;
     experts.slots = tables() + layer.first_id;
-    if (const Lookahead& next = lookaheads_[index]; batch.rows == 1 && next.router.rows > 0) {
-      backend_.Project(1, {input.rows, next.norm, input.epsilon, input.divides}, {&next.router, 1},
-                       forecast_);
+    const Lookahead& next = lookaheads_[index];
+    if (!is_streaming_ && batch.rows <= kMostWindowRows && next.router.rows > 0) {
+      backend_.Project(batch.rows, {input.rows, next.norm, input.epsilon, input.divides},
+                       {&next.router, 1}, forecast_);
     }
     const Routing routing = backend_.Route(batch, input, router);
     if (is_streaming_) {

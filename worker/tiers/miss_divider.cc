@@ -31,13 +31,16 @@ double FirstRows(const MissDivider::Miss& miss) {
 MissDivider::MissDivider(double pcie_bytes_per_second, double cores_bytes_per_second)
     : fetch_cost_(1 / pcie_bytes_per_second),
       first_row_cost_(1 / cores_bytes_per_second),
-      further_row_cost_(kUsualFurtherRowPart * first_row_cost_),
-      device_seconds_(kUsualDeviceSeconds) {}
+      further_row_cost_(kUsualFurtherRowPart * first_row_cost_) {
+  device_seconds_.fill(kUsualDeviceSeconds);
+}
 
-int MissDivider::Divide(std::span<const Miss> misses, int most_fetches, int64_t expert_bytes) {
+int MissDivider::Divide(std::span<const Miss> misses, int most_fetches, int64_t expert_bytes,
+                        int rows) {
   if (most_fetches == 0) return 0;
   const auto count = static_cast<int>(misses.size());
   const auto bytes = static_cast<double>(expert_bytes);
+  const double device_seconds = device_seconds_[std::min(rows, kMostWindowRows) - 1];
   int best = count;
   double best_seconds = std::numeric_limits<double>::infinity();
   double cpu_seconds = 0;
@@ -48,7 +51,7 @@ int MissDivider::Divide(std::span<const Miss> misses, int most_fetches, int64_t 
           std::max(cpu_seconds, kCpuStartSeconds) +
           bytes * (FirstRows(miss) * first_row_cost_ + (miss.rows - 1) * further_row_cost_);
     }
-    const double seconds = std::max(device_seconds_ + fetches * bytes * fetch_cost_, cpu_seconds);
+    const double seconds = std::max(device_seconds + fetches * bytes * fetch_cost_, cpu_seconds);
     if (fetches > most_fetches || seconds >= best_seconds) continue;
     best = fetches;
     best_seconds = seconds;
@@ -75,14 +78,16 @@ void MissDivider::NoteCpu(std::span<const Miss> misses, int64_t expert_bytes, do
   }
 }
 
-// With more rows, the device's own time is unknown, and counts as part of a long fetch.
+// Several rows seldom go without a fetch, so the device's own time is then what the fetch leaves.
+// For a prompt's rows it is unknown, and counts as part of a long fetch.
 void MissDivider::NoteDevice(int rows, int64_t fetched_bytes, double seconds) {
   constexpr double kLongFetch = 20;
   const auto bytes = static_cast<double>(fetched_bytes);
-  if (fetched_bytes == 0) {
-    if (rows == 1) Follow(device_seconds_, seconds);
-  } else if (rows == 1 || bytes * fetch_cost_ > kLongFetch * device_seconds_) {
-    Follow(fetch_cost_, (seconds - device_seconds_) / bytes);
+  const bool is_long = bytes * fetch_cost_ > kLongFetch * device_seconds_[0];
+  if (rows == 1 ? fetched_bytes > 0 : rows > kMostWindowRows && is_long) {
+    Follow(fetch_cost_, (seconds - device_seconds_[std::min(rows, kMostWindowRows) - 1]) / bytes);
+  } else if (rows > 0 && rows <= kMostWindowRows) {
+    Follow(device_seconds_[rows - 1], seconds - bytes * fetch_cost_);
   }
 }
 

@@ -1,8 +1,11 @@
 // Divides a layer's misses between the PCIe bus and the CPU, so that both end at the same time.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
+
+#include "common/op_limits.h"
 
 namespace yoke {
 
@@ -16,8 +19,8 @@ class MissDivider {
 
   MissDivider(double pcie_bytes_per_second, double cores_bytes_per_second);
 
-  // Returns how many of the first misses to fetch.
-  int Divide(std::span<const Miss> misses, int most_fetches, int64_t expert_bytes);
+  // Returns how many of the first misses to fetch, in a step of `rows`.
+  int Divide(std::span<const Miss> misses, int most_fetches, int64_t expert_bytes, int rows = 1);
 
   // The CPU took `seconds` to compute `misses`.
   void NoteCpu(std::span<const Miss> misses, int64_t expert_bytes, double seconds);
@@ -29,7 +32,7 @@ class MissDivider {
   double fetch_cost_;
   double first_row_cost_;
   double further_row_cost_;
-  double device_seconds_;  // Of a decoded row without a fetch.
+  std::array<double, kMostWindowRows> device_seconds_;  // Of 1, 2, ... rows without a fetch.
   // Layers with misses since each side last had one.
   int layers_without_fetch_ = 0;
   int layers_without_cpu_ = 0;

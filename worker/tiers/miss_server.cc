@@ -51,9 +51,11 @@ void MissServer::Serve(Pass& pass) {
     if (layer.held.empty()) continue;
     warmer_.Warm(layer, box_.asked, number_);
     if (!AwaitQuestion()) break;
-    if (pass.rows == 1) warmer_.Forecast(parts_.forecast);
+    if (pass.rows <= kMostWindowRows) {
+      warmer_.Forecast({parts_.forecast.data, size_t{1} * pass.rows * parts_.forecast.width});
+    }
     FindMisses(layer, pass);
-    const int fetches = ChooseFetches(layer);
+    const int fetches = ChooseFetches(layer, pass.rows);
     const double last_seconds = 1e-9 * std::atomic_ref(box_.nanoseconds).load();
     Reply(layer, fetches);
     if (fetches < std::ssize(misses_)) Compute(layer, pass.rows, fetches);
@@ -118,7 +120,7 @@ bool MissServer::Promote(const ExpertHomes::Layer& layer) {
 }
 
 // Puts those to fetch first: the busiest, the coldest, and the most likely to be needed again.
-int MissServer::ChooseFetches(const ExpertHomes::Layer& layer) {
+int MissServer::ChooseFetches(const ExpertHomes::Layer& layer, int rows) {
   if (parts_.fetches_all) return static_cast<int>(misses_.size());
   const auto is_locked = [&](int id) { return parts_.homes.Locked(id) != nullptr; };
   std::ranges::sort(misses_, std::greater(), [&](int id) {
@@ -132,7 +134,7 @@ int MissServer::ChooseFetches(const ExpertHomes::Layer& layer) {
   }
   const auto locked = static_cast<int>(std::ranges::count_if(misses_, is_locked));
   const int most = std::min(locked + promoted, parts_.cache.Room(layer.slot_bytes));
-  return std::max(divider_.Divide(demands_, most, layer.slot_bytes), promoted);
+  return std::max(divider_.Divide(demands_, most, layer.slot_bytes, rows), promoted);
 }
 
 void MissServer::Reply(const ExpertHomes::Layer& layer, int fetches) {

@@ -25,8 +25,9 @@ class MissServer {
     ExpertUses& uses;
     Mail mail;
     int experts_per_row = 0;
-    // For Warmer::Forecast. The device fills it before each question of a pass with one row.
-    std::span<const float> forecast;
+    // For Warmer::Forecast. The device fills it before each question of a pass with at most
+    // kMostWindowRows rows.
+    Rows forecast;
     bool fetches_all = false;
     Slots staging;  // For fetches of experts that are not page-locked.
   };
@@ -54,7 +55,7 @@ class MissServer {
   bool AwaitQuestion();
   void FindMisses(const ExpertHomes::Layer& layer, Pass& pass);
   bool Promote(const ExpertHomes::Layer& layer);
-  int ChooseFetches(const ExpertHomes::Layer& layer);
+  int ChooseFetches(const ExpertHomes::Layer& layer, int rows);
   void Reply(const ExpertHomes::Layer& layer, int fetches);
   void Compute(const ExpertHomes::Layer& layer, int rows, int fetches);
 

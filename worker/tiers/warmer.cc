@@ -26,17 +26,23 @@ int64_t Read(const std::byte* data, int64_t bytes, const IsDue& is_due) {
 
 // Those with the lowest scores come first, since the others are the ones worth fetching.
 void Warmer::ChooseExperts(const ExpertHomes::Layer& layer) {
-  ids_.resize(logits_.size());
-  if (ids_.empty()) return;
-  std::iota(ids_.begin(), ids_.end(), layer.first_id);
-  std::ranges::nth_element(ids_, ids_.begin() + experts_per_row_ - 1, std::greater(),
-                           [&](int id) { return OrderedBits(logits_[id - layer.first_id]); });
+  const size_t experts = homes_.layer_experts();
+  const size_t rows = logits_.size() / experts;
+  ids_.clear();
+  ranked_.resize(experts);
+  for (size_t row = 0; row < rows; ++row) {
+    std::iota(ranked_.begin(), ranked_.end(), 0);
+    std::ranges::nth_element(ranked_, ranked_.begin() + experts_per_row_ - 1, std::greater(),
+                             [&](int i) { return OrderedBits(logits_[row * experts + i]); });
+    for (const int expert : std::span(ranked_).first(experts_per_row_)) {
+      const int id = layer.first_id + expert;
+      const bool is_missed = cache_.Find(id) == nullptr && homes_.Locked(id) != nullptr;
+      if (is_missed && std::ranges::count(ids_, id) == 0) ids_.push_back(id);
+    }
+  }
   logits_.clear();
-  ids_.resize(experts_per_row_);
-  std::erase_if(ids_,
-                [&](int id) { return cache_.Find(id) != nullptr || homes_.Locked(id) == nullptr; });
   std::ranges::sort(ids_, {}, [&](int id) { return cache_.Score(id); });
-  if (ids_.size() > kMostExperts) ids_.resize(kMostExperts);
+  ids_.resize(std::min({ids_.size(), rows * kMostExpertsPerRow, kMostExperts}));
 }
 
 // A thread reads the same part of each matrix as it would multiply.

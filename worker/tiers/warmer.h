@@ -16,7 +16,7 @@ class Warmer {
   Warmer(const ExpertHomes& homes, const ExpertCache& cache, int experts_per_row)
       : homes_(homes), cache_(cache), experts_per_row_(experts_per_row) {}
 
-  // Takes the logits that the next layer's router gives for the present layer's input.
+  // Takes the logits that the next layer's router gives for each row of the present layer's input.
   void Forecast(std::span<const float> logits) { logits_.assign(logits.begin(), logits.end()); }
 
   // Reads for `layer` until it is done, or until `word` differs from `value`. Each call uses up the
@@ -27,8 +27,9 @@ class Warmer {
   int64_t WarmBytes(int id) const;
 
  private:
-  // More would push each other out.
-  static constexpr int kMostExperts = 3;
+  // More would push each other out, or not be read in time.
+  static constexpr size_t kMostExpertsPerRow = 3;
+  static constexpr size_t kMostExperts = 6;
 
   void ChooseExperts(const ExpertHomes::Layer& layer);
 
@@ -36,7 +37,7 @@ class Warmer {
   const ExpertCache& cache_;
   const int experts_per_row_;
   std::vector<float> logits_;
-  std::vector<int> ids_;
+  std::vector<int> ranked_, ids_;
   std::atomic<int64_t> bytes_ = 0;  // Of those, in their order.
 };
 
