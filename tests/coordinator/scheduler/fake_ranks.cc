@@ -115,9 +115,11 @@ void FakeRanks::RunChunk(const internal::Chunk& chunk, bool withholds,
   const int end = chunk.position() + chunk.rows();
   slot.next_position = end;
   ASSERT_LT(end, limits_.context);
-  slot.has_halted = slot.has_halted || (chunk.position() >= slot.admission.prompt_length() &&
-                                        std::ranges::count(slot.admission.halting_tokens(),
-                                                           slot.tokens.at(chunk.position())) > 0);
+  // As on real ranks, only a single row halts, so a guessed end does not.
+  if (chunk.rows() == 1 && chunk.position() >= slot.admission.prompt_length() &&
+      std::ranges::count(slot.admission.halting_tokens(), slot.tokens.at(chunk.position())) > 0) {
+    slot.has_halted = true;
+  }
   if (limits_.has_state && !slot.has_halted) AdvanceState(chunk);
   for (int position = chunk.position(); position < end && !slot.has_halted; ++position) {
     Kv(slot, position) = slot.tokens.at(position);
