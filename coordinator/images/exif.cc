@@ -30,6 +30,7 @@ Orientation ReadOrientation(std::string_view tiff) {
   const size_t directory = number(4, 4);
   for (size_t i = 0; i < number(directory, 2); ++i) {
     const size_t entry = directory + 2 + i * kEntryBytes;
+    if (entry >= tiff.size()) break;
     if (number(entry, 2) != kOrientationTag) continue;
     const uint32_t value = number(entry + 8, number(entry + 2, 2) == kShortType ? 2 : 4);
     if (value >= 1 && value <= std::size(kOrientations)) return kOrientations[value - 1];

@@ -1,8 +1,10 @@
 // Headers, decoding and keys. tests/e2e/test_images.py compares the pixels with Pillow's.
+#include <ctime>
 #include <fstream>
 #include <sstream>
 
 #include "coordinator/images/decoder.h"
+#include "coordinator/images/exif.h"
 #include "coordinator/images/image_store.h"
 #include "coordinator/images/resize.h"
 #include "tests/support/status_matchers.h"
@@ -100,6 +102,13 @@ TEST(ImagesTest, DamagedExifDataLeaveTheImageAsItIs) {
     EXPECT_EQ(Decode(WithChunk(Png({1, 2}, "ab"), "eXIf", exif.substr(0, length))).value(),
               Grey("ab"));
   }
+}
+
+TEST(ImagesTest, ExifEntriesThatAreOnlyClaimedTakeNoTime) {
+  const std::string claim = "II*\0\x08\0\0\0\xFF\xFF"s;
+  const std::clock_t start = std::clock();
+  for (int i = 0; i < 100'000; ++i) ReadOrientation(claim);
+  EXPECT_LT(std::clock() - start, CLOCKS_PER_SEC);
 }
 
 TEST(ImagesTest, WhatIsTransparentLiesOverWhite) {
