@@ -120,13 +120,13 @@ TEST_F(CacheTest, LentSlotsAreRefilledWithTheBest) {
 constexpr int64_t kExpertBytes = 3'000'000;
 
 // The part of the misses that is fetched, once the divider has seen such a machine.
-double FetchedPart(double pcie_bytes_per_second, double cores_bytes_per_second) {
+double FetchedPart(double pcie_bytes_per_second, double cores_bytes_per_second, int rows = 1) {
   MissDivider divider(25e9, 25e9);
   const std::vector<MissDivider::Miss> misses(8);
   int fetched = 0;
   for (int layer = -1000; layer < 1000; ++layer) {
-    const int fetches = divider.Divide(misses, 8, kExpertBytes);
-    divider.NoteDevice(1, fetches * kExpertBytes, 15e-6 + 3e6 * fetches / pcie_bytes_per_second);
+    const int fetches = divider.Divide(misses, 8, kExpertBytes, rows);
+    divider.NoteDevice(rows, fetches * kExpertBytes, 15e-6 + 3e6 * fetches / pcie_bytes_per_second);
     const int left = 8 - fetches;
     if (left > 0)
       divider.NoteCpu(std::span(misses).last(left), kExpertBytes,
@@ -141,6 +141,8 @@ TEST(DividerTest, FollowsTheRatesOfRealLayers) {
   EXPECT_NEAR(FetchedPart(50e9, 16e9), 0.75, 0.01);
   // PCIe 3.0 x8 beside eight AVX2 cores.
   EXPECT_NEAR(FetchedPart(6.2e9, 35e9), 0.125, 0.01);
+  EXPECT_NEAR(FetchedPart(6.2e9, 35e9, 4), 0.125, 0.01);
+  EXPECT_NEAR(FetchedPart(50e9, 16e9, 4), 0.75, 0.01);
 }
 
 TEST(DividerTest, StillFetchesNowAndThenOverAHopelessBus) {

@@ -78,16 +78,18 @@ void MissDivider::NoteCpu(std::span<const Miss> misses, int64_t expert_bytes, do
   }
 }
 
-// Several rows seldom go without a fetch, so the device's own time is then what the fetch leaves.
-// For a prompt's rows it is unknown, and counts as part of a long fetch.
+// Several rows seldom go without a fetch, so the device's own time is then what a short fetch
+// leaves, and at least one row's. For a prompt's rows it is unknown, and counts as part of a long
+// fetch.
 void MissDivider::NoteDevice(int rows, int64_t fetched_bytes, double seconds) {
   constexpr double kLongFetch = 20;
   const auto bytes = static_cast<double>(fetched_bytes);
-  const bool is_long = bytes * fetch_cost_ > kLongFetch * device_seconds_[0];
-  if (rows == 1 ? fetched_bytes > 0 : rows > kMostWindowRows && is_long) {
-    Follow(fetch_cost_, (seconds - device_seconds_[std::min(rows, kMostWindowRows) - 1]) / bytes);
-  } else if (rows > 0 && rows <= kMostWindowRows) {
-    Follow(device_seconds_[rows - 1], seconds - bytes * fetch_cost_);
+  double& device_seconds = device_seconds_[std::clamp(rows, 1, kMostWindowRows) - 1];
+  const double one_row_seconds = rows == 1 ? 0 : device_seconds_[0];
+  if (bytes * fetch_cost_ > kLongFetch * one_row_seconds) {
+    Follow(fetch_cost_, (seconds - device_seconds) / bytes);
+  } else if (rows <= kMostWindowRows) {
+    Follow(device_seconds, std::max(seconds - bytes * fetch_cost_, one_row_seconds));
   }
 }
 
