@@ -56,6 +56,9 @@ struct TokenRequest {
   std::vector<int32_t> reply_so_far;
   // In their order, each in the place of as many placeholders in `prompt`.
   std::vector<PlacedImage> images;
+  // Whether the prompt ends with a tool's result. The user's next message may rewrite all such
+  // rounds, since templates then drop their reasoning.
+  bool continues_turn = false;
 };
 
 // Log-probabilities are the model's, before penalties and temperature, and always finite.

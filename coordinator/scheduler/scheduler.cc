@@ -345,7 +345,8 @@ void Scheduler::AddRows(RequestId id, int rows, Sketch& sketch) {
   Lease& lease = running_.at(id);
   internal::Chunk chunk = lease.sequence->NextChunk(lease.slot, rows);
   while (!lease.marks.empty() && lease.marks.front() <= lease.sequence->rows_sent()) {
-    states_.Mark(lease.sequence->computed().first(lease.marks.front()), chunk);
+    const int mark = lease.marks.front();
+    states_.Mark(lease.sequence->computed().first(mark), chunk, lease.sequence->OpensTurnAt(mark));
     lease.marks.erase(lease.marks.begin());
   }
   AddChunk(id, std::move(chunk), sketch);

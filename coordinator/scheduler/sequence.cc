@@ -59,6 +59,7 @@ Sequence::Sequence(TokenRequest request, TokenSink sink, int vocabulary, int con
       mask_words_(DivideUp(vocabulary, 32)),
       reuses_prefix_(reuses_prefix),
       has_state_(has_state),
+      continues_turn_(request.continues_turn),
       images_(std::move(request.images)),
       tokens_(std::move(request.prompt)),
       sink_(std::move(sink)),
@@ -106,6 +107,12 @@ std::vector<int> Sequence::Boundaries() const {
   }
   std::ranges::reverse(boundaries);
   return boundaries;
+}
+
+bool Sequence::OpensTurnAt(int boundary) const {
+  if (continues_turn_) return false;
+  const std::vector<int> boundaries = Boundaries();
+  return boundary == boundaries[std::max<size_t>(boundaries.size(), 2) - 2];
 }
 
 internal::Admission Sequence::Admit(int slot, int reused_rows) {

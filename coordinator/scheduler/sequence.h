@@ -41,6 +41,8 @@ class Sequence {
   // Where a later request is likely to part from this prompt: after its last messages, which end in
   // stop tokens, or images, and before its last token. In ascending order.
   std::vector<int> Boundaries() const;
+  // Whether that one of them ends the user's message which opens a turn.
+  bool OpensTurnAt(int boundary) const;
 
   // Starts again in `slot`, after `reused_rows`. No outputs may be in flight.
   internal::Admission Admit(int slot, int reused_rows);
@@ -90,6 +92,7 @@ class Sequence {
   const int mask_words_;
   const bool reuses_prefix_;
   const bool has_state_;
+  const bool continues_turn_;
   const std::vector<PlacedImage> images_;
   std::vector<int32_t> tokens_;
   std::vector<int32_t> keys_;  // The same, but with images' keys, for the cache to compare.

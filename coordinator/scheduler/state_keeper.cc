@@ -1,6 +1,7 @@
 #include "coordinator/scheduler/state_keeper.h"
 
 #include <algorithm>
+#include <cmath>
 #include <tuple>
 #include <utility>
 
@@ -50,10 +51,18 @@ void StateKeeper::Load(Tokens tokens, int slot) {
   AddCopy(internal::PageCopy::FROM_PARKED, *found, slot);
 }
 
+// So short side requests make way for each other, and not a long conversation for them. Even the
+// shortest prompt takes about as long as a page's.
+double StateKeeper::Worth(const Checkpoint& checkpoint) const {
+  const auto age = static_cast<double>(clock_ - checkpoint.used_at);
+  return age == 0 ? HUGE_VAL
+                  : static_cast<double>(checkpoint.tokens.size() + kPageTokens) / (age * age);
+}
+
 std::optional<int> StateKeeper::Save(int slot) {
-  const auto victim = std::ranges::min_element(checkpoints_, {}, [](const Checkpoint& each) {
+  const auto victim = std::ranges::min_element(checkpoints_, {}, [&](const Checkpoint& each) {
     return std::tuple(each.awaits_name, !each.tokens.empty(), each.successors < kTurnCheckpoints,
-                      each.used_at);
+                      Worth(each));
   });
   if (victim == checkpoints_.end() || victim->awaits_name) return std::nullopt;
   *victim = {.awaits_name = true};
@@ -62,14 +71,22 @@ std::optional<int> StateKeeper::Save(int slot) {
   return number;
 }
 
-void StateKeeper::Name(int checkpoint, Tokens tokens) {
+void StateKeeper::Name(int checkpoint, Tokens tokens, bool opens_turn) {
+  Checkpoint named = {.tokens = {tokens.begin(), tokens.end()},
+                      .opens_turn = opens_turn,
+                      .used_at = tokens.empty() ? 0 : ++clock_};
   for (Checkpoint& other : checkpoints_) {
     if (!Starts(other.tokens, tokens)) continue;
-    ++other.successors;
-    if (other.tokens.size() == tokens.size()) other = {};
+    if (other.tokens.size() == tokens.size()) {
+      named.opens_turn |= std::exchange(other, {}).opens_turn;
+    } else if (other.opens_turn && !opens_turn) {
+      other.used_at = clock_;
+    } else {
+      other.opens_turn = false;
+      ++other.successors;
+    }
   }
-  checkpoints_[checkpoint] = {.tokens = {tokens.begin(), tokens.end()},
-                              .used_at = tokens.empty() ? 0 : ++clock_};
+  checkpoints_[checkpoint] = std::move(named);
 }
 
 int StateKeeper::AddMark(int rows, int spare, internal::Chunk& chunk) {
@@ -80,12 +97,12 @@ int StateKeeper::AddMark(int rows, int spare, internal::Chunk& chunk) {
   return mark.slot();
 }
 
-void StateKeeper::Mark(Tokens tokens, internal::Chunk& chunk) {
+void StateKeeper::Mark(Tokens tokens, internal::Chunk& chunk, bool opens_turn) {
   const int rows = static_cast<int>(tokens.size()) - chunk.position();
   const bool is_inside = rows < chunk.rows();
   if (is_inside && spare_slots_used_ == kMaxPromptMarks) return;
   const int slot = is_inside ? AddMark(rows, spare_slots_used_++, chunk) : chunk.slot();
-  marked_.push_back({slot, {tokens.begin(), tokens.end()}});
+  marked_.push_back({slot, {tokens.begin(), tokens.end()}, opens_turn});
 }
 
 int StateKeeper::SpareOf(int position) const {
@@ -118,8 +135,8 @@ void StateKeeper::Finish(internal::Step& step) {
   copies_.clear();
   freed_.clear();
   while (spare_slots_used_ > 0) Free(slots_ + --spare_slots_used_);
-  for (const auto& [slot, tokens] : std::exchange(marked_, {})) {
-    if (const std::optional<int> checkpoint = Save(slot)) Name(*checkpoint, tokens);
+  for (const auto& [slot, tokens, opens_turn] : std::exchange(marked_, {})) {
+    if (const std::optional<int> checkpoint = Save(slot)) Name(*checkpoint, tokens, opens_turn);
   }
 }
 

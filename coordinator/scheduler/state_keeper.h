@@ -14,7 +14,8 @@ namespace yoke {
 
 // A checkpoint lies in RAM, and is known by the tokens that led to it. When room is short, the
 // first to go are those that several later ones of their conversation have left behind unused, and
-// then the least recently used.
+// then those with the fewest tokens for their age. The one that opens a conversation's last turn
+// stays as young as its newest.
 //
 // Saves and loads take effect at once, like those of PageCache, and reach the ranks with the next
 // step, before its rows run.
@@ -36,11 +37,11 @@ class StateKeeper {
   // Keeps the state that the slot has now, if there is room. Name must follow.
   std::optional<int> Save(int slot);
   // With no tokens, the checkpoint is dropped.
-  void Name(int checkpoint, Tokens tokens);
+  void Name(int checkpoint, Tokens tokens, bool opens_turn = false);
 
   // Has the state after `tokens` kept, if the step has room for another mark. They must end within
   // `chunk`, and after its other marks.
-  void Mark(Tokens tokens, internal::Chunk& chunk);
+  void Mark(Tokens tokens, internal::Chunk& chunk, bool opens_turn = false);
 
   // Has the state after each row of `window` but the last kept in a spare slot, and if it `follows`
   // another, the state before it too. Of those, the last kMaxMarks stay until EndWindows.
@@ -59,6 +60,7 @@ class StateKeeper {
   struct Checkpoint {
     std::vector<int32_t> tokens;  // None if it is free, or not yet named.
     bool awaits_name = false;
+    bool opens_turn = false;
     int successors = 0;  // Since it was last used.
     int64_t used_at = 0;
   };
@@ -66,9 +68,11 @@ class StateKeeper {
   struct Marked {
     int slot;
     std::vector<int32_t> tokens;
+    bool opens_turn;
   };
 
   std::optional<int> Longest(Tokens tokens) const;
+  double Worth(const Checkpoint& checkpoint) const;
   void AddCopy(internal::PageCopy::Kind kind, int from, int to);
   int AddMark(int rows, int spare, internal::Chunk& chunk);  // Returns the spare slot.
   int SpareOf(int position) const;

@@ -164,6 +164,8 @@ absl::StatusOr<TokenRequest> MakeTokenRequest(const v1::GenerateRequest& request
                       .top_logprobs = request.logprobs(),
                       .score_prompt = request.echo() && request.has_logprobs()};
   if (request.has_max_tokens()) result.max_tokens = request.max_tokens();
+  result.continues_turn =
+      !request.messages().empty() && request.messages().rbegin()->role() == "tool";
   if (!request.ignore_eos()) result.stop_tokens = model.tokenizer.end_ids();
   return result;
 }

@@ -107,8 +107,9 @@ class CheckpointsTest : public ::testing::Test {
   }
 
   // The reply stops at its tenth token, while further steps are under way.
-  static int Turn(Rig& rig, std::vector<int32_t> prompt) {
-    TokenRequest request = {.prompt = std::move(prompt), .max_tokens = 10};
+  static int Turn(Rig& rig, std::vector<int32_t> prompt, bool continues = false) {
+    TokenRequest request = {
+        .prompt = std::move(prompt), .max_tokens = 10, .continues_turn = continues};
     request.stop_tokens = {kEnd, Expected(request, rig.limits).tokens.back()};
     request.max_tokens.reset();
     const RequestId id = rig.Add(request);
@@ -147,6 +148,30 @@ TEST_F(CheckpointsTest, ABusyConversationGivesUpItsOldOnesAndNotAQuietOnesLast) 
     busy.insert(busy.end(), {8, kEnd});
   }
   EXPECT_EQ(Turn(rig, Chat({70})), 72);
+}
+
+TEST_F(CheckpointsTest, TheUsersLastMessageKeepsItsOneThroughManyToolRounds) {
+  for (const int checkpoints : {6, 32}) {
+    Rig rig(WithState(checkpoints));
+    Turn(rig, Chat({40, 30}));
+    for (int round = 0; round < 20; ++round) {
+      std::vector<int32_t> prompt = rig.History(round);
+      const auto computed = std::ssize(prompt) - 1;
+      prompt.insert(prompt.end(), {8, kEnd, 1, 2, 3});
+      EXPECT_EQ(Turn(rig, prompt, true), computed);
+    }
+    EXPECT_EQ(Turn(rig, Chat({40, 30, 20, 10})), 70) << "the rounds without their reasoning";
+  }
+}
+
+TEST_F(CheckpointsTest, ShortSideRequestsMakeWayForEachOther) {
+  SchedulerLimits limits = WithState(6);
+  limits.context = 4096;
+  limits.kv_pages = 64;
+  Rig rig(limits);
+  Turn(rig, Chat({900, 900, 900}));
+  for (const int length : {5, 6, 7}) Turn(rig, Chat({length, 4}));
+  EXPECT_EQ(Turn(rig, Chat({900, 900, 900, 20, 10})), 2700);
 }
 
 TEST_F(CheckpointsTest, ARetryReusesWhatACancelledPromptHadComputed) {
