@@ -42,7 +42,7 @@ def printed(*replies):
 
 def test_version_and_help():
     assert re.fullmatch(r"yoke \d+\.\d+\.\d+\n", run_yoke("--version").stdout)
-    assert "on CPU ranks only" in run_yoke("serve", "--help").stdout
+    assert "a lone reply" in run_yoke("serve", "--help").stdout
     bare = run_yoke()
     assert bare.returncode == 2 and "serve" in bare.stderr
 

@@ -251,6 +251,20 @@ def test_an_image_request_resumes_on_new_workers(split):
         assert int(server.status()["restarts"]) == 1
 
 
+@pytest.mark.parametrize("split", ["tensor", "layer"])
+def test_drafts_from_a_head_change_no_reply_to_an_image(tmp_path, split):
+    for path in (DATA / "qwen4exp.gguf", MMPROJ, DATA.parent / "drafts/mtp-qwen4exp-images.gguf"):
+        (tmp_path / path.name).symlink_to(path)
+    command = [tmp_path / "qwen4exp.gguf", *SIZES, *SETTINGS[f"cpu2-{split}"], "--kv", "int8"]
+    messages = [user(stripes(5), question) for question in ("What?", "Where?", "What?")]
+    with Server(*command, "--speculate", "off") as plain:
+        expected = [ask(plain, message, count=30) for message in messages]
+    with Server(*command, "--speculate", "on") as server:
+        assert [ask(server, message, count=30) for message in messages] == expected
+        status = server.status()
+    assert status["plan"]["draft_head"] and int(status["drafts"]["drafted_tokens"]) > 0
+
+
 def claiming(width, height):
     return stripes(1)[:16] + struct.pack(">II", width, height) + stripes(1)[24:]
 

@@ -72,9 +72,9 @@ def test_the_gpu_matches_llama_cpp_beyond_4k_tokens(model, gpu):
     assert_close(scored[len(PROMPT) :], expected, EIGHT_BIT_ACTIVATIONS)
 
 
-def plan_full_size(folder, shape, topology, *options):
+def plan_full_size(folder, shape, topology, *options, parts=()):
     path = folder / "headers.gguf"
-    make_model(path, "--shape", shape, "--table-rows", 20_000_096, "--headers-only")
+    make_model(path, "--shape", shape, "--table-rows", 20_000_096, "--headers-only", *parts)
     result = run_yoke("plan", path, "--json", "--topology", "/dev/stdin", *options, stdin=topology)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
@@ -87,11 +87,12 @@ def assert_holds_every_expert(plan, vram_mib):
         assert int(rank["memory"]["spilled_file_bytes"]) == 0
 
 
-def test_flash_next_fits_262k_tokens_in_two_22_gib_cards_and_48_gb_of_ram(tmp_path):
+@pytest.mark.parametrize("parts", [[], ["--draft-head"]], ids=["plain", "with-head"])
+def test_flash_next_fits_262k_tokens_in_two_22_gib_cards_and_48_gb_of_ram(tmp_path, parts):
     ram_mib = (48 * 10**9 >> 20) - 2048  # Less the usual reserve.
     topology = TWO_CARDS.format(link="NV2", second="0-15\t0")
     options = ["--gpu-mib", 22 * 1024, "--ram-mib", ram_mib, "--context", 262144]
-    plan = plan_full_size(tmp_path, "flash-next", topology, *options)
+    plan = plan_full_size(tmp_path, "flash-next", topology, *options, parts=parts)
     assert plan["context"] == 262144
     assert_holds_every_expert(plan, 22 * 1024)
 

@@ -186,7 +186,10 @@ def test_a_long_wait_sends_comments_and_stays_healthy(one_slot):
     with frozen(one_slot.workers()[0]):
         reply = one_slot.post({"prompt": "a secret prompt", "stream": True}, stream=True)
         pieces = reply.iter_content(None)
+        body = {"messages": HELLO, "max_tokens": 4, "stream": True}
+        other = one_slot.request("POST", "/v1/messages", json=body, stream=True)
         assert next(pieces).startswith(b": ")
+        assert b"event: ping" in other.iter_lines(None)
         assert one_slot.request("GET", "/health").status_code == 200
     assert parse_events(b"".join(pieces))[-1]["choices"][0]["finish_reason"]
     assert "secret" not in one_slot.log

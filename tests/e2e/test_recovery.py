@@ -117,6 +117,18 @@ def test_random_faults_change_no_token(model, split):
         print(f"{faults} faults, {sum(len(stream.replies) for stream in streams)} equal replies")
 
 
+@pytest.mark.parametrize("split", ["tensor", "layer"])
+def test_a_stream_that_a_head_drafts_for_outlives_its_workers(split):
+    model = REFERENCE / "qwen35moe.gguf"
+    with Server(model, *TWO, "--split", split, "--speculate", "on") as server:
+        stream = make_streams(server)[0]
+        expected = stream.read_reply()
+        run_under_faults(server, [stream], [signal.SIGKILL] * 2, random.Random(0))
+        assert stream.replies and all(reply == expected for reply in stream.replies)
+        status = server.status()
+    assert int(status["restarts"]) == 2 and int(status["drafts"]["drafted_tokens"]) > 0
+
+
 @pytest.mark.gpu
 def test_five_kills_on_nccl_ranks():
     """GPU results depend on the batch, so each token must be the best within that rounding.

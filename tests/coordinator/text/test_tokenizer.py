@@ -2,8 +2,10 @@
 
 import itertools
 import json
+import os
 import random
 import re
+import statistics
 import string
 import unicodedata
 
@@ -106,11 +108,14 @@ def test_published_models(probe, published_folder):
     assert_fast(probe, published_folder)
 
 
+@pytest.mark.skipif("YOKE_TIMINGS" not in os.environ, reason="tests/soak.sh runs it")
 @pytest.mark.parametrize("unit", ["a", " ", "The cat sat. "])
 def test_time_is_linear(probe, published_folder, unit):
     short, long = ({"text": unit * (size // len(unit)), "timed": True} for size in (10**6, 10**7))
-    answers = [a["seconds"] for a in probe([short] * 10 + [long], published_folder)]
-    print(unit, answers)
+    seconds = [answer["seconds"] for answer in probe([short, long] * 5, published_folder)]
+    ratio = statistics.median(b / a for a, b in zip(seconds[::2], seconds[1::2], strict=True))
+    print(f"{ratio:.1f} times {min(seconds):.3f} s")
+    assert ratio <= 12
 
 
 def test_the_stages_of_qwen_and_llama(probe, variant):

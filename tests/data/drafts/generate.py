@@ -24,11 +24,16 @@ def matrix(rows: int, columns: int, kind: type = np.float16) -> np.ndarray:
 
 
 def write(
-    name: str, renamed: dict[str, str], drawn: dict[str, np.ndarray], changes: dict[str, Any]
+    name: str,
+    renamed: dict[str, str],
+    drawn: dict[str, np.ndarray],
+    changes: dict[str, Any],
+    folder: str = "reference",
 ) -> None:
     """`renamed` maps the starts of names. A change of None drops the settings that start so."""
-    model = gguf.GGUFReader(HERE.parent / "reference" / f"{name}.gguf")
-    writer = gguf.GGUFWriter(HERE / f"mtp-{name}.gguf", name)
+    model = gguf.GGUFReader(HERE.parent / folder / f"{name}.gguf")
+    suffix = "" if folder == "reference" else f"-{folder}"
+    writer = gguf.GGUFWriter(HERE / f"mtp-{name}{suffix}.gguf", name)
     changes = {f"{name}.{key}": value for key, value in {"block_count": 5, **changes}.items()}
     dropped = ("GGUF.", "general.architecture", *(k for k, v in changes.items() if v is None))
     for key, field in model.fields.items():
@@ -49,22 +54,27 @@ def write(
     writer.close()
 
 
-write(
-    "qwen4exp",
-    {"blk.3.": BLOCK},
-    {
-        BLOCK + "nextn.hnorm": norm(4 * HIDDEN),
-        BLOCK + "nextn.hc_head_norm": 2 * norm(4 * HIDDEN),
-        BLOCK + "nextn.hc_head_down": matrix(16, 4 * HIDDEN),
-        BLOCK + "nextn.hc_head_up": matrix(4 * HIDDEN, 16),
-    },
-    {
-        "attention.recurrent_layers": [True, True, True, False, False],
-        "attention.compress_ratios": [0, 0, 0, 4, 4],
-        "ple.": None,
-        "embedding_length_per_layer_input": None,
-    },
-)
+def write_for_flash_next(folder: str) -> None:
+    write(
+        "qwen4exp",
+        {"blk.3.": BLOCK},
+        {
+            BLOCK + "nextn.hnorm": norm(4 * HIDDEN),
+            BLOCK + "nextn.hc_head_norm": 2 * norm(4 * HIDDEN),
+            BLOCK + "nextn.hc_head_down": matrix(16, 4 * HIDDEN),
+            BLOCK + "nextn.hc_head_up": matrix(4 * HIDDEN, 16),
+        },
+        {
+            "attention.recurrent_layers": [True, True, True, False, False],
+            "attention.compress_ratios": [0, 0, 0, 4, 4],
+            "ple.": None,
+            "embedding_length_per_layer_input": None,
+        },
+        folder,
+    )
+
+
+write_for_flash_next("reference")
 write(
     "deepseek4",
     {
@@ -79,3 +89,4 @@ write(
     },
     {"swiglu_clamp_exp": [1.5] * 5, "swiglu_clamp_shexp": [1.5] * 5},
 )
+write_for_flash_next("images")
