@@ -38,7 +38,8 @@ absl::Status MessageImages::Add(const std::string& name, std::string_view file) 
   }
   const absl::StatusOr<ImageHeader> header = ReadImageHeader(file);
   if (!header.ok()) return Named(name, header.status());
-  if ((pixels_ += header->stored.area()) > kMaxRequestPixels) {
+  pixels_ += header->stored.area();
+  if (pixels_ > kMaxRequestPixels) {
     return Invalid("the request's images have more than %d pixels together", kMaxRequestPixels);
   }
   if (given_.empty()) mark_ = RandomId("image");

@@ -27,8 +27,8 @@ struct CutPatches {
     const int64_t corner = (grid.RowOfPatch(patch) * stride + grid.ColumnOfPatch(patch)) * side;
     const int area = side * side;
     Fill(team, out, (int64_t{row.index} * kImageChannels + channel) * area, area, [&](int i) {
-      const float value =
-          pixels[(corner + i / side * stride + i % side) * kImageChannels + channel];
+      const int64_t pixel = corner + i / side * stride + i % side;
+      const float value = pixels[pixel * kImageChannels + channel];
       return (value / 255 - means[channel]) / deviations[channel];
     });
   }

@@ -1,4 +1,4 @@
-"""generate.py LLAMA_CPP writes this folder's images, models and expected values.
+"""write_cases.py LLAMA_CPP writes this folder's images, models and expected values.
 
 LLAMA_CPP is a checkout of llama.cpp, whose converter writes the GGUF files. It needs torch,
 torchvision, transformers and pillow, and libstb.
