@@ -199,6 +199,7 @@ void VisionTest::CheckAttention(PatchHeads heads, ImageGrid grid) {
   const std::vector<float> biases = RandomNormal(random(), width);
   const Rows qkv = {device().Upload(values), width};
   std::vector<std::vector<double>> rows;
+  rows.reserve(patches.size());
   for (int64_t i = 0; const Patch patch : patches) {
     rows.push_back(Turned(&values[i++ * width], biases, patch, heads.width));
   }
