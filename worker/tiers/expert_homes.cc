@@ -169,6 +169,12 @@ void ExpertHomes::LoadSlot(Backend& backend, int id, std::byte* slot) const {
   });
 }
 
+void ExpertHomes::ReadAheadAfter(const Layer& layer, int choices) const {
+  const size_t next = layer.first_id / layer_experts_ + 1;
+  if (choices <= layer_experts_ || next == layers_.size()) return;
+  ReadAhead(layers_[next], layers_[next].held);
+}
+
 void ExpertHomes::ReadAhead(const Layer& layer, Interval range) const {
   for (int id = layer.first_id + range.begin; id < layer.first_id + range.end; ++id) {
     if (tiers_[id] != Tier::kFile) continue;

@@ -51,6 +51,8 @@ class ExpertHomes {
   void LoadSlot(Backend& backend, int id, std::byte* slot) const;
   // Has the kernel start to read the layer's experts of kFile that lie in `range`.
   void ReadAhead(const Layer& layer, Interval range) const;
+  // Does so for the layer after `layer`, if a step with so many `choices` will use most of it.
+  void ReadAheadAfter(const Layer& layer, int choices) const;
 
  private:
   ExpertHomes(const TierSource& source, std::shared_ptr<cpu::ThreadPool> threads);

@@ -56,7 +56,7 @@ void MissServer::Serve(Pass& pass) {
     const int fetches = ChooseFetches(layer, pass.rows);
     const double last_seconds = 1e-9 * std::atomic_ref(box_.nanoseconds).load();
     Reply(layer, fetches);
-    ReadAheadAfter(layer, pass.rows);
+    parts_.homes.ReadAheadAfter(layer, pass.rows * parts_.experts_per_row);
     if (fetches < std::ssize(misses_)) Compute(layer, pass.rows, fetches);
 
     if (last_seconds > 0) divider_.NoteDevice(last_rows_, last_fetched_bytes_, last_seconds);
@@ -74,14 +74,6 @@ void MissServer::Serve(Pass& pass) {
 void MissServer::TakeForecast(int rows) {
   while (rows > 0 && Choices(rows).back().expert < 0) --rows;
   warmer_.Forecast({parts_.forecast.data, size_t{1} * rows * parts_.forecast.width});
-}
-
-void MissServer::ReadAheadAfter(const ExpertHomes::Layer& layer, int rows) const {
-  const ExpertHomes& homes = parts_.homes;
-  const bool uses_most_experts = rows * parts_.experts_per_row > homes.layer_experts();
-  if (!uses_most_experts || &layer == &homes.layers().back()) return;
-  const ExpertHomes::Layer& next = (&layer)[1];
-  homes.ReadAhead(next, next.held);
 }
 
 // The device ends this wait by giving up, and the rank by closing.

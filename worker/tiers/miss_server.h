@@ -53,7 +53,6 @@ class MissServer {
 
   void Serve(Pass& pass);
   void TakeForecast(int rows);
-  void ReadAheadAfter(const ExpertHomes::Layer& layer, int rows) const;
   bool AwaitQuestion();
   void FindMisses(const ExpertHomes::Layer& layer, Pass& pass);
   bool Promote(const ExpertHomes::Layer& layer);

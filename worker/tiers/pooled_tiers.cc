@@ -17,10 +17,7 @@ class PooledTiers final : public ExpertTiers {
            const Sum& sum) override {
     const ExpertHomes::Layer& layer = homes_.layers()[index];
     if (layer.held.empty()) return false;
-    const bool uses_most_experts = batch.rows * router.experts_per_row > homes_.layer_experts();
-    if (uses_most_experts && index + 1 < std::ssize(homes_.layers())) {
-      homes_.ReadAhead(homes_.layers()[index + 1], homes_.layers()[index + 1].held);
-    }
+    homes_.ReadAheadAfter(layer, batch.rows * router.experts_per_row);
     Experts experts = homes_.Hosted(layer);
     experts.uses = &counts_[layer.first_id];
     MixExperts(backend_, batch, backend_.Route(batch, input, router), experts, sum);
