@@ -71,16 +71,17 @@ def observe_worker(guest, pid):
     return SimpleNamespace(cpus=set(lists), pages={size: pages for size, *pages in rows})
 
 
-def serve(guest, options, prefix=""):
-    """Answers REQUEST, and returns what there was to see."""
+def serve(guest, options, prefix="", earlier_prompts=()):
+    """Answers REQUEST last, and returns what there was to see."""
     guest.run("rm -rf /tmp/*; export CACHE_DIRECTORY=/tmp")  # With no popularity, tiers go by id.
     guest.run(f"{prefix} yoke serve {MODEL} {options} 2>/tmp/log & server=$!")
     try:
         guest.run("until grep -qE 'ready in|error' /tmp/log; do sleep 1; done")
         assert "ready in" in guest.run("cat /tmp/log")
-        body = shlex.quote(json.dumps(REQUEST))
-        post = f"wget -qO- --header 'Content-Type: application/json' --post-data {body}"
-        reply = guest.run(f"{post} http://127.0.0.1:8080/v1/completions")
+        for prompt in [*earlier_prompts, REQUEST["prompt"]]:
+            body = shlex.quote(json.dumps(REQUEST | {"prompt": prompt}))
+            post = f"wget -qO- --header 'Content-Type: application/json' --post-data {body}"
+            reply = guest.run(f"{post} http://127.0.0.1:8080/v1/completions")
         pids = sorted(map(int, guest.run("pidof yoke-worker").split()))
         return SimpleNamespace(
             choices=reply[reply.index('"choices"') : reply.rindex("]")],
@@ -138,6 +139,14 @@ def test_cold_pages_are_on_the_other_node(guest, without_cold_node, options, pre
     assert_pool_lies_on(seen, 0, "cold", 1)
     assert bytes_read(seen, "cold") > 0 == bytes_read(seen, "file")
     assert seen.choices == without_cold_node.choices and note in seen.log
+
+
+def test_idle_conversations_are_on_the_cold_node(guest, without_cold_node):
+    prompts = [REQUEST["prompt"], [200] * 240]  # The second takes all of the KV cache.
+    seen = serve(guest, "--cold-node 1 --conversation-cache-mib 4", earlier_prompts=prompts)
+    (pool,) = (pool for pool in seen.status["pools"] if pool["name"] == "conversations")
+    assert int(pool["pages"]["1"]) > 0 == int(pool["pages"].get("0", 0))
+    assert seen.choices == without_cold_node.choices
 
 
 def test_what_a_full_cold_node_cannot_take_stays_in_the_file(guest, without_cold_node):
