@@ -18,7 +18,8 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
 find_program(CCACHE ccache)
 if(CCACHE)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+  # Without these settings it keeps nothing that uses a precompiled header.
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_SLOPPINESS=pch_defines,time_macros ${CCACHE})
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
 endif()
 
@@ -56,6 +57,26 @@ function(yoke_sources variable)
   set(${variable} ${sources} PARENT_SCOPE)
 endfunction()
 
+# Precompiles the headers that most files include, and any further ones, for the libraries and
+# tests that follow in this folder and below. A file with options of its own must skip them, or GCC
+# may crash.
+function(yoke_precompile name)
+  file(CONFIGURE OUTPUT ${name}.cc CONTENT "")
+  add_library(${name} OBJECT ${CMAKE_CURRENT_BINARY_DIR}/${name}.cc)
+  target_link_libraries(${name} PRIVATE absl::strings nlohmann_json::nlohmann_json PkgConfig::protobuf)
+  target_precompile_headers(${name} PRIVATE
+    <algorithm> <chrono> <cmath> <filesystem> <fstream> <functional> <map> <random> <set> <thread>
+    <absl/status/statusor.h> <absl/strings/str_format.h> <absl/strings/str_join.h>
+    <absl/strings/str_split.h> <google/protobuf/map_field_inl.h> <nlohmann/json.hpp> ${ARGN})
+  set(precompiled ${name} PARENT_SCOPE)
+endfunction()
+
+function(yoke_use_precompiled name)
+  if(precompiled)
+    target_precompile_headers(${name} REUSE_FROM ${precompiled})
+  endif()
+endfunction()
+
 # yoke_library(NAME FOLDERS folder... USES library...)
 function(yoke_library name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "FOLDERS;USES")
@@ -63,6 +84,7 @@ function(yoke_library name)
   if(sources)
     add_library(${name} STATIC ${sources})
     target_link_libraries(${name} PUBLIC ${arg_USES})
+    yoke_use_precompiled(${name})
   else()
     add_library(${name} INTERFACE)
     target_link_libraries(${name} INTERFACE ${arg_USES})
@@ -70,8 +92,9 @@ function(yoke_library name)
 endfunction()
 
 add_subdirectory(proto)
-add_subdirectory(common)
 add_subdirectory(kernels)
+yoke_precompile(yoke_headers)
+add_subdirectory(common)
 add_subdirectory(worker)
 add_subdirectory(coordinator)
 add_subdirectory(deploy)

@@ -3,6 +3,8 @@ include(GoogleTest)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 # Tests spend their time in the libraries, so optimising them would only slow the build.
 set(CMAKE_CXX_FLAGS_RELEASE "-O0")
+yoke_precompile(yoke_test_headers <gmock/gmock.h>)
+target_link_libraries(yoke_test_headers PRIVATE GTest::gmock)
 
 yoke_library(yoke_test_support FOLDERS support USES yoke_base GTest::gmock)
 
@@ -13,6 +15,7 @@ function(yoke_test name)
   yoke_sources(sources . ${arg_FOLDERS})
   add_executable(${name} ${sources})
   target_link_libraries(${name} PRIVATE ${arg_USES} yoke_test_support GTest::gmock_main)
+  yoke_use_precompiled(${name})
   gtest_discover_tests(${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} DISCOVERY_MODE PRE_TEST
                        NO_PRETTY_VALUES PROPERTIES TIMEOUT 300)
 endfunction()

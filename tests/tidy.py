@@ -20,6 +20,8 @@ PASSED = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "yok
 # GCC's warnings are the build's business, and Clang does not know all its options.
 TIDY = ["clang-tidy-19", "--quiet", "--extra-arg=-w"]
 JOBS = 2
+# Clang cannot read GCC's precompiled header, which would also hide a missing #include.
+PRECOMPILED = re.compile(r' -Winvalid-pch -include (?:"[^"]*"|\S+)')
 # Names that are declared at the start of a line. A miss costs only time.
 DECLARED = re.compile(
     r"^(?:(?:struct|class|enum|enum class) (\w+)"
@@ -43,7 +45,7 @@ def digest(path: Path) -> str:
 
 def read_source(version: str, entry: dict[str, str]) -> Source:
     """Its mark covers the tool, its settings, the compiler's options and all that it includes."""
-    path, command = Path(entry["file"]), shlex.split(entry["command"])
+    path, command = Path(entry["file"]), shlex.split(PRECOMPILED.sub("", entry["command"]))
     options = command[: command.index("-o")]
     rule = subprocess.check_output([*options, "-M", path], cwd=entry["directory"], text=True)
     inputs = [Path(entry["directory"], name) for name in shlex.split(rule.replace("\\\n", ""))[1:]]
@@ -71,11 +73,11 @@ def make_groups(sources: list[Source]) -> list[list[Source]]:
     return sorted(groups, key=len, reverse=True)
 
 
-def count_failures(build: Path, group: list[Source]) -> int:
+def count_failures(group: list[Source]) -> int:
     """A group that fails is halved, since its files may only be unfit for each other."""
     *others, last = group
     includes = [f"--extra-arg=--include={source.path}" for source in others]
-    command = [*TIDY, *includes, "-p", str(build), str(last.path)]
+    command = [*TIDY, *includes, str(last.path), "--", *last.options[1:]]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode == 0:
         for source in group:
@@ -85,7 +87,7 @@ def count_failures(build: Path, group: list[Source]) -> int:
         print(result.stdout or result.stderr, flush=True)
         return 1
     half = len(group) // 2
-    return count_failures(build, group[:half]) + count_failures(build, group[half:])
+    return count_failures(group[:half]) + count_failures(group[half:])
 
 
 def main() -> int:
@@ -100,7 +102,7 @@ def main() -> int:
     with ThreadPoolExecutor(JOBS) as pool:
         sources = pool.map(functools.partial(read_source, version), entries)
         groups = make_groups([source for source in sources if not source.mark.exists()])
-        failures = sum(pool.map(functools.partial(count_failures, build), groups))
+        failures = sum(pool.map(count_failures, groups))
     unbuilt = len(sys.argv[2:]) - len(entries)
     print(f"clang-tidy: {failures} of {len(entries)} files fail; {unbuilt} are not in this build")
     return 0 if entries and not failures else 1

@@ -8,8 +8,6 @@ endif()
 yoke_library(yoke_worker FOLDERS ${folders} USES ${libraries})
 # At -O2 the compiler leaves the loops that sum the ranks, read RAM and age scores scalar.
 set_source_files_properties(collectives/shared_memory.cc rates.cc tiers/expert_cache.cc
-                            PROPERTIES COMPILE_OPTIONS -O3)
+                            PROPERTIES COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
 
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/rpc/CMakeLists.txt)
-  add_subdirectory(rpc)
-endif()
+add_subdirectory(rpc)

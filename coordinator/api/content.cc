@@ -4,6 +4,7 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "coordinator/api/chat_fields.h"
 
 namespace yoke {
@@ -25,14 +26,14 @@ void ReadDataUrl(const JsonFields& fields, const std::string& key, v1::Message& 
   const absl::string_view head = absl::string_view(url).substr(0, comma);
   if (comma == std::string::npos || !absl::StartsWithIgnoreCase(head, "data:") ||
       !absl::EndsWithIgnoreCase(head, ";base64")) {
-    return fields.Fail(key, std::string("must be like data:image/png;base64,...: ") + kNoFetching);
+    return fields.Fail(key, absl::StrCat("must be like data:image/png;base64,...: ", kNoFetching));
   }
   AddImage(fields, key, absl::string_view(url).substr(comma + 1), message);
 }
 
 void ReadSource(const JsonFields& source, v1::Message& message) {
   if (source.RequiredString("type") != "base64") {
-    return source.Fail("type", std::string("must be \"base64\": ") + kNoFetching);
+    return source.Fail("type", absl::StrCat("must be \"base64\": ", kNoFetching));
   }
   AddImage(source, "data", source.RequiredString("data"), message);
 }

@@ -1,4 +1,4 @@
-yoke_library(engine_rig FOLDERS rig USES yoke_engine yoke_plan)
+yoke_library(engine_rig FOLDERS rig USES yoke_engine yoke_plan GTest::gmock)
 target_compile_definitions(engine_rig PUBLIC YOKE_WORKER="$<TARGET_FILE:yoke-worker>")
 add_executable(doomed_coordinator rig/doomed_main.cc)
 target_link_libraries(doomed_coordinator PRIVATE engine_rig)
