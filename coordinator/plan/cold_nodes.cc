@@ -79,18 +79,24 @@ v1::Topology WithoutColdCores(const PlanInputs& inputs, int ranks) {
   return topology;
 }
 
+bool AllRunOnColdNode(const PlanOptions& options, const v1::Plan& placed) {
+  return std::ranges::all_of(placed.ranks(), [&](const v1::RankPlan& rank) {
+    return rank.numa_node() == options.cold_node;
+  });
+}
+
 absl::Status ChooseColdNodes(const PlanInputs& inputs, v1::Plan& plan) {
   if (const std::optional<int> id = inputs.options.cold_node) {
     for (v1::RankPlan& rank : *plan.mutable_ranks()) {
       if (rank.numa_node() != *id) rank.set_cold_node(*id);
     }
-    if (std::ranges::any_of(plan.ranks(), &v1::RankPlan::has_cold_node)) return absl::OkStatus();
+    if (!AllRunOnColdNode(inputs.options, plan)) return absl::OkStatus();
     return Invalid("--cold-node is %d, but every rank runs on that node; it must be another", *id);
   }
   if (!inputs.options.auto_cold_node) return absl::OkStatus();
   const auto nodes = SpareNodes(inputs.topology, plan);
   if (!nodes.ok()) {
-    plan.add_notes("--cold-node auto does nothing, since " + std::string(nodes.status().message()));
+    NoteNoColdNode(nodes.status().message(), plan);
     return absl::OkStatus();
   }
   for (v1::RankPlan& rank : *plan.mutable_ranks()) {
@@ -103,6 +109,10 @@ absl::Status ChooseColdNodes(const PlanInputs& inputs, v1::Plan& plan) {
     rank.set_cold_node(std::ranges::min(*nodes, {}, remoteness)->id());
   }
   return absl::OkStatus();
+}
+
+void NoteNoColdNode(absl::string_view reason, v1::Plan& plan) {
+  plan.add_notes("--cold-node auto does nothing, since " + std::string(reason));
 }
 
 void NoteNumaSettings(const v1::Topology& topology, v1::Plan& plan) {

@@ -132,6 +132,20 @@ absl::StatusOr<v1::Plan> FitAlike(PlanInputs inputs, const v1::Plan& without, v1
   return plan;
 }
 
+// A node that the user has not named is taken only if it does no harm.
+v1::Plan WithColdNodeIfBetter(v1::Plan without, absl::StatusOr<v1::Plan> with) {
+  const auto has_cold_pool = [](const v1::RankPlan& rank) { return rank.tiers().cold_bytes() > 0; };
+  if (!with.ok()) {
+    NoteNoColdNode(with.status().message(), without);
+  } else if (with->parked_pages() < without.parked_pages() &&
+             std::ranges::none_of(with->ranks(), has_cold_pool)) {
+    NoteNoColdNode("the ranks' own nodes have more room for idle conversations", without);
+  } else {
+    return *std::move(with);
+  }
+  return without;
+}
+
 }  // namespace
 
 absl::StatusOr<v1::Plan> FitModel(const PlanInputs& inputs, v1::Plan placed) {
@@ -142,11 +156,14 @@ absl::StatusOr<v1::Plan> FitModel(const PlanInputs& inputs, v1::Plan placed) {
   placed.set_has_state(inputs.model.HasState());
   v1::Plan with_cold = placed;
   RETURN_IF_ERROR(ChooseColdNodes(inputs, with_cold));
-  if (std::ranges::any_of(with_cold.ranks(), &v1::RankPlan::has_cold_node)) {
-    const absl::StatusOr<v1::Plan> without = FitWholeOrSpilled(inputs, placed);
-    if (without.ok()) return FitAlike(inputs, *without, std::move(with_cold));
+  if (std::ranges::none_of(with_cold.ranks(), &v1::RankPlan::has_cold_node)) {
+    return FitWholeOrSpilled(inputs, with_cold);
   }
-  return FitWholeOrSpilled(inputs, with_cold);
+  absl::StatusOr<v1::Plan> without = FitWholeOrSpilled(inputs, placed);
+  if (!without.ok()) return FitWholeOrSpilled(inputs, with_cold);
+  absl::StatusOr<v1::Plan> with = FitAlike(inputs, *without, std::move(with_cold));
+  if (inputs.options.cold_node) return with;
+  return WithColdNodeIfBetter(*std::move(without), std::move(with));
 }
 
 }  // namespace yoke

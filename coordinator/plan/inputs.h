@@ -24,6 +24,14 @@ struct PlanInputs {
   int AmpleContext() const {
     return options.context.value_or(std::min(model.trained_context, 8192));
   }
+
+  // What decides a result is chosen from these, as long as the model fits without a cold node.
+  PlanInputs WithoutColdNode() const {
+    PlanInputs inputs = *this;
+    inputs.options.cold_node.reset();
+    inputs.options.auto_cold_node = false;
+    return inputs;
+  }
 };
 
 }  // namespace yoke

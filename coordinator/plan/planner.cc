@@ -129,7 +129,8 @@ bool IsClearlyFaster(const v1::Plan& plan, const v1::Plan& other) {
 
 // If none fits, the most ranks come nearest.
 int BestWorldSize(const PlanInputs& inputs) {
-  const std::vector<v1::Plan> plans = PlanWorldSizes(inputs, /*except_ranks=*/0);
+  std::vector<v1::Plan> plans = PlanWorldSizes(inputs.WithoutColdNode(), /*except_ranks=*/0);
+  if (plans.empty()) plans = PlanWorldSizes(inputs, /*except_ranks=*/0);
   if (plans.empty()) return MostRanks(inputs);
   const v1::Plan* best = plans.data();
   for (const v1::Plan& plan : plans) {
@@ -176,24 +177,35 @@ void NoteFasterSubset(PlanInputs inputs, v1::Plan& plan) {
                       FormatSeconds(plan.prediction().request_seconds())));
 }
 
-// The head takes room from the experts or from the context, which it must be worth.
-void TryDraftHead(const PlanInputs& inputs, v1::Plan placed, v1::Plan& plan) {
+// The head takes room from the experts or from the context, which it must be worth. Returns why it
+// is not, or nothing.
+std::string ObjectionToHead(const v1::Plan& without, const absl::StatusOr<v1::Plan>& with) {
   constexpr double kMostSlowing = 1.15;
+  if (!with.ok()) return absl::StrCat(", since with it ", with.status().message());
+  const double slowing =
+      with->prediction().request_seconds() / without.prediction().request_seconds();
+  const bool costs_much =
+      slowing > kMostSlowing || with->context() < without.context() - without.context() / 4;
+  if (without.speculate() != "auto" || !costs_much) return "";
+  return absl::StrFormat(
+      ": it would leave a context of %d, and make a request without drafts take %.2f times as "
+      "long. --speculate on uses it",
+      with->context(), slowing);
+}
+
+void TryDraftHead(const PlanInputs& inputs, const v1::Plan& placed, v1::Plan& plan) {
   if (inputs.model.draft_head == nullptr || plan.speculate() == "off") return;
-  placed.set_draft_head(DraftHeadName(inputs.model));
-  absl::StatusOr<v1::Plan> with = FitModel(inputs, placed);
-  if (!with.ok()) {
-    plan.add_notes(
-        absl::StrCat("the draft head is not used, since with it ", with.status().message()));
-    return;
-  }
-  const double slowing = with->prediction().request_seconds() / plan.prediction().request_seconds();
-  if (plan.speculate() == "auto" &&
-      (slowing > kMostSlowing || with->context() < plan.context() - plan.context() / 4)) {
-    plan.add_notes(absl::StrFormat(
-        "the draft head is not used: it would leave a context of %d, and make a request without "
-        "drafts take %.2f times as long. --speculate on uses it",
-        with->context(), slowing));
+  v1::Plan headed = placed;
+  headed.set_draft_head(DraftHeadName(inputs.model));
+  absl::StatusOr<v1::Plan> with = FitModel(inputs, headed);
+  // A head can move the shares, so a cold node has no say.
+  const PlanInputs plain = inputs.WithoutColdNode();
+  const absl::StatusOr<v1::Plan> twin = FitModel(plain, placed);
+  const std::string objection = with.ok() && twin.ok()
+                                    ? ObjectionToHead(*twin, FitModel(plain, headed))
+                                    : ObjectionToHead(plan, with);
+  if (!objection.empty()) {
+    plan.add_notes("the draft head is not used" + objection);
     return;
   }
   plan = *std::move(with);

@@ -8,6 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "common/arithmetic.h"
+#include "coordinator/plan/cold_nodes.h"
 #include "coordinator/plan/fitting.h"
 #include "coordinator/plan/placement.h"
 
@@ -23,6 +24,7 @@ struct Candidate {
   int displays = 0;
   int local_ranks = 0;  // Whose cores and memory are on their card's node.
   int cores = 0;
+  bool is_on_cold_node = false;
   Fit fit = Fit::kNone;
   Standing standing;
   int context = 0;
@@ -41,7 +43,7 @@ struct Candidate {
   }
 };
 
-Candidate Evaluate(const PlanInputs& inputs, const GpuList& gpus) {
+Candidate Evaluate(const PlanInputs& inputs, bool uses_cold_node, const GpuList& gpus) {
   Candidate candidate{.gpus = gpus, .links = LinksAmong(inputs.topology, gpus)};
   std::ranges::sort(candidate.links, {},
                     [](const Link& link) { return std::pair(link.Merit(), link.Name()); });
@@ -49,7 +51,11 @@ Candidate Evaluate(const PlanInputs& inputs, const GpuList& gpus) {
     candidate.free_bytes += gpu->free_bytes();
     candidate.displays += gpu->drives_display() ? 1 : 0;
   }
-  const absl::StatusOr<v1::Plan> plan = FitModel(inputs, PlaceGpuRanks(inputs.topology, gpus));
+  const v1::Plan placed = PlaceGpuRanks(inputs.topology, gpus);
+  candidate.is_on_cold_node = AllRunOnColdNode(inputs.options, placed);
+  if (candidate.is_on_cold_node) return candidate;
+  const absl::StatusOr<v1::Plan> plan =
+      FitModel(uses_cold_node ? inputs : inputs.WithoutColdNode(), placed);
   if (!plan.ok()) return candidate;
   for (const v1::RankPlan& rank : plan->ranks()) {
     const int node = FindGpu(inputs.topology, rank.gpu())->numa_node();
@@ -65,7 +71,24 @@ Candidate Evaluate(const PlanInputs& inputs, const GpuList& gpus) {
   return candidate;
 }
 
+// Best first.
+std::vector<Candidate> Compare(const PlanInputs& inputs, bool uses_cold_node,
+                               const std::vector<GpuList>& sets,
+                               const std::vector<GpuList>& fallbacks) {
+  const auto evaluate = [&](const GpuList& gpus) { return Evaluate(inputs, uses_cold_node, gpus); };
+  std::vector<Candidate> candidates(sets.size());
+  std::ranges::transform(sets, candidates.begin(), evaluate);
+  const auto best_class = std::ranges::max_element(candidates, {}, &Candidate::Class)->Class();
+  for (const GpuList& gpus : fallbacks) {
+    Candidate candidate = evaluate(gpus);
+    if (candidate.Class() > best_class) candidates.push_back(std::move(candidate));
+  }
+  std::ranges::stable_sort(candidates, std::greater(), &Candidate::Merit);
+  return candidates;
+}
+
 std::string DescribeFit(const Candidate& candidate, int ample_context) {
+  if (candidate.is_on_cold_node) return "lies wholly on the cold node";
   if (candidate.fit == Fit::kNone) return "does not fit";
   if (candidate.fit == Fit::kFits) {
     return candidate.context >= ample_context
@@ -122,15 +145,10 @@ Standing StandingOf(const PlanInputs& inputs, const v1::Plan& plan) {
 std::vector<RankedSet> RankSubsets(const PlanInputs& inputs, const std::vector<GpuList>& sets,
                                    const std::vector<GpuList>& fallbacks) {
   const PlanInputs nominal{inputs.topology, inputs.model, inputs.options};
-  std::vector<Candidate> candidates(sets.size());
-  std::ranges::transform(sets, candidates.begin(),
-                         [&](const GpuList& gpus) { return Evaluate(nominal, gpus); });
-  const auto best_class = std::ranges::max_element(candidates, {}, &Candidate::Class)->Class();
-  for (const GpuList& gpus : fallbacks) {
-    Candidate candidate = Evaluate(nominal, gpus);
-    if (candidate.Class() > best_class) candidates.push_back(std::move(candidate));
+  std::vector<Candidate> candidates = Compare(nominal, /*uses_cold_node=*/false, sets, fallbacks);
+  if (candidates[0].fit == Fit::kNone) {
+    candidates = Compare(nominal, /*uses_cold_node=*/true, sets, fallbacks);
   }
-  std::ranges::stable_sort(candidates, std::greater(), &Candidate::Merit);
   std::vector<RankedSet> ranking(candidates.size());
   std::ranges::transform(candidates, ranking.begin(), [&](const Candidate& candidate) {
     return RankedSet{candidate.gpus, Describe(candidate, inputs.AmpleContext())};

@@ -24,7 +24,8 @@ struct RankedSet {
 // Best first: sets that fit, then those whose experts would spill, then the rest; within each, by
 // standing, predicted time, links, locality and free VRAM. One of `fallbacks` is listed only if it
 // fits or stands better than all of `sets`. Measured rates are ignored, so that noise cannot
-// reorder equal sets between `yoke plan` and `yoke serve --subset`.
+// reorder equal sets between `yoke plan` and `yoke serve --subset`. So is a cold node, unless no
+// set fits without it; but a set that lies wholly on a named one counts as not fitting.
 std::vector<RankedSet> RankSubsets(const PlanInputs& inputs, const std::vector<GpuList>& sets,
                                    const std::vector<GpuList>& fallbacks);
 

@@ -15,6 +15,7 @@ using ::testing::Contains;
 using testing::FailsWith;
 using ::testing::HasSubstr;
 using testing::Large;
+using testing::Seats;
 using testing::WithGpus;
 
 constexpr int64_t kExpertBytes = int64_t{48} * 128 * 3 * 768 * 1152;
@@ -124,6 +125,49 @@ TEST(ColdNodeTest, ChangesNoShareAndNoChunk) {
     EXPECT_EQ(MakePlan(WithGpus({3000}), Large(), {.ram_mib = ram_mib, .exact = true})->step_rows(),
               2048);
   }
+}
+
+TEST(ColdNodeTest, AutoLeavesANodeAloneThatWouldShrinkTheConversationCache) {
+  const v1::Topology topology = TwoSockets(60000, 1024);
+  for (const std::optional<int64_t> mib : {std::optional<int64_t>(4096), {}}) {
+    PlanOptions options{.conversation_cache_mib = mib};
+    ASSERT_OK_AND_ASSIGN(const v1::Plan off, MakePlan(topology, Large(), options));
+    options.auto_cold_node = true;
+    ASSERT_OK_AND_ASSIGN(const v1::Plan plan, MakePlan(topology, Large(), options));
+    EXPECT_EQ(plan.parked_pages(), off.parked_pages());
+    EXPECT_FALSE(plan.ranks(0).has_cold_node());
+    EXPECT_THAT(plan.notes(), Contains(HasSubstr("--cold-node auto does nothing, since the")));
+  }
+  EXPECT_THAT(MakePlan(topology, Large(), {.conversation_cache_mib = 4096, .cold_node = 2}),
+              FailsWith("does not fit in the RAM of NUMA node 2"));
+}
+
+TEST(ColdNodeTest, HasNoSayInTheDevices) {
+  v1::Topology topology = testing::Machine({8, 8, 0});
+  topology.mutable_nodes(0)->set_free_bytes(3000 * kMib);
+  topology.mutable_nodes(1)->set_free_bytes(6000 * kMib);
+  EXPECT_EQ(Seats(topology, {.auto_ranks = true, .cold_node = 4}),
+            Seats(topology, {.auto_ranks = true}));
+  testing::AddGpu(topology, 9000, 0);
+  testing::AddGpu(topology, 7000, 2);
+  const std::vector<std::string> off = Seats(topology, {.ranks = 1});
+  EXPECT_EQ(Seats(topology, {.ranks = 1, .cold_node = 4}), off);
+  EXPECT_EQ(Seats(topology, {.ranks = 1, .auto_cold_node = true}), off);
+}
+
+TEST(ColdNodeTest, GpusThatAllLieOnItArePassedOverWithThatReason) {
+  v1::Topology topology = TwoSockets(60000, 60000);
+  testing::AddGpu(topology, 24000, 2);
+  ASSERT_OK_AND_ASSIGN(const v1::Plan plan,
+                       MakePlan(topology, Large(), {.ranks = 1, .cold_node = 2}));
+  EXPECT_EQ(plan.ranks(0).gpu(), 0);
+  EXPECT_THAT(plan.subsets(1).reason(), HasSubstr("lies wholly on the cold node"));
+}
+
+TEST(ColdNodeTest, IsTakenWhenOnlyItHasRoomForTheConversationCache) {
+  const PlanOptions options{.conversation_cache_mib = 20000, .auto_cold_node = true};
+  ASSERT_OK_AND_ASSIGN(const v1::Plan plan, MakePlan(TwoSockets(6000, 60000), Large(), options));
+  EXPECT_EQ(plan.ranks(0).cold_node(), 2);
 }
 
 TEST(SpillingTest, AGenerousRamLimitLeavesANodeItsReserve) {
