@@ -111,7 +111,7 @@ EngineOptions OptionsFor(const std::string& path, const ModelSpec& model,
   if (std::ranges::none_of(planned.plan.ranks(), &v1::RankPlan::has_tiers)) return options;
   const auto popularity = std::make_shared<Popularity>(
       PopularityPath(model), static_cast<int>(model.layers.size()), model.experts, Warn);
-  options.workers.popularity = popularity->earlier();
+  options.workers.earlier_expert_uses = std::bind_front(&Popularity::StartCounting, popularity);
   options.workers.on_expert_uses = std::bind_front(&Popularity::Update, popularity);
   if (given.logs_requests) options.on_request_end = LogRequest;
   return options;

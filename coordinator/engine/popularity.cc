@@ -95,6 +95,12 @@ void Popularity::Read() {
   earlier_ = std::move(counts);
 }
 
+std::vector<int64_t> Popularity::StartCounting() {
+  std::ranges::transform(earlier_, now_, earlier_.begin(), std::plus());
+  std::ranges::fill(now_, 0);
+  return earlier_;
+}
+
 // Ranks that route the same layer count the same rows.
 void Popularity::Update(const std::vector<int64_t>& uses) {
   if (uses.size() != now_.size()) return;

@@ -26,10 +26,11 @@ class Popularity {
   Popularity& operator=(const Popularity&) = delete;
   ~Popularity() { Save(); }
 
-  // Rows for each expert, layer after layer, as the file had them.
-  const std::vector<int64_t>& earlier() const { return earlier_; }
+  // Call it when new ranks start, which count from zero. Returns the rows for each expert so far,
+  // layer after layer.
+  std::vector<int64_t> StartCounting();
 
-  // Takes one rank's counts since the start, and saves now and then.
+  // Takes one rank's counts since its start, and saves now and then.
   void Update(const std::vector<int64_t>& uses);
 
  private:

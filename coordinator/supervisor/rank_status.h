@@ -26,9 +26,10 @@ struct WorkerOptions {
   // GPU ranks do without peer-to-peer access from the start.
   bool p2p_off = false;
   std::string mmproj_path;  // Of the vision encoder, if the plan takes images.
-  // The rows that chose each expert, layer after layer: in earlier runs, and as a rank has counted
-  // them in this one. Both may be empty. The supervisor's thread makes the calls.
-  std::vector<int64_t> popularity;
+  // The rows that chose each expert, layer after layer: those before these workers, asked for as
+  // they start, and those that one of them has counted. Both may be empty. The supervisor's thread
+  // makes the calls.
+  std::function<std::vector<int64_t>()> earlier_expert_uses;
   std::function<void(const std::vector<int64_t>&)> on_expert_uses;
 };
 

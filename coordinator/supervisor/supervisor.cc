@@ -131,8 +131,10 @@ absl::Status Supervisor::StartWorkers() {
   command.mutable_assignment()->set_mmproj_path(options_.mmproj_path);
   *command.mutable_assignment()->mutable_plan() = plan_;
   command.mutable_assignment()->set_shared_memory_fd(kInheritedFd);
-  command.mutable_assignment()->mutable_popularity()->Add(options_.popularity.begin(),
-                                                          options_.popularity.end());
+  if (options_.earlier_expert_uses) {
+    const std::vector<int64_t> uses = options_.earlier_expert_uses();
+    command.mutable_assignment()->mutable_popularity()->Add(uses.begin(), uses.end());
+  }
   const milliseconds beat =
       std::min(kLongestBeat, SilenceLimit(/*ready=*/true) / kBeatsInSilenceLimit);
   command.mutable_assignment()->set_heartbeat_milliseconds(static_cast<int>(beat.count()));

@@ -2,7 +2,10 @@
 
 import itertools
 import json
+import os
 import re
+import signal
+import time
 
 import pytest
 from harness import CPU, REFERENCE, Server, environment, error_lines, run_yoke, wait_until
@@ -25,6 +28,7 @@ DEVICES = {
     "nccl2": ["--devices", "0,0"],
 }
 SPLITS = ["tensor", "layer", "expert"]
+HEARTBEATS_SECONDS = 3
 PROMPT = list(range(3, 153))
 
 
@@ -73,6 +77,7 @@ def test_reference_models(devices, path, size, split, name):
     with Server(model, *options, slots) as server:
         scores = score(server, expected["tokens"])["token_logprobs"][1:]
         server.await_log(f"request 1: 199 prompt tokens by the {path} path")
+        assert server.status()["experts"]["last_path"] == f"PROMPT_PATH_{path.upper()}"
         assert_decoding_matches(server, expected, batches, REFERENCE_LIMITS[name])
         counts = traffic(server)
     assert_close(scores, expected["next_logprob"], REFERENCE_LIMITS[name])
@@ -125,6 +130,18 @@ def test_a_tail_in_the_file_changes_no_result(ranks):
     assert re.search(r"rank 0's hot pool: \d MiB", text) and "hit rate" in text
 
 
+@pytest.mark.parametrize("split", SPLITS)
+def test_exact_results_do_not_depend_on_the_tiers(split):
+    options = [*DEVICES["cpu2"], "--split", split, "--context", 256, "--exact"]
+    options += ["--expert-cache-slots", 3]
+    with Server(QUANT, *options) as server:
+        expected = decode(server, PROMPT, 6)
+    with Server(QUANT, *options, "--ram-mib", least_ram_mib(*options)) as server:
+        assert [decode(server, PROMPT, 6) for _ in range(2)] == [expected] * 2
+        assert traffic(server)["file"] > 0
+        assert "the last prompt ran by the " in run_yoke("status", "--grpc", server.grpc).stdout
+
+
 def test_an_expert_of_the_file_that_recurs_gets_a_slot():
     options = [*CPU, "--context", 128, "--parallel", 1, "--expert-cache-slots", 48]
     with Server(QUANT, *options, "--ram-mib", least_ram_mib(*options) + 1) as server:
@@ -156,6 +173,22 @@ class TestPopularity:
         assert self.learn(serve, tmp_path).read_text().startswith("yoke-popularity 1 6 8\n")
         with serve() as server:
             assert self.hit_rate(server) == 1 and "warning" not in server.log
+
+    def test_new_workers_are_warm_and_their_counts_add_up(self, serve, tmp_path):
+        def total():
+            (path,) = tmp_path.glob("*.popularity")
+            return int(path.read_text().split()[-1])
+
+        with serve() as server:
+            assert self.hit_rate(server) < 0.9
+            wait_until(lambda: list(tmp_path.glob("*.popularity")))
+            once, missed = total(), traffic(server)["hot"]
+            os.kill(server.workers()[0], signal.SIGKILL)
+            server.await_log("requests resume")
+            decode(server, [77], 1)
+            assert traffic(server)["hot"] == missed
+            time.sleep(HEARTBEATS_SECONDS)
+        assert total() == 2 * once > 0
 
     @pytest.mark.parametrize("damage", ["cut", "digit", "noise"])
     def test_a_damaged_file_is_ignored_with_a_warning(self, serve, tmp_path, damage):
