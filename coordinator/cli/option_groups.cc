@@ -132,7 +132,8 @@ void AddModelOptions(CLI::App& command, ModelOptions& options) {
            "Most tokens in a sequence [the trained length, or the most that fits]");
   AddCount(command, "--parallel", plan.parallel, 1, "Most sequences in a step [up to 16]");
   AddCount(command, "--vram-mib", plan.vram_mib, 1, "VRAM for each rank [what is free]");
-  AddCount(command, "--ram-mib", plan.ram_mib, 1, "RAM for all ranks together [what is free]");
+  AddCount(command, "--ram-mib", plan.ram_mib, 1,
+           "RAM for all ranks' weights, pools and buffers [what is free]");
   AddCount(command, "--conversation-cache-mib", plan.conversation_cache_mib, 0,
            "RAM for idle conversations [two contexts, where RAM allows]");
   const auto store_cold_node = [&plan](const std::string& value) {

@@ -41,6 +41,7 @@ def plot(ratios: dict[str, float]) -> str:
     parts += [
         f'<path d="M{left + unit:.0f} 0V{height - 22}" stroke="black" stroke-dasharray="4"/>',
         label(left + unit, height - 7, "llama.cpp", "middle"),
+        label(650, height - 7, "Synthetic weights", "end"),
     ]
     return svg(parts, height)
 
