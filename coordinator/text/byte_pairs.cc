@@ -1,6 +1,7 @@
 #include "coordinator/text/byte_pairs.h"
 
 #include <algorithm>
+#include <string>
 
 namespace yoke {
 namespace {
@@ -8,6 +9,9 @@ namespace {
 constexpr int32_t kNoSymbol = -1;
 // Up to this length the heap alone is faster than sweeping.
 constexpr size_t kShortPieceBytes = 256;
+// A window's symbols stay in the cache. Its last tokens may depend on what follows.
+constexpr size_t kWindowBytes = 32768;
+constexpr int32_t kUnsureBytes = 1024;
 
 }  // namespace
 
@@ -38,9 +42,50 @@ void PairEncoder::Encode(std::string_view piece, std::vector<TokenId>& ids) {
   if (table_.ignore_merges_) {
     if (const TokenId id = table_.Find(piece); id != MergeTable::kNoToken) return ids.push_back(id);
   }
+  if (piece.size() > kWindowBytes && EncodeInWindows(piece, ids)) return;
+  Merge(piece);
+  if (symbols_.empty()) return;
+  for (int32_t i = 0; i != kNoSymbol; i = symbols_[i].next) ids.push_back(symbols_[i].id);
+}
+
+// Tokens are their text's encoding if each two neighbours are that of theirs. So windows may be
+// encoded apart, as long as no merge crosses a seam. If one does, this appends nothing and fails.
+bool PairEncoder::EncodeInWindows(std::string_view piece, std::vector<TokenId>& ids) {
+  std::string known(piece);
+  std::erase_if(known, [&](char byte) {
+    return table_.byte_ids_[static_cast<uint8_t>(byte)] == MergeTable::kNoToken;
+  });
+  const size_t earlier_ids = ids.size();
+  size_t last_token = 0;  // Where the one before the seam starts.
+  for (size_t seam = 0; seam < known.size();) {
+    const std::string_view window = std::string_view(known).substr(seam, kWindowBytes);
+    Merge(window);
+    const auto size = static_cast<int32_t>(window.size());
+    const auto end_of = [&](int32_t i) {
+      return symbols_[i].next == kNoSymbol ? size : symbols_[i].next;
+    };
+    const size_t left_bytes = seam - last_token;
+    const std::string_view neighbours(&known[last_token], left_bytes + end_of(0));
+    const int32_t sure_bytes = seam + size == known.size() ? size : size - kUnsureBytes;
+    int32_t taken = 0;
+    for (; taken < sure_bytes; taken = end_of(taken)) {
+      ids.push_back(symbols_[taken].id);
+      last_token = seam + taken;
+    }
+    seam += taken;
+    Merge(neighbours);
+    if (symbols_[left_bytes].id == MergeTable::kNoToken) {
+      ids.resize(earlier_ids);
+      return false;
+    }
+  }
+  return true;
+}
+
+void PairEncoder::Merge(std::string_view bytes) {
   symbols_.clear();
-  symbols_.reserve(piece.size());
-  for (const char byte : piece) {
+  symbols_.reserve(bytes.size());
+  for (const char byte : bytes) {
     const TokenId id = table_.byte_ids_[static_cast<uint8_t>(byte)];
     const auto index = static_cast<int32_t>(symbols_.size());
     if (id != MergeTable::kNoToken) symbols_.push_back({id, index - 1, index + 1});
@@ -48,11 +93,10 @@ void PairEncoder::Encode(std::string_view piece, std::vector<TokenId>& ids) {
   if (symbols_.empty()) return;
   symbols_.back().next = kNoSymbol;
 
-  sweep_rank_ = piece.size() <= kShortPieceBytes ? INT32_MAX : -1;
+  sweep_rank_ = bytes.size() <= kShortPieceBytes ? INT32_MAX : -1;
   for (int32_t left = 0; left < std::ssize(symbols_); ++left) Propose(left);
   DrainUrgent();
   while (!waiting_ranks_.empty()) SweepLowestRank();
-  for (int32_t i = 0; i != kNoSymbol; i = symbols_[i].next) ids.push_back(symbols_[i].id);
 }
 
 void PairEncoder::Propose(int32_t left) {

@@ -60,6 +60,9 @@ class PairEncoder {
     int32_t next;
   };
 
+  bool EncodeInWindows(std::string_view piece, std::vector<TokenId>& ids);
+  // Leaves the tokens of `bytes` in `symbols_`.
+  void Merge(std::string_view bytes);
   void Propose(int32_t left);
   void TryMerge(int32_t rank, int32_t left);
   void DrainUrgent();

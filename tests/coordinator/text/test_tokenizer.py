@@ -63,7 +63,10 @@ def corpus():
             return "".join(rng.choices("etaoinshr", k=600))
         return rng.choice(FRAGMENTS) * (rng.randint(2, 300) if kind < 0.24 else 1)
 
-    return ["".join(fragment() for _ in range(rng.randint(0, 24))) for _ in range(3000)]
+    texts = ["".join(fragment() for _ in range(rng.randint(0, 24))) for _ in range(3000)]
+    # Pieces of several windows. SmolLM2 has no token for the last unit's byte.
+    texts += [unit * 70_001 for unit in ("a", " ", "=", "ab", "你", "=\x04", "\x04")]
+    return [*texts, "".join(rng.choices("etaoinshr", k=200_000))]
 
 
 def assert_matches_tokenizers(probe, folder, model=None):
@@ -173,6 +176,21 @@ def test_deepseeks_splitting_rules(probe, tmp_path):
     (tmp_path / "tokenizer.json").write_text(json.dumps(published))
     assert_matches_tokenizers(probe, tmp_path, tmp_path / "vocabulary.gguf")
     assert_fast(probe, tmp_path / "vocabulary.gguf")
+
+
+def test_merges_that_depend_on_text_far_to_the_right(probe, variant):
+    """No pair of neighbours recurs in the chain, and each outranks the one before."""
+    letters = string.ascii_letters[:-1]
+    chain = "".join(a + "".join(a + b for b in letters if b > a) for a in sorted(letters))
+    pairs = list(itertools.pairwise(chain))[::-1]
+    tokens = [*string.ascii_letters, *map("".join, pairs)]
+    folder = variant(
+        model={"vocab": {t: i for i, t in enumerate(tokens)}, "merges": pairs}, added_tokens=[]
+    )
+    reference = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+    texts = [("Z" * gap + chain) * 40 for gap in range(1, 400, 21)]
+    for text, answer in zip(texts, probe([{"text": t} for t in texts], folder), strict=True):
+        assert answer["ids"] == list(map(int, reference.encode(text).ids))
 
 
 @pytest.mark.parametrize(
