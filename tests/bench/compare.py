@@ -36,15 +36,16 @@ class Suite:
 
 
 CORES = len(os.sched_getaffinity(0))
-PEER_GPU = "-fa on -fit off -ngl 99 -lm none -b 4096 -ub 4096"
-PEER_8GIB = f"{PEER_GPU} -c 9000 -np 1 -t {CORES - CORES // 8}"
+THREADS = CORES - CORES // 8
+PEER_GPU = f"-fa on -fit off -ngl 99 -lm none -t {THREADS} -b 4096 -ub 4096"
+PEER_8GIB = f"{PEER_GPU} -c 9000 -np 1"
 PEER_CPU = "-fa on -fit off -ngl 0 -dev none -lm none -c 4096"
 LARGE_MIB = 22 * 1024
 
 
 def large_suite(shape: str, layers: int, cache_mib: int) -> Suite:
     """llama.cpp decodes with its cache of experts, and places whole layers for prompts."""
-    peer = f"-fa on -lm none -c 9000 -np 1 -t {CORES - CORES // 8}"
+    peer = f"-fa on -lm none -c 9000 -np 1 -t {THREADS}"
     cases = f"--vocabulary {SHAPES[shape].vocabulary} --prefill"
     cached = f"-fit off -ngl 99 -bs -cmoe --moe-cache-mib {cache_mib} -ub 256"
     return Suite(
@@ -83,7 +84,7 @@ SUITES = {
     "cpu": Suite(
         4,
         Trial("--devices cpu --context 4096", "--prefill 512"),
-        [Trial(f"{PEER_CPU} -t {n}", "--prefill 512") for n in {CORES, CORES - CORES // 8}],
+        [Trial(f"{PEER_CPU} -t {n}", "--prefill 512") for n in {CORES, THREADS}],
     ),
 }
 OLDER = Trial("--devices 0 --context 40960", "--prefill 8192")
