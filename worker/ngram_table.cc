@@ -60,6 +60,14 @@ void NgramTable::FindRows(std::span<const int32_t> tokens, int32_t* rows) const 
   }
 }
 
+void NgramTable::AskFor(std::span<const int32_t> rows) {
+  for (const int32_t row : rows) {
+    const size_t line = row % cached_rows_.size();
+    if (const std::lock_guard lock(locks_[line % kLocks]); cached_rows_[line] == row) continue;
+    posix_fadvise(file_.get(), offset_bytes_ + row * row_bytes_, row_bytes_, POSIX_FADV_WILLNEED);
+  }
+}
+
 int NgramTable::Read(int32_t row, std::span<float> out) {
   const size_t line = row % cached_rows_.size();
   std::byte* bytes = &lines_[line * row_bytes_];
@@ -84,16 +92,12 @@ absl::StatusOr<std::span<const float>> NgramTable::LookUp(
   for (size_t i = 0; i < sequences.size(); ++i) FindRows(sequences[i], &wanted_[i * heads]);
 
   const int tasks = DivideUp(static_cast<int>(wanted_.size()), kTaskRows);
-  if (tasks == 1) {  // The disk can then fetch the rows together, though one thread reads them.
-    for (const int32_t row : wanted_) {
-      if (cached_rows_[row % cached_rows_.size()] == row) continue;
-      posix_fadvise(file_.get(), offset_bytes_ + row * row_bytes_, row_bytes_, POSIX_FADV_WILLNEED);
-    }
-  }
   std::atomic<int> failure = 0;
   readers_->Run(tasks, [&](int task, int /*thread*/) {
     const size_t first = size_t{kTaskRows} * task;
-    for (size_t i = first; i < std::min(first + kTaskRows, wanted_.size()); ++i) {
+    const size_t end = std::min(first + kTaskRows, wanted_.size());
+    AskFor(std::span(wanted_).subspan(first, end - first));
+    for (size_t i = first; i < end; ++i) {
       const int error =
           Read(wanted_[i], {&result_[i / heads * width + i % heads * columns], columns});
       if (error != 0) failure = error;

@@ -33,6 +33,8 @@ class NgramTable {
              std::unique_ptr<cpu::ThreadPool> readers);
 
   void FindRows(std::span<const int32_t> tokens, int32_t* rows) const;
+  // Has the disk fetch those that are not cached, all at once and without waiting for it.
+  void AskFor(std::span<const int32_t> rows);
   // Returns 0, or the number of the error.
   int Read(int32_t row, std::span<float> out);
 

@@ -1,10 +1,26 @@
 // The rows themselves are checked through the reference models.
 #include "worker/ngram_table.h"
 
+#include <fcntl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
 #include <numeric>
 
 #include "tests/common/models/test_model.h"
 #include "tests/support/status_matchers.h"
+
+namespace {
+std::atomic<int> ranges_asked_for = 0;
+}  // namespace
+
+// Takes the place of the C library's, to count.
+extern "C" int posix_fadvise(int fd, off_t offset, off_t len, int advise) noexcept {
+  if (advise == POSIX_FADV_WILLNEED) ++ranges_asked_for;
+  return syscall(SYS_fadvise64, fd, offset, len, advise) == 0 ? 0 : errno;
+}
 
 namespace yoke::testing {
 namespace {
@@ -36,6 +52,14 @@ TEST_F(NgramTableTest, ThreadsReadWhatOneDoesAndNoRowTwice) {
     alone.insert(alone.end(), row.begin(), row.end());
   }
   EXPECT_EQ(together, alone);
+}
+
+TEST_F(NgramTableTest, APromptAsksForItsRowsAheadUnlessTheyAreCached) {
+  ranges_asked_for = 0;
+  ASSERT_OK(LookUp(0, 400));
+  EXPECT_GT(ranges_asked_for.exchange(0), 1000) << "of 1,600, some of which are the same";
+  ASSERT_OK(LookUp(0, 400));
+  EXPECT_EQ(ranges_asked_for, 0);
 }
 
 TEST_F(NgramTableTest, AFileThatCannotBeReadIsAnError) {
