@@ -153,6 +153,7 @@ constexpr Architecture kArchitectures[] = {
     {
         .gguf = {.name = "deepseek4", .experts = &kQwenGgufExperts, .rope_adjacent_pairs = true},
         .custom = &kDeepSeek4Layers,
+        .gating = Gating::kRootSoftplus,
     },
 };
 

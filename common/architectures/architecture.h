@@ -60,9 +60,13 @@ struct CustomLayers {
 
 extern const CustomLayers kQwen35MoeLayers, kQwen4ExpLayers, kDeepSeek4Layers;
 
+// How a router's logits become weights, as GGUF numbers it.
+enum class Gating : uint8_t { kSoftmax = 1, kRootSoftplus = 4 };
+
 struct Architecture {
   Dialect gguf, hugging_face;
   const CustomLayers* custom = nullptr;
+  Gating gating = Gating::kSoftmax;
   bool head_norms = false;    // Queries and keys get an RMS norm per head.
   bool multipliers = false;   // The four scales of SettingNames apply.
   bool takes_images = false;  // With the encoder of vision_spec.h.

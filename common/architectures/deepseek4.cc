@@ -10,18 +10,15 @@ namespace {
 
 // Only at this ratio do blocks overlap, and does an index choose among the entries.
 constexpr int kIndexedRatio = 4;
-constexpr int kRootSoftplusGating = 4;
 constexpr int kMaxWindow = 4096;
 constexpr int kMaxRounds = 1000;
 
 void ReadRouting(ModelReader& reader, ModelSpec& model) {
-  const double gating = reader.Number("expert_gating_func", kRootSoftplusGating);
-  reader.Require(gating == kRootSoftplusGating, "%s is %g, but Yoke supports only %d",
-                 reader.Key("expert_gating_func"), gating, kRootSoftplusGating);
-  reader.Require(reader.Flag("expert_weights_norm", true), "%s is false, which is not supported",
-                 reader.Key("expert_weights_norm"));
   model.experts_scale = static_cast<float>(reader.Positive("expert_weights_scale"));
   model.dense_width = reader.Count("expert_shared_count", kMaxExpertsPerRow) * model.expert_width;
+  // Of one shared expert, or of all.
+  reader.Within("expert_shared_feed_forward_length", model.expert_width, model.dense_width,
+                model.dense_width);
 
   const size_t layers = model.layers.size();
   const std::vector<double> routed = reader.List<double>("swiglu_clamp_exp", layers);
@@ -31,6 +28,16 @@ void ReadRouting(ModelReader& reader, ModelSpec& model) {
     if (routed[i] > 0) model.layers[i].expert_limit = static_cast<float>(routed[i]);
     if (shared[i] > 0) model.layers[i].dense_limit = static_cast<float>(shared[i]);
   }
+}
+
+// A head compresses nothing, so a block with a ratio is a layer.
+void RefuseLostLayer(ModelReader& reader, const ModelSpec& model) {
+  const size_t next = model.layers.size();
+  if (model.drafting_blocks == 0 || reader.HasTensors(Prefix().Numbered("blk.", next))) return;
+  const std::span<const int64_t> ratios = reader.Integers("attention.compress_ratios");
+  reader.Require(next >= ratios.size() || ratios[next] == 0,
+                 "%s describes layer %d, but its tensors are missing",
+                 reader.Key("attention.compress_ratios"), next);
 }
 
 void ReadSettings(ModelReader& reader, ModelSpec& model) {
@@ -56,6 +63,7 @@ void ReadSettings(ModelReader& reader, ModelSpec& model) {
     model.layers[i].mixer = MixerKind::kCompressed;
     model.layers[i].compressed.ratio = ratios[i];
   }
+  RefuseLostLayer(reader, model);
   ReadRouting(reader, model);
 }
 

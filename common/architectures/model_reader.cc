@@ -174,10 +174,15 @@ void ModelReader::Ignore(std::string_view name) {
   if (const Tensor* tensor = Find(name)) read_.insert(tensor);
 }
 
+bool ModelReader::HasTensors(const Prefix& prefix) const {
+  return std::ranges::any_of(
+      files_.tensors, [&](const auto& tensor) { return tensor.first.starts_with(prefix.text); });
+}
+
 void ModelReader::RequireAllTensorsRead() {
   for (const auto& [name, tensor] : files_.tensors) {
     // Old checkpoints store this table, which Transformers too computes from the settings.
-    if (read_.contains(&tensor) || name.ends_with(".rotary_emb.inv_freq")) continue;
+    if (read_.contains(&tensor) || (!gguf() && name.ends_with(".rotary_emb.inv_freq"))) continue;
     status_.Update(Invalid("unknown tensor %s for the architecture %s%s", Quoted(name),
                            std::string(naming_.dialect->name),
                            name.ends_with(".bias") ? ": biases are not supported" : ""));

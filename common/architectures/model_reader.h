@@ -84,6 +84,7 @@ class ModelReader {
   // Rows of int32 values, each from 0 to `end` - 1.
   Window Indices(std::string_view name, int rows, int columns, int end);
 
+  bool HasTensors(const Prefix& prefix) const;
   bool WasRead(const Tensor& tensor) const { return read_.contains(&tensor); }
   // Accepts a tensor, if there is one, that Yoke knows and has no use for.
   void Ignore(std::string_view name);

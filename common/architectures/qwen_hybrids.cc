@@ -31,6 +31,7 @@ void ReadHybridSettings(ModelReader& reader, ModelSpec& model) {
   constexpr const char* kListKey = "attention.recurrent_layers";
   model.gates_heads = true;
   model.dense_width = reader.Width("expert_shared_feed_forward_length");
+  reader.Within("expert_shared_count", 0, 1, 1);
   ReadDeltaShape(reader, model.delta);
   const int interval = reader.Count("full_attention_interval", kMaxWidth, 4);
   std::vector<int64_t> listed;

@@ -23,13 +23,14 @@ int ReadVocabulary(ModelReader& reader) {
                       reader.RowsOf(reader.naming().tensors->embedding));
 }
 
-// Some files announce drafting blocks that their count of blocks leaves out.
+// Some files announce drafting blocks that their count of blocks leaves out, and others count
+// blocks whose tensors they leave out.
 void ReadLayerCount(ModelReader& reader, ModelSpec& model) {
   const int blocks = reader.Count(reader.naming().settings->layers, kMaxLayers);
   const int drafting = reader.gguf() ? reader.Within("nextn_predict_layers", 0, blocks - 1, 0) : 0;
   const Prefix first = Prefix().Numbered(reader.naming().tensors->layer, blocks - drafting);
-  const bool is_layer = reader.Find(first("nextn.eh_proj.weight")) == nullptr &&
-                        reader.Find(first("ffn_gate_inp.weight")) != nullptr;
+  const bool is_layer =
+      reader.Find(first("nextn.eh_proj.weight")) == nullptr && reader.HasTensors(first);
   model.drafting_blocks = is_layer ? 0 : drafting;
   model.layers.resize(blocks - model.drafting_blocks);
 }
@@ -96,7 +97,20 @@ void ReadRope(ModelReader& reader, ModelSpec& model) {
 
 // The Refuse functions catch settings that would change the result and leave no trace in the
 // tensors.
+void RefuseOtherRouting(ModelReader& reader, const ModelSpec& model) {
+  const auto require = [&](const char* key, float value) {
+    const auto given = static_cast<float>(reader.Number(key, 0));  // 0 means the usual.
+    reader.Require(given == 0 || given == value, "%s is %g, but Yoke supports only %g",
+                   reader.Key(key), given, value);
+  };
+  require("expert_gating_func", static_cast<float>(reader.naming().architecture->gating));
+  require("expert_weights_scale", model.experts_scale);
+  reader.Require(reader.Flag("expert_weights_norm", true), "%s is false, which is not supported",
+                 reader.Key("expert_weights_norm"));
+}
+
 void RefuseGgufExtras(ModelReader& reader, const ModelSpec& model) {
+  if (model.experts > 0) RefuseOtherRouting(reader, model);
   const double window = reader.Number("attention.sliding_window", 0);
   reader.Require(window == model.compressed.window || window >= model.trained_context,
                  "sliding-window attention (%s is %g) is not supported",

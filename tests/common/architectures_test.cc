@@ -139,6 +139,10 @@ TEST(ModelSpecTest, NamesTheSettingThatContradictsALaterArchitecture) {
                  {"qwen35moe.attention.recurrent_layers", List{1, 0},
                   "recurrent_layers must be a list of at least 4"},
                  {"qwen35moe.nextn_predict_layers", 0, "unknown tensor \"blk.4.nextn."},
+                 {"qwen35moe.expert_gating_func", 2, "expert_gating_func is 2"},
+                 {"qwen35moe.expert_weights_scale", 2.5, "expert_weights_scale is 2.5"},
+                 {"qwen35moe.expert_weights_norm", false, "expert_weights_norm is false"},
+                 {"qwen35moe.expert_shared_count", 2, "expert_shared_count is 2"},
                  {"qwen35moe.ssm.inner_size", 256, "ssm.inner_size is 256"},
                  {"qwen35moe.ssm.group_count", 3, "ssm.group_count of 3 does not divide"},
                  {"qwen35moe.ssm.conv_kernel", 3, "\"blk.0.ssm_conv1d.weight\" has the shape"}});
@@ -158,6 +162,7 @@ TEST(ModelSpecTest, NamesTheSettingThatContradictsALaterArchitecture) {
        {"deepseek4.attention.compress_ratios", List{0, 4}, "compress_ratios must be a list"},
        {"deepseek4.hash_layer_count", 1, "\"blk.1.exp_probs_b.bias\" is missing"},
        {"deepseek4.expert_gating_func", 2, "expert_gating_func is 2"},
+       {"deepseek4.expert_shared_feed_forward_length", 4096, "forward_length is 4096"},
        {"deepseek4.attention.output_group_count", 3, "does not divide the 8 heads"}});
 }
 
@@ -180,6 +185,16 @@ TEST(ModelSpecTest, AcceptsTheSpellingsOfOlderAndNewerConverters) {
     ASSERT_OK_AND_ASSIGN(const ModelSpec spec, Describe(model));
     EXPECT_EQ(spec.layers.size(), 4);
   }
+}
+
+TEST(ModelSpecTest, AnAnnouncedHeadDoesNotHideALostLayer) {
+  TestModel model = ReadReference("deepseek4");
+  model.metadata["deepseek4.nextn_predict_layers"] = 1;
+  model.tensors.erase("blk.3.ffn_gate_inp.weight");
+  EXPECT_THAT(Describe(model).status(), FailsWith("\"blk.3.ffn_gate_inp.weight\" is missing"));
+  std::erase_if(model.tensors,
+                [](const auto& tensor) { return tensor.first.starts_with("blk.3."); });
+  EXPECT_THAT(Describe(model).status(), FailsWith("describes layer 3, but its tensors are"));
 }
 
 TEST(ModelSpecTest, NamesAStrayTensorInADraftingBlockAndABadRoutingTable) {
