@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "common/files/errors.h"
+#include "coordinator/images/jpeg_tables.h"
 
 namespace yoke {
 namespace {
@@ -26,6 +27,7 @@ enum Marker : uint8_t {
   kLastRestart = 0xD7,
   kEndOfImage = 0xD9,
   kScan = 0xDA,
+  kQuantisationTables = 0xDB,
   kExif = 0xE1,
 };
 
@@ -64,7 +66,10 @@ absl::StatusOr<ImageHeader> ReadPng(std::string_view rest) {
       ASSIGN_OR_RETURN(header.stored,
                        CheckExtent(BigEndian(data.substr(4, 4)), BigEndian(data.substr(0, 4))));
     }
-    if (type == "eXIf") header.orientation = ReadOrientation(data);
+    if (type == "eXIf") {  // Some programs copy a JPEG file's signature with the data.
+      header.orientation = ReadOrientation(
+          data.substr(data.starts_with(kExifSignature) ? kExifSignature.size() : 0));
+    }
     if (type == "IEND") return header;
   }
   return Invalid("is a PNG file that is cut short");
@@ -81,24 +86,17 @@ std::optional<uint8_t> TakeMarker(std::string_view& rest) {
   }
 }
 
-// Before version 2.28, stb writes past a table that has too many codes.
-bool AreSoundTables(std::string_view rest) {
-  constexpr size_t kHeadBytes = 17;  // A name, and the number of codes of each length.
-  constexpr size_t kMaxCodes = 256;
-  while (rest.size() >= kHeadBytes) {
-    size_t codes = 0;
-    for (const char count : rest.substr(1, kHeadBytes - 1)) codes += static_cast<uint8_t>(count);
-    if (codes > kMaxCodes || kHeadBytes + codes > rest.size()) return false;
-    rest.remove_prefix(kHeadBytes + codes);
-  }
-  return rest.empty();
-}
-
-absl::Status ReadSegment(uint8_t marker, std::string_view data, ImageHeader& header) {
+absl::Status ReadSegment(uint8_t marker, std::string_view data, ImageHeader& header,
+                         JpegTables& tables) {
   if (marker == kExif && data.starts_with(kExifSignature)) {
     header.orientation = ReadOrientation(data.substr(kExifSignature.size()));
   } else if (marker == kHuffmanTables) {
-    if (!AreSoundTables(data)) return Invalid("is a JPEG file with a damaged Huffman table");
+    if (!tables.AddHuffman(data)) return Invalid("is a JPEG file with a damaged Huffman table");
+  } else if (marker == kQuantisationTables) {
+    tables.AddQuantisation(data);
+  } else if (marker == kScan) {
+    if (!tables.Serve(data))
+      return Invalid("is a JPEG file that lacks its tables, as a frame of a video may");
   } else if (marker >= kFirstFrame && marker <= kLastFrame) {
     if (marker > kProgressiveFrame || data.size() < 5 || data[0] != 8) {
       return Invalid("is a JPEG file, but not a baseline or progressive one of 8 bits");
@@ -106,6 +104,7 @@ absl::Status ReadSegment(uint8_t marker, std::string_view data, ImageHeader& hea
     if (header.stored.area() != 0) return Invalid("is a JPEG file with several frames");
     ASSIGN_OR_RETURN(header.stored,
                      CheckExtent(BigEndian(data.substr(1, 2)), BigEndian(data.substr(3, 2))));
+    tables.SetFrame(data, marker == kProgressiveFrame);
   }
   return absl::OkStatus();
 }
@@ -113,6 +112,7 @@ absl::Status ReadSegment(uint8_t marker, std::string_view data, ImageHeader& hea
 // A segment is its marker, its length with those two bytes, and its data.
 absl::StatusOr<ImageHeader> ReadJpeg(std::string_view rest) {
   ImageHeader header;
+  JpegTables tables;
   int scans = 0;
   while (const std::optional<uint8_t> marker = TakeMarker(rest)) {
     if (marker == kEndOfImage) {
@@ -121,7 +121,7 @@ absl::StatusOr<ImageHeader> ReadJpeg(std::string_view rest) {
     }
     const auto length = static_cast<size_t>(BigEndian(rest.substr(0, 2)));
     if (length < 2 || length > rest.size()) break;
-    RETURN_IF_ERROR(ReadSegment(*marker, rest.substr(2, length - 2), header));
+    RETURN_IF_ERROR(ReadSegment(*marker, rest.substr(2, length - 2), header, tables));
     rest.remove_prefix(length);
     if (marker == kScan && ++scans > kMaxScans) {
       return Invalid("is a JPEG file with more than %d scans", kMaxScans);

@@ -93,6 +93,8 @@ TEST(ImagesTest, EachOrientationIsMadeUpright) {
     EXPECT_EQ(Decode(file).value(), Grey(upright[value])) << value;
     EXPECT_EQ(ReadImageHeader(file)->upright().width, value >= 5 && value <= 8 ? 2 : 3) << value;
   }
+  EXPECT_EQ(Decode(WithChunk(Png({1, 2}, "ab"), "eXIf", "Exif\0\0"s + Exif(2, true))).value(),
+            Grey("ba"));
   EXPECT_EQ(ReadImageHeader(Sample("rotated.jpg"))->upright(), (Extent{300, 200}));
 }
 
@@ -159,6 +161,17 @@ TEST(ImagesTest, FilesThatWouldHarmTheDecoderAreRefused) {
   const std::string large = Png({1500, 1500}, std::string(size_t{1500} * 1500, 0));
   EXPECT_THAT(Decode(Claiming(large, 2, 2)), FailsWith("cannot be decoded"));
   EXPECT_THAT(Decode(Claiming(large, 1501, 1500)), FailsWith("cannot be decoded"));
+}
+
+TEST(ImagesTest, AJpegFileWithoutOneOfItsTablesIsRefused) {
+  for (const char* name : {"rotated.jpg", "progressive.jpg"}) {
+    const std::string file = Sample(name);
+    for (const char* marker : {"\xFF\xC4", "\xFF\xDB"}) {
+      std::string lacking = file;
+      lacking.at(file.find(marker) + 1) = '\xFE';  // A comment.
+      EXPECT_THAT(Decode(lacking), FailsWith("lacks its tables")) << name;
+    }
+  }
 }
 
 TEST(ImagesTest, TheGridIsTheNearestWithinTheLimit) {
