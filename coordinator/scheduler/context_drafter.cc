@@ -11,6 +11,11 @@ constexpr int kShortestMatch = 2;
 constexpr int kHashBits = 16;
 constexpr int kMostCandidates = 64;
 
+void LearnChance(double& chance, bool was_right) {
+  constexpr double kRate = 1.0 / 16;
+  chance += ((was_right ? 1 : 0) - chance) * kRate;
+}
+
 uint32_t HashOfEnd(ContextDrafter::Tokens tokens) {
   constexpr uint32_t kGolden = 0x9E3779B1;
   uint32_t hash = 0;

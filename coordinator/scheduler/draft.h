@@ -11,9 +11,4 @@ struct Draft {
   std::vector<double> chances;  // That each token is right, if those before it are.
 };
 
-inline void LearnChance(double& chance, bool was_right) {
-  constexpr double kRate = 1.0 / 16;
-  chance += ((was_right ? 1 : 0) - chance) * kRate;
-}
-
 }  // namespace yoke

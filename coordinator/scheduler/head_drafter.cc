@@ -6,8 +6,11 @@
 namespace yoke {
 
 std::vector<double> HeadDrafter::Prospects(int count) const {
-  std::vector<double> chances(count, by_depth_.back());
-  std::copy_n(by_depth_.begin(), std::min(chances.size(), by_depth_.size()), chances.begin());
+  std::vector<double> chances(count);
+  double chance = 1;  // Deeper guesses are seldom seen, and are no better.
+  for (size_t i = 0; i < chances.size(); ++i) {
+    chances[i] = chance = std::min(chance, by_depth_[std::min(i, by_depth_.size() - 1)].value());
+  }
   return chances;
 }
 
@@ -28,21 +31,22 @@ Draft HeadDrafter::Propose(Tokens tokens, int count) {
   for (; next_ < guesses_.size() && first_position_ + next_ < tokens.size(); ++next_) {
     const Guess guess = guesses_[next_];
     const bool was_right = guess.token == tokens[first_position_ + next_];
-    LearnChance(by_depth_[std::min(next_, by_depth_.size() - 1)], was_right);
-    LearnChance(by_confidence_[guess.confidence], was_right);
+    by_depth_[std::min(next_, by_depth_.size() - 1)].Add(was_right ? 1 : 0);
+    by_confidence_[guess.confidence].Add(was_right ? 1 : 0);
     if (!was_right) Forget();
   }
   Draft draft;
   for (size_t i = next_; i < std::min(guesses_.size(), next_ + count); ++i) {
     draft.tokens.push_back(guesses_[i].token);
-    draft.chances.push_back(by_confidence_[guesses_[i].confidence]);
+    draft.chances.push_back(by_confidence_[guesses_[i].confidence].value());
   }
   return draft;
 }
 
 void HeadDrafter::Fade() {
-  constexpr double kRate = 1.0 / 512;
-  for (double& chance : by_depth_) chance += std::max(kUsualChance - chance, 0.0) * kRate;
+  constexpr double kFading = 1.0 / 256;
+  for (HopefulMean& chance : by_depth_) chance.Fade(kFading);
+  for (HopefulMean& chance : by_confidence_) chance.Fade(kFading);
 }
 
 }  // namespace yoke

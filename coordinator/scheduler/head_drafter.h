@@ -5,6 +5,7 @@
 #include <span>
 
 #include "coordinator/scheduler/draft.h"
+#include "coordinator/scheduler/hopeful_mean.h"
 #include "proto/step.pb.h"
 
 namespace yoke {
@@ -31,7 +32,8 @@ class HeadDrafter {
   void Fade();
 
  private:
-  static constexpr double kUsualChance = 0.75;
+  // Where a head gains little, a chance must be known to a few percent.
+  static constexpr HopefulMean Chance(double hope) { return {hope, 4, 128}; }
 
   struct Guess {
     int32_t token;
@@ -41,9 +43,10 @@ class HeadDrafter {
   size_t first_position_ = 0;
   std::vector<Guess> guesses_;
   size_t next_ = 0;
-  std::array<double, 3> by_depth_ = {kUsualChance, kUsualChance, kUsualChance};
+  std::array<HopefulMean, 3> by_depth_ = {Chance(0.95), Chance(0.9), Chance(0.9)};
   // By the fifth in which the head's own probability lies.
-  std::array<double, 5> by_confidence_ = {0.5, 0.6, 0.7, 0.8, 0.9};
+  std::array<HopefulMean, 5> by_confidence_ = {Chance(0.5), Chance(0.6), Chance(0.7), Chance(0.8),
+                                               Chance(0.9)};
 };
 
 }  // namespace yoke

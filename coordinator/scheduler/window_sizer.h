@@ -1,10 +1,11 @@
 // Decides how much of a draft is worth verifying, from the times of real steps.
 #pragma once
 
-#include <array>
 #include <span>
+#include <vector>
 
 #include "common/op_limits.h"
+#include "coordinator/scheduler/hopeful_mean.h"
 
 namespace yoke {
 
@@ -23,7 +24,7 @@ class WindowSizer {
   Choice Choose(std::span<const double> chances) const { return Choose(chances, 0); }
   // Likewise for one that the head is yet to make.
   Choice ChooseToDraft(std::span<const double> chances) const {
-    return Choose(chances, drafting_cost_);
+    return Choose(chances, drafting_cost_.value());
   }
 
   // With one row, the step was a plain one.
@@ -31,7 +32,7 @@ class WindowSizer {
 
   void LearnDrafting(int tokens, double seconds);
 
-  double plain_seconds() const { return plain_seconds_; }
+  double plain_seconds() const { return plain_seconds_.value(); }
 
  private:
   Choice Choose(std::span<const double> chances, double token_cost) const;
@@ -39,10 +40,10 @@ class WindowSizer {
   const bool takes_whole_drafts_;
   int plain_steps_due_ = 4;
   int windows_in_a_row_ = 0;
-  double plain_seconds_ = 0;
+  HopefulMean plain_seconds_ = {0, 0, 16};
   // In plain steps, by rows, since all steps slow down together as the context grows.
-  std::array<double, kMostWindowRows + 1> costs_ = {};
-  double drafting_cost_ = 0.05;  // Of a token.
+  std::vector<HopefulMean> costs_;
+  HopefulMean drafting_cost_;  // Of a token.
 };
 
 }  // namespace yoke

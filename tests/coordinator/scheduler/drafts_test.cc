@@ -66,8 +66,25 @@ TEST(WindowSizerTest, FollowsTheChancesAndShrugsOffAnInterruption) {
   SpeedOfCopying(sizer, 0.25);
   sizer.Learn(1, 1);
   sizer.Learn(kMostWindowRows, 1000);
-  EXPECT_GE(sizer.Choose(std::vector(7, 1.0)).tokens, 3);
+  EXPECT_EQ(sizer.Choose(std::vector(7, 1.0)).tokens, 0) << "all steps may have slowed down";
+  sizer.Learn(1, 1);
+  EXPECT_EQ(sizer.Choose(std::vector(7, 1.0)).tokens, 7);
   EXPECT_EQ(sizer.Choose(std::vector(7, 0.02)).tokens, 0);
+}
+
+TEST(WindowSizerTest, KeepsItsSizeWhenAllStepsChangeTogether) {
+  for (const double factor : {0.2, 3.0, 5.0}) {
+    WindowSizer sizer(false);
+    SpeedOfCopying(sizer, 0.3);
+    int whole = 0;
+    for (int step = 0; step < 200; ++step) {
+      const int rows = 1 + sizer.Choose(std::vector(7, 0.95)).tokens;
+      sizer.Learn(rows, factor * (1 + 0.3 * (rows - 1)));
+      whole += rows == kMostWindowRows ? 1 : 0;
+    }
+    EXPECT_GT(whole, 185) << factor;
+    EXPECT_NEAR(sizer.plain_seconds(), factor, 1e-9);
+  }
 }
 
 constexpr SchedulerLimits kDrafting = [] {
@@ -127,6 +144,21 @@ TEST(DraftingTest, TheHeadDraftsOnlyWhileThatPays) {
   EXPECT_GT(SpeedWithHead(rig), 0.9 * kBest);
   rig.ranks.drafting_seconds = 1;
   EXPECT_GT(SpeedWithHead(rig), 0.97);
+}
+
+// As with most experts outside VRAM.
+TEST(DraftingTest, AHeadThatGainsLittleKeepsItsGainAndOneThatLosesCostsLittle) {
+  constexpr double kBest = 1.8 / 1.61;
+  for (const auto& [percent, least] :
+       {std::pair(0, 0.99), {30, 0.98}, {60, 0.98}, {80, 0.97 * kBest}}) {
+    SchedulerLimits limits = kDrafting;
+    limits.drafts = {.tokens = 7, .has_head = true};
+    Rig rig(limits);
+    rig.ranks.row_seconds = 0.55;
+    rig.ranks.drafting_seconds = 0.06;
+    rig.ranks.head_percent = percent;
+    EXPECT_GT(SpeedWithHead(rig), least) << percent;
+  }
 }
 
 TEST(DraftingTest, TheNextWindowStartsWhileTheLastStageVerifies) {
