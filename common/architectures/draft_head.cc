@@ -64,17 +64,6 @@ std::filesystem::path FolderOf(const ModelSpec& model) {
   return std::filesystem::absolute(model.files->path, error).lexically_normal().parent_path();
 }
 
-// A name must be fit to stand in a plan.
-std::vector<std::string> Candidates(const ModelSpec& model, const std::vector<std::string>& paths) {
-  if (model.files->tensors.contains(BlockOf(model)("nextn.eh_proj.weight"))) return {kOwnDraftHead};
-  std::vector<std::string> names;
-  for (const std::filesystem::path path : paths) {
-    std::string name = path.lexically_relative(FolderOf(model));
-    if (std::ranges::all_of(name, absl::ascii_isprint)) names.push_back(std::move(name));
-  }
-  return names;
-}
-
 }  // namespace
 
 absl::Status AddDraftHead(ModelSpec& model, const std::string& name) {
@@ -94,11 +83,28 @@ std::string DraftHeadName(const ModelSpec& model) {
   return files.path.lexically_relative(FolderOf(model));
 }
 
+absl::Status AddDraftHeadFile(ModelSpec& model, const std::string& path) {
+  // A head keeps the last hidden row as state.
+  if (!model.HasState()) return InFile(path, Invalid("this model cannot have a draft head"));
+  std::error_code error;
+  const std::string name =
+      std::filesystem::absolute(path, error).lexically_normal().lexically_relative(FolderOf(model));
+  if (!std::ranges::all_of(name, absl::ascii_isprint)) {  // It must be fit to stand in a plan.
+    return InFile(path, Invalid("its path from the model's folder must be printable ASCII"));
+  }
+  return AddDraftHead(model, name);
+}
+
 std::vector<std::string> FindDraftHead(ModelSpec& model, const std::vector<std::string>& paths) {
+  if (!model.HasState()) return {};
+  if (model.files->tensors.contains(BlockOf(model)("nextn.eh_proj.weight"))) {
+    const absl::Status status = AddDraftHead(model, kOwnDraftHead);
+    if (status.ok()) return {};
+    return {std::string(status.message())};
+  }
   std::vector<std::string> problems;
-  if (!model.HasState()) return problems;  // A head keeps the last hidden row as state.
-  for (const std::string& name : Candidates(model, paths)) {
-    const absl::Status status = AddDraftHead(model, name);
+  for (const std::string& path : paths) {
+    const absl::Status status = AddDraftHeadFile(model, path);
     if (status.ok()) return {};
     problems.emplace_back(status.message());
   }

@@ -16,6 +16,9 @@ inline constexpr const char* kOwnDraftHead = "built-in";
 absl::Status AddDraftHead(ModelSpec& model, const std::string& name);
 std::string DraftHeadName(const ModelSpec& model);
 
+// Likewise from the file at `path`.
+absl::Status AddDraftHeadFile(ModelSpec& model, const std::string& path);
+
 // Adds the first head that suits: the model's own, or else one of the files at the absolute
 // `paths`. If there are some and none suits, returns why.
 std::vector<std::string> FindDraftHead(ModelSpec& model, const std::vector<std::string>& paths);

@@ -26,6 +26,7 @@ struct RecoveryOptions {
 struct ModelOptions {
   std::string model;            // A path or a hub name.
   std::string mmproj = "auto";  // Or "off", a path or a hub name.
+  std::string mtp = "auto";     // Likewise.
   PlanOptions plan;
   std::optional<std::string> chat_template;  // A file to use in place of the model's.
   bool logs_requests = true;                 // Where there are expert tiers.

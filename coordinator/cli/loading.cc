@@ -61,6 +61,14 @@ void WarnOfUntrainedContext(const ModelSpec& model, const v1::Plan& plan) {
       plan.context(), model.trained_context));
 }
 
+void WarnOfSurplusTokens(const ModelSpec& model, const Tokenizer& tokenizer) {
+  if (tokenizer.size() <= model.vocabulary) return;
+  Warn(absl::StrFormat(
+      "the tokenizer has %d tokens, but the embedding has %d rows, so a prompt with one of the "
+      "others will be refused",
+      tokenizer.size(), model.vocabulary));
+}
+
 void LogRamShare(const v1::Plan& plan) {
   int64_t bytes = 0;
   for (const v1::RankPlan& rank : plan.ranks()) bytes += rank.ram_share_bytes();
@@ -103,10 +111,13 @@ EngineOptions OptionsFor(const std::string& path, const ModelSpec& model,
                         .max_restarts = given.recovery.max_restarts,
                         .on_recovery = Log,
                         .max_queue = given.max_queue};
-  if (model.vision) {
-    const ModelFiles& files = *model.vision->files;
-    options.workers.mmproj_path = files.path;
+  const auto watch = [&](const ModelFiles& files) {
     options.weight_files.insert(options.weight_files.end(), files.parts.begin(), files.parts.end());
+  };
+  if (!planned.plan.draft_head().empty()) watch(*model.draft_head->files);
+  if (model.vision) {
+    options.workers.mmproj_path = model.vision->files->path;
+    watch(*model.vision->files);
   }
   if (std::ranges::none_of(planned.plan.ranks(), &v1::RankPlan::has_tiers)) return options;
   const auto popularity = std::make_shared<Popularity>(
@@ -170,6 +181,7 @@ absl::StatusOr<LoadedModel> LoadModel(const ModelOptions& options, Service& serv
   // While the ranks start.
   ASSIGN_OR_RETURN(TextModel text, LoadTextModel(path, chat_template));
   for (const std::string& warning : text.sampling.warnings) Warn(warning);
+  WarnOfSurplusTokens(model, text.tokenizer);
   RETURN_IF_ERROR(AwaitRanks(*engine, planned.ram, report));
   ClearProgress();
   ImageInput images = ImageInputOf(model, planned.plan);

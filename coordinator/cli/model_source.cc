@@ -16,38 +16,64 @@ absl::StatusOr<std::string> Fetch(const std::string& name, const HubOptions& hub
   return path;
 }
 
+absl::StatusOr<std::string> FetchAlone(const std::string& name, HubOptions hub, Companion kind) {
+  hub.wants_only = kind;
+  return Fetch(name, hub);
+}
+
+void WarnOfForeign(const std::string& path, Companion kind) {
+  Warn(absl::StrCat(path, " is not used, since its name is more like another model's; --",
+                    NameOf(kind), " takes it"));
+}
+
 std::optional<VisionSpec> VisionBeside(const OpenedModel& model) {
   if (!CanTakeImages(model.spec)) return std::nullopt;
+  const CompanionPaths paths = FilesBeside(model.path, Companion::kMmproj);
   absl::Status failure;
-  for (const std::string& path : FilesBeside(model.path, Companion::kMmproj)) {
+  for (const std::string& path : paths.likely) {
     absl::StatusOr<VisionSpec> vision = OpenVision(path, model.spec);
     if (vision.ok()) return *std::move(vision);
     failure.Update(vision.status());
   }
   if (!failure.ok()) Warn(absl::StrCat("images are off: ", failure.message()));
+  for (const std::string& path : paths.foreign) {
+    if (OpenVision(path, model.spec).ok()) WarnOfForeign(path, Companion::kMmproj);
+  }
   return std::nullopt;
+}
+
+void AddHeadBeside(OpenedModel& model) {
+  const CompanionPaths paths = FilesBeside(model.path, Companion::kMtp);
+  for (const std::string& problem : FindDraftHead(model.spec, paths.likely)) {
+    Warn("no draft head from " + problem);
+  }
+  if (model.spec.draft_head != nullptr) return;
+  for (const std::string& path : paths.foreign) {
+    ModelSpec trial = model.spec;
+    if (AddDraftHeadFile(trial, path).ok()) WarnOfForeign(path, Companion::kMtp);
+  }
 }
 
 }  // namespace
 
 absl::StatusOr<OpenedModel> FetchAndOpen(const ModelOptions& options, HubOptions hub) {
-  if (options.mmproj == "auto") hub.companions.push_back(Companion::kMmproj);
   const bool drafts = options.plan.speculate != "off" && !options.plan.exact;
-  if (drafts) hub.companions.push_back(Companion::kMtp);
+  const std::string mtp = drafts ? options.mtp : "off";
+  if (options.mmproj == "auto") hub.companions.push_back(Companion::kMmproj);
+  if (mtp == "auto") hub.companions.push_back(Companion::kMtp);
   OpenedModel model;
   ASSIGN_OR_RETURN(model.path, Fetch(options.model, hub));
   ASSIGN_OR_RETURN(model.spec, OpenModel(model.path));
-  if (drafts) {
-    const std::vector<std::string> paths = FilesBeside(model.path, Companion::kMtp);
-    for (const std::string& problem : FindDraftHead(model.spec, paths)) {
-      Warn("no draft head from " + problem);
-    }
+  if (mtp == "auto") {
+    AddHeadBeside(model);
+  } else if (mtp != "off") {
+    ASSIGN_OR_RETURN(const std::string path, FetchAlone(mtp, hub, Companion::kMtp));
+    RETURN_IF_ERROR(AddDraftHeadFile(model.spec, path));
   }
   if (options.mmproj == "auto") {
     model.spec.vision = VisionBeside(model);
   } else if (options.mmproj != "off") {
-    hub.wants_only_mmproj = true;
-    ASSIGN_OR_RETURN(const std::string path, Fetch(options.mmproj, hub));
+    ASSIGN_OR_RETURN(const std::string path, FetchAlone(options.mmproj, hub, Companion::kMmproj));
     ASSIGN_OR_RETURN(model.spec.vision, OpenVision(path, model.spec));
   }
   if (model.spec.vision) Log("the vision encoder is " + model.spec.vision->files->path.string());

@@ -14,8 +14,8 @@ struct OpenedModel {
   ModelSpec spec;
 };
 
-// Downloads what is missing. The vision encoder is the one that `options` name, which must suit the
-// model, or else the best one beside the model that does, if any.
+// Downloads what is missing. The vision encoder and the draft head are those that `options` name,
+// which must suit the model, or else the best ones beside the model that do, if any.
 absl::StatusOr<OpenedModel> FetchAndOpen(const ModelOptions& options, HubOptions hub);
 
 }  // namespace yoke

@@ -172,6 +172,11 @@ void AddModelOptions(CLI::App& command, ModelOptions& options) {
       ->check(OneOf({"auto", "on", "off"}));
   command
       .add_option(
+          "--mtp", options.mtp,
+          "The MTP head: a GGUF file or a hub name; auto looks in and beside the model [auto]")
+      ->type_name("auto|off|FILE");
+  command
+      .add_option(
           "--mmproj", options.mmproj,
           "The vision encoder: a GGUF file or a hub name; auto looks beside the model [auto]")
       ->type_name("auto|off|FILE");

@@ -105,25 +105,32 @@ std::vector<GgufModel> FindCompanions(const std::set<std::string>& names, Compan
 }
 
 std::vector<std::string> FoldersBeside(const GgufModel& model) {
-  const fs::path folder = fs::path(model.stem).parent_path();
-  if (std::ranges::none_of(WordsOf(folder.filename()), IsQuantName)) return {folder};
-  return {folder, folder.parent_path()};
+  const fs::path own = fs::path(model.stem).parent_path();
+  std::vector<std::string> folders;
+  const auto add = [&](const fs::path& folder) {
+    folders.insert(folders.end(), {folder, folder / "MTP", folder / "mtp"});
+  };
+  add(own);
+  if (std::ranges::any_of(WordsOf(own.filename()), IsQuantName)) add(own.parent_path());
+  return folders;
 }
 
-std::vector<GgufModel> CompanionsOf(const GgufModel& model, const std::set<std::string>& names,
-                                    Companion kind) {
+Companions CompanionsOf(const GgufModel& model, const std::set<std::string>& names,
+                        Companion kind) {
   const std::vector<std::string> folders = FoldersBeside(model);
   const std::vector<GgufModel> models = FindGgufModels(names);
   std::vector<GgufModel> files = FindCompanions(names, kind);
-  std::erase_if(files, [&](const GgufModel& file) {
-    return std::ranges::count(folders, fs::path(file.stem).parent_path().string()) == 0 ||
-           std::ranges::any_of(models, [&](const GgufModel& other) {
-             return Likeness(file, other) > Likeness(file, model);
-           });
-  });
   std::ranges::stable_sort(files, {},
                            [&](const GgufModel& file) { return -Likeness(file, model); });
-  return files;
+  Companions companions;
+  for (const GgufModel& file : files) {
+    if (std::ranges::count(folders, fs::path(file.stem).parent_path().string()) == 0) continue;
+    const bool is_foreign = std::ranges::any_of(models, [&](const GgufModel& other) {
+      return Likeness(file, other) > Likeness(file, model);
+    });
+    (is_foreign ? companions.foreign : companions.likely).push_back(file);
+  }
+  return companions;
 }
 
 }  // namespace yoke::hub

@@ -27,12 +27,15 @@ std::vector<GgufModel> FindGgufModels(const std::set<std::string>& names);
 // Those of that kind, the better types first.
 std::vector<GgufModel> FindCompanions(const std::set<std::string>& names, Companion kind);
 
-// The folders that may hold a model's companions: its own, and the one above if its own is named
-// after a quantisation.
+// The folders that may hold a model's companions: its own, the one above if its own is named after
+// a quantisation, and `MTP` in either.
 std::vector<std::string> FoldersBeside(const GgufModel& model);
 
-// Those in these folders, best first, less any whose name is more like another model's.
-std::vector<GgufModel> CompanionsOf(const GgufModel& model, const std::set<std::string>& names,
-                                    Companion kind);
+// Those in these folders, best first.
+struct Companions {
+  std::vector<GgufModel> likely;
+  std::vector<GgufModel> foreign;  // Their names are more like another model's.
+};
+Companions CompanionsOf(const GgufModel& model, const std::set<std::string>& names, Companion kind);
 
 }  // namespace yoke::hub

@@ -88,8 +88,8 @@ class Resolver {
 
   absl::StatusOr<hub::Selection> Select(const std::set<std::string>& names,
                                         const hub::FileSource& source) const {
-    return options_.wants_only_mmproj ? hub::SelectMmproj(names, name_.quant)
-                                      : hub::SelectFiles(names, name_.quant, source);
+    return options_.wants_only ? hub::SelectAlone(names, name_.quant, *options_.wants_only)
+                               : hub::SelectFiles(names, name_.quant, source);
   }
 
   std::optional<std::string> FindCached() const {
@@ -119,7 +119,7 @@ class Resolver {
     RETURN_IF_ERROR(Fetch(listing, selection.files, options_.on_progress));
     // A cache that is complete but read-only still serves.
     cache_.SetMain(listing.commit).IgnoreError();
-    if (!selection.entry.empty() && !options_.wants_only_mmproj) {
+    if (!selection.entry.empty() && !options_.wants_only) {
       RETURN_IF_ERROR(FetchCompanions(listing, names, selection.entry));
     }
     return PathOf(listing.commit, selection.entry);
@@ -132,8 +132,7 @@ class Resolver {
           Fetch(listing, hub::SelectCompanion(names, entry, kind), options_.on_progress);
       if (absl::IsCancelled(status)) return status;
       if (status.ok()) continue;
-      Tell(absl::StrFormat("going on without the %s file: %s",
-                           kind == Companion::kMmproj ? "mmproj" : "mtp", status.message()));
+      Tell(absl::StrFormat("going on without the %s file: %s", NameOf(kind), status.message()));
     }
     return absl::OkStatus();
   }
@@ -213,7 +212,7 @@ absl::StatusOr<std::string> ResolveModel(const std::string& model, const HubOpti
   return InFile(model, Resolver(*std::move(name), options).Resolve());
 }
 
-std::vector<std::string> FilesBeside(const std::string& path, Companion kind) {
+CompanionPaths FilesBeside(const std::string& path, Companion kind) {
   std::error_code error;
   const hub::GgufModel model = hub::ModelOf(fs::absolute(path, error).lexically_normal());
   std::set<std::string> names;
@@ -223,10 +222,10 @@ std::vector<std::string> FilesBeside(const std::string& path, Companion kind) {
       names.insert(entry->path());
     }
   }
-  std::vector<std::string> paths;
-  for (const hub::GgufModel& file : hub::CompanionsOf(model, names, kind)) {
-    paths.push_back(hub::PartName(file, 1));
-  }
+  const hub::Companions files = hub::CompanionsOf(model, names, kind);
+  CompanionPaths paths;
+  for (const auto& file : files.likely) paths.likely.push_back(hub::PartName(file, 1));
+  for (const auto& file : files.foreign) paths.foreign.push_back(hub::PartName(file, 1));
   return paths;
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,6 +20,9 @@ struct DownloadProgress {
 // A file that goes with a GGUF model: its vision encoder, or its head for drafting.
 enum class Companion : uint8_t { kMmproj, kMtp };
 
+// Of such files, and of the option that names one.
+inline std::string NameOf(Companion kind) { return kind == Companion::kMmproj ? "mmproj" : "mtp"; }
+
 struct HubOptions {
   // Reads what huggingface_hub reads: HF_ENDPOINT, HF_HUB_CACHE, HF_HOME, XDG_CACHE_HOME, HF_TOKEN,
   // HF_TOKEN_PATH or the token file, and HF_HUB_OFFLINE.
@@ -30,7 +34,7 @@ struct HubOptions {
   bool offline = false;
   // Fetched with the model where the repository has them. Failing to is only a notice.
   std::vector<Companion> companions;
-  bool wants_only_mmproj = false;  // In place of the model.
+  std::optional<Companion> wants_only;  // In place of the model.
 
   // All optional, and called on the caller's thread.
   std::function<void(const DownloadProgress&)> on_progress;  // Often; last with done == total.
@@ -47,7 +51,11 @@ struct HubOptions {
 // FailedPrecondition (the disk), or Cancelled, in words for the user.
 absl::StatusOr<std::string> ResolveModel(const std::string& model, const HubOptions& options);
 
-// The paths of such files that may go with the GGUF file at `path`, best first, by their names.
-std::vector<std::string> FilesBeside(const std::string& path, Companion kind);
+// The paths of such files beside the GGUF file at `path`, best first by their names.
+struct CompanionPaths {
+  std::vector<std::string> likely;
+  std::vector<std::string> foreign;  // Their names are more like another model's.
+};
+CompanionPaths FilesBeside(const std::string& path, Companion kind);
 
 }  // namespace yoke

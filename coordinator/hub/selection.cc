@@ -110,17 +110,17 @@ absl::StatusOr<Selection> SelectFiles(const std::set<std::string>& names, const 
   return Complete(names, std::move(selection));
 }
 
-absl::StatusOr<Selection> SelectMmproj(const std::set<std::string>& names,
-                                       const std::string& quant) {
-  const std::vector<GgufModel> files = FindCompanions(names, Companion::kMmproj);
-  if (files.empty()) return absl::NotFoundError("there is no mmproj file");
+absl::StatusOr<Selection> SelectAlone(const std::set<std::string>& names, const std::string& quant,
+                                      Companion kind) {
+  const std::vector<GgufModel> files = FindCompanions(names, kind);
+  if (files.empty()) return absl::NotFoundError("there is no " + NameOf(kind) + " file");
   ASSIGN_OR_RETURN(const GgufModel file, quant.empty() ? files[0] : ChooseGguf(files, quant));
   return Complete(names, {.files = PartNames(file), .entry = PartName(file, 1)});
 }
 
 std::vector<std::string> SelectCompanion(const std::set<std::string>& names,
                                          const std::string& entry, Companion kind) {
-  for (const GgufModel& file : CompanionsOf(ModelOf(entry), names, kind)) {
+  for (const GgufModel& file : CompanionsOf(ModelOf(entry), names, kind).likely) {
     if (Complete(names, {.files = PartNames(file)}).ok()) return PartNames(file);
   }
   return {};

@@ -25,9 +25,9 @@ using FileSource = std::function<absl::StatusOr<std::string>(const std::string&)
 absl::StatusOr<Selection> SelectFiles(const std::set<std::string>& names, const std::string& quant,
                                       const FileSource& source);
 
-// Likewise for a vision encoder alone.
-absl::StatusOr<Selection> SelectMmproj(const std::set<std::string>& names,
-                                       const std::string& quant);
+// Likewise for a companion without its model.
+absl::StatusOr<Selection> SelectAlone(const std::set<std::string>& names, const std::string& quant,
+                                      Companion kind);
 
 // The parts of the best such file for the GGUF model `entry`, or none.
 std::vector<std::string> SelectCompanion(const std::set<std::string>& names,

@@ -30,8 +30,10 @@ bool IsWithinCharacter(const std::string& text, int offset) {
 
 absl::Status MessageImages::Add(const std::string& name, std::string_view file) {
   if (input_.store == nullptr) {
-    return Invalid("%s cannot be read: the model takes only text, as it has no vision encoder",
-                   name);
+    return Invalid(
+        "%s cannot be read: the model takes only text, as it has no vision encoder (the server's "
+        "--mmproj)",
+        name);
   }
   if (std::ssize(given_) == kMaxImages) {
     return Invalid("the request has more than %d images", kMaxImages);

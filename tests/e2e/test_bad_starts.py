@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from gguf_parts import as_part
-from harness import CPU, FREE_PORTS, REFERENCE, TINY, YOKE, refusal
+from harness import CPU, FREE_PORTS, REFERENCE, TINY, YOKE, refusal, run_yoke
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:%s\nsize 5\n" % (b"0" * 64)
 
@@ -42,6 +42,16 @@ def test_damaged_models(tmp_path_factory, kind):
     path = tmp_path_factory.mktemp("damaged") / name
     path.write_bytes(damage(TINY.read_bytes()))
     assert message in refusal("serve", path, *CPU, *FREE_PORTS)
+
+
+def test_a_tokenizer_with_more_tokens_than_the_embedding_is_warned_of(tmp_path):
+    model = bytearray(TINY.read_bytes())
+    for name in (b"token_embd.weight", b"output.weight"):
+        entry = struct.pack("<Q", len(name)) + name
+        struct.pack_into("<Q", model, model.index(entry) + len(entry) + 4 + 8, 511)
+    (path := tmp_path / "m.gguf").write_bytes(model)
+    log = run_yoke("run", path, *CPU, "--prompt", "Hi", "--max-tokens", 1).stderr
+    assert "warning: the tokenizer has 512 tokens, but the embedding has 511 rows" in log
 
 
 def test_a_missing_model(tmp_path):

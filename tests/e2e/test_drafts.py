@@ -131,6 +131,38 @@ def test_a_head_is_found_beside_the_model_and_a_wrong_one_is_explained(tmp_path)
     assert "no draft head from" in warnings and "mtp-cut.gguf" in warnings
 
 
+def test_a_head_in_a_folder_of_its_own_is_found_and_another_can_be_named(tmp_path):
+    model, head = tmp_path / "UD-Q4_K_XL/M-UD-Q4_K_XL.gguf", tmp_path / "MTP/mtp-M-Q8_0.gguf"
+    for link, source in [(model, REFERENCE / "qwen4exp.gguf"), (head, HEADS / "mtp-qwen4exp.gguf")]:
+        link.parent.mkdir()
+        link.symlink_to(source)
+    assert plan_of(model)["draft_head"] == "../MTP/mtp-M-Q8_0.gguf"
+    assert plan_of(model, "--mtp", "off")["draft_head"] == ""
+
+    head = head.rename(tmp_path / "mtp-N-Q8_0.gguf")
+    (tmp_path / "N-Q8_0.gguf").touch()
+    assert plan_of(model)["draft_head"] == ""
+    assert f"{head} is not used, since its name" in run_yoke("plan", model, *CPU).stderr
+    with Server(model, *CPU, *SIZES, "--speculate", "on", "--mtp", head) as server:
+        server.complete(prompt=PROMPT, max_tokens=20, ignore_eos=True)
+        status = server.status()
+    assert status["plan"]["draft_head"] == "../mtp-N-Q8_0.gguf"
+    assert int(status["drafts"]["drafted_tokens"]) > 0
+
+
+@pytest.mark.parametrize(
+    "model, head, message",
+    [
+        (REFERENCE / "qwen4exp.gguf", HEADS / "mtp-deepseek4.gguf", "architecture deepseek4"),
+        (REFERENCE / "qwen4exp.gguf", HEADS / "absent.gguf", "no such file"),
+        (TINY, HEADS / "mtp-qwen4exp.gguf", "cannot have a draft head"),
+    ],
+)
+def test_a_named_head_must_suit_the_model(model, head, message):
+    result = run_yoke("plan", model, *CPU, "--mtp", head)
+    assert result.returncode != 0 and message in result.stderr
+
+
 def test_drafted_tokens_are_drawn_as_often_as_the_model_says():
     """Counts how often a pair of tokens goes on as it did the last time: the usual draft."""
     seen = expected = variance = 0

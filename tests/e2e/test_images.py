@@ -356,7 +356,8 @@ def test_the_encoder_is_found_or_named(tmp_path):
     assert sizes["image_tokens"] == 0 and "warning: images are off" in log
     shutil.copy(MMPROJ, tmp_path / "mmproj-other-F16.gguf")
     (tmp_path / "other-Q4_0.gguf").touch()
-    assert plan(model)[0]["image_tokens"] == 0
+    sizes, log = plan(model)
+    assert sizes["image_tokens"] == 0 and "mmproj-other-F16.gguf is not used, since its" in log
     shutil.copy(MMPROJ, tmp_path / "mmproj-F32.gguf")
     assert f"the vision encoder is {tmp_path}/mmproj-F32.gguf" in plan(model)[1]
 

@@ -274,3 +274,11 @@ def test_ranks_do_not_restart_on_other_weights(tmp_path, changed):
         os.utime(parts[changed], (0, 0))
         os.kill(server.workers()[0], signal.SIGKILL)
         assert server.process.wait(20) == 1 and "files have changed" in server.log
+
+
+def test_ranks_do_not_restart_on_another_draft_head(tmp_path):
+    head = shutil.copy(REFERENCE.parent / "drafts/mtp-qwen4exp.gguf", tmp_path)
+    with Server(REFERENCE / "qwen4exp.gguf", *CPU, "--speculate", "on", "--mtp", head) as server:
+        os.utime(head, (0, 0))
+        os.kill(server.workers()[0], signal.SIGKILL)
+        assert server.process.wait(20) == 1 and "files have changed" in server.log

@@ -134,6 +134,19 @@ def test_a_model_brings_its_companions(programs, hub, environment, options, fetc
     assert [name for name, _ in hub.downloads] == ["Q4_0/M-Q4_0.gguf", *fetched]
 
 
+@pytest.mark.parametrize("options, quant", [([], "Q8_0"), (["--mtp", REPOSITORY + ":F16"], "F16")])
+def test_a_head_is_fetched_from_its_own_folder(programs, hub, environment, options, quant):
+    data = programs.parents[2] / "tests/data"
+    head = (data / "drafts/mtp-qwen4exp.gguf").read_bytes()
+    hub.files = {"MTP/mtp-M-F16.gguf": head + bytes(32), "MTP/mtp-M-Q8_0.gguf": head}
+    hub.files["Q4_0/M-Q4_0.gguf"] = (data / "reference/qwen4exp.gguf").read_bytes()
+    command = [programs.parents[1] / "bin/yoke", "plan", REPOSITORY, "--devices", "cpu", *options]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    wanted = f"MTP/mtp-M-{quant}.gguf"
+    assert f"holds the draft head (../{wanted})" in done.stdout, done.stderr
+    assert [name for name, _ in hub.downloads] == ["Q4_0/M-Q4_0.gguf", wanted]
+
+
 def test_a_wrong_quantisation_lists_the_choices(resolve, hub):
     hub.files = named(QUANTS[:4])
     assert "the choices are Q4_K_M, UD-IQ4_XS, Q8_0, BF16" in resolve(REPOSITORY + ":F16")
