@@ -83,11 +83,12 @@ def check_drafts(program: Path, model: str, write: bool) -> None:
                 for setting in SETTINGS
             ]
             # The first run caches the prompt.
-            runs = [[speed(url, request) for url, _ in servers] for _ in range(1 + RUNS)][1:]
+            runs = [[speed(url, request) for url, _ in servers] for _ in range(1 + 3 * RUNS)][1:]
             drafts = status_of(program, servers[1][1]).get("drafts")
         speeds = [statistics.median(column) for column in zip(*runs, strict=True)]
         said = [f"{drafts['acceptance_rate']:.0%}", f"{drafts['gain']:.2f}"] if drafts else ["", ""]
-        rows.append([name, *(f"{s:.1f}" for s in speeds), f"{speeds[1] / speeds[0]:.2f}", *said])
+        ratio = statistics.median(auto / off for off, auto, _ in runs)
+        rows.append([name, *(f"{s:.1f}" for s in speeds), f"{ratio:.2f}", *said])
     heads = [
         "Tokens/s",
         *(f"`{s}`" for s in SETTINGS),
