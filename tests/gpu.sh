@@ -3,6 +3,7 @@
 #   tests/gpu.sh [BUILD]   BUILD is a folder with the programs built already; without it, this
 #                          installs what it needs and builds into build/
 #   PYTHON=...             a Python with numpy, pytest and requests, for a given BUILD
+#   YOKE_PEER=...          a llama-server to compare long prompts with
 #   SANITIZERS='...'       compute-sanitizer's tools, such as synccheck or racecheck, which takes
 #                          many minutes [memcheck]
 set -euo pipefail
