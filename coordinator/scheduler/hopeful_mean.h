@@ -1,6 +1,8 @@
 // An estimate for a choice that is measured only while it is taken.
 #pragma once
 
+#include <algorithm>
+
 namespace yoke {
 
 // A mean of the last `memory` samples or so, and of a hope that counts as `hope_weight` of them.
@@ -21,14 +23,19 @@ class HopefulMean {
     weight_ += 1;
   }
 
-  // For a time. One that is off by a factor of two is odd, and false is returned. It is ignored, as
-  // an interrupted step should be, unless the last was odd too: then the mean starts again from it.
+  // For a time. One that is off by a factor of two is ignored, as an interrupted step should be,
+  // and false is returned. But after three in a row the mean starts again, from the least of them.
   bool AddUnlessOdd(double sample) {
-    const bool is_odd = sample > 2 * value() || sample < value() / 2;
-    if (is_odd && was_odd_) Fade(1);
-    if (!is_odd || was_odd_) Add(sample);
-    was_odd_ = is_odd && !was_odd_;
-    return !is_odd;
+    const double usual = weight_ > 0 ? sum_ / weight_ : hope_;
+    if (sample > 2 * usual || sample < usual / 2) {
+      least_odd_ = odd_in_a_row_ > 0 ? std::min(least_odd_, sample) : sample;
+      if (++odd_in_a_row_ < 3) return false;
+      Fade(1);
+      sample = least_odd_;
+    }
+    odd_in_a_row_ = 0;
+    Add(sample);
+    return true;
   }
 
   void Fade(double part) {
@@ -42,7 +49,8 @@ class HopefulMean {
   double memory_;
   double sum_ = 0;
   double weight_ = 0;
-  bool was_odd_ = false;
+  int odd_in_a_row_ = 0;
+  double least_odd_ = 0;
 };
 
 }  // namespace yoke

@@ -53,13 +53,13 @@ void WindowSizer::Learn(int rows, double seconds) {
   seconds = std::max(seconds, kShortestStepSeconds);
   for (HopefulMean& cost : costs_) cost.Fade(kFading);
   drafting_cost_.Fade(kFading);
-  if (rows > 1) {
-    const bool is_usual = costs_[rows].AddUnlessOdd(std::max(seconds / plain_seconds(), 1.0));
-    if (++windows_in_a_row_ == kMostWindowsInARow || !is_usual) plain_steps_due_ = 1;
-  } else {
-    const bool is_usual = plain_seconds_.AddUnlessOdd(seconds);
-    windows_in_a_row_ = 0;
-    plain_steps_due_ = std::max(plain_steps_due_ - 1, is_usual ? 0 : 1);
+  const bool was_taken = rows > 1
+                             ? costs_[rows].AddUnlessOdd(std::max(seconds / plain_seconds(), 1.0))
+                             : plain_seconds_.AddUnlessOdd(seconds);
+  windows_in_a_row_ = rows > 1 ? windows_in_a_row_ + 1 : 0;
+  if (rows == 1 && plain_steps_due_ > 0) --plain_steps_due_;
+  if (windows_in_a_row_ == kMostWindowsInARow || (!was_taken && !takes_whole_drafts_)) {
+    plain_steps_due_ = std::max(plain_steps_due_, 1);
   }
 }
 

@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "coordinator/scheduler/context_drafter.h"
 #include "coordinator/scheduler/window_sizer.h"
 #include "tests/coordinator/scheduler/rig.h"
@@ -84,6 +86,19 @@ TEST(WindowSizerTest, KeepsItsSizeWhenAllStepsChangeTogether) {
     }
     EXPECT_GT(whole, 185) << factor;
     EXPECT_NEAR(sizer.plain_seconds(), factor, 1e-9);
+  }
+}
+
+TEST(WindowSizerTest, GoesOnDraftingWhenNoTwoPlainStepsAgree) {
+  for (const bool takes_whole_drafts : {false, true}) {
+    WindowSizer sizer(takes_whole_drafts);
+    int windows = 0;
+    for (int step = 0; step < 1000; ++step) {
+      const int rows = 1 + sizer.Choose(std::vector(7, 1.0)).tokens;
+      sizer.Learn(rows, rows > 1 ? 1 : std::pow(5, (step - windows) % 4));
+      windows += rows > 1 ? 1 : 0;
+    }
+    EXPECT_GT(windows, takes_whole_drafts ? 950 : 850);
   }
 }
 
