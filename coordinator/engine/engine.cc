@@ -67,10 +67,9 @@ class ThreadedEngine final : public Engine {
           *options_.max_queue));
     }
     const RequestId id = next_id_++;
-    tasks_.Push(
-        [this, id, request = std::move(request), sink = Counted(std::move(sink))]() mutable {
-          ledger_.Add(id, std::move(request), std::move(sink));
-        });
+    tasks_.Push([this, id, request = std::move(request), sink = Held(std::move(sink))]() mutable {
+      ledger_.Add(id, std::move(request), std::move(sink));
+    });
     ++open_requests_;
     return id;
   }
@@ -96,14 +95,16 @@ class ThreadedEngine final : public Engine {
   }
 
  private:
-  // A request leaves the count before its client can learn of its end, and so send another.
-  TokenSink Counted(TokenSink sink) {
-    return [this, sink = std::move(sink)](TokenUpdate update) {
-      if (update.ending) {
-        const std::lock_guard lock(mutex_);
-        --open_requests_;
-      }
-      sink(std::move(update));
+  struct HeldUpdate {
+    std::shared_ptr<TokenSink> sink;
+    TokenUpdate update;
+  };
+
+  // Updates wait for Publish, so the status and the queue's count never lag behind what a client
+  // has seen.
+  TokenSink Held(TokenSink sink) {
+    return [this, sink = std::make_shared<TokenSink>(std::move(sink))](TokenUpdate update) {
+      held_.push_back({sink, std::move(update)});
     };
   }
 
@@ -215,11 +216,17 @@ class ThreadedEngine final : public Engine {
   }
 
   EngineState Publish() {
-    const std::lock_guard lock(mutex_);
+    std::unique_lock lock(mutex_);
     status_.scheduler = ledger_.status();
     status_.pulses = pulses_;
     paused_requests_ = ledger_.paused_requests();
-    return status_.state;
+    for (const HeldUpdate& held : held_) open_requests_ -= held.update.ending ? 1 : 0;
+    const EngineState state = status_.state;
+    lock.unlock();
+
+    for (auto& [sink, update] : held_) (*sink)(std::move(update));
+    held_.clear();
+    return state;
   }
 
   void MoveTo(EngineState state, absl::Status failure = absl::OkStatus()) {
@@ -247,6 +254,7 @@ class ThreadedEngine final : public Engine {
 
   // Only `thread_` uses these.
   Ledger ledger_;
+  std::vector<HeldUpdate> held_;
   std::set<std::string> warnings_;
   Clock::time_point ready_since_;
   Clock::duration uptime_ = {};  // Of ranks that have just failed.

@@ -73,7 +73,7 @@ class Engine {
   // slot, and later joins the queue again. Does not wait.
   virtual void SetPaused(RequestId /*id*/, bool /*paused*/) {}
 
-  // Never waits for the ranks.
+  // Never waits for the ranks. Counts all that a sink has been given.
   virtual EngineStatus status() const = 0;
 
   // Fails open requests with Unavailable, ends the workers, even while they load, and returns when

@@ -37,7 +37,10 @@ class Generation::Inbox {
     return std::exchange(updates_, {});
   }
 
-  void NoteEnd(Metrics::Outcome outcome) { metrics_->NoteEnd(outcome, Clock::now() - start_); }
+  // Only the first outcome counts.
+  void NoteEnd(Metrics::Outcome outcome) {
+    if (!std::exchange(has_ended_, true)) metrics_->NoteEnd(outcome, Clock::now() - start_);
+  }
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -58,6 +61,7 @@ class Generation::Inbox {
   const std::shared_ptr<Metrics> metrics_;
   const Clock::time_point start_ = Clock::now();
   std::optional<Clock::time_point> last_token_;  // The sink's.
+  bool has_ended_ = false;                       // The reader's.
 
   std::mutex mutex_;  // Guards the rest.
   std::condition_variable filled_;
@@ -85,7 +89,7 @@ Generation::Generation(std::shared_ptr<Engine> engine, RequestId id, std::shared
 
 Generation::~Generation() {
   Cancel();
-  inbox_->NoteEnd(outcome_);
+  inbox_->NoteEnd(Metrics::Outcome::kCancelled);
 }
 
 void Generation::Cancel() {
@@ -98,14 +102,14 @@ absl::StatusOr<std::optional<v1::GenerateResponse>> Generation::Next(
   for (const TokenUpdate& update : inbox_->TakeAll(patience)) {
     if (update.ending) id_.reset();
     if (update.ending == Ending::kFailed) {
-      outcome_ = Metrics::Outcome::kFailed;
+      inbox_->NoteEnd(Metrics::Outcome::kFailed);
       return update.failure;
     }
     if (update.ending == Ending::kCancelled)
       return absl::CancelledError("the request was cancelled");
     builder_.Add(update);
     if (builder_.finished()) {
-      outcome_ = Metrics::Outcome::kFinished;
+      inbox_->NoteEnd(Metrics::Outcome::kFinished);
       Cancel();  // The engine knows nothing of stop strings or calls.
       break;
     }

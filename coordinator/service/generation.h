@@ -45,7 +45,6 @@ class Generation {
   std::optional<RequestId> id_;  // While the engine may still be working on the request.
   std::shared_ptr<Inbox> inbox_;
   ResponseBuilder builder_;
-  Metrics::Outcome outcome_ = Metrics::Outcome::kCancelled;
 };
 
 }  // namespace yoke

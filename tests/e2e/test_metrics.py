@@ -31,7 +31,6 @@ def test_the_figures_follow_the_work(tmp_path):
         for _ in range(2):
             server.complete(prompt=list(range(100)), max_tokens=10, ignore_eos=True)
         assert server.post({"prompt": [-1]}).status_code == 400
-        server.await_requests(running=0)
         figures, status = scrape(server), server.status()
         expected = {
             ("yoke_info", name, status["version"]): 1,

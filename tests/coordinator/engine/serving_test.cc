@@ -1,6 +1,7 @@
 // What requests get from real workers.
 #include <cmath>
 #include <fstream>
+#include <future>
 #include <nlohmann/json.hpp>
 
 #include "tests/coordinator/engine/rig/engine_rig.h"
@@ -67,6 +68,21 @@ TEST(ServingTest, ABadOrCancelledRequestLeavesTheOthersRunning) {
   engine->Cancel(endless.id());
   EXPECT_EQ(endless.AwaitEnd().ending, Ending::kCancelled);
   EXPECT_EQ(waiting.AwaitTokens().size(), 5);
+}
+
+TEST(ServingTest, TheStatusIsNeverBehindWhatAClientHasSeen) {
+  std::promise<SchedulerStatus> at_end;
+  int64_t tokens = 0;
+  const auto engine = Engine::Start(ReferenceEngine({}));
+  ASSERT_OK(engine->Submit({.prompt = {1, 2, 3}, .max_tokens = 5}, [&](const TokenUpdate& update) {
+    const SchedulerStatus status = engine->status().scheduler;
+    tokens += std::ssize(update.tokens);
+    EXPECT_GE(status.generated_tokens, tokens);
+    if (update.ending) at_end.set_value(status);
+  }));
+  const SchedulerStatus status = at_end.get_future().get();
+  EXPECT_EQ(status.generated_tokens, 5);
+  EXPECT_EQ(status.running, 0);
 }
 
 TEST(ServingTest, ProgressEndsAtThePlannedBytes) {

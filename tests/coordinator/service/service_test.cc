@@ -14,6 +14,7 @@ namespace {
 
 using ::testing::ElementsAre;
 using testing::FailsWith;
+using ::testing::HasSubstr;
 using ::testing::IsEmpty;
 
 // The tokens below these are the bytes.
@@ -172,6 +173,15 @@ TEST_F(ServiceTest, DroppingAGenerationCancelsItAndLateTokensAreHarmless) {
   generation_.reset();
   EXPECT_THAT(engine_->cancelled, ElementsAre(kId));
   engine_->sink({.tokens = Spell("late"), .ending = Ending::kCancelled});
+}
+
+TEST_F(ServiceTest, ARequestIsCountedOnceAndBeforeItsLastResponseIsSent) {
+  Start();
+  Feed({.tokens = Spell("c"), .ending = Ending::kLength});
+  const std::string metrics = service_.metrics().Render({});
+  EXPECT_THAT(metrics, HasSubstr("yoke_requests_total{outcome=\"finished\"} 1\n"));
+  generation_.reset();
+  EXPECT_EQ(service_.metrics().Render({}), metrics);
 }
 
 TEST_F(ServiceTest, FailuresReachOpenAndNewRequests) {
