@@ -56,6 +56,8 @@ void ReadSettings(ModelReader& reader, ModelSpec& model) {
   model.streams = {reader.Within("hyper_connection.count", 2, kMaxStreams),
                    reader.Count("hyper_connection.sinkhorn_iterations", kMaxRounds),
                    static_cast<float>(reader.Positive("hyper_connection.epsilon"))};
+  // Of one stream, or of all.
+  reader.Within("embedding_length_out", model.hidden, model.residual_width(), model.hidden);
   const std::vector<int> ratios = ReadRatios(reader, model);
   reader.Require(std::ranges::max(ratios) > 0, "%s is 0 for every layer, which is not supported",
                  reader.Key("attention.compress_ratios"));

@@ -161,6 +161,7 @@ TEST(ModelSpecTest, NamesTheSettingThatContradictsALaterArchitecture) {
         "unknown tensor \"blk.2.attn_compressor_"},
        {"deepseek4.attention.compress_ratios", List{0, 4}, "compress_ratios must be a list"},
        {"deepseek4.hash_layer_count", 1, "\"blk.1.exp_probs_b.bias\" is missing"},
+       {"deepseek4.embedding_length_out", 512, "embedding_length_out is 512"},
        {"deepseek4.expert_gating_func", 2, "expert_gating_func is 2"},
        {"deepseek4.expert_shared_feed_forward_length", 4096, "forward_length is 4096"},
        {"deepseek4.attention.output_group_count", 3, "does not divide the 8 heads"}});
