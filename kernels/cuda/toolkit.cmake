@@ -44,11 +44,13 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Wno-de
 
 get_filename_component(cuda_root ${CMAKE_CUDA_COMPILER} DIRECTORY)
 get_filename_component(cuda_root ${cuda_root} DIRECTORY)
-set(cuda_hints ${NCCL_ROOT} $ENV{NCCL_ROOT} ${cuda_root})
-find_library(CUDART_LIBRARY cudart_static HINTS ${cuda_hints} PATH_SUFFIXES lib64 lib REQUIRED)
-find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${cuda_hints} PATH_SUFFIXES include REQUIRED)
+# The runtime must be the compiler's, even if NCCL lies in another toolkit.
+find_library(CUDART_LIBRARY cudart_static HINTS ${cuda_root} ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES}
+             PATH_SUFFIXES lib64 lib REQUIRED)
+set(nccl_hints ${NCCL_ROOT} $ENV{NCCL_ROOT} ${cuda_root})
+find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${nccl_hints} PATH_SUFFIXES include REQUIRED)
 # NVIDIA's PyPI package has only the versioned name, and must still win over a system copy.
-find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 NAMES_PER_DIR HINTS ${cuda_hints}
+find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 NAMES_PER_DIR HINTS ${nccl_hints}
              PATH_SUFFIXES lib64 lib REQUIRED)
 
 # The static runtime opens the driver on first use, so the programs start without one.

@@ -1,6 +1,7 @@
 """What the quick start and the build do about cards, with stand-ins for NVIDIA's programs."""
 
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -79,3 +80,18 @@ def test_the_build_refuses_cards_it_cannot_serve(run_with, tmp_path, cards, rele
     result = run_with(cards, release, "cmake", "-GNinja", "-B", tmp_path / "build", *options)
     assert result.returncode == 1
     assert "(Turing) or later, or 7.0 (Volta) with CUDA 12" in " ".join(result.stderr.split())
+
+
+def test_the_runtime_does_not_come_from_the_toolkit_that_has_nccl(tmp_path):
+    nvcc = shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin")
+    if not nvcc:
+        pytest.skip("no CUDA toolkit")
+    other = tmp_path / "other"
+    for name in ("include/nccl.h", "lib64/libnccl.so", "lib64/libcudart_static.a"):
+        (other / name).parent.mkdir(parents=True, exist_ok=True)
+        (other / name).touch()
+    options = ["-DYOKE_CUDA=ON", f"-DNVCC={nvcc}", f"-DNCCL_ROOT={other}"]
+    subprocess.run(["cmake", "-S", ROOT, "-B", tmp_path / "build", *options], check=True)
+    cache = (tmp_path / "build/CMakeCache.txt").read_text()
+    assert f"NCCL_LIBRARY:FILEPATH={other}" in cache
+    assert f"CUDART_LIBRARY:FILEPATH={other}" not in cache
