@@ -1,10 +1,18 @@
 #include "common/cuda_scratch.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "common/arithmetic.h"
 
 namespace yoke {
+
+OpLimits SideLimits(OpLimits limits) {
+  limits.rows = std::exchange(limits.side_rows, 0);
+  limits.sampled_rows = 1;
+  limits.vocabulary = 0;
+  return limits;
+}
 
 CudaScratchLayout::CudaScratchLayout(const OpLimits& limits) {
   const auto take = [this](int64_t bytes) {
@@ -38,6 +46,7 @@ CudaScratchLayout::CudaScratchLayout(const OpLimits& limits) {
   index_scores = take(index_score_count * 4);
   delta_chunks = take(DivideUp(rows, kDeltaChunkRows) * limits.recurrent_heads *
                       (kDeltaChunkBytes + 2 * 2 * kDeltaChunkRows * limits.recurrent_width));
+  side = take(limits.side_rows > 0 ? CudaScratchBytes(SideLimits(limits)) : 0);
 }
 
 int64_t CudaScratchBytes(const OpLimits& limits) { return CudaScratchLayout(limits).total_bytes; }

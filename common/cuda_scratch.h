@@ -24,6 +24,9 @@ inline constexpr int kDeltaChunkRows = 16;
 inline constexpr int kDeltaChunkBytes =
     2 * 2 * kDeltaChunkRows * kDeltaChunkRows + 2 * 4 * kDeltaChunkRows;
 
+// The second queue takes a window through the layers, and samples nothing.
+OpLimits SideLimits(OpLimits limits);
+
 // Offsets in bytes. A pair is one row with one of its experts.
 struct CudaScratchLayout {
   explicit CudaScratchLayout(const OpLimits& limits);
@@ -46,6 +49,7 @@ struct CudaScratchLayout {
   int64_t chosen;          // int32 [rows][chosen entries]
   int64_t index_scores;    // float32 [index_score_count], for a wave of rows.
   int64_t delta_chunks;  // For each chunk and value head, the above, and float16 queries and keys.
+  int64_t side;          // All of these again for the second queue, by SideLimits.
   int64_t index_score_count;
   int64_t total_bytes = 0;
 };

@@ -45,6 +45,9 @@ inline constexpr int kMaxPromptMarks = 4;
 // A window is a sequence's last token and a draft, with a mark after each row but the last.
 inline constexpr int kMostWindowRows = kMaxMarks + 1;
 
+// A back end's queues. The halves of a window can run side by side in them.
+inline constexpr int kQueues = 2;
+
 // Room for the Mailbox of kernels/mailbox.h, or for a device's copy of one.
 inline constexpr int64_t kMailboxBytes = 16384;
 
@@ -68,6 +71,7 @@ struct OpLimits {
   int chosen_entries = 0;   // and how many it chooses.
   int recurrent_heads = 0;  // The value heads of Recur,
   int recurrent_width = 0;  // and their width.
+  int side_rows = 0;        // Of a window in the second queue, or 0 if that is not used.
 };
 
 // The working memory that each back end allocates in Backend::Reserve.

@@ -80,6 +80,13 @@ class Backend : public Ops {
   // and from then on repeat the same calls with the same arguments as one launch.
   virtual void Replay(int key, const std::function<void()>& work) = 0;
 
+  // Sends later work to queue 0, the usual one, or to queue 1, which runs beside it in memory of
+  // its own. No Operand or Routing outlives this. Where calls finish before they return, these two
+  // have nothing to do.
+  virtual void UseQueue(int /*queue*/) {}
+  // Makes the other queue's later work wait for this one's so far.
+  virtual void HoldOtherQueue() {}
+
   virtual std::unique_ptr<Fence> MakeFence() = 0;
   virtual std::unique_ptr<Conveyor> MakeConveyor() = 0;
 

@@ -33,6 +33,7 @@ struct Mailbox {
   alignas(128) uint32_t asked;
   uint32_t gave_up;      // A wait timed out or met `closed`, so the results are void.
   uint32_t nanoseconds;  // From the last answer until the device had done its part.
+  uint32_t fetched;      // The last question whose fetches are done, if Mail::is_staggered.
 
   // The host writes these.
   alignas(128) Answer answer;
@@ -46,6 +47,7 @@ struct Mail {
   Choice* choices = nullptr;  // [rows][experts per row], with the question.
   Rows inputs;                // Normed, with the question.
   Rows outputs;               // The host's part of each row's weighted sum, with `computed`.
+  bool is_staggered = false;  // The other queue has work to do during the fetches.
 };
 
 static_assert(sizeof(Answer) == 8 && sizeof(Mailbox) <= kMailboxBytes);

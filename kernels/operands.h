@@ -87,6 +87,9 @@ struct Batch {
   const RowPlace* places = nullptr;  // [rows]
   std::span<const Run> runs;         // Host.
   std::span<const Mark> marks;       // Host, by row.
+  // If set, the batch has none of those three, and is a window: up to kMostWindowRows consecutive
+  // positions of one sequence, or padding. This has the slot of each row's Mark, or -1.
+  const int32_t* window_marks = nullptr;
 };
 
 // Every slot's tokens by position: the prompt, then what was sampled.

@@ -126,8 +126,42 @@ std::shared_future<v1::ExpertTraffic> Executor::EndPass() {
   return last_traffic_ = tiers()->EndPass();
 }
 
+bool Executor::CanStagger(int rows) const {
+  return staggering_ && rows <= 2 * limits_.side_rows &&
+         std::ranges::count(Staggering::kRows, rows) != 0;
+}
+
+Batch Executor::WindowOf(int rows) const {
+  return {.rows = rows, .places = places(), .window_marks = window_marks()};
+}
+
+void Executor::CaptureWindows() {
+  staggering_ = Staggering::For(flow_, context_.rank);
+  const std::vector<int32_t> no_marks(kMostWindowRows, -1);
+  for (const int rows : Staggering::kRows) {
+    if (!CanStagger(rows)) continue;
+    places_.assign(rows, RowPlace());
+    context_.backend.CopyIn(places_.data(), places(), rows * kRowPlaceBytes);
+    context_.backend.CopyIn(no_marks.data(), window_marks(), rows * int64_t{sizeof(int32_t)});
+    Relay relay(context_, flow_, rows, residual_);
+    Pass pass = PassOf(relay, WindowOf(rows));
+    pass.tiers = tiers();
+    staggering_->Prepare(*model_, pass);
+  }
+}
+
+bool Executor::BeginWindow(int rows, Staging& staging) {
+  if (!tiers()->BeginWindow(rows)) return false;
+  std::array<int32_t, kMostWindowRows> slots;
+  slots.fill(-1);
+  for (const Mark& mark : marks_) slots[mark.row] = mark.slot;
+  staging.Upload<int32_t>(slots, window_marks());
+  return true;
+}
+
 absl::Status Executor::CaptureDecoding() {
   Backend& backend = context_.backend;
+  CaptureWindows();
   places_.assign(parallel_, RowPlace());
   backend.CopyIn(places_.data(), places(), parallel_ * kRowPlaceBytes);
   for (int rows = 1; rows <= parallel_; ++rows) {
@@ -159,13 +193,17 @@ absl::StatusOr<std::shared_future<v1::ExpertTraffic>> Executor::Queue(const inte
   const auto rows = static_cast<int>(places_.size());
   const v1::PromptPath path = PathOf(step, rows);
   staging.Upload<RowPlace>(places_, places());
-  BeginPass(path, rows);
+  const bool is_window =
+      runs_.size() == 1 && single_rows == 0 && path == v1::PROMPT_PATH_CPU && CanStagger(rows);
+  if (!is_window) BeginPass(path, rows);
+  const bool is_staggered = is_window && BeginWindow(rows, staging);
   staging.Upload(looked_up, looked_up_.data);
   if (only_decodes) {
     ReplayDecode(rows, step.withholds_tokens());
   } else {
     const Batch batch = {rows, single_rows, places(), runs_, marks_};
-    Forward(path == v1::PROMPT_PATH_SHARED && shared_flow_ ? *shared_flow_ : flow_, batch);
+    Forward(path == v1::PROMPT_PATH_SHARED && shared_flow_ ? *shared_flow_ : flow_,
+            is_staggered ? WindowOf(rows) : batch);
     EmitOutputs(step.withholds_tokens(), staging);
     Follow(batch);
   }
@@ -267,7 +305,7 @@ void Executor::Forward(const Flow& flow, const Batch& batch) {
   Pass pass = PassOf(relay, batch);
   pass.tiers = tiers();
   vocabulary_.Embed(pass, [this] { InsertImages(); });
-  model_->Run(pass);
+  batch.window_marks != nullptr ? staggering_->Run(*model_, pass) : model_->Run(pass);
 }
 
 void Executor::InsertImages() {

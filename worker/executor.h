@@ -11,6 +11,7 @@
 #include "worker/layers/vocabulary.h"
 #include "worker/models/model.h"
 #include "worker/sequences.h"
+#include "worker/staggering.h"
 #include "worker/tiers/tiers.h"
 
 namespace yoke {
@@ -30,7 +31,7 @@ class Executor {
       const RankContext& context, const ModelSpec& model, const v1::Plan& plan,
       const RankLayout& layout, const LoadProgress& progress, const RankSetting& setting);
 
-  // Prepares the Replay of every size of decode step.
+  // Prepares the Replay of every size of decode step, and of staggered window.
   absl::Status CaptureDecoding();
 
   // Queues a step that StepChecker has accepted. Its outputs will be at sampled(), in its order,
@@ -66,6 +67,12 @@ class Executor {
   void BeginPass(v1::PromptPath path, int rows);
   std::shared_future<v1::ExpertTraffic> EndPass();
 
+  bool CanStagger(int rows) const;
+  Batch WindowOf(int rows) const;
+  void CaptureWindows();
+  // Begins the pass of a step that is one run, and returns whether that is to be staggered.
+  bool BeginWindow(int rows, Staging& staging);
+
   void ReplayDecode(int rows, bool withholds_tokens);
   void Decode(int rows, bool withholds_tokens);
   Pass PassOf(Relay& relay, const Batch& batch) const;
@@ -81,6 +88,7 @@ class Executor {
     return At<T>(memory_.activations, offset_bytes);
   }
   RowPlace* places() const { return Activation<RowPlace>(offsets_.places); }
+  int32_t* window_marks() const { return Activation<int32_t>(offsets_.window_marks); }
   void UseMemory(std::byte* memory, const PassLayout& layout);
   void UseOwnMemory();
 
@@ -91,6 +99,7 @@ class Executor {
   int parallel_;
   Flow flow_;
   std::optional<Flow> shared_flow_;
+  std::optional<Staggering> staggering_;     // From CaptureWindows on.
   std::vector<Interval> vocabulary_shares_;  // By rank.
   Memory memory_;
   Sequences& sequences_ = memory_.sequences;

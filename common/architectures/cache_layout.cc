@@ -66,12 +66,13 @@ CacheLayout LayOutCache(const RankLayout& layout, const v1::Plan& plan) {
   Packer device;
   cache.tables =
       device.Take(std::ssize(layout.weights.layers) * limits.experts * int64_t{sizeof(void*)});
+  cache.side_table = device.Take(limits.experts * int64_t{sizeof(void*)});
   cache.bays = device.Take(cache.slot_bytes * kBays * cache.bay_slots);
   cache.device_bytes = device.bytes();
 
   const int64_t row_bytes = limits.hidden * int64_t{sizeof(float)};
   Packer host;
-  cache.mailbox = host.Take(kMailboxBytes);
+  cache.mailboxes = host.Take(kQueues * kMailboxBytes);
   cache.choices = host.Take(kChoiceBytes * limits.rows * limits.experts_per_row);
   cache.inputs = host.Take(row_bytes * limits.rows);
   cache.outputs = host.Take(row_bytes * limits.rows);

@@ -17,16 +17,17 @@ struct CacheLayout {
   int staging_slots = 0;  // For experts on their way from the file.
 
   // Offsets on the device.
-  int64_t tables = 0;  // [layers, experts] pointers
+  int64_t tables = 0;      // [layers, experts] pointers
+  int64_t side_table = 0;  // [experts] pointers, for the second queue.
   int64_t bays = 0;
   int64_t device_bytes = 0;
 
   // Offsets in page-locked RAM.
-  int64_t mailbox = 0;
-  int64_t choices = 0;   // [own rows, experts per row]
-  int64_t inputs = 0;    // [own rows, hidden] floats
-  int64_t outputs = 0;   // Likewise.
-  int64_t forecast = 0;  // [kMostWindowRows][experts] floats
+  int64_t mailboxes = 0;  // One for each queue.
+  int64_t choices = 0;    // [own rows, experts per row]
+  int64_t inputs = 0;     // [own rows, hidden] floats
+  int64_t outputs = 0;    // Likewise.
+  int64_t forecast = 0;   // [kMostWindowRows][experts] floats
   int64_t staging = 0;
   int64_t host_bytes = 0;
 

@@ -73,6 +73,7 @@ struct ActivationsLayout {
   int64_t picked = 0;         // [sampled_rows] residuals
   int64_t logits = 0;         // [sampled_rows, vocabulary]
   int64_t places = 0;         // [rows] RowPlace
+  int64_t window_marks = 0;   // [kMostWindowRows] slots
   int64_t output_places = 0;  // [rows] RowPlace
   int64_t output_rows = 0;    // [rows] int32
   int64_t sampled = 0;        // [rows] SampledToken

@@ -36,7 +36,7 @@ void CpuOps::AskForExperts(const Batch& batch, const Normed& /*input*/, const Ro
   std::copy_n(RowsOf(routing.input).data, batch.rows * hidden, mail.inputs.data);
   std::copy_n(work_.At<Choice>(work_.layout.choices), batch.rows * routing.experts_per_row,
               mail.choices);
-  const uint32_t number = answer_.number + 1;
+  const uint32_t number = box.asked + 1;
   std::atomic_ref(box.asked).store(number);
   const auto answered = [&] {
     answer_ = std::atomic_ref(box.answer).load();
@@ -48,6 +48,7 @@ void CpuOps::AskForExperts(const Batch& batch, const Normed& /*input*/, const Ro
     if (i < answer_.fetches) FetchExperts({&fetch, 1}, experts, hidden);
     const_cast<const std::byte*&>(experts.slots[expert]) = fetch.to;
   }
+  if (mail.is_staggered) std::atomic_ref(box.fetched).store(number);
 }
 
 void CpuOps::AddHostExperts(int rows, const Mail& mail, float scale, Rows sum) {

@@ -84,9 +84,12 @@ void CpuOps::Recur(const Batch& batch, const DeltaRule& rule) {
       for (int part = first; part < first + kTaskValues; ++part) {
         step(OneThread(), {row, batch.rows, batch.places}, part);
       }
-      for (; mark != batch.marks.end() && mark->row == row; ++mark) {
-        std::copy_n(state_of(batch.places[row].slot), kTaskValues * rule.width,
-                    state_of(mark->slot));
+      const auto copy_to = [&](int slot) {
+        std::copy_n(state_of(batch.places[row].slot), kTaskValues * rule.width, state_of(slot));
+      };
+      for (; mark != batch.marks.end() && mark->row == row; ++mark) copy_to(mark->slot);
+      if (batch.window_marks != nullptr && batch.window_marks[row] >= 0) {
+        copy_to(batch.window_marks[row]);
       }
     }
   });

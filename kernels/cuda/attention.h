@@ -20,6 +20,10 @@ struct AttentionProblem {
 void AttendSingleRows(Queue& queue, const AttentionProblem& problem, int rows, float* split_results,
                       int32_t* split_counts);
 
+// Likewise for the rows of a window, with room for one.
+void AttendWindow(Queue& queue, AttentionProblem problem, int rows, float* split_results,
+                  int32_t* split_counts);
+
 // For runs, which must lie in consecutive rows. Long contexts are faster with enough `spare`
 // memory.
 void AttendRuns(Queue& queue, const AttentionProblem& problem, std::span<const Run> runs,

@@ -321,4 +321,16 @@ void AttendSingleRows(Queue& queue, const AttentionProblem& problem, int rows, f
   });
 }
 
+void AttendWindow(Queue& queue, AttentionProblem problem, int rows, float* split_results,
+                  int32_t* split_counts) {
+  const Attention& attention = problem.attention;
+  for (int row = 0; row < rows; ++row) {
+    if (row > 0) queue.ForbidOverlap();  // The kernel reads earlier keys before it waits.
+    AttendSingleRows(queue, problem, 1, split_results, split_counts);
+    ++problem.places;
+    problem.qkv.data += problem.qkv.width;
+    problem.out = static_cast<half*>(problem.out) + attention.heads * attention.head_width;
+  }
+}
+
 }  // namespace yoke::cuda

@@ -6,6 +6,7 @@
 #include "common/arithmetic.h"
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/delta_chunks.h"
+#include "kernels/cuda/delta_window.h"
 #include "kernels/cuda/entries.h"
 #include "kernels/cuda/mail.h"
 #include "kernels/cuda/patch_attention.h"
@@ -68,6 +69,12 @@ void CudaOps::WorkIn(std::byte* memory, const OpLimits& limits) {
   scratch_ = memory != nullptr ? memory : reserved_.get();
 }
 
+void CudaOps::UseQueue(int queue) {
+  queue_.Use(queue);
+  WorkIn(nullptr, {});
+  if (queue == 1) WorkIn(Scratch<std::byte>(layout_.side), SideLimits(reserved_limits_));
+}
+
 void CudaOps::Embed(const Batch& batch, const TokenTable& tokens, const Matrix& table,
                     int first_token, float scale, Rows out) {
   cuda::Embed(queue_, batch, tokens, table, first_token, scale, out);
@@ -119,9 +126,12 @@ void CudaOps::ProjectEach(int rows, const Operand& first, std::span<const Matrix
 Operand CudaOps::Attend(const Batch& batch, Rows qkv, const Attention& attention,
                         const KvLayer& kv) {
   const AttentionProblem problem = {qkv, attention, kv, batch.places, Scratch(layout_.attended)};
-  if (batch.single_rows > 0) {
-    AttendSingleRows(queue_, problem, batch.single_rows, Scratch<float>(layout_.split_results),
-                     Scratch<int32_t>(layout_.split_counts));
+  auto* split_results = Scratch<float>(layout_.split_results);
+  auto* split_counts = Scratch<int32_t>(layout_.split_counts);
+  if (batch.window_marks != nullptr) {
+    AttendWindow(queue_, problem, batch.rows, split_results, split_counts);
+  } else if (batch.single_rows > 0) {
+    AttendSingleRows(queue_, problem, batch.single_rows, split_results, split_counts);
   }
   if (!batch.runs.empty()) {
     // The feed-forward block's two large buffers lie idle, one after the other.
@@ -136,6 +146,7 @@ void CudaOps::Apply(const Batch& batch, const RowOp& op) { cuda::Apply(queue_, b
 Operand CudaOps::NewOperand(int width) { return {Scratch(layout_.attended), width}; }
 
 void CudaOps::Recur(const Batch& batch, const DeltaRule& rule) {
+  if (batch.window_marks != nullptr) return RecurOverWindow(queue_, batch, rule);
   if (batch.single_rows > 0) {
     Apply({.rows = batch.single_rows, .places = batch.places}, rowwise::StepDelta{rule});
   }

@@ -14,6 +14,8 @@ class CudaOps : public Backend {
  public:
   absl::Status Reserve(const OpLimits& limits) override;
   void WorkIn(std::byte* memory, const OpLimits& limits) override;
+  void UseQueue(int queue) override;
+  void HoldOtherQueue() override { queue_.HoldOther(); }
 
   void Embed(const Batch& batch, const TokenTable& tokens, const Matrix& table, int first_token,
              float scale, Rows out) override;

@@ -331,7 +331,7 @@ void RecurOverRuns(Queue& queue, const Batch& batch, const DeltaRule& rule, std:
     const std::span<const Mark> marks = later.first(std::ranges::count_if(later, is_inside));
     later = later.subspan(marks.size());
     if (rest.rows <= kMostWindowRows) {
-      RecurOverWindow(queue, rule, rest, marks);
+      RecurOverShortRun(queue, batch, rule, rest, marks);
       continue;
     }
     for (const Mark& mark : marks) {

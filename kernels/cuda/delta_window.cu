@@ -13,8 +13,10 @@ constexpr int kBlockValues = kThreads / kValueLanes;
 
 struct WindowArgs {
   DeltaRule rule;
-  Run run;
-  int slots[kMostWindowRows];  // That get the state after each row, unless they are negative.
+  const RowPlace* places;
+  int first_row, rows;
+  const int32_t* window_marks;  // Stands in for `slots`, if set.
+  int slots[kMostWindowRows];   // That get the state after each row, unless they are negative.
 };
 
 // A lane's part of a key, or of one value's row of the state.
@@ -48,16 +50,18 @@ template <int kWidth>
 __global__ void __launch_bounds__(kThreads) WalkWindow(const __grid_constant__ WindowArgs args) {
   FetchArguments(args);
   const DeltaRule& rule = args.rule;
-  const Run& run = args.run;
   const int head = blockIdx.x;
   const int value = blockIdx.y * kBlockValues + threadIdx.x / kValueLanes;
   AwaitPrevious();
   AllowNext();
+  const Run run = {args.first_row, args.rows, args.places[args.first_row]};
+  if (run.first.slot < 0) return;
   LaneQuads<kWidth> state;
   if (run.first.position > 0) state.Load(rule.StateOf(run.first.slot, head, value));
 #pragma unroll 1
   for (int i = 0; i < run.rows; ++i) {
     const int row = run.first_row + i;
+    const int mark = args.window_marks != nullptr ? args.window_marks[i] : args.slots[i];
     LaneQuads<kWidth> key;
     LaneQuads<kWidth> query;
     key.Load(rule.Key(row, head));
@@ -72,23 +76,30 @@ __global__ void __launch_bounds__(kThreads) WalkWindow(const __grid_constant__ W
     const float result = state.Dot(query);
     __syncwarp();
     if (Lane() % kValueLanes == 0) given = result;
-    if (args.slots[i] >= 0) state.Store(rule.StateOf(args.slots[i], head, value));
+    if (mark >= 0) state.Store(rule.StateOf(mark, head, value));
   }
   state.Store(rule.StateOf(run.first.slot, head, value));
 }
 
+void Launch(Queue& queue, const WindowArgs& args) {
+  WithHeadWidth(args.rule.width, [&](auto width) {
+    const dim3 blocks(args.rule.value_heads, width() / kBlockValues);
+    queue.Launch(WalkWindow<width()>, {blocks, kThreads, 0, Cache::kSmallest}, args);
+  });
+}
+
 }  // namespace
 
-void RecurOverWindow(Queue& queue, const DeltaRule& rule, const Run& run,
-                     std::span<const Mark> marks) {
-  WindowArgs args = {rule, run};
+void RecurOverShortRun(Queue& queue, const Batch& batch, const DeltaRule& rule, const Run& run,
+                       std::span<const Mark> marks) {
+  WindowArgs args = {rule, batch.places, run.first_row, run.rows};
   std::ranges::fill(args.slots, -1);
   for (const Mark& mark : marks) args.slots[mark.row - run.first_row] = mark.slot;
-  WithHeadWidth(rule.width, [&](auto width) {
-    queue.Launch(WalkWindow<width()>,
-                 {dim3(rule.value_heads, width() / kBlockValues), kThreads, 0, Cache::kSmallest},
-                 args);
-  });
+  Launch(queue, args);
+}
+
+void RecurOverWindow(Queue& queue, const Batch& batch, const DeltaRule& rule) {
+  Launch(queue, {rule, batch.places, 0, batch.rows, batch.window_marks});
 }
 
 }  // namespace yoke::cuda

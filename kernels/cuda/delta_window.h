@@ -9,7 +9,10 @@
 namespace yoke::cuda {
 
 // `run` has at most kMostWindowRows rows, and `marks` are those within it.
-void RecurOverWindow(Queue& queue, const DeltaRule& rule, const Run& run,
-                     std::span<const Mark> marks);
+void RecurOverShortRun(Queue& queue, const Batch& batch, const DeltaRule& rule, const Run& run,
+                       std::span<const Mark> marks);
+
+// For a batch that is a window.
+void RecurOverWindow(Queue& queue, const Batch& batch, const DeltaRule& rule);
 
 }  // namespace yoke::cuda

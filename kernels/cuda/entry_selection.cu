@@ -197,7 +197,8 @@ void Select(Queue& queue, const Batch& batch, const IndexSearch& search,
                {search, batch.places, first_row, rows, is_run, room.scores, stride, room.chosen});
   };
   if (room.most_entries <= search.count) return;
-  if (batch.single_rows > 0) launch(0, batch.single_rows, false, room.most_entries);
+  const int lone_rows = batch.window_marks != nullptr ? batch.rows : batch.single_rows;
+  if (lone_rows > 0) launch(0, lone_rows, false, room.most_entries);
   for (const Run& run : batch.runs) {
     const int stride = search.keys.VisibleAt(run.first.position + run.rows - 1);
     if (stride <= search.count) continue;

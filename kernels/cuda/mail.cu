@@ -10,6 +10,8 @@ namespace {
 
 constexpr int kThreads = 512;
 constexpr int kMostAddingBlocks = 32;
+// These fill the bus, and leave most multiprocessors wholly to the other queue.
+constexpr int kStaggeredFetchBlocks = 32;
 constexpr uint64_t kTimeoutNanoseconds = std::chrono::nanoseconds(kMailTimeout).count();
 
 struct State {
@@ -104,6 +106,18 @@ __global__ void __launch_bounds__(kThreads) Ask(const __grid_constant__ AskArgs 
   state.fetches[threadIdx.x] = fetch;
 }
 
+struct TellArgs {
+  Mailbox* box;
+  const State* state;
+};
+
+// It also keeps the next kernel from taking up the multiprocessors for as long as the fetches last.
+__global__ void TellOfFetches(const __grid_constant__ TellArgs args) {
+  AwaitPrevious();
+  AllowNext();
+  *static_cast<volatile uint32_t*>(&args.box->fetched) = args.state->number;
+}
+
 struct AddArgs {
   int quads;
   Mail mail;
@@ -140,7 +154,10 @@ void AskForExperts(Queue& queue, const Batch& batch, const Normed& input,
   queue.Launch(
       Ask, {dim3(batch.rows), kThreads, 0, Cache::kSmallest},
       {batch.places, input, router, const_cast<const std::byte**>(experts.slots), mail, own});
-  FetchListedExperts(queue, &own->fetch_count, own->fetches, experts, input.rows.width);
+  const int blocks = mail.is_staggered ? kStaggeredFetchBlocks : queue.traits().multiprocessors;
+  FetchListedExperts(queue, blocks, &own->fetch_count, own->fetches, experts, input.rows.width);
+  if (!mail.is_staggered) return;
+  queue.Launch(TellOfFetches, {dim3(1), 1, 0, Cache::kSmallest}, {mail.box, own});
 }
 
 void AddHostExperts(Queue& queue, int rows, const Mail& mail, float scale, Rows sum, void* state) {

@@ -5,6 +5,23 @@
 
 namespace yoke::cuda {
 
+Queue::Queue(cudaStream_t stream, const DeviceTraits& traits)
+    : streams_{{stream}}, traits_(traits) {
+  Check(cudaStreamCreateWithFlags(&streams_[1].handle, cudaStreamNonBlocking), "creating a stream");
+  Check(cudaEventCreateWithFlags(&reached_, cudaEventDisableTiming), "creating an event");
+}
+
+Queue::~Queue() {
+  cudaEventDestroy(reached_);
+  for (const Stream& each : streams_) cudaStreamDestroy(each.handle);
+}
+
+void Queue::HoldOther() {
+  Check(cudaEventRecord(reached_, stream()), "recording an event");
+  Check(cudaStreamWaitEvent(streams_[1 - index_].handle, reached_), "waiting for an event");
+  for (Stream& each : streams_) each.may_overlap = false;
+}
+
 void Queue::Check(cudaError_t result, const char* action) {
   if (result == cudaSuccess) return;
   const std::lock_guard lock(mutex_);
@@ -18,12 +35,12 @@ absl::Status Queue::status() const {
 }
 
 void Queue::Copy(const void* from, void* to, int64_t bytes, cudaMemcpyKind kind) {
-  if (bytes > 0) Check(cudaMemcpyAsync(to, from, bytes, kind, stream_), "copying");
+  if (bytes > 0) Check(cudaMemcpyAsync(to, from, bytes, kind, stream()), "copying");
   ForbidOverlap();
 }
 
 void Queue::Clear(void* device, int64_t bytes) {
-  if (bytes > 0) Check(cudaMemsetAsync(device, 0, bytes, stream_), "clearing memory");
+  if (bytes > 0) Check(cudaMemsetAsync(device, 0, bytes, stream()), "clearing memory");
   ForbidOverlap();
 }
 
@@ -50,12 +67,12 @@ void Queue::Launch(const void* kernel, const Grid& grid, void* args) {
       .gridDim = grid.blocks,
       .blockDim = dim3(grid.threads),
       .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
-      .stream = stream_,
+      .stream = stream(),
       .attrs = &overlap,
-      .numAttrs = may_overlap_ ? 1U : 0U,
+      .numAttrs = streams_[index_].may_overlap ? 1U : 0U,
   };
   Check(cudaLaunchKernelExC(&config, kernel, &args), "launching a kernel");
-  may_overlap_ = traits_.overlaps_kernels();
+  streams_[index_].may_overlap = traits_.overlaps_kernels();
 }
 
 }  // namespace yoke::cuda

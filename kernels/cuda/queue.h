@@ -1,4 +1,4 @@
-// A CUDA stream that launches kernels and remembers its first failure.
+// Launches kernels into one of two CUDA streams, and remembers the first failure.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -6,6 +6,7 @@
 #include <mutex>
 #include <unordered_set>
 
+#include "common/op_limits.h"
 #include "common/status.h"
 #include "kernels/cuda/device_traits.h"
 
@@ -28,12 +29,12 @@ struct Grid {
 // kernel before the previous one wrote as soon as it starts.
 class Queue {
  public:
-  Queue(cudaStream_t stream, const DeviceTraits& traits) : stream_(stream), traits_(traits) {}
-  ~Queue() { cudaStreamDestroy(stream_); }
+  Queue(cudaStream_t stream, const DeviceTraits& traits);
+  ~Queue();
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
 
-  cudaStream_t stream() const { return stream_; }
+  cudaStream_t stream() const { return streams_[index_].handle; }
   const DeviceTraits& traits() const { return traits_; }
 
   template <typename Args>
@@ -45,19 +46,29 @@ class Queue {
   void Clear(void* device, int64_t bytes);
 
   // Makes the next kernel start only when all earlier work is done.
-  void ForbidOverlap() { may_overlap_ = false; }
+  void ForbidOverlap() { streams_[index_].may_overlap = false; }
+
+  // See Backend::UseQueue and HoldOtherQueue.
+  void Use(int index) { index_ = index; }
+  void HoldOther();
 
   // Records `result` if it is the first failure. Any thread may call these two.
   void Check(cudaError_t result, const char* action);
   absl::Status status() const;
 
  private:
+  struct Stream {
+    cudaStream_t handle = nullptr;
+    bool may_overlap = false;
+  };
+
   void Launch(const void* kernel, const Grid& grid, void* args);
   void Configure(const void* kernel, Cache cache);
 
-  cudaStream_t stream_;
+  Stream streams_[kQueues];
+  int index_ = 0;
+  cudaEvent_t reached_ = nullptr;
   DeviceTraits traits_;
-  bool may_overlap_ = false;
   std::unordered_set<const void*> configured_;
   mutable std::mutex mutex_;
   absl::Status status_;  // Guarded by mutex_.

@@ -181,12 +181,12 @@ void FetchExperts(Queue& queue, std::span<const Fetch> fetches, const Experts& s
   }
 }
 
-void FetchListedExperts(Queue& queue, const int* count, const Fetch* fetches, const Experts& shape,
-                        int hidden) {
+void FetchListedExperts(Queue& queue, int blocks, const int* count, const Fetch* fetches,
+                        const Experts& shape, int hidden) {
   RepackArgs args = ArgsForExperts(shape, hidden);
   args.listed_count = count;
   args.listed = fetches;
-  Launch(queue, queue.traits().multiprocessors, args);
+  Launch(queue, blocks, args);
 }
 
 PlaneWidths PlaneWidthsOf(WeightType type) {

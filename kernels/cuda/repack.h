@@ -16,7 +16,7 @@ void RepackRows(Queue& queue, const void* blocks, const Matrix& matrix, int firs
 void FetchExperts(Queue& queue, std::span<const Fetch> fetches, const Experts& shape, int hidden);
 
 // The same, for a list that the previous kernel leaves in VRAM.
-void FetchListedExperts(Queue& queue, const int* count, const Fetch* fetches, const Experts& shape,
-                        int hidden);
+void FetchListedExperts(Queue& queue, int blocks, const int* count, const Fetch* fetches,
+                        const Experts& shape, int hidden);
 
 }  // namespace yoke::cuda

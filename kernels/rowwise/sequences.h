@@ -30,15 +30,17 @@ struct RememberMarks {
   History history;
   int count = 0;
   Mark marks[kMaxMarks];
+  const int32_t* window_marks = nullptr;  // Stands in for `marks`, if set.
 
   YOKE_PORTABLE int parts() const { return count * history.length; }
 
   template <class Team>
   YOKE_PORTABLE void operator()(Team team, const BatchRow& any, int part) const {
-    const Mark mark = marks[part / history.length];
+    const int index = part / history.length;
+    const Mark mark = window_marks != nullptr ? Mark{index, window_marks[index]} : marks[index];
     const int back = part % history.length;
     const BatchRow row = {mark.row, mark.row + 1, any.places};
-    if (back > row.place().position) return;
+    if (mark.slot < 0 || back > row.place().position) return;
     const float* from = history.At(row, back);
     Fill(team, history.InRing(mark.slot, row.place().position - back), history.width,
          [&](int i) { return from[i]; });

@@ -16,6 +16,7 @@ SETTINGS = [{}, REPETITIVE, {**REPETITIVE, "temperature": 0.7, "top_k": 3, "seed
 PROMPT = [random.Random(i).choice([5, 6, 7]) for i in range(50)]
 HEADS = REFERENCE.parent / "drafts"
 WITH_HEAD = ["qwen35moe", "qwen4exp", "deepseek4"]
+STAGES_WITH_CACHES = ["--split", "layer", "--expert-cache-slots", 6]
 GPU = pytest.mark.gpu
 
 
@@ -85,8 +86,10 @@ def test_replies_are_the_same_with_a_head_from_another_file(name, split, tmp_pat
     "options",
     [
         [*CPU, "--expert-cache-slots", 6],
+        [*CPU, "--ranks", 2, *STAGES_WITH_CACHES],
         pytest.param(["--devices", "0"], marks=GPU),
         pytest.param(["--devices", "0", "--expert-cache-slots", 6], marks=GPU),
+        pytest.param(["--devices", "0,0", *STAGES_WITH_CACHES], marks=GPU),
         *(
             pytest.param(["--devices", "0,0", "--split", split], marks=GPU)
             for split in ("tensor", "layer", "expert")

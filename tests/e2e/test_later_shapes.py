@@ -9,7 +9,14 @@ import os
 import pytest
 import requests
 from harness import CPU, Server, run_yoke
-from scoring import EIGHT_BIT_ACTIVATIONS, assert_close, decode, decode_in_one_request, score
+from scoring import (
+    EIGHT_BIT_ACTIVATIONS,
+    assert_close,
+    assert_replies_score_alike,
+    decode,
+    decode_in_one_request,
+    score,
+)
 from servers import serving_peer
 from synthetic import make_model, make_prompt
 
@@ -56,6 +63,15 @@ def test_the_gpu_matches_the_cpu_beyond_4k_tokens(model, gpu):
     assert_close(alone, expected[len(PROMPT) :], EIGHT_BIT_ACTIVATIONS)
     found = [logprob for _, logprobs in together for logprob in logprobs]
     assert_close(found, sum(wanted, []), EIGHT_BIT_ACTIVATIONS)
+
+
+@pytest.mark.gpu
+def test_drafting_through_a_small_cache_matches_beyond_4k_tokens(model, gpu):
+    options = ["--devices", "0", "--expert-cache-slots", 100, "--speculate", "on"]
+    with Server(model, *options, *CONTEXT) as drafting:
+        reply = decode(drafting, PROMPT, 150, **SAMPLING)
+        assert int(drafting.status()["drafts"]["drafted_tokens"]) > 150
+    assert_replies_score_alike(gpu, [PROMPT], [reply], EIGHT_BIT_ACTIVATIONS)
 
 
 @pytest.mark.gpu

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 #include <optional>
 
+#include "absl/strings/str_cat.h"
 #include "coordinator/plan/splits.h"
 #include "tests/common/models/test_plan.h"
 #include "tests/common/models/variants.h"
@@ -117,6 +118,19 @@ const Ranks kSequenceRanks[] = {
 #ifdef YOKE_CUDA
     {"Cuda", {1}, false, true},
     {.name = "CudaBorrowed", .weights = {1}, .cuda = true, .tiering = kHalfBorrowed},
+#endif
+};
+
+constexpr Tiering kHalfOnCpu = {.slots = 8, .path = v1::PROMPT_PATH_CPU, .hot = 0.8};
+
+const Ranks kWindowRanks[] = {
+    {.name = "Cpu1FewSlots", .weights = {1}, .tiering = kFewOnCpu},
+    {.name = "Cpu1InPages", .weights = {1}, .tiering = kInPages},
+    {.name = "Cpu2Layer", .weights = {1, 1}, .split = "layer", .tiering = kHalfOnCpu},
+#ifdef YOKE_CUDA
+    {.name = "CudaFewSlots", .weights = {1}, .cuda = true, .tiering = kFewOnCpu},
+    {.name = "CudaHalf", .weights = {1}, .cuda = true, .tiering = kHalfOnCpu},
+    {.name = "CudaInPages", .weights = {1}, .cuda = true, .tiering = kInPages},
 #endif
 };
 
@@ -273,6 +287,38 @@ TEST_P(SequenceTest, MatchesWithKeysAndValuesIn8Bits) {
   ExpectScores(slots[0], rounded);
 }
 
+// The first windows of each size are staggered and whole in turn.
+class WindowTest : public ReferenceTest {};
+
+TEST_P(WindowTest, MatchesInWindowsOfEachSize) {
+  Score(script_, 0, expected_.tokens, {2, 4, 1, 8, 3});
+  ASSERT_OK_AND_ASSIGN(const std::vector<Outputs> slots, Play());
+  ExpectScores(slots[0], expected_);
+}
+
+TEST_P(WindowTest, GoesOnFromEachRowOfAStaggeredWindow) {
+  constexpr int kBefore = 125;  // Windows then cross the end of a page, and of a 128:1 entry.
+  plan_.set_parked_states(kMaxMarks);
+  for (const int rows : Staggering::kRows) {
+    Script script(plan_);
+    script.Step().Admit(0, expected_.tokens).Chunk(0, kBefore, kBefore).Step().Chunk(0, rows, rows);
+    for (int kept = 1; kept < rows; ++kept) script.Mark(kept, kept - 1);
+    for (int kept = 1; kept < rows; ++kept) {
+      const int rest = kTokens - kBefore - kept;
+      script.Step().Admit(1, expected_.tokens).Resume(kept - 1, kBefore + kept, 0);
+      script.Chunk(1, rest, rest);
+    }
+    ASSERT_OK_AND_ASSIGN(const auto slots, RunScript(model_, plan_, script, make_backend_));
+    auto rest = slots[1].begin();
+    for (int kept = 1; kept < rows; ++kept) {
+      SCOPED_TRACE(absl::StrCat(kept, " of ", rows));
+      Outputs whole(slots[0].begin(), slots[0].begin() + kBefore + kept);
+      while (whole.size() < kTokens) whole.push_back(*rest++);
+      ExpectScores(whole, expected_);
+    }
+  }
+}
+
 std::string NameOf(const ::testing::TestParamInfo<ReferenceTest::ParamType>& test) {
   std::string name = std::get<0>(test.param) + "_" + std::get<1>(test.param).name;
   std::ranges::replace(name, '-', '_');
@@ -296,6 +342,12 @@ INSTANTIATE_TEST_SUITE_P(Models, SequenceTest,
                          ::testing::Combine(::testing::Values("qwen3moe", "qwen35moe", "qwen4exp",
                                                               "deepseek4"),
                                             ::testing::ValuesIn(kSequenceRanks)),
+                         NameOf);
+
+INSTANTIATE_TEST_SUITE_P(Tiers, WindowTest,
+                         ::testing::Combine(::testing::Values("qwen3moe", "qwen35moe", "qwen4exp",
+                                                              "deepseek4"),
+                                            ::testing::ValuesIn(kWindowRanks)),
                          NameOf);
 
 class LayoutTest : public ::testing::Test {

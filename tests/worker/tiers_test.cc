@@ -94,6 +94,28 @@ TEST_F(CacheTest, ALayerKeepsItsOwnExpertsAndSlotsNeverOverlap) {
   }
 }
 
+TEST_F(CacheTest, EachQueueKeepsItsExpertsUntilItsNextLayer) {
+  ExpertCache cache = Make(std::vector<int64_t>(20, 1), 4);
+  const auto begin = [&](int queue, const std::vector<int>& ids) {
+    cache.BeginLayer(queue);
+    for (const int id : ids) {
+      cache.Use(id, static_cast<float>(1 + id) / 20);
+      if (cache.Find(id) == nullptr) cache.Admit(id);
+    }
+  };
+  begin(0, {0, 1});
+  begin(1, {1, 2});
+  EXPECT_EQ(cache.Room(1), 1);
+  for (int id = 3; id < 10; ++id) begin(1, {id, id + 10});
+  EXPECT_EQ(cache.Room(1), 0);
+  EXPECT_TRUE(cache.Find(0) != nullptr && cache.Find(1) != nullptr) << "they score lowest";
+  begin(0, {10, 11});
+  EXPECT_TRUE(cache.Find(9) != nullptr && cache.Find(19) != nullptr);
+  cache.EndPass();
+  cache.BeginLayer();
+  EXPECT_EQ(cache.Room(1), 4);
+}
+
 TEST_F(CacheTest, AFrequentExpertOutlivesAScanAndANewTopicTakesOver) {
   ExpertCache cache = Make(std::vector<int64_t>(200, 1), 20);
   for (int pass = 0; pass < 300; ++pass) Visit(cache, {0, 1});

@@ -7,8 +7,11 @@
 namespace yoke {
 
 void Pass::Remember(const History& history) const {
-  if (!batch.marks.empty()) {
-    rowwise::RememberMarks op = {history, static_cast<int>(batch.marks.size())};
+  const int marks =
+      batch.window_marks != nullptr ? batch.rows : static_cast<int>(batch.marks.size());
+  if (marks > 0) {
+    rowwise::RememberMarks op = {
+        .history = history, .count = marks, .window_marks = batch.window_marks};
     std::ranges::copy(batch.marks, op.marks);
     backend.Apply({.rows = 1, .places = batch.places}, op);
   }

@@ -30,6 +30,11 @@ class Workspace {
     return taken;
   }
 
+  // Room for some of the rows, which overlaps that of no others.
+  Workspace For(int first_row, int rows) const {
+    return {rows, {RowOf(rest_, first_row), rest_.width}};
+  }
+
  private:
   int rows_;
   Rows rest_;

@@ -24,6 +24,7 @@ class Relay {
   Relay(const RankContext& context, const Flow& flow, int rows, Rows residual)
       : context_(context), blocks_(flow.blocks), rows_(rows), residual_(residual) {}
 
+  bool has_ended() const { return blocks_.empty(); }
   bool holds() const { return std::ranges::count(block().holders, context_.rank) != 0; }
 
   // Only one holder keeps the residual in its term, so the sum is also the residual addition.

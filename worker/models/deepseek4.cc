@@ -20,11 +20,12 @@ class DeepSeek4 final : public Model {
     }
   }
 
-  void Run(const Pass& pass) const override {
-    for (const Layer& layer : layers_) {
-      layer.attention_streams.AddTo(pass, layer.attention);
-      layer.expert_streams.AddTo(pass, layer.experts);
-    }
+  void RunMixer(const Pass& pass, int layer) const override {
+    layers_[layer].attention_streams.AddTo(pass, layers_[layer].attention);
+  }
+
+  void RunFeedForward(const Pass& pass, int layer) const override {
+    layers_[layer].expert_streams.AddTo(pass, layers_[layer].experts);
   }
 
  private:

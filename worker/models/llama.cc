@@ -16,11 +16,12 @@ class Llama final : public Model {
     }
   }
 
-  void Run(const Pass& pass) const override {
-    for (const Layer& layer : layers_) {
-      layer.attention.AddTo(pass);
-      layer.dense.AddTo(pass);
-    }
+  void RunMixer(const Pass& pass, int layer) const override {
+    layers_[layer].attention.AddTo(pass);
+  }
+
+  void RunFeedForward(const Pass& pass, int layer) const override {
+    layers_[layer].dense.AddTo(pass);
   }
 
  private:

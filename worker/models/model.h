@@ -21,8 +21,18 @@ class Model {
     return std::span<const float>();
   }
 
-  // Queues all layers, which read and update `pass.residual`.
-  virtual void Run(const Pass& pass) const = 0;
+  // These queue the two blocks of a layer, which read and update `pass.residual`. Only the mixer
+  // touches what a sequence keeps.
+  virtual void RunMixer(const Pass& pass, int layer) const = 0;
+  virtual void RunFeedForward(const Pass& pass, int layer) const = 0;
+
+  // Queues all layers. The relay must have come to the first.
+  void Run(const Pass& pass) const {
+    for (int layer = 0; !pass.relay.has_ended(); ++layer) {
+      RunMixer(pass, layer);
+      RunFeedForward(pass, layer);
+    }
+  }
 };
 
 using LoadedModel = absl::StatusOr<std::unique_ptr<Model>>;

@@ -16,11 +16,10 @@ class Qwen35Moe final : public Model {
     }
   }
 
-  void Run(const Pass& pass) const override {
-    for (const auto& [mixer, experts] : layers_) {
-      mixer->AddTo(pass);
-      experts.AddTo(pass);
-    }
+  void RunMixer(const Pass& pass, int layer) const override { layers_[layer].mixer->AddTo(pass); }
+
+  void RunFeedForward(const Pass& pass, int layer) const override {
+    layers_[layer].experts.AddTo(pass);
   }
 
  private:

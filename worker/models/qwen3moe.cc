@@ -17,11 +17,12 @@ class Qwen3Moe final : public Model {
     }
   }
 
-  void Run(const Pass& pass) const override {
-    for (const Layer& layer : layers_) {
-      layer.attention.AddTo(pass, scale_);
-      layer.experts.AddTo(pass, scale_);
-    }
+  void RunMixer(const Pass& pass, int layer) const override {
+    layers_[layer].attention.AddTo(pass, scale_);
+  }
+
+  void RunFeedForward(const Pass& pass, int layer) const override {
+    layers_[layer].experts.AddTo(pass, scale_);
   }
 
  private:

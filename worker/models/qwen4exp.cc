@@ -31,12 +31,13 @@ class Qwen4Exp final : public Model {
     return table_->LookUp(rows);
   }
 
-  void Run(const Pass& pass) const override {
-    for (const Layer& layer : layers_) {
-      layer.ngrams.AddTo(pass);
-      layer.mixer_streams.AddTo(pass, *layer.mixer);
-      layer.expert_streams.AddTo(pass, layer.experts);
-    }
+  void RunMixer(const Pass& pass, int layer) const override {
+    layers_[layer].ngrams.AddTo(pass);
+    layers_[layer].mixer_streams.AddTo(pass, *layers_[layer].mixer);
+  }
+
+  void RunFeedForward(const Pass& pass, int layer) const override {
+    layers_[layer].expert_streams.AddTo(pass, layers_[layer].experts);
   }
 
  private:

@@ -66,17 +66,15 @@ class CachedTiers final : public ExpertTiers {
         arena_{memory_.slots.get(), source.rank.tiers().cache().bytes(), layout.least_slots,
                source.rank.tiers().cache().most_slots(), source.annex},
         staging_{memory_.host.get() + layout.staging, layout.slot_bytes, layout.staging_slots},
-        mail_{new(memory_.host.get() + layout.mailbox) Mailbox(),
-              At<Choice>(memory_.host, layout.choices),
-              {At<float>(memory_.host, layout.inputs), source.model.hidden},
-              {At<float>(memory_.host, layout.outputs), source.model.hidden}},
-        forecast_{At<float>(memory_.host, layout.forecast), source.model.experts},
+        boxes_(new(memory_.host.get() + layout.mailboxes) Mailbox[kQueues](), kQueues),
+        experts_per_row_(source.model.experts_per_row),
         lookaheads_(Lookaheads(source)),
         homes_(std::move(homes)),
         cache_(arena_, CacheableExperts(homes_, source.model.experts_per_row)),
         streamer_(backend_, homes_, tables(), staging_),
-        server_({homes_, cache_, uses_, mail_, source.model.experts_per_row,
-                 is_exact_ ? Rows() : forecast_, is_exact_, staging_},
+        chooser_(source.rank.tiers().cache().pcie_bytes_per_second() +
+                 source.rank.tiers().cache().cores_bytes_per_second()),
+        server_({boxes_, homes_, cache_, uses_, experts_per_row_, is_exact_, staging_},
                 std::move(host),
                 {source.rank.tiers().cache().pcie_bytes_per_second(),
                  source.rank.tiers().cache().cores_bytes_per_second()},
@@ -91,13 +89,12 @@ class CachedTiers final : public ExpertTiers {
   }
 
   std::byte* BeginPass(v1::PromptPath path, int rows, int64_t loan_bytes) override {
-    traffic_.Clear();
-    is_streaming_ = path != v1::PROMPT_PATH_CPU;
-    if (!is_streaming_) {
-      if (std::exchange(is_lent_, false)) Refill();
-      last_served_ = server_.Expect(rows, traffic_);
+    if (path == v1::PROMPT_PATH_CPU) {
+      BeginAsking(rows, false, nullptr);
       return nullptr;
     }
+    traffic_.Clear();
+    is_streaming_ = true;
     if (last_served_.valid()) {
       last_served_.wait();
       backend_.Finish().IgnoreError();  // Its last fetch may still be reading the staging.
@@ -108,29 +105,41 @@ class CachedTiers final : public ExpertTiers {
     return arena_.data;
   }
 
+  bool BeginWindow(int rows) override {
+    const bool is_staggered = chooser_.Choose(rows);
+    BeginAsking(rows, is_staggered, &chooser_);
+    return is_staggered;
+  }
+
+  void BeginStaggeredWindow(int rows) override { BeginAsking(rows, true, nullptr); }
+  void UseQueue(int queue) override { queue_ = queue; }
+
   bool Mix(int index, const Batch& batch, const Normed& input, const Router& router,
            const Sum& sum) override {
     const ExpertHomes::Layer& layer = homes_.layers()[index];
     if (is_streaming_ ? !streamer_.Computes(index) : layer.held.empty()) return false;
     Experts experts = layer.shape;
-    experts.slots = tables() + layer.first_id;
+    experts.slots = queue_ == 0 ? tables() + layer.first_id
+                                : At<const std::byte*>(memory_.device, layout_.side_table);
+    if (is_streaming_) {
+      streamer_.Mix(batch, backend_.Route(batch, input, router), experts, sum);
+      return true;
+    }
+    const MissServer::Asker& asker = askers_[queue_];
     const Lookahead& next = lookaheads_[index];
-    if (!is_streaming_ && batch.rows <= kMostWindowRows && next.router.rows > 0) {
+    if (asker.forecast.data != nullptr && next.router.rows > 0) {
       backend_.Project(batch.rows, {input.rows, next.norm, input.epsilon, input.divides},
-                       {&next.router, 1}, forecast_);
+                       {&next.router, 1}, asker.forecast);
     }
     const Routing routing = backend_.Route(batch, input, router);
-    if (is_streaming_) {
-      streamer_.Mix(batch, routing, experts, sum);
-    } else {
-      backend_.AskForExperts(batch, input, routing, experts, mail_);
-      MixExperts(backend_, batch, routing, experts, sum);
-    }
+    backend_.AskForExperts(batch, input, routing, experts, asker.mail);
+    MixExperts(backend_, batch, routing, experts, sum);
     return true;
   }
 
   void FinishMix(const Batch& batch, const Sum& sum) override {
-    if (!is_streaming_) backend_.AddHostExperts(batch.rows, mail_, sum.scale, sum.rows);
+    if (!is_streaming_)
+      backend_.AddHostExperts(batch.rows, askers_[queue_].mail, sum.scale, sum.rows);
   }
 
   void Reserve(std::span<std::byte> memory, bool is_reserved) override {
@@ -151,6 +160,31 @@ class CachedTiers final : public ExpertTiers {
 
  private:
   const std::byte** tables() const { return At<const std::byte*>(memory_.device, layout_.tables); }
+
+  Mail MailOf(int queue, int64_t first_row, bool is_staggered) const {
+    const auto rows_at = [&](int64_t offset_bytes) {
+      return Rows{At<float>(memory_.host, offset_bytes) + first_row * homes_.hidden(),
+                  homes_.hidden()};
+    };
+    return {&boxes_[queue],
+            At<Choice>(memory_.host, layout_.choices) + first_row * experts_per_row_,
+            rows_at(layout_.inputs), rows_at(layout_.outputs), is_staggered};
+  }
+
+  // Staggered halves leave the cores no time to act on a forecast.
+  void BeginAsking(int rows, bool is_staggered, StaggerChooser* chooser) {
+    traffic_.Clear();
+    is_streaming_ = false;
+    if (std::exchange(is_lent_, false)) Refill();
+    if (is_staggered) {
+      askers_ = {{rows / 2, MailOf(0, 0, true)}, {rows / 2, MailOf(1, rows / 2, true)}};
+    } else {
+      const Rows forecast = {At<float>(memory_.host, layout_.forecast), homes_.layer_experts()};
+      askers_ = {
+          {rows, MailOf(0, 0, false), is_exact_ || rows > kMostWindowRows ? Rows() : forecast}};
+    }
+    last_served_ = server_.Expect(askers_, traffic_, chooser);
+  }
 
   Slots OwnBays() const {
     return {memory_.device.get() + layout_.bays, layout_.slot_bytes, kBays * layout_.bay_slots};
@@ -203,16 +237,19 @@ class CachedTiers final : public ExpertTiers {
   const Memory memory_;
   const ExpertCache::Arena arena_;
   const Slots staging_;
-  const Mail mail_;
-  const Rows forecast_;
+  const std::span<Mailbox, kQueues> boxes_;
+  const int experts_per_row_;
   const std::vector<Lookahead> lookaheads_;
   const ExpertHomes homes_;
   ExpertCache cache_;
   Streamer streamer_;
+  StaggerChooser chooser_;
   MissServer server_;
 
   bool is_lent_ = false;  // Slots stay empty until a pass wants them, as more chunks may follow.
   bool is_streaming_ = false;
+  MissServer::Askers askers_;
+  int queue_ = 0;
   v1::ExpertTraffic traffic_;
   std::shared_future<v1::ExpertTraffic> last_served_;
 };

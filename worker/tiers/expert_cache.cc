@@ -21,10 +21,7 @@ constexpr size_t kSampledSlots = 64;
 }  // namespace
 
 ExpertCache::ExpertCache(const Arena& arena, std::span<const Expert> experts)
-    : arena_(arena.data),
-      places_(experts.size()),
-      recent_(experts.size()),
-      used_in_layer_(experts.size(), -1) {
+    : arena_(arena.data), places_(experts.size()), recent_(experts.size()), users_(experts.size()) {
   for (const Expert& expert : experts) {
     bytes_.push_back(expert.bytes);
     steady_.push_back(expert.popularity);
@@ -61,6 +58,14 @@ void ExpertCache::AddSlots(std::span<std::byte> memory, int least_slots, int mos
   }
 }
 
+void ExpertCache::BeginLayer(int queue) {
+  queue_ = queue;
+  for (const int id : in_use_[queue]) {
+    if (--users_[id] == 0) --shelves_.at(bytes_[id]).in_use;
+  }
+  in_use_[queue].clear();
+}
+
 void ExpertCache::Use(int id, float part) {
   recent_[id] += kRecentRate * part;
   steady_[id] += kSteadyRate * part;
@@ -68,18 +73,15 @@ void ExpertCache::Use(int id, float part) {
 }
 
 void ExpertCache::MarkInUse(int id) {
-  Shelf& shelf = shelves_.at(bytes_[id]);
-  if (std::exchange(shelf.layer, layer_) != layer_) shelf.in_use = 0;
-  ++shelf.in_use;
-  used_in_layer_[id] = layer_;
+  in_use_[queue_].push_back(id);
+  if (users_[id]++ == 0) ++shelves_.at(bytes_[id]).in_use;
 }
 
 int ExpertCache::Room(int64_t bytes) const {
   const auto found = shelves_.find(bytes);
   if (found == shelves_.end()) return 0;
   const Shelf& shelf = found->second;
-  return static_cast<int>(shelf.slots.size()) - shelf.reserved_slots -
-         (shelf.layer == layer_ ? shelf.in_use : 0);
+  return std::max(static_cast<int>(shelf.slots.size()) - shelf.reserved_slots - shelf.in_use, 0);
 }
 
 std::byte* ExpertCache::Admit(int id) {
@@ -93,7 +95,7 @@ std::byte* ExpertCache::Admit(int id) {
     if (++shelf.hand == shelf.slots.size()) shelf.hand = 0;
     if (slot.reservations > 0) continue;
     ++seen;
-    if (slot.expert != kEmpty && used_in_layer_[slot.expert] == layer_) continue;
+    if (slot.expert != kEmpty && users_[slot.expert] > 0) continue;
     const float score = slot.expert == kEmpty ? -1 : Score(slot.expert);
     if (score >= lowest) continue;
     lowest = score;
@@ -111,6 +113,7 @@ void ExpertCache::Occupy(Slot& slot, int id) {
 }
 
 void ExpertCache::EndPass() {
+  BeginLayer(1);
   for (float& average : recent_) average = std::max(average * (1 - kRecentRate), kNegligible);
   for (float& average : steady_) average = std::max(average * (1 - kSteadyRate), kNegligible);
 }

@@ -1,11 +1,14 @@
 // Which expert has which slot in VRAM. This is only the policy: the caller moves the bytes.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <map>
 #include <span>
 #include <vector>
+
+#include "common/op_limits.h"
 
 namespace yoke {
 
@@ -36,8 +39,9 @@ class ExpertCache {
   std::byte* Find(int id) const { return places_[id]; }
   float Score(int id) const { return recent_[id] + kSteadyWeight * steady_[id]; }
 
-  // Starts a layer. Until the next one, no expert that it uses loses its slot.
-  void BeginLayer() { ++layer_; }
+  // Starts a layer in one of the device's queues. No expert that it uses loses its slot before that
+  // queue's next layer, or for the second queue the pass's end.
+  void BeginLayer(int queue = 0);
   // `part` of the pass's rows chose the expert.
   void Use(int id, float part);
   // How many of the layer's experts, which have `bytes` each, Admit could take now.
@@ -71,8 +75,7 @@ class ExpertCache {
     int annex_slots = 0;
     int reserved_slots = 0;
     size_t hand = 0;  // Where the next search for a victim starts.
-    int64_t layer = 0;
-    int in_use = 0;  // By that layer.
+    int in_use = 0;   // By any queue's layer.
   };
 
   void AddSlots(std::span<std::byte> memory, int least_slots, int most_slots);
@@ -81,12 +84,13 @@ class ExpertCache {
 
   std::byte* arena_;
   std::map<int64_t, Shelf> shelves_;
-  int64_t layer_ = 0;
+  int queue_ = 0;
+  std::array<std::vector<int>, kQueues> in_use_;
   // By id.
   std::vector<int64_t> bytes_;
   std::vector<std::byte*> places_;
   std::vector<float> recent_, steady_;
-  std::vector<int64_t> used_in_layer_;
+  std::vector<int8_t> users_;  // How often `in_use_` has it.
 };
 
 }  // namespace yoke

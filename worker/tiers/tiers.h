@@ -22,6 +22,13 @@ class ExpertTiers {
   // PROMPT_PATH_CPU. Returns `loan_bytes` of the device's memory for the pass to use.
   virtual std::byte* BeginPass(v1::PromptPath path, int rows, int64_t loan_bytes) = 0;
 
+  // These are only for a rank with a cache. The first two stand in for BeginPass, for a window that
+  // can be staggered. The first returns whether it is to be.
+  virtual bool BeginWindow(int /*rows*/) { return false; }
+  virtual void BeginStaggeredWindow(int /*rows*/) {}
+  // Follows Backend::UseQueue.
+  virtual void UseQueue(int /*queue*/) {}
+
   // Routes, and adds this rank's part of the layer's experts into `sum`. Returns whether it has
   // one. If so, FinishMix must follow, after any other work that need not wait for the host.
   virtual bool Mix(int layer, const Batch& batch, const Normed& input, const Router& router,
