@@ -76,7 +76,7 @@ ThreadPool::~ThreadPool() {
 
 void ThreadPool::RunJob(int tasks, Job job) {
   if (tasks <= 1 || helpers_.empty()) {
-    for (int task = 0; task < tasks; ++task) job.call(job.work, task, 0);
+    for (int task = 0; task < tasks; ++task) RunTask(job, task, 0);
     return;
   }
   const uint32_t jobs_finished = finished_.count();
@@ -93,6 +93,11 @@ void ThreadPool::RunJob(int tasks, Job job) {
   finished_.WaitPast(jobs_finished, spin_);
 }
 
+void ThreadPool::RunTask(const Job& job, int task, int thread) const {
+  job.call(job.work, task, thread);
+  if (thread == 0 && errand_) errand_();
+}
+
 // A thread that comes late may find the tasks of a later job here. That is harmless, because it
 // reads the job only after claiming a task, and the job cannot end before it has reported.
 void ThreadPool::RunTasks(int thread) {
@@ -102,7 +107,7 @@ void ThreadPool::RunTasks(int thread) {
     while (HasTask(share.load(std::memory_order_relaxed))) {
       const uint64_t claim = share.fetch_add(1, std::memory_order_acquire);
       if (!HasTask(claim)) break;
-      job_.call(job_.work, static_cast<int>(static_cast<uint32_t>(claim)), thread);
+      RunTask(job_, static_cast<int>(static_cast<uint32_t>(claim)), thread);
       ++done;
     }
   }

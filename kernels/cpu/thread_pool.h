@@ -4,8 +4,10 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "common/status.h"
@@ -36,6 +38,9 @@ class ThreadPool {
                    }});
   }
 
+  // Has thread 0 call `errand` after each of its tasks, unless it is null. It must not call Run.
+  void SetErrand(std::function<void()> errand) { errand_ = std::move(errand); }
+
  private:
   // Two lines, because processors fetch them in pairs.
   static constexpr int kApartBytes = 128;
@@ -65,6 +70,7 @@ class ThreadPool {
   ThreadPool(size_t threads, std::chrono::microseconds spin) : spin_(spin), shares_(threads) {}
 
   void RunJob(int tasks, Job job);
+  void RunTask(const Job& job, int task, int thread) const;
   void RunTasks(int thread);
   void Serve(int thread);
 
@@ -76,6 +82,7 @@ class ThreadPool {
   const std::chrono::microseconds spin_;
   std::vector<Share> shares_;
   std::vector<std::thread> helpers_;
+  alignas(kApartBytes) std::function<void()> errand_;
 };
 
 }  // namespace yoke::cpu

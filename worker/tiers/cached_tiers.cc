@@ -74,7 +74,7 @@ class CachedTiers final : public ExpertTiers {
         streamer_(backend_, homes_, tables(), staging_),
         chooser_(source.rank.tiers().cache().pcie_bytes_per_second() +
                  source.rank.tiers().cache().cores_bytes_per_second()),
-        server_({boxes_, homes_, cache_, uses_, experts_per_row_, is_exact_, staging_},
+        server_({boxes_, experts_per_row_, {homes_, cache_, uses_, is_exact_, staging_}},
                 std::move(host),
                 {source.rank.tiers().cache().pcie_bytes_per_second(),
                  source.rank.tiers().cache().cores_bytes_per_second()},

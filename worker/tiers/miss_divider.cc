@@ -35,8 +35,18 @@ MissDivider::MissDivider(double pcie_bytes_per_second, double cores_bytes_per_se
   device_seconds_.fill(kUsualDeviceSeconds);
 }
 
+double MissDivider::CpuCost(const Miss& miss) const {
+  return FirstRows(miss) * first_row_cost_ + (miss.rows - 1) * further_row_cost_;
+}
+
+double MissDivider::CpuSeconds(std::span<const Miss> misses, int64_t expert_bytes) const {
+  double seconds = kCpuStartSeconds;
+  for (const Miss& miss : misses) seconds += static_cast<double>(expert_bytes) * CpuCost(miss);
+  return seconds;
+}
+
 int MissDivider::Divide(std::span<const Miss> misses, int most_fetches, int64_t expert_bytes,
-                        int rows) {
+                        int rows, double busy_seconds) {
   if (most_fetches == 0) return 0;
   const auto count = static_cast<int>(misses.size());
   const auto bytes = static_cast<double>(expert_bytes);
@@ -46,10 +56,8 @@ int MissDivider::Divide(std::span<const Miss> misses, int most_fetches, int64_t 
   double cpu_seconds = 0;
   for (int fetches = count; fetches >= 0; --fetches) {
     if (fetches < count) {
-      const Miss& miss = misses[fetches];
       cpu_seconds =
-          std::max(cpu_seconds, kCpuStartSeconds) +
-          bytes * (FirstRows(miss) * first_row_cost_ + (miss.rows - 1) * further_row_cost_);
+          std::max(cpu_seconds, busy_seconds + kCpuStartSeconds) + bytes * CpuCost(misses[fetches]);
     }
     const double seconds = std::max(device_seconds + fetches * bytes * fetch_cost_, cpu_seconds);
     if (fetches > most_fetches || seconds >= best_seconds) continue;

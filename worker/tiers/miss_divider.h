@@ -19,8 +19,12 @@ class MissDivider {
 
   MissDivider(double pcie_bytes_per_second, double cores_bytes_per_second);
 
-  // Returns how many of the first misses to fetch, in a step of `rows`.
-  int Divide(std::span<const Miss> misses, int most_fetches, int64_t expert_bytes, int rows = 1);
+  // Returns how many of the first misses to fetch, in a step of `rows`, if the CPU has other work
+  // for `busy_seconds`.
+  int Divide(std::span<const Miss> misses, int most_fetches, int64_t expert_bytes, int rows = 1,
+             double busy_seconds = 0);
+
+  double CpuSeconds(std::span<const Miss> misses, int64_t expert_bytes) const;
 
   // The CPU took `seconds` to compute `misses`.
   void NoteCpu(std::span<const Miss> misses, int64_t expert_bytes, double seconds);
@@ -28,6 +32,8 @@ class MissDivider {
   void NoteDevice(int rows, int64_t fetched_bytes, double seconds);
 
  private:
+  double CpuCost(const Miss& miss) const;
+
   // In seconds for each byte.
   double fetch_cost_;
   double first_row_cost_;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <chrono>
 #include <future>
 #include <memory>
 #include <optional>
@@ -12,12 +13,8 @@
 #include "absl/container/inlined_vector.h"
 #include "common/blocking_queue.h"
 #include "kernels/cpu/cpu_backend.h"
-#include "worker/tiers/expert_cache.h"
-#include "worker/tiers/expert_homes.h"
-#include "worker/tiers/miss_divider.h"
-#include "worker/tiers/slots.h"
+#include "worker/tiers/expert_placer.h"
 #include "worker/tiers/stagger_chooser.h"
-#include "worker/tiers/warmer.h"
 
 namespace yoke {
 
@@ -34,12 +31,9 @@ class MissServer {
 
   struct Parts {
     std::span<Mailbox, kQueues> boxes;
-    const ExpertHomes& homes;
-    ExpertCache& cache;  // The server's, from Expect until that pass's result is there.
-    ExpertUses& uses;
     int experts_per_row = 0;
-    bool fetches_all = false;
-    Slots staging;  // For fetches of experts that are not page-locked.
+    // Its cache is the server's, from Expect until that pass's result is there.
+    ExpertPlacer::Parts placing;
   };
 
   // Runs on `cpu`, or anywhere if that is -1.
@@ -57,60 +51,51 @@ class MissServer {
   void Close();
 
  private:
+  using Clock = std::chrono::steady_clock;
+
   struct Pass {
     Askers askers;
     v1::ExpertTraffic traffic;
     StaggerChooser* chooser = nullptr;
     std::promise<v1::ExpertTraffic> done;
+    Clock::time_point start;  // Of the first question.
 
     int rows() const { return askers.front().rows + (is_staggered() ? askers.back().rows : 0); }
     bool is_staggered() const { return askers.size() > 1; }
   };
 
-  // What a queue has last asked.
+  // A queue's last question.
   struct Line {
     uint32_t number = 0;
-    size_t layers_done = 0;  // In this pass.
+    size_t layers = 0;  // That it has asked about in this pass.
+    const ExpertHomes::Layer* layer = nullptr;
     int rows = 0;
     MissDivider* divider = nullptr;
-    std::vector<int> fetched;
-    int64_t fetched_bytes = 0;
-  };
-
-  struct Question {
-    const ExpertHomes::Layer& layer;
-    const Asker& asker;
-    int queue;
-    MissDivider& divider;
+    ExpertPlacer::Division division;
+    bool awaits_cpu = false;
   };
 
   void Serve(Pass& pass);
-  std::optional<int> AwaitQuestion(const Pass& pass);
-  void Handle(const Question& question, Pass& pass);
+  bool AwaitQuestion(Pass& pass);
+  bool AnswerIfAsked(Pass& pass, int queue);
+  void Reply(Pass& pass, int queue);
   void TakeForecast(Asker asker);
-  void FindMisses(const Question& question, Pass& pass);
-  bool Promote(const ExpertHomes::Layer& layer);
-  int ChooseFetches(const Question& question);
-  void AddArrivingExperts(const Question& question);
-  void Reply(const Question& question, int fetches);
-  void Compute(const Question& question, int fetches);
+  std::span<const int> Arriving(int queue) const;
+  void Compute(Pass& pass, int queue);
 
   std::span<Choice> Choices(const Asker& asker) const;
 
-  const Parts parts_;
-  std::vector<const ExpertHomes::Layer*> layers_;  // That the rank holds experts of.
-  std::unique_ptr<HostBackend> host_;
+  const std::span<Mailbox, kQueues> boxes_;
+  const int experts_per_row_;
+  const ExpertHomes& homes_;
+  const std::vector<const ExpertHomes::Layer*> layers_;  // That the rank holds experts of.
+  const std::unique_ptr<HostBackend> host_;
+  ExpertPlacer placer_;
   MissDivider divider_;
   MissDivider staggered_divider_;  // Halves slow each other, which must not mislead the first.
   Warmer warmer_;
   std::array<Line, kQueues> lines_;
-  // Of the last question.
-  std::vector<int> chosen_, misses_;
-  std::vector<MissDivider::Miss> demands_;  // Of those misses.
-  // By id.
-  std::vector<int32_t> rows_;    // That chose it in the last question,
-  std::vector<int32_t> counts_;  // and in this pass.
-  std::vector<bool> is_hosted_;  // Whether the last question left it to the CPU.
+  std::optional<Clock::time_point> computing_until_;  // As predicted.
 
   BlockingQueue<Pass> passes_;
   std::thread thread_;
