@@ -7,6 +7,7 @@
 #include "common/architectures/shares.h"
 #include "proto/plan.pb.h"
 #include "proto/step.pb.h"
+#include "worker/replay_keys.h"
 #include "worker/step_checker.h"
 
 namespace yoke {
@@ -79,6 +80,7 @@ Executor::Executor(const RankContext& context, const ModelSpec& spec, const v1::
     : context_(context),
       layout_(layout),
       parallel_(plan.parallel()),
+      step_rows_(plan.step_rows()),
       flow_(FlowOf(plan)),
       shared_flow_(SharedFlowOf(plan)),
       memory_(std::move(memory)),
@@ -140,14 +142,18 @@ void Executor::CaptureWindows() {
   const std::vector<int32_t> no_marks(kMostWindowRows, -1);
   for (const int rows : Staggering::kRows) {
     if (!CanStagger(rows)) continue;
-    places_.assign(rows, RowPlace());
-    context_.backend.CopyIn(places_.data(), places(), rows * kRowPlaceBytes);
     context_.backend.CopyIn(no_marks.data(), window_marks(), rows * int64_t{sizeof(int32_t)});
     Relay relay(context_, flow_, rows, residual_);
     Pass pass = PassOf(relay, WindowOf(rows));
     pass.tiers = tiers();
     staggering_->Prepare(*model_, pass);
   }
+}
+
+void Executor::CaptureGuesses(int most) {
+  if (draft_head_ == nullptr || context_.backend.stream() == nullptr) return;
+  Guess(0);
+  for (int depth = 0; depth < most; ++depth) ReplayGuess(depth);
 }
 
 bool Executor::BeginWindow(int rows, Staging& staging) {
@@ -161,9 +167,11 @@ bool Executor::BeginWindow(int rows, Staging& staging) {
 
 absl::Status Executor::CaptureDecoding() {
   Backend& backend = context_.backend;
+  const int window_rows = std::min(step_rows_, kMostWindowRows);
+  places_.assign(std::max(parallel_, window_rows), RowPlace());
+  backend.CopyIn(places_.data(), places(), std::ssize(places_) * kRowPlaceBytes);
   CaptureWindows();
-  places_.assign(parallel_, RowPlace());
-  backend.CopyIn(places_.data(), places(), parallel_ * kRowPlaceBytes);
+  CaptureGuesses(std::min(window_rows, kMaxMarks));
   for (int rows = 1; rows <= parallel_; ++rows) {
     if (PaddedRows(rows, parallel_) != rows) continue;
     // Kernels load and NCCL connects on first use, which must not fall within a capture.
@@ -273,7 +281,7 @@ int Executor::Arrange(const internal::Step& step) {
 }
 
 void Executor::ReplayDecode(int rows, bool withholds_tokens) {
-  context_.backend.Replay(withholds_tokens ? -rows : rows,
+  context_.backend.Replay(DecodeKey(rows, withholds_tokens),
                           [this, rows, withholds_tokens] { Decode(rows, withholds_tokens); });
 }
 
@@ -322,12 +330,8 @@ void Executor::Follow(const Batch& batch) {
   draft_head_->Follow(PassOf(relay, batch));
 }
 
-// A guess is drawn with the noise that the model's token will have, so it is right more often.
 void Executor::Draft(const internal::Drafting& drafting, Staging& staging) {
   Backend& backend = context_.backend;
-  const TokenTable tokens = sequences_.tokens();
-  const Flow flow = DraftHead::FlowOn(context_.rank, true);
-  const Rows logits{Activation<float>(offsets_.logits), limits_.vocabulary};
   const std::span<std::byte> state = draft_head_->StateIn(sequences_.state(), drafting.slot());
   auto* kept = Activation<std::byte>(offsets_.kept_state);
   places_.clear();
@@ -337,14 +341,25 @@ void Executor::Draft(const internal::Drafting& drafting, Staging& staging) {
   staging.Upload<RowPlace>(places_, places());
   sequences_.SetTokens(places_.front(), std::array{drafting.token()}, staging);
   backend.Copy(state.data(), kept, std::ssize(state));
-  for (int i = 0; i < drafting.count(); ++i) {
-    SampledToken* out = Activation<SampledToken>(offsets_.sampled) + i;
-    Relay relay(context_, flow, 1, residual_);
-    draft_head_->Predict(PassOf(relay, {1, 1, places() + i}), logits);
-    backend.Sample(1, places() + i, logits, tokens, sequences_.sampling(), out);
-    backend.AppendTokens(1, places() + i, out, tokens);
-  }
+  for (int depth = 0; depth < drafting.count(); ++depth) ReplayGuess(depth);
   backend.Copy(kept, state.data(), std::ssize(state));
+}
+
+void Executor::ReplayGuess(int depth) {
+  context_.backend.Replay(GuessKey(depth), [this, depth] { Guess(depth); });
+}
+
+// A guess is drawn with the noise that the model's token will have, so it is right more often.
+void Executor::Guess(int depth) {
+  Backend& backend = context_.backend;
+  const Flow flow = DraftHead::FlowOn(context_.rank, true);
+  const Rows logits{Activation<float>(offsets_.logits), limits_.vocabulary};
+  const RowPlace* place = places() + depth;
+  SampledToken* out = Activation<SampledToken>(offsets_.sampled) + depth;
+  Relay relay(context_, flow, 1, residual_);
+  draft_head_->Predict(PassOf(relay, {1, 1, place}), logits);
+  backend.Sample(1, place, logits, sequences_.tokens(), sequences_.sampling(), out);
+  backend.AppendTokens(1, place, out, sequences_.tokens());
 }
 
 void Executor::Emit(int rows, Rows hidden, const RowPlace* places, SampledToken* out) {

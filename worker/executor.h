@@ -31,7 +31,7 @@ class Executor {
       const RankContext& context, const ModelSpec& model, const v1::Plan& plan,
       const RankLayout& layout, const LoadProgress& progress, const RankSetting& setting);
 
-  // Prepares the Replay of every size of decode step, and of staggered window.
+  // Prepares the Replay of every size of decode step and of staggered window, and of every guess.
   absl::Status CaptureDecoding();
 
   // Queues a step that StepChecker has accepted. Its outputs will be at sampled(), in its order,
@@ -69,7 +69,9 @@ class Executor {
 
   bool CanStagger(int rows) const;
   Batch WindowOf(int rows) const;
+  // These two need padding in places().
   void CaptureWindows();
+  void CaptureGuesses(int most);
   // Begins the pass of a step that is one run, and returns whether that is to be staggered.
   bool BeginWindow(int rows, Staging& staging);
 
@@ -80,6 +82,8 @@ class Executor {
   void InsertImages();
   void Follow(const Batch& batch);
   void Draft(const internal::Drafting& drafting, Staging& staging);
+  void ReplayGuess(int depth);
+  void Guess(int depth);
   void Emit(int rows, Rows hidden, const RowPlace* places, SampledToken* out);
   void AppendTokens(int rows, const RowPlace* places, SampledToken* sampled);
 
@@ -97,6 +101,7 @@ class Executor {
   const OpLimits& limits_ = layout_.limits;
   const ActivationsLayout& offsets_ = layout_.activations;
   int parallel_;
+  int step_rows_;
   Flow flow_;
   std::optional<Flow> shared_flow_;
   std::optional<Staggering> staggering_;     // From CaptureWindows on.

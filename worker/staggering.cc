@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <vector>
 
+#include "worker/replay_keys.h"
 #include "worker/tiers/tiers.h"
 
 namespace yoke {
 namespace {
 
 constexpr int kLayerBlocks = 2;
-constexpr int kFirstReplayKey = 1 << 20;  // Beyond those of decode steps, which are their rows.
 
 Pass HalfOf(const Pass& whole, int half, Relay& relay) {
   const int rows = whole.batch.rows / 2;
@@ -74,7 +74,7 @@ void Staggering::Run(const Model& model, const Pass& pass) const {
 }
 
 void Staggering::ReplayHalves(const Model& model, const Pass& pass) const {
-  pass.backend.Replay(kFirstReplayKey + pass.batch.rows, [&] { RunHalves(model, pass); });
+  pass.backend.Replay(StaggeredKey(pass.batch.rows), [&] { RunHalves(model, pass); });
 }
 
 void Staggering::RunHalves(const Model& model, const Pass& pass) const {
