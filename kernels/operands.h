@@ -87,8 +87,8 @@ struct Batch {
   const RowPlace* places = nullptr;  // [rows]
   std::span<const Run> runs;         // Host.
   std::span<const Mark> marks;       // Host, by row.
-  // If set, the batch has none of those three, and is a window: up to kMostWindowRows consecutive
-  // positions of one sequence, or padding. This has the slot of each row's Mark, or -1.
+  // If set, the batch has no single rows, runs or marks, and is a window: up to kMostWindowRows
+  // consecutive positions of one sequence, or padding. This has each row's Mark::slot, or -1.
   const int32_t* window_marks = nullptr;
 };
 

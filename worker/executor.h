@@ -72,7 +72,8 @@ class Executor {
   // These two need padding in places().
   void CaptureWindows();
   void CaptureGuesses(int most);
-  // Begins the pass of a step that is one run, and returns whether that is to be staggered.
+  // Begins the pass of one short run, drafted or of a prompt, and returns whether that is to be
+  // staggered.
   bool BeginWindow(int rows, Staging& staging);
 
   void ReplayDecode(int rows, bool withholds_tokens);

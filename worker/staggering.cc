@@ -38,15 +38,14 @@ void UseQueue(const Pass& pass, int queue) {
 
 std::optional<Staggering> Staggering::For(const Flow& flow, int rank) {
   const std::span<const Block> blocks = std::span(flow.blocks).subspan(1);
-  const auto is_held = [&](const Block& block) {
-    return std::ranges::count(block.holders, rank) > 0;
-  };
-  const auto is_own = [&](const Block& block) { return block.holders == std::vector{rank}; };
-  const auto first = std::ranges::find_if(blocks, is_held);
+  const auto is_shared = [](const Block& block) { return block.holders.size() > 1; };
+  if (std::ranges::any_of(blocks, is_shared)) return std::nullopt;
+  const auto is_own = [&](const Block& block) { return block.holders.front() == rank; };
+  const auto first = std::ranges::find_if(blocks, is_own);
   const auto end = std::find_if_not(first, blocks.end(), is_own);
   const Interval own = {static_cast<int>(first - blocks.begin()),
                         static_cast<int>(end - blocks.begin())};
-  if (own.empty() || std::any_of(end, blocks.end(), is_held) || own.begin % kLayerBlocks != 0 ||
+  if (own.empty() || std::any_of(end, blocks.end(), is_own) || own.begin % kLayerBlocks != 0 ||
       own.end % kLayerBlocks != 0) {
     return std::nullopt;
   }

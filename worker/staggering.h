@@ -10,7 +10,7 @@ namespace yoke {
 
 class Staggering {
  public:
-  // Empty if the rank exchanges activations in the midst of its layers.
+  // Empty unless each block has one holder, and the rank's are whole layers in a row.
   static std::optional<Staggering> For(const Flow& flow, int rank);
 
   // Each size of window is captured once.

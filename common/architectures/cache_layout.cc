@@ -64,9 +64,8 @@ CacheLayout LayOutCache(const RankLayout& layout, const v1::Plan& plan) {
                cache.least_slots);
 
   Packer device;
-  cache.tables =
-      device.Take(std::ssize(layout.weights.layers) * limits.experts * int64_t{sizeof(void*)});
-  cache.side_table = device.Take(limits.experts * int64_t{sizeof(void*)});
+  cache.tables = device.Take(kQueues * std::ssize(layout.weights.layers) * limits.experts *
+                             int64_t{sizeof(void*)});
   cache.bays = device.Take(cache.slot_bytes * kBays * cache.bay_slots);
   cache.device_bytes = device.bytes();
 

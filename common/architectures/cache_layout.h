@@ -17,8 +17,7 @@ struct CacheLayout {
   int staging_slots = 0;  // For experts on their way from the file.
 
   // Offsets on the device.
-  int64_t tables = 0;      // [layers, experts] pointers
-  int64_t side_table = 0;  // [experts] pointers, for the second queue.
+  int64_t tables = 0;  // [queues, layers, experts] pointers
   int64_t bays = 0;
   int64_t device_bytes = 0;
 

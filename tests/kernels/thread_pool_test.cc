@@ -58,5 +58,22 @@ TEST(ThreadPool, NamesACpuThatItCannotUse) {
   EXPECT_THAT(ThreadPool::Create({}), FailsWith("at least one CPU"));
 }
 
+TEST(ThreadPool, OnlyTheCallerRunsTheErrandAfterEachOfItsTasks) {
+  for (const int threads : {1, 3}) {
+    const auto pool = ThreadPool::Create(std::vector(threads, -1)).value();
+    int tasks = 0;
+    int errands = 0;
+    const auto count = [&](int /*task*/, int thread) {
+      if (thread == 0) ++tasks;
+    };
+    pool->SetErrand([&] { EXPECT_EQ(++errands, tasks); });
+    for (const int size : {1, 1000}) pool->Run(size, count);
+    EXPECT_EQ(errands, tasks);
+    pool->SetErrand(nullptr);
+    pool->Run(1, count);
+    EXPECT_EQ(errands, tasks - 1);
+  }
+}
+
 }  // namespace
 }  // namespace yoke::cpu

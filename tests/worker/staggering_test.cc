@@ -17,7 +17,8 @@ namespace {
 class StaggeringTest : public ::testing::Test {
  protected:
   // The bytes of experts that prompts of these lengths read.
-  std::vector<int64_t> BytesOf(v1::Plan plan, const std::vector<int>& chunks) const {
+  std::vector<int64_t> BytesOf(const std::vector<int>& chunks) const {
+    v1::Plan plan = DividedPlan(model_, {1});
     AddTiers(model_, {.slots = 8, .path = v1::PROMPT_PATH_CPU}, plan);
     const auto runner =
         StartRank(model_, plan, 0, OneCpuThread().value(), nullptr, nullptr).value();
@@ -35,14 +36,11 @@ class StaggeringTest : public ::testing::Test {
   const ModelSpec model_ = OpenModel(ReferencePath("qwen3moe")).value();
 };
 
-// A repeated token routes alike in each row, so halves read the same experts twice.
-TEST_F(StaggeringTest, TheFirstWindowsAreStaggeredAndWholeInTurnUnlessNothingDrafts) {
-  v1::Plan plan = DividedPlan(model_, {1});
-  const int64_t once = BytesOf(plan, {1})[0];
-  EXPECT_THAT(BytesOf(plan, {2, 2, 2, 4, 3, 8, 8}),
-              ::testing::ElementsAre(2 * once, once, 2 * once, 2 * once, once, 2 * once, once));
-  plan.set_speculate("off");
-  EXPECT_THAT(BytesOf(plan, {2, 4, 8}), ::testing::Each(once));
+// A repeated token routes alike in each row.
+TEST_F(StaggeringTest, AnExpertThatBothHalvesReadCountsOnce) {
+  const int64_t once = BytesOf({1})[0];
+  ASSERT_GT(once, 0);
+  EXPECT_THAT(BytesOf({2, 2, 4, 4, 8, 8}), ::testing::Each(once));
 }
 
 TEST_F(StaggeringTest, NeedsLayersThatOneRankHoldsAlone) {

@@ -1,3 +1,4 @@
+#include <atomic>
 #include <future>
 #include <latch>
 
@@ -9,6 +10,7 @@
 #include "tests/support/status_matchers.h"
 #include "tests/worker/ranks.h"
 #include "tests/worker/tiered_plan.h"
+#include "worker/replay_keys.h"
 
 namespace yoke::testing {
 namespace {
@@ -83,7 +85,8 @@ class NotingBackend final : public Backend {
   }
   void FetchExperts(std::span<const Fetch>, const Experts&, int) override { Op(); }
   void AskForExperts(const Batch&, const Normed&, const Routing&, const Experts&,
-                     const Mail&) override {
+                     const Mail& mail) override {
+    std::atomic_ref(mail.box->closed).store(1);  // So that the host expects no questions.
     Op();
   }
   void AddHostExperts(int, const Mail&, float, Rows) override { Op(); }
@@ -200,6 +203,27 @@ TEST_F(StepRunnerTest, ADecodeStepIsOneCopyInOneReplayAndOneCopyOut) {
   ASSERT_OK(RunLastStep());
   EXPECT_THAT(ledger_.replays, ::testing::ElementsAre(7));
   EXPECT_EQ(std::tuple(ledger_.copies_in, ledger_.copies_out, ledger_.ops), std::tuple(1, 1, 0));
+}
+
+TEST_F(StepRunnerTest, TheFirstWindowsAreStaggeredAndWholeInTurnUnlessNothingDrafts) {
+  for (const std::string speculate : {"auto", "off"}) {
+    v1::Plan plan = plan_;
+    plan.set_speculate(speculate);
+    AddTiers(model_, {.slots = 8, .path = v1::PROMPT_PATH_CPU}, plan);
+    ASSERT_OK_AND_ASSIGN(
+        const auto runner,
+        StartRank(model_, plan, 0, std::make_unique<NotingBackend>(ledger_), nullptr, nullptr));
+    Script script(plan);
+    std::vector<int> staggered;
+    for (const int rows : {2, 2, 2, 4, 3, 8, 8}) {
+      ledger_.replays.clear();
+      ASSERT_OK(runner->Submit(
+          script.Step().Admit(0, std::vector(rows, 7)).Chunk(0, rows, 1).steps().back()));
+      ASSERT_OK(runner->NextReport());
+      if (ledger_.replays == std::vector{StaggeredKey(rows)}) staggered.push_back(rows);
+    }
+    EXPECT_EQ(staggered, speculate == "off" ? std::vector<int>() : (std::vector{2, 2, 4, 8}));
+  }
 }
 
 TEST_F(StepRunnerTest, RefusesABadStepAndQueuesNothingOfIt) {

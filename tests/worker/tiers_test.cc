@@ -186,6 +186,14 @@ TEST(DividerTest, FetchesLessForAWindowThatKeepsTheDeviceBusy) {
   EXPECT_EQ(divider.Divide(misses, 8, kExpertBytes, 1), 4);
 }
 
+TEST(DividerTest, FetchesMoreWhileTheCpuIsBusy) {
+  MissDivider divider(50e9, 50e9);
+  const std::vector<MissDivider::Miss> misses(8);
+  const double busy_seconds = divider.CpuSeconds(std::span(misses).first(4), kExpertBytes);
+  EXPECT_NEAR(busy_seconds, 252e-6, 1e-9);
+  EXPECT_EQ(divider.Divide(misses, 8, kExpertBytes, 1, busy_seconds), 6);
+}
+
 TEST(DividerTest, LeavesTheCpuMoreOfWhatIsInItsCaches) {
   MissDivider divider(50e9, 50e9);
   EXPECT_EQ(divider.Divide(std::vector<MissDivider::Miss>(8), 8, kExpertBytes), 4);

@@ -119,8 +119,7 @@ class CachedTiers final : public ExpertTiers {
     const ExpertHomes::Layer& layer = homes_.layers()[index];
     if (is_streaming_ ? !streamer_.Computes(index) : layer.held.empty()) return false;
     Experts experts = layer.shape;
-    experts.slots = queue_ == 0 ? tables() + layer.first_id
-                                : At<const std::byte*>(memory_.device, layout_.side_table);
+    experts.slots = tables() + int64_t{queue_} * homes_.ids() + layer.first_id;
     if (is_streaming_) {
       streamer_.Mix(batch, backend_.Route(batch, input, router), experts, sum);
       return true;

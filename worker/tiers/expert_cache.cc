@@ -113,7 +113,7 @@ void ExpertCache::Occupy(Slot& slot, int id) {
 }
 
 void ExpertCache::EndPass() {
-  BeginLayer(1);
+  BeginLayer(1);  // The second queue may not ask again for a long time.
   for (float& average : recent_) average = std::max(average * (1 - kRecentRate), kNegligible);
   for (float& average : steady_) average = std::max(average * (1 - kSteadyRate), kNegligible);
 }

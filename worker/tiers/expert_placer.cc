@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <tuple>
+#include <utility>
 
 namespace yoke {
 
@@ -29,6 +30,7 @@ void ExpertPlacer::Place(const Question& question, Placement* placements, Divisi
 
   int count = 0;
   for (const int id : division.fetched) {
+    // Where two queues ask, only a question's first fetch can need the staging.
     const Fetch fetch = {SourceOf(id, question.queue + count), parts_.cache.Admit(id)};
     placements[count++] = {fetch, id - layer.first_id};
   }
@@ -61,12 +63,13 @@ void ExpertPlacer::FindMisses(const Question& question, v1::ExpertTraffic& traff
   }
   cache.BeginLayer(question.queue);
   for (const int id : chosen_) {
-    counts_[id] += rows_[id];
+    // A window's second half adds no traffic for what the first has chosen.
+    const bool is_new = std::exchange(counts_[id], counts_[id] + rows_[id]) == 0;
     const int expert = id - layer.first_id;
     if (expert < layer.held.begin || expert >= layer.held.end) continue;
     cache.Use(id, static_cast<float>(rows_[id]) / static_cast<float>(question.pass_rows));
     const bool hits = cache.Find(id) != nullptr;
-    CountBytes(hits ? Tier::kVram : parts_.homes.TierOf(id), layer.slot_bytes, traffic);
+    if (is_new) CountBytes(hits ? Tier::kVram : parts_.homes.TierOf(id), layer.slot_bytes, traffic);
     if (!hits) misses_.push_back(id);
   }
 }

@@ -71,11 +71,11 @@ std::span<Choice> MissServer::Choices(const Asker& asker) const {
 }
 
 void MissServer::Serve(Pass& pass) {
-  const size_t questions = pass.askers.size() * layers_.size();
-  for (Line& line : lines_) line.layers = 0;
-  while (lines_[0].layers + lines_[1].layers < questions) {
+  const size_t expected = pass.askers.size() * layers_.size();
+  for (Line& line : lines_) line.questions = 0;
+  while (lines_[0].questions + lines_[1].questions < expected) {
     if (!pass.is_staggered()) {
-      warmer_.Warm(*layers_[lines_[0].layers], boxes_[0].asked, lines_[0].number);
+      warmer_.Warm(*layers_[lines_[0].questions], boxes_[0].asked, lines_[0].number);
     }
     if (!AwaitQuestion(pass)) break;
     while (lines_[0].awaits_cpu || lines_[1].awaits_cpu)
@@ -109,9 +109,9 @@ bool MissServer::AnswerIfAsked(Pass& pass, int queue) {
   const Line& line = lines_[queue];
   // A device that has given up runs on without waiting.
   if (std::atomic_ref(boxes_[queue].asked).load() != line.number + 1 ||
-      line.layers == layers_.size())
+      line.questions == layers_.size())
     return false;
-  if (lines_[0].layers + lines_[1].layers == 0) pass.start = Clock::now();
+  if (lines_[0].questions + lines_[1].questions == 0) pass.start = Clock::now();
   Reply(pass, queue);
   return true;
 }
@@ -126,7 +126,7 @@ void MissServer::Reply(Pass& pass, int queue) {
                              1e-9 * nanoseconds);
   }
   ++line.number;
-  line.layer = layers_[line.layers++];
+  line.layer = layers_[line.questions++];
   line.rows = asker.rows;
   line.divider = pass.is_staggered() ? &staggered_divider_ : &divider_;
   TakeForecast(asker);
@@ -155,7 +155,7 @@ void MissServer::TakeForecast(Asker asker) {
 std::span<const int> MissServer::Arriving(int queue) const {
   const Line& line = lines_[queue];
   const bool has_fetched =
-      line.layers == 0 || std::atomic_ref(boxes_[queue].fetched).load() == line.number;
+      line.questions == 0 || std::atomic_ref(boxes_[queue].fetched).load() == line.number;
   return has_fetched ? std::span<const int>() : line.division.fetched;
 }
 

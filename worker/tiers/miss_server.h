@@ -67,7 +67,7 @@ class MissServer {
   // A queue's last question.
   struct Line {
     uint32_t number = 0;
-    size_t layers = 0;  // That it has asked about in this pass.
+    size_t questions = 0;  // So far in this pass.
     const ExpertHomes::Layer* layer = nullptr;
     int rows = 0;
     MissDivider* divider = nullptr;
