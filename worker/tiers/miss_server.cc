@@ -159,7 +159,7 @@ std::span<const int> MissServer::Arriving(int queue) const {
   return has_fetched ? std::span<const int>() : line.division.fetched;
 }
 
-// The other half is answered meanwhile, so that its fetches and hits need not wait.
+// The other half is answered meanwhile, once the bus is free: sharing it would delay both.
 void MissServer::Compute(Pass& pass, int queue) {
   const Asker& asker = pass.askers[queue];
   Line& line = lines_[queue];
@@ -167,7 +167,9 @@ void MissServer::Compute(Pass& pass, int queue) {
   const Clock::time_point start = Clock::now();
   computing_until_ = start + std::chrono::duration_cast<Clock::duration>(
                                  Seconds(line.divider->CpuSeconds(misses, line.layer->slot_bytes)));
-  const auto answer_other = [&] { AnswerIfAsked(pass, 1 - queue); };
+  const auto answer_other = [&] {
+    if (Arriving(queue).empty()) AnswerIfAsked(pass, 1 - queue);
+  };
   if (pass.is_staggered()) homes_.threads().SetErrand(std::ref(answer_other));
   const Routing routing =
       host_->RouteAs(Choices(asker), asker.mail.inputs, homes_.layer_experts(), experts_per_row_);
