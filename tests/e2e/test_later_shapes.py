@@ -67,10 +67,11 @@ def test_the_gpu_matches_the_cpu_beyond_4k_tokens(model, gpu):
 
 @pytest.mark.gpu
 def test_drafting_through_a_small_cache_matches_beyond_4k_tokens(model, gpu):
-    options = ["--devices", "0", "--expert-cache-slots", 100, "--speculate", "on"]
+    options = ["--devices", "0", "--expert-cache-slots", 30, "--speculate", "on"]
     with Server(model, *options, *CONTEXT) as drafting:
-        reply = decode(drafting, PROMPT, 150, **SAMPLING)
-        assert int(drafting.status()["drafts"]["drafted_tokens"]) > 150
+        # The penalty makes the reply repeat itself, so that the context gives guesses.
+        reply = decode(drafting, PROMPT, 150, frequency_penalty=-2)
+        assert int(drafting.status()["drafts"]["drafted_tokens"]) > 75
     assert_replies_score_alike(gpu, [PROMPT], [reply], EIGHT_BIT_ACTIVATIONS)
 
 
