@@ -24,7 +24,7 @@ void ExpertPlacer::Place(const Question& question, Placement* placements, Divisi
     demands_.push_back({rows_[id]});
   }
   division.fetched.assign(misses_.begin(), misses_.begin() + fetches);
-  division.hosted.assign(demands_.begin() + fetches, demands_.end());
+  division.hosted.assign(demands_.end() - (std::ssize(misses_) - fetches), demands_.end());
   for (const int id : std::span(misses_).subspan(fetches)) is_hosted_[id] = true;
   traffic.set_pcie_bytes(traffic.pcie_bytes() + fetches * layer.slot_bytes);
 
@@ -57,6 +57,7 @@ void ExpertPlacer::FindMisses(const Question& question, v1::ExpertTraffic& traff
   for (const int id : misses_) is_hosted_[id] = false;
   chosen_.clear();
   misses_.clear();
+  demands_.clear();
   for (const Choice& choice : question.choices) {
     const int id = layer.first_id + choice.expert;
     if (choice.expert >= 0 && rows_[id]++ == 0) chosen_.push_back(id);
@@ -92,7 +93,6 @@ bool ExpertPlacer::Promote(const ExpertHomes::Layer& layer) {
 // Puts those to fetch first: the busiest, the coldest, and the most likely to be needed again.
 int ExpertPlacer::ChooseFetches(const Question& question) {
   const ExpertHomes::Layer& layer = question.layer;
-  demands_.assign(misses_.size(), {});
   if (parts_.fetches_all) return static_cast<int>(misses_.size());
   const auto is_locked = [&](int id) { return parts_.homes.Locked(id) != nullptr; };
   std::ranges::sort(misses_, std::greater(), [&](int id) {
@@ -101,7 +101,6 @@ int ExpertPlacer::ChooseFetches(const Question& question) {
   });
   // The extra copy needs the cores.
   const int promoted = !question.busy_seconds && Promote(layer) ? 1 : 0;
-  demands_.clear();
   for (const int id : misses_) {
     demands_.push_back({rows_[id], static_cast<double>(question.warmer.WarmBytes(id)) /
                                        static_cast<double>(layer.slot_bytes)});

@@ -59,7 +59,7 @@ class ExpertPlacer {
   const Parts parts_;
   // Of the last question.
   std::vector<int> chosen_, misses_;
-  std::vector<MissDivider::Miss> demands_;  // Of those misses.
+  std::vector<MissDivider::Miss> demands_;  // Of those misses, unless all must be fetched.
   // By id.
   std::vector<int32_t> rows_;    // That chose it in the last question,
   std::vector<int32_t> counts_;  // and in this pass.
