@@ -3,8 +3,10 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -19,11 +21,13 @@ struct SamplingOptions {
   float repetition_penalty = 1;  // 0.01 to 100.
   float presence_penalty = 0;    // -2 to 2.
   float frequency_penalty = 0;   // -2 to 2.
-  float temperature = 1;         // 0 or more; 0 is greedy.
-  int top_k = 0;                 // 0 or more; 0 keeps all.
-  float top_p = 1;               // 0 to 1; 0 keeps only the best.
-  float min_p = 0;               // 0 to 1.
-  uint64_t seed = 0;             // The caller draws one if the client gave none.
+  // What is added to a token's logit: -100 to 100, for up to kMaxLogitBiases tokens.
+  std::map<int32_t, float> logit_bias;
+  float temperature = 1;  // 0 or more; 0 is greedy.
+  int top_k = 0;          // 0 or more; 0 keeps all.
+  float top_p = 1;        // 0 to 1; 0 keeps only the best.
+  float min_p = 0;        // 0 to 1.
+  uint64_t seed = 0;      // The caller draws one if the client gave none.
 };
 
 // Limits the tokens of one reply. Only the scheduler's thread calls it once it is submitted.
@@ -59,6 +63,11 @@ struct TokenRequest {
   // Whether the prompt ends with a tool's result. The user's next message may rewrite all such
   // rounds, since templates then drop their reasoning.
   bool continues_turn = false;
+  // Only requests with the same salt share cached prefixes.
+  std::string cache_salt;
+  // The samples and prompts of one client request have the same group, and slots are shared fairly
+  // between groups. A request with 0 is a group of its own.
+  uint64_t group = 0;
 };
 
 // Log-probabilities are the model's, before penalties and temperature, and always finite.

@@ -115,6 +115,7 @@ SamplingOptions WithDefaults(const v1::Sampling& given, const SamplingDefaults& 
   if (given.has_repetition_penalty()) options.repetition_penalty = given.repetition_penalty();
   if (given.has_presence_penalty()) options.presence_penalty = given.presence_penalty();
   if (given.has_frequency_penalty()) options.frequency_penalty = given.frequency_penalty();
+  options.logit_bias = {given.logit_bias().begin(), given.logit_bias().end()};
   options.seed = given.has_seed() ? given.seed() : NewSeed();
   return options;
 }
@@ -162,7 +163,8 @@ absl::StatusOr<TokenRequest> MakeTokenRequest(const v1::GenerateRequest& request
   TokenRequest result{.prompt = prompt.tokens,
                       .sampling = WithDefaults(request.sampling(), model.sampling),
                       .top_logprobs = request.logprobs(),
-                      .score_prompt = request.echo() && request.has_logprobs()};
+                      .score_prompt = request.echo() && request.has_logprobs(),
+                      .cache_salt = request.cache_salt()};
   if (request.has_max_tokens()) result.max_tokens = request.max_tokens();
   result.continues_turn =
       !request.messages().empty() && request.messages().rbegin()->role() == "tool";
