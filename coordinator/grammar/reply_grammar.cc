@@ -12,15 +12,6 @@ namespace {
 using State = Grammar::State;
 constexpr State kReturn = Grammar::kReturn;
 
-// Calls as the templates write them: open, call, between, call, ..., close.
-struct CallLayout {
-  std::string_view open;
-  std::string_view before_name, after_name;
-  std::optional<ArgumentTags> tags;  // Without them, the name and the arguments are JSON.
-  std::string_view after_arguments;
-  std::string_view between, close;
-};
-
 constexpr std::string_view kBetweenQwenCalls = "</tool_call>\n<tool_call>";
 
 // By CallForm.

@@ -7,17 +7,10 @@
 #include <vector>
 
 #include "common/status.h"
+#include "coordinator/chat/call_layout.h"
 #include "coordinator/grammar/json_syntax.h"
 
 namespace yoke {
-
-// How a call's arguments are written where they are not a JSON object: for each, `before_name`, the
-// name, and a string without quotes or any other value as JSON.
-struct ArgumentTags {
-  std::string_view before_name, before_string, before_json;
-  std::string_view padding;  // Between the value and `end`.
-  std::string_view end;
-};
 
 // Every string of the grammar is valid, but not the reverse: an object has its properties in the
 // schema's order, and others only if the schema lists none. A failure's message goes after the

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/files/errors.h"
+#include "coordinator/grammar/token_masks.h"
 #include "coordinator/service/parameter_error.h"
 #include "coordinator/text/json_text.h"
 
@@ -64,10 +65,40 @@ Opening OpeningOf(const Prompt& prompt) {
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<TokenConstraint>> MakeConstraint(const v1::GenerateRequest& request,
-                                                                const Prompt& prompt,
-                                                                const TextModel& model,
-                                                                const TokenMasks& masks) {
+// The matcher enforces all that it accepts.
+absl::Status ReplyConstraint::CheckAnswer(std::string_view /*text*/) const {
+  return absl::OkStatus();
+}
+
+absl::Status ReplyConstraint::CheckCall(std::string_view /*name*/,
+                                        std::string_view /*arguments_json*/) const {
+  return absl::OkStatus();
+}
+
+struct ReplyConstraint::Parts {
+  TokenMasks masks;
+  ReplyGrammar grammar;
+  Opening opening;
+  std::optional<ReplyFormat> format;
+};
+
+std::shared_ptr<TokenConstraint> ReplyConstraint::NewSample() const {
+  const ReplyParser parser(parts_->format.value_or(ReplyFormat()));
+  return parts_->masks.Constrain(parts_->grammar, parts_->opening, [&](std::string_view token) {
+    return parts_->format && parser.Needs(token);
+  });
+}
+
+struct ConstraintCompiler::State {
+  TokenMasks masks;
+};
+
+ConstraintCompiler::ConstraintCompiler(const Tokenizer& tokenizer)
+    : state_(std::make_shared<State>(State{TokenMasks(tokenizer)})) {}
+
+absl::StatusOr<std::shared_ptr<const ReplyConstraint>> ConstraintCompiler::Compile(
+    const v1::GenerateRequest& request, const Prompt& prompt, const TextModel& model,
+    const std::function<bool()>& /*is_abandoned*/) const {
   const bool has_schema = !request.json_schema().empty();
   if (!has_schema && !NeedsCall(request) &&
       std::ranges::none_of(request.tools(), &v1::Tool::strict)) {
@@ -88,10 +119,8 @@ absl::StatusOr<std::shared_ptr<TokenConstraint>> MakeConstraint(const v1::Genera
     shape.answer = &answer;
   }
   ASSIGN_OR_RETURN(ReplyGrammar grammar, MakeReplyGrammar(shape));
-  const ReplyParser parser(prompt.reply.value_or(ReplyFormat()));
-  return masks.Constrain(std::move(grammar), OpeningOf(prompt), [&](std::string_view token) {
-    return prompt.reply && parser.Needs(token);
-  });
+  return std::make_shared<const ReplyConstraint>(std::make_shared<ReplyConstraint::Parts>(
+      ReplyConstraint::Parts{state_->masks, std::move(grammar), OpeningOf(prompt), prompt.reply}));
 }
 
 }  // namespace yoke

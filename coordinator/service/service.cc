@@ -6,7 +6,6 @@
 
 #include "coordinator/scheduler/expert_traffic.h"
 #include "coordinator/scheduler/validation.h"
-#include "coordinator/service/constraint.h"
 #include "coordinator/service/prompt.h"
 #include "coordinator/service/version.h"
 #include "coordinator/supervisor/pool_pages.h"
@@ -62,10 +61,10 @@ void Service::SetProgress(const v1::Progress& progress) {
 
 void Service::SetReady(TextModel text, v1::Plan plan, std::shared_ptr<Engine> engine,
                        v1::Topology topology, ImageInput images) {
-  TokenMasks masks(text.tokenizer);
+  ConstraintCompiler constraints(text.tokenizer);
   const std::lock_guard lock(mutex_);
   model_ =
-      std::make_shared<Model>(Model{std::move(text), std::move(masks), std::move(plan),
+      std::make_shared<Model>(Model{std::move(text), std::move(constraints), std::move(plan),
                                     std::move(engine), std::move(topology), std::move(images)});
   state_ = v1::STATE_READY;
 }
@@ -107,7 +106,9 @@ absl::StatusOr<std::unique_ptr<Generation>> Service::Submit(
   ASSIGN_OR_RETURN(const std::shared_ptr<const Model> model, ReadyModel());
   ASSIGN_OR_RETURN(const Prompt prompt, ReadPrompt(model->text, request, model->images));
   ASSIGN_OR_RETURN(TokenRequest tokens, MakeTokenRequest(request, prompt, model->text));
-  ASSIGN_OR_RETURN(tokens.constraint, MakeConstraint(request, prompt, model->text, model->masks));
+  ASSIGN_OR_RETURN(const std::shared_ptr<const ReplyConstraint> constraint,
+                   model->constraints.Compile(request, prompt, model->text));
+  if (constraint != nullptr) tokens.constraint = constraint->NewSample();
   if (!prompt.images.empty()) {
     // The engine would check this too, but only after the work of decoding.
     RETURN_IF_ERROR(ValidateRequest(tokens, model->text.tokenizer.size(), model->plan.context()));

@@ -9,7 +9,7 @@
 
 #include "common/status.h"
 #include "coordinator/engine/engine.h"
-#include "coordinator/grammar/token_masks.h"
+#include "coordinator/service/constraint.h"
 #include "coordinator/service/generation.h"
 #include "coordinator/service/message_images.h"
 #include "coordinator/text/text_model.h"
@@ -47,7 +47,7 @@ class Service {
  private:
   struct Model {
     TextModel text;
-    TokenMasks masks;
+    ConstraintCompiler constraints;
     v1::Plan plan;
     std::shared_ptr<Engine> engine;
     v1::Topology topology;

@@ -1,0 +1,34 @@
+// How a chat dialect writes tool calls, as data from which a grammar is built.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string_view>
+
+namespace yoke {
+
+// Arguments that are not one JSON object. Each is written as
+//   before_name NAME before_string TEXT padding end "\n"     if it is a string, and as
+//   before_name NAME before_json JSON padding end "\n"       if it is any other value.
+struct ArgumentTags {
+  std::string_view before_name, before_string, before_json;
+  std::string_view padding;
+  std::string_view end;
+};
+
+// A run of calls is written as
+//   open CALL between CALL ... close
+// where each CALL is
+//   before_name NAME after_name ARGUMENTS after_arguments.
+struct CallLayout {
+  std::string_view open;
+  std::string_view before_name, after_name;
+  std::optional<ArgumentTags> tags;  // Without them, the name and the arguments are JSON.
+  std::string_view after_arguments;
+  std::string_view between, close;
+  // What else the dialect's parser takes for the start of a call, such as an inner tag without
+  // `open`. Constrained text cannot contain these. Unused entries are empty.
+  std::array<std::string_view, 4> other_openers;
+};
+
+}  // namespace yoke
