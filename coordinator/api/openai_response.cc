@@ -82,37 +82,10 @@ Json CompletionLogprobs(const v1::GenerateResponse& response, int64_t& character
           {"text_offset", std::move(offsets)}};
 }
 
-Json CallJson(const v1::ToolCall& call) {
-  return {{"id", call.id()},
-          {"type", "function"},
-          {"function", {{"name", call.name()}, {"arguments", call.arguments()}}}};
-}
-
-Json MessageJson(const v1::GenerateResponse& reply) {
-  Json message = {{"role", "assistant"}, {"content", reply.text()}};
-  if (reply.text().empty() && !reply.tool_calls().empty()) message["content"] = nullptr;
-  if (!reply.reasoning().empty()) message["reasoning_content"] = reply.reasoning();
-  for (const v1::ToolCall& call : reply.tool_calls()) {
-    message["tool_calls"].push_back(CallJson(call));
-  }
-  return message;
-}
-
-// Advances `calls` past the response's.
-Json DeltaJson(const v1::GenerateResponse& response, int& calls) {
-  Json delta = Json::object();
-  if (!response.reasoning().empty()) delta["reasoning_content"] = response.reasoning();
-  for (const v1::ToolCall& call : response.tool_calls()) {
-    delta["tool_calls"].emplace_back(CallJson(call))["index"] = calls++;
-  }
-  if (!response.text().empty() || delta.empty()) delta["content"] = response.text();
-  return delta;
-}
-
 bool HasNews(const v1::GenerateResponse& response) {
   return !response.text().empty() || !response.reasoning().empty() ||
-         !response.tool_calls().empty() || !response.logprobs().empty() || response.has_prompt() ||
-         response.has_usage();
+         !response.tool_calls().empty() || !response.tool_call_deltas().empty() ||
+         !response.logprobs().empty() || response.has_prompt() || response.has_usage();
 }
 
 Json FinishReason(v1::FinishReason reason) {
@@ -137,7 +110,7 @@ OpenAiResponse::OpenAiResponse(const OpenAiCall& call, std::string model)
       model_(std::move(model)),
       id_(RandomId(call.route == OpenAiRoute::kChat ? "chatcmpl-" : "cmpl-")),
       created_(std::time(nullptr)),
-      choices_(call.choices()) {}
+      choices_(call.choices(), Choice{OpenAiMessage(call)}) {}
 
 std::string OpenAiResponse::OpeningEvents(int /*prompt_tokens*/) {
   if (call_.route != OpenAiRoute::kChat) return "";
@@ -201,9 +174,9 @@ Json OpenAiResponse::ChoiceJson(int index, const v1::GenerateResponse& response)
   if (!chat) {
     choice["text"] = response.prompt().text() + response.text();
   } else if (call_.stream) {
-    choice["delta"] = DeltaJson(response, choices_[index].calls);
+    choice["delta"] = choices_[index].message.Delta(response);
   } else {
-    choice["message"] = MessageJson(response);
+    choice["message"] = choices_[index].message.Whole(response);
   }
   choice["logprobs"] = nullptr;
   if (call_.settings.has_logprobs()) {

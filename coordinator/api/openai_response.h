@@ -8,6 +8,7 @@
 
 #include "common/status.h"
 #include "coordinator/api/answer.h"
+#include "coordinator/api/openai_message.h"
 #include "coordinator/api/openai_request.h"
 #include "proto/inference.pb.h"
 
@@ -30,9 +31,9 @@ class OpenAiResponse final : public Answer {
 
   // What has been written of a choice.
   struct Choice {
+    OpenAiMessage message;
     v1::Usage usage;
     int64_t characters = 0;  // Before the next token, for `text_offset`.
-    int calls = 0;
   };
 
   Json Envelope() const;
