@@ -1,7 +1,9 @@
 #include "common/architectures/architecture.h"
 
 #include <string>
+#include <vector>
 
+#include "absl/strings/str_join.h"
 #include "common/files/errors.h"
 
 namespace yoke {
@@ -114,6 +116,12 @@ constexpr ExpertNames kGraniteHuggingFaceExperts = {
     .fused_gate_up = "block_sparse_moe.input_linear.weight",
 };
 
+constexpr FusedDenseNames kGraniteSharedMlp = {
+    .width_key = "shared_intermediate_size",
+    .gate_up = "shared_mlp.input_linear.weight",
+    .down = "shared_mlp.output_linear.weight",
+};
+
 constexpr Architecture kArchitectures[] = {
     {
         .gguf = {.name = "llama", .rope_adjacent_pairs = true},
@@ -130,6 +138,19 @@ constexpr Architecture kArchitectures[] = {
                          .experts = &kQwenHuggingFaceExperts,
                          .normalised_routing_key = "norm_topk_prob"},
         .head_norms = true,
+    },
+    {
+        .gguf = {.name = "granite", .rope_adjacent_pairs = true},
+        .hugging_face = {.name = "granite"},
+        .multipliers = true,
+    },
+    {
+        // Some Granite 4 models have neither Mamba layers nor experts, despite their type.
+        .gguf = {.name = "granite"},
+        .hugging_face = {.name = "granitemoehybrid",
+                         .fused_dense = &kGraniteSharedMlp,
+                         .is_mamba_by_default = true},
+        .multipliers = true,
     },
     {
         .gguf = {.name = "granitemoe",
@@ -163,7 +184,7 @@ absl::StatusOr<Naming> FindNaming(const ModelFiles& files) {
   const bool gguf = files.format == ModelFormat::kGguf;
   ASSIGN_OR_RETURN(const std::string name,
                    files.metadata.Text(gguf ? "general.architecture" : "model_type"));
-  std::string known;
+  std::vector<std::string> known;
   for (const Architecture& architecture : kArchitectures) {
     const Dialect& dialect = gguf ? architecture.gguf : architecture.hugging_face;
     if (dialect.name.empty()) continue;
@@ -171,10 +192,10 @@ absl::StatusOr<Naming> FindNaming(const ModelFiles& files) {
       return Naming{&architecture, &dialect, gguf ? &kGgufSettings : &kHuggingFaceSettings,
                     gguf ? &kGgufTensors : &kHuggingFaceTensors};
     }
-    known.append(known.empty() ? "" : ", ").append(dialect.name);
+    if (known.empty() || known.back() != dialect.name) known.emplace_back(dialect.name);
   }
-  return Invalid("unknown architecture %s; Yoke runs %s%s", Quoted(name), known,
-                 gguf ? "" : ", and others from GGUF files");
+  return Invalid("unknown architecture %s; Yoke runs %s%s", Quoted(name),
+                 absl::StrJoin(known, ", "), gguf ? "" : ", and others from GGUF files");
 }
 
 }  // namespace yoke

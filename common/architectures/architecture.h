@@ -33,12 +33,19 @@ struct ExpertNames {
   std::string_view each, each_gate, each_up, each_down;
 };
 
+// A dense block whose gate and up matrices are the rows of one tensor.
+struct FusedDenseNames {
+  std::string_view width_key, gate_up, down;
+};
+
 // An architecture in one format.
 struct Dialect {
   std::string_view name;                 // general.architecture or model_type.
   const ExpertNames* experts = nullptr;  // Null for a dense model.
+  const FusedDenseNames* fused_dense = nullptr;
   bool rope_adjacent_pairs = false;
-  int default_head_width = 0;  // 0 for hidden / heads.
+  bool is_mamba_by_default = false;  // Attention and RoPE must then be asked for.
+  int default_head_width = 0;        // 0 for hidden / heads.
   // A flag that must be set, or else the chosen experts' weights do not sum to 1.
   std::string_view normalised_routing_key;
 };

@@ -10,7 +10,7 @@ namespace yoke {
 
 ModelReader::ModelReader(const ModelFiles& files, const Naming& naming)
     : files_(files), naming_(naming) {
-  if (gguf()) key_prefix_ = std::string(naming.dialect->name) + ".";
+  if (gguf()) keys_.prefix = std::string(naming.dialect->name) + ".";
 }
 
 template <typename T>
@@ -23,8 +23,19 @@ bool ModelReader::Has(std::string_view key) const {
   return !key.empty() && files_.metadata.Has(Key(key));
 }
 
+int64_t ModelReader::Integer(std::string_view key, std::optional<int> fallback, int otherwise) {
+  const auto list = files_.metadata.Integers(Use(key));
+  if (!list.ok() || list->empty()) {
+    return ValueOr<int64_t>(files_.metadata.Integer(Key(key), fallback), otherwise);
+  }
+  const auto [least, most] = std::ranges::minmax(*list);
+  Require(least == most, "%s holds both %d and %d, but Yoke needs one value for all layers",
+          Key(key), least, most);
+  return most;
+}
+
 int ModelReader::Within(std::string_view key, int least, int most, std::optional<int> fallback) {
-  const auto value = ValueOr<int64_t>(files_.metadata.Integer(Key(key), fallback), least);
+  const int64_t value = Integer(key, fallback, least);
   const bool fits = value >= least && value <= most;
   Require(fits, "%s is %d, but Yoke supports %d to %d", Key(key), value, least, most);
   return fits ? static_cast<int>(value) : least;
@@ -47,7 +58,7 @@ int ModelReader::HeadWidth(std::string_view key, std::span<const int> widths,
 }
 
 double ModelReader::Positive(std::string_view key, std::optional<double> fallback) {
-  const double value = ValueOr(files_.metadata.Number(Key(key), fallback), 1.0);
+  const double value = ValueOr(files_.metadata.Number(Use(key), fallback), 1.0);
   const bool fits =
       value >= std::numeric_limits<float>::min() && value <= std::numeric_limits<float>::max();
   Require(fits, "%s is %g, but must be positive and finite", Key(key), value);
@@ -55,25 +66,25 @@ double ModelReader::Positive(std::string_view key, std::optional<double> fallbac
 }
 
 double ModelReader::Number(std::string_view key, double fallback) {
-  return ValueOr(files_.metadata.Number(Key(key), fallback), fallback);
+  return ValueOr(files_.metadata.Number(Use(key), fallback), fallback);
 }
 
 bool ModelReader::Flag(std::string_view key, bool fallback) {
-  return ValueOr(files_.metadata.Flag(Key(key), fallback), fallback);
+  return ValueOr(files_.metadata.Flag(Use(key), fallback), fallback);
 }
 
 std::string ModelReader::Text(std::string_view key, const std::string& fallback) {
-  return ValueOr(files_.metadata.Text(Key(key), fallback), fallback);
+  return ValueOr(files_.metadata.Text(Use(key), fallback), fallback);
 }
 
 std::span<const std::string> ModelReader::Texts(std::string_view key) {
   if (!Has(key)) return {};
-  return ValueOr(files_.metadata.Texts(Key(key)), {});
+  return ValueOr(files_.metadata.Texts(Use(key)), {});
 }
 
 template <typename T>
 std::vector<T> ModelReader::List(std::string_view key, size_t count) {
-  const auto found = files_.metadata.values().find(Key(key));
+  const auto found = files_.metadata.values().find(Use(key));
   const Metadata::Value* value = found == files_.metadata.values().end() ? nullptr : &found->second;
   if (const T* lone = std::get_if<T>(value)) return std::vector<T>(count, *lone);
   const auto* list = std::get_if<std::vector<T>>(value);
@@ -88,7 +99,11 @@ template std::vector<double> ModelReader::List(std::string_view key, size_t coun
 
 std::span<const int64_t> ModelReader::Integers(std::string_view key) {
   if (!Has(key)) return {};
-  return ValueOr(files_.metadata.Integers(Key(key)), {});
+  return ValueOr(files_.metadata.Integers(Use(key)), {});
+}
+
+void ModelReader::RefuseUnsupportedSettings() {
+  status_.Update(yoke::RefuseUnsupportedSettings(files_, keys_));
 }
 
 const Tensor* ModelReader::Find(std::string_view name) const {

@@ -11,6 +11,7 @@
 #include "common/architectures/architecture.h"
 #include "common/architectures/window.h"
 #include "common/files/errors.h"
+#include "common/files/unread_settings.h"
 
 namespace yoke {
 
@@ -44,10 +45,11 @@ class ModelReader {
   }
 
   // The full name of the setting `key`.
-  std::string Key(std::string_view key) const { return key_prefix_ + std::string(key); }
+  std::string Key(std::string_view key) const { return keys_.prefix + std::string(key); }
 
-  // Settings. Those without a fallback must be present.
+  // Settings. Those without a fallback must be present. Whoever reads one must follow it or fail.
   bool Has(std::string_view key) const;
+  // A list by layer counts if its members are equal.
   int Within(std::string_view key, int least, int most, std::optional<int> fallback = {});
   int Count(std::string_view key, int most, std::optional<int> fallback = {}) {
     return Within(key, 1, most, fallback);
@@ -64,6 +66,10 @@ class ModelReader {
   // The first `count` of a list of int64_t or double. A lone value stands for all of them.
   template <typename T>
   std::vector<T> List(std::string_view key, size_t count);
+
+  // See unread_settings.h.
+  void RefuseUnsupportedSettings();
+  std::vector<std::string> UnknownSettings() const { return FindUnknownSettings(files_, keys_); }
 
   // Null if the model has no such tensor.
   const Tensor* Find(std::string_view name) const;
@@ -95,12 +101,15 @@ class ModelReader {
  private:
   template <typename T>
   T ValueOr(absl::StatusOr<T> result, T otherwise);
+  // Key(key), which from now on counts as read.
+  const std::string& Use(std::string_view key) { return *keys_.names.insert(Key(key)).first; }
+  int64_t Integer(std::string_view key, std::optional<int> fallback, int otherwise);
   Window Read(std::string_view name, const std::vector<int64_t>& shape, bool integers = false);
   size_t DimensionsOf(std::string_view name) const;
 
   const ModelFiles& files_;
   Naming naming_;
-  std::string key_prefix_;
+  ReadKeys keys_;
   std::set<const Tensor*> read_;
   absl::Status status_;
 };

@@ -9,6 +9,19 @@
 namespace yoke {
 namespace {
 
+GatedSpec ReadDense(ModelReader& reader, const ModelSpec& model, const Prefix& layer) {
+  const int width = model.dense_width;
+  if (const FusedDenseNames* fused = reader.naming().dialect->fused_dense) {
+    const Window both = reader.Matrix(layer(fused->gate_up), 2 * width, model.hidden);
+    return {both.CutRows({0, width}), both.CutRows({width, 2 * width}),
+            reader.Matrix(layer(fused->down), model.hidden, width)};
+  }
+  const TensorNames& names = *reader.naming().tensors;
+  return {reader.Matrix(layer(names.gate), width, model.hidden),
+          reader.Matrix(layer(names.up), width, model.hidden),
+          reader.Matrix(layer(names.down), model.hidden, width)};
+}
+
 void ReadPlainLayer(ModelReader& reader, ModelSpec& model, int index, const Prefix& layer) {
   const TensorNames& names = *reader.naming().tensors;
   LayerSpec& spec = model.layers[index];
@@ -16,9 +29,7 @@ void ReadPlainLayer(ModelReader& reader, ModelSpec& model, int index, const Pref
   spec.attention.norm = reader.Vector(layer(names.attention_norm), model.hidden);
   spec.feed_forward_norm = reader.Vector(layer(names.feed_forward_norm), model.hidden);
   if (model.experts > 0) return ReadExperts(reader, model, layer, spec);
-  spec.dense = {reader.Matrix(layer(names.gate), model.dense_width, model.hidden),
-                reader.Matrix(layer(names.up), model.dense_width, model.hidden),
-                reader.Matrix(layer(names.down), model.hidden, model.dense_width)};
+  spec.dense = ReadDense(reader, model, layer);
 }
 
 void ReadPlainEnd(ModelReader& reader, ModelSpec& model) {
@@ -76,6 +87,7 @@ absl::StatusOr<ModelSpec> DescribeModel(std::shared_ptr<const ModelFiles> files)
   ReadSettings(reader, model);
   if (reader.status().ok()) ReadTensors(reader, model);
   RETURN_IF_ERROR(InFile(model.files->path, reader.status()));
+  model.unknown_settings = reader.UnknownSettings();
   return model;
 }
 

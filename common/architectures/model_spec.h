@@ -60,8 +60,9 @@ struct NgramTableSpec {
 };
 
 struct ModelSpec {
-  std::shared_ptr<const ModelFiles> files;  // What the windows point into.
-  std::string architecture;                 // As GGUF names it.
+  std::shared_ptr<const ModelFiles> files;    // What the windows point into.
+  std::string architecture;                   // As GGUF names it.
+  std::vector<std::string> unknown_settings;  // Keys that were ignored, and may change results.
 
   int trained_context = 0;
   int vocabulary = 0;  // Rows of the embedding; the tokenizer may have fewer tokens.

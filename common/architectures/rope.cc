@@ -28,9 +28,17 @@ struct Rope {
 
 // The keys of YaRN's settings, which all follow `group`.
 struct YarnNames {
-  std::string group, context, many_turns, few_turns, magnitude;
+  std::string group, context, many_turns, few_turns, magnitude, truncate;
   std::vector<const char*> unsupported;
 };
+
+double ReadOriginalContext(ModelReader& reader, const std::string& key,
+                           std::optional<double> fallback = {}) {
+  // In Transformers, this key prevails over the one among RoPE's settings.
+  constexpr const char* kOuterKey = "original_max_position_embeddings";
+  if (reader.gguf() || !reader.Has(kOuterKey)) return reader.Positive(key, fallback);
+  return reader.Positive(kOuterKey);
+}
 
 // YaRN (Peng et al., 2023) keeps the frequencies that make many turns within the original context,
 // slows those that make few, and blends those between by their index.
@@ -41,43 +49,45 @@ void ScaleAsYarn(ModelReader& reader, const YarnNames& names, Rope& rope) {
                    reader.Key(group + key));
   }
   const double factor = reader.Positive(group + "factor");
-  const double context =
-      reader.Positive(group + names.context, reader.Positive(reader.naming().settings->context));
+  const double context = ReadOriginalContext(reader, group + names.context,
+                                             reader.Positive(reader.naming().settings->context));
   reader.Require(rope.base > 1, "YaRN needs a RoPE base above 1, but it is %g", rope.base);
   if (!reader.status().ok()) return;
   const auto pairs = static_cast<double>(rope.frequencies.size());
   const auto index_with = [&](double turns) {
     return pairs * std::log(context / (turns * 2 * std::numbers::pi)) / std::log(rope.base);
   };
-  const double low =
-      std::max(std::floor(index_with(reader.Positive(group + names.many_turns, 32))), 0.0);
-  const double high =
-      std::min(std::ceil(index_with(reader.Positive(group + names.few_turns, 1))), 2 * pairs - 1);
+  const bool truncates = reader.Flag(group + names.truncate, true);
+  const double first = index_with(reader.Positive(group + names.many_turns, 32));
+  const double last = index_with(reader.Positive(group + names.few_turns, 1));
+  const double low = std::max(truncates ? std::floor(first) : first, 0.0);
+  const double high = std::min(truncates ? std::ceil(last) : last, 2 * pairs - 1);
   for (double index = 0; double& frequency : rope.frequencies) {
     const double slowed = std::clamp((index++ - low) / std::max(high - low, 1e-3), 0.0, 1.0);
     frequency *= 1 - slowed + slowed / factor;
   }
-  rope.magnitude =
-      reader.Positive(group + names.magnitude, 1 + 0.1 * std::log(std::max(factor, 1.0)));
+  const double usual = 1 + 0.1 * std::log(std::max(factor, 1.0));
+  rope.magnitude = reader.Positive(group + names.magnitude, usual);
+  // The converter stores vLLM's attn_factor under the same key. DeepSeek's Qwen3 distillation has
+  // one that is the usual magnitude's inverse, which Transformers and llama.cpp both ignore.
+  if (reader.gguf() && std::abs(rope.magnitude * usual - 1) < 1e-4) rope.magnitude = usual;
   rope.context = context * factor;
 }
 
 void ScaleAsGgufSays(ModelReader& reader, Rope& rope) {
   const std::string type = reader.Text("rope.scaling.type", "");
   if (type == "yarn") {
-    return ScaleAsYarn(reader,
-                       {"rope.scaling.",
-                        "original_context_length",
-                        "yarn_beta_fast",
-                        "yarn_beta_slow",
-                        "yarn_attn_factor",
-                        {"attn_factor", "yarn_log_multiplier", "yarn_ext_factor"}},
-                       rope);
+    ScaleAsYarn(reader,
+                {"rope.scaling.", "original_context_length", "yarn_beta_fast", "yarn_beta_slow",
+                 "yarn_attn_factor", "yarn_truncate"},
+                rope);
+    return;
   }
   const double factor = reader.Number("rope.scaling.factor", reader.Number("rope.scale_linear", 1));
   const bool scales = factor != 0 && factor != 1;
   reader.Require(type == "none" || ((type.empty() || type == "linear") && !scales),
-                 "RoPE scaling %s is not supported", Quoted(type.empty() ? "linear" : type));
+                 "RoPE scaling %s (%s) is not supported", Quoted(type.empty() ? "linear" : type),
+                 reader.Key(type.empty() ? "rope.scaling.factor" : "rope.scaling.type"));
 
   // Llama 3's scaling is stored as a divisor for each frequency.
   constexpr const char* kDivisors = "rope_freqs.weight";
@@ -100,7 +110,7 @@ void ScaleAsLlama3(ModelReader& reader, const std::string& group,
   const double factor = reader.Positive(group + "factor");
   const double few_turns = reader.Positive(group + "low_freq_factor");
   const double many_turns = reader.Positive(group + "high_freq_factor");
-  const double context = reader.Positive(group + "original_max_position_embeddings");
+  const double context = ReadOriginalContext(reader, group + "original_max_position_embeddings");
   reader.Require(few_turns <= many_turns, "%slow_freq_factor is %g, above high_freq_factor of %g",
                  group, few_turns, many_turns);
   for (double& frequency : frequencies) {
@@ -132,10 +142,12 @@ void ScaleAsHuggingFaceSays(ModelReader& reader, Rope& rope) {
                         "beta_fast",
                         "beta_slow",
                         "attention_factor",
-                        {"mscale", "mscale_all_dim", "truncate"}},
+                        "truncate",
+                        {"mscale", "mscale_all_dim"}},
                        rope);
   }
-  reader.Require(type == "default", "RoPE scaling %s is not supported", Quoted(type));
+  reader.Require(type == "default", "RoPE scaling %s (%srope_type) is not supported", Quoted(type),
+                 group);
 }
 
 }  // namespace

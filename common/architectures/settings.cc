@@ -17,6 +17,13 @@ constexpr int kMaxContext = 1 << 25;
 
 bool IsCustom(const ModelReader& reader) { return reader.naming().architecture->custom != nullptr; }
 
+// For a setting that may be absent or 0, both of which mean the usual.
+void RefuseOtherThan(ModelReader& reader, std::string_view key, double usual) {
+  const double given = reader.Number(key, 0);
+  reader.Require(given == 0 || std::abs(given - usual) <= 1e-6 * usual,
+                 "%s is %g, but Yoke supports only %g", reader.Key(key), given, usual);
+}
+
 // Many GGUF files leave the vocabulary's size to the embedding.
 int ReadVocabulary(ModelReader& reader) {
   return reader.Count(reader.naming().settings->vocabulary, kMaxVocabulary,
@@ -54,11 +61,15 @@ void ReadFeedForward(ModelReader& reader, ModelSpec& model) {
   const Naming& naming = reader.naming();
   const ExpertNames* names = naming.dialect->experts;
   if (names == nullptr) {
-    model.dense_width = reader.Width(naming.settings->dense_width);
+    const FusedDenseNames* fused = naming.dialect->fused_dense;
+    model.dense_width =
+        reader.Width(fused != nullptr ? fused->width_key : naming.settings->dense_width);
     return;
   }
-  model.experts = reader.Count(
-      reader.Has(names->other_count_key) ? names->other_count_key : names->count_key, kMaxExperts);
+  const bool has_other_key = reader.Has(names->other_count_key);
+  model.experts =
+      reader.Count(has_other_key ? names->other_count_key : names->count_key, kMaxExperts);
+  if (has_other_key) RefuseOtherThan(reader, names->count_key, model.experts);
   model.experts_per_row =
       reader.Count(naming.settings->experts_per_row, std::min(model.experts, kMaxExpertsPerRow));
   model.expert_width = reader.Width(names->width_key);
@@ -72,7 +83,9 @@ void ReadScales(ModelReader& reader, ModelSpec& model) {
   const SettingNames& keys = *reader.naming().settings;
   model.norm_epsilon = static_cast<float>(reader.Positive(keys.norm_epsilon));
   model.attention_scale = 1 / std::sqrt(static_cast<float>(model.head_width));
-  if (!reader.naming().architecture->multipliers) return;
+  if (!reader.naming().architecture->multipliers) {
+    return RefuseOtherThan(reader, keys.attention_scale, model.attention_scale);
+  }
   model.attention_scale = static_cast<float>(
       reader.Positive(keys.attention_scale, reader.gguf() ? model.attention_scale : 1));
   model.embedding_scale = static_cast<float>(reader.Positive(keys.embedding_scale, 1));
@@ -98,13 +111,9 @@ void ReadRope(ModelReader& reader, ModelSpec& model) {
 // The Refuse functions catch settings that would change the result and leave no trace in the
 // tensors.
 void RefuseOtherRouting(ModelReader& reader, const ModelSpec& model) {
-  const auto require = [&](const char* key, float value) {
-    const auto given = static_cast<float>(reader.Number(key, 0));  // 0 means the usual.
-    reader.Require(given == 0 || given == value, "%s is %g, but Yoke supports only %g",
-                   reader.Key(key), given, value);
-  };
-  require("expert_gating_func", static_cast<float>(reader.naming().architecture->gating));
-  require("expert_weights_scale", model.experts_scale);
+  RefuseOtherThan(reader, "expert_gating_func",
+                  static_cast<int>(reader.naming().architecture->gating));
+  RefuseOtherThan(reader, "expert_weights_scale", model.experts_scale);
   reader.Require(reader.Flag("expert_weights_norm", true), "%s is false, which is not supported",
                  reader.Key("expert_weights_norm"));
 }
@@ -120,22 +129,38 @@ void RefuseGgufExtras(ModelReader& reader, const ModelSpec& model) {
   reader.Require(
       !reader.naming().architecture->multipliers || reader.Flag("rope.scaling.finetuned", true),
       "%s turns RoPE off, which is not supported", reader.Key("rope.scaling.finetuned"));
-  reader.Require(reader.Flag("attention.causal", true), "%s is false, but Yoke runs only decoders",
-                 reader.Key("attention.causal"));
+  RefuseOtherThan(reader, "attention.key_length_swa", model.head_width);
+  RefuseOtherThan(reader, "attention.value_length_swa", model.head_width);
+  RefuseOtherThan(reader, "rope.dimension_count_swa", model.rope.turned_values());
+  if (model.streams.count == 1) RefuseOtherThan(reader, "embedding_length_out", model.hidden);
+  const std::span<const int64_t> sections = reader.Integers("rope.dimension_sections");
+  reader.Require(sections.size() < 4 || sections[3] == 0,
+                 "%s has a fourth section, which is not supported",
+                 reader.Key("rope.dimension_sections"));
 }
 
-void RefuseHuggingFaceExtras(ModelReader& reader) {
-  reader.Require(!reader.Flag("use_sliding_window", false),
-                 "sliding-window attention (use_sliding_window) is not supported");
-  for (const std::string& type : reader.Texts("layer_types")) {
-    reader.Require(type == "full_attention", "the layer type %s is not supported", Quoted(type));
+// These come first, since a model of another kind may also have sizes that Yoke would refuse.
+void RefuseOtherHuggingFaceLayers(ModelReader& reader) {
+  // Qwen's files state a window even where their flag turns it off.
+  const double context = reader.Number(reader.naming().settings->context, 0);
+  reader.Require(
+      !reader.Flag("use_sliding_window", reader.Number("sliding_window", context) < context),
+      "sliding-window attention (sliding_window) is not supported");
+  const std::span<const std::string> types = reader.Texts("layer_types");
+  for (const std::string& type : types) {
+    reader.Require(type == "full_attention" || type == "attention",
+                   "the layer type %s (layer_types) is not supported", Quoted(type));
   }
-  for (const char* key : {"attention_bias", "mlp_bias"}) {
-    reader.Require(!reader.Flag(key, false), "%s is set, but biases are not supported", key);
+  if (reader.naming().dialect->is_mamba_by_default) {
+    reader.Require(!types.empty(),
+                   "without layer_types all layers are \"mamba\", which is not supported");
+    reader.Require(reader.Has("position_embedding_type"),
+                   "without position_embedding_type there is no RoPE, which is not supported");
   }
   const std::string activation = reader.Text("hidden_act", "silu");
   reader.Require(activation == "silu" || activation == "swish",
-                 "the activation %s is not supported, only \"silu\"", Quoted(activation));
+                 "the activation %s (hidden_act) is not supported, only \"silu\"",
+                 Quoted(activation));
 }
 
 }  // namespace
@@ -143,6 +168,7 @@ void RefuseHuggingFaceExtras(ModelReader& reader) {
 void ReadSettings(ModelReader& reader, ModelSpec& model) {
   const SettingNames& keys = *reader.naming().settings;
   model.architecture = reader.naming().architecture->gguf.name;
+  if (!reader.gguf()) RefuseOtherHuggingFaceLayers(reader);
   ReadLayerCount(reader, model);
   model.trained_context = reader.Count(keys.context, kMaxContext);
   model.vocabulary = ReadVocabulary(reader);
@@ -152,11 +178,8 @@ void ReadSettings(ModelReader& reader, ModelSpec& model) {
   ReadScales(reader, model);
   ReadRope(reader, model);
   if (IsCustom(reader)) reader.naming().architecture->custom->read_settings(reader, model);
-  if (reader.gguf()) {
-    RefuseGgufExtras(reader, model);
-  } else {
-    RefuseHuggingFaceExtras(reader);
-  }
+  if (reader.gguf()) RefuseGgufExtras(reader, model);
+  reader.RefuseUnsupportedSettings();
 }
 
 absl::Status CheckConfig(const std::filesystem::path& path) {

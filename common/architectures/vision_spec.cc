@@ -142,8 +142,10 @@ absl::StatusOr<VisionSpec> OpenVision(const std::filesystem::path& path, const M
   VisionSpec vision = {.files = std::make_shared<const ModelFiles>(std::move(files))};
   ModelReader reader(*vision.files, {.dialect = &kVisionDialect});
   vision.shape = ReadShape(reader, model);
+  reader.RefuseUnsupportedSettings();
   if (reader.status().ok()) vision.parts = ReadParts(reader, vision.shape);
   RETURN_IF_ERROR(InFile(path, reader.status()));
+  vision.unknown_settings = reader.UnknownSettings();
   RETURN_IF_ERROR(InFile(model.files->path, ReadModelsPart(model, vision)));
   return vision;
 }

@@ -64,7 +64,8 @@ struct VisionShape {
 };
 
 struct VisionSpec {
-  std::shared_ptr<const ModelFiles> files;  // What the windows point into.
+  std::shared_ptr<const ModelFiles> files;    // What the windows point into.
+  std::vector<std::string> unknown_settings;  // As in ModelSpec.
   VisionShape shape;
   VisionParts<AffineSpec> parts;
 

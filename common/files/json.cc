@@ -32,7 +32,7 @@ std::optional<Metadata::Value> ToValue(const json& value) {
   if (all(IsInteger)) return value.get<std::vector<int64_t>>();
   if (all(std::mem_fn(&json::is_number))) return value.get<std::vector<double>>();
   if (all(std::mem_fn(&json::is_string))) return value.get<std::vector<std::string>>();
-  return std::nullopt;
+  return std::string("[...]");
 }
 
 absl::Status Flatten(const json& object, const std::string& prefix, Metadata& out) {

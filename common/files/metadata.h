@@ -22,8 +22,8 @@ class Metadata {
                              std::vector<double>, std::vector<std::string>>;
   using Values = std::map<std::string, Value, std::less<>>;
 
-  // Members of nested objects get dotted keys, as in "rope_scaling.factor". Nulls, and arrays that
-  // hold anything but numbers alone or strings alone, are absent.
+  // Members of nested objects get dotted keys, as in "rope_scaling.factor". Nulls are absent. An
+  // array that holds anything but numbers alone or strings alone becomes the string "[...]".
   static absl::StatusOr<Metadata> FromJson(std::string_view json);
 
   // Returns false, and changes nothing, if the key is taken.

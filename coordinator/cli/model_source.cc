@@ -1,5 +1,7 @@
 #include "coordinator/cli/model_source.h"
 
+#include <algorithm>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -24,6 +26,19 @@ absl::StatusOr<std::string> FetchAlone(const std::string& name, HubOptions hub, 
 void WarnOfForeign(const std::string& path, Companion kind) {
   Warn(absl::StrCat(path, " is not used, since its name is more like another model's; --",
                     NameOf(kind), " takes it"));
+}
+
+void WarnOfUnknown(const ModelFiles& files, std::span<const std::string> keys) {
+  constexpr size_t kMostNamed = 32;
+  if (keys.empty()) return;
+  std::string names;
+  for (const std::string& key : keys.first(std::min(keys.size(), kMostNamed))) {
+    absl::StrAppend(&names, names.empty() ? "" : ", ", Quoted(key));
+  }
+  Warn(absl::StrCat(files.path.string(),
+                    ": Yoke ignores settings that it does not know, so results may differ from the "
+                    "model's own: ",
+                    names, keys.size() > kMostNamed ? " and more" : ""));
 }
 
 std::optional<VisionSpec> VisionBeside(const OpenedModel& model) {
@@ -64,6 +79,7 @@ absl::StatusOr<OpenedModel> FetchAndOpen(const ModelOptions& options, HubOptions
   OpenedModel model;
   ASSIGN_OR_RETURN(model.path, Fetch(options.model, hub));
   ASSIGN_OR_RETURN(model.spec, OpenModel(model.path));
+  WarnOfUnknown(*model.spec.files, model.spec.unknown_settings);
   if (mtp == "auto") {
     AddHeadBeside(model);
   } else if (mtp != "off") {
@@ -76,7 +92,10 @@ absl::StatusOr<OpenedModel> FetchAndOpen(const ModelOptions& options, HubOptions
     ASSIGN_OR_RETURN(const std::string path, FetchAlone(options.mmproj, hub, Companion::kMmproj));
     ASSIGN_OR_RETURN(model.spec.vision, OpenVision(path, model.spec));
   }
-  if (model.spec.vision) Log("the vision encoder is " + model.spec.vision->files->path.string());
+  if (const std::optional<VisionSpec>& vision = model.spec.vision) {
+    Log("the vision encoder is " + vision->files->path.string());
+    WarnOfUnknown(*vision->files, vision->unknown_settings);
+  }
   return model;
 }
 

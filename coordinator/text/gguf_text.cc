@@ -2,51 +2,11 @@
 #include <optional>
 
 #include "common/files/errors.h"
+#include "coordinator/text/pre_tokenizers.h"
 #include "coordinator/text/text_sources.h"
 
 namespace yoke {
 namespace {
-
-// A GGUF file holds only the name of its splitting rules.
-struct PreTokenizer {
-  std::vector<std::string_view> names;
-  std::vector<std::string> patterns;
-  bool ignore_merges = false;
-  bool adds_bos = false;  // Unless the file says otherwise.
-};
-
-// The pattern that GPT-4 brought in, which models vary in what makes a word and a number.
-std::string WordPattern(const std::string& letters, const std::string& number) {
-  return R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[)" + letters + "]+|" + number +
-         R"(| ?[^\s)" + letters + R"(\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
-}
-
-constexpr const char* kHanAndKanaPattern = R"([\x{4E00}-\x{9FA5}\x{3040}-\x{30FF}]+)";
-// An ASCII word takes one ASCII punctuation mark before it.
-constexpr const char* kDeepSeekWordPattern =
-    R"([!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|)"
-    R"(\s*[\r\n]+|\s+(?!\S)|\s+)";
-
-absl::StatusOr<PreTokenizer> FindPreTokenizer(const std::string& name) {
-  const PreTokenizer known[] = {
-      {{"qwen2", "deepseek-r1-qwen"}, {WordPattern(R"(\p{L})", R"(\p{N})")}},
-      {{"qwen35"}, {WordPattern(R"(\p{L}\p{M})", R"(\p{N})")}},
-      {{"llama-bpe", "llama3", "llama-v3"}, {WordPattern(R"(\p{L})", R"(\p{N}{1,3})")}, true, true},
-      {{"dbrx", "smaug-bpe"}, {WordPattern(R"(\p{L})", R"(\p{N}{1,3})")}},
-      {{"smollm", "refact", "starcoder"}, {R"(\p{N})", kGpt2Pattern}},
-      {{"gpt-2"}, {kGpt2Pattern}},
-      {{"deepseek-v3", "joyai-llm"}, {R"(\p{N}{1,3})", kHanAndKanaPattern, kDeepSeekWordPattern}},
-  };
-  std::string names;
-  for (const PreTokenizer& candidate : known) {
-    for (const std::string_view spelling : candidate.names) {
-      if (spelling == name) return candidate;
-      names.append(names.empty() ? "" : ", ").append(spelling);
-    }
-  }
-  return absl::UnimplementedError("the pre-tokenizer " + Quoted(name) +
-                                  " is not supported; these are: " + names);
-}
 
 Token MakeToken(const std::string& spelling, int64_t gguf_type) {
   switch (gguf_type) {
@@ -112,6 +72,7 @@ absl::StatusOr<Vocabulary> ReadVocabulary(const Metadata& metadata) {
   ASSIGN_OR_RETURN(const std::string name, metadata.Text("tokenizer.ggml.pre"));
   ASSIGN_OR_RETURN(const PreTokenizer rules, FindPreTokenizer(name));
   Vocabulary vocabulary{.split_patterns = rules.patterns, .ignore_merges = rules.ignore_merges};
+  ASSIGN_OR_RETURN(vocabulary.normalize_nfc, metadata.Flag("tokenizer.ggml.normalizer.nfc", false));
   ASSIGN_OR_RETURN(vocabulary.tokens, ReadTokens(metadata));
   ASSIGN_OR_RETURN(const auto merges, metadata.Texts("tokenizer.ggml.merges"));
   for (const std::string& merge : merges) RETURN_IF_ERROR(AddMerge(merge, vocabulary));

@@ -3,6 +3,7 @@
 #include "common/files/errors.h"
 #include "common/files/json.h"
 #include "common/files/mapped_file.h"
+#include "coordinator/text/pre_tokenizers.h"
 #include "coordinator/text/text_sources.h"
 
 namespace yoke {
@@ -68,6 +69,9 @@ absl::Status ReadModel(const Json& model, Vocabulary& vocabulary) {
     return Unsupported("the model " + Quoted(TypeOf(model)));
   }
   if (IsSet(model, "byte_fallback")) return Unsupported("BPE with byte_fallback (SentencePiece)");
+  if (const Json& dropout = Member(model, "dropout"); !dropout.is_null() && dropout != 0) {
+    return Unsupported("BPE with dropout");
+  }
   for (const char* affix : {"continuing_subword_prefix", "end_of_word_suffix"}) {
     if (!TextOf(Member(model, affix)).empty()) return Unsupported(affix);
   }
@@ -95,10 +99,14 @@ absl::StatusOr<std::string> SplitPattern(const Json& step) {
   if (TypeOf(step) == "Digits") return IsSet(step, "individual_digits") ? R"(\p{N})" : R"(\p{N}+)";
   if (TypeOf(step) != "Split") return Unsupported("the pre-tokenizer " + Quoted(TypeOf(step)));
   const std::string behavior = TextOf(Member(step, "behavior"));
-  if (behavior != "Isolated") return Unsupported("a Split with the behavior " + Quoted(behavior));
-  const Json& pattern = Member(step, "pattern");
-  if (pattern.contains("Regex")) return TextOf(Member(pattern, "Regex"));
-  return R"(\Q)" + TextOf(Member(pattern, "String"));
+  const Json& source = Member(step, "pattern");
+  const std::string pattern = source.contains("Regex") ? TextOf(Member(source, "Regex"))
+                                                       : R"(\Q)" + TextOf(Member(source, "String"));
+  // Conversions from tiktoken remove whatever lies between matches.
+  const bool removes_nothing =
+      behavior == "Removed" && IsSet(step, "invert") && LeavesNoGaps(pattern);
+  if (behavior == "Isolated" || removes_nothing) return pattern;
+  return Unsupported("a Split with the behavior " + Quoted(behavior));
 }
 
 absl::Status ReadPreTokenizer(const Json& stage, Vocabulary& vocabulary) {
@@ -136,6 +144,9 @@ absl::StatusOr<Vocabulary> ReadTokenizer(const Json& tokenizer) {
   RETURN_IF_ERROR(ReadModel(Member(tokenizer, "model"), vocabulary));
   RETURN_IF_ERROR(ReadNormalizer(Member(tokenizer, "normalizer"), vocabulary));
   RETURN_IF_ERROR(ReadPreTokenizer(Member(tokenizer, "pre_tokenizer"), vocabulary));
+  for (const Json* step : Steps(Member(tokenizer, "decoder"), "decoders")) {
+    if (TypeOf(*step) != "ByteLevel") return Unsupported("the decoder " + Quoted(TypeOf(*step)));
+  }
   for (const Json& added : Member(tokenizer, "added_tokens")) {
     RETURN_IF_ERROR(AddWholeToken(Member(added, "id"), added, vocabulary));
   }
@@ -163,8 +174,11 @@ absl::StatusOr<Json> ReadOptionalJson(const fs::path& path) {
   return Exists(path) ? ReadJson(path) : Json();
 }
 
-// tokenizer_config.json may have added tokens that tokenizer.json lacks.
-absl::Status AddConfiguredTokens(const Json& config, Vocabulary& vocabulary) {
+// tokenizer_config.json may override steps of tokenizer.json, and have added tokens that it lacks.
+absl::Status ApplyConfig(const Json& config, Vocabulary& vocabulary) {
+  for (const char* setting : {"add_prefix_space", "split_special_tokens"}) {
+    if (IsSet(config, setting)) return Unsupported(setting);
+  }
   for (const auto& [id, added] : Member(config, "added_tokens_decoder").items()) {
     const Json number = Json::parse(id, nullptr, /*allow_exceptions=*/false);
     RETURN_IF_ERROR(AddWholeToken(number, added, vocabulary));
@@ -250,7 +264,7 @@ absl::StatusOr<TextSource> ReadHuggingFaceText(const fs::path& folder) {
 
   TextSource source;
   ASSIGN_OR_RETURN(source.vocabulary, InFile(tokenizer_path, ReadTokenizer(tokenizer)));
-  RETURN_IF_ERROR(InFile(config_path, AddConfiguredTokens(config, source.vocabulary)));
+  RETURN_IF_ERROR(InFile(config_path, ApplyConfig(config, source.vocabulary)));
   RETURN_IF_ERROR(FindEndIds(folder, special, source.vocabulary));
   source.chat_template = ReadTemplate(folder, config, std::move(special));
   ASSIGN_OR_RETURN(source.sampling, ReadSampling(folder / "generation_config.json"));

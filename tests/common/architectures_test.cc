@@ -95,7 +95,7 @@ TEST(ModelSpecTest, NamesTheConfigSettingThatItCannotHonour) {
                 {
                     {"model_type", "gpt2"s, "unknown architecture \"gpt2\""},
                     {"norm_topk_prob", false, "norm_topk_prob is not set"},
-                    {"attention_bias", true, "biases are not supported"},
+                    {"attention_bias", true, "\"attention_bias\" asks for biases"},
                     {"use_sliding_window", true, "sliding-window"},
                     {"layer_types", std::vector{"full_attention"s, "sliding_attention"s},
                      "\"sliding_attention\""},
@@ -106,6 +106,103 @@ TEST(ModelSpecTest, NamesTheConfigSettingThatItCannotHonour) {
                 });
   ExpectRefused(HuggingFaceLlama(),
                 {{"tie_word_embeddings", false, "\"lm_head.weight\" is missing"}});
+}
+
+// `settings` pairs a key with a value that changes results, and one that does not.
+using OnAndOff = std::vector<std::tuple<const char*, Metadata::Value, Metadata::Value>>;
+
+void ExpectRefusedUnlessOff(const TestModel& intact, const OnAndOff& settings) {
+  TestModel all_off = intact;
+  for (const auto& [key, on, off] : settings) {
+    TestModel model = intact;
+    model.metadata[key] = on;
+    EXPECT_THAT(Describe(model).status(), FailsWith(key));
+    all_off.metadata[key] = off;
+  }
+  ASSERT_OK_AND_ASSIGN(const ModelSpec spec, Describe(all_off));
+  EXPECT_THAT(spec.unknown_settings, ::testing::IsEmpty());
+}
+
+TEST(ModelSpecTest, RefusesAGgufSettingOfAnyNamespaceThatChangesResults) {
+  using List = std::vector<int64_t>;
+  ExpectRefusedUnlessOff(
+      ReadReference("qwen3moe"),
+      {{"general.type", "adapter"s, "model"s},
+       {"prism.hadamard.tied_output", true, false},
+       {"qwen3moe.attention.causal", false, true},
+       {"qwen3moe.attention.clamp_kqv", 8.0, 0.0},
+       {"qwen3moe.attention.head_count_kv", List{4, 2}, List{4, 4}},
+       {"qwen3moe.attention.max_alibi_bias", 8.0, 0.0},
+       {"qwen3moe.attention.rope_pattern", List{1, 0}, List{1, 1}},
+       {"qwen3moe.attention.scale", 0.25, 0.125},
+       {"qwen3moe.attn_logit_softcapping", 50.0, 0.0},
+       {"qwen3moe.embedding_length_out", 2, 128},
+       {"qwen3moe.embedding_scale", 12.0, 1.0},
+       {"qwen3moe.expert_group_count", 2, 1},
+       {"qwen3moe.expert_used_count", List{2, 1}, List{2, 2}},
+       {"qwen3moe.final_logit_softcapping", 30.0, 0.0},
+       {"qwen3moe.hidden_activation", "gelu"s, "silu"s},
+       {"qwen3moe.pooling_type", 3, 0},
+       {"qwen3moe.rope.dimension_sections", List{8, 8, 8, 8}, List{11, 11, 10, 0}},
+       {"qwen3moe.rope.scaling.attn_factor", 1.2, 1.0},
+       {"qwen3moe.rope.section_order", "xytz"s, "tyxz"s},
+       {"qwen3moe.swiglu_clamp_exp", std::vector{0.0, 7.0}, std::vector{0.0, 0.0}},
+       {"tokenizer.ggml.add_eos_token", true, false},
+       {"tokenizer.ggml.add_space_prefix", true, false},
+       {"tokenizer.ggml.normalizer.lowercase", true, false},
+       {"tokenizer.ggml.suppress_tokens", List{7}, List{}}});
+  TestModel rotated = ReadReference("qwen3moe");
+  rotated.metadata.insert({{"prism.hadamard.block_size", 32}, {"prism.hadamard.version", 1}});
+  EXPECT_THAT(Describe(rotated).status(), FailsWith("prism.hadamard.version"));
+}
+
+TEST(ModelSpecTest, RefusesAConfigSettingThatChangesResults) {
+  using List = std::vector<int64_t>;
+  ExpectRefusedUnlessOff(HuggingFaceLlama(), {{"attention_multiplier", 1.0, 0.125},
+                                              {"final_logit_softcapping", 30.0, 0.0},
+                                              {"is_causal", false, true},
+                                              {"no_rope_layers", List{1, 0}, List{1, 1}},
+                                              {"rope_interleaved", true, false},
+                                              {"sliding_window", 128, 8192}});
+  ExpectRefusedUnlessOff(HuggingFaceQwen3Moe(true), {{"decoder_sparse_step", 2, 1},
+                                                     {"mlp_only_layers", List{0}, List{}},
+                                                     {"scoring_func", "sigmoid"s, "softmax"s}});
+  const ModelFolder folder;
+  folder.Write("generation_config.json", R"({"bad_words_ids": [[3, 4]]})");
+  EXPECT_THAT(OpenModel(folder.WriteHuggingFace(HuggingFaceLlama())).status(),
+              FailsWith("bad_words_ids"));
+}
+
+TEST(ModelSpecTest, ListsUnknownSettingsButNotNotes) {
+  TestModel gguf = ReadReference("qwen3moe");
+  gguf.metadata.insert({{"qwen3moe.attention.novelty", "on"s},
+                        {"tokenizer.ggml.novelty", true},
+                        {"general.sampling.mirostat", 2},
+                        {"vendor.rotation", 1},
+                        {"vendor.quantized_by", "someone"s},
+                        {"general.base_model.count", 1},
+                        {"quantize.imatrix.entries_count", 384}});
+  EXPECT_THAT(Describe(gguf).value().unknown_settings,
+              ::testing::ElementsAre("general.sampling.mirostat", "qwen3moe.attention.novelty",
+                                     "tokenizer.ggml.novelty", "vendor.rotation"));
+  TestModel folder = HuggingFaceQwen3();
+  folder.metadata.insert({{"novelty", 2}, {"attention_dropout", 0.1}, {"torch_dtype", "float16"s}});
+  EXPECT_THAT(Describe(folder).value().unknown_settings, ::testing::ElementsAre("novelty"));
+  for (const char* name : {"llama", "qwen35moe", "qwen4exp", "qwen4exp-unmerged", "deepseek4"}) {
+    EXPECT_THAT(OpenModel(ReferencePath(name)).value().unknown_settings, ::testing::IsEmpty());
+  }
+}
+
+TEST(ModelSpecTest, RefusesAGranite4ThatIsNoPlainTransformer) {
+  ExpectRefused(HuggingFaceGranite4(),
+                {{"layer_types", std::vector{"mamba"s, "attention"s}, "layer type \"mamba\""},
+                 {"position_embedding_type", "nope"s, "position_embedding_type"},
+                 {"num_local_experts", 64, "\"num_local_experts\" asks for experts"}});
+  for (const char* key : {"layer_types", "position_embedding_type"}) {
+    TestModel model = HuggingFaceGranite4();
+    model.metadata.erase(key);
+    EXPECT_THAT(Describe(model).status(), FailsWith("without "s + key));
+  }
 }
 
 // Frequencies of 1e6^(-i / 32) make 32 turns in 8192 tokens at i = 8.6, and one at i = 16.6.
@@ -128,6 +225,16 @@ TEST(ModelSpecTest, BothFormatsGiveYarnFrequencies) {
     }
     EXPECT_NEAR(spec.rope.magnitude, 1.138629, 1e-6);
     EXPECT_EQ(spec.trained_context, 32768);
+  }
+  // Without truncation the ramp runs from 8.5870 to 16.6145.
+  gguf.metadata["qwen3moe.rope.scaling.yarn_truncate"] = false;
+  gguf.metadata["qwen3moe.rope.scaling.yarn_attn_factor"] = 0.8782489;
+  folder.metadata["rope_scaling.truncate"] = false;
+  folder.metadata["rope_scaling.attn_factor"] = 0.8782489;
+  for (const TestModel& model : {gguf, folder}) {
+    ASSERT_OK_AND_ASSIGN(const ModelSpec spec, Describe(model));
+    EXPECT_NEAR(spec.rope.frequencies[11] / std::pow(1e6, -11 / 32.0), 0.774554, 1e-5);
+    EXPECT_NEAR(spec.rope.magnitude, 1.138629, 1e-6);
   }
 }
 

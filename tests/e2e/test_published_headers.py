@@ -19,13 +19,19 @@ JOINED = {
 }
 
 
-def plan(folder, architecture, settings, tensors, words):
+def run_plan(folder, architecture, settings, tensors, words):
     metadata = {f"{architecture}.{key}": value for key, value in settings.items()}
     path = folder / "headers.gguf"
     write_gguf(path, {"general.architecture": architecture} | metadata | words, tensors, True)
     machine = ["--topology", "/dev/stdin", "--gpu-mib", 48 * 1024, "--ram-mib", 192 * 1024]
     result = run_yoke("plan", path, "--json", *machine, stdin=ONE_CARD)
     assert result.returncode == 0, result.stderr
+    return result
+
+
+def plan(*model):
+    result = run_plan(*model)
+    assert "does not know" not in result.stderr
     return json.loads(result.stdout)
 
 
@@ -80,6 +86,15 @@ def test_qwen36_35b_with_its_head(tmp_path):
     assert len(tensors) == 753
     planned = plan(tmp_path, "qwen35moe", settings, tensors, tokenizer(248320, "qwen35"))
     assert (count_layers(planned), planned["draft_head"]) == (40, "built-in")
+
+
+def test_an_unknown_setting_is_named(tmp_path):
+    settings, tensors = full_size("qwen3-30b")
+    settings["attention.novelty"] = 1
+    result = run_plan(tmp_path, "qwen3moe", settings, tensors, tokenizer(151936, "qwen2"))
+    (warning,) = [line for line in result.stderr.splitlines() if "does not know" in line]
+    assert warning.startswith("yoke: warning: ")
+    assert warning.endswith(': "qwen3moe.attention.novelty"')
 
 
 def separate(tensor):

@@ -14,11 +14,13 @@ from scoring import F16_CACHE, assert_close, score
 # most. Twice that is allowed.
 LIMITS = {
     "smollm2": F16_CACHE,
+    "granite4": F16_CACHE,
     "granite": {"mean": 2 * 0.027, "percentile": 100, "limit": 2 * 0.99},
 }
 MODELS = [
     pytest.param("smollm2", marks=pytest.mark.hub),
     pytest.param("granite", marks=pytest.mark.large),
+    pytest.param("granite4", marks=pytest.mark.large),
 ]
 
 

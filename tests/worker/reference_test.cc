@@ -390,6 +390,11 @@ TEST_F(LayoutTest, Granite) {
   ExpectScores(ScoresOf(folder_.WriteHuggingFace(HuggingFaceGranite()), llama_), llama_);
 }
 
+TEST_F(LayoutTest, DenseGranite) {
+  ExpectScores(ScoresOf(folder_.WriteGguf(DenseGranite()), llama_), llama_);
+  ExpectScores(ScoresOf(folder_.WriteHuggingFace(HuggingFaceGranite4()), llama_), llama_);
+}
+
 // The long case has three 128:1 entries.
 TEST_F(LayoutTest, DeepSeekWithFloatWeights) {
   const TestModel floats = WithFloatWeights(ReadReference("deepseek4"));

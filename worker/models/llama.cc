@@ -1,4 +1,4 @@
-// Llama: attention, then a dense block. Qwen3 adds only the norms of its heads.
+// Llama: attention, then a dense block. Qwen3 adds only the norms of its heads, and Granite scales.
 #include <vector>
 
 #include "worker/layers/feed_forward.h"
@@ -10,18 +10,18 @@ namespace {
 
 class Llama final : public Model {
  public:
-  explicit Llama(const ModelSource& source) {
+  explicit Llama(const ModelSource& source) : scale_(source.spec.residual_scale) {
     for (int i = 0; i < std::ssize(source.layout.layers); ++i) {
       layers_.push_back({{source, source.layout.layers[i].attention}, {source, i}});
     }
   }
 
   void RunMixer(const Pass& pass, int layer) const override {
-    layers_[layer].attention.AddTo(pass);
+    layers_[layer].attention.AddTo(pass, scale_);
   }
 
   void RunFeedForward(const Pass& pass, int layer) const override {
-    layers_[layer].dense.AddTo(pass);
+    layers_[layer].dense.AddTo(pass, scale_);
   }
 
  private:
@@ -29,6 +29,7 @@ class Llama final : public Model {
     SelfAttention attention;
     DenseBlock dense;
   };
+  float scale_;
   std::vector<Layer> layers_;
 };
 

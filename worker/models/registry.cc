@@ -14,7 +14,7 @@ struct Entry {
 constexpr Entry kRegistry[] = {
     {"llama", LoadLlama},         {"qwen3", LoadLlama},         {"qwen3moe", LoadQwen3Moe},
     {"granitemoe", LoadQwen3Moe}, {"qwen35moe", LoadQwen35Moe}, {"qwen4exp", LoadQwen4Exp},
-    {"deepseek4", LoadDeepSeek4},
+    {"deepseek4", LoadDeepSeek4}, {"granite", LoadLlama},
 };
 
 }  // namespace

@@ -139,6 +139,16 @@ constexpr float kAttentionScale = 0.25;  // Twice the usual.
 constexpr float kLogitDivisor = 8;
 constexpr double kGraniteEpsilon = 1e-5 * kEmbeddingScale * kEmbeddingScale;
 
+TestModel GraniteToHuggingFace(const TestModel& gguf, Metadata::Values config,
+                               const Renames& renames) {
+  config.insert({{"rms_norm_eps", kGraniteEpsilon},
+                 {"embedding_multiplier", kEmbeddingScale},
+                 {"residual_multiplier", kResidualScale},
+                 {"attention_multiplier", kAttentionScale},
+                 {"logits_scaling", kLogitDivisor}});
+  return LlamaToHuggingFace(gguf, std::move(config), renames);
+}
+
 }  // namespace
 
 TestModel FusedQwen3Moe() {
@@ -183,21 +193,28 @@ TestModel HuggingFaceQwen3Moe(bool fused) {
                             {"ffn_down_exps.weight", "mlp.experts.down_proj"}});
 }
 
-TestModel Granite() {
+TestModel DenseGranite() {
   TestModel model = ReadReference("llama");
-  RenameArchitecture(model, "llama", "granitemoe");
-  model.metadata["granitemoe.attention.layer_norm_rms_epsilon"] = kGraniteEpsilon;
-  model.metadata.insert({{"granitemoe.expert_count", 2},
-                         {"granitemoe.expert_used_count", 2},
-                         {"granitemoe.embedding_scale", kEmbeddingScale},
-                         {"granitemoe.residual_scale", kResidualScale},
-                         {"granitemoe.attention.scale", kAttentionScale},
-                         {"granitemoe.logit_scale", kLogitDivisor}});
+  RenameArchitecture(model, "llama", "granite");
+  model.metadata["granite.attention.layer_norm_rms_epsilon"] = kGraniteEpsilon;
+  model.metadata.insert({{"granite.embedding_scale", kEmbeddingScale},
+                         {"granite.residual_scale", kResidualScale},
+                         {"granite.attention.scale", kAttentionScale},
+                         {"granite.logit_scale", kLogitDivisor}});
   Scale(model.tensors.at("output_norm.weight"), kLogitDivisor);
   for (const std::string layer : kLayers) {
     Scale(model.tensors.at(layer + "attn_q.weight"), 0.5);
     Scale(model.tensors.at(layer + "attn_output.weight"), kEmbeddingScale / kResidualScale);
     Scale(model.tensors.at(layer + "ffn_down.weight"), kEmbeddingScale / kResidualScale);
+  }
+  return model;
+}
+
+TestModel Granite() {
+  TestModel model = DenseGranite();
+  RenameArchitecture(model, "granite", "granitemoe");
+  model.metadata.insert({{"granitemoe.expert_count", 2}, {"granitemoe.expert_used_count", 2}});
+  for (const std::string layer : kLayers) {
     const TestTensor any = model.tensors.at(layer + "ffn_up.weight");
     model.tensors[layer + "ffn_gate_inp.weight"] = Stack({Item(any, 0), Item(any, 1)});
     for (const char* part : {"ffn_gate", "ffn_up", "ffn_down"}) {
@@ -211,18 +228,29 @@ TestModel Granite() {
 TestModel HuggingFaceGranite() {
   TestModel model = Granite();
   FuseGateAndUp(model);
-  return LlamaToHuggingFace(model,
-                            {{"model_type", "granitemoe"s},
-                             {"rms_norm_eps", kGraniteEpsilon},
-                             {"num_local_experts", 2},
-                             {"num_experts_per_tok", 2},
-                             {"embedding_multiplier", kEmbeddingScale},
-                             {"residual_multiplier", kResidualScale},
-                             {"attention_multiplier", kAttentionScale},
-                             {"logits_scaling", kLogitDivisor}},
-                            {{"ffn_gate_inp", "block_sparse_moe.router.layer"},
-                             {"ffn_gate_up_exps", "block_sparse_moe.input_linear"},
-                             {"ffn_down_exps", "block_sparse_moe.output_linear"}});
+  return GraniteToHuggingFace(
+      model, {{"model_type", "granitemoe"s}, {"num_local_experts", 2}, {"num_experts_per_tok", 2}},
+      {{"ffn_gate_inp", "block_sparse_moe.router.layer"},
+       {"ffn_gate_up_exps", "block_sparse_moe.input_linear"},
+       {"ffn_down_exps", "block_sparse_moe.output_linear"}});
+}
+
+TestModel HuggingFaceGranite4() {
+  TestModel model = DenseGranite();
+  for (const std::string layer : kLayers) {
+    model.tensors[layer + "shared_mlp.input_linear.weight"] =
+        JoinRows(model.Take(layer + "ffn_gate.weight"), model.Take(layer + "ffn_up.weight"));
+    model.tensors[layer + "shared_mlp.output_linear.weight"] =
+        model.Take(layer + "ffn_down.weight");
+  }
+  return GraniteToHuggingFace(model,
+                              {{"model_type", "granitemoehybrid"s},
+                               {"layer_types", std::vector(2, "attention"s)},
+                               {"position_embedding_type", "rope"s},
+                               {"num_local_experts", 0},
+                               {"intermediate_size", 32},
+                               {"shared_intermediate_size", 128}},
+                              {});
 }
 
 TestModel Qwen3MoeOfEqualExperts() {

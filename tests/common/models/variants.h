@@ -16,6 +16,8 @@ TestModel HuggingFaceQwen3Moe(bool fused);
 // llama as granitemoe: its dense block twice as two experts, and multipliers that the weights undo.
 TestModel Granite();
 TestModel HuggingFaceGranite();
+TestModel DenseGranite();
+TestModel HuggingFaceGranite4();
 
 // qwen3moe with every expert replaced by the first, and the dense qwen3 that equals it.
 TestModel Qwen3MoeOfEqualExperts();

@@ -149,6 +149,23 @@ def test_the_stages_of_qwen_and_llama(probe, variant):
     assert_fast(probe, folder)
 
 
+def test_a_split_that_removes_what_lies_between_matches(probe, variant):
+    def folder(pattern):
+        split = {"pattern": {"Regex": pattern}, "behavior": "Removed", "invert": True}
+        stages = [{"type": "Split"} | split, BYTE_LEVEL]
+        return variant(pre_tokenizer={"type": "Sequence", "pretokenizers": stages})
+
+    assert_matches_tokenizers(probe, folder(GPT4_PATTERN))
+    assert '"Removed"' in probe([{"text": "a"}], folder(r"\w+"))[0]["error"]
+
+
+@pytest.mark.parametrize(("nfc", "spelt"), [(True, "\xe9"), (False, "e\u0301")])
+def test_a_gguf_file_says_whether_text_is_composed(probe, tmp_path, nfc, spelt):
+    metadata = tokenizer(260, "qwen2") | {"tokenizer.ggml.normalizer.nfc": nfc}
+    write_gguf(tmp_path / "vocabulary.gguf", metadata, [])
+    assert probe([{"text": "e\u0301"}], tmp_path / "vocabulary.gguf")[0]["decoded"] == spelt
+
+
 def test_deepseeks_splitting_rules(probe, tmp_path):
     """Every pair of bytes is a token here, so a wrong cut changes the ids around it."""
     letters = tokenizer(260, "")["tokenizer.ggml.tokens"][:256]
@@ -201,6 +218,8 @@ def test_merges_that_depend_on_text_far_to_the_right(probe, variant):
         ({"model": {"vocab": {"a": -1}}}, "token id -1"),
         ({"model": {"vocab": [["a"]]}}, "not an integer"),
         ({"model": {"merges": [7]}}, "no pair"),
+        ({"model": {"dropout": 0.1}}, "dropout"),
+        ({"decoder": {"type": "Strip"}}, "Strip"),
         ({"normalizer": {"type": "NFKC"}}, "NFKC"),
         ({"pre_tokenizer": {"type": "Metaspace"}}, "Metaspace"),
         ({"pre_tokenizer": None}, "ByteLevel"),

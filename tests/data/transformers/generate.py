@@ -1,4 +1,4 @@
-"""Writes what Transformers computes in float32 for two small trained models.
+"""Writes what Transformers computes in float32 for small trained models.
 
 Run it with `torch` and `transformers` installed. It writes one JSON file for each model beside
 itself, with these fields for each of the `cases`:
@@ -24,6 +24,7 @@ import transformers
 MODELS = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+    "granite4": "ibm-granite/granite-4.0-350m",
 }
 MAX_TOKENS = 32
 
@@ -69,7 +70,8 @@ def run_case(model: Any, tokenizer: Any, messages: list[dict[str, str]]) -> dict
 def main() -> None:
     torch.set_grad_enabled(False)
     for name, repository in MODELS.items():
-        tokenizer = transformers.AutoTokenizer.from_pretrained(repository)
+        # AutoTokenizer may put a class's own splitting rules in place of tokenizer.json's.
+        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(repository)
         model = transformers.AutoModelForCausalLM.from_pretrained(repository, dtype=torch.float32)
         expected = {
             "model": repository,
