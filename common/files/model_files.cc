@@ -22,7 +22,6 @@ bool Exists(const fs::path& path) {
 
 absl::Status AddTensors(ModelFiles& files, const fs::path& path, MappedFile file, Tensors tensors) {
   files.mappings.push_back(std::move(file));
-  files.parts.push_back(path);
   files.tensors.merge(tensors);
   if (tensors.empty()) return absl::OkStatus();
   return InFile(path, Invalid("tensor %s is in another part too", Quoted(tensors.begin()->first)));
@@ -115,6 +114,7 @@ absl::Status AddShards(ModelFiles& files, const fs::path& index_path) {
   ASSIGN_OR_RETURN(const auto shard_of, InFile(index_path, ParseSafetensorsIndex(index.text())));
   std::set<std::string> shards;
   for (const auto& [tensor, shard] : shard_of) shards.insert(shard);
+  files.settings_paths.push_back(index_path);
   int64_t number = 0;
   for (const std::string& shard : shards) {
     const fs::path path = files.path / shard;
@@ -153,10 +153,11 @@ absl::StatusOr<ModelFiles> OpenHuggingFace(const fs::path& folder) {
   const fs::path index = folder / "model.safetensors.index.json";
   if (!Exists(config) || (!Exists(weights) && !Exists(index))) return NoModelIn(folder);
 
-  ModelFiles files{.format = ModelFormat::kHuggingFace, .path = folder};
+  ModelFiles files{.format = ModelFormat::kHuggingFace, .path = folder, .settings_paths = {config}};
   ASSIGN_OR_RETURN(files.metadata, ReadConfig(config));
   if (Exists(generation)) {
     ASSIGN_OR_RETURN(files.generation, ReadConfig(generation));
+    files.settings_paths.push_back(generation);
   }
   RETURN_IF_ERROR(Exists(weights) ? AddSafetensors(files, weights) : AddShards(files, index));
   return files;

@@ -24,8 +24,8 @@ struct ModelFiles {
   // generation_config.json; empty if there is none, and for GGUF.
   Metadata generation;
   Tensors tensors;
-  std::vector<MappedFile> mappings;          // What the tensors point into,
-  std::vector<std::filesystem::path> parts;  // and those files' paths.
+  std::vector<MappedFile> mappings;                   // What the tensors point into.
+  std::vector<std::filesystem::path> settings_paths;  // The other files that were read.
 };
 
 // Opens a GGUF file, or any part of a split one, or a Hugging Face folder. Reads only headers, and

@@ -101,24 +101,31 @@ WorkerOptions WorkersFor(const MachinePlan& planned, const RecoveryOptions& reco
   return workers;
 }
 
+// Ranks copy their weights as they load, but for offloaded experts and the n-gram table.
+std::vector<WatchedFile> FilesToWatch(const ModelSpec& model, const v1::Plan& plan) {
+  std::vector<WatchedFile> watched;
+  const auto add = [&](const ModelFiles& files, bool is_read_later) {
+    for (const MappedFile& file : files.mappings) watched.push_back({file.path(), is_read_later});
+    for (const std::filesystem::path& path : files.settings_paths) watched.push_back({path});
+  };
+  const bool offloads = std::ranges::any_of(plan.ranks(), &v1::RankPlan::has_tiers);
+  add(*model.files, offloads || !model.ngrams.rows.empty());
+  if (!plan.draft_head().empty()) add(*model.draft_head->files, offloads);
+  if (model.vision) add(*model.vision->files, false);
+  return watched;
+}
+
 EngineOptions OptionsFor(const std::string& path, const ModelSpec& model,
                          const MachinePlan& planned, const ModelOptions& given) {
   EngineOptions options{.model_path = path,
                         .plan = planned.plan,
-                        .weight_files = model.files->parts,
+                        .model_files = FilesToWatch(model, planned.plan),
                         .workers = WorkersFor(planned, given.recovery),
                         .on_warning = Warn,
                         .max_restarts = given.recovery.max_restarts,
                         .on_recovery = Log,
                         .max_queue = given.max_queue};
-  const auto watch = [&](const ModelFiles& files) {
-    options.weight_files.insert(options.weight_files.end(), files.parts.begin(), files.parts.end());
-  };
-  if (!planned.plan.draft_head().empty()) watch(*model.draft_head->files);
-  if (model.vision) {
-    options.workers.mmproj_path = model.vision->files->path;
-    watch(*model.vision->files);
-  }
+  if (model.vision) options.workers.mmproj_path = model.vision->files->path;
   if (std::ranges::none_of(planned.plan.ranks(), &v1::RankPlan::has_tiers)) return options;
   const auto popularity = std::make_shared<Popularity>(
       PopularityPath(model), static_cast<int>(model.layers.size()), model.experts, Warn);

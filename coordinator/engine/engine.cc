@@ -2,7 +2,6 @@
 
 #include <chrono>
 #include <condition_variable>
-#include <filesystem>
 #include <mutex>
 #include <set>
 #include <thread>
@@ -17,19 +16,10 @@
 namespace yoke {
 namespace {
 
-namespace fs = std::filesystem;
 using Clock = std::chrono::steady_clock;
 
 // Ranks that stay up this long, and answer whatever they are asked, are in no crash loop.
 constexpr std::chrono::seconds kSoundTime{60};
-
-std::vector<fs::file_time_type> WriteTimes(const std::vector<fs::path>& files) {
-  std::error_code ignored;
-  std::vector<fs::file_time_type> times;
-  times.reserve(files.size());
-  for (const fs::path& file : files) times.push_back(fs::last_write_time(file, ignored));
-  return times;
-}
 
 // One thread owns the ledger. Clients and the supervisor reach it by posting tasks. A supervisor's
 // failure is its last event, so no task of old ranks comes after those of new ones.
@@ -38,7 +28,7 @@ class ThreadedEngine final : public Engine {
   explicit ThreadedEngine(EngineOptions options)
       : options_(std::move(options)),
         limits_(SchedulerLimits::For(options_.plan)),
-        weight_file_times_(WriteTimes(options_.weight_files)),
+        file_watch_(options_.model_files),
         ledger_(limits_,
                 {options_.plan.prompt_options().begin(), options_.plan.prompt_options().end()},
                 options_.on_request_end),
@@ -118,6 +108,7 @@ class ThreadedEngine final : public Engine {
     events.ready = [this] { tasks_.Push([this] { NoteReady(); }); };
     events.report = [this](internal::StepReport report) {
       tasks_.Push([this, report = std::move(report)] {
+        if (!RequireSameFiles(file_watch_.CheckOpenFiles())) return;
         const absl::Status status = ledger_.Report(report);
         if (!status.ok()) MoveTo(EngineState::kFailed, status);
       });
@@ -134,12 +125,28 @@ class ThreadedEngine final : public Engine {
         if (!status.ok()) MoveTo(EngineState::kFailed, status);
       });
     };
-    events.pulse = [this] { tasks_.Push([this] { ++pulses_; }); };
+    events.pulse = [this] {
+      tasks_.Push([this] {
+        ++pulses_;
+        RequireSameFiles(file_watch_.CheckOpenFiles());
+      });
+    };
     return std::make_unique<Supervisor>(options_.model_path, options_.plan, std::move(workers),
                                         std::move(events));
   }
 
+  bool RequireSameFiles(const absl::Status& check) {
+    if (check.ok()) return true;
+    MoveTo(EngineState::kFailed,
+           {check.code(),
+            absl::StrFormat(
+                "the model's files have changed, so Yoke stops rather than mix weights: %s",
+                check.message())});
+    return false;
+  }
+
   void NoteReady() {
+    if (!RequireSameFiles(file_watch_.CheckPaths())) return;
     ready_since_ = Clock::now();
     if (Publish() == EngineState::kRecovering) Tell("the ranks are back, and requests resume");
     MoveTo(EngineState::kReady);
@@ -147,6 +154,7 @@ class ThreadedEngine final : public Engine {
 
   // Starts new ranks in place of those that have failed, or says why that is of no use.
   absl::Status Recover(const absl::Status& fault) {
+    if (!RequireSameFiles(file_watch_.CheckPaths())) return fault;
     if (Publish() != EngineState::kRecovering || options_.max_restarts == 0) return fault;
     supervisor_->Stop();
     const bool from_outside = supervisor_->failed_from_outside();
@@ -166,12 +174,6 @@ class ThreadedEngine final : public Engine {
           fault.code(),
           absl::StrFormat("the ranks keep failing, after %d restarts in a row (--max-restarts): %s",
                           options_.max_restarts, fault.message())};
-    }
-    if (WriteTimes(options_.weight_files) != weight_file_times_) {
-      return {fault.code(),
-              absl::StrFormat("%s, and the ranks are not restarted, since the model's files have "
-                              "changed",
-                              fault.message())};
     }
 
     Tell(absl::StrFormat("%s; restarting the ranks", fault.message()));
@@ -249,10 +251,10 @@ class ThreadedEngine final : public Engine {
 
   const EngineOptions options_;
   const SchedulerLimits limits_;
-  const std::vector<fs::file_time_type> weight_file_times_;
   BlockingQueue<std::function<void()>> tasks_;
 
   // Only `thread_` uses these.
+  FileWatch file_watch_;
   Ledger ledger_;
   std::vector<HeldUpdate> held_;
   std::set<std::string> warnings_;

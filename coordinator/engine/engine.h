@@ -2,13 +2,13 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "common/files/file_watch.h"
 #include "common/status.h"
 #include "coordinator/scheduler/status.h"
 #include "coordinator/supervisor/rank_status.h"
@@ -19,8 +19,8 @@ namespace yoke {
 struct EngineOptions {
   std::string model_path;  // A local GGUF file or folder, which every rank opens.
   v1::Plan plan;
-  // The ranks are not restarted once one of these has been written to.
-  std::vector<std::filesystem::path> weight_files;
+  // The engine fails before it would give a token from other contents than these have at its start.
+  std::vector<WatchedFile> model_files;
   WorkerOptions workers;
   // Optional. Gets each distinct warning once, on the engine's thread.
   std::function<void(const std::string&)> on_warning;

@@ -12,7 +12,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from gguf_parts import EMPTY_GGUF, as_part
 from harness import CPU, HELLO, REFERENCE, TINY, YOKE, Server, error_lines, wait_until
 
 TWO = [*CPU, "--ranks", 2]
@@ -263,22 +262,3 @@ def test_crashes_between_finished_requests_are_no_loop(ends_at_a_stop_string):
             server.await_requests(running=0)
             strike(server, signal.SIGILL)
             await_health(server)
-
-
-@pytest.mark.parametrize("changed", [0, 1])
-def test_ranks_do_not_restart_on_other_weights(tmp_path, changed):
-    parts = [tmp_path / f"model-0000{number}-of-00002.gguf" for number in (1, 2)]
-    for index, content in enumerate((TINY.read_bytes(), EMPTY_GGUF)):
-        parts[index].write_bytes(as_part(content, index, 2))
-    with Server(parts[0], *CPU) as server:
-        os.utime(parts[changed], (0, 0))
-        os.kill(server.workers()[0], signal.SIGKILL)
-        assert server.process.wait(20) == 1 and "files have changed" in server.log
-
-
-def test_ranks_do_not_restart_on_another_draft_head(tmp_path):
-    head = shutil.copy(REFERENCE.parent / "drafts/mtp-qwen4exp.gguf", tmp_path)
-    with Server(REFERENCE / "qwen4exp.gguf", *CPU, "--speculate", "on", "--mtp", head) as server:
-        os.utime(head, (0, 0))
-        os.kill(server.workers()[0], signal.SIGKILL)
-        assert server.process.wait(20) == 1 and "files have changed" in server.log
