@@ -20,6 +20,7 @@ inline constexpr int kMaxTaps = 8;  // Of a convolution.
 inline constexpr int kMaxExperts = 512;
 inline constexpr int kMaxExpertsPerRow = 16;
 inline constexpr int kMaxTopLogprobs = 20;
+inline constexpr int kMaxLogitBiases = 1024;  // Of one sequence.
 
 // A batch of more rows than this can take a layer's experts in several waves.
 inline constexpr int kMostRowsWithoutWaves = 4;

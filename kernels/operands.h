@@ -203,6 +203,11 @@ struct Experts {
   int32_t* uses = nullptr;             // If set, ExpertsUp adds each expert's number of rows.
 };
 
+struct LogitBias {
+  int32_t token = 0;
+  float bias = 0;
+};
+
 // How a slot's tokens are drawn. The steps apply in the order of the fields.
 struct Sampling {
   // A logit whose token is in the sequence is divided by this if positive, and else multiplied.
@@ -219,10 +224,13 @@ struct Sampling {
   uint64_t seed = 0;
   // If not null, only a token t with bit t % 32 of word t / 32 is drawn. This applies first.
   const uint32_t* allowed = nullptr;
+  // Added to their tokens' logits, after the penalties. In ascending order of token.
+  const LogitBias* biases = nullptr;
+  int32_t bias_count = 0;
 };
 
-// Log-probabilities are the model's, before penalties and temperature. Where the logits are not
-// finite, `logprob` is not either, but every token still lies within the vocabulary.
+// Log-probabilities are the model's, before penalties, biases and temperature. Where the logits are
+// not finite, `logprob` is not either, but every token still lies within the vocabulary.
 struct SampledToken {
   int32_t token = 0;
   float logprob = 0;

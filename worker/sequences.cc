@@ -43,7 +43,7 @@ int64_t StoredBytes(const RankLayout& layout, const v1::Plan& plan) {
 
 }  // namespace
 
-static_assert(sizeof(rowwise::Halts) == kHaltsBytes);
+static_assert(sizeof(rowwise::Halts) == kHaltsBytes && sizeof(LogitBias) == kLogitBiasBytes);
 
 absl::StatusOr<Sequences> Sequences::Allocate(Backend& backend, HostPools& pools,
                                               const RankLayout& layout, const v1::Plan& plan,
@@ -95,11 +95,26 @@ void Sequences::Update(const internal::Step& step, Staging& staging) {
   for (const internal::Chunk& chunk : step.chunks()) Prepare(chunk, staging);
 }
 
-void Sequences::Admit(const internal::Admission& admission, Staging& staging) {
+void Sequences::UploadSampling(const internal::Admission& admission, Staging& staging) {
   const int64_t slot = admission.slot();
   Sampling sampling = SamplingOf(admission);
   if (admission.sampling().masked()) sampling.allowed = Mask(admission.slot());
+  if (layout_.biases_per_slot > 0) {  // Only a rank that can sample has room for them.
+    std::vector<LogitBias> biases;
+    for (const internal::LogitBias& entry : admission.sampling().logit_biases()) {
+      biases.push_back({entry.token(), entry.bias()});
+    }
+    LogitBias* table = At<LogitBias>(tables_, layout_.biases) + slot * layout_.biases_per_slot;
+    staging.Upload<LogitBias>(biases, table);
+    sampling.biases = table;
+    sampling.bias_count = static_cast<int32_t>(biases.size());
+  }
   staging.Upload<Sampling>({&sampling, 1}, At<Sampling>(tables_, layout_.sampling) + slot);
+}
+
+void Sequences::Admit(const internal::Admission& admission, Staging& staging) {
+  const int64_t slot = admission.slot();
+  UploadSampling(admission, staging);
   staging.Upload(AsSpan(admission.tokens()), tokens().tokens + slot * layout_.tokens_per_slot);
   if (!known_.empty()) known_[slot].assign(admission.tokens().begin(), admission.tokens().end());
   states_.Take(admission.slot());

@@ -57,6 +57,7 @@ class Sequences {
             Buffer stored, Parking parked_states, Parking parked_pages);
 
   uint32_t* Mask(int slot) const;
+  void UploadSampling(const internal::Admission& admission, Staging& staging);
   void Admit(const internal::Admission& admission, Staging& staging);
   void Prepare(const internal::Chunk& chunk, Staging& staging);
 

@@ -21,7 +21,7 @@ absl::Status CheckWithin(const char* what, T value, std::type_identity_t<T> leas
   return Invalid("%s is %.9g, outside %.9g to %.9g", what, value, least, most);
 }
 
-absl::Status CheckSampling(const internal::SamplingRule& rule) {
+absl::Status CheckSampling(const internal::SamplingRule& rule, int vocabulary) {
   constexpr float kHuge = std::numeric_limits<float>::max();
   constexpr float kTiny = std::numeric_limits<float>::denorm_min();
   RETURN_IF_ERROR(CheckWithin("repetition_penalty", rule.repetition_penalty(), kTiny, kHuge));
@@ -31,6 +31,13 @@ absl::Status CheckSampling(const internal::SamplingRule& rule) {
   RETURN_IF_ERROR(CheckWithin("top_k", rule.top_k(), 0, std::numeric_limits<int>::max()));
   RETURN_IF_ERROR(CheckWithin("top_p", rule.top_p(), 0, 1));
   RETURN_IF_ERROR(CheckWithin("min_p", rule.min_p(), 0, 1));
+  RETURN_IF_ERROR(
+      CheckWithin("the number of biases", rule.logit_biases_size(), 0, kMaxLogitBiases));
+  for (int least = 0; const internal::LogitBias& entry : rule.logit_biases()) {
+    RETURN_IF_ERROR(CheckWithin("a biased token", entry.token(), least, vocabulary - 1));
+    RETURN_IF_ERROR(CheckWithin("a bias", entry.bias(), -kHuge, kHuge));
+    least = entry.token() + 1;
+  }
   return CheckWithin("top_logprobs", rule.top_logprobs(), 0, kMaxTopLogprobs);
 }
 
@@ -150,7 +157,7 @@ absl::Status StepChecker::Apply(const internal::Admission& admission) {
   RETURN_IF_ERROR(CheckTokens(admission.tokens(), vocabulary_));
   RETURN_IF_ERROR(CheckWithin("the number of halting tokens", admission.halting_tokens_size(), 0,
                               kMaxHaltingTokens));
-  RETURN_IF_ERROR(CheckSampling(admission.sampling()));
+  RETURN_IF_ERROR(CheckSampling(admission.sampling(), vocabulary_));
   RETURN_IF_ERROR(CheckImages(admission));
   next_[admission.slot()] = {.tokens = tokens, .top_logprobs = admission.sampling().top_logprobs()};
   return absl::OkStatus();

@@ -193,15 +193,18 @@ SequencesLayout PlaceSequences(const v1::Plan& plan, const OpLimits& limits) {
   const int tokens = plan.context() + 1;
   const int pages = DivideUp(plan.context(), kPageTokens);
   const int mask_words = DivideUp(limits.vocabulary, 32);
+  const int biases = limits.vocabulary > 0 ? kMaxLogitBiases : 0;
   const bool has_images = plan.image_tokens() > 0;
   Packer memory;
   return {.tokens_per_slot = tokens,
           .pages_per_slot = pages,
           .mask_words = mask_words,
+          .biases_per_slot = biases,
           .tokens = memory.Take(kWordBytes * plan.parallel() * tokens),
           .pages = memory.Take(kWordBytes * plan.parallel() * pages),
           .sampling = memory.Take(kSamplingBytes * plan.parallel()),
           .masks = memory.Take(kWordBytes * plan.parallel() * mask_words),
+          .biases = memory.Take(kLogitBiasBytes * plan.parallel() * biases),
           .halts = memory.Take(kHaltsBytes * plan.parallel()),
           .has_images = has_images,
           .images = memory.Take(has_images ? kImageSpansBytes * plan.parallel() : 0),
@@ -217,6 +220,7 @@ StagingLayout PlaceStaging(const v1::Plan& plan, const RankLayout& layout) {
   memory.Take((2 * kRowPlaceBytes + kWordBytes) * plan.step_rows() + kWordBytes * kMostWindowRows);
   memory.Take(kWordBytes * (sequences.tokens_per_slot + sequences.pages_per_slot));
   memory.Take((kSamplingBytes + (2 + sequences.mask_words) * kWordBytes) * plan.parallel());
+  memory.Take(kLogitBiasBytes * sequences.biases_per_slot);
   return {.upload_bytes = memory.Take(kSampledTokenBytes * plan.step_rows()),
           .bytes = memory.bytes()};
 }

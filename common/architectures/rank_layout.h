@@ -24,10 +24,11 @@ inline constexpr int kStepsInFlight = 4;
 // Of the n-gram table's rows, a rank keeps at most this much in RAM.
 inline constexpr int64_t kRowCacheBytes = 64 * kMib;
 
-// The sizes of Choice, RowPlace, Sampling, Halts and SampledToken in kernels/.
+// The sizes of Choice, RowPlace, Sampling, LogitBias, Halts and SampledToken in kernels/.
 inline constexpr int64_t kChoiceBytes = 8;
 inline constexpr int64_t kRowPlaceBytes = 8;
-inline constexpr int64_t kSamplingBytes = 56;
+inline constexpr int64_t kSamplingBytes = 72;
+inline constexpr int64_t kLogitBiasBytes = 8;
 inline constexpr int64_t kHaltsBytes = 4 * (kMaxHaltingTokens + int64_t{1});
 inline constexpr int64_t kSampledTokenBytes = 8 + 8 * kMaxTopLogprobs;
 
@@ -86,10 +87,12 @@ struct SequencesLayout {
   int tokens_per_slot = 0;
   int pages_per_slot = 0;
   int mask_words = 0;
+  int biases_per_slot = 0;
   int64_t tokens = 0;
   int64_t pages = 0;
   int64_t sampling = 0;
   int64_t masks = 0;
+  int64_t biases = 0;
   int64_t halts = 0;
   bool has_images = false;
   int64_t images = 0;

@@ -23,6 +23,11 @@ internal::SamplingRule MakeRule(const TokenRequest& request, int vocabulary) {
   rule.set_repetition_penalty(options.repetition_penalty);
   rule.set_presence_penalty(options.presence_penalty);
   rule.set_frequency_penalty(options.frequency_penalty);
+  for (const auto& [token, bias] : options.logit_bias) {
+    internal::LogitBias& entry = *rule.add_logit_biases();
+    entry.set_token(token);
+    entry.set_bias(bias);
+  }
   rule.set_temperature(greedy ? 0 : options.temperature);
   rule.set_top_k(greedy || options.top_k >= vocabulary ? 0 : options.top_k);
   rule.set_top_p(greedy ? 1 : options.top_p);

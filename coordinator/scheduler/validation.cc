@@ -9,7 +9,7 @@
 namespace yoke {
 namespace {
 
-absl::Status CheckRange(const char* name, double value, double low, double high) {
+absl::Status CheckRange(const std::string& name, double value, double low, double high) {
   if (value >= low && value <= high) return absl::OkStatus();
   return absl::InvalidArgumentError(
       absl::StrFormat("%s is %.7g, but must be from %g to %g", name, value, low, high));
@@ -46,6 +46,22 @@ absl::Status CheckLength(const TokenRequest& request, int context) {
   return absl::OkStatus();
 }
 
+absl::Status CheckLogitBias(const std::map<int32_t, float>& biases, int vocabulary) {
+  if (biases.size() > kMaxLogitBiases) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "logit_bias has %d tokens, but may have at most %d", biases.size(), kMaxLogitBiases));
+  }
+  for (const auto& [token, bias] : biases) {
+    if (token < 0 || token >= vocabulary) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "token id %d in logit_bias is out of range: the vocabulary has ids 0 to %d", token,
+          vocabulary - 1));
+    }
+    RETURN_IF_ERROR(CheckRange(absl::StrFormat("logit_bias of token %d", token), bias, -100, 100));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckSampling(const SamplingOptions& sampling) {
   // Beyond these bounds a penalised logit could overflow.
   RETURN_IF_ERROR(CheckRange("repetition_penalty", sampling.repetition_penalty, 0.01F, 100));
@@ -65,6 +81,7 @@ absl::Status ValidateRequest(const TokenRequest& request, int vocabulary, int co
   RETURN_IF_ERROR(CheckTokens("prompt", request.prompt, vocabulary));
   RETURN_IF_ERROR(CheckTokens("stop tokens", request.stop_tokens, vocabulary));
   RETURN_IF_ERROR(CheckRange("top_logprobs", request.top_logprobs, 0, kMaxTopLogprobs));
+  RETURN_IF_ERROR(CheckLogitBias(request.sampling.logit_bias, vocabulary));
   return CheckSampling(request.sampling);
 }
 

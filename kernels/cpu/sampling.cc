@@ -61,8 +61,11 @@ class Sampler {
       result.token = std::clamp(tokens[position + 1], 0, vocabulary_ - 1);
     } else if (!std::isfinite(log_total)) {
       result.token = KeyIndex(best[0]);
-    } else if (HasPenalties(sampling) || sampling.allowed != nullptr) {
+    } else if (HasPenalties(sampling) || sampling.allowed != nullptr || sampling.bias_count > 0) {
       ApplyPenalties(logits, sampling, {tokens, tokens + position + 1});
+      for (const auto [token, bias] : std::span(sampling.biases, sampling.bias_count)) {
+        penalised_[token] += bias;
+      }
       for (int token = 0; sampling.allowed != nullptr && token < vocabulary_; ++token) {
         if (!IsAllowed(sampling, token)) penalised_[token] = -INFINITY;
       }

@@ -13,7 +13,7 @@ constexpr int kThreads = 256;
 // Probabilities relative to the best token are summed as integers, in this unit.
 constexpr float kMassUnit = 0x1p40F;
 
-// "Raw" is the model's logit, and "adjusted" the same after the mask and penalties.
+// "Raw" is the model's logit, and "adjusted" the same after the mask, penalties and biases.
 struct Slice {
   Key best_raw;
   Key best_adjusted;
@@ -22,6 +22,21 @@ struct Slice {
   float tempered_mass;  // Relative to best_adjusted.
 };
 static_assert(sizeof(Slice) == kSliceSummaryBytes);
+
+// The logit of `token` after its bias, if it has one.
+YOKE_DEVICE float AddBias(const Sampling& sampling, float logit, int token) {
+  for (int low = 0, high = sampling.bias_count; low < high;) {
+    const int middle = (low + high) / 2;
+    const LogitBias entry = sampling.biases[middle];
+    if (entry.token == token) return logit + entry.bias;
+    if (entry.token < token) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  return logit;
+}
 
 // One row of a SampleProblem.
 struct Row {
@@ -43,7 +58,8 @@ struct Row {
   YOKE_DEVICE Key AdjustedKey(int token) const {
     if (!IsAllowed(rule, token)) return RankKey(-INFINITY, token);
     const int seen = penalised() ? occurrences[token] : 0;
-    return RankKey(seen != 0 ? Penalise(rule, logits[token], seen / 2) : logits[token], token);
+    const float logit = seen != 0 ? Penalise(rule, logits[token], seen / 2) : logits[token];
+    return RankKey(AddBias(rule, logit, token), token);
   }
 
   // The logarithm of a key's probability relative to `best`, after temperature.

@@ -195,6 +195,57 @@ TEST_P(OpsTest, SamplesOnlyAllowedTokensWithTheModelsLogprobs) {
   }
 }
 
+TEST_P(OpsTest, SamplesAsIfBiasesWereAddedToThePenalisedLogits) {
+  constexpr int kVocabulary = 5003;
+  constexpr int kCounts[] = {kMaxLogitBiases, 0, 1, 2, 3, 300};
+  for (const Sampling& sampling :
+       {Sampling{.temperature = 0}, Sampling{}, Sampling{.top_k = 3}, Sampling{.top_p = 0.7F},
+        Sampling{.min_p = 0.3F}, Sampling{1.5F, 0.5F, 0.25F, 0.8F, 40, 0.9F, 0.01F}}) {
+    Draws draws(24, kVocabulary, sampling);
+    draws.logits = RandomNormal(random(), int64_t{draws.rows} * kVocabulary);
+    std::vector<std::vector<int>> possible;
+    for (int row = 0; row < draws.rows; ++row) {
+      // The first and the last token come first, since a search is most likely to miss those.
+      std::map<int32_t, float> by_token;
+      for (int i = 0; std::ssize(by_token) < kCounts[row % 6]; ++i) {
+        const auto token = i < 2 ? i * (kVocabulary - 1) : random()() % kVocabulary;
+        by_token[static_cast<int32_t>(token)] = i % 5 == 4 ? -100 : RandomNormal(random(), 1, 8)[0];
+      }
+      std::vector<LogitBias> biases;
+      biases.reserve(by_token.size());
+      for (const auto& [token, bias] : by_token) biases.push_back({token, bias});
+      for (int32_t& token : draws.Sequence(row)) {
+        token = biases.empty() ? 5 : biases[random()() % biases.size()].token;
+      }
+      Sampling& own = draws.sampling[draws.places[row].slot];
+      own.biases = biases.data();
+      own.bias_count = static_cast<int32_t>(biases.size());
+      possible.push_back(PossibleDraws(draws.Logits(row), own, draws.Sequence(row)));
+      own.biases = biases.empty() ? nullptr : device().Upload(biases);
+    }
+    const std::vector<SampledToken> sampled = draws.Run(device());
+    for (int row = 0; row < draws.rows; ++row) {
+      SCOPED_TRACE(Describe(sampling, kVocabulary) + absl::StrFormat(", row %d", row));
+      ASSERT_EQ(std::ranges::count(possible[row], sampled[row].token), 1);
+      const std::span<const float> logits = draws.Logits(row);
+      EXPECT_NEAR(sampled[row].logprob, logits[sampled[row].token] - LogSumExp(logits),
+                  kLogprobTolerance);
+    }
+  }
+}
+
+TEST_P(OpsTest, ABiasNeitherLiftsAMaskNorChangesTheAlternatives) {
+  Draws draws(1, 64, {.temperature = 0, .top_logprobs = 1});
+  draws.logits[9] = 4;
+  Sampling& sampling = draws.sampling[0];
+  sampling.allowed = device().Upload<uint32_t>({~0U, 0});
+  sampling.biases = device().Upload<LogitBias>({{9, -100}, {20, 1}, {40, 100}});
+  sampling.bias_count = 3;
+  const SampledToken sampled = draws.Run(device())[0];
+  EXPECT_EQ(sampled.token, 20);
+  EXPECT_EQ(sampled.top_tokens[0], 9);
+}
+
 TEST_P(OpsTest, SamplesTheBestAtATinyTemperature) {
   std::vector<float> logits = RandomNormal(random(), 512);
   logits[300] = 9;

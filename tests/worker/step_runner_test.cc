@@ -239,6 +239,10 @@ TEST_F(StepRunnerTest, RefusesABadStepAndQueuesNothingOfIt) {
        "top_logprobs is 21"},
       {[](Step& s) { s.mutable_admissions(0)->mutable_sampling()->set_temperature(NAN); },
        "temperature is nan"},
+      {[](Step& s) {
+         s.mutable_admissions(0)->mutable_sampling()->add_logit_biases()->set_token(512);
+       },
+       "a biased token is 512"},
       {[](Step& s) { s.mutable_grants(0)->set_pages(0, 28); }, "a page is 28"},
       {[](Step& s) { s.mutable_grants(0)->set_first(1); }, "first page index is 1"},
       {[](Step& s) { s.mutable_grants(0)->add_pages(0); }, "granted pages is 5"},

@@ -59,6 +59,32 @@ TEST(ServingTest, PreemptedRequestsGetTheTokensThatTheyGetAlone) {
   }
 }
 
+TEST(ServingTest, ALogitBiasHoldsUnderSplitsDraftsAndPreemption) {
+  for (const char* split : {"tensor", "layer"}) {
+    EngineOptions options =
+        ReferenceEngine({.ranks = 2, .split = split, .context = 256, .parallel = 3});
+    options.plan.set_speculate("on");
+    options.plan.set_kv_pages(4);
+    const auto engine = Engine::Start(options);
+    // Each request may draw only its own two tokens, and the last has no bias.
+    const auto request = [](int i) {
+      TokenRequest request = {.prompt = {1, 2, i}, .max_tokens = 200};
+      if (i < 3) request.sampling.logit_bias = {{i, 100}, {511 - i, 100}};
+      return request;
+    };
+    const std::vector<int32_t> unbiased = Client(*engine, request(3)).AwaitTokens();
+    const std::array together = {Client(*engine, request(0)), Client(*engine, request(1)),
+                                 Client(*engine, request(2)), Client(*engine, request(3))};
+    EXPECT_EQ(together[3].AwaitTokens(), unbiased) << "a slot keeps no earlier bias";
+    for (int i = 0; i < 3; ++i) {
+      EXPECT_THAT(together[i].AwaitTokens(), ::testing::Each(::testing::AnyOf(i, 511 - i)));
+      EXPECT_EQ(Client(*engine, request(i)).AwaitTokens(), together[i].AwaitTokens());
+    }
+    EXPECT_GT(engine->status().scheduler.preemptions, 0);
+    EXPECT_GT(engine->status().scheduler.drafts.accepted_tokens, 0);
+  }
+}
+
 TEST(ServingTest, ABadOrCancelledRequestLeavesTheOthersRunning) {
   const auto engine = Engine::Start(ReferenceEngine({.context = 30000, .parallel = 1}));
   const Client endless(*engine, {.prompt = {1, 2, 3}});

@@ -274,6 +274,14 @@ TEST(ValidationTest, NamesTheFaultAndTheNumbers) {
   EXPECT_THAT(sample({.top_k = -2}), FailsWith("top_k is -2"));
   EXPECT_THAT(sample({.top_p = 1.1F}), FailsWith("top_p is 1.1, but must be from 0 to 1"));
   EXPECT_THAT(sample({.min_p = -0.5F}), FailsWith("min_p is -0.5"));
+  EXPECT_OK(sample({.logit_bias = {{0, -100}, {999, 100}}}));
+  EXPECT_THAT(sample({.logit_bias = {{1000, 1}}}), FailsWith("token id 1000 in logit_bias"));
+  EXPECT_THAT(sample({.logit_bias = {{-1, 1}}}), FailsWith("token id -1 in logit_bias"));
+  EXPECT_THAT(sample({.logit_bias = {{7, 101}}}), FailsWith("logit_bias of token 7 is 101"));
+  EXPECT_THAT(sample({.logit_bias = {{7, NAN}}}), FailsWith("logit_bias of token 7 is nan"));
+  SamplingOptions many;
+  for (int token = 0; token <= kMaxLogitBiases; ++token) many.logit_bias[token] = 1;
+  EXPECT_THAT(sample(many), FailsWith("1025 tokens, but may have at most 1024"));
 }
 
 TEST(SchedulerTest, SendsDegenerateSamplingAsGreedy) {

@@ -22,6 +22,7 @@ std::vector<float> Penalised(std::span<const float> logits, const Sampling& s,
     value = value > 0 ? value / s.repetition_penalty : value * s.repetition_penalty;
     if (count > 0) value -= s.presence_penalty + s.frequency_penalty * static_cast<float>(count);
   }
+  for (const auto [token, bias] : std::span(s.biases, s.bias_count)) values[token] += bias;
   return values;
 }
 
