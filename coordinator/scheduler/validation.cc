@@ -34,16 +34,13 @@ absl::Status CheckTokens(const char* where, const std::vector<int32_t>& tokens, 
 absl::Status CheckLength(const TokenRequest& request, int context) {
   const int64_t length = std::ssize(request.prompt);
   if (length == 0) return absl::InvalidArgumentError("the prompt is empty");
-  if (length > context) {
-    return absl::OutOfRangeError(
-        absl::StrFormat("the prompt has %d tokens, but the context holds %d", length, context));
-  }
-  if (length == context && request.max_tokens != 0) {
-    return absl::OutOfRangeError(absl::StrFormat(
-        "the prompt has %d tokens, which leaves no room for a reply in a context of %d", length,
-        context));
-  }
-  return absl::OkStatus();
+  const int longest = request.max_tokens == 0 ? context : context - 1;  // A reply needs a token.
+  if (length <= longest) return absl::OkStatus();
+  // Coding agents and client libraries recognise an overflow by these two phrases.
+  return absl::OutOfRangeError(
+      absl::StrFormat("prompt is too long: %d tokens > %d maximum; this model's maximum context "
+                      "length is %d tokens",
+                      length, longest, context));
 }
 
 absl::Status CheckLogitBias(const std::map<int32_t, float>& biases, int vocabulary) {

@@ -64,7 +64,7 @@ def test_counting_tokens(post, body, prompt):
         ({"messages": [say("user", [RESULT])]}, "the model takes only text"),
         ({"messages": [say("user", [{"type": "document"}])]}, 'content[0].type is "document"'),
         ({"system": [IMAGE]}, 'system[0].type is "image"'),
-        ({"messages": [say("user", "a" * 9000)]}, "prompt is too long: the prompt has 9017"),
+        ({"messages": [say("user", "a" * 9000)]}, "prompt is too long: 9017 tokens > "),
         ({"tools": [{"type": "web_search_20250305", "name": "w"}]}, "tools[0].type"),
         ({"mcp_servers": [{"name": "a"}]}, "mcp_servers is not supported"),
         ({"system": 1}, "system must be"),

@@ -124,4 +124,4 @@ def test_a_gpu_that_is_not_there():
 
 def test_a_prompt_longer_than_the_context():
     line = refusal("run", TINY, *CPU, "--context", 64, "--prompt", "word " * 100)
-    assert "context holds 64" in line
+    assert "context length is 64" in line

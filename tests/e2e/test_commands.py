@@ -131,7 +131,7 @@ def test_chat_in_a_terminal():
         try:
             assert "qwen3moe" in read_to_prompt()
             os.write(terminal, b"~" * 600 + b"\n")
-            assert "context holds 512" in read_to_prompt()
+            assert "context length is 512" in read_to_prompt()
             os.write(terminal, b"Hello\n")
             reply = read_to_prompt()
             assert "reply:" in reply

@@ -279,7 +279,7 @@ def claiming(width, height):
         ([claiming(7000, 7000)] * 11, "more than 500000000 pixels together"),
         ([stripes(1) + bytes(10 << 20)], "bytes, but the limit is 10485760"),
         ([claiming(9, 9)] * 101, "more than 100 images"),
-        ([claiming(300, 300)] * 13, "but the context holds 1024"),
+        ([claiming(300, 300)] * 13, "context length is 1024"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

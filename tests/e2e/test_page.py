@@ -74,7 +74,7 @@ def test_text_stays_text(browser, tmp_path):
         assert shown == [MARKUP, MARKUP, REPLY]
         assert browser.evaluate("document.querySelectorAll('img, script').length") == 1
         browser.submit("prompt", "long " * 9000)
-        browser.await_text("summary", "context holds")
+        browser.await_text("summary", "context length is")
 
 
 def test_a_model_without_a_template_continues_the_text(browser, reciter):

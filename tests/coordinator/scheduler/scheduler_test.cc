@@ -255,8 +255,10 @@ TEST(ValidationTest, NamesTheFaultAndTheNumbers) {
     return ValidateRequest(request, 1000, 512);
   };
   EXPECT_THAT(check(Request(0, 1)), FailsWith("the prompt is empty"));
-  EXPECT_THAT(check(Request(513, 0)), FailsWith("513 tokens, but the context holds 512"));
-  EXPECT_THAT(check(Request(512, 1)), FailsWith("no room for a reply in a context of 512"));
+  EXPECT_THAT(check(Request(513, 0)), FailsWith("prompt is too long: 513 tokens > 512 maximum"));
+  EXPECT_THAT(
+      check(Request(512, 1)),
+      FailsWith("512 tokens > 511 maximum; this model's maximum context length is 512 tokens"));
   EXPECT_TRUE(absl::IsOutOfRange(check(Request(513, 1))));
   EXPECT_THAT(check(Request(1, -1)), FailsWith("max_tokens is -1"));
   EXPECT_THAT(check({.prompt = {1, 1000}}), FailsWith("token id 1000 at index 1 of the prompt"));
