@@ -11,6 +11,7 @@ import threading
 import pytest
 from gguf_parts import EMPTY_GGUF, as_part
 from harness import CPU, REFERENCE, TINY, Server, error_lines, wait_until
+from huggingface_hub import hf_hub_download
 from test_tiers import QUANT, least_ram_mib
 
 REQUEST = {"prompt": [5, 6, 7, 8], "max_tokens": 12, "temperature": 0, "return_token_ids": True}
@@ -155,3 +156,15 @@ def test_loaded_weights_outlast_their_file_but_are_not_loaded_again(tmp_path, ki
         assert tokens(server) == expected
         kill_worker(server)
         assert_ends_naming(server, path)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+def test_a_checkpoint_is_not_loaded_again_once_a_link_leads_elsewhere(tmp_path, name):
+    for file in ("config.json", "tokenizer.json", "model.safetensors"):
+        (tmp_path / file).symlink_to(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", file))
+    with Server(tmp_path, *SMALL) as server:
+        (tmp_path / name).unlink()
+        (tmp_path / name).symlink_to(TINY)
+        kill_worker(server)
+        assert_ends_naming(server, tmp_path / name)
