@@ -40,13 +40,6 @@ fs::path PartialPath(const RemoteFile& file, const Cache& cache) {
   return cache.blob(file.digest + ".incomplete");
 }
 
-absl::Status CheckCancelled(const HubOptions& options) {
-  if (options.cancelled && options.cancelled()) {
-    return absl::CancelledError("the download was cancelled");
-  }
-  return absl::OkStatus();
-}
-
 // The lock lasts until the file is closed. On a file system without locks, the digest still guards
 // the result.
 absl::StatusOr<File> Lock(const fs::path& path, const HubOptions& options) {
@@ -54,7 +47,7 @@ absl::StatusOr<File> Lock(const fs::path& path, const HubOptions& options) {
   for (bool told = false; flock(fileno(file.get()), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
        told = true) {
     if (!told && options.on_notice) options.on_notice("waiting for another download of this file");
-    RETURN_IF_ERROR(CheckCancelled(options));
+    RETURN_IF_ERROR(CheckCancelled(options.cancelled));
     std::this_thread::sleep_for(100ms);
   }
   return file;
@@ -142,11 +135,14 @@ absl::Status DownloadBlob(const std::string& url, const RemoteFile& file, const 
   ASSIGN_OR_RETURN(File stream, OpenToAppend(PartialPath(file, cache)));
   PartialBlob blob(file, PartialPath(file, cache), std::move(stream));
   while (blob.ReadOn()) {
-    RETURN_IF_ERROR(CheckCancelled(options));
+    RETURN_IF_ERROR(CheckCancelled(options.cancelled));
     on_bytes(std::min(blob.size_bytes(), file.size_bytes));
   }
 
-  HttpRequest request{.url = url, .token = options.token, .cancelled = options.cancelled};
+  HttpRequest request{.url = url,
+                      .token = options.token,
+                      .cancelled = options.cancelled,
+                      .on_notice = options.on_notice};
   request.on_data = [&](std::string_view data) {
     RETURN_IF_ERROR(blob.Append(data));
     on_bytes(blob.size_bytes());
@@ -154,10 +150,11 @@ absl::Status DownloadBlob(const std::string& url, const RemoteFile& file, const 
   };
   for (int failures = 0; blob.size_bytes() < file.size_bytes;) {
     std::this_thread::sleep_for(failures * 400ms);
-    request.offset_bytes = blob.size_bytes();
+    const int64_t earlier_bytes = blob.size_bytes();
+    request.offset_bytes = earlier_bytes;
     absl::Status status = HttpGet(request).status();
     if (!status.ok() && !absl::IsUnavailable(status)) return status;
-    failures = blob.size_bytes() > request.offset_bytes ? 0 : failures + 1;
+    failures = blob.size_bytes() > earlier_bytes ? 0 : failures + 1;
     if (failures == kAttempts) {
       return absl::UnavailableError(
           absl::StrFormat("the download stopped at %d of %d bytes, and will resume from there: %s",

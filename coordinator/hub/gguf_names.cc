@@ -26,29 +26,53 @@ bool IsQuantName(const std::string& word) {
   return false;
 }
 
+// An underscore parts words only before a quantisation, since those hold underscores themselves.
 std::vector<std::string> WordsOf(const std::string& name) {
-  return absl::StrSplit(absl::AsciiStrToUpper(name), absl::ByAnyChar("-./"));
+  std::string upper = absl::AsciiStrToUpper(name);
+  bool is_in_quant = IsQuantName(upper);
+  for (size_t i = 0; i < upper.size(); ++i) {
+    const bool parts = absl::StrContains("-./", upper[i]) ||
+                       (upper[i] == '_' && !is_in_quant && IsQuantName(upper.substr(i + 1, 8)));
+    if (!parts) continue;
+    upper[i] = '-';
+    is_in_quant = IsQuantName(upper.substr(i + 1, 8));
+  }
+  return absl::StrSplit(upper, '-');
 }
 
 // "UD-IQ4_XS" for "Qwen3-30B-UD-IQ4_XS", or the stem itself if that names no quantisation.
 std::string LabelOf(const std::string& stem) {
   const std::vector<std::string> words = WordsOf(stem);
   for (size_t i = words.size(); i-- > 0;) {
-    if (IsQuantName(words[i])) return i > 0 && words[i - 1] == "UD" ? "UD-" + words[i] : words[i];
+    if (IsQuantName(words[i]))
+      return i > 0 && (words[i - 1] == "UD" || words[i - 1].ends_with("_UD")) ? "UD-" + words[i]
+                                                                              : words[i];
   }
   return stem;
 }
 
-// The files of a kind of companion, or else the models. Importance matrices are GGUF files too.
+bool IsDrafterKind(const std::string& word) {
+  return word == "DSPARK" || word == "DFLASH" || word == "EAGLE3";
+}
+
+// Importance matrices and other engines' drafters are GGUF files too. `base` is in lower case.
+bool IsForOtherTools(const std::string& base) {
+  if (base.starts_with("imatrix") || IsDrafterKind(WordsOf(base).front())) return true;
+  // A model that was quantised with a matrix may have that ending as well.
+  const auto is_quantised = [](const std::string& word) {
+    return IsQuantName(word) && !word.starts_with("F") && !word.starts_with("BF");
+  };
+  return base.ends_with("imatrix.gguf") && std::ranges::none_of(WordsOf(base), is_quantised);
+}
+
+// The files of a kind of companion, or else the models.
 std::vector<GgufModel> FindGgufs(const std::set<std::string>& names,
                                  std::optional<Companion> kind) {
   std::vector<GgufModel> models;
   std::set<std::string> stems;
   for (const std::string& name : names) {
     const std::string base = absl::AsciiStrToLower(name.substr(name.rfind('/') + 1));
-    if (!name.ends_with(".gguf") || base.starts_with("imatrix") || base.ends_with("imatrix.gguf")) {
-      continue;
-    }
+    if (!name.ends_with(".gguf") || IsForOtherTools(base)) continue;
     std::optional<Companion> found;
     if (base.starts_with("mtp-")) found = Companion::kMtp;
     if (absl::StrContains(base, "mmproj")) found = Companion::kMmproj;
@@ -94,6 +118,10 @@ std::vector<std::string> PartNames(const GgufModel& model) {
 
 std::vector<GgufModel> FindGgufModels(const std::set<std::string>& names) {
   return FindGgufs(names, std::nullopt);
+}
+
+bool MayBeDrafter(const GgufModel& model) {
+  return std::ranges::any_of(WordsOf(fs::path(model.stem).filename()), IsDrafterKind);
 }
 
 std::vector<GgufModel> FindCompanions(const std::set<std::string>& names, Companion kind) {

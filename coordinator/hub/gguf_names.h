@@ -24,6 +24,9 @@ std::vector<std::string> PartNames(const GgufModel& model);
 
 std::vector<GgufModel> FindGgufModels(const std::set<std::string>& names);
 
+// Whether its name mentions a kind of drafter, as the name of a model that has one may too.
+bool MayBeDrafter(const GgufModel& model);
+
 // Those of that kind, the better types first.
 std::vector<GgufModel> FindCompanions(const std::set<std::string>& names, Companion kind);
 

@@ -3,23 +3,35 @@
 #include <curl/curl.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cstdlib>
 #include <memory>
+#include <thread>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 
 namespace yoke::hub {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
 constexpr long kConnectSeconds = 10;
 constexpr long kStallSeconds = 60;
 constexpr long kMaxRedirects = 10;
+// The hub counts requests over five minutes.
+constexpr std::chrono::seconds kMostWait(330);
+constexpr std::chrono::seconds kUsualWait(10);
+constexpr int kMostWaits = 5;
 
 absl::Status StatusFromHttp(long code) {
   const std::string message = absl::StrFormat("the server answered with HTTP status %d", code);
   if (code == 404) return absl::NotFoundError(message);
   if (code == 401 || code == 403) return absl::PermissionDeniedError(message);
+  if (code == 429) return absl::ResourceExhaustedError(message);
   return absl::UnavailableError(message);
 }
 
@@ -38,7 +50,28 @@ class Transfer {
     return NextPage();
   }
 
+  // How long the server asks to wait, if the transfer has met its rate limit.
+  std::optional<std::chrono::seconds> AskedWait() const {
+    if (code() != 429) return std::nullopt;
+    curl_off_t seconds = 0;
+    curl_easy_getinfo(curl_.get(), CURLINFO_RETRY_AFTER, &seconds);
+    // As in `RateLimit: "api";r=0;t=55`.
+    for (absl::string_view part : absl::StrSplit(Header("RateLimit"), absl::ByAnyChar(";, "))) {
+      int reset = 0;
+      if (absl::ConsumePrefix(&part, "t=") && absl::SimpleAtoi(part, &reset)) {
+        seconds = std::max<curl_off_t>(seconds, reset);
+      }
+    }
+    return seconds > 0 ? std::chrono::seconds(seconds) : kUsualWait;
+  }
+
  private:
+  std::string Header(const char* name) const {
+    curl_header* header = nullptr;
+    const CURLHcode result = curl_easy_header(curl_.get(), name, 0, CURLH_HEADER, -1, &header);
+    return result == CURLHE_OK ? header->value : "";
+  }
+
   template <typename T>
   void Set(CURLoption option, T value) {
     curl_easy_setopt(curl_.get(), option, value);
@@ -63,8 +96,8 @@ class Transfer {
     Set(CURLOPT_XFERINFODATA, this);
     Set(CURLOPT_NOPROGRESS, 0L);
     if (const char* bundle = std::getenv("SSL_CERT_FILE")) Set(CURLOPT_CAINFO, bundle);
-    if (request_.offset_bytes > 0) {
-      Set(CURLOPT_RANGE, absl::StrFormat("%d-", request_.offset_bytes).c_str());
+    if (request_.offset_bytes) {
+      Set(CURLOPT_RANGE, absl::StrFormat("%d-", *request_.offset_bytes).c_str());
     }
     if (!request_.token.empty()) {
       Set(CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
@@ -83,7 +116,8 @@ class Transfer {
   absl::Status Receive(std::string_view data) {
     if (!succeeded()) return StatusFromHttp(code());
     if (code() == 200) {  // The whole file, whatever range was asked for.
-      const int64_t known = std::min(request_.offset_bytes - skipped_bytes_, std::ssize(data));
+      const int64_t known =
+          std::min(request_.offset_bytes.value_or(0) - skipped_bytes_, std::ssize(data));
       skipped_bytes_ += known;
       data.remove_prefix(known);
     }
@@ -92,13 +126,11 @@ class Transfer {
 
   // From a header such as `Link: <address>; rel="next"`.
   std::string NextPage() const {
-    curl_header* header = nullptr;
-    if (curl_easy_header(curl_.get(), "Link", 0, CURLH_HEADER, -1, &header) != CURLHE_OK) return "";
-    const std::string_view links = header->value;
+    const std::string links = Header("Link");
     const size_t end = links.find(">; rel=\"next\"");
     if (end == std::string_view::npos) return "";
     const size_t start = links.rfind('<', end) + 1;
-    return std::string(links.substr(start, end - start));
+    return links.substr(start, end - start);
   }
 
   static size_t OnData(char* data, size_t /*size*/, size_t count, void* context) {
@@ -109,9 +141,8 @@ class Transfer {
 
   static int OnTick(void* context, curl_off_t, curl_off_t, curl_off_t, curl_off_t) {
     auto& self = *static_cast<Transfer*>(context);
-    if (!self.request_.cancelled || !self.request_.cancelled()) return 0;
-    self.failure_ = absl::CancelledError("the download was cancelled");
-    return 1;
+    self.failure_.Update(CheckCancelled(self.request_.cancelled));
+    return self.failure_.ok() ? 0 : 1;
   }
 
   const HttpRequest& request_;
@@ -123,7 +154,32 @@ class Transfer {
 
 }  // namespace
 
-absl::StatusOr<std::string> HttpGet(const HttpRequest& request) { return Transfer(request).Run(); }
+absl::Status CheckCancelled(const std::function<bool()>& cancelled) {
+  if (cancelled && cancelled()) return absl::CancelledError("the download was cancelled");
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> HttpGet(const HttpRequest& request) {
+  for (int waits = 0;; ++waits) {
+    Transfer transfer(request);
+    absl::StatusOr<std::string> result = transfer.Run();
+    const std::optional<std::chrono::seconds> wait = transfer.AskedWait();
+    if (!wait) return result;
+    if (!request.waits_for_rate_limit || *wait > kMostWait || waits == kMostWaits) {
+      return absl::ResourceExhaustedError(absl::StrFormat(
+          "the hub has rate-limited this client (HTTP status 429) for %d s%s", wait->count(),
+          request.token.empty() ? "; HF_TOKEN raises the limit" : ""));
+    }
+    if (request.on_notice) {
+      request.on_notice(absl::StrFormat("the hub has rate-limited this client, so Yoke waits %d s",
+                                        wait->count()));
+    }
+    for (const auto end = Clock::now() + *wait; Clock::now() < end;) {
+      RETURN_IF_ERROR(CheckCancelled(request.cancelled));
+      std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    }
+  }
+}
 
 std::string EscapeUrlPath(std::string_view path) {
   std::string escaped;

@@ -6,6 +6,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "common/arithmetic.h"
 #include "common/files/errors.h"
 #include "common/files/open_failure.h"
@@ -35,9 +36,14 @@ bool IsNamePart(const std::string& part) {
          std::ranges::all_of(part, allowed);
 }
 
-std::optional<HubName> ParseHubName(const std::string& model) {
+std::optional<HubName> ParseHubName(absl::string_view model) {
+  // As Ollama and a browser spell it.
+  for (const char* host :
+       {"hf.co/", "huggingface.co/", "https://hf.co/", "https://huggingface.co/"}) {
+    absl::ConsumePrefix(&model, host);
+  }
   if (!absl::StrContains(model, ':') &&
-      (model.ends_with(".gguf") || model.ends_with(".safetensors"))) {
+      (absl::EndsWith(model, ".gguf") || absl::EndsWith(model, ".safetensors"))) {
     return std::nullopt;
   }
   const std::pair<std::string, std::string> halves = absl::StrSplit(model, absl::MaxSplits(':', 1));
@@ -53,18 +59,21 @@ class Resolver {
 
   absl::StatusOr<std::string> Resolve() {
     if (options_.offline) {
-      if (auto path = FindCached()) return *std::move(path);
+      if (const auto cached = FindCached()) return Use(*cached);
       return absl::NotFoundError("no such file or folder, and HF_HUB_OFFLINE is set while " +
                                  options_.cache_folder + " holds no complete copy");
     }
-    const absl::StatusOr<hub::Listing> listing = hub::FetchListing(name_.repository, options_);
+    // A start from the cache does not wait for a rate limit to end.
+    const absl::StatusOr<hub::Listing> listing =
+        hub::FetchListing(name_.repository, options_, /*waits_for_rate_limit=*/!FindCached());
     if (listing.ok()) return Download(*listing);
     if (absl::IsCancelled(listing.status())) return listing.status();
     const std::string problem = Explain(listing.status());
-    if (auto path = FindCached()) {
+    if (const auto cached = FindCached()) {
       Tell("using the cached copy, as " + problem);
-      return *std::move(path);
+      return Use(*cached);
     }
+    if (absl::IsResourceExhausted(listing.status())) return listing.status();
     return absl::Status(listing.status().code(), "no such file or folder, and " + problem);
   }
 
@@ -75,6 +84,7 @@ class Resolver {
 
   // The hub does not tell a stranger whether a repository is private or absent.
   std::string Explain(const absl::Status& failure) const {
+    if (absl::IsResourceExhausted(failure)) return std::string(failure.message());
     if (absl::IsUnavailable(failure)) {
       return absl::StrFormat("%s cannot be reached (%s)", options_.endpoint, failure.message());
     }
@@ -92,13 +102,20 @@ class Resolver {
                                : hub::SelectFiles(names, name_.quant, source);
   }
 
-  std::optional<std::string> FindCached() const {
+  struct Cached {
+    std::string path, notice;
+  };
+
+  std::string Use(const Cached& cached) const {
+    Tell(cached.notice);
+    return cached.path;
+  }
+
+  std::optional<Cached> FindCached() const {
     for (const std::string& commit : cache_.Commits()) {
       const auto selection = Select(cache_.Files(commit),
                                     [&](const std::string& name) { return PathOf(commit, name); });
-      if (!selection.ok()) continue;
-      Tell(selection->notice);
-      return PathOf(commit, selection->entry);
+      if (selection.ok()) return Cached{PathOf(commit, selection->entry), selection->notice};
     }
     return std::nullopt;
   }

@@ -45,10 +45,11 @@ struct HubOptions {
 };
 
 // Returns the path of a GGUF file or of a Hugging Face folder. `model` is a path that exists, which
-// is returned as it is, or `owner/repo`, or `owner/repo:QUANT`. Downloads go into the cache that
-// huggingface_hub uses; an interrupted one resumes, and a complete one serves when the hub cannot
-// be reached. Fails with NotFound, PermissionDenied, Unavailable, DataLoss, ResourceExhausted or
-// FailedPrecondition (the disk), or Cancelled, in words for the user.
+// is returned as it is, or `owner/repo`, or `owner/repo:QUANT`, with or without `hf.co/` before it.
+// Downloads go into the cache that huggingface_hub uses; an interrupted one resumes, and a complete
+// one serves when the hub cannot be reached. Fails with NotFound, PermissionDenied, Unavailable,
+// DataLoss, ResourceExhausted (the disk, or a rate limit) or FailedPrecondition (the disk), or
+// Cancelled, in words for the user.
 absl::StatusOr<std::string> ResolveModel(const std::string& model, const HubOptions& options);
 
 // The paths of such files beside the GGUF file at `path`, best first by their names.

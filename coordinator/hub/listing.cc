@@ -29,17 +29,14 @@ bool IsSafePath(const std::string& path) {
   return std::ranges::none_of(path, absl::ascii_iscntrl);
 }
 
-// Replaces `url` with that of the next page, if there is one.
-absl::StatusOr<Json> FetchPage(std::string& url, const HubOptions& options) {
+// Replaces the request's address with that of the next page, if there is one.
+absl::StatusOr<Json> FetchPage(HttpRequest& request) {
   std::string body;
-  const auto collect = [&](std::string_view data) {
+  request.on_data = [&](std::string_view data) {
     body += data;
     return body.size() > kMaxPageBytes ? Garbled() : absl::OkStatus();
   };
-  ASSIGN_OR_RETURN(url, HttpGet({.url = url,
-                                 .token = options.token,
-                                 .on_data = collect,
-                                 .cancelled = options.cancelled}));
+  ASSIGN_OR_RETURN(request.url, HttpGet(request));
   return Json::parse(body);
 }
 
@@ -55,17 +52,23 @@ void AddFile(const Json& entry, Listing& listing) {
 
 }  // namespace
 
-absl::StatusOr<Listing> FetchListing(const std::string& repository, const HubOptions& options) try {
+absl::StatusOr<Listing> FetchListing(const std::string& repository, const HubOptions& options,
+                                     bool waits_for_rate_limit) try {
   const std::string api = options.endpoint + "/api/models/" + repository;
-  std::string url = api + "/revision/main";
-  ASSIGN_OR_RETURN(const Json revision, FetchPage(url, options));
+  HttpRequest request = {.url = api + "/revision/main",
+                         .token = options.token,
+                         .cancelled = options.cancelled,
+                         .on_notice = options.on_notice,
+                         .waits_for_rate_limit = waits_for_rate_limit};
+  ASSIGN_OR_RETURN(const Json revision, FetchPage(request));
   Listing listing{.commit = revision.at("sha").get<std::string>()};
   if (!IsHex(listing.commit, 40)) return Garbled();
 
   const std::string tree = api + "/tree/" + listing.commit;
+  std::string& url = request.url;
   url = tree + "?recursive=true";
   for (int pages = 0; pages < kMaxPages; ++pages) {
-    ASSIGN_OR_RETURN(const Json entries, FetchPage(url, options));
+    ASSIGN_OR_RETURN(const Json entries, FetchPage(request));
     for (const Json& entry : entries) AddFile(entry, listing);
     const size_t query = url.find('?');
     if (query == std::string::npos) return listing;

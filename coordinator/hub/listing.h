@@ -24,6 +24,7 @@ struct Listing {
 };
 
 // Lists the main branch. Fails as HttpGet does.
-absl::StatusOr<Listing> FetchListing(const std::string& repository, const HubOptions& options);
+absl::StatusOr<Listing> FetchListing(const std::string& repository, const HubOptions& options,
+                                     bool waits_for_rate_limit);
 
 }  // namespace yoke::hub

@@ -21,13 +21,17 @@ constexpr const char* kOptionalFiles[] = {"generation_config.json", "tokenizer_c
                                           "additional_chat_templates/tool_use.jinja"};
 constexpr const char* kUsualQuants[] = {"Q4_K_M", "Q4_K_XL", "Q4_K_S", "IQ4_XS", "Q4_0", "Q8_0"};
 
+bool IsNamed(const GgufModel& model, const std::string& name) {
+  return model.stem == name || PartName(model, 1) == name;
+}
+
 // Those with that label or file name, or failing that, with that label after "UD-".
 std::vector<GgufModel> Matching(const std::vector<GgufModel>& models, const std::string& quant) {
   std::vector<GgufModel> matches;
   for (const std::string& label : {quant, "UD-" + quant}) {
     for (const GgufModel& model : models) {
-      const bool named = model.stem == quant || PartName(model, 1) == quant;
-      if (named || absl::EqualsIgnoreCase(model.label, label)) matches.push_back(model);
+      if (IsNamed(model, quant) || absl::EqualsIgnoreCase(model.label, label))
+        matches.push_back(model);
     }
     if (!matches.empty()) break;
   }
@@ -59,7 +63,12 @@ absl::StatusOr<GgufModel> ChooseGguf(const std::vector<GgufModel>& models,
 }
 
 absl::StatusOr<Selection> SelectGguf(const std::set<std::string>& names, const std::string& quant) {
-  const std::vector<GgufModel> models = FindGgufModels(names);
+  std::vector<GgufModel> models = FindGgufModels(names);
+  if (!std::ranges::all_of(models, MayBeDrafter)) {
+    std::erase_if(models, [&](const GgufModel& model) {
+      return MayBeDrafter(model) && !IsNamed(model, quant);
+    });
+  }
   if (models.empty()) {
     return absl::NotFoundError(quant.empty() ? "there are no GGUF or safetensors weights"
                                              : "there are no GGUF files, so leave out :" + quant);

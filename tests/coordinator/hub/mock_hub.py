@@ -29,6 +29,8 @@ class MockHub(ThreadingHTTPServer):
         self.token = None
         self.most_bytes = None  # The connection breaks after this much of a file.
         self.honours_ranges = True
+        self.needs_ranges = False
+        self.rate_limits = {}  # By a part of the path, the headers of each 429 to come.
         self.downloads = []  # Names and offsets.
         self.authorizations = set()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -56,7 +58,10 @@ class Handler(BaseHTTPRequestHandler):
         hub, url = self.server, urlsplit(self.path)
         hub.authorizations.add(self.headers["Authorization"])
         files = f"/{REPOSITORY}/resolve/{hub.commit}/"
-        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+        limits = [left for part, left in hub.rate_limits.items() if part in url.path and left]
+        if limits:
+            self.reply(429, b"Slow down", limits[0].pop(0))
+        elif hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             self.reply(401)
         elif url.path == f"/api/models/{REPOSITORY}/revision/main":
             self.reply(200, json.dumps({"sha": hub.commit}).encode())
@@ -64,6 +69,8 @@ class Handler(BaseHTTPRequestHandler):
             self.send_page(url.path, int(parse_qs(url.query).get("cursor", [0])[0]))
         elif not url.path.startswith(files):
             self.reply(404)
+        elif hub.needs_ranges and "Range" not in self.headers:
+            self.reply(400)
         elif hub.storage:
             self.reply(302, b"Found", {"Location": hub.storage.url + self.path})
         else:
@@ -79,5 +86,7 @@ class Handler(BaseHTTPRequestHandler):
         hub, data = self.server, self.server.files[name]
         offset = int(self.headers.get("Range", "bytes=0-")[6:-1]) if hub.honours_ranges else 0
         hub.downloads.append((name, offset))
-        headers = {"Content-Range": f"bytes {offset}-{len(data) - 1}/{len(data)}"} if offset else {}
-        self.reply(206 if offset else 200, data[offset:], headers, hub.most_bytes)
+        is_part = hub.honours_ranges and "Range" in self.headers
+        span = {"Content-Range": f"bytes {offset}-{len(data) - 1}/{len(data)}"}
+        headers = span if is_part else {}
+        self.reply(206 if is_part else 200, data[offset:], headers, hub.most_bytes)

@@ -5,6 +5,7 @@ import hashlib
 import json
 import random
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -145,6 +146,61 @@ def test_a_head_is_fetched_from_its_own_folder(programs, hub, environment, optio
     wanted = f"MTP/mtp-M-{quant}.gguf"
     assert f"holds the draft head (../{wanted})" in done.stdout, done.stderr
     assert [name for name, _ in hub.downloads] == ["Q4_0/M-Q4_0.gguf", wanted]
+
+
+@pytest.mark.parametrize(
+    "quant, wanted, others",
+    [
+        (":M-IQ2XXS-chat-imatrix.gguf", "M-IQ2XXS-chat-imatrix.gguf", ["M-IQ2XXS-chat.gguf"]),
+        ("", "M-IQ2XXS-chat-imatrix.gguf", []),
+        ("", "M-Q2_K.gguf", ["M.imatrix.gguf", "M-BF16-imatrix.gguf", "imatrix-M-Q8_0.gguf"]),
+        ("", "M-MXFP4.gguf", ["dspark-M-Q8_0.gguf", "DFlash-M-Q4_K_M.gguf", "eagle3-M-Q4_0.gguf"]),
+        ("", "M-MXFP4.gguf", ["M-DSpark-Q8_0.gguf"]),
+        ("", "M-DSpark-Q8_0.gguf", ["M-DSpark-Q2_K.gguf"]),
+        (":Q4_K_M", "Org_M_Q4_K_M.gguf", ["Org_M_Q8_0.gguf", "Org_M_Q4_K_S.gguf"]),
+        (":UD-Q4_K_XL", "M_UD_Q4_K_XL.gguf", ["M_Q4_K_XL.gguf"]),
+        (":Q4_0", "M-Q4_0.gguf", ["M-Q4_0_F16.gguf"]),
+    ],
+)
+def test_the_model_is_told_from_other_files(resolve, hub, quant, wanted, others):
+    hub.files = named([wanted, *others])
+    assert Path(resolve(REPOSITORY + quant)).read_text() == wanted
+    assert hub.downloads == [(wanted, 0)]
+
+
+def test_a_drafter_is_no_model(resolve, hub):
+    hub.files = named(["M-Q4_K_M.gguf", "dflash-M-BF16.gguf"])
+    assert resolve(REPOSITORY + ":BF16").endswith("BF16 is not there; the choices are Q4_K_M")
+
+
+@pytest.mark.parametrize("host", ["hf.co/", "huggingface.co/", "https://huggingface.co/"])
+def test_a_name_may_have_the_host_before_it(resolve, host):
+    assert Path(resolve(f"{host}{REPOSITORY}:Q4_0")).read_bytes() == WEIGHTS
+
+
+def test_the_first_request_for_a_file_has_a_range(resolve, hub):
+    hub.needs_ranges = True
+    assert Path(resolve()).read_bytes() == WEIGHTS
+
+
+@pytest.mark.parametrize(
+    "part, headers", [("/api/", {"RateLimit": '"api";r=0;t=1'}), ("/resolve/", {"Retry-After": 1})]
+)
+def test_a_rate_limit_is_awaited(resolve, hub, part, headers):
+    hub.rate_limits = {part: [headers]}
+    start = time.monotonic()
+    assert Path(resolve()).read_bytes() == WEIGHTS
+    assert time.monotonic() - start >= 1
+    assert resolve.events[0].endswith("waits 1 s")
+
+
+def test_a_long_rate_limit_is_named_and_the_cache_does_not_wait(resolve, hub):
+    hub.rate_limits = {"/api/": [{"Retry-After": 3600}]}
+    assert f"{REPOSITORY}: the hub has rate-limited this client" in resolve()
+    path = resolve()
+    hub.rate_limits = {"/api/": [{"Retry-After": 200}]}
+    assert resolve() == path
+    assert "using the cached copy" in resolve.events[0]
 
 
 def test_a_wrong_quantisation_lists_the_choices(resolve, hub):
