@@ -1,14 +1,17 @@
 #include "coordinator/images/exif.h"
 
+#include <libexif/exif-data.h>
+
 #include <cstdint>
 #include <iterator>
+#include <memory>
+#include <string>
 
 namespace yoke {
 namespace {
 
-constexpr uint32_t kOrientationTag = 0x112;
-constexpr uint32_t kShortType = 3;
-constexpr size_t kEntryBytes = 12;
+// What a JPEG segment holds. The orientation is in the first directory.
+constexpr size_t kMostBytes = 1 << 16;
 
 // By the tag's value, from 1.
 constexpr Orientation kOrientations[] = {
@@ -17,25 +20,19 @@ constexpr Orientation kOrientations[] = {
 
 }  // namespace
 
-Orientation ReadOrientation(std::string_view tiff) {
-  const bool is_big_endian = tiff.starts_with("MM");
-  if (!is_big_endian && !tiff.starts_with("II")) return {};
-  const auto number = [&](size_t offset, size_t bytes) {
-    uint32_t value = 0;
-    for (size_t i = 0; i < bytes && offset + bytes <= tiff.size(); ++i) {
-      value = value << 8 | static_cast<uint8_t>(tiff[offset + (is_big_endian ? i : bytes - 1 - i)]);
-    }
-    return value;
-  };
-  const size_t directory = number(4, 4);
-  for (size_t i = 0; i < number(directory, 2); ++i) {
-    const size_t entry = directory + 2 + i * kEntryBytes;
-    if (entry >= tiff.size()) break;
-    if (number(entry, 2) != kOrientationTag) continue;
-    const uint32_t value = number(entry + 8, number(entry + 2, 2) == kShortType ? 2 : 4);
-    if (value >= 1 && value <= std::size(kOrientations)) return kOrientations[value - 1];
-  }
-  return {};
+Orientation ReadOrientation(std::string_view exif) {
+  std::string bytes(exif.starts_with(kExifSignature) ? "" : kExifSignature);
+  bytes.append(exif.substr(0, kMostBytes));
+  const std::unique_ptr<ExifData, decltype(&exif_data_unref)> data(
+      exif_data_new_from_data(reinterpret_cast<const uint8_t*>(bytes.data()), bytes.size()),
+      exif_data_unref);
+  if (data == nullptr) return {};
+  const ExifEntry* entry = exif_content_get_entry(data->ifd[EXIF_IFD_0], EXIF_TAG_ORIENTATION);
+  if (entry == nullptr || entry->size < sizeof(ExifShort)) return {};
+  const ExifByteOrder order = exif_data_get_byte_order(data.get());
+  const uint32_t value = entry->format == EXIF_FORMAT_LONG ? exif_get_long(entry->data, order)
+                                                           : exif_get_short(entry->data, order);
+  return value >= 1 && value <= std::size(kOrientations) ? kOrientations[value - 1] : Orientation();
 }
 
 }  // namespace yoke

@@ -5,6 +5,8 @@
 
 namespace yoke {
 
+inline constexpr std::string_view kExifSignature("Exif\0\0", 6);
+
 // How stored pixels become upright: each flag applies to the result of the one before.
 struct Orientation {
   bool flips_rows = false;  // The top becomes the bottom.
@@ -12,7 +14,7 @@ struct Orientation {
   bool transposes = false;
 };
 
-// `tiff` starts with the byte order. Data that are damaged or say nothing leave pixels as they are.
-Orientation ReadOrientation(std::string_view tiff);
+// `exif` may lack the signature. Data that are damaged or say nothing leave pixels as they are.
+Orientation ReadOrientation(std::string_view exif);
 
 }  // namespace yoke

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <span>
 #include <string>
 
 namespace yoke {
@@ -13,6 +15,9 @@ struct Extent {
   int64_t area() const { return int64_t{height} * width; }
   bool operator==(const Extent&) const = default;
 };
+
+// Gets an image's rows from the top, as red, green and blue bytes.
+using RowSink = std::function<void(std::span<const uint8_t>)>;
 
 struct Image {
   Extent tokens;

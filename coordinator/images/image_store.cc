@@ -25,6 +25,8 @@ absl::StatusOr<std::shared_ptr<const Image>> ImageStore::Read(std::string_view f
   const Digest file_digest = DigestOf(file);
   const Extent tokens = TokensOf(header);
   const Extent extent = {tokens.height * token_side_, tokens.width * token_side_};
+  std::unique_lock buffer(buffer_, std::defer_lock);
+  if (header.buffer_bytes > 0) buffer.lock();
   decoders_.acquire();
   const absl::Cleanup release = [this] { decoders_.release(); };
   ASSIGN_OR_RETURN(std::shared_ptr<const Image> image,

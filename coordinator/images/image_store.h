@@ -28,7 +28,7 @@ class ImageStore {
 
  private:
   using Digest = std::array<uint8_t, 32>;
-  static constexpr int kDecoders = 2;  // A large image takes hundreds of megabytes meanwhile.
+  static constexpr int kDecoders = 2;
 
   static Digest DigestOf(std::string_view bytes);
   absl::StatusOr<std::shared_ptr<const Image>> FindOrCheckRoom(const Digest& file, int64_t bytes);
@@ -38,6 +38,7 @@ class ImageStore {
   const int most_tokens_;
   const int64_t most_held_bytes_;
   std::counting_semaphore<kDecoders> decoders_{kDecoders};
+  std::mutex buffer_;  // Held while decoding an image with `buffer_bytes`.
 
   std::mutex mutex_;  // Guards the rest.
   std::map<Digest, std::weak_ptr<const Image>> held_;

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <deque>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 namespace yoke {
@@ -27,43 +29,69 @@ struct Filter {
     const double stretch = std::max(ratio, 1.0);
     const double centre = (index + 0.5) * ratio;
     first = std::max(static_cast<int>(std::lround(centre - 2 * stretch)), 0);
-    const int end = std::min(static_cast<int>(std::lround(centre + 2 * stretch)), from);
+    const int stop = std::min(static_cast<int>(std::lround(centre + 2 * stretch)), from);
     std::vector<double> exact;
-    for (int i = first; i < end; ++i) exact.push_back(Cubic((i + 0.5 - centre) / stretch));
+    for (int i = first; i < stop; ++i) exact.push_back(Cubic((i + 0.5 - centre) / stretch));
     const double sum = std::accumulate(exact.begin(), exact.end(), 0.0);
     for (const double weight : exact) {
       weights.push_back(static_cast<int32_t>(std::lround(std::ldexp(weight / sum, kWeightBits))));
     }
   }
 
-  void Apply(const uint8_t* line, int64_t stride, char* out) const {
-    int32_t sums[kImageChannels] = {};
-    for (int64_t at = first * stride; const int32_t weight : weights) {
-      for (int i = 0; i < kImageChannels; ++i) sums[i] += weight * line[at + i];
-      at += stride;
+  int end() const { return first + static_cast<int>(weights.size()); }
+};
+
+std::vector<Filter> Filters(int from, int to) {
+  std::vector<Filter> filters;
+  filters.reserve(to);
+  for (int i = 0; i < to; ++i) filters.emplace_back(i, from, to);
+  return filters;
+}
+
+uint8_t Level(int32_t sum) {
+  return std::clamp((sum + (1 << (kWeightBits - 1))) >> kWeightBits, 0, 255);
+}
+
+struct WidthScaler {
+  std::vector<Filter> filters;
+  RowSink next;
+  std::vector<uint8_t> scaled;
+
+  void operator()(std::span<const uint8_t> row) {
+    scaled.clear();
+    for (const Filter& filter : filters) {
+      int32_t sums[kImageChannels] = {};
+      for (int at = filter.first * kImageChannels; const int32_t weight : filter.weights) {
+        for (int32_t& sum : sums) sum += weight * row[at++];
+      }
+      for (const int32_t sum : sums) scaled.push_back(Level(sum));
     }
-    for (int i = 0; i < kImageChannels; ++i) {
-      const int32_t rounded = (sums[i] + (1 << (kWeightBits - 1))) >> kWeightBits;
-      out[i] = static_cast<char>(std::clamp(rounded, 0, 255));
-    }
+    next(scaled);
   }
 };
 
-// Scales each row to `width`, and stores it as a column.
-std::string ScaleAndTranspose(const PixelView& source, int width) {
-  const int64_t height = source.extent.height;
+struct HeightScaler {
   std::vector<Filter> filters;
-  filters.reserve(width);
-  for (int x = 0; x < width; ++x) filters.emplace_back(x, source.extent.width, width);
-  std::string result(height * width * kImageChannels, 0);
-  for (int y = 0; y < height; ++y) {
-    for (int x = 0; x < width; ++x) {
-      filters[x].Apply(source.first + y * source.row_stride, source.column_stride,
-                       &result[(x * height + y) * kImageChannels]);
+  RowSink next;
+  std::deque<std::vector<int32_t>> open;  // The sums of the rows that have begun, from `done` on.
+  size_t done = 0;
+  int y = 0;
+
+  void operator()(std::span<const uint8_t> row) {
+    for (size_t i = done; i < filters.size() && filters[i].first <= y; ++i) {
+      if (i - done == open.size()) open.emplace_back(row.size());
+      const int32_t weight = filters[i].weights[y - filters[i].first];
+      std::vector<int32_t>& sums = open[i - done];
+      for (size_t x = 0; x < row.size(); ++x) sums[x] += weight * row[x];
+    }
+    for (++y; !open.empty() && filters[done].end() == y; ++done) {
+      std::vector<uint8_t> scaled(row.size());
+      std::ranges::transform(open.front(), scaled.begin(), Level);
+      open.pop_front();
+      next(scaled);
     }
   }
-  return result;
-}
+};
 
 }  // namespace
 
@@ -89,13 +117,12 @@ Extent TokensFor(Extent pixels, int token_side, int most_tokens) {
   return tokens;
 }
 
-std::string Resize(const PixelView& source, Extent extent) {
-  const std::string columns = ScaleAndTranspose(source, extent.width);
-  return ScaleAndTranspose({reinterpret_cast<const uint8_t*>(columns.data()),
-                            {extent.width, source.extent.height},
-                            int64_t{source.extent.height} * kImageChannels,
-                            kImageChannels},
-                           extent.height);
+RowSink ScaleWidth(int from, int to, RowSink next) {
+  return WidthScaler{Filters(from, to), std::move(next)};
+}
+
+RowSink ScaleHeight(int from, int to, RowSink next) {
+  return HeightScaler{Filters(from, to), std::move(next)};
 }
 
 }  // namespace yoke

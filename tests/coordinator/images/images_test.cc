@@ -1,17 +1,21 @@
 // Headers, decoding and keys. tests/e2e/test_images.py compares the pixels with Pillow's.
+#include <malloc.h>
+#include <spng.h>
+
+#include <cstdio>
 #include <ctime>
 #include <fstream>
 #include <sstream>
 
 #include "coordinator/images/decoder.h"
 #include "coordinator/images/exif.h"
+#include "coordinator/images/formats.h"
 #include "coordinator/images/image_store.h"
 #include "coordinator/images/resize.h"
 #include "tests/support/status_matchers.h"
 
-#define STB_IMAGE_WRITE_IMPLEMENTATION
-#define STB_IMAGE_WRITE_STATIC
-#include <stb/stb_image_write.h>
+// This needs <cstdio> first.
+#include <jpeglib.h>
 
 namespace yoke::testing {
 namespace {
@@ -29,13 +33,52 @@ std::string Number(uint32_t value, int bytes, bool is_big_endian = true) {
   return text;
 }
 
-std::string Png(Extent extent, const std::string& pixels) {
+std::string Png(Extent extent, const std::string& pixels, bool is_interlaced = false) {
+  constexpr uint8_t kTypes[] = {SPNG_COLOR_TYPE_GRAYSCALE, SPNG_COLOR_TYPE_GRAYSCALE_ALPHA,
+                                SPNG_COLOR_TYPE_TRUECOLOR, SPNG_COLOR_TYPE_TRUECOLOR_ALPHA};
+  spng_ihdr header = {.width = static_cast<uint32_t>(extent.width),
+                      .height = static_cast<uint32_t>(extent.height),
+                      .bit_depth = 8,
+                      .color_type = kTypes[std::ssize(pixels) / extent.area() - 1],
+                      .interlace_method = static_cast<uint8_t>(is_interlaced)};
   std::string file;
-  const auto append = [](void* text, void* data, int size) {
+  const auto append = [](spng_ctx*, void* text, void* data, size_t size) {
     static_cast<std::string*>(text)->append(static_cast<char*>(data), size);
+    return 0;
   };
-  const auto channels = static_cast<int>(std::ssize(pixels) / extent.area());
-  stbi_write_png_to_func(append, &file, extent.width, extent.height, channels, pixels.data(), 0);
+  spng_ctx* encoder = spng_ctx_new(SPNG_CTX_ENCODER);
+  spng_set_png_stream(encoder, append, &file);
+  spng_set_ihdr(encoder, &header);
+  spng_set_option(encoder, SPNG_FILTER_CHOICE, SPNG_DISABLE_FILTERING);
+  EXPECT_EQ(
+      spng_encode_image(encoder, pixels.data(), pixels.size(), SPNG_FMT_PNG, SPNG_ENCODE_FINALIZE),
+      0);
+  spng_ctx_free(encoder);
+  return file;
+}
+
+// Of one `colour`: a level of grey, or four inks.
+std::string Jpeg(Extent extent, const std::string& colour) {
+  jpeg_error_mgr errors{};
+  jpeg_compress_struct info = {.err = jpeg_std_error(&errors)};
+  jpeg_create_compress(&info);
+  uint8_t* data = nullptr;
+  unsigned long size = 0;
+  jpeg_mem_dest(&info, &data, &size);
+  info.image_height = extent.height;
+  info.image_width = extent.width;
+  info.input_components = static_cast<int>(colour.size());
+  info.in_color_space = colour.size() == 1 ? JCS_GRAYSCALE : JCS_CMYK;
+  jpeg_set_defaults(&info);
+  jpeg_start_compress(&info, TRUE);
+  std::vector<uint8_t> row;
+  for (int x = 0; x < extent.width; ++x) row.insert(row.end(), colour.begin(), colour.end());
+  JSAMPROW rows = row.data();
+  for (int y = 0; y < extent.height; ++y) jpeg_write_scanlines(&info, &rows, 1);
+  jpeg_finish_compress(&info);
+  jpeg_destroy_compress(&info);
+  const std::string file(data, data + size);
+  std::free(data);
   return file;
 }
 
@@ -122,14 +165,21 @@ TEST(ImagesTest, LimitsAreCheckedOnTheHeader) {
   const std::string png = Png({1, 1}, "a");
   EXPECT_OK(ReadImageHeader(Claiming(png, 6144, 8192)));
   EXPECT_THAT(ReadImageHeader(Claiming(png, 6144, 8193)), FailsWith("is 8193 by 6144 pixels, but"));
-  EXPECT_THAT(ReadImageHeader(Claiming(png, ~0U, ~0U)), FailsWith("the limit is 50331648 in all"));
-  EXPECT_THAT(ReadImageHeader(Claiming(png, 0, 5)), FailsWith("and so empty"));
+  EXPECT_THAT(ReadImageHeader(Claiming(png, 1 << 30, 1 << 24)),
+              FailsWith("limit is 50331648 in all"));
+  EXPECT_THAT(ReadImageHeader(Claiming(png, ~0U, ~0U)), FailsWith("invalid image width"));
+  EXPECT_THAT(ReadImageHeader(Claiming(png, 0, 5)), FailsWith("invalid image height"));
   EXPECT_THAT(ReadImageHeader(Claiming(png, 201, 1)), FailsWith("at most 200 times"));
   EXPECT_THAT(ReadImageHeader(png + std::string(kMaxImageBytes, 0)),
               FailsWith("limit is 10485760"));
   std::string jpeg = Sample("rotated.jpg");
-  jpeg.replace(jpeg.find("\xFF\xC0") + 5, 4, "\xFF\xFF\xFF\xFF");
-  EXPECT_THAT(ReadImageHeader(jpeg), FailsWith("is 65535 by 65535 pixels"));
+  jpeg.replace(jpeg.find("\xFF\xC0") + 5, 4, Number(65000, 2) + Number(65000, 2));
+  EXPECT_THAT(ReadImageHeader(jpeg), FailsWith("is 65000 by 65000 pixels"));
+  jpeg = Sample("progressive.jpg");
+  const size_t frame = jpeg.find("\xFF\xC2");
+  EXPECT_OK(ReadImageHeader(jpeg.replace(frame + 5, 4, Number(3024, 2) + Number(4032, 2))));
+  EXPECT_THAT(ReadImageHeader(jpeg.replace(frame + 5, 4, Number(6144, 2) + Number(8192, 2))),
+              FailsWith("MiB to decode, but the limit is 80 MiB"));
 }
 
 TEST(ImagesTest, OtherKindsOfFileAreRefused) {
@@ -137,8 +187,8 @@ TEST(ImagesTest, OtherKindsOfFileAreRefused) {
     EXPECT_THAT(ReadImageHeader(file), FailsWith("neither a PNG nor a JPEG"));
   }
   std::string jpeg = Sample("rotated.jpg");
-  jpeg[jpeg.find("\xFF\xC0") + 1] = '\xC9';
-  EXPECT_THAT(ReadImageHeader(jpeg), FailsWith("not a baseline or progressive one"));
+  jpeg[jpeg.find("\xFF\xC0") + 4] = 12;
+  EXPECT_THAT(Decode(jpeg), FailsWith("precision 12"));
 }
 
 TEST(ImagesTest, AFileThatIsCutShortIsRefused) {
@@ -146,31 +196,82 @@ TEST(ImagesTest, AFileThatIsCutShortIsRefused) {
     const std::string file = Sample(name);
     EXPECT_OK(Decode(file + "what follows the end does not matter"));
     for (size_t length = 8; length < file.size(); length += 7) {
-      ASSERT_THAT(ReadImageHeader(file.substr(0, length)), FailsWith("cut short")) << length;
+      ASSERT_THAT(Decode(file.substr(0, length)), FailsWith("cut short")) << length;
     }
   }
+  const std::string jpeg = Sample("rotated.jpg");
+  EXPECT_THAT(Decode(jpeg.substr(0, jpeg.size() - 99) + "\xFF\xD9"), FailsWith("premature end"));
 }
 
 TEST(ImagesTest, FilesThatWouldHarmTheDecoderAreRefused) {
   std::string jpeg = Sample("progressive.jpg");
   const std::string table = "\x10"s + std::string(16, 17) + std::string(size_t{16} * 17, 1);
-  EXPECT_THAT(Decode(WithSegment(jpeg, '\xC4', table)), FailsWith("damaged Huffman table"));
-  for (int i = 0; i < 64; ++i) jpeg = WithSegment(jpeg, '\xDA', "\1\1\0\0\0\0"s);
+  EXPECT_THAT(Decode(WithSegment(jpeg, '\xC4', table)), FailsWith("Bogus Huffman table"));
+  const size_t first = jpeg.find("\xFF\xDA");
+  const std::string scan = jpeg.substr(first, jpeg.find("\xFF\xC4", first) - first);
+  for (int i = 0; i < 64; ++i) jpeg.insert(first, scan);
   EXPECT_THAT(Decode(jpeg), FailsWith("more than 64 scans"));
 
   const std::string large = Png({1500, 1500}, std::string(size_t{1500} * 1500, 0));
-  EXPECT_THAT(Decode(Claiming(large, 2, 2)), FailsWith("cannot be decoded"));
   EXPECT_THAT(Decode(Claiming(large, 1501, 1500)), FailsWith("cannot be decoded"));
 }
 
-TEST(ImagesTest, AJpegFileWithoutOneOfItsTablesIsRefused) {
+std::string Without(std::string jpeg, const char* marker) {
+  for (size_t at = 0; (at = jpeg.find(marker, at)) != std::string::npos;) jpeg[++at] = '\xFE';
+  return jpeg;  // Those segments are comments now.
+}
+
+TEST(ImagesTest, HarmlessFlawsOfAJpegFileChangeNoPixel) {
   for (const char* name : {"rotated.jpg", "progressive.jpg"}) {
-    const std::string file = Sample(name);
-    for (const char* marker : {"\xFF\xC4", "\xFF\xDB"}) {
-      std::string lacking = file;
-      lacking.at(file.find(marker) + 1) = '\xFE';  // A comment.
-      EXPECT_THAT(Decode(lacking), FailsWith("lacks its tables")) << name;
-    }
+    std::string file = Sample(name);
+    const std::string pixels = Decode(file).value();
+    EXPECT_EQ(Decode(file.insert(file.find("\xFF\xDA"), "\0\0stray"s)).value(), pixels) << name;
+    EXPECT_THAT(Decode(Without(file, "\xFF\xDB")), FailsWith("Quantization table")) << name;
+  }
+  // A frame of a video leaves out the standard Huffman tables.
+  EXPECT_EQ(Decode(Without(Jpeg({1, 2}, "a"), "\xFF\xC4")).value(), Grey("aa"));
+}
+
+TEST(ImagesTest, InksBecomeColours) {
+  EXPECT_EQ(Decode(Jpeg({1, 1}, "\xFF\x80\0\x80"s)).value(), "\x80\x40\0"s);
+}
+
+TEST(ImagesTest, ManySegmentsAndChunksTakeLinearTime) {
+  std::string segments;
+  std::string chunks;
+  for (int i = 0; i < 500'000; ++i) {
+    segments += "\xFF\xE1\0\2"s;
+    chunks += "\0\0\0\4zTXtk\0\0?...."s;
+  }
+  const std::clock_t start = std::clock();
+  EXPECT_EQ(Decode(Jpeg({1, 1}, "a").insert(2, segments)).value(), Grey("a"));
+  EXPECT_EQ(Decode(Png({1, 1}, "a").insert(kPngHeaderEnd, chunks)).value(), Grey("a"));
+  EXPECT_LT(std::clock() - start, CLOCKS_PER_SEC);
+}
+
+int64_t HeapBytes() {
+  const struct mallinfo2 heap = mallinfo2();
+  return static_cast<int64_t>(heap.uordblks + heap.hblkhd);
+}
+
+TEST(ImagesTest, LargeImagesAreDecodedInLittleMemory) {
+  constexpr Extent kExtent = {3200, 4096};  // Two bands, if it is interlaced.
+  const auto level = [](int y) { return static_cast<char>(y % 251); };
+  std::string levels;
+  for (int y = 0; y < kExtent.height; ++y) levels.append(kExtent.width, level(y));
+  for (const std::string& file :
+       {Png(kExtent, levels), Png(kExtent, levels, true), Jpeg(kExtent, "a")}) {
+    const ImageHeader header = ReadImageHeader(file).value();
+    const ImageFormat* format = FindFormat(file).value();
+    const int64_t most_bytes = HeapBytes() + header.buffer_bytes + kMib;
+    int y = 0;
+    EXPECT_OK(format->decode(file, header, [&](std::span<const uint8_t> row) {
+      const auto expected = static_cast<uint8_t>(format == &kPng ? level(y) : 'a');
+      ++y;
+      ASSERT_EQ(std::ranges::count(row, expected), 3 * kExtent.width);
+      ASSERT_LT(HeapBytes(), most_bytes);
+    }));
+    EXPECT_EQ(y, kExtent.height);
   }
 }
 

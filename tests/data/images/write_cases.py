@@ -1,10 +1,9 @@
 """write_cases.py LLAMA_CPP writes this folder's images, models and expected values.
 
 LLAMA_CPP is a checkout of llama.cpp, whose converter writes the GGUF files. It needs torch,
-torchvision, transformers and pillow, and libstb.
+torchvision, transformers and pillow.
 """
 
-import ctypes
 import json
 import sys
 import tempfile
@@ -22,6 +21,8 @@ HERE = Path(__file__).resolve().parent
 TOKEN_PIXELS = 32 * 32
 IMAGE_TOKENS = 96  # The tests' --image-tokens.
 # The images of each case, and the texts around them.
+# With these, most replies run for several tokens before a near tie.
+SEEDS = {"qwen35moe": 5, "qwen4exp": 1}
 CASES = {
     "shrunk": ["What is on ", "wide.png", " and why?"],
     "two": ["grey.png", "alpha.png", "Compare these two."],
@@ -52,21 +53,8 @@ def write_images() -> None:
     picture(6, 330, 260, 3).save(HERE / "progressive.jpg", progressive=True, subsampling=0)
 
 
-def decode_with_stb(image: Image.Image, path: Path) -> None:
-    """JPEG lets decoders round differently, which would outweigh the errors that are tested."""
-    load = ctypes.CDLL("libstb.so.0").stbi_load
-    load.restype = ctypes.c_void_p
-    unused = ctypes.byref(ctypes.c_int())
-    pillows = np.array(image, int)
-    image.frombytes(ctypes.string_at(load(bytes(path), unused, unused, unused, 3), pillows.size))
-    assert np.abs(pillows - np.array(image)).max() <= 3
-
-
 def read_image(name: str) -> Image.Image:
-    image = Image.open(HERE / name)
-    if image.format == "JPEG":
-        decode_with_stb(image, HERE / name)
-    image = ImageOps.exif_transpose(image).convert("RGBA")
+    image = ImageOps.exif_transpose(Image.open(HERE / name)).convert("RGBA")
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
 
 
@@ -130,15 +118,8 @@ def main() -> None:
     write_images()
     llama_cpp, tokenizer = Path(sys.argv[1]), make_tokenizer()
     for name in CONFIGS:
-        for seed in range(1000):
-            model = make_model(name, tokenizer, seed)
-            cases = {}
-            for case, parts in CASES.items():
-                cases[case] = expect(model, tokenizer, parts)
-                if len(cases[case]["reply"]) < 3:
-                    break
-            else:
-                break
+        model = make_model(name, tokenizer, SEEDS[name])
+        cases = {case: expect(model, tokenizer, parts) for case, parts in CASES.items()}
         (HERE / f"{name}.json").write_text(json.dumps(cases, separators=(",", ":")) + "\n")
         with tempfile.TemporaryDirectory() as folder:
             convert(llama_cpp, model, tokenizer, Path(folder), HERE / f"{name}.gguf")
