@@ -100,8 +100,8 @@ absl::StatusOr<std::string> SplitPattern(const Json& step) {
   if (TypeOf(step) != "Split") return Unsupported("the pre-tokenizer " + Quoted(TypeOf(step)));
   const std::string behavior = TextOf(Member(step, "behavior"));
   const Json& source = Member(step, "pattern");
-  const std::string pattern = source.contains("Regex") ? TextOf(Member(source, "Regex"))
-                                                       : R"(\Q)" + TextOf(Member(source, "String"));
+  std::string pattern = source.contains("Regex") ? TextOf(Member(source, "Regex"))
+                                                 : R"(\Q)" + TextOf(Member(source, "String"));
   // Conversions from tiktoken remove whatever lies between matches.
   const bool removes_nothing =
       behavior == "Removed" && IsSet(step, "invert") && LeavesNoGaps(pattern);
