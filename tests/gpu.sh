@@ -3,6 +3,8 @@
 #   tests/gpu.sh [BUILD]   BUILD is a folder with the programs built already; without it, this
 #                          installs what it needs and builds into build/
 #   PYTHON=...             a Python with numpy, pytest and requests, for a given BUILD
+#   YOKE_CUTS=...          a folder that tests/e2e/trained_cuts.py has filled; without it, the
+#                          tests download 3 GB of trained weights and cut them
 #   YOKE_PEER=...          a llama-server to compare long prompts with
 #   SANITIZERS='...'       compute-sanitizer's tools, such as synccheck or racecheck, which takes
 #                          many minutes [memcheck]
@@ -16,6 +18,7 @@ if (($# == 0)); then
   YOKE_CUDA=ON source tests/setup.sh
   build
   PYTHON=.venv/bin/python
+  NVCC=$(sed -n 's/^NVCC:[A-Z]*=//p' build/CMakeCache.txt) tests/cubins.sh
 fi
 # A shard takes up to 3 GiB of VRAM.
 free_mib=$(nvidia-smi --id=0 --query-gpu=memory.free --format=csv,noheader,nounits)

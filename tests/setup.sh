@@ -7,7 +7,7 @@ cpu_command="YOKE_CUDA=OFF $0"
 cmake_options=(-DYOKE_TESTS=ON -DYOKE_WERROR=ON)
 if [[ ${YOKE_CUDA:-} != OFF ]] && driver_shows_card; then
   prepare_cuda
-elif [[ ${YOKE_CUDA:-} != OFF ]] && (($(cuda_major "$(find_nvcc)") >= 12)); then
+elif [[ ${YOKE_CUDA:-} != OFF ]] && (($(cuda_release "$(find_nvcc)") >= 1200)); then
   use_toolkit "$(find_nvcc)" # With no card, the kernels are still compiled.
 else
   cmake_options+=(-DYOKE_CUDA=OFF)

@@ -31,6 +31,12 @@ if(too_old OR NOT CMAKE_CUDA_ARCHITECTURES)
   message(FATAL_ERROR "Yoke's CUDA kernels need compute capability 7.5 (Turing) or later, or 7.0 "
                       "(Volta) with CUDA 12. To use only the CPU, give -DYOKE_CUDA=OFF.")
 endif()
+set(blackwell ${CMAKE_CUDA_ARCHITECTURES})
+list(FILTER blackwell INCLUDE REGEX "^1[0-9][0-9]")
+if(blackwell AND nvcc_version MATCHES "release (12\\.[0-7]),")
+  message(FATAL_ERROR "Blackwell cards need CUDA 12.8 or later, and ${CMAKE_CUDA_COMPILER} is "
+                      "${CMAKE_MATCH_1}. deploy/quickstart.sh installs a toolkit that suits.")
+endif()
 
 # Hopper's own tensor-core instructions need the target 90a.
 list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^90(-real)?$" "90a-real")
@@ -52,6 +58,21 @@ find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${nccl_hints} PATH_SUFFIXES include REQU
 # NVIDIA's PyPI package has only the versioned name, and must still win over a system copy.
 find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 NAMES_PER_DIR HINTS ${nccl_hints}
              PATH_SUFFIXES lib64 lib REQUIRED)
+
+# These two would build, and then fail at the first exchange.
+set(nccl_remedy "Set NCCL_ROOT to another in a new build folder, or run deploy/quickstart.sh.")
+file(STRINGS ${NCCL_INCLUDE_DIR}/nccl.h nccl_version REGEX "^#define NCCL_VERSION_CODE ")
+if(blackwell AND nccl_version MATCHES "[0-9]+$" AND CMAKE_MATCH_0 LESS 22700)
+  message(FATAL_ERROR "Blackwell cards need NCCL 2.27 or later, and ${NCCL_INCLUDE_DIR}/nccl.h is "
+                      "older. ${nccl_remedy}")
+endif()
+if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)7[0-4]")
+  file(STRINGS ${NCCL_LIBRARY} nccl_build REGEX "NCCL version [0-9.]+\\+cuda" LIMIT_COUNT 1)
+  if(nccl_build MATCHES "cuda1[3-9]")
+    message(FATAL_ERROR "Volta cards need an NCCL that was built with CUDA 12, and ${NCCL_LIBRARY} "
+                        "was not. ${nccl_remedy}")
+  endif()
+endif()
 
 # The static runtime opens the driver on first use, so the programs start without one.
 add_library(cuda_runtime INTERFACE)
