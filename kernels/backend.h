@@ -61,8 +61,9 @@ class Backend : public Ops {
   // Page-locked host memory, which ops can read and which copies reach without blocking.
   virtual absl::StatusOr<Buffer> AllocateHost(int64_t bytes) = 0;
 
-  // Makes whole pages of the caller's memory as good as that, for as long as the result lives. One
-  // copy must not span two such ranges.
+  // Makes whole pages of the caller's memory as good as that, for as long as the result lives. Ops
+  // must read them where the result points, which may be another address; copies take the caller's.
+  // One copy must not span two such ranges.
   virtual absl::StatusOr<Buffer> PageLock(std::byte* memory, int64_t bytes) = 0;
 
   // Stores `source` in WeightBytes(type, rows * columns) bytes at `destination`, a multiple of

@@ -8,6 +8,16 @@ target_link_libraries(yoke_test_headers PRIVATE GTest::gmock)
 
 yoke_library(yoke_test_support FOLDERS support USES yoke_base GTest::gmock)
 
+if(YOKE_CUDA)
+  yoke_library(yoke_stand_in_card FOLDERS stand_in_card USES cuda_runtime GTest::gmock)
+  # CUDA 12 has the second name for the first.
+  foreach(call cudaGetDeviceProperties cudaGetDeviceProperties_v2 cudaHostRegister
+               cudaHostGetDevicePointer cudaHostUnregister)
+    target_link_options(yoke_stand_in_card INTERFACE LINKER:--wrap=${call})
+  endforeach()
+  target_link_options(yoke_stand_in_card INTERFACE LINKER:--undefined=__wrap_cudaHostRegister)
+endif()
+
 # yoke_test(NAME [FOLDERS folder...] USES library...) builds one GoogleTest program, which runs in
 # the repository's root and so finds its files under tests/data.
 function(yoke_test name)

@@ -1,6 +1,7 @@
 // Turns steps into work on a rank's back end.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -21,6 +22,8 @@ struct RankSetting {
   std::vector<int> cpus = {-1};     // See MakeCpuBackend.
   std::vector<int64_t> popularity;  // Like ExpertUses::Totals, or empty.
   Warn warn;                        // May be null.
+  // Blocks until every rank has loaded its weights. May be null.
+  std::function<void()> await_peers;
 };
 
 // Owns the rank's weights, activations and sequences. Only the back end's thread may call it.

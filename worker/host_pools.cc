@@ -1,6 +1,7 @@
 #include "worker/host_pools.h"
 
 #include <numaif.h>
+#include <sys/resource.h>
 
 #include <cerrno>
 #include <climits>
@@ -26,6 +27,11 @@ std::string BindTo(int node, const Bind& bind) {
   return absl::StrCat("memory is not bound to NUMA nodes, because mbind or set_mempolicy failed (",
                       std::generic_category().message(error),
                       error == EPERM ? "; a container needs CAP_SYS_NICE for them)" : ")");
+}
+
+bool ExceedsLockLimit(int64_t bytes) {
+  rlimit limit = {};
+  return getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && static_cast<rlim_t>(bytes) > limit.rlim_cur;
 }
 
 }  // namespace
@@ -54,21 +60,25 @@ absl::StatusOr<HostPools::Pool> HostPools::Map(const std::string& name, int64_t 
   return pools_.emplace_back(Pool{name, data, bytes, node >= 0 && warning.empty()});
 }
 
-bool HostPools::Lock(std::byte* data, int64_t bytes) {
-  if (was_refused_) return false;
+const std::byte* HostPools::Lock(std::byte* data, int64_t bytes) {
+  if (was_refused_) return nullptr;
   bytes = RoundUp(bytes, kPageBytes);
   absl::StatusOr<Buffer> lock = backend_.PageLock(data, bytes);
-  was_refused_ = !lock.ok();
   if (lock.ok()) {
-    locks_.push_back(*std::move(lock));
     locked_bytes_ += bytes;
-  } else if (warn_) {
+    return locks_.emplace_back(*std::move(lock)).get();
+  }
+  was_refused_ = true;
+  if (warn_) {
     warn_(absl::StrFormat(
         "rank %d has page-locked %d MiB of its pools, and %s; the rest stays unlocked, which makes "
-        "copies to the GPU slower. A higher limit (ulimit -l, LimitMEMLOCK=) may help",
-        rank_, locked_bytes_ / kMib, lock.status().message()));
+        "copies to the GPU slower%s",
+        rank_, locked_bytes_ / kMib, lock.status().message(),
+        ExceedsLockLimit(locked_bytes_ + bytes)
+            ? ". A higher limit (ulimit -l, LimitMEMLOCK=) may help"
+            : ""));
   }
-  return !was_refused_;
+  return nullptr;
 }
 
 }  // namespace yoke

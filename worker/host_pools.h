@@ -34,8 +34,9 @@ class HostPools {
   // not bound.
   absl::StatusOr<Pool> Map(const std::string& name, int64_t bytes, int node);
 
-  // Page-locks a range that starts at a page. Returns false, with a warning, if that is refused.
-  bool Lock(std::byte* data, int64_t bytes);
+  // Page-locks a range that starts at a page. Returns its address for ops (see
+  // Backend::PageLock), or else null, with a warning.
+  const std::byte* Lock(std::byte* data, int64_t bytes);
 
   const std::vector<Pool>& all() const { return pools_; }
   int64_t locked_bytes() const { return locked_bytes_; }

@@ -103,6 +103,15 @@ absl::Status MeasureGpu(Backend& backend, Stopwatch& stopwatch, const v1::RankPl
   rates.set_pcie_bytes_per_second(kHostBytes / copy_seconds);
   return absl::OkStatus();
 }
+
+// Ranks may share a card, so all hold still meanwhile.
+absl::Status MeasureFreeVram(Stopwatch& stopwatch, int gpu, v1::ExchangeRates& rates) {
+  RETURN_IF_ERROR(stopwatch.MeanOverRanks(0).status());
+  if (const int64_t bytes = cuda::FreeVramBytes(); bytes > 0) {
+    (*rates.mutable_free_vram_bytes())[gpu] = bytes;
+  }
+  return stopwatch.MeanOverRanks(0).status();
+}
 #endif
 
 absl::Status MeasureSums(const RankContext& context, Stopwatch& stopwatch,
@@ -188,6 +197,9 @@ absl::StatusOr<v1::Rates> MeasureRates(const RankContext& context, const v1::Pla
     v1::ExchangeRates& sums = *rates.add_exchanges();
     for (const v1::RankPlan& rank : plan.ranks()) sums.add_gpus(rank.gpu());
     RETURN_IF_ERROR(MeasureSums(context, stopwatch, sums));
+#ifdef YOKE_CUDA
+    if (own.gpu() >= 0) RETURN_IF_ERROR(MeasureFreeVram(stopwatch, own.gpu(), sums));
+#endif
   }
   ASSIGN_OR_RETURN(const double ram_bytes_per_second, RamBytesPerSecond(cpus, stopwatch));
   v1::NodeRates& node = *rates.add_nodes();

@@ -53,6 +53,8 @@ class RingRunner final : public StepRunner {
     }
     ASSIGN_OR_RETURN(executor_, Executor::Load({*backend_, collectives_.get(), rank_}, model, plan,
                                                layout, progress, setting));
+    // A GPU would wait for a slower rank inside a kernel, which a display's watchdog may kill.
+    if (setting.await_peers) setting.await_peers();
     RETURN_IF_ERROR(WarmUpPrompts(plan));
     checker_ = StepChecker(plan, model);
     if (executor_->tiers() != nullptr) executor_->tiers()->uses().Forget();

@@ -95,7 +95,7 @@ WorkerOptions WorkersFor(const MachinePlan& planned, const RecoveryOptions& reco
                         .step_limit = recovery.step_timeout_seconds
                                           ? FromSeconds(*recovery.step_timeout_seconds)
                                           : UsualStepLimit(planned.plan),
-                        .p2p_off = planned.needs_p2p_off};
+                        .workarounds = planned.workarounds};
   workers.silence_limit = std::max(workers.silence_limit, workers.serving_silence_limit);
   workers.stall_limit = std::max(workers.stall_limit, workers.step_limit);
   return workers;

@@ -1,6 +1,7 @@
 #include "coordinator/cli/planning.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -28,6 +29,21 @@ absl::StatusOr<ProbeReport> Measure(const MachinePlan& draft, const ModelSpec& m
     if (pair.ok() && ClaimedRanks(draft.topology, *pair) == 0) placed = *pair;
   }
   return ProbeRanks(placed, {}, WasStopped);
+}
+
+bool JoinsSeveralCards(const v1::Plan& plan) {
+  const std::vector<int> gpus = GpuIndices(plan);
+  return std::set(gpus.begin(), gpus.end()).size() > 1;
+}
+
+// Keeps only what the link test found out.
+void ForgetSpeeds(v1::Rates& rates) {
+  rates.clear_gpus();
+  rates.clear_nodes();
+  for (v1::ExchangeRates& sums : *rates.mutable_exchanges()) {
+    sums.clear_latency_seconds();
+    sums.clear_bytes_per_second();
+  }
 }
 
 FileDescriptor TurnToClaim(const PlanOptions& options) {
@@ -104,17 +120,19 @@ absl::StatusOr<MachinePlan> PlanToLaunch(const ModelSpec& model, PlanOptions opt
                                          bool shares_machine) {
   ASSIGN_OR_RETURN(MachinePlan result, PlanAndClaim(model, options, shares_machine));
   // Noise in the rates must not change the split of an exact plan.
-  const bool rates_decide =
-      options.split == "auto" || options.auto_ranks || result.plan.own_rows() > 0;
-  if (!rates_decide || options.exact) return result;
-  ASSIGN_OR_RETURN(const ProbeReport probe, Measure(result, model, options));
+  const bool rates_decide = !options.exact && (options.split == "auto" || options.auto_ranks ||
+                                               result.plan.own_rows() > 0);
+  if (!rates_decide && !JoinsSeveralCards(result.plan)) return result;
+  ASSIGN_OR_RETURN(ProbeReport probe, Measure(result, model, options));
+  if (!rates_decide) ForgetSpeeds(probe.rates);
   for (const std::string& warning : probe.warnings) Warn(warning);
   // Rates can change the pools, and with --ranks auto the GPUs, which others may have taken since.
   const FileDescriptor turn = TurnToClaim(options);
   result.claims.clear();
   for (v1::Gpu& gpu : *result.topology.mutable_gpus()) gpu.set_claimed(IsClaimed(gpu.uuid()));
   ASSIGN_OR_RETURN(result.plan, MakePlan(result.topology, model, options, probe.rates));
-  result.needs_p2p_off = NeedsP2pOff(probe.rates, result.plan);
+  result.workarounds = probe.workarounds;
+  result.workarounds.p2p_off = NeedsP2pOff(probe.rates, result.plan);
   result.claims = ClaimGpusOf(result.plan);
   result.ram = RamReservation(result.plan, shares_machine);
   return result;

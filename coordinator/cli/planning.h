@@ -5,6 +5,7 @@
 #include "common/status.h"
 #include "coordinator/cli/commands.h"
 #include "coordinator/cli/ram_reservation.h"
+#include "coordinator/supervisor/rank_status.h"
 #include "coordinator/topology/claims.h"
 #include "proto/plan.pb.h"
 #include "proto/topology.pb.h"
@@ -14,7 +15,7 @@ namespace yoke {
 struct MachinePlan {
   v1::Topology topology;
   v1::Plan plan;
-  bool needs_p2p_off = false;
+  LinkWorkarounds workarounds;
   Claims claims;  // Keep other instances off the plan's GPUs.
   RamReservation ram;
 };
@@ -23,7 +24,8 @@ struct MachinePlan {
 absl::StatusOr<MachinePlan> PlanToShow(const ModelSpec& model, const PlanOptions& options,
                                        const MachineOptions& machine);
 
-// Claims the GPUs and RAM. Rates are measured if they have anything to decide. A plan that
+// Claims the GPUs and RAM. The hardware is probed if rates have anything to decide, or if the plan
+// joins several cards, whose connections take an unknown amount of VRAM. A plan that
 // `shares_machine` leaves the other free GPUs their part of the free RAM.
 absl::StatusOr<MachinePlan> PlanToLaunch(const ModelSpec& model, PlanOptions options,
                                          bool shares_machine = false);

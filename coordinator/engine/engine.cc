@@ -178,7 +178,7 @@ class ThreadedEngine final : public Engine {
 
     Tell(absl::StrFormat("%s; restarting the ranks", fault.message()));
     WorkerOptions workers = options_.workers;
-    workers.p2p_off = supervisor_->turned_p2p_off();
+    workers.workarounds = supervisor_->workarounds();
     std::unique_ptr<Supervisor> next = StartRanks(std::move(workers));
     {
       const std::lock_guard lock(mutex_);

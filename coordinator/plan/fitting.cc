@@ -93,7 +93,7 @@ absl::StatusOr<v1::Plan> WithParking(const PlanInputs& inputs, const std::vector
 }
 
 absl::StatusOr<v1::Plan> FitWholeOrSpilled(const PlanInputs& inputs, const v1::Plan& placed) {
-  const std::vector<Pool> pools = MakePools(inputs.topology, inputs.options, placed);
+  const std::vector<Pool> pools = MakePools(inputs, placed);
   const auto spill = [&] { return WithParking(inputs, pools, FitSpilled(inputs, pools, placed)); };
   const bool has_experts = inputs.model.experts > 0;
   if (has_experts && inputs.options.expert_cache_slots) return spill();
@@ -123,7 +123,7 @@ absl::StatusOr<v1::Plan> FitAlike(PlanInputs inputs, const v1::Plan& without, v1
   // A CPU rank keeps its experts in a hot pool, even if that holds them all.
   const bool spills =
       without.own_rows() > 0 || (placed.ranks(0).gpu() < 0 && inputs.model.experts > 0);
-  const std::vector<Pool> pools = MakePools(inputs.topology, inputs.options, placed);
+  const std::vector<Pool> pools = MakePools(inputs, placed);
   ASSIGN_OR_RETURN(v1::Plan plan, WithParking(inputs, pools,
                                               (spills ? SizeSpilledPlan : SizePlan)(
                                                   inputs, pools, std::move(placed))));

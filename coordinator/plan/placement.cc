@@ -107,6 +107,13 @@ std::vector<Seat> SeatAmongOthers(const v1::Topology& topology, const GpuList& g
   return shared;
 }
 
+// Threads that spin would use up a quota early in each period, and then all stand still.
+void KeepWithinQuota(const v1::Topology& topology, std::vector<Seat>& seats) {
+  if (topology.cpu_quota() == 0) return;
+  const size_t allowance = std::max<size_t>(topology.cpu_quota() / seats.size(), 1);
+  for (Seat& seat : seats) seat.cpus.resize(std::min(seat.cpus.size(), allowance));
+}
+
 v1::RankPlan& AddRank(const Seat& seat, v1::Plan& plan) {
   v1::RankPlan& rank = *plan.add_ranks();
   rank.set_gpu(-1);
@@ -129,7 +136,9 @@ int UsableCores(const v1::Topology& topology) {
 }
 
 v1::Plan PlaceGpuRanks(const v1::Topology& topology, const GpuList& gpus) {
-  const std::vector<Seat> seats = SeatAmongOthers(topology, gpus);
+  std::vector<Seat> seats = SeatAmongOthers(topology, gpus);
+  seats.resize(gpus.size());
+  KeepWithinQuota(topology, seats);
   v1::Plan plan;
   for (size_t i = 0; i < gpus.size(); ++i) {
     v1::RankPlan& rank = AddRank(seats[i], plan);
@@ -150,13 +159,9 @@ v1::Plan PlaceCpuRanks(const v1::Topology& topology, int ranks) {
     poorest.cpus.insert(poorest.cpus.end(), node->cpus().begin(), node->cpus().end());
     poorest.node = -1;
   }
+  KeepWithinQuota(topology, seats);
   v1::Plan plan;
-  for (Seat& seat : seats) {
-    // Threads that spin would use up a quota early in each period, and then all stand still.
-    const size_t allowance = std::max(topology.cpu_quota() / ranks, 1);
-    if (topology.cpu_quota() > 0 && seat.cpus.size() > allowance) seat.cpus.resize(allowance);
-    AddRank(seat, plan);
-  }
+  for (const Seat& seat : seats) AddRank(seat, plan);
   return plan;
 }
 

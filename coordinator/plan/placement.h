@@ -13,7 +13,8 @@ int CountCores(const v1::Topology& topology);
 int UsableCores(const v1::Topology& topology);
 
 // Each returns a plan that has only ranks, with `gpu`, `gpu_uuid`, `numa_node` and `cpus` set. No
-// core is shared unless there are more ranks than cores. The topology must have a core.
+// core is shared unless there are more ranks than cores, and together they get no more cores than
+// a CPU quota keeps busy. The topology must have a core.
 v1::Plan PlaceCpuRanks(const v1::Topology& topology, int ranks);
 // Where there are enough cores, every GPU of the machine has its own, whether or not it is in
 // `gpus`. So instances on different GPUs keep apart without knowing of each other.

@@ -9,6 +9,7 @@
 #include "common/architectures/cache_layout.h"
 #include "common/arithmetic.h"
 #include "coordinator/plan/placement.h"
+#include "coordinator/plan/speeds.h"
 
 namespace yoke {
 namespace {
@@ -16,6 +17,8 @@ namespace {
 // Allowances for what the driver and the libraries take. Large cards have the largest contexts.
 constexpr int64_t kCudaRuntimeBytes = 768 * kMib;
 constexpr int64_t kNcclRuntimeBytes = 512 * kMib;
+// The part of those that comes only with a model: its kernels and graphs.
+constexpr int64_t kModelRuntimeBytes = 256 * kMib;
 
 // Left free, since a desktop's use of a card changes after the plan is made.
 constexpr int64_t kVramReserveBytes = 256 * kMib;
@@ -30,6 +33,16 @@ int64_t RuntimeBytes(const v1::Plan& plan) {
   return kCudaRuntimeBytes + (plan.ranks_size() > 1 ? kNcclRuntimeBytes : 0);
 }
 
+// Behind an NVSwitch, NCCL takes gigabytes. So what the link test took beyond the allowances counts
+// as in use.
+int64_t FreeVramBytes(const v1::Gpu& gpu, const v1::Rates& rates, const v1::Plan& plan) {
+  const v1::ExchangeRates* test = FindExchange(rates, plan);
+  if (test == nullptr || !test->free_vram_bytes().contains(gpu.index())) return gpu.free_bytes();
+  const int64_t allowed_bytes = std::ranges::count(plan.ranks(), gpu.index(), &v1::RankPlan::gpu) *
+                                (RuntimeBytes(plan) - kModelRuntimeBytes);
+  return std::min(gpu.free_bytes(), test->free_vram_bytes().at(gpu.index()) + allowed_bytes);
+}
+
 template <typename Predicate>
 std::vector<int> RanksWhere(const v1::Plan& plan, Predicate predicate) {
   std::vector<int> ranks;
@@ -41,16 +54,18 @@ std::vector<int> RanksWhere(const v1::Plan& plan, Predicate predicate) {
 
 }  // namespace
 
-std::vector<Pool> MakePools(const v1::Topology& topology, const PlanOptions& options,
-                            const v1::Plan& plan) {
+std::vector<Pool> MakePools(const PlanInputs& inputs, const v1::Plan& plan) {
+  const v1::Topology& topology = inputs.topology;
+  const PlanOptions& options = inputs.options;
   std::vector<Pool> pools;
   // --vram-mib stands in for the reserve.
   for (const v1::Gpu& gpu : topology.gpus()) {
     const std::vector<int> ranks =
         RanksWhere(plan, [&](const v1::RankPlan& rank) { return rank.gpu() == gpu.index(); });
-    const int64_t reserve = options.vram_mib ? 0 : std::min(kVramReserveBytes, gpu.free_bytes());
+    const int64_t free_bytes = FreeVramBytes(gpu, inputs.rates, plan);
+    const int64_t reserve = options.vram_mib ? 0 : std::min(kVramReserveBytes, free_bytes);
     pools.push_back(
-        {absl::StrCat("the VRAM of GPU ", gpu.index()), true, gpu.free_bytes() - reserve, ranks});
+        {absl::StrCat("the VRAM of GPU ", gpu.index()), true, free_bytes - reserve, ranks});
     if (!options.vram_mib) continue;
     for (const int rank : ranks) {
       pools.push_back({absl::StrFormat("rank %d's --vram-mib %d", rank, *options.vram_mib),

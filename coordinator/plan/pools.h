@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "common/architectures/rank_layout.h"
-#include "coordinator/plan/options.h"
+#include "coordinator/plan/inputs.h"
 #include "proto/plan.pb.h"
 #include "proto/topology.pb.h"
 
@@ -22,8 +22,7 @@ struct Pool {
 };
 
 // For a plan whose ranks are placed.
-std::vector<Pool> MakePools(const v1::Topology& topology, const PlanOptions& options,
-                            const v1::Plan& plan);
+std::vector<Pool> MakePools(const PlanInputs& inputs, const v1::Plan& plan);
 
 // The most that each rank could take of the memory that holds its weights.
 std::vector<int64_t> RoomOfRanks(const std::vector<Pool>& pools, const v1::Plan& plan);

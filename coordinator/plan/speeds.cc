@@ -127,11 +127,6 @@ std::vector<int> DevicesOf(const v1::ExchangeRates& exchange) {
   return Sorted({exchange.gpus().begin(), exchange.gpus().end()});
 }
 
-const v1::ExchangeRates* FindExchange(const v1::Rates& rates, const v1::Plan& placed) {
-  const auto found = std::ranges::find(rates.exchanges(), Sorted(GpuIndices(placed)), DevicesOf);
-  return found == rates.exchanges().end() ? nullptr : &*found;
-}
-
 // The slowest pair sets the pace.
 SumSpeed UsualPairSum(const v1::Topology& topology, const std::vector<int>& devices) {
   if (devices.front() < 0) return kSharedMemorySum;
@@ -207,6 +202,11 @@ SumSpeed SpeedOfSums(const v1::Topology& topology, const v1::Rates& rates, const
     sum.bytes_per_second.value = std::min(sum.bytes_per_second.value, bandwidth.value);
   }
   return sum;
+}
+
+const v1::ExchangeRates* FindExchange(const v1::Rates& rates, const v1::Plan& placed) {
+  const auto found = std::ranges::find(rates.exchanges(), Sorted(GpuIndices(placed)), DevicesOf);
+  return found == rates.exchanges().end() ? nullptr : &*found;
 }
 
 bool NeedsP2pOff(const v1::Rates& rates, const v1::Plan& placed) {

@@ -38,6 +38,9 @@ SumSpeed SpeedOfSums(const v1::Topology& topology, const v1::Rates& rates, const
 // What its memory's clock and width allow, or else what is usual in its generation.
 double PeakVramBytesPerSecond(const v1::Gpu& gpu);
 
+// What was measured among exactly the devices of `placed`, or null.
+const v1::ExchangeRates* FindExchange(const v1::Rates& rates, const v1::Plan& placed);
+
 // Whether the GPUs of `placed` were found to exchange data only without peer-to-peer access.
 bool NeedsP2pOff(const v1::Rates& rates, const v1::Plan& placed);
 

@@ -10,22 +10,46 @@
 namespace yoke {
 namespace {
 
-constexpr const char* kPeerRemedy =
-    "To mend peer-to-peer access, turn off ACS in the firmware and boot with iommu=pt or without "
-    "the IOMMU; to skip the failed try, set NCCL_P2P_DISABLE=1";
+struct Workaround {
+  bool LinkWorkarounds::* flag;
+  const char* variable;
+  const char* value;
+  const char* effect;
 
-bool UserTurnedP2pOff() {
-  const char* value = std::getenv("NCCL_P2P_DISABLE");
-  return value != nullptr && std::string_view(value) == "1";
-}
+  bool IsIn(const LinkWorkarounds& workarounds) const {
+    const char* given = std::getenv(variable);
+    return workarounds.*flag || (given != nullptr && std::string_view(given) == value);
+  }
+};
+
+constexpr Workaround kP2pOff = {
+    &LinkWorkarounds::p2p_off, "NCCL_P2P_DISABLE", "1",
+    "without peer-to-peer access, which is slower. To mend it, turn off ACS in the firmware and "
+    "boot with iommu=pt or without the IOMMU"};
+constexpr Workaround kCuMemHostOff = {
+    &LinkWorkarounds::cumem_host_off, "NCCL_CUMEM_HOST_ENABLE", "0",
+    "with NCCL's host buffers in /dev/shm, since some drivers cannot allocate them"};
 
 }  // namespace
 
 LinkTrial::LinkTrial(const v1::Plan& plan, const WorkerOptions& options)
-    : p2p_off_(options.p2p_off), limit_(options.link_limit), stages_(plan.ranks_size()) {
+    : workarounds_(options.workarounds), limit_(options.link_limit), stages_(plan.ranks_size()) {
   for (const v1::RankPlan& rank : plan.ranks()) {
     if (rank.gpu() >= 0) absl::StrAppend(&gpus_, gpus_.empty() ? "" : ", ", rank.gpu());
   }
+}
+
+std::map<std::string, std::string> LinkTrial::Environment() const {
+  std::map<std::string, std::string> environment;
+  for (const Workaround& each : {kP2pOff, kCuMemHostOff}) {
+    if (workarounds_.*each.flag) environment[each.variable] = each.value;
+  }
+  return environment;
+}
+
+void LinkTrial::Note(int rank, const internal::LinkTest& test) {
+  stages_[rank] = test.passed() ? Stage::kPassed : Stage::kTesting;
+  has_peer_access_ = has_peer_access_ || test.has_peer_access();
 }
 
 absl::Status LinkTrial::Wait(Duration elapsed) {
@@ -38,20 +62,28 @@ absl::Status LinkTrial::Wait(Duration elapsed) {
 
 absl::StatusOr<std::string> LinkTrial::Retry(const absl::Status& cause) {
   if (gpus_.empty()) return cause;
-  if (p2p_off_ || UserTurnedP2pOff()) {
+  std::vector<Workaround> untried = {kCuMemHostOff};
+  if (has_peer_access_) {
+    const bool is_likelier = absl::IsDeadlineExceeded(cause) || absl::IsDataLoss(cause);
+    untried.insert(is_likelier ? untried.begin() : untried.end(), kP2pOff);
+  }
+  std::erase_if(untried, [this](const Workaround& each) { return each.IsIn(workarounds_); });
+  if (untried.empty()) {
     return absl::Status(
         cause.code(),
-        absl::StrFormat("GPUs %s cannot exchange data, even without peer-to-peer access: %s. "
-                        "NCCL_DEBUG=INFO shows more; --devices chooses other GPUs, or a single one",
-                        gpus_, cause.message()));
+        absl::StrFormat("GPUs %s cannot exchange data%s: %s. NCCL_DEBUG=INFO shows more; --devices "
+                        "chooses other GPUs, or a single one",
+                        gpus_, has_peer_access_ ? ", even without peer-to-peer access" : "",
+                        cause.message()));
   }
-  p2p_off_ = true;
+  const Workaround& next = untried.front();
+  workarounds_.*next.flag = true;
   waited_ = {};
   std::ranges::fill(stages_, Stage::kOpeningDevice);
   return absl::StrFormat(
-      "the links between GPUs %s failed their test (%s), so Yoke tries again without peer-to-peer "
-      "access, which is slower. %s",
-      gpus_, cause.message(), kPeerRemedy);
+      "the links between GPUs %s failed their test (%s), so Yoke tries again %s; to skip the "
+      "failed try, set %s=%s",
+      gpus_, cause.message(), next.effect, next.variable, next.value);
 }
 
 }  // namespace yoke

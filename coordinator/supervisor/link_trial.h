@@ -2,34 +2,37 @@
 #pragma once
 
 #include <chrono>
+#include <map>
 #include <string>
 #include <vector>
 
 #include "common/status.h"
 #include "coordinator/supervisor/rank_status.h"
 #include "proto/plan.pb.h"
+#include "proto/worker.pb.h"
 
 namespace yoke {
 
 // IOMMU or ACS settings can break peer-to-peer access that the driver advertises, so that exchanges
-// hang or give wrong numbers. GPU ranks therefore get a second try without it.
+// hang or give wrong numbers. With several drivers, NCCL fails or crashes while it allocates host
+// buffers. GPU ranks therefore get a further try without each, the likelier cause first.
 class LinkTrial {
  public:
   using Duration = std::chrono::steady_clock::duration;
 
   LinkTrial(const v1::Plan& plan, const WorkerOptions& options);
 
-  // Whether workers are to be started without peer-to-peer access.
-  bool p2p_off() const { return p2p_off_; }
+  // Of the present try, and what those change in a worker's environment.
+  const LinkWorkarounds& workarounds() const { return workarounds_; }
+  std::map<std::string, std::string> Environment() const;
 
-  void NoteBegun(int rank) { stages_[rank] = Stage::kTesting; }
-  void NotePassed(int rank) { stages_[rank] = Stage::kPassed; }
+  void Note(int rank, const internal::LinkTest& test);
   bool is_testing(int rank) const { return stages_[rank] == Stage::kTesting; }
 
   // Fails at the deadline. Time counts only once every rank has begun.
   absl::Status Wait(Duration elapsed);
 
-  // After the test failed with `cause`: begins the second try and returns a warning, or else fails
+  // After the test failed with `cause`: begins another try and returns a warning, or else fails
   // with the remedy.
   absl::StatusOr<std::string> Retry(const absl::Status& cause);
 
@@ -37,7 +40,8 @@ class LinkTrial {
   enum class Stage : uint8_t { kOpeningDevice, kTesting, kPassed };
 
   std::string gpus_;  // As in "0, 2". Empty for CPU ranks.
-  bool p2p_off_;
+  LinkWorkarounds workarounds_;
+  bool has_peer_access_ = false;
   Duration limit_;
   Duration waited_{};
   std::vector<Stage> stages_;

@@ -24,7 +24,11 @@ void AddRank(const v1::Rates& rank, v1::Rates& all) {
       node->set_ram_bytes_per_second(node->ram_bytes_per_second() + part.ram_bytes_per_second());
     }
   }
-  if (all.exchanges().empty()) *all.mutable_exchanges() = rank.exchanges();
+  for (const v1::ExchangeRates& sums : rank.exchanges()) {
+    if (all.exchanges().empty()) *all.add_exchanges() = sums;
+    all.mutable_exchanges(0)->mutable_free_vram_bytes()->insert(sums.free_vram_bytes().begin(),
+                                                                sums.free_vram_bytes().end());
+  }
 }
 
 }  // namespace
@@ -46,8 +50,9 @@ absl::StatusOr<ProbeReport> ProbeRanks(const v1::Plan& placed, const WorkerOptio
   supervisor.Stop();
   RETURN_IF_ERROR(*outcome);
   for (const v1::Rates& rank : supervisor.rates()) AddRank(rank, report.rates);
+  report.workarounds = supervisor.workarounds();
   for (v1::ExchangeRates& sums : *report.rates.mutable_exchanges()) {
-    sums.set_needs_p2p_off(supervisor.turned_p2p_off());
+    sums.set_needs_p2p_off(report.workarounds.p2p_off);
   }
   return report;
 }

@@ -14,9 +14,10 @@ namespace yoke {
 
 struct ProbeReport {
   // An entry for each GPU; for each `numa_node` (which may be -1), as all its ranks' cores read it
-  // at once; and, with several ranks, for their sum. If that has `needs_p2p_off`, setting
-  // WorkerOptions::p2p_off spares the next start on those GPUs the failed try.
+  // at once; and, with several ranks, for their sum.
   v1::Rates rates;
+  // In WorkerOptions, these spare the next start on those GPUs the failed tries.
+  LinkWorkarounds workarounds;
   // What worked only in a lesser way, each with its remedy.
   std::vector<std::string> warnings;
 };

@@ -10,6 +10,14 @@
 
 namespace yoke {
 
+// The features of NCCL that GPU ranks do without, since they are broken on some machines.
+struct LinkWorkarounds {
+  bool p2p_off = false;
+  // The host buffers between cards then lie in /dev/shm, and do not come from the driver's cuMem
+  // API.
+  bool cumem_host_off = false;
+};
+
 struct WorkerOptions {
   // If empty, yoke-worker beside the running executable.
   std::string program;
@@ -23,9 +31,8 @@ struct WorkerOptions {
   std::chrono::milliseconds step_limit = std::chrono::minutes(15);
   // The time in which ranks must connect and pass the test of their links, at each try.
   std::chrono::milliseconds link_limit = std::chrono::seconds(30);
-  // GPU ranks do without peer-to-peer access from the start.
-  bool p2p_off = false;
-  std::string mmproj_path;  // Of the vision encoder, if the plan takes images.
+  LinkWorkarounds workarounds;  // For the first try.
+  std::string mmproj_path;      // Of the vision encoder, if the plan takes images.
   // The rows that chose each expert, layer after layer: those before these workers, asked for as
   // they start, and those that one of them has counted. Both may be empty. The supervisor's thread
   // makes the calls.

@@ -20,6 +20,8 @@ constexpr milliseconds kTickAfterFault{10};
 
 // A worker that reports an error then waits to be killed, so a death is always a first cause.
 constexpr milliseconds kNoPatience{0};
+// But whether it died in the link test shows only in messages that may still be on their way.
+constexpr milliseconds kPatienceForLastMessages{90};
 constexpr milliseconds kPatienceForOwnError{100};
 constexpr milliseconds kPatienceForClosedStream{2000};
 constexpr milliseconds kPatienceForFailedExchange{3000};
@@ -79,11 +81,16 @@ void Supervisor::Stop() {
 
 void Supervisor::Run() {
   absl::Status status = RunWorkers();
-  while (!status.ok() && fault_ && fault_->origin == Origin::kLinks) {
+  while (!status.ok() && FailedInLinkTest()) {
     status = PrepareRetry(status);
     if (status.ok()) status = RunWorkers();
   }
   if (!status.ok()) events_.failure(std::move(status));
+}
+
+bool Supervisor::FailedInLinkTest() const {
+  return fault_ && (fault_->origin == Origin::kLinks ||
+                    (fault_->origin == Origin::kCrash && links_.is_testing(fault_->rank)));
 }
 
 // A GPU that hangs in an exchange is freed only by ending its process, so a retry has new workers.
@@ -143,7 +150,7 @@ absl::Status Supervisor::StartWorkers() {
   for (int rank = 0; rank < plan_.ranks_size(); ++rank) {
     Launch launch = WorkerLaunch(program, server_->address(), plan_, rank);
     launch.shared_fd = shared.get();
-    if (links_.p2p_off()) launch.environment.emplace("NCCL_P2P_DISABLE", "1");
+    launch.environment.merge(links_.Environment());
     ASSIGN_OR_RETURN(std::unique_ptr<ChildProcess> process, ChildProcess::Start(launch));
     const std::lock_guard lock(mutex_);
     ranks_[rank].pid = process->pid();
@@ -182,7 +189,9 @@ void Supervisor::Read(const Letter& letter) {
   } else if (message.has_warning()) {
     if (warnings_.insert(message.warning()).second) events_.warning(message.warning());
   } else if (message.has_link_test()) {
-    message.link_test().passed() ? links_.NotePassed(rank) : links_.NoteBegun(rank);
+    links_.Note(rank, message.link_test());
+  } else if (message.has_loaded()) {
+    NoteLoaded(rank);
   } else if (message.has_ready()) {
     NoteReady(rank, message.ready());
   } else if (message.has_failure()) {
@@ -221,6 +230,14 @@ void Supervisor::NoteProgress(int rank, const internal::Heartbeat& heartbeat) {
   ranks_[rank].total_bytes = heartbeat.total_bytes();
 }
 
+void Supervisor::NoteLoaded(int rank) {
+  workers_[rank].has_loaded = true;
+  if (!std::ranges::all_of(workers_, &Worker::has_loaded)) return;
+  internal::Command command;
+  command.mutable_loaded();
+  SendFrom(0, std::move(command));
+}
+
 void Supervisor::NoteReady(int rank, const internal::Ready& ready) {
   rates_[rank] = ready.rates();
   stall_ = {};
@@ -252,8 +269,9 @@ void Supervisor::CheckHealth(Clock::duration elapsed) {
     Worker& worker = workers_[rank];
     worker.silence += elapsed;
     if (const std::optional<std::string>& ending = worker.process->Poll()) {
-      Blame(rank, absl::StatusCode::kUnavailable, *ending, kNoPatience,
-            worker.process->was_killed() ? Origin::kOutside : Origin::kWork);
+      Blame(rank, absl::StatusCode::kUnavailable, *ending,
+            is_ready_ ? kNoPatience : kPatienceForLastMessages,
+            worker.process->was_killed() ? Origin::kOutside : Origin::kCrash);
     } else if (worker.silence > silence_limit) {
       Blame(rank, absl::StatusCode::kDeadlineExceeded,
             absl::StrFormat("has sent no heartbeat for %g s", InSeconds(silence_limit)),
@@ -285,7 +303,7 @@ void Supervisor::Blame(int rank, absl::StatusCode code, const std::string& what,
   const std::string message =
       absl::StrFormat("the worker of rank %d (%s, process %d) %s", rank,
                       gpu < 0 ? "CPU" : absl::StrFormat("GPU %d", gpu), ranks_[rank].pid, what);
-  fault_ = Fault{absl::Status(code, message), patience, origin};
+  fault_ = Fault{absl::Status(code, message), patience, origin, rank};
 }
 
 void Supervisor::EndWorkers(bool failed) {

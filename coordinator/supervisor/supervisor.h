@@ -50,7 +50,7 @@ class Supervisor {
 
   // Call these only after Stop. The rates are by rank.
   const std::vector<v1::Rates>& rates() const { return rates_; }
-  bool turned_p2p_off() const { return links_.p2p_off(); }
+  const LinkWorkarounds& workarounds() const { return links_.workarounds(); }
   // Whether the failure was that a worker was killed or frozen, which a step seldom brings about.
   bool failed_from_outside() const { return fault_ && fault_->origin == Origin::kOutside; }
 
@@ -66,9 +66,10 @@ class Supervisor {
     std::unique_ptr<ChildProcess> process;
     Clock::duration silence{};
     bool was_heard = false;  // Since the last pulse.
+    bool has_loaded = false;
   };
 
-  enum class Origin : uint8_t { kWork, kLinks, kOutside };
+  enum class Origin : uint8_t { kWork, kCrash, kLinks, kOutside };
 
   // One rank's failure soon makes the others fail. So each fault waits a while for a likelier
   // cause to show, and the one that needs the least patience is reported.
@@ -76,17 +77,20 @@ class Supervisor {
     absl::Status status;
     Clock::duration patience{};
     Origin origin = Origin::kWork;
+    int rank = 0;
     Clock::duration age{};
   };
 
   void Run();
   absl::Status RunWorkers();
+  bool FailedInLinkTest() const;
   absl::Status PrepareRetry(const absl::Status& cause);
   absl::Status StartWorkers();
   absl::Status Watch();
   void Read(const Letter& letter);
   void NoteHeard(int rank);
   void NoteProgress(int rank, const internal::Heartbeat& heartbeat);
+  void NoteLoaded(int rank);
   void NoteReady(int rank, const internal::Ready& ready);
   void NoteFailure(int rank, const internal::Failure& failure);
   std::chrono::milliseconds SilenceLimit(bool ready) const;

@@ -88,6 +88,9 @@ void CheckRates(const v1::Rates& rates, Bounds& bounds) {
     bounds.Within("the number of an exchange's GPUs", exchange.gpus_size(), 0, kMostGpus);
     bounds.Within("latency_seconds", exchange.latency_seconds(), 0, kMostSeconds);
     bounds.Rate("bytes_per_second", exchange.bytes_per_second());
+    for (const auto& [gpu, bytes] : exchange.free_vram_bytes()) {
+      bounds.Bytes("free_vram_bytes", bytes);
+    }
   }
 }
 

@@ -121,12 +121,14 @@ class CudaBackend final : public CudaOps {
   absl::StatusOr<Buffer> PageLock(std::byte* memory, int64_t bytes) override {
     cudaError_t result = cudaHostRegister(memory, bytes, cudaHostRegisterMapped);
     if (result != cudaSuccess) return LockFailure(bytes, result);
-    Buffer lock(memory, [](std::byte* data) { cudaHostUnregister(data); });
-    void* on_device = nullptr;
+    void* on_device = nullptr;  // Under WSL2, this is not `memory`.
     result = cudaHostGetDevicePointer(&on_device, memory, 0);
-    if (result != cudaSuccess) return LockFailure(bytes, result);
-    if (on_device != memory) return LockFailure(bytes, cudaErrorNotSupported);
-    return lock;
+    if (result != cudaSuccess) {
+      cudaHostUnregister(memory);
+      return LockFailure(bytes, result);
+    }
+    return Buffer(static_cast<std::byte*>(on_device),
+                  [memory](std::byte* /*on_device*/) { cudaHostUnregister(memory); });
   }
 
   Matrix LoadMatrix(const HostMatrix& source, std::byte* destination) override {
@@ -210,15 +212,17 @@ absl::StatusOr<int> FindDevice(const std::string& uuid) {
 }
 
 // Code for an older architecture keeps to the shared memory of its cards, so that a newer card runs
-// the same launch shapes as they would.
-int SharedBytesOf(int architecture, int card_bytes) {
-  switch (architecture) {
+// the same launch shapes as they would. Without warpgroups, Hopper's code is that of an RTX 50.
+int SharedBytesOf(const DeviceTraits& code, int card_bytes) {
+  if (code.has_warpgroups) return card_bytes;
+  switch (code.architecture) {
     case 70:
       return std::min(card_bytes, 96 * 1024);
     case 75:
-      return std::min(card_bytes, 64 * 1024);
+      return std::min(card_bytes, kLeastSharedBytes);
     case 86:
     case 89:
+    case 90:
       return std::min(card_bytes, 99 * 1024);
     default:
       return card_bytes;
@@ -239,17 +243,16 @@ absl::StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(const std::string& uuid
     return absl::FailedPreconditionError(
         absl::StrFormat("cannot open the %s: %s", card.name, cudaGetErrorString(result)));
   }
-  const absl::StatusOr<int> architecture = cuda::RunningArchitecture();
-  if (!architecture.ok()) {
+  absl::StatusOr<cuda::DeviceTraits> traits = cuda::TraitsOfRunningCode();
+  if (!traits.ok()) {
     return absl::FailedPreconditionError(absl::StrFormat(
         "this build cannot run on the %s (%s); build with -DCMAKE_CUDA_ARCHITECTURES=%d%d",
-        card.name, architecture.status().message(), card.major, card.minor));
+        card.name, traits.status().message(), card.major, card.minor));
   }
-  const int card_bytes = static_cast<int>(card.sharedMemPerBlockOptin);
-  std::unique_ptr<Backend> backend = std::make_unique<cuda::CudaBackend>(
-      device, stream,
-      cuda::DeviceTraits{card.multiProcessorCount, cuda::SharedBytesOf(*architecture, card_bytes),
-                         *architecture});
+  traits->multiprocessors = card.multiProcessorCount;
+  traits->shared_bytes =
+      cuda::SharedBytesOf(*traits, static_cast<int>(card.sharedMemPerBlockOptin));
+  std::unique_ptr<Backend> backend = std::make_unique<cuda::CudaBackend>(device, stream, *traits);
   RETURN_IF_ERROR(backend->Finish());
   return backend;
 }

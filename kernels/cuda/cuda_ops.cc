@@ -41,16 +41,16 @@ std::span<const Matrix> FirstAlike(std::span<const Matrix> matrices) {
 // Tensor cores win from the second row on if the matrices are large or tall, but few outputs would
 // give them too few blocks.
 bool SuitsMatVec(int rows, std::span<const Matrix> matrices) {
-  constexpr int kFewOutputs = 1024;
   constexpr int kTall = 8;
   constexpr int64_t kMostRereadBytes = 12 * kMib;
-  if (rows == 1 || rows > kMatVecRows) return rows == 1;
+  if (rows == 1) return true;
   int outputs = 0;
   int64_t bytes = 0;
   for (const Matrix& matrix : matrices) {
     outputs += matrix.rows;
     bytes += matrix.rows * WeightBytes(matrix.type, matrix.columns);
   }
+  if (rows > kMatVecRows) return rows <= kFewOutputs / outputs && TakesWideMatVec(matrices);
   return outputs <= kFewOutputs ||
          (outputs < kTall * matrices[0].columns && (rows - 1) * bytes <= kMostRereadBytes);
 }
@@ -270,7 +270,7 @@ void CudaOps::ExpertsDown(const Batch& batch, const Routing& routing, const Oper
     return;
   }
   MatMulProblem down = GroupedProduct(batch, routing, experts, experts.down, input, sum.rows.width);
-  down.out = {Scratch(layout_.expert_outputs), sum.rows.width, Epilogue::kHalves};
+  down.out = {Scratch(layout_.expert_outputs), sum.rows.width, Epilogue::kScaledQuads};
   MatMul(queue_, down);
   SumExperts(queue_, batch.rows, routing.experts_per_row, Scratch(layout_.choices), experts,
              down.out.data, sum);

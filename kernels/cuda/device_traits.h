@@ -3,6 +3,9 @@
 
 namespace yoke::cuda {
 
+// The least that any card lets a block have: Turing's.
+inline constexpr int kLeastSharedBytes = 64 * 1024;
+
 struct DeviceTraits {
   int multiprocessors = 0;
   // The most that a block may ask for.
@@ -10,6 +13,8 @@ struct DeviceTraits {
   // The compute capability that the running code was compiled for, as in 86. It can be older than
   // the card's.
   int architecture = 0;
+  // Whether that code has Hopper's warpgroup products, which only the target 90a allows.
+  bool has_warpgroups = false;
 
   // Whether a kernel starts while the one before it still runs.
   bool overlaps_kernels() const { return architecture >= 90; }

@@ -28,9 +28,10 @@ struct PairsByExpert {
 };
 
 enum class Epilogue : uint8_t {
-  kSum,     // float32 out = (keep ? out : 0) + scale * product
-  kHalves,  // float16 out = product
-  kGate,    // float16 out = SiLU(out) * product
+  kSum,          // float32 out = (keep ? out : 0) + scale * product
+  kHalves,       // float16 out = product
+  kGate,         // float16 out = SiLU(out) * product
+  kScaledQuads,  // out = product, in the 16 bits a value of scaled_quad.cuh
 };
 
 struct MatMulOutput {

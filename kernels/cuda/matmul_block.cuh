@@ -7,6 +7,7 @@
 
 #include "kernels/cuda/matmul.h"
 #include "kernels/cuda/planes.cuh"
+#include "kernels/cuda/scaled_quad.cuh"
 #include "kernels/cuda/tensor_cores.cuh"
 
 namespace yoke::cuda {
@@ -200,13 +201,15 @@ class OutputQuad {
 
   YOKE_DEVICE void Write(int row, float4 old, float4 product) const {
     if (row < 0 || count_ <= 0) return;
-    if (out_.epilogue != Epilogue::kSum) {  // Operands have whole groups.
+    if (out_.epilogue == Epilogue::kScaledQuads) {
+      *At<uint2, half>(row) = PackScaledQuad(product);
+    } else if (out_.epilogue != Epilogue::kSum) {  // Operands have whole groups.
       if (out_.epilogue == Epilogue::kGate) {
         const float limit = out_.limit;
         product = {Gated(old.x, product.x, limit), Gated(old.y, product.y, limit),
                    Gated(old.z, product.z, limit), Gated(old.w, product.w, limit)};
       }
-      *At<uint2, half>(row) = PackActivations(product);
+      *At<uint2, half>(row) = PackOperand(product);
     } else if (whole_) {
       *At<float4, float>(row) = old + product * out_.scale;
     } else {

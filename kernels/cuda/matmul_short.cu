@@ -101,9 +101,11 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 2)
   }
 }
 
-// As few warps as fill the GPU twice, since each one adds to the sum at the end.
-int ChooseWarps(int blocks, int slabs, const DeviceTraits& traits) {
-  const int wanted = DivideUp(2 * kResidentWarps * traits.multiprocessors, blocks);
+// As few warps as fill a large GPU twice, since each one adds to the sum at the end. Their number
+// sets the order of that sum, so the card at hand has no say in it.
+int ChooseWarps(int blocks, int slabs) {
+  constexpr int kMultiprocessors = 132;
+  const int wanted = DivideUp(2 * kResidentWarps * kMultiprocessors, blocks);
   const int warps = std::clamp(wanted, 2, kMostWarps);
   return DivideUp(slabs, DivideUp(slabs, warps));
 }
@@ -112,8 +114,7 @@ int ChooseWarps(int blocks, int slabs, const DeviceTraits& traits) {
 
 void ShortMatMul(Queue& queue, const MatMulProblem& problem, int tiles) {
   const int blocks = DivideUp(problem.matrix.rows, kWarpRows);
-  const int warps =
-      ChooseWarps(blocks * tiles, DivideUp(problem.matrix.columns, kSlabColumns), queue.traits());
+  const int warps = ChooseWarps(blocks * tiles, DivideUp(problem.matrix.columns, kSlabColumns));
   const Grid grid = {dim3(blocks, tiles), warps * kWarp,
                      warps * kWarpQuads * static_cast<int>(sizeof(float4))};
   const ShortArgs args = {

@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kTallThreads, 1)
 }  // namespace
 
 void TallMatMul(Queue& queue, const MatMulProblem& problem, int tiles) {
-  const int stages = queue.traits().architecture == 90 ? kWarpgroupStages : kWarpStages;
+  const int stages = queue.traits().has_warpgroups ? kWarpgroupStages : kWarpStages;
   const Grid grid = {dim3(DivideUp(problem.matrix.rows, kTallWarps * kWarpRows), tiles),
                      kTallThreads, stages * kStagePieces * int{sizeof(uint4)}};
   WithFormat(problem.matrix.type,

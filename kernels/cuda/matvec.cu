@@ -1,9 +1,11 @@
+#include <algorithm>
 #include <array>
 
 #include "common/arithmetic.h"
 #include "kernels/cuda/choose_experts.cuh"
 #include "kernels/cuda/matvec.h"
 #include "kernels/cuda/matvec_block.cuh"
+#include "kernels/cuda/wide_matvec.h"
 
 namespace yoke::cuda {
 namespace {
@@ -178,6 +180,15 @@ Grid GridOf(const MatVecShape& shape, int x, int y, int z = 1) {
 bool Project(Queue& queue, int rows, const MatVecInput& input, std::span<const Matrix> matrices,
              const Sum& sum, int input_step = 0) {
   YOKE_CHECK(matrices.size() <= kMaxMatVecMatrices);
+  if (TakesWideMatVec(matrices)) {
+    Sum part = sum;
+    for (int first_vector = 0; const Matrix& matrix : matrices) {
+      WideMatVec(queue, rows, input, first_vector, matrix, part);
+      first_vector += input_step;
+      part.rows.data += matrix.rows;
+    }
+    return true;
+  }
   const std::optional<MatVecShape> shape = ChooseMatVecShape(
       {.matrices = matrices, .side_by_side = true, .copies = rows}, queue.traits());
   if (!shape) return false;
@@ -214,6 +225,11 @@ std::optional<MatVecShape> DownShape(const Queue& queue, int rows, int hidden, i
 }
 
 }  // namespace
+
+bool TakesWideMatVec(std::span<const Matrix> matrices) {
+  const auto suits = [](const Matrix& m) { return IsFloat(m.type) && m.rows <= kFewOutputs; };
+  return std::ranges::all_of(matrices, suits) && !FitsEveryCard(matrices);
+}
 
 bool MatVecProject(Queue& queue, int rows, const Normed& input, std::span<const Matrix> matrices,
                    Rows out) {

@@ -1,6 +1,6 @@
 // Fused matrix-vector products, for the few rows of a decode step. Quantised weights meet 8-bit
 // activations in integer dot products. Each function returns false, having queued nothing, if the
-// matrices are too wide for shared memory.
+// matrices are too wide for shared memory, and do not suit wide_matvec.h either.
 #pragma once
 
 #include <span>
@@ -11,6 +11,12 @@
 namespace yoke::cuda {
 
 inline constexpr int kMaxMatVecMatrices = 4;  // Of one call.
+// A GEMM with no more outputs than this would leave most of a GPU idle.
+inline constexpr int kFewOutputs = 1024;
+
+// Whether the projections below take `matrices` through wide_matvec.h. The answer is the same on
+// every card, so that the order of a router's sums is too.
+bool TakesWideMatVec(std::span<const Matrix> matrices);
 
 // Each block chooses its experts anew from the router's logits, which is quicker than waiting for
 // a kernel that would do it once.

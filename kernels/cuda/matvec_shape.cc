@@ -68,6 +68,10 @@ MatVecShape GrowShape(const MatVecProblem& problem, int blocks, int most_bytes) 
 
 }  // namespace
 
+bool FitsEveryCard(std::span<const Matrix> matrices) {
+  return ShapeWith({.matrices = matrices}, 1).shared_bytes <= kLeastSharedBytes - kStaticBytes;
+}
+
 // Every block repeats the work on the input, so blocks are as large as they can be while there is
 // one for each multiprocessor, with room beside it for the next kernel's if the two overlap. Where
 // that takes several waves, blocks are smaller, so that some load while others compute.

@@ -44,6 +44,9 @@ struct MatVecShape {
   int shared_bytes = 0;
 };
 
+// Whether one row of each of `matrices` fits in the shared memory of every card.
+bool FitsEveryCard(std::span<const Matrix> matrices);
+
 // Empty if not even one row fits in shared memory.
 std::optional<MatVecShape> ChooseMatVecShape(const MatVecProblem& problem,
                                              const DeviceTraits& traits);

@@ -133,11 +133,24 @@ YOKE_DEVICE uint32_t PackHalves(float low, float high) {
   return Bits(__floats2half2_rn(low, high));
 }
 
-// Activations are stored finite, so that an outlier cannot become an infinity, and stale values in
-// a reused KV page vanish when they are multiplied by zero.
-YOKE_DEVICE float Saturate(float value) { return fminf(fmaxf(value, -65504.0F), 65504.0F); }
+inline constexpr float kLargestHalf = 65504;
+
+// Unlike fminf and fmaxf, this keeps a NaN, which then reaches the logits and fails the request.
+YOKE_DEVICE float ClampMagnitude(float value, float limit) {
+  return fabsf(value) > limit ? copysignf(limit, value) : value;
+}
+
+// For the input of a GEMM, where an outlier must not become an infinity.
+YOKE_DEVICE float Saturate(float value) { return ClampMagnitude(value, kLargestHalf); }
+YOKE_DEVICE uint2 PackOperand(float4 v) {
+  return {PackHalves(Saturate(v.x), Saturate(v.y)), PackHalves(Saturate(v.z), Saturate(v.w))};
+}
+
+// Attention's operands are always finite, so that stale values in a reused KV page vanish when they
+// are multiplied by zero.
 YOKE_DEVICE uint32_t PackActivations(float low, float high) {
-  return PackHalves(Saturate(low), Saturate(high));
+  const auto finite = [](float x) { return fminf(fmaxf(x, -kLargestHalf), kLargestHalf); };
+  return PackHalves(finite(low), finite(high));
 }
 YOKE_DEVICE uint2 PackActivations(float4 v) {
   return {PackActivations(v.x, v.y), PackActivations(v.z, v.w)};
@@ -194,8 +207,8 @@ YOKE_DEVICE float Exp2(float x) {
 
 // See Ops::GatedUp.
 YOKE_DEVICE float Gated(float gate, float up, float limit) {
-  gate = fminf(gate, limit);
-  return __fdividef(gate, 1 + Exp2(-kLog2E * gate)) * fminf(fmaxf(up, -limit), limit);
+  gate = gate > limit ? limit : gate;
+  return __fdividef(gate, 1 + Exp2(-kLog2E * gate)) * ClampMagnitude(up, limit);
 }
 
 // Starts to copy 16 bytes into shared memory, or zeros if `present` is false.

@@ -33,4 +33,11 @@ void ReadZeros(Backend& backend, std::byte* zeros, int64_t bytes) {
 
 void DoNothing(Backend& backend) { Nothing<<<1, 1, 0, StreamOf(backend)>>>(); }
 
+int64_t FreeVramBytes() {
+  size_t free = 0;
+  size_t total = 0;
+  cudaMemGetInfo(&free, &total);
+  return static_cast<int64_t>(free);
+}
+
 }  // namespace yoke::cuda

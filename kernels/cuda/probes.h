@@ -1,4 +1,5 @@
-// Kernels that exist only to be timed. Each joins the queue of a CUDA back end.
+// What the test of the hardware asks of a GPU. The kernels exist only to be timed, and each joins
+// the queue of a CUDA back end.
 #pragma once
 
 #include <cstddef>
@@ -12,5 +13,8 @@ namespace yoke::cuda {
 void ReadZeros(Backend& backend, std::byte* zeros, int64_t bytes);
 
 void DoNothing(Backend& backend);
+
+// On the calling thread's device, or 0 if the driver does not say.
+int64_t FreeVramBytes();
 
 }  // namespace yoke::cuda

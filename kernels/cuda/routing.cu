@@ -4,6 +4,7 @@
 #include "kernels/cuda/choose_experts.cuh"
 #include "kernels/cuda/planes.cuh"
 #include "kernels/cuda/routing.h"
+#include "kernels/cuda/scaled_quad.cuh"
 
 namespace yoke::cuda {
 namespace {
@@ -163,7 +164,7 @@ __global__ void __launch_bounds__(kThreads) SumRow(SumArgs args) {
   float4 total = args.sum.keep ? *out : float4{};
 #pragma unroll 8
   for (int i = 0; i < count; ++i) {
-    const float4 x = UnpackHalves(args.outputs[int64_t{pairs[i]} * quads + quad]);
+    const float4 x = UnpackScaledQuad(args.outputs[int64_t{pairs[i]} * quads + quad]);
     total = {fmaf(x.x, factors[i], total.x), fmaf(x.y, factors[i], total.y),
              fmaf(x.z, factors[i], total.z), fmaf(x.w, factors[i], total.w)};
   }

@@ -13,7 +13,8 @@ void RouterProduct(Queue& queue, int rows, const void* input, const Matrix& rout
 void GroupByExpert(Queue& queue, const RowPlace* places, const float* logits, void* choices,
                    const PairsByExpert& groups);
 
-// Adds each row's float16 pair `outputs` into `sum`, weighted, in the order of their experts' ids.
+// Adds each row's pair `outputs`, which are scaled quads, into `sum`: weighted, and in the order of
+// their experts' ids.
 void SumExperts(Queue& queue, int rows, int experts_per_row, const void* choices,
                 const Experts& experts, const void* outputs, const Sum& sum);
 

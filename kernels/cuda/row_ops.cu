@@ -1,10 +1,17 @@
 #include "kernels/cuda/planes.cuh"
 #include "kernels/cuda/row_ops.h"
+#include "kernels/cuda/warpgroups.cuh"
 
 namespace yoke::cuda {
 namespace {
 
 constexpr int kThreads = 256;
+
+#ifdef YOKE_WARPGROUPS
+__device__ bool has_warpgroups = true;
+#else
+__device__ bool has_warpgroups = false;
+#endif
 
 YOKE_DEVICE float4* RowOf(Rows rows, int64_t row) {
   return reinterpret_cast<float4*>(rows.data + row * rows.width);
@@ -64,7 +71,7 @@ __global__ void __launch_bounds__(kThreads) NormaliseRow(NormaliseArgs args) {
   AwaitPrevious();
   AllowNext();
   NormRow(args.input, blockIdx.x, [&](int i, float4 quad) {
-    args.out[int64_t{blockIdx.x} * quads + i] = PackActivations(quad);
+    args.out[int64_t{blockIdx.x} * quads + i] = PackOperand(quad);
   });
 }
 
@@ -84,11 +91,16 @@ void Normalise(Queue& queue, int rows, const Normed& input, void* out) {
   queue.Launch(NormaliseRow, {dim3(rows), kThreads}, {input, static_cast<uint2*>(out)});
 }
 
-absl::StatusOr<int> RunningArchitecture() {
+absl::StatusOr<DeviceTraits> TraitsOfRunningCode() {
+  DeviceTraits traits;
   cudaFuncAttributes attributes;
-  const cudaError_t result = cudaFuncGetAttributes(&attributes, PickRow);
+  cudaError_t result = cudaFuncGetAttributes(&attributes, PickRow);
+  if (result == cudaSuccess) {
+    result = cudaMemcpyFromSymbol(&traits.has_warpgroups, has_warpgroups, sizeof(bool));
+  }
   if (result != cudaSuccess) return absl::FailedPreconditionError(cudaGetErrorString(result));
-  return attributes.ptxVersion;
+  traits.architecture = attributes.ptxVersion;
+  return traits;
 }
 
 }  // namespace yoke::cuda

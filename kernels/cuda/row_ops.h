@@ -14,8 +14,8 @@ void PickRows(Queue& queue, int rows, const int32_t* indices, Rows input, Rows o
 // Writes the normalised rows as float16.
 void Normalise(Queue& queue, int rows, const Normed& input, void* out);
 
-// The compute capability that the kernels on the current device were compiled for, or why none of
+// The traits that come from how the kernels on the current device were compiled, or why none of
 // them can run there.
-absl::StatusOr<int> RunningArchitecture();
+absl::StatusOr<DeviceTraits> TraitsOfRunningCode();
 
 }  // namespace yoke::cuda

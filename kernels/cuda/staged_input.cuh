@@ -114,11 +114,13 @@ class StagedInput {
 
   // Four neighbouring lanes hold a group.
   YOKE_DEVICE void Quantise(uint32_t piece, const Piece& values) const {
+    // Magnitudes are compared as integers, so that a NaN wins and reaches the product.
     const auto largest = [](float4 v) {
-      return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w)));
+      const auto bits = [](float x) { return __float_as_uint(fabsf(x)); };
+      return max(max(bits(v.x), bits(v.y)), max(bits(v.z), bits(v.w)));
     };
     const float scale =
-        MaxLanes<4>(fmaxf(largest(values.low), largest(values.high))) * (1.0F / 127);
+        __uint_as_float(MaxLanes<4>(max(largest(values.low), largest(values.high)))) * (1.0F / 127);
     const float inverse = __frcp_rn(fmaxf(scale, 1e-30F));
     const auto pack = [inverse](float4 v) {
       // Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.

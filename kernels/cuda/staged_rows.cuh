@@ -4,6 +4,14 @@
 #include "kernels/cuda/matvec_shape.h"
 #include "kernels/cuda/planes.cuh"
 
+// For sm_120, a bulk copy into `shared::cluster` compiles to a call into the driver, whose first
+// launch takes gigabytes of VRAM. Toolkits before 12.8 have only that form, but no such target.
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#define YOKE_BULK_COPY "cp.async.bulk.shared::cta"
+#else
+#define YOKE_BULK_COPY "cp.async.bulk.shared::cluster"
+#endif
+
 namespace yoke::cuda {
 
 // A matrix, or the offset of one in each expert's slot.
@@ -56,8 +64,8 @@ class StagedRows {
     // Weights are read once, and must not push code, activations and keys out of the L2 cache.
     asm volatile(
         "{ .reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once;\n"
-        "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%3], %2;\n"
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+        "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%3], %2;\n" YOKE_BULK_COPY
+        ".global.mbarrier::complete_tx::bytes.L2::cache_hint "
         "[%0], [%1], %2, [%3], once; }" ::"r"(SharedAddress(Shared(mine_.target))),
         "l"(slot + mine_.source), "r"(mine_.bytes), "r"(Barrier(max(thread_ - 2, 0)))
         : "memory");

@@ -2,7 +2,8 @@
 //
 // Layer/rows/context/ops gives the time of a layer's first `ops` ops, so the differences are what
 // each op adds with its neighbours' overlap included. Format/type gives the matrix-vector kernel's
-// rate on a matrix of the output head's size.
+// rate on a matrix of the output head's size. Mixing/rows times the product that mixes
+// DeepSeek-V4's hyper-connections.
 #include <benchmark/benchmark.h>
 
 #include <array>
@@ -74,6 +75,17 @@ class Bench {
     });
     state.counters["bytes"] = Bytes(type, kVocabulary, kHidden);
     state.SetLabel(FormatOf(type).name);
+  }
+
+  void RunMixing(benchmark::State& state, int rows) {
+    constexpr int kMixes = 24, kStreamsWidth = 16384;
+    std::vector<Matrix> matrices(kLayers);
+    for (Matrix& matrix : matrices) matrix = Load(WeightType::kF32, kMixes, kStreamsWidth);
+    const Normed streams = {{input_.rows.data, kStreamsWidth}, nullptr, 1e-6F};
+    Time(state, kLayers, [&] {
+      for (const Matrix& matrix : matrices) gpu_->Project(rows, streams, {&matrix, 1}, qkv_);
+    });
+    state.counters["bytes"] = Bytes(WeightType::kF32, kMixes, kStreamsWidth);
   }
 
   void RunSampling(benchmark::State& state, const Sampling& rule) {
@@ -217,6 +229,8 @@ void Format(benchmark::State& state) {
   Bench::Get().RunHead(state, static_cast<WeightType>(Arg(state, 0)), Arg(state, 1));
 }
 
+void Mixing(benchmark::State& state) { Bench::Get().RunMixing(state, Arg(state, 0)); }
+
 void Sample(benchmark::State& state) {
   Bench::Get().RunSampling(
       state, {.top_k = Arg(state, 0), .top_p = static_cast<float>(Arg(state, 1)) / 100});
@@ -243,6 +257,7 @@ void Timed(benchmark::internal::Benchmark* cases) {
 
 BENCHMARK(Layer)->Apply(LayerCases)->Apply(Timed);
 BENCHMARK(Format)->Apply(FormatCases)->Apply(Timed);
+BENCHMARK(Mixing)->ArgsProduct({{1, 4, 16, 40, 64}})->Apply(Timed);
 BENCHMARK(Sample)->ArgsProduct({{0, 40}, {95, 100}})->Apply(Timed);
 
 }  // namespace

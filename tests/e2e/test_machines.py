@@ -160,6 +160,8 @@ def test_the_real_gpu_is_found_and_passes():
     gpu = report["topology"]["gpus"][0]
     assert (gpu["uuid"], gpu["compute_capability"]) == (uuid, int(capability.replace(".", "")))
     assert report["rates"]["exchanges"][0]["gpus"] == [0, 0]
+    free_bytes = int(report["rates"]["exchanges"][0]["free_vram_bytes"]["0"])
+    assert 0 < free_bytes < int(gpu["free_bytes"]) - 2 * 100 * 2**20  # Two contexts, at least.
     plan = plan_of("--devices", "0")
     assert plan["ranks"][0]["gpu_uuid"] == uuid
     figures = {figure["name"]: figure["value"] for figure in plan["prediction"]["figures"]}

@@ -5,7 +5,7 @@ set_target_properties(yoke_kernel_reference PROPERTIES DISABLE_PRECOMPILE_HEADER
 
 yoke_test(kernels_test USES yoke_kernel_reference nlohmann_json::nlohmann_json)
 if(TARGET yoke_cuda_kernels)
-  target_link_libraries(kernels_test PRIVATE yoke_cuda_kernels)
+  target_link_libraries(kernels_test PRIVATE yoke_cuda_kernels yoke_stand_in_card)
   target_compile_definitions(kernels_test PRIVATE YOKE_CUDA)
 endif()
 

@@ -162,6 +162,18 @@ TEST_P(OpsTest, ProjectsRealShapes) {
   CheckProject(device(), random(), rounding(), 256, {{kQ6_K, 151936}}, std::array{1, 5});
 }
 
+// The first is how DeepSeek-V4 mixes its hyper-connections. A GPU has no room to stage such rows,
+// and must still keep the precision of float32.
+TEST_P(OpsTest, ProjectsVeryWideFloatMatricesInFloat32) {
+  constexpr int kWidth = 16384;
+  Open({.rows = 16, .hidden = kWidth, .dense_width = kWidth}, 3);
+  CheckProject(device(), random(), kFloat32Rounding, kWidth, {{kF32, 24}}, std::array{1, 4, 16});
+  CheckProject(device(), random(), kFloat32Rounding, kWidth - 32, {{kBF16, 3}, {kF16, 5}},
+               std::array{1, 2, 16});
+  CheckFeedForward(device(), random(), rounding(), {kF32, kF32, kBF16, 32, 10240, 20},
+                   std::array{1, 3, 16});
+}
+
 TEST_P(OpsTest, ProjectsEachOperandByItsOwnMatrix) {
   constexpr int kWidth = 256;
   constexpr int kOutputs = 36;

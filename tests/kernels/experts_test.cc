@@ -1,6 +1,7 @@
 // Route, ExpertsUp and ExpertsDown.
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 #include "absl/strings/str_format.h"
 #include "common/arithmetic.h"
@@ -20,7 +21,18 @@ struct Layer {
   int absent_every = 0;  // Every n-th expert has a null slot.
   bool padded = false;   // Row 1 is a padding row.
   bool tied = false;     // All logits are equal.
+  // Every fifth output of expert 1, whose down matrix must be F32, is multiplied by this.
+  float outlier = 1;
 };
+
+void ScaleEveryFifthRow(Weights& floats, float factor) {
+  for (int row = 0; row < floats.rows; row += 5) {
+    std::vector<float> values = floats.Row(row);
+    for (float& value : values) value *= factor;
+    const size_t bytes = values.size() * sizeof(float);
+    std::memcpy(&floats.bytes[row * bytes], values.data(), bytes);
+  }
+}
 
 // A layer on the device, and the expected output for the most rows that it will be given.
 class LayerCheck {
@@ -35,6 +47,7 @@ class LayerCheck {
                          RandomWeights(random, layer.down, layer.hidden, layer.width),
                          layer.absent_every == 0 || id % layer.absent_every != 0});
     }
+    if (layer.outlier != 1) ScaleEveryFifthRow(experts[1].down, layer.outlier);
     Weights router = RandomWeights(random, layer.router, layer.experts, layer.hidden);
     if (layer.tied) std::ranges::fill(router.bytes, std::byte{0});
     const std::vector<float> norm = RandomNormal(random, layer.hidden, 1, 0.2F);
@@ -81,6 +94,14 @@ class LayerCheck {
                         layer_.per_row, layer_.experts, FormatOf(layer_.gate).name,
                         FormatOf(layer_.up).name, FormatOf(layer_.down).name,
                         FormatOf(layer_.router).name, rows, layer_.hidden, layer_.width, keep));
+  }
+
+  double LargestOutput() const {
+    double largest = 0;
+    for (const Row& row : output_) {
+      for (const Estimate& output : row) largest = std::max(largest, std::abs(output.value));
+    }
+    return largest;
   }
 
   // The bits of the sum, when the experts run in waves that end at `ends`.
@@ -179,6 +200,41 @@ TEST_P(OpsTest, KeepsPaddingRowsOutOfExperts) {
   for (const WeightType type : {kF16, kQ4_0}) {
     CheckLayer(device(), random(), rounding(),
                {.gate = type, .up = type, .down = type, .hidden = 96, .width = 64, .padded = true});
+  }
+}
+
+TEST_P(OpsTest, MixesExpertsWhoseOutputsExceedFloat16) {
+  LayerCheck check(device(), random(), rounding(),
+                   {.gate = kF16,
+                    .up = kF16,
+                    .down = kF32,
+                    .hidden = 96,
+                    .width = 768,
+                    .experts = 4,
+                    .outlier = 2e5F},
+                   300);
+  ASSERT_GT(check.LargestOutput(), 65504);
+  for (const int rows : kBatchSizes) check.Check(rows, true);
+}
+
+// The scheduler fails a request whose logits are not finite, so nothing may turn NaN into a number.
+TEST_P(OpsTest, ANanInAnyMatrixOfAnExpertReachesTheSum) {
+  constexpr int kWidth = 64;
+  const std::vector<float> input = RandomActivations(random(), 300, kWidth);
+  for (const auto part : {&Expert::gate, &Expert::up, &Expert::down}) {
+    Expert expert = {RandomWeights(random(), kF32, kWidth, kWidth),
+                     RandomWeights(random(), kF32, kWidth, kWidth),
+                     RandomWeights(random(), kF32, kWidth, kWidth)};
+    ScaleEveryFifthRow(expert.*part, NAN);
+    const Experts experts = device().Load({&expert, 1});
+    const Router router = {device().Load(RandomWeights(random(), kF32, 1, kWidth)), 1};
+    for (const int rows : {1, 5, 300}) {
+      const Batch batch = device().MakeBatch(std::vector<RowPlace>(rows, {0, 0}), 0);
+      const Rows residual = {device().Upload(input), kWidth};
+      const Routing routing = device()->Route(batch, {residual, nullptr, kEpsilon}, router);
+      MixExperts(*device(), batch, routing, experts, {residual});
+      EXPECT_TRUE(std::isnan(device().Download(residual, rows)[0])) << rows << " rows";
+    }
   }
 }
 

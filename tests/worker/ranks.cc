@@ -165,13 +165,22 @@ void OnEachRank(int ranks, const std::function<void(int, std::unique_ptr<Collect
 absl::StatusOr<std::vector<Outputs>> RunScript(const ModelSpec& model, const v1::Plan& plan,
                                                const Script& script,
                                                const MakeBackend& make_backend) {
+  return RunScript(
+      plan, script,
+      [&](int rank,
+          std::unique_ptr<Collectives> collectives) -> absl::StatusOr<std::unique_ptr<StepRunner>> {
+        ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, make_backend());
+        return StartRank(model, plan, rank, std::move(backend), std::move(collectives), nullptr);
+      });
+}
+
+absl::StatusOr<std::vector<Outputs>> RunScript(const v1::Plan& plan, const Script& script,
+                                               const RankStarter& start) {
   std::vector<Outputs> slots(plan.parallel());
   // A rank that is destroyed aborts the others, and the first stage ends before the last.
   std::vector<std::unique_ptr<StepRunner>> runners(plan.ranks_size());
   const auto run = [&](int rank, std::unique_ptr<Collectives> collectives) -> absl::Status {
-    ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, make_backend());
-    ASSIGN_OR_RETURN(runners[rank], StartRank(model, plan, rank, std::move(backend),
-                                              std::move(collectives), nullptr));
+    ASSIGN_OR_RETURN(runners[rank], start(rank, std::move(collectives)));
     return Drive(*runners[rank], script, rank == FlowOf(plan).sampler(), slots);
   };
   std::vector<absl::Status> results(plan.ranks_size());

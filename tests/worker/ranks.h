@@ -64,4 +64,10 @@ absl::StatusOr<std::vector<Outputs>> RunScript(const ModelSpec& model, const v1:
                                                const Script& script,
                                                const MakeBackend& make_backend = OneCpuThread);
 
+// Likewise, where start(rank, collectives) calls StartRank.
+using RankStarter =
+    std::function<absl::StatusOr<std::unique_ptr<StepRunner>>(int, std::unique_ptr<Collectives>)>;
+absl::StatusOr<std::vector<Outputs>> RunScript(const v1::Plan& plan, const Script& script,
+                                               const RankStarter& start);
+
 }  // namespace yoke::testing

@@ -24,6 +24,10 @@ class Collectives {
   // Copies columns[r] of rank r's `matrix` into rank `to`'s, for every r. Involves all ranks.
   virtual void GatherColumns(int to, int rows, Rows matrix, std::span<const Interval> columns) = 0;
 
+  // Whether the ranks' GEMMs may round differently, as those of unlike generations of cards do. All
+  // ranks give the same answer.
+  virtual bool joins_unlike_devices() const { return false; }
+
   // The first failure. Any thread may call it.
   virtual absl::Status status() = 0;
 

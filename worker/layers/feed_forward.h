@@ -32,6 +32,7 @@ class ExpertsBlock final : public LayerBlock {
  public:
   ExpertsBlock(const ModelSource& source, int layer);
 
+  bool routes() const override { return true; }
   void Run(const Pass& pass, Workspace working, Rows input, const Sum& out) const override;
 
  private:

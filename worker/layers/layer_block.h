@@ -30,6 +30,9 @@ class LayerBlock {
     pass.relay.EndBlock();
   }
 
+  // Whether the block chooses experts, on which all of its holders must agree.
+  virtual bool routes() const { return false; }
+
   // Only for a rank that holds a share. `input` may be the rows of `out`.
   virtual void Run(const Pass& pass, Workspace working, Rows input, const Sum& out) const = 0;
 

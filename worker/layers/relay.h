@@ -32,6 +32,14 @@ class Relay {
     return {residual_, block().holders.front() == context_.rank, scale};
   }
 
+  // Gives every holder the first one's `input` of the block, unless they have the same bits anyway.
+  // Every rank calls it, before EndBlock.
+  void AgreeOn(Rows input) const {
+    if (block().holders.size() == 1 || !context_.collectives->joins_unlike_devices()) return;
+    context_.collectives->Run({Exchange::Kind::kBroadcast, block().holders.front()}, input.data,
+                              BytesOf(input));
+  }
+
   void EndBlock() {
     HandOn(residual_);
     blocks_ = blocks_.subspan(1);
@@ -51,9 +59,11 @@ class Relay {
  private:
   const Block& block() const { return blocks_.front(); }
 
+  int64_t BytesOf(Rows rows) const { return int64_t{rows_} * rows.width * int64_t{sizeof(float)}; }
+
   void HandOn(Rows term) const {
     const Exchange& exchange = block().after;
-    const int64_t bytes = int64_t{rows_} * term.width * int64_t{sizeof(float)};
+    const int64_t bytes = BytesOf(term);
     if (exchange.sums() && !holds()) context_.backend.Clear(term.data, bytes);
     if (exchange.involves(context_.rank)) context_.collectives->Run(exchange, term.data, bytes);
   }

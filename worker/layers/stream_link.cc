@@ -29,10 +29,10 @@ void StreamLink::AddTo(const Pass& pass, const LayerBlock& block) const {
   Workspace working = pass.working;
   const Rows output = working.Take(hidden_);
   const Blend blend = TakeBlend(working);
-  if (pass.relay.holds()) {
-    Read(pass.backend, pass.batch.rows, pass.residual, working, blend);
-    block.Run(pass, working, blend.rows, {output, false});
-  }
+  if (pass.relay.holds()) Read(pass.backend, pass.batch.rows, pass.residual, working, blend);
+  // Each rank blends its own copy of the streams, and near a tie, rounding decides the routing.
+  if (block.routes()) pass.relay.AgreeOn(blend.rows);
+  if (pass.relay.holds()) block.Run(pass, working, blend.rows, {output, false});
   pass.relay.EndBlock(output, [&](bool keep) {
     pass.backend.Apply(
         pass.batch,

@@ -51,6 +51,7 @@ class Session {
     while (std::optional<internal::Command> command = stream_.Read()) {
       if (command->has_step()) steps_.Push(std::move(*command->mutable_step()));
       if (command->has_nccl_id()) nccl_ids_.Push(command->nccl_id());
+      if (command->has_loaded()) all_loaded_.count_down();
       if (command->has_abort()) Abort();
     }
     std::_Exit(EXIT_SUCCESS);
@@ -104,6 +105,9 @@ class Session {
     if (plan().ranks_size() == 1) return more();
     internal::WorkerMessage message;
     message.mutable_link_test()->set_passed(false);
+#ifdef YOKE_CUDA
+    message.mutable_link_test()->set_has_peer_access(on_gpu() && HasPeerAccess());
+#endif
     stream_.Write(message);
     ASSIGN_OR_RETURN(collectives_, Connect());
     RETURN_IF_ERROR(CheckCollectives(*collectives_, *backend_, rank_, plan().ranks_size()));
@@ -121,6 +125,13 @@ class Session {
     });
   }
 
+  void AwaitPeers() {
+    internal::WorkerMessage message;
+    message.mutable_loaded();
+    stream_.Write(message);
+    all_loaded_.wait();
+  }
+
   absl::Status Load(internal::Ready& ready) {
     ASSIGN_OR_RETURN(ModelSpec model, OpenModel(assignment_.model_path()));
     if (!plan().draft_head().empty()) RETURN_IF_ERROR(AddDraftHead(model, plan().draft_head()));
@@ -135,7 +146,8 @@ class Session {
     const RankSetting setting = {
         .cpus = seat_.cpus,
         .popularity = {assignment_.popularity().begin(), assignment_.popularity().end()},
-        .warn = [this](const std::string& warning) { SendWarning(warning); }};
+        .warn = [this](const std::string& warning) { SendWarning(warning); },
+        .await_peers = [this] { AwaitPeers(); }};
     ASSIGN_OR_RETURN(runner_, StartRank(model, plan(), rank_, std::move(backend_),
                                         std::move(collectives_), note_progress, setting));
     for (const HostPools::Pool& pool : runner_->pools().all()) {
@@ -216,6 +228,7 @@ class Session {
   // These two pass to the runner. Unwinding a failed link could block, and hold up the report.
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Collectives> collectives_;
+  std::latch all_loaded_{1};  // Opens when every rank has its weights.
   std::latch loaded_{1};
   std::unique_ptr<StepRunner> runner_;  // Set before `loaded_` opens.
 };

@@ -126,13 +126,13 @@ absl::Status ExpertHomes::FillPool(const TierSource& source, Tier tier, const st
     for (size_t i = 0; i < ids.size(); ++i) slots[i] = piece + i * layer.slot_bytes;
     Copy(ids, slots);
     source.loader.NoteLoaded(bytes_of(ids));
-    const bool is_locked = source.pools.Lock(piece, bytes_of(ids));
+    const std::byte* locked = source.pools.Lock(piece, bytes_of(ids));
     for (size_t i = 0; i < ids.size(); ++i) {
       ForEachPart(weights_[ids[i]], layer.shape, [&](HostMatrix& matrix, int64_t offset_bytes) {
         matrix.data = slots[i] + offset_bytes;
         matrix.row_stride_bytes = RowBytes(matrix);
       });
-      if (is_locked) locked_[ids[i]] = slots[i];
+      if (locked != nullptr) locked_[ids[i]] = locked + i * layer.slot_bytes;
     }
     piece += bytes_of(ids);
   }

@@ -40,8 +40,12 @@ class ExpertHomes {
   const std::vector<float>& popularity() const { return popularity_; }
 
   Tier TierOf(int id) const { return tiers_[id]; }
-  // The expert as a source for a Fetch, or null if it is not in page-locked RAM.
+  // The expert as a source for a Fetch op, or null if it is not in page-locked RAM.
   const std::byte* Locked(int id) const { return locked_[id]; }
+  // Likewise for a Conveyor, which takes the host's address of the same bytes.
+  const std::byte* LockedOnHost(int id) const {
+    return locked_[id] != nullptr ? weights_[id].gate.data : nullptr;
+  }
   // The layer's shape, with its experts as `hosted`. Those of kVram are read from the file.
   Experts Hosted(const Layer& layer) const;
 

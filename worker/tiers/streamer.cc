@@ -86,7 +86,7 @@ void Streamer::StartWave(size_t number) {
   std::vector<int> staged;
   std::vector<std::byte*> stages;
   for (const int id : wave.absent) {
-    const std::byte* from = homes_.Locked(id);
+    const std::byte* from = homes_.LockedOnHost(id);
     if (from == nullptr) {
       from = stages.emplace_back(staging_.Part(turn, 2)[static_cast<int>(staged.size())]);
       staged.push_back(id);

@@ -35,19 +35,30 @@ TEST(ProbeTest, MeasuresRamAndSumsOnCpuRanks) {
 class FaultyLinkTest : public ::testing::Test {
  protected:
   void SetUp() override {
-    unsetenv("NCCL_P2P_DISABLE");
+    ClearEnvironment();
     for (const int gpu : {0, 2}) plan_.add_ranks()->set_gpu(gpu);
   }
 
   void TearDown() override {
-    for (const char* name : {"FAULT", "FAULT_WITHOUT_P2P", "NCCL_P2P_DISABLE"}) unsetenv(name);
+    ClearEnvironment();
     EXPECT_EQ(waitpid(-1, nullptr, WNOHANG), -1) << "a child is left";
   }
 
-  absl::StatusOr<ProbeReport> Probe(const char* fault, const char* fault_without_p2p) {
-    setenv("FAULT", fault, 1);
-    setenv("FAULT_WITHOUT_P2P", fault_without_p2p, 1);
-    options_.link_limit = std::string_view(fault) == "hang" ? 500ms : 30s;
+  static void ClearEnvironment() {
+    for (const char* name : {"FAULT", "P2P_FAULT", "CUMEM_FAULT", "NO_PEERS", "AWAITS_PEERS",
+                             "NCCL_P2P_DISABLE", "NCCL_CUMEM_HOST_ENABLE"}) {
+      unsetenv(name);
+    }
+  }
+
+  // See rig/faulty_link_main.cc for the variables.
+  absl::StatusOr<ProbeReport> Probe(const std::map<std::string, std::string>& variables) {
+    ClearEnvironment();
+    options_.link_limit = 30s;
+    for (const auto& [name, value] : variables) {
+      setenv(name.c_str(), value.c_str(), 1);
+      if (value == "hang") options_.link_limit = 500ms;
+    }
     return ProbeRanks(plan_, options_);
   }
 
@@ -56,47 +67,80 @@ class FaultyLinkTest : public ::testing::Test {
 };
 
 TEST_F(FaultyLinkTest, SoundLinksKeepPeerToPeerAndRatesAreJoined) {
-  ASSERT_OK_AND_ASSIGN(const ProbeReport report, Probe("", "corrupt"));
+  ASSERT_OK_AND_ASSIGN(const ProbeReport report, Probe({}));
   EXPECT_THAT(report.warnings, IsEmpty());
   ASSERT_EQ(report.rates.gpus_size(), 2);
   EXPECT_EQ(report.rates.gpus(1).gpu(), 2);
   EXPECT_EQ(report.rates.nodes(0).ram_bytes_per_second(), 20);
+  ASSERT_EQ(report.rates.exchanges_size(), 1);
   EXPECT_FALSE(report.rates.exchanges(0).needs_p2p_off());
+  EXPECT_EQ(report.rates.exchanges(0).free_vram_bytes().at(0), 100);
+  EXPECT_EQ(report.rates.exchanges(0).free_vram_bytes().at(2), 102);
 }
 
 TEST_F(FaultyLinkTest, AHangOrAWrongValueIsTriedAgainWithoutPeerToPeer) {
   for (const auto& [fault, cause] :
        {std::pair{"hang", "did not end within 0.5 s"}, {"corrupt", "a wrong sum"}}) {
-    ASSERT_OK_AND_ASSIGN(const ProbeReport report, Probe(fault, ""));
+    ASSERT_OK_AND_ASSIGN(const ProbeReport report, Probe({{"P2P_FAULT", fault}}));
     EXPECT_THAT(report.warnings,
                 ElementsAre(AllOf(HasSubstr("GPUs 0, 2"), HasSubstr(cause),
                                   HasSubstr("without peer-to-peer"), HasSubstr("iommu=pt"))));
     EXPECT_TRUE(report.rates.exchanges(0).needs_p2p_off());
+    EXPECT_FALSE(report.workarounds.cumem_host_off);
   }
 }
 
-TEST_F(FaultyLinkTest, TheSecondFailureNamesTheGpus) {
-  EXPECT_THAT(Probe("hang", "hang"),
+TEST_F(FaultyLinkTest, AnErrorOrACrashIsTriedAgainWithOtherHostBuffers) {
+  for (const auto& [fault, cause] :
+       {std::pair{"error", "unhandled cuda error"}, {"crash", "signal 6"}}) {
+    ASSERT_OK_AND_ASSIGN(const ProbeReport report, Probe({{"CUMEM_FAULT", fault}}));
+    EXPECT_THAT(report.warnings,
+                ElementsAre(AllOf(HasSubstr(cause), HasSubstr("NCCL_CUMEM_HOST_ENABLE=0"))));
+    EXPECT_TRUE(report.workarounds.cumem_host_off);
+    EXPECT_FALSE(report.workarounds.p2p_off);
+  }
+}
+
+TEST_F(FaultyLinkTest, BothWorkaroundsMayBeNeeded) {
+  ASSERT_OK_AND_ASSIGN(const ProbeReport report,
+                       Probe({{"CUMEM_FAULT", "crash"}, {"P2P_FAULT", "corrupt"}}));
+  EXPECT_THAT(report.warnings, ElementsAre(HasSubstr("/dev/shm"), HasSubstr("iommu=pt")));
+  EXPECT_TRUE(report.workarounds.cumem_host_off && report.workarounds.p2p_off);
+}
+
+TEST_F(FaultyLinkTest, CardsWithoutPeerToPeerAreNeverToldToMendIt) {
+  ASSERT_OK_AND_ASSIGN(const ProbeReport report,
+                       Probe({{"NO_PEERS", ""}, {"CUMEM_FAULT", "hang"}}));
+  EXPECT_THAT(report.warnings, ElementsAre(::testing::Not(HasSubstr("peer-to-peer"))));
+  EXPECT_THAT(Probe({{"NO_PEERS", ""}, {"FAULT", "error"}}),
+              FailsWith("GPUs 0, 2 cannot exchange data: the worker of rank 1"));
+}
+
+TEST_F(FaultyLinkTest, TheLastFailureNamesTheGpus) {
+  EXPECT_THAT(Probe({{"FAULT", "hang"}}),
               FailsWith("GPUs 0, 2 cannot exchange data, even without peer-to-peer access: the "
                         "test exchanges did not end within 0.5 s"));
 }
 
-TEST_F(FaultyLinkTest, AKnownFaultSkipsTheFirstTry) {
-  options_.p2p_off = true;
-  ASSERT_OK_AND_ASSIGN(const ProbeReport report, Probe("corrupt", ""));
+TEST_F(FaultyLinkTest, KnownFaultsSkipTheFailedTries) {
+  options_.workarounds = {.p2p_off = true, .cumem_host_off = true};
+  ASSERT_OK_AND_ASSIGN(const ProbeReport report,
+                       Probe({{"P2P_FAULT", "corrupt"}, {"CUMEM_FAULT", "error"}}));
   EXPECT_THAT(report.warnings, IsEmpty());
 }
 
 TEST_F(FaultyLinkTest, OtherFailuresAreNotTriedAgain) {
-  EXPECT_THAT(Probe("no-card", ""), FailsWith("no such card"));
+  EXPECT_THAT(Probe({{"CUMEM_FAULT", "no-card"}}), FailsWith("no such card"));
+  EXPECT_THAT(Probe({{"CUMEM_FAULT", "late-crash"}}), FailsWith("signal 6"));
   for (v1::RankPlan& rank : *plan_.mutable_ranks()) rank.set_gpu(-1);
-  EXPECT_THAT(Probe("hang", ""), FailsWith("did not end within 0.5 s"));
+  EXPECT_THAT(Probe({{"CUMEM_FAULT", "hang"}}), FailsWith("did not end within 0.5 s"));
 }
 
-TEST_F(FaultyLinkTest, ALoadThatMovesMayOutlastEveryTimeLimit) {
+TEST_F(FaultyLinkTest, ALoadThatMovesMayOutlastEveryTimeLimitAndHoldsTheOtherRanksBack) {
   options_.stall_limit = 2s;
   options_.step_limit = options_.serving_silence_limit = 500ms;
-  EXPECT_OK(Probe("slow", ""));
+  ASSERT_OK_AND_ASSIGN(const ProbeReport report, Probe({{"FAULT", "slow"}, {"AWAITS_PEERS", ""}}));
+  EXPECT_THAT(report.warnings, ElementsAre("waited for a peer"));
 }
 
 TEST_F(FaultyLinkTest, AHangCanBeCancelled) {
@@ -106,7 +150,7 @@ TEST_F(FaultyLinkTest, AHangCanBeCancelled) {
 }
 
 TEST_F(FaultyLinkTest, ServingStartsAfterARetryAndWarns) {
-  setenv("FAULT", "corrupt", 1);
+  setenv("P2P_FAULT", "corrupt", 1);
   EngineOptions options = ReferenceEngine({.ranks = 2});
   for (v1::RankPlan& rank : *options.plan.mutable_ranks()) rank.set_gpu(0);
   options.workers = options_;

@@ -52,6 +52,40 @@ TEST(PlacementTest, GpuRanksRunNearTheirCards) {
   EXPECT_THAT(Seats(topology, {.devices = "0"}), ElementsAre("0/-1/4-5"));
 }
 
+TEST(PlacementTest, GpuRanksKeepWithinACpuQuota) {
+  v1::Topology topology = Machine({64});
+  topology.set_cpu_quota(8);
+  AddGpu(topology, 40000);
+  EXPECT_THAT(Seats(topology), ElementsAre("0/0/0-7"));
+  for (int gpu = 1; gpu < 4; ++gpu) AddGpu(topology, 40000);
+  // The quota is this instance's own, so idle cards get no part of it.
+  EXPECT_THAT(Seats(topology, {.devices = "0,2"}), ElementsAre("0/0/0-3", "2/0/32-35"));
+  topology.set_cpu_quota(1);
+  EXPECT_THAT(Seats(topology, {.devices = "0,2"}), ElementsAre("0/0/0", "2/0/32"));
+}
+
+TEST(SizingTest, LeavesTheVramThatTheLinkTestTook) {
+  constexpr int64_t kFreeMib = 12000;
+  const v1::Topology topology = WithGpus({kFreeMib, kFreeMib});
+  const auto planned_mib = [&](const std::vector<int>& gpus, int64_t taken_mib) {
+    v1::Rates rates;
+    v1::ExchangeRates& test = *rates.add_exchanges();
+    test.mutable_gpus()->Add(gpus.begin(), gpus.end());
+    (*test.mutable_free_vram_bytes())[0] = (kFreeMib - taken_mib) * kMib;
+    const v1::MemoryBudget budget =
+        MakePlan(topology, Large(), {.devices = "0,1", .split = "tensor"}, rates)
+            .value()
+            .ranks(0)
+            .memory();
+    return (budget.total_bytes() - budget.runtime_bytes()) / kMib;
+  };
+  const int64_t usual_mib = planned_mib({}, 0);
+  EXPECT_GT(usual_mib, kFreeMib - 3000);
+  EXPECT_LT(planned_mib({0, 1}, 3000), kFreeMib - 3000);
+  EXPECT_EQ(planned_mib({0, 1}, 700), usual_mib) << "that is within the allowance";
+  EXPECT_EQ(planned_mib({0, 1, 2}, 3000), usual_mib) << "those are other ranks' connections";
+}
+
 TEST(SplitTest, CutsExpertsByColumnsOnlyWhereBlocksDivide) {
   const v1::Topology topology = WithGpus({80000, 80000, 80000});
   ASSERT_OK_AND_ASSIGN(const v1::Plan two, MakePlan(topology, Large(), {.split = "tensor"}));

@@ -2,6 +2,7 @@
 
 #include <nccl.h>
 
+#include <array>
 #include <cstring>
 #include <mutex>
 #include <thread>
@@ -47,6 +48,15 @@ class NcclCollectives final : public Collectives {
     });
   }
 
+  bool joins_unlike_devices() const override { return joins_unlike_devices_; }
+
+  // Every rank calls it. A failure shows in status(), since unwinding a broken link could block.
+  void CompareDevices(int ranks) {
+    const absl::Status compared = CompareCapabilities(ranks);
+    const std::lock_guard lock(mutex_);
+    failure_.Update(compared);
+  }
+
   absl::Status status() override {
     const std::lock_guard lock(mutex_);
     if (!failure_.ok()) return failure_;
@@ -71,6 +81,25 @@ class NcclCollectives final : public Collectives {
  private:
   // Asked for at each exchange, so that the back end knows of what joins its queue.
   cudaStream_t Stream() { return static_cast<cudaStream_t>(backend_.stream()); }
+
+  // They are all equal if their variance is zero.
+  absl::Status CompareCapabilities(int ranks) {
+    int device = 0;
+    cudaDeviceProp card = {};
+    if (cudaGetDevice(&device) != cudaSuccess ||
+        cudaGetDeviceProperties(&card, device) != cudaSuccess) {
+      return absl::InternalError("cannot read the GPU's compute capability");
+    }
+    const auto capability = static_cast<float>(10 * card.major + card.minor);
+    std::array sums = {capability, capability * capability};
+    ASSIGN_OR_RETURN(const Buffer buffer, backend_.Allocate(sizeof(sums)));
+    backend_.CopyIn(sums.data(), buffer.get(), sizeof(sums));
+    Run({Exchange::Kind::kSum}, buffer.get(), sizeof(sums));
+    backend_.CopyOut(buffer.get(), sums.data(), sizeof(sums));
+    RETURN_IF_ERROR(backend_.Finish());
+    joins_unlike_devices_ = static_cast<float>(ranks) * sums[1] != sums[0] * sums[0];
+    return absl::OkStatus();
+  }
 
   ncclResult_t Queue(const Exchange& exchange, void* data, size_t bytes) {
     const size_t floats = bytes / sizeof(float);
@@ -120,6 +149,7 @@ class NcclCollectives final : public Collectives {
 
   ncclComm_t communicator_;  // Not to be used once `failure_` is set, except to abort it.
   int rank_;
+  bool joins_unlike_devices_ = false;
   Backend& backend_;    // Gone by the time of the destructor.
   std::mutex calling_;  // Keeps the communicator from being freed during a call.
   std::mutex mutex_;    // Guards the fields below, and is never held for long.
@@ -135,6 +165,18 @@ absl::StatusOr<std::string> MakeNcclId() {
   return std::string(id.internal, sizeof(id.internal));
 }
 
+bool HasPeerAccess() {
+  int own = 0;
+  int count = 0;
+  cudaGetDevice(&own);
+  cudaGetDeviceCount(&count);
+  int has_access = 0;
+  for (int other = 0; other < count && has_access == 0; ++other) {
+    if (other != own) cudaDeviceCanAccessPeer(&has_access, own, other);
+  }
+  return has_access != 0;
+}
+
 absl::StatusOr<std::unique_ptr<Collectives>> MakeNcclCollectives(const std::string& id, int rank,
                                                                  int ranks, Backend& backend) {
   ncclUniqueId unique_id;
@@ -146,7 +188,9 @@ absl::StatusOr<std::unique_ptr<Collectives>> MakeNcclCollectives(const std::stri
   ncclComm_t communicator = nullptr;
   RETURN_IF_ERROR(
       ToStatus(ncclCommInitRank(&communicator, ranks, unique_id, rank), "connecting the ranks"));
-  return std::make_unique<NcclCollectives>(communicator, rank, backend);
+  auto collectives = std::make_unique<NcclCollectives>(communicator, rank, backend);
+  collectives->CompareDevices(ranks);
+  return collectives;
 }
 
 }  // namespace yoke

@@ -1,6 +1,11 @@
-// Stands in for yoke-worker on GPUs whose links are broken. FAULT says how rank 1's link test ends
-// ("hang", "corrupt", or "no-card" before it begins), and FAULT_WITHOUT_P2P does so when
-// peer-to-peer access is off. Anything else passes, and reports rates; "slow" first loads for 4 s.
+// Stands in for yoke-worker on GPUs whose links are broken. These variables say how rank 1's link
+// test ends: FAULT always, P2P_FAULT unless peer-to-peer access is off, and CUMEM_FAULT unless
+// cuMem host buffers are. Each is "hang", "corrupt", "error", "crash", "no-card" before it begins,
+// or "late-crash" after it. Anything else passes, and reports rates; "slow" first loads for 4 s.
+// With NO_PEERS, the cards have no peer-to-peer access. With AWAITS_PEERS, ranks report that they
+// have loaded.
+#include <sys/resource.h>
+
 #include <cstdlib>
 #include <string>
 #include <thread>
@@ -30,20 +35,51 @@ void LoadSlowly(CoordinatorStream& stream) {
   }
 }
 
+std::string FaultOfEnvironment() {
+  const char* fault = std::getenv("FAULT");
+  for (const auto& [name, cure] :
+       {std::pair{"CUMEM_FAULT", "NCCL_CUMEM_HOST_ENABLE"}, {"P2P_FAULT", "NCCL_P2P_DISABLE"}}) {
+    if (fault == nullptr && std::getenv(cure) == nullptr) fault = std::getenv(name);
+  }
+  return fault != nullptr ? fault : "";
+}
+
+[[noreturn]] void Crash() {
+  const rlimit no_core = {};
+  setrlimit(RLIMIT_CORE, &no_core);
+  std::abort();
+}
+
+// Warns if the others took much longer to load.
+void AwaitPeers(CoordinatorStream& stream) {
+  internal::WorkerMessage message;
+  message.mutable_loaded();
+  const auto start = std::chrono::steady_clock::now();
+  stream.Write(message);
+  if (!stream.Read()) std::_Exit(EXIT_SUCCESS);
+  if (std::chrono::steady_clock::now() - start < std::chrono::seconds(2)) return;
+  message.set_warning("waited for a peer");
+  stream.Write(message);
+}
+
 void Act(CoordinatorStream& stream, const std::string& fault, const v1::RankPlan& own) {
   if (fault == "no-card") return Fail(stream, absl::StatusCode::kNotFound, "no such card");
   internal::WorkerMessage message;
-  message.mutable_link_test();
+  message.mutable_link_test()->set_has_peer_access(std::getenv("NO_PEERS") == nullptr);
   stream.Write(message);
   if (fault == "hang") return;
+  if (fault == "crash") Crash();
+  if (fault == "error") return Fail(stream, absl::StatusCode::kInternal, "unhandled cuda error");
   if (fault == "corrupt") return Fail(stream, absl::StatusCode::kDataLoss, "a wrong sum");
   message.mutable_link_test()->set_passed(true);
   stream.Write(message);
   if (fault == "slow") LoadSlowly(stream);
+  if (fault == "late-crash") Crash();
+  if (std::getenv("AWAITS_PEERS") != nullptr) AwaitPeers(stream);
   v1::Rates& rates = *message.mutable_ready()->mutable_rates();
   rates.add_gpus()->set_gpu(own.gpu());
   rates.add_nodes()->set_ram_bytes_per_second(10);
-  rates.add_exchanges()->set_latency_seconds(1);
+  (*rates.add_exchanges()->mutable_free_vram_bytes())[own.gpu()] = 100 + own.gpu();
   stream.Write(message);
 }
 
@@ -56,9 +92,7 @@ int main(int argc, char** argv) {
   const auto stream = yoke::CoordinatorStream::Open(argv[1], rank);
   const auto command = stream->Read();
   if (!command) return 1;
-  const char* fault =
-      std::getenv(std::getenv("NCCL_P2P_DISABLE") == nullptr ? "FAULT" : "FAULT_WITHOUT_P2P");
-  yoke::Act(*stream, rank == 1 && fault != nullptr ? fault : "",
+  yoke::Act(*stream, rank == 1 ? yoke::FaultOfEnvironment() : "",
             command->assignment().plan().ranks(rank));
   while (stream->Read()) {
   }

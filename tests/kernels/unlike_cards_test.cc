@@ -1,0 +1,100 @@
+// Ranks that compute the same product must get the same bits, or near a tie they would choose
+// different experts.
+#ifdef YOKE_CUDA
+#include "kernels/cuda/cuda_backend.h"
+#include "tests/kernels/ops_fixture.h"
+#include "tests/stand_in_card/stand_in_card.h"
+
+namespace yoke::testing {
+namespace {
+
+using enum WeightType;
+
+constexpr int kMostRows = 70;
+constexpr int kMostWidth = 16384;
+
+class UnlikeCudaCardsTest : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    const absl::Status status = MakeCudaBackend("").status();
+    if (absl::IsNotFound(status)) GTEST_SKIP() << status;
+  }
+
+  static Device Open(const CardDifferences& differences) {
+    const StandInCard card(differences);
+    return {MakeCudaBackend("").value(),
+            {.rows = kMostRows,
+             .hidden = kMostWidth,
+             .experts = 64,
+             .experts_per_row = 4,
+             .expert_width = 32}};
+  }
+
+  static std::vector<float> Product(Device& device, int rows, WeightType type, int outputs,
+                                    int width) {
+    Random random(1);
+    const Matrix matrix = device.Load(RandomWeights(random, type, outputs, width));
+    const Rows input = {device.Upload(RandomActivations(random, rows, width)), width};
+    const Rows out = device.FilledRows(rows, outputs, 0);
+    device->Project(rows, {input, nullptr, kEpsilon}, {&matrix, 1}, out);
+    return device.Download(out, rows);
+  }
+
+  // Each row's experts and their weights, as the host is told them. The router's rows differ so
+  // little that every choice is a near tie.
+  static std::vector<float> Choices(const CardDifferences& card, int rows, int width) {
+    Device device = Open(card);
+    constexpr int kExperts = 64;
+    constexpr int kPerRow = 4;
+    Random random(2);
+    const std::vector<float> common = RandomNormal(random, width, 0, 0.02F);
+    std::vector<float> router = RandomNormal(random, int64_t{kExperts} * width, 0, 1e-6F);
+    for (size_t i = 0; i < router.size(); ++i) router[i] += common[i % width];
+    const auto bytes = std::as_bytes(std::span(router));
+    const Matrix logits = device.Load({kF32, kExperts, width, {bytes.begin(), bytes.end()}});
+    const Normed input = {
+        {device.Upload(RandomActivations(random, rows, width)), width}, nullptr, kEpsilon};
+
+    Mailbox box = {};
+    box.answer.number = 1;  // The first question is answered ahead.
+    const Mail mail = {device.Upload(std::vector{box}),
+                       device.Upload(std::vector<Choice>(size_t{1} * rows * kPerRow)),
+                       device.FilledRows(rows, width, 0)};
+    const Batch batch = device.MakeBatch(std::vector<RowPlace>(rows, {0, 0}), 0);
+    device->AskForExperts(batch, input, device->Route(batch, input, {logits, kPerRow}),
+                          {.width = 32}, mail);
+    std::vector<float> found;
+    for (const Choice choice : device.Download(mail.choices, int64_t{rows} * kPerRow)) {
+      found.insert(found.end(), {static_cast<float>(choice.expert), choice.weight});
+    }
+    return found;
+  }
+};
+
+TEST_F(UnlikeCudaCardsTest, OfOneGenerationBlendHyperConnectionsToTheSameBits) {
+  Device large = Open({.multiprocessors = 170});
+  Device small = Open({.multiprocessors = 28});
+  for (const auto& [type, outputs, width] : {std::tuple{kQ8_0, 324, 10240},
+                                             {kQ8_0, 10240, 320},
+                                             {kF32, 24, 16384},
+                                             {kQ8_0, 4096, 2048}}) {
+    for (const int rows : {1, 3, 8, 64, kMostRows}) {
+      EXPECT_TRUE(Product(large, rows, type, outputs, width) ==
+                  Product(small, rows, type, outputs, width))
+          << rows << " rows, " << width << " -> " << outputs;
+    }
+  }
+}
+
+TEST_F(UnlikeCudaCardsTest, ChooseTheSameExpertsWhateverTheirSharedMemory) {
+  const CardDifferences small = {.multiprocessors = 28, .shared_bytes = 64 * 1024};
+  for (const int width : {2048, 8192}) {
+    for (const int rows : {1, 8, kMostRows}) {
+      EXPECT_EQ(Choices({}, rows, width), Choices(small, rows, width)) << rows << " x " << width;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace yoke::testing
+#endif
