@@ -1,5 +1,6 @@
 """Reads log-probabilities from a server, and compares them."""
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,6 +11,7 @@ F16_CACHE = {"mean": 0.005, "percentile": 100, "limit": 0.05}
 EIGHT_BIT_ACTIVATIONS = {"mean": 0.1, "percentile": 99, "limit": 0.4}
 # On generated text, 8-bit rounding tips a near tie between experts at about 1% of the positions.
 EIGHT_BIT_NEAR_TIES = {"mean": 0.1, "percentile": 95, "limit": 0.2}
+MOST_OUTLIERS = 0.05  # The share of positions that such ties may put beyond a limit.
 REFERENCE_VOCABULARY = 512
 REFERENCE_LIMITS = {
     "llama": F16_CACHE,
@@ -70,16 +72,24 @@ def assert_replies_score_alike(judge, prompts, replies, limits):
 
 
 def assert_replies_follow(judge, prompts, replies, limits):
-    """The same for replies from a reference mixture of experts, by each reply's median.
+    """The same for replies from a reference mixture of experts, but for a few outliers.
 
     Only the reference's own tokens are free of near ties between experts. Elsewhere, two kernels
     may choose differently at a few positions, and their results then lie far apart.
     """
+    pooled = []
     for prompt, (tokens, logprobs) in zip(prompts, replies, strict=True):
         expected = score(judge, prompt + tokens)["token_logprobs"][len(prompt) :]
         errors = np.abs(np.array(logprobs) - np.array(expected))
         print("median, 90%, most:", np.percentile(errors, [50, 90, 100]).round(4))
         assert np.median(errors) <= limits["limit"]
+        pooled += list(errors)
+    inliers = [error for error in pooled if error <= limits["limit"]]
+    outliers = len(pooled) - len(inliers)
+    report = f"{outliers} outliers of {len(pooled)}, the rest off by {np.mean(inliers):.4f}"
+    print(report)
+    assert outliers <= math.ceil(MOST_OUTLIERS * len(pooled)), report
+    assert np.mean(inliers) <= limits["mean"], report
 
 
 def assert_decoding_matches(server, reference, batches, limits):

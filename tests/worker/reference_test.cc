@@ -26,6 +26,7 @@ struct Expected {
   std::vector<std::vector<std::pair<int, double>>> top;
   std::vector<double> next_logprob;
   std::vector<int> prompt, greedy;
+  std::vector<double> margins;  // Of each greedy token over the second best.
 };
 
 Expected ReadExpected(const std::string& name) {
@@ -35,7 +36,8 @@ Expected ReadExpected(const std::string& name) {
           json["top"],
           json["next_logprob"],
           json["greedy"]["prompt"],
-          json["greedy"]["tokens"]};
+          json["greedy"]["tokens"],
+          json["greedy"]["margins"]};
 }
 
 void ExpectScores(const Outputs& outputs, const Expected& expected) {
@@ -204,21 +206,30 @@ TEST_P(ReferenceTest, MatchesInABatch) {
   }
 }
 
+// 8-bit noise may flip a near tie. So where one comes, the drawn token is withheld, and the
+// expected one is fed in its place.
 TEST_P(ReferenceTest, GeneratesTheGreedyTokens) {
-  std::vector<int> prompt = expected_.prompt;
-  // 8-bit noise may flip a near tie, so the expected tokens are fed and must be nearly the best.
-  if (expected_.quantised)
-    prompt.insert(prompt.end(), expected_.greedy.begin(), expected_.greedy.end());
+  const auto is_near_tie = [&](size_t i) {
+    return expected_.quantised && expected_.margins[i] <= kQuantisedNearlyAll;
+  };
   // The slot has held another sequence before.
   script_.Step().Admit(3, {expected_.tokens.rbegin(), expected_.tokens.rend()}).Chunk(3, 100, 0);
-  script_.Step().Admit(3, prompt).Chunk(3, 1, 0);
-  script_.Step().Chunk(3, static_cast<int>(expected_.prompt.size()) - 1, 1);
-  for (size_t i = 1; i < expected_.greedy.size(); ++i) script_.Step().Chunk(3, 1, 1);
+  script_.Step().Admit(3, expected_.prompt).Chunk(3, 1, 0);
+  for (size_t i = 0; i < expected_.greedy.size(); ++i) {
+    script_.Step();
+    if (is_near_tie(i)) script_.WithholdTokens();
+    if (i > 0 && is_near_tie(i - 1)) {
+      script_.Feed(3, expected_.greedy[i - 1]);
+    } else {
+      script_.Chunk(3, i == 0 ? static_cast<int>(expected_.prompt.size()) - 1 : 1, 1);
+    }
+  }
   ASSERT_OK_AND_ASSIGN(const std::vector<Outputs> slots, Play());
-  EXPECT_EQ(TokensOf(slots[3]), expected_.greedy);
-  for (const internal::OutputToken& output : slots[3]) {
-    EXPECT_LE(output.top_logprobs(0) - output.logprob(),
-              expected_.quantised ? kQuantisedNearlyAll : 0);
+  ASSERT_EQ(slots[3].size(), expected_.greedy.size());
+  for (size_t i = 0; i < slots[3].size(); ++i) {
+    const internal::OutputToken& drawn = slots[3][i];
+    ASSERT_EQ(drawn.token(), is_near_tie(i) ? drawn.top_tokens(0) : expected_.greedy[i]) << i;
+    EXPECT_LE(drawn.logprob() - LogprobOf(drawn, expected_.greedy[i]), kQuantisedNearlyAll) << i;
   }
 }
 
