@@ -33,7 +33,7 @@ class BlockingQueue {
   }
 
   // Like Pop, but also returns none after `timeout`.
-  std::optional<T> PopWithin(std::chrono::milliseconds timeout) {
+  std::optional<T> PopWithin(std::chrono::nanoseconds timeout) {
     std::unique_lock lock(mutex_);
     changed_.wait_for(lock, timeout, [this] { return closed_ || !values_.empty(); });
     return TakeFront();

@@ -32,8 +32,8 @@ install_build_packages() {
   install_packages ca-certificates cmake g++ ninja-build pkgconf \
     "$boost" libabsl-dev libcli11-dev libcurl4-openssl-dev libexif-dev libgrpc++-dev libhwloc-dev \
     libhwy-dev libjpeg-dev libnuma-dev libpcre2-dev libprotobuf-dev libspng-dev libssl-dev \
-    libsystemd-dev libutf8proc-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler \
-    protobuf-compiler-grpc
+    libsystemd-dev libutf8proc-dev libxxhash-dev nlohmann-json3-dev prometheus-cpp-dev \
+    protobuf-compiler protobuf-compiler-grpc
 }
 
 # install_python_packages FOLDER ARGUMENT... runs `pip install` in a virtual environment there.

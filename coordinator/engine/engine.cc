@@ -9,7 +9,8 @@
 
 #include "absl/strings/str_format.h"
 #include "common/blocking_queue.h"
-#include "coordinator/engine/ledger.h"
+#include "coordinator/engine/mask_threads.h"
+#include "coordinator/scheduler/scheduler.h"
 #include "coordinator/scheduler/validation.h"
 #include "coordinator/supervisor/supervisor.h"
 
@@ -21,17 +22,22 @@ using Clock = std::chrono::steady_clock;
 // Ranks that stay up this long, and answer whatever they are asked, are in no crash loop.
 constexpr std::chrono::seconds kSoundTime{60};
 
-// One thread owns the ledger. Clients and the supervisor reach it by posting tasks. A supervisor's
-// failure is its last event, so no task of old ranks comes after those of new ones.
+// One thread owns the scheduler. Clients, the supervisor and the mask threads reach it by posting
+// tasks. A supervisor's failure is its last event, so no task of old ranks comes after those of new
+// ones.
 class ThreadedEngine final : public Engine {
  public:
   explicit ThreadedEngine(EngineOptions options)
       : options_(std::move(options)),
         limits_(SchedulerLimits::For(options_.plan)),
         file_watch_(options_.model_files),
-        ledger_(limits_,
-                {options_.plan.prompt_options().begin(), options_.plan.prompt_options().end()},
-                options_.on_request_end),
+        scheduler_(limits_,
+                   {options_.plan.prompt_options().begin(), options_.plan.prompt_options().end()},
+                   options_.on_request_end),
+        mask_threads_([this, tasks = tasks_](TokenMask mask) {
+          tasks->Push(
+              [this, mask = std::move(mask)]() mutable { scheduler_.SetMask(std::move(mask)); });
+        }),
         supervisor_(StartRanks(options_.workers)),
         thread_(&ThreadedEngine::Run, this) {}
 
@@ -50,26 +56,26 @@ class ThreadedEngine final : public Engine {
     const std::lock_guard lock(mutex_);
     if (has_ended()) return Refusal();
     // Paused requests wait for their own clients, and must not keep others out.
-    const int waiting = open_requests_ - paused_requests_ - limits_.slots;
+    const int waiting = open_requests_ - status_.scheduler.paused - limits_.slots;
     if (options_.max_queue && waiting >= *options_.max_queue) {
       return absl::ResourceExhaustedError(absl::StrFormat(
           "the queue is full, with %d requests waiting (--max-queue); try again shortly",
           *options_.max_queue));
     }
     const RequestId id = next_id_++;
-    tasks_.Push([this, id, request = std::move(request), sink = Held(std::move(sink))]() mutable {
-      ledger_.Add(id, std::move(request), std::move(sink));
+    tasks_->Push([this, id, request = std::move(request), sink = Held(std::move(sink))]() mutable {
+      scheduler_.Add(id, std::move(request), std::move(sink));
     });
     ++open_requests_;
     return id;
   }
 
   void Cancel(RequestId id) override {
-    tasks_.Push([this, id] { ledger_.Cancel(id); });
+    tasks_->Push([this, id] { scheduler_.Cancel(id); });
   }
 
   void SetPaused(RequestId id, bool paused) override {
-    tasks_.Push([this, id, paused] { ledger_.SetPaused(id, paused); });
+    tasks_->Push([this, id, paused] { scheduler_.SetPaused(id, paused); });
   }
 
   EngineStatus status() const override {
@@ -85,6 +91,14 @@ class ThreadedEngine final : public Engine {
   }
 
  private:
+  using Task = std::function<void()>;
+
+  // What the present ranks have done, which tells a crash loop from faults that come apart.
+  struct UsefulWork {
+    bool gave_output = false;
+    bool ended_a_request = false;
+  };
+
   struct HeldUpdate {
     std::shared_ptr<TokenSink> sink;
     TokenUpdate update;
@@ -94,6 +108,11 @@ class ThreadedEngine final : public Engine {
   // has seen.
   TokenSink Held(TokenSink sink) {
     return [this, sink = std::make_shared<TokenSink>(std::move(sink))](TokenUpdate update) {
+      const bool has_output = !update.tokens.empty() || !update.prompt_scores.empty();
+      work_.gave_output |= has_output;
+      // A stop string or a tool call ends a reply by cancelling it.
+      work_.ended_a_request |=
+          update.ending == Ending::kCancelled ? work_.gave_output : update.ending && has_output;
       held_.push_back({sink, std::move(update)});
     };
   }
@@ -101,32 +120,32 @@ class ThreadedEngine final : public Engine {
   std::unique_ptr<Supervisor> StartRanks(WorkerOptions workers) {
     SupervisorEvents events;
     events.warning = [this](std::string text) {
-      tasks_.Push([this, text = std::move(text)] {
+      tasks_->Push([this, text = std::move(text)] {
         if (options_.on_warning && warnings_.insert(text).second) options_.on_warning(text);
       });
     };
-    events.ready = [this] { tasks_.Push([this] { NoteReady(); }); };
+    events.ready = [this] { tasks_->Push([this] { NoteReady(); }); };
     events.report = [this](internal::StepReport report) {
-      tasks_.Push([this, report = std::move(report)] {
+      tasks_->Push([this, report = std::move(report)] {
         if (!RequireSameFiles(file_watch_.CheckOpenFiles())) return;
-        const absl::Status status = ledger_.Report(report);
+        const absl::Status status = scheduler_.Report(report);
         if (!status.ok()) MoveTo(EngineState::kFailed, status);
       });
     };
     events.stops_serving = [this](const absl::Status& fault) {
-      tasks_.Push([this, fault] {
+      tasks_->Push([this, fault] {
         uptime_ = Clock::now() - ready_since_;
         NoteRecovering(fault);
       });
     };
     events.failure = [this](const absl::Status& fault) {
-      tasks_.Push([this, fault] {
+      tasks_->Push([this, fault] {
         const absl::Status status = Recover(fault);
         if (!status.ok()) MoveTo(EngineState::kFailed, status);
       });
     };
     events.pulse = [this] {
-      tasks_.Push([this] {
+      tasks_->Push([this] {
         ++pulses_;
         RequireSameFiles(file_watch_.CheckOpenFiles());
       });
@@ -158,15 +177,16 @@ class ThreadedEngine final : public Engine {
     if (Publish() != EngineState::kRecovering || options_.max_restarts == 0) return fault;
     supervisor_->Stop();
     const bool from_outside = supervisor_->failed_from_outside();
-    const Ledger::Record record = ledger_.StartOver(fault, from_outside);
+    const UsefulWork work = std::exchange(work_, {});
+    const Scheduler::Fault record = scheduler_.StartOver(fault, from_outside);
     if (record.convicted) {
       Tell(absl::StrFormat("request %d is given up, since it makes the workers fail",
                            *record.convicted));
     }
 
     const bool were_sound =
-        std::exchange(uptime_, {}) >= kSoundTime && (record.gave_output || !record.was_busy);
-    if (record.ended_a_request || (from_outside && record.gave_output) || were_sound) {
+        std::exchange(uptime_, {}) >= kSoundTime && (work.gave_output || !record.was_busy);
+    if (work.ended_a_request || (from_outside && work.gave_output) || were_sound) {
       restarts_in_a_row_ = 0;
     }
     if (++restarts_in_a_row_ > options_.max_restarts) {
@@ -202,26 +222,52 @@ class ThreadedEngine final : public Engine {
   }
 
   void Run() {
-    while (auto task = tasks_.Pop()) {
+    while (auto task = NextTask()) {
       // Requests that arrive together then share a step.
       do {
         (*task)();
-      } while ((task = tasks_.TryPop()));
+      } while ((task = tasks_->TryPop()));
+      StartMaskJobs();
       if (Publish() != EngineState::kReady) continue;
-      while (auto step = ledger_.NextStep()) supervisor_->Send(*std::move(step));
+      while (auto step = scheduler_.NextStep()) {
+        supervisor_->Send(*std::move(step));
+        mask_deadline_.reset();
+      }
+      StartMaskJobs();
       Publish();
     }
     // The state is final once the queue has closed, so it can be read without the lock.
-    ledger_.FailAll(Refusal());
+    scheduler_.FailAll(Refusal());
     Publish();
     supervisor_->Stop();
   }
 
+  // A step that is held back for a mask goes without it at the deadline.
+  std::optional<Task> NextTask() {
+    const std::optional<double> patience_seconds = scheduler_.MaskPatienceSeconds();
+    if (!patience_seconds) {
+      mask_deadline_.reset();
+      return tasks_->Pop();
+    }
+    const Clock::time_point now = Clock::now();
+    if (!mask_deadline_) {
+      mask_deadline_ = now + std::chrono::ceil<Clock::duration>(
+                                 std::chrono::duration<double>(*patience_seconds));
+    }
+    if (now < *mask_deadline_) {
+      if (std::optional<Task> task = tasks_->PopWithin(*mask_deadline_ - now)) return task;
+    }
+    return [this] { scheduler_.StopWaitingForMasks(); };
+  }
+
+  void StartMaskJobs() {
+    for (MaskJob& job : scheduler_.TakeMaskJobs()) mask_threads_.Start(std::move(job));
+  }
+
   EngineState Publish() {
     std::unique_lock lock(mutex_);
-    status_.scheduler = ledger_.status();
+    status_.scheduler = scheduler_.status();
     status_.pulses = pulses_;
-    paused_requests_ = ledger_.paused_requests();
     for (const HeldUpdate& held : held_) open_requests_ -= held.update.ending ? 1 : 0;
     const EngineState state = status_.state;
     lock.unlock();
@@ -236,7 +282,7 @@ class ThreadedEngine final : public Engine {
     if (has_ended()) return;
     status_.state = state;
     status_.failure = std::move(failure);
-    if (has_ended()) tasks_.Close();
+    if (has_ended()) tasks_->Close();
     state_changed_.notify_all();
   }
 
@@ -251,11 +297,15 @@ class ThreadedEngine final : public Engine {
 
   const EngineOptions options_;
   const SchedulerLimits limits_;
-  BlockingQueue<std::function<void()>> tasks_;
+  // A mask thread may post to this after the engine has gone, when it is closed.
+  const std::shared_ptr<BlockingQueue<Task>> tasks_ = std::make_shared<BlockingQueue<Task>>();
 
   // Only `thread_` uses these.
   FileWatch file_watch_;
-  Ledger ledger_;
+  Scheduler scheduler_;
+  MaskThreads mask_threads_;
+  std::optional<Clock::time_point> mask_deadline_;
+  UsefulWork work_;
   std::vector<HeldUpdate> held_;
   std::set<std::string> warnings_;
   Clock::time_point ready_since_;
@@ -263,12 +313,11 @@ class ThreadedEngine final : public Engine {
   int restarts_in_a_row_ = 0;
   int64_t pulses_ = 0;
 
-  mutable std::mutex mutex_;  // Guards the next six.
+  mutable std::mutex mutex_;  // Guards the next five.
   std::condition_variable state_changed_;
   EngineStatus status_;
   RequestId next_id_ = 1;
   int open_requests_ = 0;
-  int paused_requests_ = 0;
   std::unique_ptr<Supervisor> supervisor_;  // Only `thread_` replaces it.
 
   std::once_flag joined_;

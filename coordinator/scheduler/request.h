@@ -30,7 +30,9 @@ struct SamplingOptions {
   uint64_t seed = 0;      // The caller draws one if the client gave none.
 };
 
-// Limits the tokens of one reply. Only the scheduler's thread calls it once it is submitted.
+// Limits the tokens of one reply. Once it is submitted, calls come one at a time but from any
+// thread. A call may be slow, and may outlast its request and the engine, so it must own all that
+// it reads.
 class TokenConstraint {
  public:
   virtual ~TokenConstraint() = default;
@@ -55,9 +57,6 @@ struct TokenRequest {
   int top_logprobs = 0;  // Alternatives to report with each token: 0 to kMaxTopLogprobs.
   bool score_prompt = false;
   std::shared_ptr<TokenConstraint> constraint;  // May be null.
-  // To resume a request: the start of its reply, which `constraint` has seen and which has not
-  // ended it. These tokens count towards `max_tokens`, and neither they nor scores are reported.
-  std::vector<int32_t> reply_so_far;
   // In their order, each in the place of as many placeholders in `prompt`.
   std::vector<PlacedImage> images;
   // Whether the prompt ends with a tool's result. The user's next message may rewrite all such
@@ -70,7 +69,7 @@ struct TokenRequest {
   uint64_t group = 0;
 };
 
-// Log-probabilities are the model's, before penalties and temperature, and always finite.
+// Log-probabilities are the model's, before penalties, biases and temperature, and always finite.
 struct TokenLogprob {
   int32_t token = 0;
   float logprob = 0;

@@ -53,86 +53,62 @@ ScoredToken ToScoredToken(const internal::OutputToken& output) {
 
 }  // namespace
 
-Sequence::Sequence(TokenRequest request, TokenSink sink, int vocabulary, int context,
-                   bool reuses_prefix, bool has_state)
-    : rule_(MakeRule(request, vocabulary)),
-      prompt_length_(static_cast<int>(request.prompt.size())),
-      final_length_(prompt_length_ +
-                    std::min(request.max_tokens.value_or(context), context - prompt_length_)),
-      stop_tokens_(std::move(request.stop_tokens)),
-      constraint_(std::move(request.constraint)),
-      mask_words_(DivideUp(vocabulary, 32)),
-      reuses_prefix_(reuses_prefix),
-      has_state_(has_state),
-      continues_turn_(request.continues_turn),
-      images_(std::move(request.images)),
-      tokens_(std::move(request.prompt)),
+Sequence::Sequence(TokenRequest request, TokenSink sink, const SchedulerLimits& limits)
+    : limits_(limits),
+      request_(std::move(request)),
+      salt_(ContentHash::OfSalt(request_.cache_salt)),
+      final_length_(static_cast<int>(std::min<int64_t>(
+          std::ssize(request_.prompt) + request_.max_tokens.value_or(limits.context),
+          limits.context))),
+      tokens_(request_.prompt),
+      cache_keys_(WithImageKeys(tokens_, request_.images)),
       sink_(std::move(sink)),
-      next_output_(request.score_prompt ? 1 : prompt_length_) {
-  if (!request.reply_so_far.empty()) {
-    tokens_.insert(tokens_.end(), request.reply_so_far.begin(), request.reply_so_far.end());
-    next_output_ = static_cast<int>(tokens_.size());
-  }
-  keys_ = WithImageKeys(tokens_, images_);
+      next_output_(request_.score_prompt ? 1 : static_cast<int>(tokens_.size())) {
   if (next_output_ == final_length_) End(Ending::kLength);
 }
 
-int Sequence::known_rows() const {
-  return std::min(static_cast<int>(tokens_.size()), final_length_ - 1);
+int Sequence::prefill_rows_ready() const {
+  const bool waits = lacks_mask() && prefill_rows_ == std::ssize(tokens_);
+  return std::max(prefill_rows_left() - (waits ? 1 : 0), 0);
 }
 
-int Sequence::prompt_rows_left() const { return std::max(prompt_rows_ - rows_sent_, 0); }
+bool Sequence::can_decode() const {
+  const bool needs_last_token = is_token_withheld_ || request_.constraint != nullptr;
+  return is_decoding() && !lacks_mask() && !(needs_last_token && awaits_outputs());
+}
 
-std::span<const int32_t> Sequence::reusable() const {
-  return std::span(keys_).first(reuses_prefix_ ? next_output_ - 1 : 0);
+SaltedPrefix Sequence::reusable() const {
+  return {salt_, TokenSpan(cache_keys_).first(limits_.reuses_prefixes ? next_output_ - 1 : 0)};
 }
 
 // What led to a failure is not worth keeping.
-std::span<const int32_t> Sequence::computed() const {
+TokenSpan Sequence::computed() const {
   const size_t run = tokens_.size() - (HasHalted() ? 1 : 0);
-  return std::span(keys_).first(has_failed_ ? 0 : std::min<size_t>(rows_sent_, run));
+  return TokenSpan(cache_keys_).first(has_failed_ ? 0 : std::min<size_t>(rows_sent_, run));
 }
 
-std::span<const int32_t> Sequence::halting_tokens() const {
-  return std::span(stop_tokens_)
-      .first(has_state_ ? std::min<size_t>(stop_tokens_.size(), kMaxHaltingTokens) : 0);
+TokenSpan Sequence::halting_tokens() const {
+  const TokenSpan stops = request_.stop_tokens;
+  return stops.first(limits_.has_state ? std::min<size_t>(stops.size(), kMaxHaltingTokens) : 0);
 }
 
 bool Sequence::HasHalted() const {
   return generated() > 0 && std::ranges::count(halting_tokens(), tokens_.back()) > 0;
 }
 
-std::vector<int> Sequence::Boundaries() const {
-  constexpr size_t kMost = kMaxPromptMarks - 1;
-  std::vector<int> boundaries = {prompt_length_ - 1};
-  for (int end = prompt_length_ - 2; end > 0 && boundaries.size() < kMost; --end) {
-    const bool ends_image = keys_[end - 1] < 0 && keys_[end] >= 0;
-    if (ends_image || std::ranges::count(stop_tokens_, tokens_[end - 1]) > 0)
-      boundaries.push_back(end);
-  }
-  std::ranges::reverse(boundaries);
-  return boundaries;
-}
-
-bool Sequence::OpensTurnAt(int boundary) const {
-  if (continues_turn_) return false;
-  const std::vector<int> boundaries = Boundaries();
-  return boundary == boundaries[std::max<size_t>(boundaries.size(), 2) - 2];
-}
-
 internal::Admission Sequence::Admit(int slot, int reused_rows) {
   YOKE_CHECK(!awaits_outputs());
-  prompt_rows_ = known_rows();
+  prefill_rows_ = known_rows();
   rows_sent_ = reused_rows;
   if (!was_admitted()) cached_tokens_ = reused_rows;
   is_token_withheld_ = false;
   internal::Admission admission;
   admission.set_slot(slot);
   admission.mutable_tokens()->Add(tokens_.begin(), tokens_.end());
-  admission.set_prompt_length(prompt_length_);
-  *admission.mutable_sampling() = rule_;
+  admission.set_prompt_length(static_cast<int>(request_.prompt.size()));
+  *admission.mutable_sampling() = MakeRule(request_, limits_.vocabulary);
   for (const int32_t token : halting_tokens()) admission.add_halting_tokens(token);
-  AddImages(images_, admission);
+  AddImages(request_.images, admission);
   return admission;
 }
 
@@ -141,71 +117,90 @@ internal::Chunk Sequence::NextChunk(int slot, int rows) {
   chunk.set_slot(slot);
   chunk.set_position(rows_sent_);
   chunk.set_rows(rows);
-  AddImages(images_, chunk);
+  AddImages(request_.images, chunk);
   if (std::exchange(is_token_withheld_, false)) chunk.add_tokens(tokens_.at(rows_sent_));
   rows_sent_ += rows;
   chunk.set_outputs(std::max(rows_sent_ + 1 - (next_output_ + outputs_in_flight_), 0));
   outputs_in_flight_ += chunk.outputs();
-  if (constraint_ && rows_sent_ >= std::ssize(tokens_)) {
-    const std::vector<uint32_t>& allowed = constraint_->Allowed();
-    chunk.mutable_allowed()->Add(allowed.begin(), allowed.end());
-    chunk.mutable_allowed()->Resize(mask_words_, 0);
+  if (mask_ && rows_sent_ >= std::ssize(tokens_)) {
+    chunk.mutable_allowed()->Add(mask_->begin(), mask_->end());
   }
   return chunk;
 }
 
-internal::Chunk Sequence::NextWindow(int slot, std::span<const int32_t> guesses) {
-  const bool is_first = guesses_.empty();
+int Sequence::most_verify_rows() const {
+  return request_.constraint != nullptr ? 0 : std::max(final_length_ - 2 - rows_sent_, 0);
+}
+
+internal::Chunk Sequence::NextVerifyBatch(int slot, TokenSpan draft_tokens) {
+  const bool is_first = unverified_.empty();
   YOKE_CHECK(is_first != awaits_outputs());
-  is_token_withheld_ = is_first;  // Guesses can only follow a given token.
-  internal::Chunk chunk = NextChunk(slot, (is_first ? 1 : 0) + static_cast<int>(guesses.size()));
-  chunk.mutable_tokens()->Add(guesses.begin(), guesses.end());
-  guesses_.insert(guesses_.end(), guesses.begin(), guesses.end());
+  is_token_withheld_ = is_first;  // Draft tokens can only follow a given token.
+  internal::Chunk chunk =
+      NextChunk(slot, (is_first ? 1 : 0) + static_cast<int>(draft_tokens.size()));
+  chunk.mutable_tokens()->Add(draft_tokens.begin(), draft_tokens.end());
+  unverified_.insert(unverified_.end(), draft_tokens.begin(), draft_tokens.end());
   return chunk;
 }
 
 // Every row draws as it would in a plain step, with the noise of its position. So a draft changes
 // no token: it only lets later rows count, as long as it equals what was drawn.
-void Sequence::Receive(std::span<const internal::OutputToken* const> outputs) {
+void Sequence::Receive(Outputs outputs) {
   outputs_in_flight_ -= static_cast<int>(outputs.size());
   if (ended() || outputs.empty()) return;
   TokenUpdate update;
   for (const internal::OutputToken* output : outputs) {
-    Accept(*output, update);
-    if (!guesses_.empty() && (update.ending || output->token() != guesses_.front())) {
-      guesses_.clear();
-      rows_sent_ = static_cast<int>(tokens_.size()) - 1;
-      outputs_in_flight_ = 0;
+    update.failure = Accept(*output, update);
+    if (!update.failure.ok()) update.ending = Ending::kFailed;
+    if (!unverified_.empty() && (update.ending || output->token() != unverified_.front())) {
+      Rewind();
       break;
     }
     if (update.ending) break;
-    if (!guesses_.empty()) guesses_.erase(guesses_.begin());
+    if (!unverified_.empty()) unverified_.erase(unverified_.begin());
   }
   Deliver(std::move(update));
 }
 
-void Sequence::Accept(const internal::OutputToken& output, TokenUpdate& update) {
+void Sequence::Rewind() {
+  unverified_.clear();
+  rows_sent_ = std::min(rows_sent_, next_output_ - 1);
+  outputs_in_flight_ = 0;
+}
+
+absl::Status Sequence::Accept(const internal::OutputToken& output, TokenUpdate& update) {
   if (!IsFinite(output)) {
-    update.ending = Ending::kFailed;
-    update.failure = absl::InternalError(absl::StrFormat(
+    return absl::InternalError(absl::StrFormat(
         "the model's output for position %d is not a finite number: its weights may be damaged, or "
         "its activations overflowed",
         next_output_));
-    return;
   }
-  if (next_output_++ < prompt_length_) {
+  const int32_t token = output.token();
+  if (next_output_ < std::ssize(request_.prompt)) {
     update.prompt_scores.push_back(ToScoredToken(output));
-  } else if (constraint_ && !constraint_->Advance(output.token())) {
-    update.ending = Ending::kFailed;
-    update.failure =
-        absl::InternalError("the model has no token that the reply's form allows next");
   } else {
-    tokens_.push_back(output.token());
-    keys_.push_back(output.token());
+    if (mask_ && (mask_->at(token / 32) >> token % 32 & 1) == 0) return NoAllowedToken();
+    mask_.reset();
+    tokens_.push_back(token);
+    cache_keys_.push_back(token);
     update.tokens.push_back(ToScoredToken(output));
-    if (std::ranges::count(stop_tokens_, output.token()) > 0) update.ending = Ending::kStopToken;
+    if (std::ranges::count(request_.stop_tokens, token) > 0) update.ending = Ending::kStopToken;
   }
-  if (!update.ending && next_output_ == final_length_) update.ending = Ending::kLength;
+  if (++next_output_ == final_length_ && !update.ending) update.ending = Ending::kLength;
+  return absl::OkStatus();
+}
+
+std::optional<MaskJob> Sequence::TakeMaskJob(RequestId id) {
+  if (!lacks_mask() || std::exchange(has_mask_job_, true)) return std::nullopt;
+  return MaskJob{id, request_.constraint,
+                 generated() > 0 ? std::optional(tokens_.back()) : std::nullopt};
+}
+
+void Sequence::SetMask(absl::StatusOr<std::vector<uint32_t>> allowed) {
+  has_mask_job_ = false;
+  if (!allowed.ok()) return End(Ending::kFailed, allowed.status());
+  allowed->resize(DivideUp(limits_.vocabulary, 32));
+  mask_ = *std::move(allowed);
 }
 
 void Sequence::End(Ending ending, absl::Status failure) {

@@ -5,106 +5,104 @@
 #include <span>
 #include <vector>
 
+#include "coordinator/prefix_cache/prefix_tree.h"
+#include "coordinator/scheduler/limits.h"
 #include "coordinator/scheduler/request.h"
+#include "coordinator/scheduler/token_mask.h"
 #include "proto/step.pb.h"
 
 namespace yoke {
 
+using Outputs = std::span<const internal::OutputToken* const>;
+
 // The row at position p gives the token at position p + 1, so the last token needs no row.
 class Sequence {
  public:
-  // `request` must be valid.
-  Sequence(TokenRequest request, TokenSink sink, int vocabulary, int context, bool reuses_prefix,
-           bool has_state);
+  // `request` must be valid, and `limits` must outlive the sequence.
+  Sequence(TokenRequest request, TokenSink sink, const SchedulerLimits& limits);
 
+  const TokenRequest& request() const { return request_; }
   bool ended() const { return sink_ == nullptr; }
+  bool was_admitted() const { return cached_tokens_.has_value(); }
+  // The prompt, and the drawn tokens that have come back.
+  TokenSpan tokens() const { return tokens_; }
+  int generated() const { return static_cast<int>(tokens_.size() - request_.prompt.size()); }
+  // The position of the next token or score to report.
+  int next_output() const { return next_output_; }
+
   int rows_sent() const { return rows_sent_; }
   bool has_rows_left() const { return rows_sent_ < final_length_ - 1; }
   bool awaits_outputs() const { return outputs_in_flight_ > 0; }
-
-  // Whether the next row's token is not here yet, and the ranks lack it or the constraint needs it.
-  bool awaits_token() const { return (is_token_withheld_ || constraint_) && awaits_outputs(); }
-
   // The rows that an admission now would run before it draws a token.
-  int known_rows() const;
+  int known_rows() const { return std::min(static_cast<int>(tokens_.size()), final_length_ - 1); }
+  // Of the last admission's known rows, those not yet sent. At 0, the sequence is decoding.
+  int prefill_rows_left() const { return std::max(prefill_rows_ - rows_sent_, 0); }
+  // The same, less a last one that waits for its mask.
+  int prefill_rows_ready() const;
+  bool is_decoding() const { return prefill_rows_left() == 0; }
+  // Whether it is decoding, and neither the next row's token nor its mask is still on the way.
+  bool can_decode() const;
 
-  // Of the last admission's rows, those not yet sent. At 0, the sequence is decoding.
-  int prompt_rows_left() const;
-
+  // For the prefix cache, these two have each image's key in place of its tokens.
   // The tokens whose rows an admission now may take from the cache, since they give no output.
-  std::span<const int32_t> reusable() const;
+  SaltedPrefix reusable() const;
   // The known tokens whose rows have been sent.
-  std::span<const int32_t> computed() const;
-
+  TokenSpan computed() const;
   // Whether the ranks' state is the one after computed(). It is not while tokens are on their way.
   bool is_state_known() const { return rows_sent_ <= std::ssize(tokens_) || HasHalted(); }
-  // Where a later request is likely to part from this prompt: after its last messages, which end in
-  // stop tokens, or images, and before its last token. In ascending order.
-  std::vector<int> Boundaries() const;
-  // Whether that one of them ends the user's message which opens a turn.
-  bool OpensTurnAt(int boundary) const;
 
   // Starts again in `slot`, after `reused_rows`. No outputs may be in flight.
   internal::Admission Admit(int slot, int reused_rows);
-
   // Marks the next `rows` rows as sent.
   internal::Chunk NextChunk(int slot, int rows);
-
-  // The prompt, and the drawn tokens that have come back.
-  std::span<const int32_t> tokens() const { return tokens_; }
-  // The most rows of a window. It leaves the last row to a plain step, which gives up the slot. A
-  // constraint's mask holds for one token only.
-  int window_room() const { return constraint_ ? 0 : std::max(final_length_ - 2 - rows_sent_, 0); }
-  // Those in flight. They follow tokens().
-  std::span<const int32_t> guesses() const { return guesses_; }
-
-  // Marks rows as sent, in a step that withholds its tokens: the last token's, unless a window is
-  // in flight, and those of `guesses`. At the first wrong guess, Receive takes back all later rows
-  // and no longer awaits their outputs.
-  internal::Chunk NextWindow(int slot, std::span<const int32_t> guesses);
-
   // Says that the step with the last chunk withholds its tokens.
-  void NoteWithholding() { is_token_withheld_ = prompt_rows_left() == 0; }
-
+  void NoteWithholding() { is_token_withheld_ = is_decoding(); }
   // Takes the outputs of the oldest chunk in flight and passes them on, perhaps with an ending.
-  void Receive(std::span<const internal::OutputToken* const> outputs);
-
+  void Receive(Outputs outputs);
+  // Takes back the rows whose outputs have not come, and awaits those no longer.
+  void Rewind();
   // Does nothing if the sequence has ended.
   void End(Ending ending, absl::Status failure = absl::OkStatus());
 
-  // Whether the sequence has been admitted before.
-  bool was_admitted() const { return cached_tokens_.has_value(); }
+  // The most rows of a verify batch. It leaves the last row to a plain step, which gives up the
+  // slot. A constraint's mask holds for one token only.
+  int most_verify_rows() const;
+  // The draft tokens in flight, which follow tokens().
+  TokenSpan unverified() const { return unverified_; }
+  // Marks rows as sent, in a step that withholds its tokens: the last token's, unless a verify
+  // batch is in flight, and those of `draft_tokens`. Receive rewinds at the first that is rejected.
+  internal::Chunk NextVerifyBatch(int slot, TokenSpan draft_tokens);
 
-  // Drawn tokens that have come back.
-  int generated() const { return static_cast<int>(tokens_.size()) - prompt_length_; }
+  // Whether a constraint's mask for the token after tokens() is yet to be computed.
+  bool lacks_mask() const { return request_.constraint != nullptr && !mask_; }
+  // The job that computes it, unless that has been taken already.
+  std::optional<MaskJob> TakeMaskJob(RequestId id);
+  // May end the sequence.
+  void SetMask(absl::StatusOr<std::vector<uint32_t>> allowed);
 
  private:
-  std::span<const int32_t> halting_tokens() const;
+  TokenSpan halting_tokens() const;
   bool HasHalted() const;
-  void Accept(const internal::OutputToken& output, TokenUpdate& update);
+  absl::Status Accept(const internal::OutputToken& output, TokenUpdate& update);
   void Deliver(TokenUpdate update);
 
-  const internal::SamplingRule rule_;
-  const int prompt_length_;
+  const SchedulerLimits& limits_;
+  TokenRequest request_;
+  const ContentHash salt_;
   const int final_length_;  // Of prompt and reply, unless a stop token comes first.
-  const std::vector<int32_t> stop_tokens_;
-  const std::shared_ptr<TokenConstraint> constraint_;
-  const int mask_words_;
-  const bool reuses_prefix_;
-  const bool has_state_;
-  const bool continues_turn_;
-  const std::vector<PlacedImage> images_;
   std::vector<int32_t> tokens_;
-  std::vector<int32_t> keys_;  // The same, but with images' keys, for the cache to compare.
-  std::vector<int32_t> guesses_;
+  std::vector<int32_t> cache_keys_;
+  std::vector<int32_t> unverified_;
   TokenSink sink_;
-  int next_output_;  // The position of the next token to report.
+  int next_output_;
   int outputs_in_flight_ = 0;
   std::optional<int> cached_tokens_;  // At the first admission.
-  int prompt_rows_ = 0;
+  int prefill_rows_ = 0;
   int rows_sent_ = 0;
   bool is_token_withheld_ = false;
   bool has_failed_ = false;
+  std::optional<std::vector<uint32_t>> mask_;
+  bool has_mask_job_ = false;
 };
 
 }  // namespace yoke

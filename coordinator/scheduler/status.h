@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "coordinator/scheduler/request.h"
+#include "coordinator/speculation/draft.h"
 #include "proto/plan.pb.h"
 
 namespace yoke {
@@ -23,17 +24,10 @@ struct RequestSummary {
   TierUse tiers;
 };
 
-// Of the steps of sequences that decoded alone.
-struct DraftUse {
-  int64_t drafted_tokens = 0;
-  int64_t accepted_tokens = 0;
-  double seconds = 0;
-  double plain_seconds = 0;  // What their tokens would have taken without drafts, by estimate.
-};
-
 struct SchedulerStatus {
   int running = 0;
   int queued = 0;
+  int paused = 0;  // Of those two.
   int kv_pages_used = 0;
   // Totals since the start.
   int64_t steps = 0;

@@ -85,6 +85,29 @@ def test_a_model_with_state_resumes_at_the_boundary_before_a_change(name, device
         agree(server, prompts, found, F16_CACHE if devices == "cpu" else REFERENCE_LIMITS[name])
 
 
+@pytest.mark.parametrize("name", ["qwen3moe", *WITH_STATE])
+def test_samples_compute_their_prompt_once_and_equal_lone_runs(name):
+    body = {"prompt": text(300, 1), "max_tokens": 8, "ignore_eos": True, "return_token_ids": True}
+    options = [REFERENCE / f"{name}.gguf", *CPU, "--context", 512, "--parallel", 4]
+    with Server(*options) as server:
+        choices = server.complete(**body, n=16, seed=7)["choices"]
+        assert int(server.status()["prompt_tokens"]) == 300 + 15
+    with Server(*options) as server:
+        for index in (1, 15, 0):
+            assert server.choice(**body, seed=7 + index)["token_ids"] == choices[index]["token_ids"]
+
+
+@pytest.mark.parametrize("name", ["qwen3moe", "qwen35moe"])
+def test_only_requests_with_the_same_salt_share_the_cache(name, proto, connect):
+    with Server(REFERENCE / f"{name}.gguf", *CPU, *SMALL) as server:
+        client, cached = connect(server), []
+        for salt in ("a", "b", "", "a", ""):
+            request = proto.GenerateRequest(text="word " * 20, max_tokens=1, cache_salt=salt)
+            usage = list(client.Generate(request))[-1].usage
+            cached.append(usage.cached_tokens)
+        assert cached == [0, 0, 0, *[usage.prompt_tokens - 1] * 2]
+
+
 def test_without_room_in_ram_an_evicted_conversation_is_computed_again():
     with Server(TINY, *CPU, *SMALL, "--conversation-cache-mib", 0) as server:
         _, first = turn(server, text(200, 1))

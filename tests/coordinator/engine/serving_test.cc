@@ -96,6 +96,53 @@ TEST(ServingTest, ABadOrCancelledRequestLeavesTheOthersRunning) {
   EXPECT_EQ(waiting.AwaitTokens().size(), 5);
 }
 
+// Allows the even tokens. After `quick_masks`, Allowed waits for the gate.
+class GatedConstraint final : public TokenConstraint {
+ public:
+  GatedConstraint(int quick_masks, std::shared_future<void> gate)
+      : quick_masks_(quick_masks), gate_(std::move(gate)) {}
+
+  const std::vector<uint32_t>& Allowed() override {
+    if (quick_masks_-- == 0) {
+      is_stuck.set_value();
+      gate_.wait();
+    }
+    return mask_;
+  }
+  bool Advance(int32_t token) override { return token % 2 == 0; }
+
+  std::promise<void> is_stuck;
+
+ private:
+  int quick_masks_;
+  std::shared_future<void> gate_;
+  std::vector<uint32_t> mask_ = std::vector<uint32_t>(16, 0x55555555);
+};
+
+TEST(ServingTest, AStuckMaskHoldsUpNoOtherReplyNorACancelNorAStop) {
+  std::promise<void> gate;
+  const std::shared_future<void> opened = gate.get_future();
+  const auto engine = Engine::Start(ReferenceEngine({.parallel = 3}));
+  const auto stuck_after = [&](int masks) {
+    const auto constraint = std::make_shared<GatedConstraint>(masks, opened);
+    const std::future<void> is_stuck = constraint->is_stuck.get_future();
+    Client client(*engine, {.prompt = {1, 2, 3}, .constraint = constraint});
+    is_stuck.wait();
+    return client;
+  };
+  const Client cancelled = stuck_after(5);
+  const Client stopped = stuck_after(0);
+  const Client free(*engine, {.prompt = {4},
+                              .max_tokens = 40,
+                              .constraint = std::make_shared<GatedConstraint>(40, opened)});
+  EXPECT_EQ(std::ranges::count(free.AwaitTokens(), 0, [](int32_t token) { return token % 2; }), 40);
+  engine->Cancel(cancelled.id());
+  EXPECT_EQ(cancelled.AwaitTokens().size(), 5);
+  engine->Stop();
+  EXPECT_THAT(stopped.AwaitEnd().failure, FailsWith("stopping"));
+  gate.set_value();
+}
+
 TEST(ServingTest, TheStatusIsNeverBehindWhatAClientHasSeen) {
   std::promise<SchedulerStatus> at_end;
   int64_t tokens = 0;

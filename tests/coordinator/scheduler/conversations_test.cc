@@ -5,10 +5,10 @@
 namespace yoke::testing {
 namespace {
 
-constexpr SchedulerLimits Tight(int parked_pages) {
+constexpr SchedulerLimits Tight(int ram_pages) {
   SchedulerLimits limits = kLimits;
   limits.kv_pages = 8;
-  limits.parked_pages = parked_pages;
+  limits.ram_pages = ram_pages;
   return limits;
 }
 
@@ -49,10 +49,10 @@ TEST(ConversationsTest, RequestsThatArriveTogetherComputeTheirCommonPagesOnce) {
 }
 
 TEST(ConversationsTest, IdleOnesAreParkedWhileThereIsRoom) {
-  for (const auto& [parked_pages, reused] : {std::pair(0, 0), {6, 2 * kPageTokens}, {16, 302}}) {
-    Rig rig(Tight(parked_pages));
+  for (const auto& [ram_pages, reused] : {std::pair(0, 0), {6, 2 * kPageTokens}, {16, 302}}) {
+    Rig rig(Tight(ram_pages));
     for (const int length : {300, 250, 500}) Reused(rig, Request(length, 0).prompt);
-    EXPECT_EQ(Reused(rig, rig.History(0)), reused) << parked_pages;
+    EXPECT_EQ(Reused(rig, rig.History(0)), reused) << ram_pages;
   }
 }
 
@@ -68,7 +68,7 @@ TEST(ConversationsTest, APreemptedSequenceIsParkedAndResumed) {
 
 TEST(ConversationsTest, IdlePagesLeaveTheirRoomToExpertsWhileOthersDecode) {
   SchedulerLimits limits = kLimits;
-  limits.parked_pages = 16;
+  limits.ram_pages = 16;
   limits.idle_pages = 2;
   Rig rig(limits);
   Reused(rig, Request(400, 0).prompt);
@@ -92,7 +92,7 @@ class CheckpointsTest : public ::testing::Test {
   static SchedulerLimits WithState(int checkpoints) {
     SchedulerLimits limits = Tight(64);
     limits.has_state = true;
-    limits.parked_states = checkpoints;
+    limits.checkpoints = checkpoints;
     return limits;
   }
 
@@ -180,6 +180,52 @@ TEST_F(CheckpointsTest, ARetryReusesWhatACancelledPromptHadComputed) {
   rig.Send();
   rig.Cancel(0);
   EXPECT_EQ(Reused(rig, rig.requests[0].prompt), 256);
+}
+
+TEST_F(CheckpointsTest, OnlyRequestsWithTheSameSaltSharePagesAndCheckpoints) {
+  for (const SchedulerLimits& limits : {Tight(64), WithState(32)}) {
+    Rig rig(limits);
+    const auto add = [&](const char* salt) {
+      return rig.Add({.prompt = Chat({100, 50}), .max_tokens = 3, .cache_salt = salt});
+    };
+    add("a"), add("b");  // Neither may wait for the other's pages.
+    EXPECT_THAT(rig.Send()[1], ::testing::ElementsAre(25, 103));
+    rig.Drain();
+    for (const char* salt : {"", "a", "ab", "b", ""}) {
+      add(salt);
+      rig.Drain();
+    }
+    std::vector<int> reused;
+    for (const Reply& reply : rig.replies) reused.push_back(reply.cached_tokens);
+    EXPECT_THAT(reused, ::testing::ElementsAre(0, 0, 0, 152, 0, 152, 152));
+  }
+}
+
+TEST_F(CheckpointsTest, SamplesComputeTheirPromptOnceAndEvictNoConversation) {
+  for (const int length : {20, 300}) {
+    SchedulerLimits limits = WithState(8);
+    limits.kv_pages = 32;
+    Rig rig(limits);
+    Turn(rig, Chat({70}));
+    const int64_t before = rig.scheduler.status().prompt_tokens;
+    for (int seed = 0; seed < 16; ++seed) {
+      TokenRequest sample = Request(length, 30, seed);
+      sample.group = 1;
+      rig.Add(sample);
+    }
+    rig.Drain();
+    EXPECT_EQ(rig.scheduler.status().prompt_tokens - before, length + 15);
+    EXPECT_EQ(Turn(rig, Chat({70})), 72);
+  }
+}
+
+TEST_F(CheckpointsTest, APreemptedSequenceResumesFromItsLastToken) {
+  Rig rig(WithState(6));
+  rig.Add(Request(10, 400, 1));
+  rig.Add(Request(11, 400, 2));
+  rig.Drain();
+  EXPECT_EQ(rig.scheduler.status().preemptions, 1);
+  EXPECT_EQ(rig.scheduler.status().prompt_tokens, 10 + 11 + 1);
 }
 
 TEST(ConversationsTest, ScoringComputesEveryRow) {

@@ -1,7 +1,7 @@
 #include <cmath>
 
-#include "coordinator/scheduler/context_drafter.h"
-#include "coordinator/scheduler/window_sizer.h"
+#include "coordinator/speculation/draft_sizer.h"
+#include "coordinator/speculation/ngram_drafter.h"
 #include "tests/coordinator/scheduler/rig.h"
 
 namespace yoke::testing {
@@ -11,10 +11,10 @@ using ::testing::ElementsAre;
 using ::testing::IsEmpty;
 
 std::vector<int32_t> Proposed(const std::vector<int32_t>& tokens, int count) {
-  return ContextDrafter().Propose(tokens, count).tokens;
+  return NgramDrafter().Propose(tokens, count).tokens;
 }
 
-TEST(ContextDrafterTest, ContinuesTheLongestMatchAndThenTheLatest) {
+TEST(NgramDrafterTest, ContinuesTheLongestMatchAndThenTheLatest) {
   EXPECT_THAT(Proposed({7}, 3), IsEmpty());
   EXPECT_THAT(Proposed({1, 2, 3, 4, 2}, 3), IsEmpty());
   EXPECT_THAT(Proposed({0, 1, 2, 3, 4, 1, 2, 5, 6, 0, 1, 2}, 2), ElementsAre(3, 4));
@@ -22,9 +22,9 @@ TEST(ContextDrafterTest, ContinuesTheLongestMatchAndThenTheLatest) {
   EXPECT_THAT(Proposed({8, 9, 8, 9}, 5), ElementsAre(8, 9, 8, 9, 8));
 }
 
-TEST(ContextDrafterTest, LearnsFromGuessesThatWereNeverDrafted) {
+TEST(NgramDrafterTest, LearnsFromGuessesThatWereNeverDrafted) {
   const auto chance_after = [](bool are_right) {
-    ContextDrafter drafter;
+    NgramDrafter drafter;
     std::vector<int32_t> tokens;
     for (int32_t i = 10; i < 1000; i += 10) {
       tokens.insert(tokens.end(), {i, i + 1, i + 2, i + 3, i, i + 1, are_right ? i + 2 : i + 4});
@@ -39,7 +39,7 @@ TEST(ContextDrafterTest, LearnsFromGuessesThatWereNeverDrafted) {
 }
 
 // Tokens a second, where every guess is right and a plain step takes a second.
-double SpeedOfCopying(WindowSizer& sizer, double row_seconds) {
+double SpeedOfCopying(DraftSizer& sizer, double row_seconds) {
   const std::vector<double> chances(kMostWindowRows - 1, 1);
   double tokens = 0;
   double seconds = 0;
@@ -53,8 +53,8 @@ double SpeedOfCopying(WindowSizer& sizer, double row_seconds) {
   return tokens / seconds;
 }
 
-TEST(WindowSizerTest, ShrinksToNothingWhileDraftsLoseAndGrowsBack) {
-  WindowSizer sizer(false);
+TEST(DraftSizerTest, ShrinksToNothingWhileDraftsLoseAndGrowsBack) {
+  DraftSizer sizer(false);
   EXPECT_GT(SpeedOfCopying(sizer, 0.1), 0.98 * 8 / 1.7);
   for (const double row_seconds : {1.1, 2.0, 3.0}) {
     EXPECT_GT(SpeedOfCopying(sizer, row_seconds), 0.97) << row_seconds;
@@ -63,8 +63,8 @@ TEST(WindowSizerTest, ShrinksToNothingWhileDraftsLoseAndGrowsBack) {
   EXPECT_GT(SpeedOfCopying(sizer, 0.1), 0.98 * 8 / 1.7);
 }
 
-TEST(WindowSizerTest, FollowsTheChancesAndShrugsOffAnInterruption) {
-  WindowSizer sizer(false);
+TEST(DraftSizerTest, FollowsTheChancesAndShrugsOffAnInterruption) {
+  DraftSizer sizer(false);
   SpeedOfCopying(sizer, 0.25);
   sizer.Learn(1, 1);
   sizer.Learn(kMostWindowRows, 1000);
@@ -74,9 +74,9 @@ TEST(WindowSizerTest, FollowsTheChancesAndShrugsOffAnInterruption) {
   EXPECT_EQ(sizer.Choose(std::vector(7, 0.02)).tokens, 0);
 }
 
-TEST(WindowSizerTest, KeepsItsSizeWhenAllStepsChangeTogether) {
+TEST(DraftSizerTest, KeepsItsSizeWhenAllStepsChangeTogether) {
   for (const double factor : {0.2, 3.0, 5.0}) {
-    WindowSizer sizer(false);
+    DraftSizer sizer(false);
     SpeedOfCopying(sizer, 0.3);
     int whole = 0;
     for (int step = 0; step < 200; ++step) {
@@ -89,9 +89,9 @@ TEST(WindowSizerTest, KeepsItsSizeWhenAllStepsChangeTogether) {
   }
 }
 
-TEST(WindowSizerTest, GoesOnDraftingWhenNoTwoPlainStepsAgree) {
+TEST(DraftSizerTest, GoesOnDraftingWhenNoTwoPlainStepsAgree) {
   for (const bool takes_whole_drafts : {false, true}) {
-    WindowSizer sizer(takes_whole_drafts);
+    DraftSizer sizer(takes_whole_drafts);
     int windows = 0;
     for (int step = 0; step < 1000; ++step) {
       const int rows = 1 + sizer.Choose(std::vector(7, 1.0)).tokens;
@@ -106,7 +106,7 @@ constexpr SchedulerLimits kDrafting = [] {
   SchedulerLimits limits = kLimits;
   limits.drafts.tokens = 4;
   limits.has_state = true;
-  limits.parked_states = 8;
+  limits.checkpoints = 8;
   return limits;
 }();
 

@@ -18,13 +18,18 @@ int32_t FakeNextToken(const std::vector<int32_t>& tokens, uint64_t seed, int voc
   return static_cast<int32_t>((hash >> 32) % vocabulary);
 }
 
+int32_t UnderMask(int32_t token, const std::vector<uint32_t>& mask) {
+  const auto word = std::ranges::find(mask, ~0U);
+  return word == mask.end() ? token : static_cast<int32_t>(word - mask.begin()) * 32 + token % 32;
+}
+
 FakeRanks::FakeRanks(const SchedulerLimits& limits)
     : limits_(limits),
       slots_(limits.slots),
       kv_(static_cast<size_t>(limits.kv_pages) * kPageTokens),
-      parked_(static_cast<size_t>(limits.parked_pages) * kPageTokens),
+      parked_(static_cast<size_t>(limits.ram_pages) * kPageTokens),
       states_(limits.slots + kMaxMarks),
-      parked_states_(limits.parked_states) {}
+      parked_states_(limits.checkpoints) {}
 
 internal::StepReport FakeRanks::Run(const internal::Step& step) {
   for (const internal::PageCopy& copy : step.copies()) {
@@ -132,7 +137,10 @@ void FakeRanks::RunChunk(const internal::Chunk& chunk, bool withholds,
       ASSERT_TRUE(slot.drafted > 0 || position == std::ssize(slot.tokens)) << "drawn twice";
       std::vector<int32_t> seen(position);
       for (int i = 0; i < position; ++i) seen[i] = Kv(slot, i);
-      output.set_token(FakeNextToken(seen, slot.admission.sampling().seed(), limits_.vocabulary));
+      EXPECT_EQ(slot.admission.sampling().masked(), !chunk.allowed().empty());
+      const int32_t token =
+          FakeNextToken(seen, slot.admission.sampling().seed(), limits_.vocabulary);
+      output.set_token(UnderMask(token, {chunk.allowed().begin(), chunk.allowed().end()}));
       if (!withholds) slot.tokens.push_back(output.token());
     }
     output.set_logprob(static_cast<float>(-position));

@@ -16,6 +16,9 @@ inline constexpr uint64_t kMostlyEchoes = uint64_t{1} << 62;
 // What the fake model draws after `tokens`. It depends on every one of them.
 int32_t FakeNextToken(const std::vector<int32_t>& tokens, uint64_t seed, int vocabulary);
 
+// What it draws in place of `token` under a mask: a token of its first full word, if any.
+int32_t UnderMask(int32_t token, const std::vector<uint32_t>& mask);
+
 // Fails the test on a step that breaks the protocol. Draws from what the slot's pages hold, so a
 // page that was overwritten, or never filled, gives wrong tokens. What is freed is overwritten.
 class FakeRanks {

@@ -33,7 +33,7 @@ TEST(ImagesTest, PromptsPartWhereTheirImagesDiffer) {
 TEST(ImagesTest, AModelWithStateResumesAfterAnImage) {
   SchedulerLimits limits = kLimits;
   limits.has_state = true;
-  limits.parked_states = 8;
+  limits.checkpoints = 8;
   Rig rig(limits);
   EXPECT_EQ(Reused(rig, Asking(-1, {1, 2, 3})), 0);
   EXPECT_EQ(Reused(rig, Asking(-1, {4, 5, 6})), 210);
@@ -41,7 +41,7 @@ TEST(ImagesTest, AModelWithStateResumesAfterAnImage) {
 }
 
 TEST(ImagesTest, OnlyChunksWithinAnImageCarryItsPixels) {
-  Sequence sequence(Asking(-1, {1, 2, 3}), [](const TokenUpdate&) {}, 1000, 512, true, false);
+  Sequence sequence(Asking(-1, {1, 2, 3}), [](const TokenUpdate&) {}, kLimits);
   const internal::Admission admission = sequence.Admit(0, 0);
   EXPECT_EQ(admission.tokens(10), 10);
   ASSERT_EQ(admission.images_size(), 1);

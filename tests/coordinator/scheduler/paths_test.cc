@@ -11,7 +11,7 @@ constexpr SchedulerLimits kLong = {.vocabulary = 100000,
                                    .slots = 4,
                                    .kv_pages = 1024,
                                    .step_rows = 8192,
-                                   .prompt_rows_beside_decoding = 2048,
+                                   .prefill_rows_beside_decoding = 2048,
                                    .reuses_prefixes = false};
 
 v1::PromptOption Option(v1::PromptPath path, int chunk_rows, double tokens_per_second) {

@@ -17,9 +17,9 @@ inline constexpr SchedulerLimits kLimits = {.vocabulary = 1000,
                                             .slots = 4,
                                             .kv_pages = 32,
                                             .step_rows = 128,
-                                            .prompt_rows_beside_decoding = 32,
+                                            .prefill_rows_beside_decoding = 32,
                                             .steps_ahead = 3,
-                                            .prompt_steps_ahead = 2};
+                                            .prefill_steps_ahead = 2};
 
 // Prompts of different lengths have no start in common.
 inline TokenRequest Request(int prompt_length, std::optional<int> max_tokens, uint64_t seed = 0) {
@@ -38,13 +38,37 @@ struct Reply {
   int cached_tokens = 0;
 };
 
+// Allows a third of the first 96 tokens, which depends on all that the reply has drawn.
+class FakeConstraint final : public TokenConstraint {
+ public:
+  const std::vector<uint32_t>& Allowed() override {
+    mask_.assign(3, 0);
+    mask_[sum_ % 3] = ~0U;
+    return mask_;
+  }
+  bool Advance(int32_t token) override {
+    const bool is_allowed = token / 32 == sum_ % 3;
+    sum_ += token;
+    return is_allowed;
+  }
+
+ private:
+  int sum_ = 0;
+  std::vector<uint32_t> mask_;
+};
+
 // The reply that `request` must get, however it is scheduled.
 inline Reply Expected(const TokenRequest& request, const SchedulerLimits& limits) {
   Reply reply{.ending = Ending::kLength};
   if (request.score_prompt) reply.scored.assign(request.prompt.begin() + 1, request.prompt.end());
   std::vector<int32_t> all = request.prompt;
+  FakeConstraint constraint;
   while (std::ssize(all) < limits.context && std::ssize(reply.tokens) != request.max_tokens) {
     all.push_back(FakeNextToken(all, request.sampling.seed, limits.vocabulary));
+    if (request.constraint != nullptr) {
+      all.back() = UnderMask(all.back(), constraint.Allowed());
+      constraint.Advance(all.back());
+    }
     reply.tokens.push_back(all.back());
     if (std::ranges::count(request.stop_tokens, all.back()) > 0) {
       reply.ending = Ending::kStopToken;
@@ -103,9 +127,30 @@ struct Rig {
     reports.pop_front();
   }
 
+  // Computes the masks that are due, and returns whether there were any.
+  bool FinishMasks() {
+    const std::vector<MaskJob> jobs = scheduler.TakeMaskJobs();
+    for (const MaskJob& job : jobs) {
+      TokenMask mask = ComputeMask(job);
+      mask.seconds = mask_seconds;
+      scheduler.SetMask(std::move(mask));
+    }
+    return !jobs.empty();
+  }
+
+  // Finishes the masks or else one step, and returns whether there was anything to do.
+  bool Turn() {
+    Send();
+    if (FinishMasks()) return true;
+    if (reports.empty()) return false;
+    FinishStep();
+    return true;
+  }
+
   // Runs until all is done, and checks every reply and that nothing is still held.
   void Drain() {
-    for (Send(); !reports.empty(); Send()) FinishStep();
+    while (Turn()) {
+    }
     for (size_t id = 0; id < requests.size(); ++id) {
       SCOPED_TRACE(id);
       Reply expected = Expected(requests[id], limits);
@@ -144,6 +189,7 @@ struct Rig {
   std::vector<TokenRequest> requests;
   std::vector<Reply> replies;
   std::map<size_t, Ending> stopped_early;
+  double mask_seconds = 0;  // A step takes one.
 };
 
 }  // namespace yoke::testing

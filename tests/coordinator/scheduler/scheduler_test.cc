@@ -152,7 +152,7 @@ TEST(SchedulerTest, EveryRequestGetsExactlyItsTokensUnderRandomLoad) {
   int64_t preemptions = 0;
   int64_t cached_tokens = 0;
   DraftUse drafts;
-  for (unsigned seed = 0; seed < 2000 && !HasFailure(); ++seed) {
+  for (unsigned seed = 0; seed < 2300 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
     const auto draw = [&](int low, int high) {
@@ -160,20 +160,22 @@ TEST(SchedulerTest, EveryRequestGetsExactlyItsTokensUnderRandomLoad) {
     };
     SchedulerLimits limits{.vocabulary = 300, .context = draw(2, 400), .slots = draw(1, 6)};
     limits.kv_pages = DivideUp(limits.context, kPageTokens) + draw(0, 5);
-    limits.parked_pages = draw(0, 1) * draw(1, 12);
+    limits.ram_pages = draw(0, 1) * draw(1, 12);
     limits.step_rows = limits.slots + draw(0, 1) * draw(0, 150);
-    limits.prompt_rows_beside_decoding = draw(1, 64);
+    limits.prefill_rows_beside_decoding = draw(1, 64);
     limits.steps_ahead = draw(1, 4);
-    limits.prompt_steps_ahead = draw(1, 2);
+    limits.prefill_steps_ahead = draw(1, 2);
     limits.stages = seed % 2 == 0 ? 1 : draw(2, 8);
     limits.fewest_pipelined_rows = draw(1, 40);
     limits.idle_pages = draw(0, 3);
     limits.has_state = seed % 3 == 0;
-    limits.parked_states = limits.has_state ? draw(0, 12) : 0;
+    limits.checkpoints = limits.has_state ? draw(0, 12) : 0;
     if (seed >= 900) {
       limits.drafts = {std::min(draw(1, kMaxMarks), limits.step_rows - 1), seed % 5 != 0,
                        seed % 7 < 3};
     }
+    const bool has_extras = seed >= 2000;
+    if (has_extras && seed % 4 == 0) limits.drafts = {};
     Rig rig(limits);
     for (int turn = 0; turn < 500; ++turn) {
       if (draw(0, limits.drafts.tokens > 0 ? 60 : 24) == 0) {
@@ -192,13 +194,29 @@ TEST(SchedulerTest, EveryRequestGetsExactlyItsTokensUnderRandomLoad) {
         request.score_prompt = draw(0, 3) == 0;
         request.top_logprobs = draw(0, 2);
         if (limits.drafts.tokens > 0) request.sampling.seed |= kEchoes;
-        rig.Add(request);
+        if (has_extras) {
+          request.group = draw(0, 2);
+          request.cache_salt = std::string(draw(0, 3) / 3, 's');
+        }
+        for (int samples = request.group != 0 ? draw(1, 5) : 1; samples > 0; --samples) {
+          const bool is_constrained = has_extras && draw(0, 3) == 0;
+          request.constraint = is_constrained ? std::make_shared<FakeConstraint>() : nullptr;
+          rig.Add(request);
+          ++request.sampling.seed;
+        }
       }
       const int count = static_cast<int>(rig.requests.size());
       if (count > 0 && draw(0, 79) == 0) rig.Cancel(draw(0, count - 1));
+      if (has_extras && count > 0) {
+        if (draw(0, 9) == 0) rig.scheduler.SetPaused(draw(0, count - 1), draw(0, 2) == 0);
+        rig.mask_seconds = draw(0, 2) * 0.4;
+        if (draw(0, 1) == 0) rig.FinishMasks();
+        if (draw(0, 5) == 0) rig.scheduler.StopWaitingForMasks();
+      }
       if (draw(0, 3) != 0) rig.Send();
       if (!rig.reports.empty() && draw(0, 3) != 0) rig.FinishStep();
     }
+    for (RequestId id = 0; id < std::ssize(rig.requests); ++id) rig.scheduler.SetPaused(id, false);
     rig.Drain();
     preemptions += rig.scheduler.status().preemptions;
     cached_tokens += rig.scheduler.status().cached_tokens;

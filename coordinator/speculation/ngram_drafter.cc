@@ -1,4 +1,4 @@
-#include "coordinator/scheduler/context_drafter.h"
+#include "coordinator/speculation/ngram_drafter.h"
 
 #include <algorithm>
 #include <bit>
@@ -16,7 +16,7 @@ void LearnChance(double& chance, bool was_right) {
   chance += ((was_right ? 1 : 0) - chance) * kRate;
 }
 
-uint32_t HashOfEnd(ContextDrafter::Tokens tokens) {
+uint32_t HashOfEnd(NgramDrafter::Tokens tokens) {
   constexpr uint32_t kGolden = 0x9E3779B1;
   uint32_t hash = 0;
   for (const int32_t token : tokens.last(kShortestMatch)) hash = (hash + token) * kGolden;
@@ -25,7 +25,7 @@ uint32_t HashOfEnd(ContextDrafter::Tokens tokens) {
 
 }  // namespace
 
-Draft ContextDrafter::Propose(Tokens tokens, int count) {
+Draft NgramDrafter::Propose(Tokens tokens, int count) {
   if (longest_by_hash_.empty()) {
     longest_by_hash_.resize(size_t{1} << kHashBits);
     while (shorter_.size() <= tokens.size()) Index(tokens.first(shorter_.size()));
@@ -42,21 +42,21 @@ Draft ContextDrafter::Propose(Tokens tokens, int count) {
   return draft;
 }
 
-void ContextDrafter::Follow(Tokens tokens) {
+void NgramDrafter::Follow(Tokens tokens) {
   Index(tokens);
   const bool was_right = match_.length > 0 && tokens[match_.next] == tokens.back();
   if (match_.length > 0) LearnChance(ChanceAfter(match_.length), was_right);
   match_ = was_right ? Match{match_.next + 1, match_.length + 1} : Search(tokens);
 }
 
-void ContextDrafter::Index(Tokens tokens) {
+void NgramDrafter::Index(Tokens tokens) {
   const auto length = static_cast<int>(tokens.size());
   shorter_.push_back(
       length < kShortestMatch ? 0 : std::exchange(longest_by_hash_[HashOfEnd(tokens)], length));
 }
 
 // The longest match, and the latest of those.
-ContextDrafter::Match ContextDrafter::Search(Tokens tokens) const {
+NgramDrafter::Match NgramDrafter::Search(Tokens tokens) const {
   Match best;
   int next = shorter_[tokens.size()];
   for (int tries = 0; next > 0 && tries < kMostCandidates; ++tries, next = shorter_[next]) {
@@ -68,7 +68,7 @@ ContextDrafter::Match ContextDrafter::Search(Tokens tokens) const {
   return best;
 }
 
-double& ContextDrafter::ChanceAfter(int length) {
+double& NgramDrafter::ChanceAfter(int length) {
   return chances_[std::bit_width(static_cast<unsigned>(std::min(length, kLongestMatch))) - 2];
 }
 

@@ -1,4 +1,4 @@
-// Numbers that are lent out and come back.
+// The unused indices of a pool of slots, pages or checkpoints.
 #pragma once
 
 #include <numeric>
@@ -6,8 +6,8 @@
 
 namespace yoke {
 
-// Taken from the back, so the lowest numbers are used first and again, and memory that the others
-// stand for is not touched until it is needed.
+// Taken from the back, so the lowest indices are used first and again, and the memory of the others
+// is not touched until it is needed.
 inline std::vector<int> FreeList(int count) {
   std::vector<int> list(count);
   std::iota(list.rbegin(), list.rend(), 0);

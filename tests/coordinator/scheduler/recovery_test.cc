@@ -1,6 +1,4 @@
 // Requests over fake ranks that fail when the test says so.
-#include "coordinator/engine/ledger.h"
-
 #include <random>
 
 #include "tests/coordinator/scheduler/rig.h"
@@ -8,13 +6,13 @@
 namespace yoke::testing {
 namespace {
 
-class LedgerTest : public ::testing::TestWithParam<int> {
+class RecoveryTest : public ::testing::TestWithParam<std::tuple<int, bool>> {
  protected:
   RequestId Add(const TokenRequest& request) {
     const auto id = static_cast<RequestId>(requests_.size());
     requests_.push_back(request);
     replies_.emplace_back();
-    ledger_.Add(id, request, [this, id](const TokenUpdate& update) {
+    scheduler_.Add(id, request, [this, id](const TokenUpdate& update) {
       Reply& reply = replies_[id];
       EXPECT_FALSE(reply.ending) << "an update follows the ending";
       for (const ScoredToken& score : update.prompt_scores) reply.scored.push_back(score.token);
@@ -28,7 +26,7 @@ class LedgerTest : public ::testing::TestWithParam<int> {
 
   // Sends what there is to send, and reports one step. Returns false if there was none.
   bool Turn() {
-    while (const auto step = ledger_.NextStep()) {
+    while (const auto step = scheduler_.NextStep()) {
       if (IsLethal(*step)) {
         Fail(/*from_outside=*/false);
       } else {
@@ -36,7 +34,7 @@ class LedgerTest : public ::testing::TestWithParam<int> {
       }
     }
     if (reports_.empty()) return false;
-    EXPECT_OK(ledger_.Report(reports_.front()));
+    EXPECT_OK(scheduler_.Report(reports_.front()));
     reports_.pop_front();
     return true;
   }
@@ -53,7 +51,7 @@ class LedgerTest : public ::testing::TestWithParam<int> {
   }
 
   void Fail(bool from_outside) {
-    ledger_.StartOver(absl::UnavailableError("rank 0 died"), from_outside);
+    scheduler_.StartOver(absl::UnavailableError("rank 0 died"), from_outside);
     reports_.clear();
     ranks_.emplace(limits_);
     ++faults_;
@@ -72,7 +70,7 @@ class LedgerTest : public ::testing::TestWithParam<int> {
   }
 
   void TearDown() override {
-    const SchedulerStatus status = ledger_.status();
+    const SchedulerStatus status = scheduler_.status();
     EXPECT_EQ(status.running + status.queued + status.kv_pages_used, 0);
     std::ranges::sort(ended_);
     EXPECT_EQ(std::ranges::adjacent_find(ended_), ended_.end());
@@ -83,10 +81,17 @@ class LedgerTest : public ::testing::TestWithParam<int> {
 
   const SchedulerLimits limits_ = [] {
     SchedulerLimits limits = kLimits;
-    limits.stages = GetParam();
+    const auto [stages, has_state_and_drafts] = GetParam();
+    limits.stages = stages;
+    if (has_state_and_drafts) {
+      limits.has_state = true;
+      limits.checkpoints = 8;
+      limits.drafts = {.tokens = 3, .at_a_loss = true, .has_head = true};
+    }
     return limits;
   }();
-  Ledger ledger_{limits_, {}, [this](const RequestSummary& ended) { ended_.push_back(ended.id); }};
+  Scheduler scheduler_{
+      limits_, {}, [this](const RequestSummary& ended) { ended_.push_back(ended.id); }};
   std::optional<FakeRanks> ranks_{limits_};
   std::deque<internal::StepReport> reports_;
   std::vector<TokenRequest> requests_;
@@ -97,7 +102,7 @@ class LedgerTest : public ::testing::TestWithParam<int> {
   int faults_ = 0;
 };
 
-TEST_P(LedgerTest, KillsAndPausesLoseAndRepeatNothing) {
+TEST_P(RecoveryTest, KillsAndPausesLoseAndRepeatNothing) {
   std::mt19937 random(1);
   int64_t tokens = 0;
   for (int i = 0; i < 40; ++i) {
@@ -107,19 +112,19 @@ TEST_P(LedgerTest, KillsAndPausesLoseAndRepeatNothing) {
     Add(request);
   }
   for (int turns = 1; Turn(); ++turns) {
-    if (turns % 61 == 0) Fail(/*from_outside=*/true);
+    if (turns % 53 == 0) Fail(/*from_outside=*/true);
     if (turns % 5 > 0) continue;
     const auto id = static_cast<RequestId>(random() % requests_.size());
-    ledger_.SetPaused(id, true);
+    scheduler_.SetPaused(id, true);
     Turn();
-    ledger_.SetPaused(id, false);
+    scheduler_.SetPaused(id, false);
   }
   EXPECT_GE(faults_, 20);
   for (RequestId id = 0; id < 40; ++id) ExpectWhole(id);
-  EXPECT_EQ(ledger_.status().generated_tokens, tokens);
+  EXPECT_EQ(scheduler_.status().generated_tokens, tokens);
 }
 
-TEST_P(LedgerTest, ARequestThatKillsTheRanksTwiceIsFailedAndNoOther) {
+TEST_P(RecoveryTest, ARequestThatKillsTheRanksTwiceIsFailedAndNoOther) {
   for (const int position : {0, 70}) {
     lethal_position_ = position;
     faults_ = 0;
@@ -134,8 +139,8 @@ TEST_P(LedgerTest, ARequestThatKillsTheRanksTwiceIsFailedAndNoOther) {
   }
 }
 
-TEST_P(LedgerTest, OneFaultConvictsNobodyAndIsForgiven) {
-  const RequestId id = Add(Request(10, 400));
+TEST_P(RecoveryTest, OneFaultConvictsNobodyAndIsForgiven) {
+  const RequestId id = Add(Request(10, 500));
   for (int turns = 1; Turn(); ++turns) {
     if (turns % 50 == 0) Fail(/*from_outside=*/false);
   }
@@ -143,41 +148,43 @@ TEST_P(LedgerTest, OneFaultConvictsNobodyAndIsForgiven) {
   ExpectWhole(id);
 }
 
-TEST_P(LedgerTest, ARequestThatIsAlwaysKilledIsFailedInTheEnd) {
+TEST_P(RecoveryTest, ARequestThatIsAlwaysKilledIsFailedInTheEnd) {
   const RequestId id = Add(Request(10, 400));
-  while (ledger_.NextStep()) Fail(/*from_outside=*/true);
+  while (scheduler_.NextStep()) Fail(/*from_outside=*/true);
   EXPECT_EQ(faults_, 4);
   EXPECT_EQ(replies_[id].ending, Ending::kFailed);
 }
 
-TEST_P(LedgerTest, APausedRequestFreesItsSlotAndKeepsItsUsage) {
+TEST_P(RecoveryTest, APausedRequestFreesItsSlotAndKeepsItsUsage) {
   for (int i = 0; i < limits_.slots; ++i) Add(Request(100 + i, 300));
   const RequestId waiting = Add(Request(5, 5));
   while (replies_[0].tokens.empty()) Turn();
-  ledger_.SetPaused(0, true);
+  scheduler_.SetPaused(0, true);
+  for (size_t in_flight = reports_.size(); in_flight > 0; --in_flight) Turn();
   const size_t tokens = replies_[0].tokens.size();
   while (!replies_[waiting].ending) Turn();
   EXPECT_FALSE(replies_[1].ending);
   EXPECT_EQ(replies_[0].tokens.size(), tokens);
-  ledger_.SetPaused(0, false);
+  scheduler_.SetPaused(0, false);
   Finish();
   ExpectWhole(0);
   EXPECT_EQ(replies_[0].cached_tokens, 0) << "its own pages are no saving";
 }
 
-TEST_P(LedgerTest, RequestsThatAreHeldBackCanEnd) {
+TEST_P(RecoveryTest, RequestsThatAreHeldBackCanEnd) {
   for (int i = 0; i < 3; ++i) Add(Request(5 + i, 50));
   Turn();
   Fail(/*from_outside=*/false);
   Turn();
-  EXPECT_EQ(ledger_.status().queued, 2);
-  ledger_.Cancel(1);
-  ledger_.FailAll(absl::UnavailableError("stopping"));
+  EXPECT_EQ(scheduler_.status().queued, 2);
+  scheduler_.Cancel(1);
+  scheduler_.FailAll(absl::UnavailableError("stopping"));
   EXPECT_EQ(replies_[1].ending, Ending::kCancelled);
   for (const RequestId id : {0, 2}) EXPECT_THAT(replies_[id].failure, FailsWith("stopping"));
 }
 
-INSTANTIATE_TEST_SUITE_P(Stages, LedgerTest, ::testing::Values(1, 3));
+INSTANTIATE_TEST_SUITE_P(Stages, RecoveryTest,
+                         ::testing::Combine(::testing::Values(1, 3), ::testing::Bool()));
 
 }  // namespace
 }  // namespace yoke::testing

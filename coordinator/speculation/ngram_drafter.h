@@ -1,4 +1,5 @@
-// Guesses how a sequence goes on from where its last tokens stood before, as in an edit of a file.
+// Prompt lookup: drafts the tokens that followed the sequence's last n-gram where it stood before,
+// as in an edit of a file.
 #pragma once
 
 #include <array>
@@ -6,13 +7,13 @@
 #include <span>
 #include <vector>
 
-#include "coordinator/scheduler/draft.h"
+#include "coordinator/speculation/draft.h"
 
 namespace yoke {
 
-// It checks its guess at every token, whether or not that was drafted. So it learns how far to
-// trust a match of each length without costing a step.
-class ContextDrafter {
+// It checks its prediction at every token, whether or not that was drafted. So it learns the
+// acceptance rate for each length of match without costing a step.
+class NgramDrafter {
  public:
   using Tokens = std::span<const int32_t>;
 

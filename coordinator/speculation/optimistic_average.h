@@ -1,20 +1,20 @@
-// An estimate for a choice that is measured only while it is taken.
+// An optimistic moving average, for a choice that is measured only while it is taken.
 #pragma once
 
 #include <algorithm>
 
 namespace yoke {
 
-// A mean of the last `memory` samples or so, and of a hope that counts as `hope_weight` of them.
-// Many samples outweigh a run of bad luck. They fade with time, so a choice that has lost is tried
-// again: soon if it lost narrowly, and seldom otherwise.
-class HopefulMean {
+// A mean of the last `memory` samples or so, and of an optimistic prior that counts as
+// `prior_weight` of them. Many samples outweigh a run of bad luck. They fade with time, so a choice
+// that has lost is tried again: soon if it lost narrowly, and seldom otherwise.
+class OptimisticAverage {
  public:
-  constexpr HopefulMean(double hope, double hope_weight, double memory)
-      : hope_(hope), hope_weight_(hope_weight), memory_(memory) {}
+  constexpr OptimisticAverage(double prior, double prior_weight, double memory)
+      : prior_(prior), prior_weight_(prior_weight), memory_(memory) {}
 
   double value() const {
-    return weight_ > 0 ? (sum_ + hope_ * hope_weight_) / (weight_ + hope_weight_) : hope_;
+    return weight_ > 0 ? (sum_ + prior_ * prior_weight_) / (weight_ + prior_weight_) : prior_;
   }
 
   void Add(double sample) {
@@ -26,7 +26,7 @@ class HopefulMean {
   // For a time. One that is off by a factor of two is ignored, as an interrupted step should be,
   // and false is returned. But after three in a row the mean starts again, from the least of them.
   bool AddUnlessOdd(double sample) {
-    const double usual = weight_ > 0 ? sum_ / weight_ : hope_;
+    const double usual = weight_ > 0 ? sum_ / weight_ : prior_;
     if (sample > 2 * usual || sample < usual / 2) {
       least_odd_ = odd_in_a_row_ > 0 ? std::min(least_odd_, sample) : sample;
       if (++odd_in_a_row_ < 3) return false;
@@ -44,8 +44,8 @@ class HopefulMean {
   }
 
  private:
-  double hope_;
-  double hope_weight_;
+  double prior_;
+  double prior_weight_;
   double memory_;
   double sum_ = 0;
   double weight_ = 0;

@@ -5,19 +5,19 @@
 #include <vector>
 
 #include "common/op_limits.h"
-#include "coordinator/scheduler/hopeful_mean.h"
+#include "coordinator/speculation/optimistic_average.h"
 
 namespace yoke {
 
 // All steps here are those of a sequence that decodes alone.
-class WindowSizer {
+class DraftSizer {
  public:
   struct Choice {
     int tokens = 0;
     double gain = 1;  // Over plain steps.
   };
 
-  explicit WindowSizer(bool takes_whole_drafts);
+  explicit DraftSizer(bool takes_whole_drafts);
 
   // How many tokens of a draft with these chances give the most tokens a second. That is none while
   // a plain step must be timed.
@@ -39,11 +39,11 @@ class WindowSizer {
 
   const bool takes_whole_drafts_;
   int plain_steps_due_ = 4;
-  int windows_in_a_row_ = 0;
-  HopefulMean plain_seconds_ = {0, 0, 16};
+  int verifies_in_a_row_ = 0;
+  OptimisticAverage plain_seconds_ = {0, 0, 16};
   // In plain steps, by rows, since all steps slow down together as the context grows.
-  std::vector<HopefulMean> costs_;
-  HopefulMean drafting_cost_;  // Of a token.
+  std::vector<OptimisticAverage> costs_;
+  OptimisticAverage drafting_cost_;  // Of a token.
 };
 
 }  // namespace yoke

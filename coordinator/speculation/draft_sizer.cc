@@ -1,4 +1,4 @@
-#include "coordinator/scheduler/window_sizer.h"
+#include "coordinator/speculation/draft_sizer.h"
 
 #include <algorithm>
 #include <bit>
@@ -6,29 +6,29 @@
 namespace yoke {
 namespace {
 
-constexpr double kHopedCostOfRow = 0.1;
+constexpr double kPriorCostOfRow = 0.1;
 constexpr double kFirstCostOfRow = 0.25;
-constexpr double kHopedCostOfDrafting = 0.03;
+constexpr double kPriorCostOfDrafting = 0.03;
 constexpr double kLeastGain = 1.02;
 constexpr double kShortestStepSeconds = 1e-6;
-constexpr int kMostWindowsInARow = 32;
-// Trying a size that has lost then takes under 3% of the time, even if each row of a window costs
-// three plain steps.
+constexpr int kMostVerifiesInARow = 32;
+// Trying a size that has lost then takes under 3% of the time, even if each row of a verify batch
+// costs three plain steps.
 constexpr double kFading = 1.0 / 1024;
 
-HopefulMean Cost(double hope) { return {hope, 0.5, 32}; }
+OptimisticAverage Cost(double prior) { return {prior, 0.5, 32}; }
 
 }  // namespace
 
-WindowSizer::WindowSizer(bool takes_whole_drafts)
-    : takes_whole_drafts_(takes_whole_drafts), drafting_cost_(Cost(kHopedCostOfDrafting)) {
+DraftSizer::DraftSizer(bool takes_whole_drafts)
+    : takes_whole_drafts_(takes_whole_drafts), drafting_cost_(Cost(kPriorCostOfDrafting)) {
   for (int rows = 0; rows <= kMostWindowRows; ++rows) {
-    costs_.push_back(Cost(1 + kHopedCostOfRow * (rows - 1)));
+    costs_.push_back(Cost(1 + kPriorCostOfRow * (rows - 1)));
     costs_.back().Add(1 + kFirstCostOfRow * (rows - 1));
   }
 }
 
-WindowSizer::Choice WindowSizer::Choose(std::span<const double> chances, double token_cost) const {
+DraftSizer::Choice DraftSizer::Choose(std::span<const double> chances, double token_cost) const {
   const auto most = static_cast<int>(chances.size());
   if (plain_steps_due_ > 0) return {};
   if (takes_whole_drafts_) return {most};
@@ -49,21 +49,21 @@ WindowSizer::Choice WindowSizer::Choose(std::span<const double> chances, double 
 }
 
 // After an odd time, plain steps show whether all steps have changed, as with another context.
-void WindowSizer::Learn(int rows, double seconds) {
+void DraftSizer::Learn(int rows, double seconds) {
   seconds = std::max(seconds, kShortestStepSeconds);
-  for (HopefulMean& cost : costs_) cost.Fade(kFading);
+  for (OptimisticAverage& cost : costs_) cost.Fade(kFading);
   drafting_cost_.Fade(kFading);
   const bool was_taken = rows > 1
                              ? costs_[rows].AddUnlessOdd(std::max(seconds / plain_seconds(), 1.0))
                              : plain_seconds_.AddUnlessOdd(seconds);
-  windows_in_a_row_ = rows > 1 ? windows_in_a_row_ + 1 : 0;
+  verifies_in_a_row_ = rows > 1 ? verifies_in_a_row_ + 1 : 0;
   if (rows == 1 && plain_steps_due_ > 0) --plain_steps_due_;
-  if (windows_in_a_row_ == kMostWindowsInARow || (!was_taken && !takes_whole_drafts_)) {
+  if (verifies_in_a_row_ == kMostVerifiesInARow || (!was_taken && !takes_whole_drafts_)) {
     plain_steps_due_ = std::max(plain_steps_due_, 1);
   }
 }
 
-void WindowSizer::LearnDrafting(int tokens, double seconds) {
+void DraftSizer::LearnDrafting(int tokens, double seconds) {
   drafting_cost_.AddUnlessOdd(seconds / plain_seconds() / tokens);
 }
 

@@ -11,7 +11,7 @@ namespace yoke {
 // has got no further since the fault before.
 class Suspicion {
  public:
-  // `outputs` counts the tokens and scores that the request has been given.
+  // `outputs` grows by one with each token or score that the request is given.
   void NoteFault(int64_t outputs, bool from_outside) {
     if (from_outside && outputs > outputs_at_fault_) weight_ = 0;
     weight_ += from_outside ? kFault / 2 : kFault;

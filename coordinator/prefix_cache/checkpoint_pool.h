@@ -1,0 +1,44 @@
+// The RAM that holds checkpoints of recurrent state, and which of them to evict.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "coordinator/prefix_cache/prefix_tree.h"
+
+namespace yoke {
+
+// The first to go are those that several later ones of their conversation have superseded without
+// using them, and then those with the fewest tokens for their age. The one that opens a
+// conversation's last turn stays as young as the conversation's newest.
+class CheckpointPool {
+ public:
+  CheckpointPool(PrefixTree& tree, int capacity);
+
+  // An index for a state whose tokens may not be known yet. None if all are reserved already.
+  std::optional<int> Reserve();
+  // One of these two ends a reservation. The state is the one after `parent` and then `tail`.
+  void Insert(int index, PrefixNode& parent, TokenSpan tail, bool opens_turn);
+  void Free(int index) { free_.push_back(index); }
+
+  void NoteUse(const PrefixNode& checkpoint);
+  void Evict(PrefixNode& checkpoint);
+
+ private:
+  struct Entry {
+    PrefixNode* node = nullptr;  // Null while the index is free or reserved.
+    bool opens_turn = false;
+    int successors = 0;  // Since it was last used.
+    int64_t used_at = 0;
+  };
+
+  double Worth(const Entry& entry) const;
+
+  PrefixTree& tree_;
+  std::vector<Entry> entries_;
+  std::vector<int> free_;
+  int64_t clock_ = 0;
+};
+
+}  // namespace yoke

@@ -1,0 +1,114 @@
+// The radix tree of the prefix cache: which prefixes are known, and where their memory lies.
+#pragma once
+
+#include <algorithm>
+#include <compare>
+#include <cstdint>
+#include <list>
+#include <map>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <vector>
+
+namespace yoke {
+
+using TokenSpan = std::span<const int32_t>;
+
+// Of a cache salt and the tokens after it. It is the same in every process, unless the tokens
+// include an image's key, which is not.
+struct ContentHash {
+  static ContentHash OfSalt(std::string_view salt);
+  ContentHash Then(TokenSpan tokens) const;
+  auto operator<=>(const ContentHash&) const = default;
+
+  uint64_t high = 0;
+  uint64_t low = 0;
+};
+
+// The start of a sequence. Prefixes with unlike salts share nothing.
+struct SaltedPrefix {
+  ContentHash salt;
+  TokenSpan tokens;
+};
+
+enum class Place : uint8_t { kVram, kRam };
+
+struct Location {
+  Place place = Place::kVram;
+  int index = 0;  // Of the page or the checkpoint, among those in that place.
+};
+
+// A salt's root, a KV page, or a checkpoint of the recurrent state. A page has kPageTokens tokens,
+// or fewer if it is a leaf. A checkpoint is a leaf under the last full page before it, with the
+// tokens from there on.
+struct PrefixNode {
+  enum class Kind : uint8_t { kRoot, kPage, kCheckpoint };
+  struct TokenOrder {
+    bool operator()(TokenSpan a, TokenSpan b) const {
+      return std::ranges::lexicographical_compare(a, b);
+    }
+  };
+  using Children = std::map<TokenSpan, std::unique_ptr<PrefixNode>, TokenOrder>;
+
+  Kind kind = Kind::kRoot;
+  PrefixNode* parent = nullptr;
+  std::vector<int32_t> tokens;
+  int end = 0;  // The length of the prefix that ends with `tokens`.
+  ContentHash hash;
+  Children pages, checkpoints;
+
+  Location location;
+  int references = 0;                          // By sequences, to a root or a page.
+  std::list<PrefixNode*>::iterator lru_entry;  // Of a page without references.
+};
+
+// Owns the nodes, and knows nothing of eviction. A node stays at its address until it is removed.
+class PrefixTree {
+ public:
+  // The longest known start of a prefix.
+  struct Path {
+    std::vector<PrefixNode*> full_pages;
+    PrefixNode* partial_page = nullptr;  // Whose first tokens match, but not a whole page of them.
+    int rows = 0;
+    PrefixNode* checkpoint = nullptr;  // The last within `rows`.
+  };
+
+  struct Child {
+    PrefixNode* page = nullptr;
+    int common_tokens = 0;
+  };
+
+  PrefixTree() = default;
+  PrefixTree(const PrefixTree&) = delete;
+  PrefixTree& operator=(const PrefixTree&) = delete;
+  ~PrefixTree();
+
+  Path Find(SaltedPrefix prefix) const;
+
+  // A root lives while it has references or children.
+  PrefixNode& AcquireRoot(ContentHash salt);
+  void ReleaseRoot(PrefixNode& root);
+
+  // `parent` must have no child of this kind with the same tokens.
+  static PrefixNode& Insert(PrefixNode& parent, PrefixNode::Kind kind, TokenSpan tokens,
+                            Location location);
+  void Remove(PrefixNode& leaf);
+
+  // The page under `parent` whose start has the most in common with `tokens`.
+  static Child BestChild(const PrefixNode& parent, TokenSpan tokens);
+  // Those of the prefix that ends with `tail` after `parent`, and of all its starts.
+  static std::vector<PrefixNode*> CheckpointsUpTo(const PrefixNode& parent, TokenSpan tail);
+
+ private:
+  void RemoveIfUnusedRoot(const PrefixNode& node);
+
+  std::map<ContentHash, std::unique_ptr<PrefixNode>> roots_;
+};
+
+// The tokens of page `index`, which may be fewer than a page holds, or none.
+TokenSpan PageOf(TokenSpan tokens, size_t index);
+
+int CommonLength(TokenSpan a, TokenSpan b);
+
+}  // namespace yoke

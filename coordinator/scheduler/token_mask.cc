@@ -1,0 +1,27 @@
+#include "coordinator/scheduler/token_mask.h"
+
+#include <chrono>
+#include <exception>
+
+#include "absl/strings/str_cat.h"
+
+namespace yoke {
+
+TokenMask ComputeMask(const MaskJob& job) {
+  const auto start = std::chrono::steady_clock::now();
+  try {
+    if (job.drawn && !job.constraint->Advance(*job.drawn)) return {job.id, NoAllowedToken()};
+    const std::vector<uint32_t>& allowed = job.constraint->Allowed();
+    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+    return {job.id, allowed, taken.count()};
+  } catch (const std::exception& error) {
+    return {job.id, absl::InternalError(
+                        absl::StrCat("the reply's grammar could not be followed: ", error.what()))};
+  }
+}
+
+absl::Status NoAllowedToken() {
+  return absl::InternalError("the model has no token that the reply's form allows next");
+}
+
+}  // namespace yoke
