@@ -1,13 +1,17 @@
 #include "coordinator/api/anthropic_request.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
+#include <optional>
+#include <set>
 #include <string>
 #include <utility>
+#include <vector>
 
-#include "absl/strings/str_cat.h"
 #include "coordinator/api/chat_fields.h"
 #include "coordinator/api/content.h"
 #include "coordinator/api/json_fields.h"
+#include "coordinator/api/reasoning_fields.h"
 #include "coordinator/text/json_text.h"
 
 namespace yoke {
@@ -18,80 +22,119 @@ using Json = nlohmann::ordered_json;
 constexpr Unsupported kUnsupportedParameters[] = {
     {"compaction"}, {"container"}, {"mcp_servers"}, {"output_format"}, {"thread"}};
 
-void AppendLine(const std::string& line, std::string& text) {
-  absl::StrAppend(&text, text.empty() ? "" : "\n", line);
+// What the messages say beside their content.
+struct History {
+  std::optional<std::string> effort;
+  std::set<std::string> referenced_tools;
+};
+
+// References lie at several depths, in the results of the client's tools and of Anthropic's.
+void FindReferences(const Json& value, History& history) {
+  if (MemberOf(value, "type") == "tool_reference") {
+    for (const char* key : {"tool_name", "name"}) {
+      history.referenced_tools.insert(AsText(MemberOf(value, key)));
+    }
+  }
+  if (!value.is_structured()) return;
+  for (const Json& part : value) FindReferences(part, history);
 }
 
-void ReadToolUse(const JsonFields& block, v1::ToolCall& call) {
-  call.set_id(block.RequiredString("id"));
-  call.set_name(block.RequiredString("name"));
-  call.set_arguments(block.ObjectText("input"));
+// The model wrote this, so nothing in it is a reason to refuse the conversation.
+void ReadToolUse(const Json& block, v1::ToolCall& call) {
+  call.set_id(AsText(MemberOf(block, "id")));
+  call.set_name(AsText(MemberOf(block, "name")));
+  call.set_arguments(AsText(MemberOf(block, "input")));
 }
 
 void ReadToolResult(const JsonFields& block, v1::Message& result) {
   result.set_role("tool");
-  result.set_tool_call_id(block.RequiredString("tool_use_id"));
-  ReadContent(block, result);
+  result.set_tool_call_id(AsText(MemberOf(block.json(), "tool_use_id")));
+  ReadContent(block, "content", Age::kEarlier, result);
 }
 
 // Each tool result becomes a message of its own, before one with the other blocks.
-void ReadBlocks(const JsonFields& given, v1::Message message, v1::GenerateRequest& request) {
-  bool has_results = false;
-  for (const JsonFields& block : given.Objects("content")) {
-    const std::string type = block.RequiredString("type");
-    if (type == "tool_result") {
-      ReadToolResult(block, *request.add_messages());
-      has_results = true;
-    } else if (type == "tool_use") {
-      ReadToolUse(block, *message.add_tool_calls());
-    } else if (type == "thinking") {
-      AppendLine(block.RequiredString("thinking"), *message.mutable_reasoning());
-    } else if (type != "redacted_thinking") {  // Only Anthropic can read that.
-      ReadContentPart(block, message);
-    }
-  }
-  const bool has_content = !message.content().empty() || !message.images().empty();
-  if (!has_results || has_content) *request.add_messages() = std::move(message);
-}
-
-void ReadMessage(const JsonFields& given, v1::GenerateRequest& request) {
+void ReadMessage(const JsonFields& given, Age age, v1::GenerateRequest& request) {
   v1::Message message;
   message.set_role(given.RequiredString("role"));
-  if (message.role() != "user" && message.role() != "assistant" && message.role() != "system") {
+  const bool is_system = message.role() == "system";
+  if (message.role() != "user" && message.role() != "assistant" && !is_system) {
     given.FailValue("role", message.role());
   }
-  const Json* content = given.Find("content");
-  if (content == nullptr) return given.Fail("content", "is required");
-  if (content->is_array()) return ReadBlocks(given, std::move(message), request);
-  message.set_content(ReadText(given, "content"));
-  *request.add_messages() = std::move(message);
-}
-
-void ReadMessages(const JsonFields& fields, v1::GenerateRequest& request) {
-  if (std::string system = ReadText(fields, "system"); !system.empty()) {
-    v1::Message& message = *request.add_messages();
-    message.set_role("system");
-    message.set_content(std::move(system));
-  }
-  for (const JsonFields& given : fields.RequiredObjects("messages")) ReadMessage(given, request);
-  if (!fields.ok()) return;
-  const v1::Message& last = *request.messages().rbegin();
-  request.set_continue_last_message(last.role() == "assistant" && last.tool_calls().empty());
-}
-
-void ReadTools(const JsonFields& fields, v1::GenerateRequest& request) {
-  for (const JsonFields& tool : fields.Objects("tools")) {
-    // The other types are tools that Anthropic runs, or whose schemas only its models know.
-    if (const auto type = tool.String("type"); type && type != "custom") {
-      tool.FailValue("type", *type);
+  const Json& content = MemberOf(given.json(), "content");
+  if (content.is_null() && age == Age::kNew && !is_system) given.Fail("content", "is required");
+  const int earlier_messages = request.messages_size();
+  if (content.is_array() && std::ranges::all_of(content, &Json::is_object)) {
+    for (const JsonFields& block : given.Objects("content")) {
+      const Json& type = MemberOf(block.json(), "type");
+      if (type == "tool_result") {
+        ReadToolResult(block, *request.add_messages());
+      } else if (type == "tool_use") {
+        ReadToolUse(block.json(), *message.add_tool_calls());
+      } else {
+        ReadContentPart(block, age, message);
+      }
     }
-    ReadTool(tool, "input_schema", *request.add_tools());
+  } else {
+    ReadContent(given, "content", age, message);
   }
-  if (const auto choice = fields.Object("tool_choice")) {
-    const std::string type = choice->RequiredString("type");
-    type == "tool" ? RequireTool(*choice, request) : ChooseTools(fields, type, request);
-    request.set_single_tool_call(choice->Bool("disable_parallel_tool_use").value_or(false));
+  const bool has_content = !message.content().empty() || !message.images().empty();
+  const bool has_results = request.messages_size() > earlier_messages;
+  if (has_content || !(has_results || is_system)) *request.add_messages() = std::move(message);
+}
+
+History ReadMessages(const JsonFields& fields, v1::GenerateRequest& request) {
+  v1::Message system;
+  system.set_role("system");
+  ReadContent(fields, "system", Age::kNew, system);
+  if (!system.images().empty()) fields.Fail("system", "cannot hold an image");
+  if (!system.content().empty()) *request.add_messages() = std::move(system);
+
+  History history;
+  const std::vector<JsonFields> messages = fields.RequiredObjects("messages");
+  const size_t first_new = FirstNewMessage(messages);
+  for (size_t i = 0; i < messages.size(); ++i) {
+    ReadMessage(messages[i], i < first_new ? Age::kEarlier : Age::kNew, request);
+    FindReferences(messages[i].json(), history);
+    const auto output = messages[i].Object("output_config");
+    if (output && output->Find("effort") != nullptr) history.effort = output->String("effort");
   }
+  if (request.messages().empty()) {
+    fields.Fail("messages", "has no content");
+  } else {
+    const v1::Message& last = *request.messages().rbegin();
+    request.set_continue_last_message(last.role() == "assistant" && last.tool_calls().empty());
+  }
+  return history;
+}
+
+// Clients offer these in passing, and the model can do without them. They rely on the tools that
+// they run themselves, so one of those whose schema only Anthropic's models know is refused.
+bool IsRunByAnthropic(const std::string& type) {
+  constexpr const char* kPrefixes[] = {"advisor_", "code_execution_", "tool_search_tool_",
+                                       "wait_",    "web_fetch_",      "web_search_"};
+  return std::ranges::any_of(kPrefixes, [&](const char* start) { return type.starts_with(start); });
+}
+
+void ReadTools(const JsonFields& fields, History history, v1::GenerateRequest& request) {
+  const std::optional<JsonFields> choice = fields.Object("tool_choice");
+  const std::vector<JsonFields> tools = fields.Objects("tools");
+  // Nothing would ever load a deferred tool that Anthropic's own search was to find.
+  const bool defers = std::ranges::none_of(tools, [](const JsonFields& tool) {
+    return tool.String("type").value_or("").starts_with("tool_search_tool_");
+  });
+  if (choice) history.referenced_tools.insert(choice->String("name").value_or(""));
+  for (const JsonFields& tool : tools) {
+    const std::string type = tool.String("type").value_or("custom");
+    if (IsRunByAnthropic(type)) continue;
+    if (type != "custom") tool.FailValue("type", type);
+    const bool is_deferred = defers && tool.Bool("defer_loading").value_or(false) &&
+                             !history.referenced_tools.contains(tool.RequiredString("name"));
+    if (!is_deferred) ReadTool(tool, "input_schema", *request.add_tools());
+  }
+  if (!choice) return;
+  choice->String("type") == "tool" ? RequireTool(*choice, request)
+                                   : ChooseTools(*choice, "type", request);
+  request.set_single_tool_call(choice->Bool("disable_parallel_tool_use").value_or(false));
 }
 
 void ReadOutputFormat(const JsonFields& fields, v1::GenerateRequest& request) {
@@ -104,17 +147,6 @@ void ReadOutputFormat(const JsonFields& fields, v1::GenerateRequest& request) {
   ReadSchema(*format, request);
 }
 
-void ReadThinking(const JsonFields& fields, v1::GenerateRequest& request) {
-  Json variables = Json::object();
-  if (const auto thinking = fields.Object("thinking")) {
-    variables["enable_thinking"] = thinking->RequiredString("type") != "disabled";
-  }
-  if (const auto output = fields.Object("output_config")) {
-    if (const auto effort = output->String("effort")) variables["reasoning_effort"] = *effort;
-  }
-  ReadTemplateVariables(fields, variables, request);
-}
-
 }  // namespace
 
 absl::StatusOr<AnthropicCall> ParseAnthropicCall(std::string_view body) {
@@ -123,13 +155,12 @@ absl::StatusOr<AnthropicCall> ParseAnthropicCall(std::string_view body) {
   const JsonFields fields(object, outcome);
   AnthropicCall call{.stream = fields.Bool("stream").value_or(false)};
   fields.Refuse(kUnsupportedParameters);
-  ReadMessages(fields, call.request);
-  ReadTools(fields, call.request);
+  const History history = ReadMessages(fields, call.request);
+  ReadTools(fields, history, call.request);
   ReadOutputFormat(fields, call.request);
-  ReadThinking(fields, call.request);
-  ReadSampling(fields, *call.request.mutable_sampling());
+  ReadReasoning(fields, call.request, history.effort);
+  ReadSettings(fields, call.request);
   ReadStops(fields, "stop_sequences", call.request);
-  if (const auto count = fields.Integer("max_tokens")) call.request.set_max_tokens(*count);
   RETURN_IF_ERROR(outcome);
   return call;
 }

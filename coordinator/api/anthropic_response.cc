@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "coordinator/api/call_deltas.h"
 #include "coordinator/service/random_id.h"
 #include "coordinator/text/json_text.h"
 
@@ -26,21 +27,21 @@ Json ThinkingBlock(const std::string& thinking, const char* signature) {
 
 Json TextBlock(const std::string& text) { return {{"type", "text"}, {"text", text}}; }
 
-Json ToolBlock(const v1::ToolCall& call, const std::string& input) {
+Json ToolBlock(const v1::ToolCallDelta& call, const std::string& input) {
   return {{"type", "tool_use"},
           {"id", call.id()},
           {"name", call.name()},
           {"input", ParseJsonObject(input, "the input").value_or(Json::object())}};
 }
 
-Json StopReason(v1::FinishReason reason) {
-  switch (reason) {
+Json StopReason(const v1::GenerateResponse& reply) {
+  switch (reply.finish_reason()) {
     case v1::FINISH_REASON_END_TOKEN:
       return "end_turn";
     case v1::FINISH_REASON_STOP_STRING:
       return "stop_sequence";
     case v1::FINISH_REASON_LENGTH:
-      return "max_tokens";
+      return reply.context_full() ? "model_context_window_exceeded" : "max_tokens";
     case v1::FINISH_REASON_TOOL_CALLS:
       return "tool_use";
     default:
@@ -49,7 +50,7 @@ Json StopReason(v1::FinishReason reason) {
 }
 
 Json EndingJson(const v1::GenerateResponse& reply) {
-  return {{"stop_reason", StopReason(reply.finish_reason())},
+  return {{"stop_reason", StopReason(reply)},
           {"stop_sequence", reply.stop_string().empty() ? Json() : Json(reply.stop_string())}};
 }
 
@@ -75,12 +76,8 @@ const char* ErrorType(int http_status) {
 }
 
 Json ErrorJson(int http_status, const absl::Status& error) {
-  // Clients look for these words, and then shorten the conversation.
-  const char* opening = absl::IsOutOfRange(error) ? "prompt is too long: " : "";
-  return {
-      {"type", "error"},
-      {"error",
-       {{"type", ErrorType(http_status)}, {"message", absl::StrCat(opening, error.message())}}}};
+  return {{"type", "error"},
+          {"error", {{"type", ErrorType(http_status)}, {"message", std::string(error.message())}}}};
 }
 
 }  // namespace
@@ -104,23 +101,24 @@ std::string AnthropicResponse::Events(int /*choice*/, const v1::GenerateResponse
     if (open_block_ != "thinking") events += StartBlock(ThinkingBlock("", ""));
     events += AddToBlock({{"type", "thinking_delta"}, {"thinking", response.reasoning()}});
   }
-  if (!response.text().empty()) {
-    if (open_block_ != "text") events += StartBlock(TextBlock(""));
-    events += AddToBlock({{"type", "text_delta"}, {"text", response.text()}});
+  const size_t text_start = text_bytes_;
+  const auto add_text_until = [&](size_t offset) {
+    events += AddText(response.text().substr(text_bytes_ - text_start, offset - text_bytes_));
+  };
+  for (const v1::ToolCallDelta& piece : JoinCallDeltas(response)) {
+    if (!piece.id().empty()) {
+      add_text_until(piece.text_offset());
+      events += StartBlock(ToolBlock(piece, "{}"));
+    }
+    events += AddToBlock({{"type", "input_json_delta"}, {"partial_json", piece.arguments()}});
   }
-  // More text may follow a call, and a block cannot be opened again, so the calls wait.
-  calls_.insert(calls_.end(), response.tool_calls().begin(), response.tool_calls().end());
-  last_ = response;
+  add_text_until(text_start + response.text().size());
+  if (response.has_usage()) last_ = response;
   return events;
 }
 
 std::string AnthropicResponse::ClosingEvents() {
-  std::string events;
-  for (const v1::ToolCall& call : calls_) {
-    events += StartBlock(ToolBlock(call, "{}"));
-    events += AddToBlock({{"type", "input_json_delta"}, {"partial_json", call.arguments()}});
-  }
-  events += StopBlock();
+  std::string events = StopBlock();
   events += Event({{"type", "message_delta"},
                    {"delta", EndingJson(last_)},
                    {"usage", UsageJson(last_.usage())}});
@@ -136,10 +134,16 @@ std::string AnthropicResponse::IdleEvent() const { return Event({{"type", "ping"
 Json AnthropicResponse::MessageJson(const v1::GenerateResponse& reply) const {
   Json content = Json::array();
   if (!reply.reasoning().empty()) content.push_back(ThinkingBlock(reply.reasoning(), kSignature));
-  if (!reply.text().empty()) content.push_back(TextBlock(reply.text()));
-  for (const v1::ToolCall& call : reply.tool_calls()) {
+  size_t text_bytes = 0;
+  const auto add_text_until = [&](size_t offset) {
+    const size_t start = std::exchange(text_bytes, offset);
+    if (offset > start) content.push_back(TextBlock(reply.text().substr(start, offset - start)));
+  };
+  for (const v1::ToolCallDelta& call : JoinCallDeltas(reply)) {
+    add_text_until(call.text_offset());
     content.push_back(ToolBlock(call, call.arguments()));
   }
+  add_text_until(reply.text().size());
   Json message = {{"id", id_},
                   {"type", "message"},
                   {"role", "assistant"},
@@ -148,6 +152,13 @@ Json AnthropicResponse::MessageJson(const v1::GenerateResponse& reply) const {
                   {"usage", UsageJson(reply.usage())}};
   message.update(EndingJson(reply));
   return message;
+}
+
+std::string AnthropicResponse::AddText(const std::string& text) {
+  if (text.empty()) return "";
+  text_bytes_ += text.size();
+  const std::string start = open_block_ != "text" ? StartBlock(TextBlock("")) : "";
+  return start + AddToBlock({{"type", "text_delta"}, {"text", text}});
 }
 
 std::string AnthropicResponse::StartBlock(const Json& block) {

@@ -3,13 +3,13 @@
 
 #include <nlohmann/json_fwd.hpp>
 #include <string>
-#include <vector>
 
 #include "coordinator/api/answer.h"
 
 namespace yoke {
 
-// For one choice. Streamed or not, the blocks are the thinking, the text, and then the calls.
+// For one choice. Streamed or not, the thinking comes first, and then texts and calls as the model
+// wrote them. The last call is complete only if the stop reason is "tool_use".
 class AnthropicResponse final : public Answer {
  public:
   explicit AnthropicResponse(std::string model);
@@ -26,6 +26,7 @@ class AnthropicResponse final : public Answer {
 
   Json MessageJson(const v1::GenerateResponse& reply) const;
   // These give the events that do what they say.
+  std::string AddText(const std::string& text);
   std::string StartBlock(const Json& block);
   std::string AddToBlock(const Json& delta) const;
   std::string StopBlock();
@@ -34,7 +35,7 @@ class AnthropicResponse final : public Answer {
   std::string id_;
   int blocks_ = 0;
   std::string open_block_;  // Its type, or empty.
-  std::vector<v1::ToolCall> calls_;
+  size_t text_bytes_ = 0;
   v1::GenerateResponse last_;
 };
 

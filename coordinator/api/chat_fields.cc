@@ -1,14 +1,31 @@
 #include "coordinator/api/chat_fields.h"
 
 #include <nlohmann/json.hpp>
-#include <vector>
 
-#include "absl/strings/str_join.h"
-#include "coordinator/text/json_text.h"
+#include "absl/strings/numbers.h"
+#include "coordinator/api/foreign_fields.h"
 
 namespace yoke {
+namespace {
 
 using Json = nlohmann::ordered_json;
+
+// OpenAI's {"ID": BIAS}, or llama.cpp's [[ID, BIAS]], where false bans the token.
+void ReadLogitBias(const JsonFields& fields, v1::Sampling& sampling) {
+  constexpr float kBan = -100;
+  const Json* biases = fields.Find("logit_bias");
+  if (biases == nullptr) return;
+  for (const auto& [key, entry] : biases->items()) {
+    const bool is_pair = biases->is_array() && entry.is_array() && entry.size() == 2;
+    const Json& bias = is_pair ? entry[1] : entry;
+    std::optional<int32_t> id = is_pair ? AsInt32(entry[0]) : std::nullopt;
+    if (int32_t number = 0; biases->is_object() && absl::SimpleAtoi(key, &number)) id = number;
+    if (!id || !(bias.is_number() || bias == false)) {
+      return fields.Fail("logit_bias", "must map token ids to numbers");
+    }
+    (*sampling.mutable_logit_bias())[*id] = bias.is_number() ? bias.get<float>() : kBan;
+  }
+}
 
 void ReadSampling(const JsonFields& fields, v1::Sampling& sampling) {
   if (const auto value = fields.Number("temperature")) sampling.set_temperature(*value);
@@ -16,12 +33,35 @@ void ReadSampling(const JsonFields& fields, v1::Sampling& sampling) {
   if (const auto value = fields.Integer("top_k")) sampling.set_top_k(*value == -1 ? 0 : *value);
   if (const auto value = fields.Number("top_p")) sampling.set_top_p(*value);
   if (const auto value = fields.Number("min_p")) sampling.set_min_p(*value);
-  if (const auto value = fields.Number("repetition_penalty")) {
-    sampling.set_repetition_penalty(*value);
+  for (const char* name : {"repeat_penalty", "repetition_penalty"}) {
+    if (const auto value = fields.Number(name)) sampling.set_repetition_penalty(*value);
   }
   if (const auto value = fields.Number("presence_penalty")) sampling.set_presence_penalty(*value);
   if (const auto value = fields.Number("frequency_penalty")) sampling.set_frequency_penalty(*value);
   if (const auto value = fields.Bits("seed")) sampling.set_seed(*value);
+  ReadLogitBias(fields, sampling);
+}
+
+// Servers disagree on the name. llama.cpp and Ollama take -1 and -2 for the rest of the context.
+void ReadMaxTokens(const JsonFields& fields, v1::GenerateRequest& request) {
+  bool is_given = false;
+  for (const char* name : {"max_completion_tokens", "max_tokens", "max_output_tokens",
+                           "max_new_tokens", "n_predict", "num_predict"}) {
+    const std::optional<int> count = fields.Integer(name);
+    if (!count || is_given) continue;
+    is_given = count != -1 && count != -2;
+    is_given ? request.set_max_tokens(*count) : request.clear_max_tokens();
+  }
+}
+
+}  // namespace
+
+void ReadSettings(const JsonFields& fields, v1::GenerateRequest& request) {
+  RefuseForeignFields(fields);
+  ReadSampling(fields, *request.mutable_sampling());
+  ReadMaxTokens(fields, request);
+  request.set_ignore_eos(fields.Bool("ignore_eos").value_or(false));
+  request.set_cache_salt(fields.String("cache_salt").value_or(""));
 }
 
 void ReadStops(const JsonFields& fields, const std::string& key, v1::GenerateRequest& request) {
@@ -36,23 +76,6 @@ void ReadStops(const JsonFields& fields, const std::string& key, v1::GenerateReq
   }
 }
 
-std::string ReadTextPart(const JsonFields& part) {
-  if (const std::string type = part.RequiredString("type"); type != "text") {
-    part.FailValue("type", type);
-  }
-  return part.RequiredString("text");
-}
-
-std::string ReadText(const JsonFields& fields, const std::string& key) {
-  const Json* content = fields.Find(key);
-  if (content == nullptr) return "";
-  if (content->is_string()) return content->get<std::string>();
-  if (!content->is_array()) fields.FailType(key, *content, "a string or an array of parts");
-  std::vector<std::string> texts;
-  for (const JsonFields& part : fields.Objects(key)) texts.push_back(ReadTextPart(part));
-  return absl::StrJoin(texts, "\n");
-}
-
 void ReadTool(const JsonFields& fields, const std::string& schema_key, v1::Tool& tool) {
   tool.set_strict(fields.Bool("strict").value_or(false));
   tool.set_name(fields.RequiredString("name"));
@@ -60,10 +83,11 @@ void ReadTool(const JsonFields& fields, const std::string& schema_key, v1::Tool&
   tool.set_parameters(fields.ObjectText(schema_key));
 }
 
-void ChooseTools(const JsonFields& fields, const std::string& type, v1::GenerateRequest& request) {
-  if (type == "none") return request.clear_tools();
-  if (type == "required" || type == "any") return request.set_require_tool_call(true);
-  if (type != "auto") fields.FailValue("tool_choice", type);
+void ChooseTools(const JsonFields& fields, const std::string& key, v1::GenerateRequest& request) {
+  const std::string mode = fields.RequiredString(key);
+  if (mode == "none") return request.set_forbid_tool_calls(!request.tools().empty());
+  if (mode == "required" || mode == "any") return request.set_require_tool_call(true);
+  if (mode != "auto") fields.FailValue(key, mode);
 }
 
 void RequireTool(const JsonFields& tool, v1::GenerateRequest& request) {
@@ -74,14 +98,6 @@ void RequireTool(const JsonFields& tool, v1::GenerateRequest& request) {
 void ReadSchema(const JsonFields& fields, v1::GenerateRequest& request) {
   if (fields.Find("schema") == nullptr) fields.Fail("schema", "is required");
   request.set_json_schema(fields.ObjectText("schema"));
-}
-
-void ReadTemplateVariables(const JsonFields& fields, const Json& implied,
-                           v1::GenerateRequest& request) {
-  const bool given = fields.Object("chat_template_kwargs") && fields.ok();
-  Json variables = given ? *fields.Find("chat_template_kwargs") : Json::object();
-  for (const auto& [name, value] : implied.items()) variables.emplace(name, Json(value));
-  request.set_chat_template_kwargs(DumpJson(variables));
 }
 
 }  // namespace yoke

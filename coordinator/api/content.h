@@ -1,6 +1,9 @@
-// A message's content in OpenAI's and Anthropic's requests: text, and images among it.
+// A message's content in OpenAI's and Anthropic's requests: text, images, and all their other
+// blocks.
 #pragma once
 
+#include <cstdint>
+#include <span>
 #include <string>
 
 #include "coordinator/api/json_fields.h"
@@ -8,11 +11,20 @@
 
 namespace yoke {
 
-// Adds a part with text, or with an image in either API's form. Texts that follow each other are
-// joined with a line break.
-void ReadContentPart(const JsonFields& part, v1::Message& message);
+// A client sends earlier messages and tools' results again with every retry, so nothing in them is
+// refused: a note describes what cannot be read. What the user has just added can still be changed.
+enum class Age : uint8_t { kEarlier, kNew };
 
-// `fields` may have "content": a string, or an array of such parts.
-void ReadContent(const JsonFields& fields, v1::Message& message);
+// The index after the assistant's last message.
+size_t FirstNewMessage(std::span<const JsonFields> messages);
+
+// A string as it is, null as nothing, and any other value as JSON.
+std::string AsText(const nlohmann::ordered_json& value);
+
+// Adds a block of either API. Texts that follow each other are joined with a line break.
+void ReadContentPart(const JsonFields& part, Age age, v1::Message& message);
+
+// `key` holds a string or an array of such blocks, or is absent.
+void ReadContent(const JsonFields& fields, const std::string& key, Age age, v1::Message& message);
 
 }  // namespace yoke

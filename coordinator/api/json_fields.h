@@ -32,6 +32,7 @@ class JsonFields {
   JsonFields(const nlohmann::ordered_json& object, absl::Status& failure)
       : object_(object), failure_(failure) {}
 
+  const nlohmann::ordered_json& json() const { return object_; }
   const nlohmann::ordered_json* Find(const std::string& key) const;
   std::optional<bool> Bool(const std::string& key) const;
   std::optional<int32_t> Integer(const std::string& key) const;

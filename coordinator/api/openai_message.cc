@@ -2,25 +2,59 @@
 
 #include <nlohmann/json.hpp>
 
+#include "absl/strings/str_cat.h"
+#include "coordinator/api/call_deltas.h"
+#include "coordinator/api/openai_chat.h"
+#include "coordinator/text/json_text.h"
+
 namespace yoke {
-namespace {
 
 using Json = nlohmann::ordered_json;
 
-Json CallJson(const v1::ToolCall& call) {
-  return {{"id", call.id()},
-          {"type", "function"},
-          {"function", {{"name", call.name()}, {"arguments", call.arguments()}}}};
+// The pieces never divide an escape sequence. If the model has not written the one string that was
+// asked for, the tool gets the JSON.
+std::string OpenAiMessage::CustomInput::Push(const std::string& piece) {
+  static const std::string opening = absl::StrCat("{\"", kCustomInput, "\":\"");
+  held_ += piece;
+  if (state_ == State::kOpening && held_.starts_with(opening)) {
+    held_.erase(0, opening.size());
+    state_ = State::kText;
+  } else if (state_ == State::kOpening && !opening.starts_with(held_)) {
+    state_ = State::kOther;
+  }
+  if (state_ == State::kOther) return std::exchange(held_, {});
+  if (state_ != State::kText) return "";
+  size_t end = 0;
+  while (end < held_.size() && held_[end] != '"') end += held_[end] == '\\' ? 2 : 1;
+  if (end < held_.size()) state_ = State::kEnded;
+  const std::string text = '"' + std::exchange(held_, {}).substr(0, end) + '"';
+  return ParseJsonValue(text, "the input").value_or("").get<std::string>();
 }
 
-}  // namespace
+Json OpenAiMessage::CallJson(const v1::ToolCallDelta& piece,
+                             std::optional<CustomInput>& input) const {
+  const bool is_first = !piece.id().empty();
+  if (is_first) {
+    input = call_.custom_tools.contains(piece.name()) ? std::optional(CustomInput()) : std::nullopt;
+  }
+  const char* type = input ? "custom" : "function";
+  Json call = Json::object();
+  if (is_first) call = {{"id", piece.id()}, {"type", type}, {type, {{"name", piece.name()}}}};
+  if (input) {
+    call[type]["input"] = input->Push(piece.arguments());
+  } else {
+    call[type]["arguments"] = piece.arguments();
+  }
+  return call;
+}
 
 Json OpenAiMessage::Whole(const v1::GenerateResponse& reply) const {
   Json message = {{"role", "assistant"}, {"content", reply.text()}};
-  if (reply.text().empty() && !reply.tool_calls().empty()) message["content"] = nullptr;
+  if (reply.text().empty() && !reply.tool_call_deltas().empty()) message["content"] = nullptr;
   if (!reply.reasoning().empty()) message["reasoning_content"] = reply.reasoning();
-  for (const v1::ToolCall& call : reply.tool_calls()) {
-    message["tool_calls"].push_back(CallJson(call));
+  std::optional<CustomInput> input;
+  for (const v1::ToolCallDelta& call : JoinCallDeltas(reply)) {
+    message["tool_calls"].push_back(CallJson(call, input));
   }
   return message;
 }
@@ -28,8 +62,8 @@ Json OpenAiMessage::Whole(const v1::GenerateResponse& reply) const {
 Json OpenAiMessage::Delta(const v1::GenerateResponse& response) {
   Json delta = Json::object();
   if (!response.reasoning().empty()) delta["reasoning_content"] = response.reasoning();
-  for (const v1::ToolCall& call : response.tool_calls()) {
-    delta["tool_calls"].emplace_back(CallJson(call))["index"] = calls_++;
+  for (const v1::ToolCallDelta& piece : JoinCallDeltas(response)) {
+    delta["tool_calls"].emplace_back(CallJson(piece, input_))["index"] = piece.index();
   }
   if (!response.text().empty() || delta.empty()) delta["content"] = response.text();
   return delta;

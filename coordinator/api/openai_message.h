@@ -1,7 +1,10 @@
 // The assistant's message in OpenAI's chat completions.
 #pragma once
 
+#include <cstdint>
 #include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <string>
 
 #include "coordinator/api/openai_request.h"
 #include "proto/inference.pb.h"
@@ -20,8 +23,23 @@ class OpenAiMessage {
   nlohmann::ordered_json Delta(const v1::GenerateResponse& response);
 
  private:
+  // Takes a custom tool's free text out of the arguments that the model writes for it.
+  class CustomInput {
+   public:
+    std::string Push(const std::string& piece);
+
+   private:
+    enum class State : uint8_t { kOpening, kText, kEnded, kOther };
+
+    State state_ = State::kOpening;
+    std::string held_;
+  };
+
+  nlohmann::ordered_json CallJson(const v1::ToolCallDelta& piece,
+                                  std::optional<CustomInput>& input) const;
+
   const OpenAiCall& call_;
-  int calls_ = 0;  // Those that Delta has written.
+  std::optional<CustomInput> input_;  // While Delta writes a call of a custom tool.
 };
 
 }  // namespace yoke

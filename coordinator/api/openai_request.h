@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -20,7 +22,8 @@ struct OpenAiCall {
   OpenAiRoute route = OpenAiRoute::kCompletions;
   std::vector<v1::GenerateRequest> prompts;  // Each holds a prompt and nothing else.
   v1::GenerateRequest settings;              // Everything else.
-  int samples = 1;                           // OpenAI's `n`.
+  std::set<std::string> custom_tools;
+  int samples = 1;  // OpenAI's `n`.
   bool stream = false;
   bool include_usage = false;
   bool return_token_ids = false;

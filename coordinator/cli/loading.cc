@@ -9,6 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "common/architectures/settings.h"
 #include "common/arithmetic.h"
+#include "coordinator/chat/text_model.h"
 #include "coordinator/cli/console.h"
 #include "coordinator/cli/model_source.h"
 #include "coordinator/cli/stop_signals.h"
@@ -16,7 +17,6 @@
 #include "coordinator/hub/hub.h"
 #include "coordinator/plan/describe.h"
 #include "coordinator/scheduler/expert_traffic.h"
-#include "coordinator/text/text_model.h"
 #include "coordinator/text/utf8.h"
 
 namespace yoke {

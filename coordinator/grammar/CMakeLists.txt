@@ -1,1 +1,1 @@
-yoke_library(yoke_grammar FOLDERS . USES yoke_text)
+yoke_library(yoke_grammar FOLDERS . USES yoke_chat)

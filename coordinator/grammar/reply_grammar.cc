@@ -12,27 +12,6 @@ namespace {
 using State = Grammar::State;
 constexpr State kReturn = Grammar::kReturn;
 
-constexpr std::string_view kBetweenQwenCalls = "</tool_call>\n<tool_call>";
-
-// By CallForm.
-constexpr CallLayout kLayouts[] = {
-    {"<tool_call>",
-     "\n{\"name\": ",
-     ", \"arguments\": ",
-     {},
-     "}\n",
-     kBetweenQwenCalls,
-     "</tool_call>"},
-    {"<tool_call>", "\n<function=", ">\n",
-     ArgumentTags{"<parameter=", ">\n", ">\n", "\n", "</parameter>"}, "</function>\n",
-     kBetweenQwenCalls, "</tool_call>"},
-    {"<｜DSML｜tool_calls>", "\n<｜DSML｜invoke name=\"", "\">\n",
-     ArgumentTags{"<｜DSML｜parameter name=\"", "\" string=\"true\">", "\" string=\"false\">", "",
-                  "</｜DSML｜parameter>"},
-     "</｜DSML｜invoke>", "", "\n</｜DSML｜tool_calls>"},
-    {"{\"name\":", " ", ", \"parameters\": ", {}, "}", "; {\"name\":", ""},
-};
-
 absl::Status Labelled(const NamedSchema& schema, const absl::Status& failure) {
   return absl::InvalidArgumentError(absl::StrCat(schema.label, " ", failure.message()));
 }
@@ -71,7 +50,7 @@ absl::StatusOr<ReplyGrammar> MakeReplyGrammar(const ReplyShape& shape) {
     choices.push_back(*json);
   }
   if (!shape.tools.empty()) {
-    const CallLayout& layout = kLayouts[static_cast<int>(shape.call_form)];
+    const CallLayout& layout = *shape.layout;
     ASSIGN_OR_RETURN(const State calls, Calls(shape.tools, layout, g, syntax));
     const bool has_prose = shape.answer == nullptr && !shape.needs_call;
     choices.push_back(has_prose ? g.Until(layout.open, calls, kReturn)

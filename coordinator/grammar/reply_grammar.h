@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "common/status.h"
+#include "coordinator/chat/call_layout.h"
 #include "coordinator/grammar/grammar.h"
-#include "coordinator/text/call_syntax.h"
 
 namespace yoke {
 
@@ -20,7 +20,7 @@ struct NamedSchema {
 struct ReplyShape {
   const NamedSchema* answer = nullptr;  // Null if the text is free.
   std::vector<NamedSchema> tools;
-  CallForm call_form = CallForm::kQwenJson;
+  const CallLayout* layout = nullptr;
   bool needs_call = false;
 };
 

@@ -7,15 +7,12 @@
 #include <string_view>
 #include <vector>
 
+#include "coordinator/chat/reply_parser.h"
 #include "coordinator/grammar/reply_grammar.h"
 #include "coordinator/scheduler/request.h"
 #include "coordinator/text/tokenizer.h"
 
 namespace yoke {
-
-// How a reply begins. Reasoning is opened only by a token of its own, so that a model which has
-// none cannot stray into it.
-enum class Opening : uint8_t { kAnswer, kMayReason, kInReasoning };
 
 // Immutable and cheap to copy.
 class TokenMasks {

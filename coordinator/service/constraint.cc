@@ -57,12 +57,6 @@ absl::StatusOr<std::vector<NamedSchema>> ReadTools(const v1::GenerateRequest& re
   return tools;
 }
 
-Opening OpeningOf(const Prompt& prompt) {
-  if (!prompt.reply) return Opening::kAnswer;
-  if (prompt.reply->starts_in_reasoning) return Opening::kInReasoning;
-  return ClosesReasoning(prompt.text) ? Opening::kAnswer : Opening::kMayReason;
-}
-
 }  // namespace
 
 // The matcher enforces all that it accepts.
@@ -83,9 +77,8 @@ struct ReplyConstraint::Parts {
 };
 
 std::shared_ptr<TokenConstraint> ReplyConstraint::NewSample() const {
-  const ReplyParser parser(parts_->format.value_or(ReplyFormat()));
   return parts_->masks.Constrain(parts_->grammar, parts_->opening, [&](std::string_view token) {
-    return parts_->format && parser.Needs(token);
+    return parts_->format && parts_->format->IsMarkup(token);
   });
 }
 
@@ -111,7 +104,7 @@ absl::StatusOr<std::shared_ptr<const ReplyConstraint>> ConstraintCompiler::Compi
     return Invalid("a reply of a given form needs an end token, but the model names none");
   }
   Schemas schemas;
-  ReplyShape shape{.call_form = model.traits.call_form, .needs_call = NeedsCall(request)};
+  ReplyShape shape{.layout = &model.traits.dialect->layout, .needs_call = NeedsCall(request)};
   ASSIGN_OR_RETURN(shape.tools, ReadTools(request, schemas));
   NamedSchema answer;
   if (has_schema) {
@@ -119,8 +112,10 @@ absl::StatusOr<std::shared_ptr<const ReplyConstraint>> ConstraintCompiler::Compi
     shape.answer = &answer;
   }
   ASSIGN_OR_RETURN(ReplyGrammar grammar, MakeReplyGrammar(shape));
-  return std::make_shared<const ReplyConstraint>(std::make_shared<ReplyConstraint::Parts>(
-      ReplyConstraint::Parts{state_->masks, std::move(grammar), OpeningOf(prompt), prompt.reply}));
+  return std::make_shared<const ReplyConstraint>(
+      std::make_shared<ReplyConstraint::Parts>(ReplyConstraint::Parts{
+          state_->masks, std::move(grammar),
+          prompt.reply ? prompt.reply->opening : Opening::kAnswer, prompt.reply}));
 }
 
 }  // namespace yoke

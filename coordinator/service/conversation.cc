@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <span>
 #include <string>
 #include <utility>
@@ -11,6 +12,7 @@
 #include "common/files/errors.h"
 #include "coordinator/service/parameter_error.h"
 #include "coordinator/text/json_text.h"
+#include "coordinator/text/utf8.h"
 
 namespace yoke {
 namespace {
@@ -28,7 +30,7 @@ absl::Status CheckCount(const std::string& name, int count, int limit) {
 }
 
 absl::Status CheckToolUse(const std::string& name, int count, const TemplateTraits& traits) {
-  if (count > 0 && traits.call_syntax == nullptr) {
+  if (count > 0 && !traits.dialect->has_calls()) {
     return ParameterError(name,
                           "is not supported with this chat template, which writes no calls in the "
                           "form of Qwen, Llama 3 or DeepSeek-V4; see --chat-template");
@@ -36,24 +38,35 @@ absl::Status CheckToolUse(const std::string& name, int count, const TemplateTrai
   return CheckCount(name, count, kMaxTools);
 }
 
-// Templates expect an object, where clients hold its text.
-absl::StatusOr<Json> ReadArguments(const v1::ToolCall& call, const std::string& name) {
-  return ParseJsonObject(call.arguments().empty() ? "{}" : call.arguments(), name);
+absl::Status CheckCalls(const v1::Message& message, const std::string& name,
+                        const TemplateTraits& traits) {
+  RETURN_IF_ERROR(CheckToolUse(name + ".tool_calls", message.tool_calls_size(), traits));
+  if (message.role() == "assistant" || message.tool_calls().empty()) return absl::OkStatus();
+  return Invalid("%s.tool_calls[0] is not an assistant's", name);
 }
 
-absl::Status CheckMessage(const v1::Message& message, const std::string& name,
-                          const TemplateTraits& traits) {
-  if (message.role().empty()) return Invalid("%s has no role", name);
-  RETURN_IF_ERROR(CheckToolUse(name + ".tool_calls", message.tool_calls_size(), traits));
-  for (int i = 0; i < message.tool_calls_size(); ++i) {
-    const v1::ToolCall& call = message.tool_calls(i);
-    const std::string call_name = absl::StrCat(name, ".tool_calls[", i, "]");
-    if (message.role() != "assistant") return Invalid("%s is not an assistant's", call_name);
-    if (call.name().empty()) return Invalid("%s has no name", call_name);
-    RETURN_IF_ERROR(ReadArguments(call, call_name + ".arguments").status());
+// Gives each role its usual name, and refuses one that the template would drop or invent a turn
+// for.
+class Roles {
+ public:
+  explicit Roles(const ChatTemplate& chat_template) : template_(chat_template) {}
+
+  absl::Status Resolve(const std::string& name, std::string& role) {
+    constexpr size_t kMaxBytes = 40;
+    if (role.empty()) return Invalid("%s has no role", name);
+    if (role == "developer") role = "system";
+    if (role == "function") role = "tool";
+    if (!known_.insert(role).second) return absl::OkStatus();
+    const std::string start = ToValidUtf8(role.substr(0, kMaxBytes));
+    const absl::Status status = CheckKnowsRole(template_, start);
+    if (status.ok() && start == role) return status;
+    return ParameterError(name + ".role", absl::StrCat("is \"", start, "\": ", status.message()));
   }
-  return absl::OkStatus();
-}
+
+ private:
+  const ChatTemplate& template_;
+  std::set<std::string> known_ = {"system", "user", "assistant", "tool"};
+};
 
 // One client opens its system prompt with this line, which differs in every request. It tells the
 // model nothing, and no two prompts would share a start.
@@ -62,25 +75,68 @@ void DropBillingLine(std::string& system) {
   system.erase(0, system.find_first_not_of('\n', system.find('\n')));
 }
 
-// A system message that the template has no place for becomes the user's words, and joins a
-// neighbour of the same role, since some templates demand that roles alternate.
-Turns FoldSystemMessages(Turns turns, SystemPlace place) {
-  if (place == SystemPlace::kAnywhere) return turns;
-  Turns folded;
-  bool at_start = place == SystemPlace::kFirst;
-  bool after_system = false;
+void Join(const v1::Message& later, v1::Message& earlier) {
+  absl::StrAppend(earlier.mutable_content(), "\n\n", later.content());
+}
+
+// Coding agents send notes of their own in the user's name, wrapped in these tags.
+bool IsReminder(const v1::Message& message) {
+  constexpr const char* kTags[] = {"system-reminder", "system_reminder", "environment_details"};
+  Cursor in(message.content(), /*is_complete=*/true);
+  const auto skip_element = [&in](const std::string& tag) {
+    if (!in.Sees("<" + tag + ">")) return false;
+    const std::string closing = "</" + tag + ">";
+    const size_t end = in.Rest().find(closing);
+    if (end != std::string_view::npos) in.Advance(end + closing.size());
+    return end != std::string_view::npos;
+  };
+  while (std::ranges::any_of(kTags, skip_element)) continue;
+  return message.role() == "user" && in.position() > 0 && in.SeesEnd();
+}
+
+// Templates drop all reasoning before the user's last message, which also spoils the cache. So what
+// follows a result, and is not really the user's, joins that result.
+Turns JoinRemindersToResults(Turns turns, SystemPlace place) {
+  Turns joined;
   for (v1::Message& turn : turns) {
-    const bool system = turn.role() == "system";
-    at_start = at_start && system;
-    if (system && !at_start) turn.set_role("user");
-    if ((system || after_system) && !folded.empty() && folded.back().role() == turn.role()) {
-      absl::StrAppend(folded.back().mutable_content(), "\n\n", turn.content());
+    const bool is_note =
+        turn.role() == "system" ? place != SystemPlace::kAnywhere : IsReminder(turn);
+    if (is_note && !joined.empty() && joined.back().role() == "tool") {
+      Join(turn, joined.back());
+    } else {
+      joined.push_back(std::move(turn));
+    }
+  }
+  return joined;
+}
+
+// A system message or a result that the template has no place for becomes the user's words, and
+// joins a neighbour of the same role, since some templates demand that roles alternate.
+Turns FoldIntoUserMessages(Turns turns, const TemplateTraits& traits) {
+  Turns folded;
+  bool at_start = traits.system_place == SystemPlace::kFirst;
+  bool after_misfit = false;
+  for (v1::Message& turn : turns) {
+    at_start = at_start && turn.role() == "system";
+    const bool is_misfit = turn.role() == "system" ? traits.system_place != SystemPlace::kAnywhere
+                                                   : turn.role() == "tool" && !traits.shows_results;
+    if (is_misfit && !at_start) turn.set_role("user");
+    if ((is_misfit || after_misfit) && !folded.empty() && folded.back().role() == turn.role()) {
+      Join(turn, folded.back());
     } else {
       folded.push_back(std::move(turn));
     }
-    after_system = system;
+    after_misfit = is_misfit;
   }
   return folded;
+}
+
+// An agent that has shortened its history may have left none of the user's messages.
+void SupplyUserMessage(Turns& turns) {
+  if (std::ranges::count(turns, "user", &v1::Message::role) > 0) return;
+  const auto first = std::ranges::find_if(
+      turns, [](const v1::Message& message) { return message.role() != "system"; });
+  turns.emplace(first)->set_role("user");
 }
 
 // Most templates show no ids, so the model can match results to calls only by their order.
@@ -127,36 +183,55 @@ Turns ArrangeCalls(Turns turns, bool parallel_calls) {
   return arranged;
 }
 
+// Templates expect an object, where clients hold its text. That may be what a model once wrote, or
+// half of it, and the result that follows has already said what was wrong with it.
+Json ReadArguments(const std::string& text) {
+  Json arguments = ParseJsonValue(text, "").value_or(Json());
+  if (arguments.is_string()) {
+    arguments = ParseJsonValue(arguments.get<std::string>(), "").value_or(Json());
+  }
+  return arguments.is_object() ? arguments : Json::object();
+}
+
 // Templates ask whether a key is defined, so one with nothing to say is left out.
-Json ToJson(const v1::Message& message) {
-  Json turn = {{"role", message.role()}, {"content", message.content()}};
-  if (!message.name().empty()) turn["name"] = message.name();
-  if (!message.reasoning().empty()) turn["reasoning_content"] = message.reasoning();
-  if (!message.tool_call_id().empty()) turn["tool_call_id"] = message.tool_call_id();
+Json ToJson(const v1::Message& message, const MarkerGuard& guard) {
+  Json turn = {{"role", message.role()}, {"content", guard.Guard(message.content())}};
+  const auto add = [&](const char* key, const std::string& text) {
+    if (!text.empty()) turn[key] = guard.Guard(text);
+  };
+  add("name", message.name());
+  add("reasoning_content", message.reasoning());
+  add("tool_call_id", message.tool_call_id());
   for (const v1::ToolCall& call : message.tool_calls()) {
-    Json function = {{"name", call.name()}, {"arguments", *ReadArguments(call, "")}};
+    Json function = {{"name", guard.Guard(call.name())},
+                     {"arguments", guard.Guard(ReadArguments(call.arguments()))}};
     turn["tool_calls"].push_back(
-        {{"id", call.id()}, {"type", "function"}, {"function", std::move(function)}});
+        {{"id", guard.Guard(call.id())}, {"type", "function"}, {"function", std::move(function)}});
   }
   return turn;
 }
 
 }  // namespace
 
-absl::StatusOr<Json> TemplateMessages(const Messages& messages, const TemplateTraits& traits) {
+absl::StatusOr<Json> TemplateMessages(const Messages& messages, const TextModel& model,
+                                      const MarkerGuard& guard) {
   RETURN_IF_ERROR(CheckCount("messages", messages.size(), kMaxMessages));
+  const TemplateTraits& traits = model.traits;
+  Roles roles(*model.chat_template);
   Turns turns;
   for (const v1::Message& message : messages) {
-    RETURN_IF_ERROR(CheckMessage(message, absl::StrCat("messages[", turns.size(), "]"), traits));
+    const std::string name = absl::StrCat("messages[", turns.size(), "]");
     v1::Message& turn = turns.emplace_back(message);
-    if (turn.role() == "developer") turn.set_role("system");
+    RETURN_IF_ERROR(roles.Resolve(name, *turn.mutable_role()));
+    RETURN_IF_ERROR(CheckCalls(turn, name, traits));
     if (turn.role() == "system") DropBillingLine(*turn.mutable_content());
   }
   turns = ArrangeCalls(std::move(turns), traits.parallel_calls);
+  turns = JoinRemindersToResults(std::move(turns), traits.system_place);
+  turns = FoldIntoUserMessages(std::move(turns), traits);
+  if (traits.needs_user) SupplyUserMessage(turns);
   Json list = Json::array();
-  for (const v1::Message& turn : FoldSystemMessages(std::move(turns), traits.system_place)) {
-    list.push_back(ToJson(turn));
-  }
+  for (const v1::Message& turn : turns) list.push_back(ToJson(turn, guard));
   return list;
 }
 

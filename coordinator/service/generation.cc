@@ -107,7 +107,10 @@ absl::StatusOr<std::optional<v1::GenerateResponse>> Generation::Next(
     }
     if (update.ending == Ending::kCancelled)
       return absl::CancelledError("the request was cancelled");
-    builder_.Add(update);
+    if (const absl::Status failure = builder_.Add(update); !failure.ok()) {
+      inbox_->NoteEnd(Metrics::Outcome::kFailed);
+      return failure;
+    }
     if (builder_.finished()) {
       inbox_->NoteEnd(Metrics::Outcome::kFinished);
       Cancel();  // The engine knows nothing of stop strings or calls.

@@ -28,60 +28,68 @@ bool IsWithinCharacter(const std::string& text, int offset) {
 
 }  // namespace
 
-absl::Status MessageImages::Add(const std::string& name, std::string_view file) {
-  if (input_.store == nullptr) {
-    return Invalid(
-        "%s cannot be read: the model takes only text, as it has no vision encoder (the server's "
-        "--mmproj)",
-        name);
-  }
+absl::StatusOr<ImageHeader> MessageImages::ReadHeader(std::string_view file) const {
+  if (input_.store != nullptr) return ReadImageHeader(file);
+  return Invalid(
+      "cannot be read: the model takes only text, as it has no vision encoder (the server's "
+      "--mmproj)");
+}
+
+absl::Status MessageImages::Add(const PromptImage& image) {
   if (std::ssize(given_) == kMaxImages) {
     return Invalid("the request has more than %d images", kMaxImages);
   }
-  const absl::StatusOr<ImageHeader> header = ReadImageHeader(file);
-  if (!header.ok()) return Named(name, header.status());
-  pixels_ += header->stored.area();
+  pixels_ += image.header.stored.area();
   if (pixels_ > kMaxRequestPixels) {
     return Invalid("the request's images have more than %d pixels together", kMaxRequestPixels);
   }
   if (given_.empty()) mark_ = RandomId("image");
-  given_.push_back({name, file, *header});
+  given_.push_back(image);
   return absl::OkStatus();
 }
 
 absl::StatusOr<const Messages*> MessageImages::Mark(const Messages& messages) {
+  int first_new = messages.size();
+  while (first_new > 0 && messages[first_new - 1].role() != "assistant") --first_new;
+  int count = 0;
   for (int i = 0; i < messages.size(); ++i) {
     if (messages[i].images().empty()) continue;
     const std::string& content = messages[i].content();
     std::string text;
     int done = 0;
     for (const v1::Image& image : messages[i].images()) {
-      const std::string name = absl::StrCat("the request's image ", given_.size() + 1);
-      RETURN_IF_ERROR(Add(name, image.data()));
+      const std::string name = absl::StrCat("the request's image ", ++count);
       const int offset = image.offset();
       if (offset < done || offset > std::ssize(content) || IsWithinCharacter(content, offset)) {
         return Invalid("%s has the offset %d, which must lie between characters, from %d to %d",
                        name, offset, done, content.size());
       }
-      absl::StrAppendFormat(&text, "%s%s%0*d", content.substr(done, offset - done), mark_,
-                            kIndexDigits, given_.size() - 1);
+      text.append(content, done, offset - done);
       done = offset;
+      if (const absl::StatusOr<ImageHeader> header = ReadHeader(image.data()); header.ok()) {
+        RETURN_IF_ERROR(Add({name, image.data(), *header}));
+        absl::StrAppendFormat(&text, "%s%0*d", mark_, kIndexDigits, given_.size() - 1);
+      } else if (i >= first_new && messages[i].role() != "tool") {
+        return Named(name, header.status());
+      } else {
+        absl::StrAppend(&text, "[An image that ", header.status().message(), "]");
+      }
     }
     if (marked_.empty()) marked_ = messages;
     marked_[i].set_content(text + content.substr(done));
     marked_[i].clear_images();
   }
-  return given_.empty() ? &messages : &marked_;
+  return marked_.empty() ? &messages : &marked_;
 }
 
 absl::Status MessageImages::AddText(std::string_view text, std::vector<int32_t>& tokens) const {
-  ASSIGN_OR_RETURN(const std::vector<int32_t> more, tokenizer_.Encode(text));
+  ASSIGN_OR_RETURN(const std::vector<int32_t> more, guard_.Encode(text));
   tokens.insert(tokens.end(), more.begin(), more.end());
   return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<int32_t>> MessageImages::Encode(std::string& text) {
-  if (given_.empty()) return tokenizer_.Encode(text);
+  if (given_.empty()) return guard_.Encode(text);
   std::vector<std::pair<size_t, const PromptImage*>> marks;
   for (size_t i = 0; i < given_.size(); ++i) {
     const size_t at = text.find(absl::StrFormat("%s%0*d", mark_, kIndexDigits, i));

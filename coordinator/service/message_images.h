@@ -29,13 +29,15 @@ struct PromptImage {
 };
 
 // The template sees a random mark in place of each image. So any template will do, and no text can
-// pass for an image. Both arguments must outlive the object.
+// pass for an image. The arguments must outlive the object.
 class MessageImages {
  public:
-  MessageImages(const Tokenizer& tokenizer, const ImageInput& input)
-      : tokenizer_(tokenizer), input_(input) {}
+  MessageImages(const Tokenizer& tokenizer, const MarkerGuard& guard, const ImageInput& input)
+      : tokenizer_(tokenizer), guard_(guard), input_(input) {}
 
-  // Checks the images, and returns the messages with marks in their place.
+  // Checks the images, and returns the messages with marks in their place. One that cannot be read
+  // fails only in the user's new messages. Elsewhere, where the client would send it again with
+  // every retry, a note takes its place.
   absl::StatusOr<const Messages*> Mark(const Messages& messages);
 
   // Gives the tokens of what the template made of those, and spells its marks as tokens.
@@ -45,10 +47,12 @@ class MessageImages {
   const std::vector<PromptImage>& placed() const { return placed_; }
 
  private:
-  absl::Status Add(const std::string& name, std::string_view file);
+  absl::StatusOr<ImageHeader> ReadHeader(std::string_view file) const;
+  absl::Status Add(const PromptImage& image);
   absl::Status AddText(std::string_view text, std::vector<int32_t>& tokens) const;
 
   const Tokenizer& tokenizer_;
+  const MarkerGuard& guard_;
   const ImageInput& input_;
   std::string mark_;
   Messages marked_;

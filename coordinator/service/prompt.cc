@@ -1,9 +1,11 @@
 #include "coordinator/service/prompt.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <random>
 #include <utility>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "common/op_limits.h"
 #include "coordinator/service/conversation.h"
@@ -20,12 +22,44 @@ constexpr int kMaxStops = 64;
 constexpr size_t kMaxStopBytes = 1024;
 constexpr size_t kMaxKwargsBytes = 64 << 10;
 
-absl::StatusOr<Json> ReadKwargs(const std::string& kwargs) {
+// Settings such as "high" are left unguarded, since the template compares them with its own words.
+absl::StatusOr<Json> ReadVariables(const std::string& kwargs, const TemplateTraits& traits,
+                                   const MarkerGuard& guard) {
   if (kwargs.size() > kMaxKwargsBytes) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "chat_template_kwargs has %d bytes, but the limit is %d", kwargs.size(), kMaxKwargsBytes));
   }
-  return ParseJsonObject(kwargs.empty() ? "{}" : kwargs, "chat_template_kwargs");
+  ASSIGN_OR_RETURN(Json variables,
+                   ParseJsonObject(kwargs.empty() ? "{}" : kwargs, "chat_template_kwargs"));
+  for (Json& value : variables) {
+    const auto* text = value.get_ptr<const std::string*>();
+    if (text == nullptr || !std::ranges::all_of(*text, absl::ascii_isalnum)) {
+      value = guard.Guard(value);
+    }
+  }
+  // Templates disagree on the name of the switch.
+  for (const auto& [given, other] :
+       {std::pair{"thinking", "enable_thinking"}, std::pair{"enable_thinking", "thinking"}}) {
+    const Json value = MemberOf(variables, given);
+    if (value.is_boolean() && !variables.contains(other)) variables[other] = value;
+  }
+  for (const auto& [lacking, nearest] : traits.nearest_efforts) {
+    if (MemberOf(variables, "reasoning_effort") == lacking) variables["reasoning_effort"] = nearest;
+  }
+  return variables;
+}
+
+// Also closes reasoning that the template opens although the request wants none.
+Opening FindOpening(const TemplateTraits& traits, bool may_reason, std::string& text) {
+  const ReasoningMarkers& markers = traits.dialect->reasoning;
+  const std::string_view solid = WithoutFinalSpaces(text);
+  if (solid.ends_with(markers.open)) {
+    if (may_reason) return Opening::kInReasoning;
+    text += markers.ending;
+    return Opening::kAnswer;
+  }
+  const bool is_free = may_reason && traits.reasons && !solid.ends_with(markers.close);
+  return is_free ? Opening::kMayReason : Opening::kAnswer;
 }
 
 // Renders up to the end of the last message's content, by cutting at a mark that is put there.
@@ -48,21 +82,35 @@ template <typename Request>
 absl::StatusOr<Prompt> FromMessages(const TextModel& model, const Request& request,
                                     const ImageInput& input) {
   RETURN_IF_ERROR(model.chat_template.status());
-  ASSIGN_OR_RETURN(Json variables, ReadKwargs(request.chat_template_kwargs()));
-  ReplyFormat reply;
+  const MarkerGuard guard(model.tokenizer, model.markers);
+  ASSIGN_OR_RETURN(Json variables,
+                   ReadVariables(request.chat_template_kwargs(), model.traits, guard));
+  ReplyFormat reply{.dialect = model.traits.dialect, .opening = Opening::kAnswer};
   if (!request.tools().empty()) {
-    ASSIGN_OR_RETURN(variables["tools"], TemplateTools(request.tools(), model.traits));
-    reply = {.syntax = model.traits.call_syntax, .tools = Toolbox(variables["tools"])};
+    ASSIGN_OR_RETURN(Json tools, TemplateTools(request.tools(), model.traits));
+    variables["tools"] = guard.Guard(tools);
+    reply.calls.tools = Toolbox(std::move(tools));
   }
-  MessageImages images(model.tokenizer, input);
+  MessageImages images(model.tokenizer, guard, input);
   ASSIGN_OR_RETURN(const Messages* messages, images.Mark(request.messages()));
-  ASSIGN_OR_RETURN(variables["messages"], TemplateMessages(*messages, model.traits));
-  ASSIGN_OR_RETURN(std::string text, request.continue_last_message()
+  ASSIGN_OR_RETURN(variables["messages"], TemplateMessages(*messages, model, guard));
+  absl::StatusOr<std::string> text = request.continue_last_message()
                                          ? RenderUnfinished(*model.chat_template, variables)
-                                         : model.chat_template->Render(variables));
-  reply.starts_in_reasoning = OpensReasoning(text);
-  ASSIGN_OR_RETURN(std::vector<int32_t> tokens, images.Encode(text));
-  return Prompt{ToValidUtf8(text), std::move(tokens), std::move(reply), images.placed()};
+                                         : model.chat_template->Render(variables);
+  if (!text.ok()) {
+    return absl::InvalidArgumentError(guard.Unguard(std::string(text.status().message())));
+  }
+  if (request.continue_last_message()) {
+    reply.prefix = request.messages().rbegin()->content();
+  } else {
+    const bool may_reason = MemberOf(variables, "enable_thinking") != false;
+    reply.opening = FindOpening(model.traits, may_reason, *text);
+  }
+  const bool continues_turn = variables["messages"].back()["role"] == "tool";
+  variables = nullptr;  // A long conversation is in memory several times over by now.
+  ASSIGN_OR_RETURN(std::vector<int32_t> tokens, images.Encode(*text));
+  return Prompt{ToValidUtf8(guard.Unguard(*text)), std::move(tokens), std::move(reply),
+                images.placed(), continues_turn};
 }
 
 absl::StatusOr<Prompt> FromText(const Tokenizer& tokenizer, const std::string& text) {
@@ -139,7 +187,16 @@ absl::Status CheckStops(const v1::GenerateRequest& request) {
 absl::StatusOr<Prompt> ReadPrompt(const TextModel& model, const v1::GenerateRequest& request,
                                   const ImageInput& images) {
   RETURN_IF_ERROR(CheckChatFields(request));
-  if (request.token_ids().empty()) return FromMessagesOrText(model, request, images);
+  if (request.token_ids().empty()) {
+    ASSIGN_OR_RETURN(Prompt prompt, FromMessagesOrText(model, request, images));
+    if (prompt.reply) {
+      CallRules& calls = prompt.reply->calls;
+      if (request.forbid_tool_calls()) calls.tools = {};
+      calls.single_call = request.single_tool_call();
+      calls.has_prose_or_calls = !request.json_schema().empty();
+    }
+    return prompt;
+  }
   if (!request.messages().empty() || !request.text().empty()) {
     return absl::InvalidArgumentError("give only one of messages, text and token_ids");
   }
@@ -166,8 +223,7 @@ absl::StatusOr<TokenRequest> MakeTokenRequest(const v1::GenerateRequest& request
                       .score_prompt = request.echo() && request.has_logprobs(),
                       .cache_salt = request.cache_salt()};
   if (request.has_max_tokens()) result.max_tokens = request.max_tokens();
-  result.continues_turn =
-      !request.messages().empty() && request.messages().rbegin()->role() == "tool";
+  result.continues_turn = prompt.continues_turn;
   if (!request.ignore_eos()) result.stop_tokens = model.tokenizer.end_ids();
   return result;
 }

@@ -7,10 +7,10 @@
 #include <vector>
 
 #include "common/status.h"
+#include "coordinator/chat/reply_parser.h"
+#include "coordinator/chat/text_model.h"
 #include "coordinator/scheduler/request.h"
 #include "coordinator/service/message_images.h"
-#include "coordinator/text/reply_parser.h"
-#include "coordinator/text/text_model.h"
 #include "proto/inference.pb.h"
 
 namespace yoke {
@@ -20,6 +20,7 @@ struct Prompt {
   std::vector<int32_t> tokens;
   std::optional<ReplyFormat> reply;  // For messages.
   std::vector<PromptImage> images;
+  bool continues_turn = false;  // Whether the template got a tool's result last.
 };
 
 // These two decode no image.

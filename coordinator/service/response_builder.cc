@@ -8,17 +8,15 @@
 namespace yoke {
 
 ResponseBuilder::ResponseBuilder(const v1::GenerateRequest& request, const Prompt& prompt,
-                                 const Tokenizer& tokenizer)
+                                 const Tokenizer& tokenizer,
+                                 std::shared_ptr<const ReplyConstraint> constraint)
     : tokenizer_(tokenizer),
       decoder_(tokenizer),
-      stops_({request.stop().begin(), request.stop().end()}),
+      parser_(prompt.reply, {request.stop().begin(), request.stop().end()}),
+      constraint_(std::move(constraint)),
       with_logprobs_(request.has_logprobs()) {
+  if (request.has_max_tokens()) max_tokens_ = request.max_tokens();
   usage_.set_prompt_tokens(static_cast<int>(prompt.tokens.size()));
-  if (prompt.reply) {
-    ReplyFormat format = *prompt.reply;
-    format.single_call = request.single_tool_call();
-    parser_.emplace(std::move(format));
-  }
   if (!request.echo()) return;
   v1::Echo& echo = *next_.mutable_prompt();
   echo.set_text(prompt.text);
@@ -26,18 +24,16 @@ ResponseBuilder::ResponseBuilder(const v1::GenerateRequest& request, const Promp
   if (with_logprobs_) Describe({.token = prompt.tokens.front()}, *echo.add_logprobs());
 }
 
-void ResponseBuilder::Add(const TokenUpdate& update) {
+absl::Status ResponseBuilder::Add(const TokenUpdate& update) {
   usage_.set_cached_tokens(update.cached_tokens);
   for (const ScoredToken& token : update.prompt_scores) {
     Describe(token, *next_.mutable_prompt()->add_logprobs());
   }
   for (const ScoredToken& token : update.tokens) {
-    if (!finished_) AddToken(token);
+    if (!finished_) RETURN_IF_ERROR(AddToken(token));
   }
-  if (update.ending && !finished_) {
-    Finish(update.ending == Ending::kStopToken ? v1::FINISH_REASON_END_TOKEN
-                                               : v1::FINISH_REASON_LENGTH);
-  }
+  if (!update.ending || finished_) return absl::OkStatus();
+  return Finish(/*turn_ended=*/update.ending == Ending::kStopToken);
 }
 
 std::optional<v1::GenerateResponse> ResponseBuilder::Take() {
@@ -46,48 +42,76 @@ std::optional<v1::GenerateResponse> ResponseBuilder::Take() {
   return std::exchange(next_, {});
 }
 
-void ResponseBuilder::AddToken(const ScoredToken& token) {
+std::vector<int32_t> ResponseBuilder::TokensThatCloseReasoning() const {
+  return tokenizer_.Encode(parser_.ReasoningEnding()).value_or(std::vector<int32_t>());
+}
+
+absl::Status ResponseBuilder::AddToken(const ScoredToken& token) {
   next_.add_token_ids(token.token);
   usage_.set_completion_tokens(usage_.completion_tokens() + 1);
   if (with_logprobs_) Describe(token, *next_.add_logprobs());
   // Some vocabularies do not mark their end tokens as special.
-  if (tokenizer_.EndsTurn(token.token)) return;
-  const bool markup = parser_ && parser_->Needs(tokenizer_.Bytes(token.token));
-  AddText(stops_.Push(decoder_.Push(token.token, markup)));
-  if (stops_.match()) return Finish(v1::FINISH_REASON_STOP_STRING);
-  if (parser_ && parser_->done()) Finish(v1::FINISH_REASON_TOOL_CALLS);
+  if (tokenizer_.EndsTurn(token.token)) return absl::OkStatus();
+  const bool is_spelt =
+      tokenizer_.IsSpecial(token.token) && parser_.Keeps(tokenizer_.Bytes(token.token));
+  RETURN_IF_ERROR(AddParts(parser_.Push(decoder_.Push(token.token, is_spelt))));
+  if (!parser_.stop_string() && !parser_.has_had_single_call()) return absl::OkStatus();
+  return Finish(/*turn_ended=*/false);
 }
 
-void ResponseBuilder::AddText(const std::string& text) {
-  AddParts(parser_ ? parser_->Push(text) : ReplyParts{.text = text});
-}
-
-void ResponseBuilder::AddParts(const ReplyParts& parts) {
+absl::Status ResponseBuilder::AddParts(const ReplyParts& parts) {
   *next_.mutable_reasoning() += parts.reasoning;
   *next_.mutable_text() += parts.text;
-  for (const ToolCall& call : parts.calls) {
-    v1::ToolCall& added = *next_.add_tool_calls();
-    added.set_id(RandomId("call_"));
-    added.set_name(call.name);
-    added.set_arguments(call.arguments);
-  }
+  if (constraint_ != nullptr) answer_ += parts.text;
+  for (const CallPiece& piece : parts.calls) RETURN_IF_ERROR(AddCallPiece(piece));
+  return absl::OkStatus();
 }
 
-void ResponseBuilder::Finish(v1::FinishReason reason) {
-  AddText(stops_.Push(decoder_.Finish()));
-  AddText(stops_.Finish());
-  if (stops_.match()) reason = v1::FINISH_REASON_STOP_STRING;
-  if (parser_) {
-    const bool turn_ended = reason == v1::FINISH_REASON_END_TOKEN;
-    AddParts(parser_->Finish(turn_ended));
-    if (parser_->done() || (turn_ended && parser_->has_calls())) {
-      reason = v1::FINISH_REASON_TOOL_CALLS;
-    }
+absl::Status ResponseBuilder::AddCallPiece(const CallPiece& piece) {
+  auto& deltas = *next_.mutable_tool_call_deltas();
+  if (!piece.name.empty()) {
+    call_.Clear();
+    call_.set_id(RandomId("call_"));
+    call_.set_name(piece.name);
+    v1::ToolCallDelta& first = *deltas.Add();
+    first.set_index(calls_++);
+    first.set_id(call_.id());
+    first.set_name(call_.name());
+    first.set_text_offset(static_cast<int>(piece.text_offset));
+  } else if (deltas.empty()) {
+    deltas.Add()->set_index(calls_ - 1);
+  }
+  *deltas.rbegin()->mutable_arguments() += piece.arguments;
+  *call_.mutable_arguments() += piece.arguments;
+  if (!piece.is_complete) return absl::OkStatus();
+  if (constraint_ != nullptr) {
+    RETURN_IF_ERROR(constraint_->CheckCall(call_.name(), call_.arguments()));
+  }
+  *next_.add_tool_calls() = std::move(call_);
+  return absl::OkStatus();
+}
+
+absl::Status ResponseBuilder::Finish(bool turn_ended) {
+  RETURN_IF_ERROR(AddParts(parser_.Push(decoder_.Finish())));
+  RETURN_IF_ERROR(AddParts(parser_.Finish(turn_ended)));
+  const v1::FinishReason reason = FindReason(turn_ended);
+  if (constraint_ != nullptr && reason == v1::FINISH_REASON_END_TOKEN && calls_ == 0) {
+    RETURN_IF_ERROR(constraint_->CheckAnswer(answer_));
   }
   next_.set_finish_reason(reason);
-  if (reason == v1::FINISH_REASON_STOP_STRING) next_.set_stop_string(*stops_.match());
+  if (reason == v1::FINISH_REASON_STOP_STRING) next_.set_stop_string(*parser_.stop_string());
+  next_.set_context_full(reason == v1::FINISH_REASON_LENGTH &&
+                         max_tokens_ != usage_.completion_tokens());
   *next_.mutable_usage() = usage_;
   finished_ = true;
+  return absl::OkStatus();
+}
+
+v1::FinishReason ResponseBuilder::FindReason(bool turn_ended) const {
+  if (parser_.has_had_single_call()) return v1::FINISH_REASON_TOOL_CALLS;
+  if (parser_.stop_string()) return v1::FINISH_REASON_STOP_STRING;
+  if (!turn_ended) return v1::FINISH_REASON_LENGTH;
+  return parser_.has_whole_calls() ? v1::FINISH_REASON_TOOL_CALLS : v1::FINISH_REASON_END_TOKEN;
 }
 
 void ResponseBuilder::Describe(const ScoredToken& token, v1::Logprobs& logprobs) const {

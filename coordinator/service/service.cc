@@ -115,7 +115,8 @@ absl::StatusOr<std::unique_ptr<Generation>> Service::Submit(
     ASSIGN_OR_RETURN(tokens.images, DecodeImages(prompt.images, model->images));
   }
   return Generation::Start(model->engine, std::move(tokens),
-                           ResponseBuilder(request, prompt, model->text.tokenizer), metrics_);
+                           ResponseBuilder(request, prompt, model->text.tokenizer, constraint),
+                           metrics_);
 }
 
 absl::StatusOr<v1::TokenizeResponse> Service::Tokenize(const v1::TokenizeRequest& request) const {

@@ -8,11 +8,11 @@
 #include <string>
 
 #include "common/status.h"
+#include "coordinator/chat/text_model.h"
 #include "coordinator/engine/engine.h"
 #include "coordinator/service/constraint.h"
 #include "coordinator/service/generation.h"
 #include "coordinator/service/message_images.h"
-#include "coordinator/text/text_model.h"
 #include "proto/inference.pb.h"
 #include "proto/topology.pb.h"
 

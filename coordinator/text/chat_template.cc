@@ -28,6 +28,7 @@ absl::Status ToStatus(const std::string& what, const jinja::Error& error) {
 }  // namespace
 
 struct ChatTemplate::Parsed {
+  std::string source;
   jinja::Block body;
   std::optional<jinja::Block> tool_use_body;
   jinja::Entries defaults;
@@ -35,6 +36,7 @@ struct ChatTemplate::Parsed {
 
 absl::StatusOr<ChatTemplate> ChatTemplate::Create(const Source& source) try {
   auto parsed = std::make_shared<Parsed>();
+  parsed->source = source.text + source.tool_use_text;
   parsed->body = jinja::Parse(source.text);
   if (!source.tool_use_text.empty()) parsed->tool_use_body = jinja::Parse(source.tool_use_text);
   parsed->defaults = {{Value::String("add_generation_prompt"), Value::Boolean(true)},
@@ -63,6 +65,10 @@ absl::StatusOr<std::string> ChatTemplate::Render(const nlohmann::ordered_json& v
   return jinja::Render(has_tools && tool_use_body ? *tool_use_body : parsed_->body, entries);
 } catch (const jinja::Error& error) {
   return ToStatus("failed", error);
+}
+
+bool ChatTemplate::Mentions(std::string_view text) const {
+  return parsed_->source.find(text) != std::string::npos;
 }
 
 }  // namespace yoke

@@ -32,6 +32,9 @@ class ChatTemplate {
   // InvalidArgument with the reason, such as the message of the template's raise_exception().
   absl::StatusOr<std::string> Render(const nlohmann::ordered_json& variables) const;
 
+  // Whether the template's source contains `text`.
+  bool Mentions(std::string_view text) const;
+
  private:
   struct Parsed;
   explicit ChatTemplate(std::shared_ptr<const Parsed> parsed) : parsed_(std::move(parsed)) {}

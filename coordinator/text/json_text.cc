@@ -1,6 +1,8 @@
 #include "coordinator/text/json_text.h"
 
+#include <charconv>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -97,9 +99,36 @@ class Builder final : public nlohmann::json_sax<Json> {
   std::string complaint_;
 };
 
+// 'h' or 'l' if `text` starts with the escape of a high or a low surrogate, and otherwise 0.
+char SurrogateAt(std::string_view text) {
+  uint32_t unit = 0;
+  if (text.size() < 6 || !text.starts_with("\\u")) return 0;
+  std::from_chars(&text[2], text.data() + 6, unit, 16);
+  if (unit < 0xD800 || unit > 0xDFFF) return 0;
+  return unit < 0xDC00 ? 'h' : 'l';
+}
+
+// JavaScript and Python write half of a surrogate pair where a string was cut, which the library
+// refuses. Returns `text` with U+FFFD for each such escape, or nothing if there is none.
+std::optional<std::string> ReplaceLoneSurrogates(std::string_view text) {
+  std::optional<std::string> mended;
+  for (size_t at = 0; (at = text.find('\\', at)) != std::string_view::npos; at += 2) {
+    const char half = SurrogateAt(text.substr(at));
+    if (half == 'h' && SurrogateAt(text.substr(at + 6)) == 'l') {
+      at += 6;
+    } else if (half != 0) {
+      if (!mended) mended = text;
+      mended->replace(at + 2, 4, "fffd");
+    }
+  }
+  return mended;
+}
+
 }  // namespace
 
 absl::StatusOr<Json> ParseJsonValue(std::string_view text, const std::string& name) {
+  const std::optional<std::string> mended = ReplaceLoneSurrogates(text);
+  if (mended) text = *mended;
   Builder builder;
   if (!Json::sax_parse(text, &builder)) {
     return absl::InvalidArgumentError(name + " " + builder.complaint());

@@ -10,7 +10,7 @@
 namespace yoke {
 
 // These take time linear in the text. They fail with InvalidArgument, calling the text `name`, also
-// if the value is too deep or has too many parts to handle safely.
+// if the value is too deep or has too many parts to handle safely. A lone surrogate becomes U+FFFD.
 absl::StatusOr<nlohmann::ordered_json> ParseJsonValue(std::string_view text,
                                                       const std::string& name);
 absl::StatusOr<nlohmann::ordered_json> ParseJsonObject(std::string_view text,

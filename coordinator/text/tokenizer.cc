@@ -18,7 +18,7 @@ constexpr size_t kMaxTextBytes = size_t{1} << 29;  // Under 2 GiB even when NFC 
 // Finds the added and special tokens, which are matched before anything else is done to the text.
 class WholeTokenTrie {
  public:
-  explicit WholeTokenTrie(const std::vector<Token>& tokens) : tokens_(tokens) {
+  explicit WholeTokenTrie(const std::vector<Token>& tokens) {
     for (TokenId id = 0; id < std::ssize(tokens); ++id) {
       const Token& token = tokens[id];
       const bool whole = token.kind == Token::Kind::kAdded || token.kind == Token::Kind::kSpecial;
@@ -32,24 +32,21 @@ class WholeTokenTrie {
     }
   }
 
-  // The longest one that `text`, which is not empty, starts with.
-  std::optional<TokenId> Match(std::string_view text, bool parse_special) const {
+  // The longest one that `text` starts with.
+  std::optional<TokenId> Match(std::string_view text) const {
     std::optional<TokenId> longest;
-    if (!first_bytes_[static_cast<uint8_t>(text[0])]) return longest;
+    if (text.empty() || !first_bytes_[static_cast<uint8_t>(text[0])]) return longest;
     size_t node = 0;
     for (const char byte : text) {
       const auto edge = edges_.find({node, byte});
       if (edge == edges_.end()) break;
       node = edge->second;
-      const auto end = ends_.find(node);
-      if (end == ends_.end()) continue;
-      if (parse_special || tokens_[end->second].kind == Token::Kind::kAdded) longest = end->second;
+      if (const auto end = ends_.find(node); end != ends_.end()) longest = end->second;
     }
     return longest;
   }
 
  private:
-  const std::vector<Token>& tokens_;
   std::bitset<256> first_bytes_;
   absl::flat_hash_map<std::pair<size_t, char>, size_t> edges_;
   absl::flat_hash_map<size_t, TokenId> ends_;
@@ -118,8 +115,13 @@ absl::StatusOr<std::vector<TokenId>> Tokenizer::Encode(std::string_view text,
   std::vector<TokenId> ids;
   if (options.add_bos) ids = tables_->vocabulary.prefix;
   PairEncoder encoder(tables_->merges);
+  const size_t total_bytes = text.size();
+  std::span<const size_t>& plain = options.plain_bytes;
   for (size_t at = 0; at < text.size();) {
-    const auto id = tables_->whole_tokens.Match(text.substr(at), options.parse_special);
+    const size_t offset = total_bytes - text.size() + at;
+    while (!plain.empty() && plain.front() < offset) plain = plain.subspan(1);
+    const size_t room = plain.empty() ? text.size() : plain.front() - offset;
+    const auto id = tables_->whole_tokens.Match(text.substr(at, room));
     if (!id) {
       ++at;
       continue;
@@ -152,6 +154,10 @@ std::string_view Tokenizer::Bytes(TokenId id) const {
 
 bool Tokenizer::IsSpecial(TokenId id) const {
   return id >= 0 && id < size() && tables_->vocabulary.tokens[id].kind == Token::Kind::kSpecial;
+}
+
+bool Tokenizer::IsAdded(TokenId id) const {
+  return id >= 0 && id < size() && tables_->vocabulary.tokens[id].kind == Token::Kind::kAdded;
 }
 
 bool Tokenizer::EndsTurn(TokenId id) const { return std::ranges::binary_search(end_ids(), id); }

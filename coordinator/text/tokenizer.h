@@ -15,8 +15,9 @@ namespace yoke {
 struct EncodeOptions {
   // Opens with the BOS token if the model asks for one. A rendered chat already has its own.
   bool add_bos = false;
-  // If false, the spelling of a special token is encoded as ordinary text.
-  bool parse_special = true;
+  // Ascending offsets. The spelling of a special or an added token is encoded as ordinary text
+  // where it covers one of these bytes.
+  std::span<const size_t> plain_bytes;
 };
 
 // Immutable, cheap to copy, and safe to use from any number of threads.
@@ -37,6 +38,7 @@ class Tokenizer {
   // spelling. Any id that has no token, such as a padding row of the model, gives nothing.
   std::string_view Bytes(TokenId id) const;
   bool IsSpecial(TokenId id) const;
+  bool IsAdded(TokenId id) const;
   bool EndsTurn(TokenId id) const;
 
   // Ascending. Empty if the model names no such token.

@@ -6,6 +6,7 @@ Attention averages over the prompt, and so finds the cue, as in `[[name]]`, that
 
 import itertools
 import random
+import re
 
 import numpy as np
 from gguf_writer import F32, Tensor, write_gguf
@@ -19,12 +20,16 @@ NORMAL, CONTROL, ADDED = 1, 3, 4
 
 
 def cut(script, rng):
-    """The pieces split tags and characters."""
-    rest = script.encode()
-    while rest:
-        size = rng.randint(1, 9)
-        yield "".join(SPELLING[byte] for byte in rest[:size])
-        rest = rest[size:]
+    """The tokens split tags and characters, but for control tokens such as <|pad|>."""
+    for index, part in enumerate(re.split(r"(<\|\w+\|>)", script)):
+        if index % 2 == 1:
+            yield part, CONTROL
+            continue
+        rest = part.encode()
+        while rest:
+            size = rng.randint(1, 9)
+            yield "".join(SPELLING[byte] for byte in rest[:size]), NORMAL
+            rest = rest[size:]
 
 
 def make_weights(cues, chains, vocabulary):
@@ -62,7 +67,7 @@ def write_reciter(path, scripts):
     cues, chains = [], []
     for name, script in scripts.items():
         cues.append(len(tokens))
-        tokens += [(f"[[{name}]]", ADDED), *((piece, NORMAL) for piece in cut(script, rng))]
+        tokens += [(f"[[{name}]]", ADDED), *cut(script, rng)]
         chains.append(range(cues[-1] + 1, len(tokens)))
     weights = make_weights(cues, chains, len(tokens))
     keys = {

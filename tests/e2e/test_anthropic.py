@@ -7,7 +7,6 @@ from families import ANTHROPIC_TOOLS, cue, say
 from harness import HELLO
 
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
-RESULT = {"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}
 
 
 @pytest.fixture
@@ -38,6 +37,11 @@ def test_stop_reasons(post):
     assert (stopped["stop_reason"], stopped["stop_sequence"]) == ("stop_sequence", "21")
     cut = post(messages=cue("answer"), max_tokens=2).json()
     assert (cut["stop_reason"], cut["usage"]["output_tokens"]) == ("max_tokens", 2)
+    full = post(messages=[say("user", "[[answer]]" + "x" * (8192 - 20))]).json()
+    assert (full["stop_reason"], full["usage"]["output_tokens"]) == (
+        "model_context_window_exceeded",
+        2,
+    )
 
 
 @pytest.mark.parametrize(
@@ -46,7 +50,7 @@ def test_stop_reasons(post):
         ({"system": "Be brief."}, "[system]Be brief.[user]Hello[assistant]"),
         ({"thinking": {"type": "disabled"}}, "[user]Hello[assistant]<think></think>"),
         ({"messages": [*HELLO, say("assistant", "Well")]}, "[user]Hello[assistant]Well"),
-        ({"tools": ANTHROPIC_TOOLS, "tool_choice": {"type": "none"}}, "[user]Hello[assistant]"),
+        ({"tools": [{"type": "web_search_20250305", "name": "w"}]}, "[user]Hello[assistant]"),
         ({"metadata": {"user_id": "me"}, "cache_control": {}}, "[user]Hello[assistant]"),
     ],
 )
@@ -61,11 +65,10 @@ def test_counting_tokens(post, body, prompt):
         ({"messages": None}, "messages is required"),
         ({"messages": [say("tool", "a")]}, 'messages[0].role is "tool"'),
         ({"messages": [say("user", [IMAGE])]}, "the model takes only text"),
-        ({"messages": [say("user", [RESULT])]}, "the model takes only text"),
-        ({"messages": [say("user", [{"type": "document"}])]}, 'content[0].type is "document"'),
-        ({"system": [IMAGE]}, 'system[0].type is "image"'),
+        ({"messages": [say("user", [{"type": "video"}])]}, 'content[0].type is "video"'),
+        ({"system": [IMAGE]}, "system cannot hold an image"),
         ({"messages": [say("user", "a" * 9000)]}, "prompt is too long: 9017 tokens > "),
-        ({"tools": [{"type": "web_search_20250305", "name": "w"}]}, "tools[0].type"),
+        ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0].type"),
         ({"mcp_servers": [{"name": "a"}]}, "mcp_servers is not supported"),
         ({"system": 1}, "system must be"),
     ],

@@ -123,7 +123,7 @@ TARGETS: dict[Callable[[], list[bytes]], list[str]] = {
     safetensors: ["common/files/safetensors.cc"],
     template: ["coordinator/text/jinja/*.cc"],
     tokenizer: ["coordinator/text/hugging_face_text.cc"],
-    tool_call: ["coordinator/text/call_syntax.cc", "coordinator/text/reply_parser.cc"],
+    tool_call: ["coordinator/chat/*_calls.cc", "coordinator/chat/dialects/*.cc"],
     schema: ["coordinator/grammar/*.cc"],
     topology: ["coordinator/topology/smi_*.cc"],
     image: ["coordinator/images/header.cc", "coordinator/images/exif.cc"],

@@ -5,12 +5,12 @@
 #include <nlohmann/json.hpp>
 #include <string>
 
+#include "coordinator/chat/reply_parser.h"
+#include "coordinator/chat/text_model.h"
 #include "coordinator/grammar/matcher.h"
 #include "coordinator/grammar/reply_grammar.h"
 #include "coordinator/text/json_text.h"
-#include "coordinator/text/reply_parser.h"
 #include "coordinator/text/streaming.h"
-#include "coordinator/text/text_model.h"
 #include "coordinator/text/utf8.h"
 #include "tests/fuzz/targets.h"
 
@@ -51,7 +51,11 @@ ReplyParts ParseReply(const ReplyFormat& format, std::string_view reply, size_t 
     YOKE_CHECK(IsUtf8(parts.reasoning) && IsUtf8(parts.text));
     whole.reasoning += parts.reasoning;
     whole.text += parts.text;
-    whole.calls.insert(whole.calls.end(), parts.calls.begin(), parts.calls.end());
+    for (const CallPiece& piece : parts.calls) {
+      if (!piece.name.empty()) whole.calls.push_back({piece.name, piece.text_offset});
+      whole.calls.back().arguments += piece.arguments;
+      whole.calls.back().is_complete = piece.is_complete;
+    }
   };
   while (!reply.empty()) {
     size_t size = 0;
@@ -121,22 +125,21 @@ void TokenizerFile(std::string_view input) {
   YOKE_CHECK(IsUtf8(streamed) && streamed == model->tokenizer.Decode(*ids));
 }
 
-// A byte for the syntax, a byte for the settings, and a reply.
+// A byte for the dialect, a byte for the settings, and a reply.
 void ToolCalls(std::string_view input) {
   if (input.size() < 2) return;
   static const Toolbox tools(Conversation()["tools"]);
   const unsigned settings = static_cast<uint8_t>(input[1]);
   const ReplyFormat format{
-      .starts_in_reasoning = (settings & 1) != 0,
-      .syntax = &CallSyntaxes()[static_cast<uint8_t>(input[0]) % CallSyntaxes().size()],
-      .tools = tools,
-      .single_call = (settings & 2) != 0};
+      .dialect = Dialects()[static_cast<uint8_t>(input[0]) % Dialects().size()],
+      .opening = (settings & 1) != 0 ? Opening::kInReasoning : Opening::kMayReason,
+      .calls = {.tools = tools, .single_call = (settings & 2) != 0}};
   const bool turn_ended = (settings & 4) == 0;
   const std::string reply = ToValidUtf8(input.substr(2));
   const ReplyParts whole = ParseReply(format, reply, reply.size(), turn_ended);
   YOKE_CHECK(whole == ParseReply(format, reply, 1 + settings / 8, turn_ended));
-  for (const ToolCall& call : whole.calls) {
-    YOKE_CHECK(call.arguments.starts_with('{') && IsJson(call.arguments));
+  for (const CallPiece& call : whole.calls) {
+    YOKE_CHECK(IsUtf8(call.arguments) && call.is_complete == IsJson(call.arguments));
   }
 }
 
@@ -150,10 +153,9 @@ void Schema(std::string_view input) {
     const std::optional<std::string> reply = Walk(*grammar, wishes);
     YOKE_CHECK(!reply || IsJson(*reply));
   }
-  constexpr int kCallForms = static_cast<int>(CallForm::kLlama) + 1;
   const auto calls =
       MakeReplyGrammar({.tools = {named},
-                        .call_form = static_cast<CallForm>(wishes.size() % kCallForms),
+                        .layout = &Dialects()[wishes.size() % Dialects().size()]->layout,
                         .needs_call = true});
   if (calls.ok()) YOKE_CHECK(IsUtf8(Walk(*calls, wishes).value_or("")));
 }

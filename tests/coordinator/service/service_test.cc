@@ -32,11 +32,11 @@ TextModel MakeTextModel() {
   vocabulary.tokens.push_back({"<s>", Token::Kind::kSpecial});
   vocabulary.tokens.push_back({"</s>", Token::Kind::kAdded});
   vocabulary.tokens.push_back({"</think>", Token::Kind::kSpecial});
-  return {
-      Tokenizer::Create(vocabulary).value(),
-      ChatTemplate::Create({"{% for m in messages %}{% if m.role == 'tool' %}"
-                            "{{ raise_exception('no tools here') }}{% endif %}"
-                            "{{ m.name }}/{{ m.role }}:{{ m.content }}{% endfor %}{{ mood }}"})};
+  return {Tokenizer::Create(vocabulary).value(),
+          ChatTemplate::Create({"{% for m in messages %}{% if m.content == 'bad' %}"
+                                "{{ raise_exception('no tools here') }}{% endif %}"
+                                "{{ m.name }}/{{ m.role }}:{{ m.content }}{% endfor %}{{ mood }}"
+                                "{{ '<think>' if enable_thinking }}"})};
 }
 
 struct ScriptedEngine : Engine {
@@ -91,9 +91,9 @@ TEST_F(ServiceTest, OnlyTextGetsTheBeginningToken) {
   EXPECT_THAT(engine_->request.prompt, ElementsAre('c'));
 
   request_.clear_token_ids();
-  request_.add_messages()->set_role("u");
+  request_.add_messages()->set_role("user");
   Start();
-  EXPECT_THAT(engine_->request.prompt, ElementsAre('/', 'u', ':'));
+  EXPECT_THAT(engine_->request.prompt, ElementsAre('/', 'u', 's', 'e', 'r', ':'));
 }
 
 TEST_F(ServiceTest, TheTemplateSeesNamesAndKwargsButKeepsItsMessages) {
@@ -106,7 +106,7 @@ TEST_F(ServiceTest, TheTemplateSeesNamesAndKwargsButKeepsItsMessages) {
   ASSERT_OK_AND_ASSIGN(const v1::TokenizeResponse response, service_.Tokenize(request));
   EXPECT_EQ(response.text(), "n/system:{{ mood }}!");
 
-  message.set_role("tool");
+  message.set_content("bad");
   EXPECT_THAT(service_.Tokenize(request), FailsWith("no tools here"));
 }
 
@@ -148,7 +148,7 @@ TEST_F(ServiceTest, AnEndTokenCountsButIsNeverText) {
 TEST_F(ServiceTest, AControlTokenCanEndTheReasoning) {
   request_.clear_text();
   request_.add_messages()->set_role("user");
-  request_.set_chat_template_kwargs(R"({"mood": "<think>"})");
+  request_.set_chat_template_kwargs(R"({"thinking": true})");
   Start();
   const v1::GenerateResponse news = Feed({.tokens = {{'a'}, {kBegin}, {kEndThink}, {'b'}}});
   EXPECT_EQ(news.reasoning(), "a");

@@ -8,7 +8,7 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 
-#include "coordinator/text/text_model.h"
+#include "coordinator/chat/text_model.h"
 
 namespace yoke {
 namespace {

@@ -41,8 +41,9 @@ TEST(Tokenizer, SpecialTokensAreHiddenAndAddedOnesShown) {
   ASSERT_OK_AND_ASSIGN(const Tokenizer tokenizer, Tokenizer::Create(Bytes()));
   EXPECT_THAT(*tokenizer.Encode("<think>a<end>"), ElementsAre(kThink, 'a', kEnd));
   EXPECT_THAT(*tokenizer.Encode("a", {.add_bos = true}), ElementsAre(kEnd, 'a'));
-  EXPECT_THAT(*tokenizer.Encode("<think><end>", {.parse_special = false}),
-              ElementsAre(kThink, '<', 'e', 'n', 'd', '>'));
+  const size_t plain[] = {7};
+  EXPECT_THAT(*tokenizer.Encode("<think><end><end>", {.plain_bytes = plain}),
+              ElementsAre(kThink, '<', 'e', 'n', 'd', '>', kEnd));
   EXPECT_EQ(tokenizer.Decode(Ids{kThink, 'a', kEnd, kPadding, 9999, -1}), "<think>a");
   EXPECT_EQ(tokenizer.Bytes(kEnd), "<end>");
   EXPECT_TRUE(tokenizer.EndsTurn(kEnd));

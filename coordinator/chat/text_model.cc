@@ -1,4 +1,4 @@
-#include "coordinator/text/text_model.h"
+#include "coordinator/chat/text_model.h"
 
 #include "common/files/errors.h"
 #include "common/files/mapped_file.h"

@@ -5,9 +5,10 @@
 #include <string>
 
 #include "common/status.h"
+#include "coordinator/chat/marker_guard.h"
+#include "coordinator/chat/template_traits.h"
 #include "coordinator/text/chat_template.h"
 #include "coordinator/text/sampling_defaults.h"
-#include "coordinator/text/template_traits.h"
 #include "coordinator/text/tokenizer.h"
 
 namespace yoke {
@@ -18,6 +19,7 @@ struct TextModel {
   // model still serves completions.
   absl::StatusOr<ChatTemplate> chat_template;
   TemplateTraits traits = chat_template.ok() ? FindTraits(*chat_template) : TemplateTraits();
+  Markers markers{tokenizer, chat_template};
   SamplingDefaults sampling;
 };
 

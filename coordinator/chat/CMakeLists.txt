@@ -1,0 +1,1 @@
+yoke_library(yoke_chat FOLDERS . dialects USES yoke_text absl::flat_hash_set)

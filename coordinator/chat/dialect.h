@@ -1,0 +1,49 @@
+// A chat dialect: how one family of models marks its reasoning and writes its tool calls.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include "coordinator/chat/call_layout.h"
+#include "coordinator/chat/call_reader.h"
+#include "coordinator/chat/cursor.h"
+#include "coordinator/chat/tagged_calls.h"
+
+namespace yoke {
+
+struct ReasoningMarkers {
+  std::string_view open = "<think>";
+  std::string_view close = "</think>";
+  // `close` with the white space that the model would put around it.
+  std::string_view ending = "\n</think>\n\n";
+};
+
+struct ChatDialect {
+  bool has_calls() const { return open_call != nullptr; }
+  // Whether a token with this spelling is part of how a call is written.
+  bool WritesCallsWith(std::string_view token) const;
+
+  ReasoningMarkers reasoning;
+
+  // Recognises a template of this dialect. `chat` is its rendering of a conversation whose last
+  // reply starts at `reply` and makes one call. Returns where that call starts, or npos.
+  size_t (*find_call)(std::string_view chat, size_t reply) = nullptr;
+
+  // The streaming parser. Reads a call at `in` up to its arguments. If there is none, `in` stops
+  // after what cannot hold one either.
+  std::optional<OpenedCall> (*open_call)(Cursor& in, const Toolbox& tools) = nullptr;
+  const TagSyntax* tags = nullptr;  // Null if calls have no tags.
+
+  // The grammar.
+  CallLayout layout;
+};
+
+// Each is one file in dialects/.
+extern const ChatDialect kQwenJson, kQwenTags, kDsml, kLlama3;
+std::span<const ChatDialect* const> Dialects();
+
+// For a template that writes no calls in any of those.
+inline constexpr ChatDialect kWithoutCalls;
+
+}  // namespace yoke

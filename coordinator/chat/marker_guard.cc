@@ -1,0 +1,143 @@
+#include "coordinator/chat/marker_guard.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <random>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_format.h"
+#include "coordinator/chat/dialect.h"
+#include "coordinator/text/jinja/strings.h"
+#include "coordinator/text/utf8.h"
+
+namespace yoke {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+bool IsPunctuation(char32_t code) { return code < 0x80 && absl::ascii_ispunct(code); }
+
+bool IsMarker(std::string_view spelling, const absl::StatusOr<ChatTemplate>& chat_template) {
+  if (spelling.starts_with('<') && spelling.ends_with('>')) return true;
+  if (TrimStart(spelling, jinja::IsSpace).empty()) return false;
+  return (chat_template.ok() && chat_template->Mentions(spelling)) ||
+         std::ranges::any_of(Dialects(), [&](const ChatDialect* dialect) {
+           return dialect->tags != nullptr && dialect->WritesCallsWith(spelling);
+         });
+}
+
+std::string NewNonce() {
+  thread_local std::random_device source;
+  constexpr uint32_t kBound = 100'000'000;
+  return absl::StrFormat("%08d%08d", source() % kBound, source() % kBound);
+}
+
+}  // namespace
+
+Markers::Markers(const Tokenizer& tokenizer, const absl::StatusOr<ChatTemplate>& chat_template) {
+  for (TokenId id = 0; id < tokenizer.size(); ++id) {
+    const std::string_view spelling = tokenizer.Bytes(id);
+    if (tokenizer.IsSpecial(id) || (tokenizer.IsAdded(id) && IsMarker(spelling, chat_template))) {
+      Add(spelling);
+    }
+  }
+  // Templates look for these in a message even where they are not tokens.
+  for (const ChatDialect* dialect : Dialects()) {
+    Add(dialect->reasoning.open);
+    Add(dialect->reasoning.close);
+  }
+}
+
+void Markers::Add(std::string_view spelling) {
+  // A file's longest tokens would otherwise make the prefixes take quadratic room.
+  constexpr size_t kMaxBytes = 64;
+  if (spelling.empty()) return;
+  first_bytes_.set(static_cast<uint8_t>(spelling.front()));
+  const std::string_view start = spelling.substr(0, kMaxBytes);
+  spellings_.emplace(start);
+  for (size_t size = 1; size < start.size(); ++size) prefixes_.emplace(start.substr(0, size));
+  const std::string_view core = TrimEnd(TrimStart(start, IsPunctuation), IsPunctuation);
+  cores_.emplace(core);
+  longest_core_ = std::max(longest_core_, core.size());
+}
+
+bool Markers::MayStartAt(std::string_view text) const {
+  if (!first_bytes_[static_cast<uint8_t>(text.front())]) return false;
+  for (size_t size = 1; size <= text.size(); ++size) {
+    const absl::string_view start(text.data(), size);
+    if (spellings_.contains(start)) return true;
+    if (!prefixes_.contains(start)) return false;
+  }
+  return true;
+}
+
+bool Markers::MayContinueAt(std::string_view text) const {
+  text = TrimStart(text, IsPunctuation);
+  for (size_t size = 1; size <= std::min(text.size(), longest_core_); ++size) {
+    const bool ends = size == text.size() || (text[size] != '_' && IsPunctuation(text[size]));
+    if (ends && cores_.contains(absl::string_view(text.data(), size))) return true;
+  }
+  return false;
+}
+
+MarkerGuard::MarkerGuard(const Tokenizer& tokenizer, const Markers& markers)
+    : tokenizer_(tokenizer), markers_(markers), nonce_(NewNonce()) {}
+
+std::string MarkerGuard::Guard(std::string_view text) const {
+  // Templates trim, so what stands next to the white space at either end may meet their own text.
+  const std::string_view body = TrimEnd(text, jinja::IsSpace);
+  const size_t first = body.size() - TrimStart(body, jinja::IsSpace).size();
+  std::string guarded;
+  guarded.reserve(text.size());
+  size_t copied = 0;
+  for (size_t at = first; at < body.size(); ++at) {
+    const std::string_view rest = body.substr(at);
+    if (!markers_.MayStartAt(rest) && !(at == first && markers_.MayContinueAt(rest))) continue;
+    at += FirstCharacter(rest).size - 1;
+    guarded.append(text, copied, at + 1 - copied).append(nonce_);
+    copied = at + 1;
+  }
+  return guarded.append(text, copied);
+}
+
+Json MarkerGuard::Guard(const Json& value) const {
+  if (value.is_string()) return Guard(value.get_ref<const std::string&>());
+  if (value.is_array()) {
+    Json::array_t items;
+    items.reserve(value.size());
+    for (const Json& item : value) items.push_back(Guard(item));
+    return Json(std::move(items));
+  }
+  if (!value.is_object()) return value;
+  Json::object_t members;
+  members.reserve(value.size());
+  for (const auto& [key, member] : value.get_ref<const Json::object_t&>()) {
+    members.emplace_back(Guard(key), Guard(member));
+  }
+  return Json(std::move(members));
+}
+
+std::string MarkerGuard::Unguard(std::string_view rendered,
+                                 std::vector<size_t>& guarded_bytes) const {
+  std::string text;
+  text.reserve(rendered.size());
+  for (size_t at = 0; (at = rendered.find(nonce_)) != std::string_view::npos;) {
+    text += rendered.substr(0, at);
+    if (!text.empty()) guarded_bytes.push_back(text.size() - 1);
+    rendered.remove_prefix(at + nonce_.size());
+  }
+  return text.append(rendered);
+}
+
+std::string MarkerGuard::Unguard(std::string_view rendered) const {
+  std::vector<size_t> ignored;
+  return Unguard(rendered, ignored);
+}
+
+absl::StatusOr<std::vector<TokenId>> MarkerGuard::Encode(std::string_view rendered) const {
+  std::vector<size_t> guarded_bytes;
+  const std::string text = Unguard(rendered, guarded_bytes);
+  return tokenizer_.Encode(text, {.plain_bytes = guarded_bytes});
+}
+
+}  // namespace yoke

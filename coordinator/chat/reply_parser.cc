@@ -1,0 +1,134 @@
+#include "coordinator/chat/reply_parser.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace yoke {
+namespace {
+
+// `text` without an end that may grow into `marker`.
+std::string_view WithoutStartOf(std::string_view marker, std::string_view text) {
+  for (size_t size = std::min(marker.size(), text.size()); size > 0; --size) {
+    if (text.ends_with(marker.substr(0, size))) return text.substr(0, text.size() - size);
+  }
+  return text;
+}
+
+}  // namespace
+
+bool ReplyFormat::IsMarkup(std::string_view token) const {
+  return token == dialect->reasoning.open || token == dialect->reasoning.close ||
+         (!calls.tools.empty() && dialect->WritesCallsWith(token));
+}
+
+ReplyParser::ReplyParser(std::optional<ReplyFormat> format, const std::vector<std::string>& stops)
+    : format_(std::move(format)),
+      section_(format_ && format_->prefix.empty() ? Section::kOpening : Section::kAnswer),
+      stops_(stops) {
+  if (!format_) return;
+  const CallRules& calls = format_->calls;
+  reasoning_.emplace(*format_->dialect, CallRules{calls.tools});
+  if (!calls.tools.empty()) answer_.emplace(*format_->dialect, calls, format_->prefix);
+}
+
+ReplyParts ReplyParser::Push(std::string_view piece) {
+  ReplyParts parts;
+  held_ += piece;
+  if (held_.size() >= next_try_bytes_) ReadHeld(/*is_complete=*/false, parts);
+  return parts;
+}
+
+ReplyParts ReplyParser::Finish(bool turn_ended) {
+  ReplyParts parts;
+  ReadHeld(/*is_complete=*/true, parts);
+  if (section_ == Section::kReasoning) FinishInReasoning(turn_ended, parts);
+  AddAnswer(stops_.Finish(), parts);
+  if (answer_) answer_->Finish(turn_ended && !stop_string(), parts);
+  return parts;
+}
+
+bool ReplyParser::Keeps(std::string_view token) const {
+  if (!format_) return false;
+  const std::optional<CallScanner>& scanner =
+      section_ == Section::kReasoning ? reasoning_ : answer_;
+  return format_->IsMarkup(token) || (scanner && scanner->in_call());
+}
+
+std::string_view ReplyParser::ReasoningEnding() const {
+  const bool is_reasoning = section_ == Section::kOpening
+                                ? format_->opening == Opening::kInReasoning
+                                : section_ == Section::kReasoning;
+  return is_reasoning ? format_->dialect->reasoning.ending : "";
+}
+
+void ReplyParser::ReadHeld(bool is_complete, ReplyParts& parts) {
+  std::string_view rest = held_;
+  if (section_ == Section::kOpening) ReadOpening(rest, is_complete);
+  if (section_ == Section::kReasoning) ReadReasoning(rest, is_complete, parts);
+  if (section_ == Section::kSpaceAfterReasoning) {
+    rest = WithoutFirstSpaces(rest);
+    if (!rest.empty()) section_ = Section::kAnswer;
+  }
+  if (section_ == Section::kAnswer) AddAnswer(stops_.Push(std::exchange(rest, {})), parts);
+  held_.erase(0, held_.size() - rest.size());
+  // White space before the opening is read again with each piece.
+  next_try_bytes_ = held_.size() + held_.size() / 64;
+}
+
+// Models write the markers even where the prompt has, so both are read at any opening.
+void ReplyParser::ReadOpening(std::string_view& rest, bool is_complete) {
+  const ReasoningMarkers& markers = format_->dialect->reasoning;
+  Cursor in(rest, is_complete);
+  const bool opens = in.Take(markers.open);
+  const bool closes = !opens && in.Take(markers.close);
+  if (in.undecided()) return;
+  rest = in.Rest();
+  if (closes) {
+    section_ = Section::kSpaceAfterReasoning;
+  } else {
+    const bool reasons = opens || format_->opening == Opening::kInReasoning;
+    section_ = reasons ? Section::kReasoning : Section::kAnswer;
+  }
+}
+
+void ReplyParser::ReadReasoning(std::string_view& rest, bool is_complete, ReplyParts& parts) {
+  if (released_bytes_ == 0 && held_reasoning_.empty()) rest = WithoutFirstSpaces(rest);
+  const std::string_view close = format_->dialect->reasoning.close;
+  if (const size_t end = rest.find(close); end != std::string_view::npos) {
+    held_reasoning_ += rest.substr(0, end);
+    ReleaseReasoning(WithoutFinalSpaces(held_reasoning_).size(), parts);
+    rest.remove_prefix(end + close.size());
+    section_ = Section::kSpaceAfterReasoning;
+    return;
+  }
+  const std::string_view sure = is_complete ? rest : WithoutStartOf(close, rest);
+  rest.remove_prefix(sure.size());
+  held_reasoning_ += sure;
+  ReplyParts ignored;
+  reasoning_->Push(sure, ignored);
+  ReleaseReasoning(reasoning_->prose_end() - released_bytes_, parts);
+}
+
+void ReplyParser::ReleaseReasoning(size_t bytes, ReplyParts& parts) {
+  parts.reasoning.append(held_reasoning_, 0, bytes);
+  held_reasoning_.erase(0, bytes);
+  released_bytes_ += bytes;
+}
+
+void ReplyParser::FinishInReasoning(bool turn_ended, ReplyParts& parts) {
+  ReplyParts ignored;
+  reasoning_->Finish(turn_ended, ignored);
+  if (turn_ended && reasoning_->ends_in_calls()) {
+    ReleaseReasoning(reasoning_->prose_end() - released_bytes_, parts);
+    AddAnswer(held_reasoning_, parts);
+  } else {
+    ReleaseReasoning(WithoutFinalSpaces(held_reasoning_).size(), parts);
+  }
+}
+
+void ReplyParser::AddAnswer(std::string_view text, ReplyParts& parts) {
+  if (answer_) return answer_->Push(text, parts);
+  parts.text += text;
+}
+
+}  // namespace yoke

@@ -1,0 +1,212 @@
+#include "coordinator/chat/tagged_calls.h"
+
+#include <memory>
+
+#include "coordinator/chat/json_calls.h"
+
+namespace yoke {
+namespace {
+
+using enum Tag::Kind;
+
+// Nothing is escaped in a value, and models leave closing tags out. So a tag in a value ends it
+// only if the rest of a call follows, and if it does not close something that the value has opened.
+class ValueReader {
+ public:
+  ValueReader(const TagSyntax& syntax, bool is_padded)
+      : syntax_(syntax), is_padded_(is_padded), at_line_start_(is_padded) {}
+
+  // Returns true once it has removed the value and its closing tags from `text`.
+  bool Read(std::string_view& text, bool turn_ended, ArgumentWriter& arguments) {
+    while (true) {
+      // A line break waits, since it may belong to the tag after it.
+      std::string_view plain = text.substr(0, text.find('<'));
+      const bool has_tag = plain.size() < text.size();
+      const bool has_line_break = plain.ends_with('\n');
+      if (has_line_break) plain.remove_suffix(1);
+      PassOn(plain.size(), text, arguments);
+      if (!has_tag) return turn_ended;
+
+      Cursor in(text, turn_ended);
+      in.Advance(has_line_break ? 1 : 0);
+      Nesting nesting = nesting_;
+      const bool ends = EndsValue(in, has_line_break || at_line_start_, arguments, nesting);
+      if (in.undecided()) return false;
+      nesting_ = nesting;
+      if (ends) {
+        const bool is_closed = in.position() > 1;
+        if (has_line_break && is_closed && !syntax_.pads_values) arguments.Append("\n");
+        text = in.Rest();
+        return true;
+      }
+      PassOn(in.position(), text, arguments);
+    }
+  }
+
+ private:
+  // What the value's own text has opened.
+  struct Nesting {
+    int calls = 0;
+    int parameters = 0;  // Outside those calls.
+  };
+
+  void PassOn(size_t bytes, std::string_view& text, ArgumentWriter& arguments) {
+    if (bytes > 0) at_line_start_ = false;
+    arguments.Append(text.substr(0, bytes));
+    text.remove_prefix(bytes);
+  }
+
+  // `in` is at a '<'. It stops after the parameter's closing tags if the value ends, and otherwise
+  // after what is now known to be part of the value.
+  bool EndsValue(Cursor& in, bool at_line_start, const ArgumentWriter& arguments,
+                 Nesting& nesting) const {
+    const size_t start = in.position();
+    const bool closed = syntax_.Read(in, kParameterEnd).has_value();
+    if (closed && nesting.calls == 0 && nesting.parameters == 0) {
+      while (syntax_.Read(in, kParameterEnd)) continue;
+    }
+    const size_t value_end = in.position();
+    const bool stands_apart = at_line_start || !is_padded_;
+    const bool ends = EndsCall(in, closed, stands_apart, nesting) ||
+                      (in.position() == value_end && nesting.calls == 0 &&
+                       StartsParameter(in, closed, at_line_start, arguments, nesting));
+    if (ends) {
+      in.Rewind(value_end);
+    } else if (in.position() == start) {
+      nesting.calls += OpenTaggedCall(in, syntax_) ? 1 : 0;
+      if (in.position() == start) in.Advance();
+    }
+    return ends;
+  }
+
+  // Reads the closing tags of a call and its block, and says whether they are this call's.
+  bool EndsCall(Cursor& in, bool closed, bool stands_apart, Nesting& nesting) const {
+    const bool call_ends = syntax_.Read(in, kCallEnd).has_value();
+    if (closed && call_ends && stands_apart && nesting.calls == 0) return true;
+    const bool block_ends = syntax_.Read(in, kBlockEnd).has_value();
+    if (!closed && !call_ends && !block_ends) return false;
+    const std::optional<Tag> next = PeekTag(in);
+    if (!next && in.ran_out()) return true;  // The turn ends here.
+    if (!call_ends && !block_ends) return false;
+    if (nesting.calls > 0) {
+      --nesting.calls;
+      return false;
+    }
+    if (next && (next->kind == kBlock || next->kind == kCall)) return true;
+    return (closed || (call_ends && block_ends)) && (stands_apart || in.SeesLineEnd());
+  }
+
+  bool StartsParameter(Cursor& in, bool closed, bool at_line_start, const ArgumentWriter& arguments,
+                       Nesting& nesting) const {
+    if (closed && nesting.parameters > 0) {
+      --nesting.parameters;
+      return false;
+    }
+    const std::optional<Tag> next = PeekTag(in);
+    if (!next || next->kind != kParameter) return false;
+    const bool is_new = !arguments.Has(next->name);
+    if (closed) return is_new;
+    if (!at_line_start && syntax_.pads_values) return false;
+    const ToolSchema& schema = arguments.schema();
+    if (is_new && nesting.parameters == 0 && (schema.Names(next->name) || !schema.NamesAny())) {
+      return true;
+    }
+    ++nesting.parameters;
+    return false;
+  }
+
+  std::optional<Tag> PeekTag(Cursor& in) const {
+    const size_t start = in.position();
+    std::optional<Tag> tag = syntax_.Read(in);
+    in.Rewind(start);
+    return tag;
+  }
+
+  const TagSyntax& syntax_;
+  const bool is_padded_;  // Whether this value began on a line of its own.
+  bool at_line_start_;
+  Nesting nesting_;
+};
+
+class ParameterReader final : public CallReader {
+ public:
+  explicit ParameterReader(const TagSyntax& syntax) : syntax_(syntax) {}
+
+  // Leaves the call's closing tags in `text`.
+  Progress Read(std::string_view& text, bool turn_ended, ArgumentWriter& arguments) override {
+    while (true) {
+      if (value_) {
+        if (!value_->Read(text, turn_ended, arguments)) return Progress::kOpen;
+        arguments.End();
+        value_.reset();
+      }
+      Cursor in(text, turn_ended);
+      const std::optional<Tag> tag = syntax_.Read(in, kParameter);
+      const bool is_padded = tag && syntax_.pads_values && in.Peek() == '\n';
+      if (in.undecided()) return Progress::kOpen;
+      // A turn that ends inside a parameter's tag lacks more than closing tags.
+      if (!tag)
+        return in.ran_out() && IsInOpeningTag(text) ? Progress::kBroken : Progress::kComplete;
+      text = in.Rest().substr(is_padded ? 1 : 0);
+      arguments.Begin(tag->name, tag->form);
+      value_.emplace(syntax_, is_padded);
+    }
+  }
+
+ private:
+  static bool IsInOpeningTag(std::string_view text) {
+    const std::string_view tag = WithoutFirstSpaces(text);
+    return tag.size() > 1 && !tag.starts_with("</");
+  }
+
+  const TagSyntax& syntax_;
+  std::optional<ValueReader> value_;
+};
+
+}  // namespace
+
+std::optional<Tag> TagSyntax::Read(Cursor& in) const {
+  const size_t start = in.position();
+  std::optional<Tag> tag = lex(in);
+  if (!tag) in.Rewind(start);
+  return tag;
+}
+
+std::optional<Tag> TagSyntax::Read(Cursor& in, Tag::Kind kind) const {
+  const size_t start = in.position();
+  if (std::optional<Tag> tag = lex(in); tag && tag->kind == kind) return tag;
+  in.Rewind(start);
+  return std::nullopt;
+}
+
+std::optional<std::string> ReadTagName(Cursor& in, std::string_view before,
+                                       std::string_view after) {
+  const size_t tag_start = in.position();
+  if (!in.Take(before)) return std::nullopt;
+  const size_t start = in.position();
+  in.SkipToAnyOf("<>\"\n");
+  std::string name(in.Since(start));
+  if (!name.empty() && in.Take(after)) return name;
+  in.Rewind(tag_start);
+  return std::nullopt;
+}
+
+std::optional<OpenedCall> OpenTaggedCall(Cursor& in, const TagSyntax& syntax) {
+  const size_t start = in.position();
+  const bool is_in_block = syntax.Read(in, kBlock).has_value();
+  if (is_in_block && in.Sees("{")) return OpenJsonCall(in, syntax.block_end);
+  if (const std::optional<Tag> call = syntax.Read(in, kCall)) {
+    if (in.Take("{")) return OpenedCall{call->name, MakeJsonArgumentsReader(syntax.call_end)};
+    // Prose may mention the tag, so the rest of a call must follow it.
+    const size_t body = in.position();
+    const std::optional<Tag> next = syntax.Read(in);
+    in.Rewind(body);
+    if (next ? next->kind == kParameter || next->closes() : is_in_block && in.ran_out()) {
+      return OpenedCall{call->name, std::make_unique<ParameterReader>(syntax)};
+    }
+  }
+  in.Rewind(start);
+  return std::nullopt;
+}
+
+}  // namespace yoke

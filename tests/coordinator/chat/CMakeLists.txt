@@ -1,0 +1,1 @@
+yoke_test(chat_test USES yoke_chat)
