@@ -40,7 +40,7 @@ absl::Status CheckLength(const TokenRequest& request, int context) {
   return absl::OutOfRangeError(
       absl::StrFormat("prompt is too long: %d tokens > %d maximum; this model's maximum context "
                       "length is %d tokens",
-                      length, longest, context));
+                      length, length > context ? context : longest, context));
 }
 
 absl::Status CheckLogitBias(const std::map<int32_t, float>& biases, int vocabulary) {
