@@ -1,116 +1,247 @@
 #include "coordinator/grammar/grammar.h"
 
 #include <algorithm>
-#include <ranges>
+#include <bit>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 
 namespace yoke {
 namespace {
 
-using State = Grammar::State;
-using Kind = Grammar::Node::Kind;
+constexpr GrammarCost kRuleCost = 2;
+constexpr GrammarCost kExcludedByteCost = 20;
+// Some of XGrammar's work on a rule is quadratic in its length.
+constexpr size_t kLiteralBytesPerRule = 2048;
 
-// The length of the longest start of `tag` that `text` ends with.
-size_t Overlap(std::string_view text, std::string_view tag) {
-  size_t size = std::min(text.size(), tag.size());
-  while (!text.ends_with(tag.substr(0, size))) --size;
-  return size;
+size_t IndexOf(Rule rule) { return static_cast<size_t>(rule); }
+std::string NameOf(Rule rule) { return absl::StrCat("r", IndexOf(rule)); }
+
+std::string Quoted(std::string_view text) {
+  std::string quoted = "\"";
+  for (const char byte : text) {
+    if (byte == '"' || byte == '\\') quoted += '\\';
+    if (static_cast<uint8_t>(byte) < ' ') {
+      absl::StrAppendFormat(&quoted, "\\u%04X", byte);
+    } else {
+      quoted += byte;
+    }
+  }
+  return quoted + "\"";
+}
+
+std::string Spell(const Sequence& sequence) {
+  if (sequence.empty()) return Quoted("");
+  return absl::StrJoin(sequence, " ", [](std::string* out, const Symbol& symbol) {
+    *out += symbol.rule ? NameOf(*symbol.rule) : symbol.terminal;
+  });
+}
+
+size_t CommonPrefix(std::string_view a, std::string_view b) {
+  return std::ranges::mismatch(a, b).in1 - a.begin();
 }
 
 }  // namespace
 
-State Grammar::Add(Node node) {
-  if (!is_too_large()) nodes_.push_back(node);
-  return static_cast<State>(nodes_.size() - 1);
+GrammarCost CostOfPosition(const CharacterSet& characters) {
+  int letters = 0;
+  for (char32_t letter = 'a'; letter <= 'z'; ++letter)
+    letters += characters.Contains(letter) ? 1 : 0;
+  const GrammarCost cost = 1 + std::ssize(characters.ranges()) + letters * letters / 4;
+  // A third of a vocabulary starts with a space, and another third is not ASCII.
+  return cost + (characters.Contains(' ') ? cost : 0) + (characters.Contains(U'中') ? 200 : 0);
 }
 
-State Grammar::Byte(int low, int high, State next) {
-  if (low > high || next == kNever) return kNever;
-  return Add({Kind::kByte, static_cast<uint8_t>(low), static_cast<uint8_t>(high), next});
+Symbol Text(std::string_view text) { return {Quoted(text), std::ssize(text)}; }
+
+Symbol OneOf(const CharacterSet& characters) {
+  std::string ranges;
+  for (const auto [first, last] : characters.ranges()) {
+    absl::StrAppendFormat(&ranges, "\\U%08X-\\U%08X", uint32_t{first}, uint32_t{last});
+  }
+  return {"[" + ranges + "]", CostOfPosition(characters)};
 }
 
-State Grammar::Text(std::string_view text, State next) {
-  for (const uint8_t byte : std::views::reverse(text)) next = Byte(byte, byte, next);
-  return next;
+Rule Grammar::Declare() {
+  rules_.emplace_back();
+  cost_ += kRuleCost;
+  return static_cast<Rule>(rules_.size() - 1);
 }
 
-State Grammar::AnyOf(std::vector<std::string> texts, State next) {
+void Grammar::Define(Rule rule, std::vector<Sequence> alternatives) {
+  for (const Sequence& sequence : alternatives) {
+    ++cost_;
+    for (const Symbol& symbol : sequence) cost_ += symbol.cost;
+  }
+  rules_[IndexOf(rule)].alternatives = std::move(alternatives);
+}
+
+Rule Grammar::Either(std::vector<Sequence> alternatives) {
+  if (alternatives.size() == 1 && alternatives[0].size() == 1) {
+    if (const std::optional<Rule> only = alternatives[0][0].rule) return *only;
+  }
+  std::string body;
+  for (const Sequence& sequence : alternatives) absl::StrAppend(&body, Spell(sequence), "|");
+  const auto [known, is_new] = by_body_.try_emplace(std::move(body));
+  if (is_new) Define(known->second = Declare(), std::move(alternatives));
+  return known->second;
+}
+
+// XGrammar merges the common prefixes of a rule's alternatives.
+GrammarCost Grammar::CostOfLiterals(const std::vector<std::string>& texts) {
+  size_t cost = 0;
+  for (std::string_view before; const std::string& text : texts) {
+    cost += 1 + text.size() - CommonPrefix(before, text) * 7 / 8;
+    before = text;
+  }
+  return static_cast<GrammarCost>(cost);
+}
+
+Rule Grammar::Literals(std::vector<std::string> texts) {
   std::ranges::sort(texts);
-  return texts.empty() ? kNever : Branches(texts.data(), &texts.back(), 0, next);
+  texts.erase(std::unique(texts.begin(), texts.end()), texts.end());
+  const GrammarCost cost_before = cost_;
+  std::vector<Sequence> groups, group;
+  for (size_t bytes = 0; const std::string& text : texts) {
+    group.push_back({Text(text)});
+    bytes += text.size();
+    if (bytes < kLiteralBytesPerRule && &text != &texts.back()) continue;
+    groups.push_back({Either(std::exchange(group, {}))});
+    bytes = 0;
+  }
+  cost_ = std::min(cost_, cost_before + CostOfLiterals(texts));
+  return Either(std::move(groups));
 }
 
-// Texts share their common starts, so that a long list costs the matcher no more than a short one.
-State Grammar::Branches(const std::string* first, const std::string* last, size_t offset,
-                        State next) {
-  const std::string_view rest = std::string_view(*first).substr(offset);
-  const size_t common =
-      std::ranges::mismatch(rest, std::string_view(*last).substr(offset)).in1 - rest.begin();
-  offset += common;
-  std::vector<State> choices;
-  while (first <= last) {
-    const std::string* end = first + 1;
-    if (first->size() == offset) {
-      choices.push_back(next);
-    } else {
-      while (end <= last && (*end)[offset] == (*first)[offset]) ++end;
-      choices.push_back(Branches(first, end - 1, offset, next));
+Rule Grammar::Macro(std::string call, GrammarCost cost) {
+  const Rule rule = Concat({Symbol(std::move(call), cost)});
+  rules_[IndexOf(rule)].is_macro = true;
+  return rule;
+}
+
+Rule Grammar::Matching(const Regex& regex) {
+  // XGrammar's ? skips to a state within its operand, so (\.[0-9]+)? would match "5".
+  const std::string source = absl::StrReplaceAll(regex.source, {{"?", "{0,1}"}});
+  return Macro("Regex(" + Quoted(source) + ")", regex.cost);
+}
+
+Rule Grammar::TextWithout(const std::vector<std::string>& excluded) {
+  std::string list;
+  for (const std::string& text : excluded) absl::StrAppend(&list, Quoted(text), ",");
+  return Macro("TagDispatch(excludes=(" + list + "), loop_after_dispatch=false)",
+               std::ssize(list) * kExcludedByteCost);
+}
+
+Rule Grammar::Exactly(Rule item, int64_t count) {
+  if (count <= 1) return count == 0 ? Empty() : item;
+  const auto [known, is_new] = exactly_.try_emplace({item, count});
+  if (is_new) {
+    const auto head = static_cast<int64_t>(std::bit_floor<uint64_t>(count - 1));
+    known->second = Concat({Exactly(item, head), Exactly(item, count - head)});
+  }
+  return known->second;
+}
+
+Rule Grammar::UpTo(Rule item, int64_t count) {
+  if (count == 0) return Empty();
+  const auto [known, is_new] = up_to_.try_emplace({item, count});
+  if (is_new && count == CountRange::kUnbounded) {
+    known->second = Declare();
+    Define(known->second, {{}, {item, known->second}});
+  } else if (is_new) {
+    const auto head = static_cast<int64_t>(std::bit_floor<uint64_t>(count));
+    known->second =
+        Either({{UpTo(item, head - 1)}, {Exactly(item, head), UpTo(item, count - head)}});
+  }
+  return known->second;
+}
+
+Rule Grammar::Repeat(Rule item, CountRange count) {
+  // No reply is this long.
+  constexpr int64_t kEndless = 1 << 24;
+  if (count.min > count.max) return Never();
+  const Rule more =
+      UpTo(item, count.max > kEndless ? CountRange::kUnbounded : count.max - count.min);
+  return count.min == 0 ? more : Concat({Exactly(item, std::min(count.min, kEndless)), more});
+}
+
+Rule Grammar::WithLookahead(std::vector<Sequence> alternatives, Rule lookahead) {
+  const Rule rule = Declare();
+  Define(rule, std::move(alternatives));
+  rules_[IndexOf(rule)].lookahead = lookahead;
+  // XGrammar trusts a lookahead only on a rule that is used once, and not at the end of another.
+  return Concat({rule, Empty()});
+}
+
+std::vector<bool> Grammar::FindProductive() const {
+  struct Alternative {
+    size_t rule;
+    int unproven = 0;  // Its symbols that are not yet known to be productive.
+  };
+  std::vector<Alternative> alternatives;
+  std::vector<std::vector<size_t>> users(rules_.size());
+  std::vector<size_t> proven;
+  for (size_t rule = 0; rule < rules_.size(); ++rule) {
+    for (const Sequence& sequence : rules_[rule].alternatives) {
+      Alternative& alternative = alternatives.emplace_back(Alternative{rule});
+      for (const Symbol& symbol : sequence) {
+        if (!symbol.rule) continue;
+        users[IndexOf(*symbol.rule)].push_back(alternatives.size() - 1);
+        ++alternative.unproven;
+      }
+      if (alternative.unproven == 0) proven.push_back(rule);
     }
-    first = end;
   }
-  return Text(rest.substr(0, common), Either(choices));
-}
-
-State Grammar::Either(const std::vector<State>& choices) {
-  State all = kNever;
-  for (const State choice : choices) {
-    if (choice != kNever) all = all == kNever ? choice : Add({.next = choice, .other = all});
-  }
-  return all;
-}
-
-State Grammar::Call(State rule, State next) {
-  if (rule == kNever || next == kNever) return kNever;
-  return Add({.kind = Kind::kCall, .next = next, .other = rule});
-}
-
-State Grammar::Repeat(State rule, int64_t least, std::optional<int64_t> most, State next) {
-  if (most && *most < least) return kNever;
-  State state = next;
-  if (most) {
-    for (int64_t i = least; i < *most && rule != kNever && next != kNever && !is_too_large(); ++i) {
-      state = Either({Call(rule, state), next});
+  std::vector<bool> productive(rules_.size());
+  while (!proven.empty()) {
+    const size_t rule = proven.back();
+    proven.pop_back();
+    if (productive[rule]) continue;
+    productive[rule] = true;
+    for (const size_t user : users[rule]) {
+      if (--alternatives[user].unproven == 0) proven.push_back(alternatives[user].rule);
     }
-  } else {
-    state = Declare();
-    Define(state, Either({Call(rule, state), next}));
   }
-  for (int64_t i = 0; i < least && state != kNever && !is_too_large(); ++i) {
-    state = Call(rule, state);
-  }
-  return state;
+  return productive;
 }
 
-State Grammar::Until(std::string_view tag, State next, State otherwise) {
-  std::vector<State> after(tag.size());  // That many bytes of the tag.
-  std::ranges::generate(after, [this] { return Declare(); });
-  after.push_back(next);
-  std::vector<uint8_t> bytes(tag.begin(), tag.end());
-  std::ranges::sort(bytes);
-  bytes.erase(std::ranges::unique(bytes).begin(), bytes.end());
-  for (size_t size = 0; size < tag.size(); ++size) {
-    std::vector<State> choices = {otherwise};
-    int low = 0;
-    for (const uint8_t byte : bytes) {
-      const std::string seen = std::string(tag.substr(0, size)) + static_cast<char>(byte);
-      if (const size_t overlap = Overlap(seen, tag); overlap > 0) {
-        choices.push_back(Byte(low, byte - 1, after[0]));
-        choices.push_back(Byte(byte, byte, after[overlap]));
-        low = byte + 1;
+std::string Grammar::ToEbnf(Rule root) const {
+  const std::vector<bool> productive = FindProductive();
+  const auto is_dead = [&](const Symbol& s) { return s.rule && !productive[IndexOf(*s.rule)]; };
+  std::vector<bool> reached(rules_.size());
+  std::vector<Rule> unwritten;
+  const auto reach = [&](std::optional<Rule> rule) {
+    if (!rule || reached[IndexOf(*rule)]) return;
+    reached[IndexOf(*rule)] = true;
+    unwritten.push_back(*rule);
+  };
+  std::string ebnf = "root ::= " + NameOf(root) + "\n";
+  for (reach(root); !unwritten.empty();) {
+    const std::string name = NameOf(unwritten.back());
+    const Definition& definition = rules_[IndexOf(unwritten.back())];
+    unwritten.pop_back();
+    std::vector<std::string> body;
+    bool is_leaf = !definition.is_macro;
+    for (const Sequence& sequence : definition.alternatives) {
+      if (std::ranges::any_of(sequence, is_dead)) continue;
+      body.push_back(Spell(sequence));
+      for (const Symbol& symbol : sequence) {
+        reach(symbol.rule);
+        is_leaf = is_leaf && !symbol.rule;
       }
     }
-    choices.push_back(Byte(low, UINT8_MAX, after[0]));
-    Define(after[size], Either(choices));
+    // XGrammar copies a rule of terminals into each rule that starts with it, and compiles every
+    // copy. This gives it one place to copy to.
+    if (is_leaf) absl::StrAppend(&ebnf, name, " ::= ", name, "_leaf\n");
+    absl::StrAppend(&ebnf, name, is_leaf ? "_leaf" : "", " ::= ", absl::StrJoin(body, " | "));
+    if (definition.lookahead) absl::StrAppend(&ebnf, " (=", NameOf(*definition.lookahead), ")");
+    reach(definition.lookahead);
+    ebnf += '\n';
   }
-  return after[0];
+  return ebnf;
 }
 
 }  // namespace yoke

@@ -1,58 +1,100 @@
-// A set of byte strings, as a graph in which a path spells a string. Library: yoke_grammar.
+// Builds a context-free grammar, and writes it in XGrammar's EBNF.
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "coordinator/grammar/character_set.h"
+#include "coordinator/grammar/schema.h"
+
 namespace yoke {
 
-// A graph is built from its end: each method is given the state that follows, and returns the one
-// in front of it. A rule is a part that ends in kReturn, and so can be used from many places.
+// XGrammar compiles a token mask for each position in a terminal, and cannot be interrupted. So a
+// grammar keeps an estimate of that work, in units of one literal byte. A position that starts
+// many tokens costs far more, which is why such terminals are put in rules that are shared.
+using GrammarCost = int64_t;
+
+GrammarCost CostOfPosition(const CharacterSet& characters);
+
+// An expression in the syntax of XGrammar's Regex(). Every ? in it is a quantifier, and it has no
+// {n,}, which XGrammar gets wrong for an operand with alternatives.
+struct Regex {
+  std::string source;
+  GrammarCost cost = 0;
+};
+
+enum class Rule : int {};
+
+// A rule, or a terminal.
+struct Symbol {
+  Symbol(Rule rule) : rule(rule) {}  // NOLINT(google-explicit-constructor)
+  Symbol(std::string terminal, GrammarCost cost) : terminal(std::move(terminal)), cost(cost) {}
+
+  std::optional<Rule> rule;
+  std::string terminal;  // As EBNF.
+  GrammarCost cost = 0;
+};
+
+// `text` must be valid UTF-8.
+Symbol Text(std::string_view text);
+// `characters` must not be empty.
+Symbol OneOf(const CharacterSet& characters);
+
+using Sequence = std::vector<Symbol>;
+
+// Equal rules are made only once. A rule with no alternatives matches nothing.
 class Grammar {
  public:
-  using State = int32_t;
+  // For rules that recur.
+  Rule Declare();
+  void Define(Rule rule, std::vector<Sequence> alternatives);
 
-  static constexpr State kNever = 0;   // No string goes on from here.
-  static constexpr State kReturn = 1;  // Outside any rule, the string may end here.
+  Rule Either(std::vector<Sequence> alternatives);
+  Rule Concat(Sequence sequence) { return Either({std::move(sequence)}); }
+  Rule Never() { return Either({}); }
+  Rule Empty() { return Concat({}); }
+  Rule Literal(std::string_view text) { return Concat({Text(text)}); }
+  Rule Literals(std::vector<std::string> texts);
+  Rule Matching(const Regex& regex);
+  // Any bytes that contain none of `excluded`.
+  Rule TextWithout(const std::vector<std::string>& excluded);
+  // Takes a number of rules that is logarithmic in the counts. `item` must not be empty.
+  Rule Repeat(Rule item, CountRange count);
 
-  struct Node {
-    enum class Kind : uint8_t { kByte, kEither, kCall, kReturn };
+  // Matches as `alternatives` do, which must refer to a rule. The caller promises that whatever
+  // follows begins with a match of `lookahead`, and that any proper prefix of such a match may
+  // follow. A token that runs on into it is then decided when compiling, and not at every step.
+  Rule WithLookahead(std::vector<Sequence> alternatives, Rule lookahead);
 
-    Kind kind = Kind::kEither;
-    uint8_t low = 0, high = 0;
-    State next = kNever;
-    State other = kNever;  // The second choice, or the rule.
-  };
+  GrammarCost cost() const { return cost_; }
+  // What Literals() would add to it. `texts` must be sorted.
+  static GrammarCost CostOfLiterals(const std::vector<std::string>& texts);
 
-  State Byte(int low, int high, State next);
-  State Text(std::string_view text, State next);
-  State AnyOf(std::vector<std::string> texts, State next);
-  State Either(const std::vector<State>& choices);
-  State Call(State rule, State next);
-  State Repeat(State rule, int64_t least, std::optional<int64_t> most, State next);
-
-  // Any bytes up to and including the first `tag`. Until then, `otherwise` may follow instead.
-  State Until(std::string_view tag, State next, State otherwise = kNever);
-
-  // A state to refer to before it is defined.
-  State Declare() { return Add({}); }
-  void Define(State declared, State meaning) { nodes_[declared].next = meaning; }
-
-  // Once this holds, the graph has stopped growing and is of no use.
-  bool is_too_large() const { return nodes_.size() > kMostNodes; }
-
-  const Node& operator[](State state) const { return nodes_[state]; }
+  // For each rule, whether it matches any text.
+  std::vector<bool> FindProductive() const;
+  // Leaves out what matches nothing, so that every prefix which it allows can be completed. `root`
+  // must be productive.
+  std::string ToEbnf(Rule root) const;
 
  private:
-  static constexpr size_t kMostNodes = 1 << 20;
+  struct Definition {
+    std::vector<Sequence> alternatives;
+    std::optional<Rule> lookahead;
+    bool is_macro = false;  // Its one terminal is a call, such as Regex().
+  };
 
-  State Add(Node node);
-  State Branches(const std::string* first, const std::string* last, size_t offset, State next);
+  Rule Macro(std::string call, GrammarCost cost);
+  Rule Exactly(Rule item, int64_t count);
+  Rule UpTo(Rule item, int64_t count);
 
-  std::vector<Node> nodes_ = {{}, {Node::Kind::kReturn}};
+  std::vector<Definition> rules_;
+  std::map<std::string, Rule> by_body_;
+  std::map<std::pair<Rule, int64_t>, Rule> exactly_, up_to_;
+  GrammarCost cost_ = 0;
 };
 
 }  // namespace yoke

@@ -1,35 +1,32 @@
-// The grammar of a whole reply: its reasoning, and then JSON or calls.
+// The grammar of a reply after its reasoning: JSON, calls, or text with calls.
 #pragma once
 
-#include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <vector>
 
 #include "common/status.h"
 #include "coordinator/chat/call_layout.h"
-#include "coordinator/grammar/grammar.h"
+#include "coordinator/grammar/schema.h"
 
 namespace yoke {
 
-struct NamedSchema {
-  std::string name;   // A tool's.
-  std::string label;  // What a failure calls the schema.
-  const nlohmann::ordered_json* schema;
+struct CallableTool {
+  std::string name;
+  const SchemaDocument* schema = nullptr;  // Null if any arguments will do.
+  bool is_strict = false;                  // Then a schema that allows no arguments is an error.
 };
 
 struct ReplyShape {
-  const NamedSchema* answer = nullptr;  // Null if the text is free.
-  std::vector<NamedSchema> tools;
-  const CallLayout* layout = nullptr;
+  const SchemaDocument* answer = nullptr;  // Null if the text is free.
+  const CallLayout* layout = nullptr;      // Null if nothing is read as a call.
+  std::vector<CallableTool> tools;         // With a layout and none of these, no call can open.
+  std::vector<std::string> ruled_out;      // The names of other tools that the model sees.
   bool needs_call = false;
+  bool follows_reasoning = false;  // Whether it may, so that line breaks can come first.
 };
 
-struct ReplyGrammar {
-  Grammar grammar;
-  Grammar::State answer = Grammar::kNever;
-  Grammar::State reasoning = Grammar::kNever;  // Inside it, and so before `answer`.
-};
-
-absl::StatusOr<ReplyGrammar> MakeReplyGrammar(const ReplyShape& shape);
+// In XGrammar's EBNF, and within a fixed limit on the cost of compiling it: a large schema gets a
+// coarser grammar. Fails with InvalidArgument if a schema allows no value.
+absl::StatusOr<std::string> MakeReplyGrammar(const ReplyShape& shape);
 
 }  // namespace yoke

@@ -1,64 +1,136 @@
-// The grammar of the values that a JSON Schema allows.
+// A JSON Schema, read into a graph that hides the differences between its drafts and OpenAPI.
 #pragma once
 
-#include <map>
+#include <cstdint>
+#include <deque>
+#include <memory>
 #include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <span>
+#include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "common/status.h"
-#include "coordinator/chat/call_layout.h"
-#include "coordinator/grammar/json_syntax.h"
+#include "coordinator/grammar/pattern.h"
 
 namespace yoke {
 
-// Every string of the grammar is valid, but not the reverse: an object has its properties in the
-// schema's order, and others only if the schema lists none. A failure's message goes after the
-// schema's name.
-class SchemaGrammar {
- public:
+// The bits of a set of types. The type "number" is kInteger | kFraction.
+enum JsonType : uint8_t {
+  kNull = 1,
+  kBoolean = 2,
+  kInteger = 4,
+  kFraction = 8,
+  kString = 16,
+  kArray = 32,
+  kObject = 64,
+  kAnyType = 127,
+};
+
+JsonType TypeOf(const nlohmann::ordered_json& value);
+
+// Of characters, items or properties.
+struct CountRange {
+  static constexpr int64_t kUnbounded = INT64_MAX;
+
+  auto operator<=>(const CountRange&) const = default;
+  void Intersect(CountRange other);
+
+  int64_t min = 0;
+  int64_t max = kUnbounded;
+};
+
+struct NumberBound {
+  long double value = 0;  // Holds every double and every 64-bit integer exactly.
+  bool is_exclusive = false;
+};
+
+struct NumberRange {
+  void Intersect(const NumberRange& other);
+  bool Contains(long double value) const;
+
+  std::optional<NumberBound> low, high;
+};
+
+// One subschema. A null pointer stands for an absent keyword.
+struct Schema {
   using Json = nlohmann::ordered_json;
-  using State = Grammar::State;
+  using Property = std::pair<std::string_view, const Schema*>;
 
-  // `root` must outlive this.
-  SchemaGrammar(const Json& root, Grammar& grammar, JsonSyntax& syntax)
-      : root_(root), grammar_(grammar), syntax_(syntax) {}
+  // Keywords that the grammar ignores, and that most subschemas lack.
+  struct Conditions {
+    const Schema *negated = nullptr, *condition = nullptr, *then = nullptr, *otherwise = nullptr;
+    const Schema *contains = nullptr, *unevaluated_items = nullptr;
+    CountRange contains_count = {.min = 1};
+    std::vector<Property> dependent_schemas;
+    std::vector<std::pair<std::string_view, std::string_view>> dependent_required;
+  };
 
-  absl::StatusOr<State> JsonValue(State next) &&;
-  // Only the objects among those, as JSON if `tags` is null.
-  absl::StatusOr<State> Arguments(const ArgumentTags* tags, State next) &&;
+  // What `properties`, `patternProperties` and `additionalProperties` demand of this property.
+  std::vector<const Schema*> SchemasOfProperty(std::string_view name) const;
+
+  int id = 0;              // Unique in its document, and the same each time that it is read.
+  bool is_shared = false;  // Whether a $ref leads here.
+  // Whether it says nothing to the grammar beyond its `all_of`.
+  bool is_transparent = true;
+
+  // No chain of these, or of `conditions` on the same value, leads back here. A $ref is one of
+  // `all_of`, and so is each anyOf and oneOf, as a subschema that has nothing but `any_of`.
+  std::vector<const Schema*> all_of, any_of;
+  bool is_one_of = false;
+
+  uint8_t types = kAnyType;
+  std::optional<std::span<const Json>> constants;
+  bool is_const = false;  // Rather than an enum.
+
+  NumberRange range;
+  double multiple_of = 0;
+
+  CountRange length;
+  const Pattern *pattern = nullptr, *format = nullptr;
+
+  CountRange item_count;
+  std::vector<const Schema*> prefix_items;
+  const Schema* items = nullptr;
+  bool unique_items = false;
+
+  CountRange property_count;
+  std::vector<Property> properties;  // In the schema's order.
+  std::vector<int> properties_by_name;
+  bool has_properties = false;  // Even if the keyword lists none.
+  std::vector<std::string_view> required;
+  std::vector<std::pair<const Pattern*, const Schema*>> pattern_properties;
+  const Schema *additional_properties = nullptr, *unevaluated_properties = nullptr;
+  const Schema* property_names = nullptr;
+
+  std::unique_ptr<Conditions> conditions;
+};
+
+// Owns the subschemas that the root can reach.
+class SchemaDocument {
+ public:
+  static constexpr size_t kMaxSubschemas = 65'536;
+
+  // Takes time linear in `text`. Unknown keywords are annotations. Fails with InvalidArgument,
+  // calling the schema `label`, if a known one has a senseless value or a $ref leads nowhere.
+  static absl::StatusOr<std::shared_ptr<const SchemaDocument>> Read(std::string_view text,
+                                                                    const std::string& label);
+
+  const Schema& root() const { return schemas_.front(); }
+  const std::string& label() const { return label_; }
+  // An estimate.
+  size_t size_bytes() const { return size_bytes_; }
 
  private:
-  struct Property {
-    std::string name;
-    const Json* schema;
-    bool is_required;
-  };
-  using Rule = std::pair<const Json*, const ArgumentTags*>;
+  class Reader;
 
-  // With `tags`, these include what stands around an argument's value.
-  State Value(const Json& schema, const ArgumentTags* tags, State next);
-  State Shared(const Json& schema, const ArgumentTags* tags, State next);
-  State Constants(const Json& schema, const ArgumentTags* tags, State next);
-  State String(const Json& schema, const ArgumentTags* tags, State next);
-
-  State NonString(const Json& schema, const std::string& type, State next);
-  State Number(const Json& schema, bool is_whole, State next);
-  State Array(const Json& schema, State next);
-  State Object(const Json& schema, State next);
-  State Properties(const Json& schema, const ArgumentTags* tags, State next);
-  static std::vector<Property> PropertiesOf(const Json& schema);
-
-  State Fail(const absl::Status& failure);
-  absl::StatusOr<State> Finish(State start);
-
-  const Json& root_;
-  Grammar& grammar_;
-  JsonSyntax& syntax_;
-  std::map<Rule, State> rules_;
-  std::vector<Rule> undefined_;
-  std::map<std::string, const Json*> references_;
-  absl::Status failure_;
+  std::string label_;
+  std::shared_ptr<const nlohmann::ordered_json> json_;
+  std::deque<Schema> schemas_;
+  std::deque<Pattern> patterns_;
+  size_t size_bytes_ = 0;
 };
 
 }  // namespace yoke

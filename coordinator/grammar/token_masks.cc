@@ -1,128 +1,232 @@
 #include "coordinator/grammar/token_masks.h"
 
-#include <algorithm>
-#include <map>
+#include <xgrammar/compiler.h>
+#include <xgrammar/matcher.h>
 
+#include <algorithm>
+#include <optional>
+#include <stdexcept>
+#include <utility>
+
+#include "absl/strings/ascii.h"
 #include "common/arithmetic.h"
-#include "coordinator/grammar/matcher.h"
+
+// XGrammar's log would copy clients' schemas and replies to stderr.
+namespace xgrammar {
+
+void LogMessageImpl(const std::string& /*file*/, int /*line*/, int /*level*/,
+                    const std::string& /*message*/) {}
+
+[[noreturn]] void LogFatalImpl(const std::string& file, int line, const std::string& /*message*/) {
+  throw std::runtime_error(file.substr(file.rfind('/') + 1) + ":" + std::to_string(line));
+}
+
+}  // namespace xgrammar
 
 namespace yoke {
 namespace {
 
-// A position takes a kilobyte, and a mask a bit for each token.
-constexpr int kMostPositions = 8192;
-constexpr size_t kMostMasks = 256;
+using Mask = std::vector<uint32_t>;
 
-void Set(TokenId token, bool allowed, std::vector<uint32_t>& mask) {
+// JSON sets no limit on white space or digits, and a model that is denied what it wants can repeat
+// them for ever. To count them in the grammar would take a mask for each count.
+constexpr int kMaxFillerTokens = 64;
+
+enum class Filler : uint8_t { kNone, kSpace, kDigits };
+
+Filler FillerOf(std::string_view bytes) {
+  if (std::ranges::all_of(bytes, absl::ascii_isspace)) return Filler::kSpace;
+  return std::ranges::all_of(bytes, absl::ascii_isdigit) ? Filler::kDigits : Filler::kNone;
+}
+
+bool Has(const Mask& mask, TokenId token) { return (mask[token / 32] >> token % 32 & 1) != 0; }
+
+void Set(TokenId token, bool allowed, Mask& mask) {
   const uint32_t bit = 1U << token % 32;
   allowed ? mask[token / 32] |= bit : mask[token / 32] &= ~bit;
 }
 
-}  // namespace
-
-// The tokens in the order of their bytes, so that a common start is followed only once.
-struct TokenMasks::Index {
-  struct Entry {
-    std::string_view bytes;
-    TokenId token;
-    int common;  // Bytes that it shares with the entry before.
-  };
-
-  Tokenizer tokenizer;
-  std::vector<Entry> entries;
-  std::vector<TokenId> controls;
-  std::optional<TokenId> think;
-};
-
-class TokenMasks::Constraint final : public TokenConstraint {
- public:
-  Constraint(std::shared_ptr<const Index> index, ReplyGrammar grammar, Opening opening,
-             std::vector<TokenId> forbidden)
-      : index_(std::move(index)),
-        matcher_(std::move(grammar.grammar)),
-        reasoning_(grammar.reasoning),
-        position_(matcher_.Start(opening == Opening::kInReasoning ? reasoning_ : grammar.answer)),
-        think_(opening == Opening::kMayReason ? index_->think : std::nullopt),
-        forbidden_(std::move(forbidden)) {
-    Allowed();  // On the request's thread, where a large grammar delays nobody else.
+struct TokenClasses {
+  explicit TokenClasses(const Tokenizer& source)
+      : tokenizer(source), text(DivideUp(source.size(), 32)) {
+    for (TokenId token = 0; token < tokenizer.size(); ++token) {
+      const std::string_view bytes = tokenizer.Bytes(token);
+      if (bytes.empty() || tokenizer.EndsTurn(token)) continue;
+      Set(token, true, text);
+      if (tokenizer.IsSpecial(token)) controls.push_back(token);
+      if (FillerOf(bytes) != Filler::kNone) fillers.push_back(token);
+      if (bytes == "~") tilde = token;
+    }
   }
 
-  const std::vector<uint32_t>& Allowed() override {
-    if (masks_.size() > kMostMasks || matcher_.positions() > kMostPositions) {
-      masks_.clear();
-      position_ = matcher_.KeepOnly(position_);
+  Tokenizer tokenizer;
+  Mask text;  // All that have bytes and do not end the turn.
+  std::vector<TokenId> controls, fillers;
+  std::optional<TokenId> tilde;  // Allowed only inside a string or in free text.
+};
+
+}  // namespace
+
+struct TokenMasks::Tables {
+  std::shared_ptr<const TokenClasses> tokens;
+  xgrammar::CompiledGrammar grammar;
+};
+
+namespace {
+
+// The reasoning is followed here and not by the matcher, which keeps a history of every byte.
+class Sample final : public TokenConstraint {
+ public:
+  Sample(std::shared_ptr<const TokenMasks::Tables> tables, MaskOptions options)
+      : tables_(std::move(tables)),
+        tokens_(*tables_->tokens),
+        options_(std::move(options)),
+        is_reasoning_(options_.starts_in_reasoning),
+        may_reason_(!is_reasoning_ && !options_.reasoning_open.empty()) {}
+
+  const Mask& Allowed() override {
+    if (std::exchange(is_mask_current_, true)) return mask_;
+    try {
+      if (!matcher_) matcher_.emplace(tables_->grammar);
+      is_reasoning_ ? FillForReasoning(*matcher_) : FillForAnswer(*matcher_);
+    } catch (const std::exception&) {
+      matcher_.reset();  // Out of memory. An empty mask fails this request alone.
+      mask_.assign(tokens_.text.size(), 0);
     }
-    const auto [mask, is_new] = masks_.try_emplace(position_);
-    if (is_new) mask->second = FindMask();
-    return mask->second;
+    return mask_;
   }
 
   bool Advance(int32_t token) override {
-    const std::vector<uint32_t>& mask = Allowed();
-    if (token / 32 >= std::ssize(mask) || (mask[token / 32] >> token % 32 & 1) == 0) return false;
-    if (token == think_) {
-      position_ = matcher_.Start(reasoning_);
-    } else {
-      for (const char byte : index_->tokenizer.Bytes(token))
-        position_ = matcher_.Next(position_, byte);
+    const Tokenizer& tokenizer = tokens_.tokenizer;
+    if (token < 0 || token >= tokenizer.size() || !Has(Allowed(), token) || !matcher_) return false;
+    if (tokenizer.EndsTurn(token)) return true;
+    try {
+      return Read(token, *matcher_);
+    } catch (const std::exception&) {
+      return false;
     }
-    if (std::exchange(think_, std::nullopt)) masks_.clear();
-    return true;
   }
 
  private:
-  std::vector<uint32_t> FindMask() {
-    std::vector<uint32_t> mask(DivideUp(index_->tokenizer.size(), 32));
-    std::vector<Matcher::Position> path = {position_};  // After each byte of the last entry.
-    for (const auto& [bytes, token, common] : index_->entries) {
-      if (common >= std::ssize(path)) continue;  // It has the byte at which an earlier one failed.
-      path.resize(common + 1);
-      while (path.size() <= bytes.size()) {
-        const Matcher::Position next = matcher_.Next(path.back(), bytes[path.size() - 1]);
-        if (next == Matcher::kDead) break;
-        path.push_back(next);
-      }
-      if (path.size() > bytes.size()) Set(token, true, mask);
-    }
-    for (const TokenId token : forbidden_) Set(token, false, mask);
-    for (const TokenId token : index_->tokenizer.end_ids())
-      Set(token, matcher_.MayEnd(position_), mask);
-    if (think_) Set(*think_, true, mask);
-    return mask;
+  bool Read(TokenId token, xgrammar::GrammarMatcher& matcher) {
+    const std::string_view bytes = tokens_.tokenizer.Bytes(token);
+    if (is_reasoning_) return ReadReasoning(bytes, matcher);
+    is_mask_current_ = false;
+    is_reasoning_ = std::exchange(may_reason_, false) && bytes == options_.reasoning_open;
+    if (is_reasoning_) return true;
+    const Filler before = std::exchange(filler_, FillerOf(bytes));
+    filler_tokens_ = filler_ == before ? filler_tokens_ + 1 : 1;
+    return matcher.AcceptToken(token);
   }
 
-  const std::shared_ptr<const Index> index_;
-  Matcher matcher_;
-  const Grammar::State reasoning_;
-  Matcher::Position position_;
-  std::optional<TokenId> think_;  // While it may still open the reasoning.
-  const std::vector<TokenId> forbidden_;
-  std::map<Matcher::Position, std::vector<uint32_t>> masks_;
+  bool ReadReasoning(std::string_view bytes, xgrammar::GrammarMatcher& matcher) {
+    const std::string& close = options_.reasoning_close;
+    const std::string text = begun_close_ + std::string(bytes);
+    if (const size_t at = text.find(close); at != std::string::npos) {
+      is_reasoning_ = is_mask_current_ = false;
+      return at + close.size() == text.size() ||
+             matcher.AcceptString(text.substr(at + close.size()));
+    }
+    std::string_view tail = text;
+    while (!close.starts_with(tail)) tail.remove_prefix(1);
+    is_mask_current_ = tail == begun_close_;
+    begun_close_ = tail;
+    return true;
+  }
+
+  // Any text, but a token that closes the reasoning must go on as the grammar starts.
+  void FillForReasoning(xgrammar::GrammarMatcher& matcher) {
+    const std::string& close = options_.reasoning_close;
+    mask_ = tokens_.text;
+    std::string text;
+    for (TokenId token = 0; token < tokens_.tokenizer.size(); ++token) {
+      const std::string_view bytes = tokens_.tokenizer.Bytes(token);
+      if (bytes.find(close.back()) == std::string_view::npos) continue;
+      const size_t at = text.assign(begun_close_).append(bytes).find(close);
+      if (at == std::string::npos || at + close.size() == text.size()) continue;
+      if (matcher.AcceptString(text.substr(at + close.size()))) {
+        matcher.Rollback();
+      } else {
+        Set(token, false, mask_);
+      }
+    }
+  }
+
+  void FillForAnswer(xgrammar::GrammarMatcher& matcher) {
+    mask_.resize(tokens_.text.size());
+    int64_t words = std::ssize(mask_);
+    DLTensor tensor = {.data = mask_.data(),
+                       .device = {kDLCPU, 0},
+                       .ndim = 1,
+                       .dtype = xgrammar::GetBitmaskDLType(),
+                       .shape = &words};
+    matcher.FillNextTokenBitmask(&tensor);
+    if (const int used = tokens_.tokenizer.size() % 32; used > 0) mask_.back() &= (1U << used) - 1;
+    if (!options_.spells_control_tokens) {
+      for (const TokenId token : tokens_.controls) Set(token, false, mask_);
+    }
+    const bool is_in_text = tokens_.tilde && Has(mask_, *tokens_.tilde);
+    if (filler_ != Filler::kNone && filler_tokens_ >= kMaxFillerTokens && !is_in_text) EndFiller();
+    for (TokenId token = 0; may_reason_ && token < tokens_.tokenizer.size(); ++token) {
+      if (tokens_.tokenizer.Bytes(token) == options_.reasoning_open) Set(token, true, mask_);
+    }
+  }
+
+  void EndFiller() {
+    Mask others = mask_;
+    for (const TokenId token : tokens_.fillers) {
+      if (FillerOf(tokens_.tokenizer.Bytes(token)) == filler_) Set(token, false, others);
+    }
+    if (std::ranges::count(others, 0U) < std::ssize(others)) mask_ = std::move(others);
+  }
+
+  const std::shared_ptr<const TokenMasks::Tables> tables_;
+  const TokenClasses& tokens_;
+  const MaskOptions options_;
+  std::optional<xgrammar::GrammarMatcher> matcher_;
+  bool is_reasoning_;
+  bool may_reason_;
+  std::string begun_close_;  // The end of the reasoning so far, if its closing marker starts so.
+  Filler filler_ = Filler::kNone;
+  int filler_tokens_ = 0;  // How many of the last tokens were of that kind.
+  Mask mask_;
+  bool is_mask_current_ = false;
 };
 
-TokenMasks::TokenMasks(const Tokenizer& tokenizer) {
-  auto index = std::make_shared<Index>(Index{tokenizer});
-  for (TokenId token = 0; token < tokenizer.size(); ++token) {
-    const std::string_view bytes = tokenizer.Bytes(token);
-    if (!bytes.empty()) index->entries.push_back({bytes, token, 0});
-    if (tokenizer.IsSpecial(token)) index->controls.push_back(token);
-    if (bytes == "<think>") index->think = token;
-  }
-  std::ranges::sort(index->entries, {}, &Index::Entry::bytes);
-  for (std::string_view before; Index::Entry & entry : index->entries) {
-    entry.common =
-        static_cast<int>(std::ranges::mismatch(before, entry.bytes).in1 - before.begin());
-    before = entry.bytes;
-  }
-  index_ = std::move(index);
+xgrammar::TokenizerInfo InfoOf(const Tokenizer& tokenizer) {
+  std::vector<std::string> vocabulary(tokenizer.size());
+  for (TokenId token = 0; token < tokenizer.size(); ++token)
+    vocabulary[token] = tokenizer.Bytes(token);
+  return {vocabulary, xgrammar::VocabType::RAW, tokenizer.size(), tokenizer.end_ids()};
 }
 
-std::shared_ptr<TokenConstraint> TokenMasks::Constrain(
-    ReplyGrammar grammar, Opening opening,
-    const std::function<bool(std::string_view)>& is_text) const {
-  std::vector<TokenId> forbidden = index_->controls;
-  std::erase_if(forbidden, [&](TokenId token) { return is_text(index_->tokenizer.Bytes(token)); });
-  return std::make_shared<Constraint>(index_, std::move(grammar), opening, std::move(forbidden));
+}  // namespace
+
+std::shared_ptr<TokenConstraint> TokenMasks::NewSample(MaskOptions options) const {
+  return std::make_shared<Sample>(tables_, std::move(options));
+}
+
+// XGrammar counts the elements of its tables, but not what their allocations add.
+size_t TokenMasks::size_bytes() const { return tables_->grammar.MemorySizeBytes() * 2; }
+
+struct MaskCompiler::State {
+  std::shared_ptr<const TokenClasses> tokens;
+  xgrammar::GrammarCompiler compiler;
+};
+
+MaskCompiler::MaskCompiler(const Tokenizer& tokenizer)
+    : state_(std::make_shared<State>(
+          State{std::make_shared<TokenClasses>(tokenizer),
+                xgrammar::GrammarCompiler(InfoOf(tokenizer), /*max_threads=*/1,
+                                          /*cache_enabled=*/false)})) {}
+
+absl::StatusOr<TokenMasks> MaskCompiler::Compile(const std::string& ebnf) {
+  try {
+    return TokenMasks(std::make_shared<TokenMasks::Tables>(
+        TokenMasks::Tables{state_->tokens, state_->compiler.CompileGrammar(ebnf)}));
+  } catch (const std::runtime_error& error) {
+    return absl::InternalError(std::string("XGrammar refused the grammar at ") + error.what());
+  }
 }
 
 }  // namespace yoke

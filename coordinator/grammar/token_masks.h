@@ -1,35 +1,52 @@
-// Which tokens keep a reply within its grammar.
+// Which tokens keep a reply within its grammar. XGrammar's headers stay behind this one.
 #pragma once
 
-#include <functional>
 #include <memory>
-#include <optional>
-#include <string_view>
-#include <vector>
+#include <string>
 
-#include "coordinator/chat/reply_parser.h"
-#include "coordinator/grammar/reply_grammar.h"
+#include "common/status.h"
 #include "coordinator/scheduler/request.h"
 #include "coordinator/text/tokenizer.h"
 
 namespace yoke {
 
-// Immutable and cheap to copy.
+// What surrounds the part of a reply that the grammar describes.
+struct MaskOptions {
+  // The reasoning is free text up to the first `reasoning_close`. If the reply does not start in
+  // it, only a first token that spells all of `reasoning_open` can open it.
+  bool starts_in_reasoning = false;
+  std::string reasoning_open;  // Empty if it cannot be opened.
+  std::string reasoning_close;
+  // Whether a control token that does not end the turn counts as its spelling, or is forbidden.
+  bool spells_control_tokens = false;
+};
+
+// A grammar, compiled for one vocabulary. Immutable and cheap to copy; any thread may call it.
 class TokenMasks {
  public:
-  explicit TokenMasks(const Tokenizer& tokenizer);
+  struct Tables;
+  explicit TokenMasks(std::shared_ptr<const Tables> tables) : tables_(std::move(tables)) {}
 
-  // `is_text` says whether a control token with that spelling counts as text. Others are forbidden,
-  // but for end tokens where the grammar may end.
-  std::shared_ptr<TokenConstraint> Constrain(
-      ReplyGrammar grammar, Opening opening,
-      const std::function<bool(std::string_view)>& is_text) const;
+  // Cheap: the work starts with the first mask.
+  std::shared_ptr<TokenConstraint> NewSample(MaskOptions options) const;
+  size_t size_bytes() const;
 
  private:
-  struct Index;
-  class Constraint;
+  std::shared_ptr<const Tables> tables_;
+};
 
-  std::shared_ptr<const Index> index_;
+// For one thread at a time.
+class MaskCompiler {
+ public:
+  // Sorts a copy of the vocabulary.
+  explicit MaskCompiler(const Tokenizer& tokenizer);
+
+  // Cannot be interrupted.
+  absl::StatusOr<TokenMasks> Compile(const std::string& ebnf);
+
+ private:
+  struct State;
+  std::shared_ptr<State> state_;
 };
 
 }  // namespace yoke

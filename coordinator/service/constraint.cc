@@ -1,121 +1,127 @@
 #include "coordinator/service/constraint.h"
 
 #include <algorithm>
-#include <deque>
-#include <nlohmann/json.hpp>
+#include <set>
 
-#include "absl/strings/str_cat.h"
 #include "common/files/errors.h"
-#include "coordinator/grammar/token_masks.h"
 #include "coordinator/service/parameter_error.h"
-#include "coordinator/text/json_text.h"
 
 namespace yoke {
 namespace {
 
-using Json = nlohmann::ordered_json;
-
-constexpr size_t kMostSchemaBytes = 1 << 20;
-
-// Keeps the parsed schemas that a ReplyShape points to.
-class Schemas {
- public:
-  absl::StatusOr<NamedSchema> Read(const std::string& name, const std::string& label,
-                                   const std::string& text) {
-    bytes_ += text.size();
-    if (bytes_ > kMostSchemaBytes) {
-      return Invalid("the schemas to enforce have more than %d bytes", kMostSchemaBytes);
-    }
-    ASSIGN_OR_RETURN(parsed_.emplace_back(), ParseJsonObject(text, label));
-    return NamedSchema{name, label, &parsed_.back()};
-  }
-
- private:
-  std::deque<Json> parsed_;
-  size_t bytes_ = 0;
-};
+constexpr size_t kMaxSchemaBytes = 1 << 20;
+constexpr size_t kMaxToolNameBytes = 32 << 10;
+constexpr char kNoArguments[] = R"({"additionalProperties": false})";
 
 bool NeedsCall(const v1::GenerateRequest& request) {
   return request.require_tool_call() || !request.required_tool().empty();
 }
 
-absl::StatusOr<std::vector<NamedSchema>> ReadTools(const v1::GenerateRequest& request,
-                                                   Schemas& schemas) {
+std::vector<const v1::Tool*> CallableTools(const v1::GenerateRequest& request) {
+  const std::set<std::string_view> allowed(request.allowed_tools().begin(),
+                                           request.allowed_tools().end());
   const std::string& required = request.required_tool();
-  std::vector<NamedSchema> tools;
+  std::vector<const v1::Tool*> tools;
   for (const v1::Tool& tool : request.tools()) {
-    if (!required.empty() && tool.name() != required) continue;
-    const std::string label = absl::StrCat("the schema of the tool ", tool.name().substr(0, 80));
-    ASSIGN_OR_RETURN(
-        tools.emplace_back(),
-        schemas.Read(tool.name(), label,
-                     tool.parameters().empty() ? R"({"properties": {}})" : tool.parameters()));
-  }
-  if (tools.empty() && NeedsCall(request)) {
-    return ParameterError("tool_choice", "requires a call of a tool that is not on offer");
+    if (!request.forbid_tool_calls() && (required.empty() || tool.name() == required) &&
+        (allowed.empty() || allowed.contains(tool.name()))) {
+      tools.push_back(&tool);
+    }
   }
   return tools;
 }
 
+// A tool that is not strict is steered by its schema only where a call is required, and only while
+// the limit leaves room for it.
+absl::StatusOr<std::vector<ReplyForm::Tool>> ToolForms(const v1::GenerateRequest& request,
+                                                       const std::vector<const v1::Tool*>& tools) {
+  size_t schema_bytes = request.json_schema().size();
+  size_t name_bytes = 0;
+  for (const v1::Tool* tool : tools) {
+    if (tool->strict()) schema_bytes += tool->parameters().size();
+    name_bytes += tool->name().size();
+  }
+  if (schema_bytes > kMaxSchemaBytes) {
+    return Invalid("the schemas to enforce have more than %d bytes", kMaxSchemaBytes);
+  }
+  if (name_bytes > kMaxToolNameBytes) {
+    return Invalid("the names of the tools to choose from have more than %d bytes",
+                   kMaxToolNameBytes);
+  }
+  std::vector<ReplyForm::Tool> forms;
+  for (const v1::Tool* tool : tools) {
+    const std::string& schema = tool->parameters();
+    ReplyForm::Tool& form = forms.emplace_back(ReplyForm::Tool{tool->name(), "", tool->strict()});
+    if (!tool->strict()) {
+      if (!NeedsCall(request) || schema_bytes + schema.size() > kMaxSchemaBytes) continue;
+      schema_bytes += schema.size();
+    }
+    form.schema = schema.empty() ? kNoArguments : schema;
+  }
+  return forms;
+}
+
+MaskOptions ReasoningOf(const Prompt& prompt) {
+  if (!prompt.reply) return {};
+  const Opening opening = prompt.reply->opening;
+  const ReasoningMarkers& markers = prompt.reply->dialect->reasoning;
+  return {.starts_in_reasoning = opening == Opening::kInReasoning,
+          .reasoning_open = std::string(opening == Opening::kMayReason ? markers.open : ""),
+          .reasoning_close = std::string(markers.close)};
+}
+
 }  // namespace
 
-// The matcher enforces all that it accepts.
-absl::Status ReplyConstraint::CheckAnswer(std::string_view /*text*/) const {
-  return absl::OkStatus();
-}
-
-absl::Status ReplyConstraint::CheckCall(std::string_view /*name*/,
-                                        std::string_view /*arguments_json*/) const {
-  return absl::OkStatus();
-}
-
 struct ReplyConstraint::Parts {
-  TokenMasks masks;
-  ReplyGrammar grammar;
-  Opening opening;
-  std::optional<ReplyFormat> format;
+  std::shared_ptr<const CompiledForm> form;
+  MaskOptions options;
 };
 
 std::shared_ptr<TokenConstraint> ReplyConstraint::NewSample() const {
-  return parts_->masks.Constrain(parts_->grammar, parts_->opening, [&](std::string_view token) {
-    return parts_->format && parts_->format->IsMarkup(token);
-  });
+  return parts_->form->masks.NewSample(parts_->options);
 }
 
-struct ConstraintCompiler::State {
-  TokenMasks masks;
-};
+absl::Status ReplyConstraint::CheckAnswer(std::string_view text) const {
+  return parts_->form->CheckAnswer(text);
+}
 
-ConstraintCompiler::ConstraintCompiler(const Tokenizer& tokenizer)
-    : state_(std::make_shared<State>(State{TokenMasks(tokenizer)})) {}
+absl::Status ReplyConstraint::CheckCall(std::string_view name,
+                                        std::string_view arguments_json) const {
+  return parts_->form->CheckCall(name, arguments_json);
+}
 
 absl::StatusOr<std::shared_ptr<const ReplyConstraint>> ConstraintCompiler::Compile(
     const v1::GenerateRequest& request, const Prompt& prompt, const TextModel& model,
-    const std::function<bool()>& /*is_abandoned*/) const {
-  const bool has_schema = !request.json_schema().empty();
-  if (!has_schema && !NeedsCall(request) &&
-      std::ranges::none_of(request.tools(), &v1::Tool::strict)) {
-    return nullptr;
+    const std::function<bool()>& is_abandoned) const {
+  const std::vector<const v1::Tool*> tools = CallableTools(request);
+  if (tools.empty() && NeedsCall(request)) {
+    return ParameterError("tool_choice", "requires a call of a tool that is not on offer");
   }
-  if (request.ignore_eos() || request.continue_last_message()) {
+  const bool has_form = !request.json_schema().empty() || NeedsCall(request) ||
+                        std::ranges::any_of(tools, &v1::Tool::strict);
+  if (!has_form && std::ssize(tools) == request.tools_size()) return nullptr;
+  if (has_form && (request.ignore_eos() || request.continue_last_message())) {
     return Invalid("a reply of a given form cannot ignore end tokens, or continue a message");
   }
-  if (model.tokenizer.end_ids().empty()) {
+  if (has_form && model.tokenizer.end_ids().empty()) {
     return Invalid("a reply of a given form needs an end token, but the model names none");
   }
-  Schemas schemas;
-  ReplyShape shape{.layout = &model.traits.dialect->layout, .needs_call = NeedsCall(request)};
-  ASSIGN_OR_RETURN(shape.tools, ReadTools(request, schemas));
-  NamedSchema answer;
-  if (has_schema) {
-    ASSIGN_OR_RETURN(answer, schemas.Read("", "the schema of the reply", request.json_schema()));
-    shape.answer = &answer;
+  MaskOptions options = ReasoningOf(prompt);
+  // The text of a reply leaves control tokens out, so they would not be the JSON that was matched.
+  options.spells_control_tokens = !tools.empty() || request.json_schema().empty();
+  ReplyForm form = {
+      .answer_schema = request.json_schema(),
+      .layout = request.tools().empty() ? nullptr : &model.traits.dialect->layout,
+      .needs_call = NeedsCall(request),
+      .follows_reasoning = options.starts_in_reasoning || !options.reasoning_open.empty()};
+  ASSIGN_OR_RETURN(form.tools, ToolForms(request, tools));
+  for (const v1::Tool& tool : request.tools()) {
+    if (std::ranges::count(tools, &tool) == 0) form.ruled_out.push_back(tool.name());
   }
-  ASSIGN_OR_RETURN(ReplyGrammar grammar, MakeReplyGrammar(shape));
-  return std::make_shared<const ReplyConstraint>(
-      std::make_shared<ReplyConstraint::Parts>(ReplyConstraint::Parts{
-          state_->masks, std::move(grammar),
-          prompt.reply ? prompt.reply->opening : Opening::kAnswer, prompt.reply}));
+  ASSIGN_OR_RETURN(std::shared_ptr<const CompiledForm> compiled,
+                   compiler_.Compile(form, is_abandoned));
+  return std::make_shared<const ReplyConstraint>(std::make_shared<ReplyConstraint::Parts>(
+      ReplyConstraint::Parts{std::move(compiled), std::move(options)}));
 }
 
 }  // namespace yoke

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "common/status.h"
+#include "coordinator/grammar/reply_compiler.h"
 #include "coordinator/service/prompt.h"
 
 namespace yoke {
@@ -33,7 +34,7 @@ class ReplyConstraint {
 // One for each model. Copies share their cache, and any thread may call them.
 class ConstraintCompiler {
  public:
-  explicit ConstraintCompiler(const Tokenizer& tokenizer);
+  explicit ConstraintCompiler(const Tokenizer& tokenizer) : compiler_(tokenizer) {}
 
   // Null if the request demands nothing. A failure is worded for the client. Blocks while it
   // compiles, but returns Cancelled soon after `is_abandoned`, if given, returns true.
@@ -42,8 +43,7 @@ class ConstraintCompiler {
       const std::function<bool()>& is_abandoned = {}) const;
 
  private:
-  struct State;
-  std::shared_ptr<State> state_;
+  ReplyCompiler compiler_;
 };
 
 }  // namespace yoke

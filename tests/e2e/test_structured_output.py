@@ -13,7 +13,7 @@ from families import (
     cue,
     reasoning_of,
 )
-from harness import CPU, HELLO, TINY, Server
+from harness import CPU, HELLO, TINY, Server, send
 from scoring import score
 
 jsonschema = pytest.importorskip("jsonschema")
@@ -117,8 +117,68 @@ def test_anthropics_forms(serve_family):
     jsonschema.validate(call["input"], SCHEMA)
 
 
-def test_an_unsupported_keyword_is_refused_by_name(server):
-    schema = {"properties": {"day": {"type": "string", "format": "date"}}}
-    form = {"type": "json_schema", "json_schema": {"schema": schema}}
-    reply = server.post({"messages": HELLO, "response_format": form})
-    assert reply.status_code == 400 and '"format"' in reply.json()["error"]["message"]
+def form(schema):
+    return {"type": "json_schema", "json_schema": {"name": "r", "schema": schema}}
+
+
+def test_a_senseless_schema_is_refused_by_name(server):
+    schema = {"properties": {"day": {"type": "string", "maxLength": "three"}}}
+    reply = server.post({"messages": HELLO, "response_format": form(schema)})
+    assert reply.status_code == 400 and '"maxLength"' in reply.json()["error"]["message"]
+
+
+def test_a_tool_that_is_not_strict_is_never_refused(serve_family):
+    odd = {"type": "function", "function": {"name": "odd", "parameters": {"$ref": "#/nowhere"}}}
+    strict = {"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}
+    server = serve_family("qwen3.5", model=TINY)
+    for more in [{"tools": [odd, strict]}, {"tools": [odd], "tool_choice": "required"}]:
+        assert server.post({"messages": HELLO, "max_tokens": 8} | more).status_code == 200
+
+
+@pytest.mark.parametrize("family", PUBLISHED)
+def test_tool_choice_rules_calls_out(serve_family, family):
+    def ask(tool_choice):
+        options = {"tools": OPENAI_TOOLS + TOOLS, "reasoning_effort": "low", "max_tokens": 300}
+        choice = serve_family(family).choice(
+            messages=cue(family), tool_choice=tool_choice, **options
+        )
+        message = choice["message"]
+        return message["content"], [c["function"]["name"] for c in message.get("tool_calls", [])]
+
+    def only(name):
+        tools = [{"type": "function", "function": {"name": name}}]
+        return {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": tools}}
+
+    assert ask(only("weather")) == (PROSE, ["weather", "weather"])
+    assert "weather" not in ask(only("wait"))[1]
+    content, names = ask("none")
+    assert not names and content.startswith(PROSE)
+    assert not any(mark in content for mark in ["<tool_call>", "tool_calls>", '"name": "weather"'])
+
+
+def test_arguments_may_come_in_any_order(serve_family):
+    properties = dict(reversed(OPENAI_TOOLS[0]["function"]["parameters"]["properties"].items()))
+    parameters = {"properties": properties, "required": list(properties)}
+    function = {"name": "weather", "parameters": parameters, "strict": True}
+    message = serve_family("qwen3.5").choice(
+        messages=cue("qwen3.5"), tools=[{"type": "function", "function": function}]
+    )["message"]
+    assert [json.loads(c["function"]["arguments"]) for c in message["tool_calls"]] == ARGUMENTS
+
+
+def test_reasoning_cannot_open_where_the_template_has_none(tmp_path, connect, proto):
+    (tmp_path / "chat.jinja").write_text("{{ messages[-1].content }}")
+    with Server(TINY, *CPU, "--chat-template", tmp_path / "chat.jinja") as server:
+        (think,) = connect(server).Tokenize(proto.TokenizeRequest(text="<think>")).token_ids
+        options = {"response_format": form({"const": 1}), "logit_bias": {think: 100}}
+        assert server.choice(messages=HELLO, **options)["message"]["content"] == "1"
+
+
+def test_a_costly_schema_does_not_hold_up_a_stop():
+    patterns = {f"p{i}": {"type": "string", "pattern": f"^.{{1,9}}{i}$"} for i in range(9000)}
+    with Server(TINY, *CPU, "--context", 512) as server:
+        body = {"prompt": "a", "response_format": form({"properties": patterns})}
+        with send(server, body):
+            assert server.choice(messages=HELLO, max_tokens=1)["finish_reason"]
+            assert server.stop() == 0
+        assert "p8999" not in server.log

@@ -1,4 +1,4 @@
-yoke_library(fuzz_targets FOLDERS . USES yoke_grammar yoke_images yoke_topology)
+yoke_library(fuzz_targets FOLDERS . USES yoke_chat yoke_grammar yoke_images yoke_topology)
 set_target_properties(fuzz_targets PROPERTIES DISABLE_PRECOMPILE_HEADERS ON)
 
 add_executable(fuzz_replay replay_main.cc)

@@ -2,6 +2,7 @@
 // fails.
 #pragma once
 
+#include <string>
 #include <string_view>
 #include <utility>
 
@@ -25,6 +26,8 @@ inline constexpr Target kTargets[] = {{"gguf", Gguf},           {"safetensors", 
                                       {"template", Template},   {"tokenizer", TokenizerFile},
                                       {"tool_call", ToolCalls}, {"schema", Schema},
                                       {"topology", Topology},   {"image", ImageFile}};
+
+bool IsJson(const std::string& text);
 
 // What lies before the first zero byte, and what lies after it.
 inline std::pair<std::string_view, std::string_view> SplitAtZero(std::string_view input) {

@@ -7,9 +7,6 @@
 
 #include "coordinator/chat/reply_parser.h"
 #include "coordinator/chat/text_model.h"
-#include "coordinator/grammar/matcher.h"
-#include "coordinator/grammar/reply_grammar.h"
-#include "coordinator/text/json_text.h"
 #include "coordinator/text/streaming.h"
 #include "coordinator/text/utf8.h"
 #include "tests/fuzz/targets.h"
@@ -68,23 +65,7 @@ ReplyParts ParseReply(const ReplyFormat& format, std::string_view reply, size_t 
   return whole;
 }
 
-// Each of `wishes` gives the first byte from there on that the grammar allows. Returns the longest
-// string on that way which may end.
-std::optional<std::string> Walk(const ReplyGrammar& grammar, std::string_view wishes) {
-  Matcher matcher(grammar.grammar);
-  Matcher::Position position = matcher.Start(grammar.answer);
-  std::string text;
-  std::optional<size_t> end;
-  for (const char wish : wishes) {
-    auto byte = static_cast<uint8_t>(wish);
-    for (int i = 0; i < 256 && matcher.Next(position, byte) == Matcher::kDead; ++i) ++byte;
-    position = matcher.Next(position, byte);
-    if (position == Matcher::kDead) break;
-    text += static_cast<char>(byte);
-    if (matcher.MayEnd(position)) end = text.size();
-  }
-  return end ? std::optional(text.substr(0, *end)) : std::nullopt;
-}
+}  // namespace
 
 bool IsJson(const std::string& text) {
   try {
@@ -95,8 +76,6 @@ bool IsJson(const std::string& text) {
     return false;
   }
 }
-
-}  // namespace
 
 void Template(std::string_view input) {
   const auto parsed = ChatTemplate::Create({.text = std::string(input)});
@@ -141,23 +120,6 @@ void ToolCalls(std::string_view input) {
   for (const CallPiece& call : whole.calls) {
     YOKE_CHECK(IsUtf8(call.arguments) && call.is_complete == IsJson(call.arguments));
   }
-}
-
-// A JSON schema, a zero byte, and the wishes for a reply.
-void Schema(std::string_view input) {
-  const auto [text, wishes] = SplitAtZero(input);
-  const absl::StatusOr<Json> json = ParseJsonObject(text, "the schema");
-  if (!json.ok()) return;
-  const NamedSchema named{"weather", "the schema", &*json};
-  if (const auto grammar = MakeReplyGrammar({.answer = &named}); grammar.ok()) {
-    const std::optional<std::string> reply = Walk(*grammar, wishes);
-    YOKE_CHECK(!reply || IsJson(*reply));
-  }
-  const auto calls =
-      MakeReplyGrammar({.tools = {named},
-                        .layout = &Dialects()[wishes.size() % Dialects().size()]->layout,
-                        .needs_call = true});
-  if (calls.ok()) YOKE_CHECK(IsUtf8(Walk(*calls, wishes).value_or("")));
 }
 
 }  // namespace yoke::fuzz

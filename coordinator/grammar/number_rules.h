@@ -1,0 +1,19 @@
+// The spellings of the numbers that a schema allows.
+#pragma once
+
+#include "coordinator/grammar/grammar.h"
+#include "coordinator/grammar/schema.h"
+
+namespace yoke {
+
+struct NumberShape {
+  NumberRange range;
+  double multiple_of = 0;  // 0 if there is none.
+  // Then it has no fraction or exponent, since typed clients refuse 1.0 for an integer.
+  bool is_integer = false;
+};
+
+// Enforces the range exactly, and `multiple_of` where few rules can.
+Rule NumberRule(const NumberShape& shape, Grammar& grammar);
+
+}  // namespace yoke

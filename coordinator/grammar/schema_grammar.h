@@ -1,0 +1,79 @@
+// The grammar of the values that schemas allow.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <optional>
+
+#include "coordinator/chat/call_layout.h"
+#include "coordinator/grammar/grammar.h"
+#include "coordinator/grammar/object_rules.h"
+#include "coordinator/grammar/shape.h"
+#include "coordinator/grammar/string_rules.h"
+
+namespace yoke {
+
+// How many rules to spend on the freedom of objects.
+struct ObjectFreedom {
+  int64_t max_order_rules;  // For each object; see ObjectRule().
+  bool has_unlisted;        // Whether unlisted properties may stand beside listed ones.
+};
+
+// XGrammar's own converter cannot both free the order of properties and require them, and ignores
+// some keywords in silence, so the rules are built here. They may allow invalid values, so the
+// finished reply must be validated.
+class SchemaGrammar {
+ public:
+  // `tags` says how arguments are written, and is null if they are JSON. It must outlive this, as
+  // must `grammar` and the schemas.
+  SchemaGrammar(Grammar& grammar, const ArgumentTags* tags, ObjectFreedom freedom);
+
+  // These rules are defined only by Finish().
+  Rule JsonValue(const Schema& schema) { return RuleFor({&schema}, Form::kJson); }
+  // A null schema allows any arguments.
+  Rule Arguments(const Schema* schema);
+
+  // Defines the rules, outer values first. Once the grammar's cost reaches its limit, values are
+  // held only to their types, and the result is false.
+  bool Finish();
+
+ private:
+  enum class Form : uint8_t {
+    kJson,
+    kName,       // Only the strings, as JSON.
+    kArguments,  // Only the objects, as a call writes them.
+    kTagged,     // One argument, from after its name to the end of its closing tag.
+  };
+  using Key = std::pair<Conjunction, Form>;
+
+  Rule RuleFor(Conjunction conjunction, Form form);
+  std::vector<Sequence> Choices(const Conjunction& conjunction, Form form);
+  void AddConstants(const Shape& shape, Form form, std::vector<std::string>& texts,
+                    std::vector<Sequence>& choices);
+  Rule Values(const Shape& shape, Form form);
+  Rule NonStrings(const Shape& shape);
+  Rule String(const Shape& shape, StringRules& rules);
+  Rule Array(const Shape& shape);
+  Rule Object(const Shape& shape, bool is_tagged);
+  Rule ListedMember(std::string_view name, Conjunction value, bool is_tagged);
+  std::vector<Rule> UnlistedMembers(const Shape& shape, const std::vector<std::string_view>& listed,
+                                    bool is_tagged);
+  Rule Member(Sequence name, Conjunction value, bool is_tagged);
+  Rule Mark(std::string_view mark) { return grammar_.Concat({Text(mark), space_}); }
+  bool Affords(GrammarCost cost);
+
+  Grammar& grammar_;
+  const ArgumentTags* const tags_;
+  const ObjectFreedom freedom_;
+  const Rule space_;
+  StringRules json_strings_;
+  NameRules json_names_;
+  std::optional<StringRules> tagged_strings_;
+  std::optional<NameRules> tagged_names_;
+  std::map<Key, Rule> rules_;
+  std::deque<const Key*> undefined_;
+  int64_t steps_;  // The work that is left for merging subschemas.
+  bool is_complete_ = true;
+};
+
+}  // namespace yoke

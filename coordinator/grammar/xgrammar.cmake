@@ -1,0 +1,34 @@
+# Debian does not package XGrammar, so it is built from its makers' source archive.
+set(YOKE_XGRAMMAR_ARCHIVE
+    https://files.pythonhosted.org/packages/03/0f/29f521535729be740779c2c98b630ef6607cf28be9b669895dd2b821ff63/xgrammar-0.2.8.tar.gz
+    CACHE STRING "The URL of xgrammar-0.2.8.tar.gz, or the absolute path of a copy of it")
+
+include(FetchContent)
+# Two edits bound what a large grammar costs.
+# - The parser allocates a table of all the grammar's states for each rule that it visits, which can
+#   take hundreds of MiB for a sample. No two rules share a state, so one table serves all.
+# - The compiler gives a rule that is used once a lookahead of whatever follows it, and matches
+#   every token against that, which takes minutes before a wide union. Only stated ones are kept.
+set(edit sed -i -e "s/fsm_state_flags_cache_.rule_id./fsm_state_flags_cache_[0]/"
+                -e "s/= DetectLookaheadAssertion.i./= -1/"
+                cpp/earley_parser.h cpp/earley_parser.cc cpp/grammar_functor.cc)
+# SOURCE_SUBDIR names a folder with no CMakeLists.txt, since XGrammar's own sets global flags.
+FetchContent_Declare(xgrammar URL ${YOKE_XGRAMMAR_ARCHIVE} SOURCE_SUBDIR include
+                     URL_HASH SHA256=8305646fd2b319d6c3003f51a1665e54cbbe9cba1fb636bc41d0b46434ccbb80
+                     PATCH_COMMAND ${edit})
+FetchContent_MakeAvailable(xgrammar)
+
+set(cpp ${xgrammar_SOURCE_DIR}/cpp)
+file(GLOB sources ${cpp}/*.cc ${cpp}/converter_ext/*.cc ${cpp}/support/*.cc)
+add_library(xgrammar STATIC ${sources})
+set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17)
+target_include_directories(xgrammar SYSTEM
+  PUBLIC ${xgrammar_SOURCE_DIR}/include ${xgrammar_SOURCE_DIR}/3rdparty/dlpack/include
+  PRIVATE ${xgrammar_SOURCE_DIR}/3rdparty/picojson)
+# token_masks.cc supplies the log functions.
+target_compile_definitions(xgrammar PRIVATE XGRAMMAR_LOG_CUSTOMIZE=1)
+target_compile_options(xgrammar PRIVATE -w)
+
+# These front ends must be linked but are never called, so optimising them would only slow the build.
+list(FILTER sources INCLUDE REGEX "(converter|converter_ext/[a-z0-9_]+|structural_tag|testing)\\.cc$")
+set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -O0)
