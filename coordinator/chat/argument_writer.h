@@ -7,6 +7,7 @@
 #include <set>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "coordinator/chat/json_mender.h"
 #include "coordinator/chat/toolbox.h"

@@ -1,6 +1,5 @@
 #include <optional>
 #include <string>
-#include <utility>
 
 #include "coordinator/chat/dialect.h"
 #include "coordinator/grammar/reply_compiler.h"
