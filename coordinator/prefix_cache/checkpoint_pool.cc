@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <ranges>
+#include <functional>
 #include <utility>
 
 #include "common/op_limits.h"
@@ -27,14 +27,21 @@ double CheckpointPool::Worth(const Entry& entry) const {
 }
 
 std::optional<int> CheckpointPool::Reserve() {
-  if (free_.empty()) {
-    auto stored = entries_ | std::views::filter([](const Entry& e) { return e.node != nullptr; });
-    const auto victim = std::ranges::min_element(stored, {}, [&](const Entry& entry) {
-      return std::pair(entry.successors < kTurnCheckpoints, Worth(entry));
-    });
-    if (victim == stored.end()) return std::nullopt;
-    Evict(*victim->node);
-  }
+  if (!free_.empty()) return TakeFrom(free_);
+  std::vector<Entry> stored = entries_;
+  std::erase_if(stored, [](const Entry& entry) { return entry.node == nullptr; });
+  // A next turn resumes at the end of the last reply, or else where the last turn opened.
+  const auto unprotected = std::ranges::partition(stored, [](const Entry& entry) {
+    return entry.is_continued && (entry.successors == 0 || entry.opens_turn);
+  });
+  std::ranges::sort(stored.begin(), unprotected.begin(), std::greater(), &Entry::used_at);
+  const auto first =
+      stored.begin() + std::min(unprotected.begin() - stored.begin(), std::ssize(entries_) / 3);
+  const auto victim = std::ranges::min_element(first, stored.end(), {}, [&](const Entry& entry) {
+    return std::pair(entry.successors < kTurnCheckpoints, Worth(entry));
+  });
+  if (victim == stored.end()) return std::nullopt;
+  Evict(*victim->node);
   return TakeFrom(free_);
 }
 
@@ -42,6 +49,7 @@ void CheckpointPool::Insert(int index, PrefixNode& parent, TokenSpan tail, bool 
   Entry added = {.opens_turn = opens_turn, .used_at = ++clock_};
   for (PrefixNode* earlier : PrefixTree::CheckpointsUpTo(parent, tail)) {
     Entry& entry = entries_[earlier->location.index];
+    added.is_continued |= entry.is_continued;
     if (earlier->end == parent.end + std::ssize(tail)) {
       added.opens_turn |= entry.opens_turn;
       Evict(*earlier);
@@ -61,6 +69,13 @@ void CheckpointPool::NoteUse(const PrefixNode& checkpoint) {
   Entry& entry = entries_[checkpoint.location.index];
   entry.successors = 0;
   entry.used_at = ++clock_;
+  // To resume before any user's message, as after a system prompt, continues no conversation.
+  for (const PrefixNode* node :
+       PrefixTree::CheckpointsUpTo(*checkpoint.parent, checkpoint.tokens)) {
+    if (Entry& earlier = entries_[node->location.index]; earlier.opens_turn) {
+      earlier.is_continued = entry.is_continued = true;
+    }
+  }
 }
 
 void CheckpointPool::Evict(PrefixNode& checkpoint) {

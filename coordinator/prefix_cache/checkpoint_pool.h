@@ -11,7 +11,8 @@ namespace yoke {
 
 // The first to go are those that several later ones of their conversation have superseded without
 // using them, and then those with the fewest tokens for their age. The one that opens a
-// conversation's last turn stays as young as the conversation's newest.
+// conversation's last turn stays as young as the conversation's newest. Up to a third of the room
+// protects the latest conversations that have been continued from one-off side requests.
 class CheckpointPool {
  public:
   CheckpointPool(PrefixTree& tree, int capacity);
@@ -29,7 +30,8 @@ class CheckpointPool {
   struct Entry {
     PrefixNode* node = nullptr;  // Null while the index is free or reserved.
     bool opens_turn = false;
-    int successors = 0;  // Since it was last used.
+    bool is_continued = false;  // Its conversation has had more than one request.
+    int successors = 0;         // Since it was last used.
     int64_t used_at = 0;
   };
 

@@ -174,6 +174,20 @@ TEST_F(CheckpointsTest, ShortSideRequestsMakeWayForEachOther) {
   EXPECT_EQ(Turn(rig, Chat({900, 900, 900, 20, 10})), 2700);
 }
 
+TEST_F(CheckpointsTest, AShortConversationOutlastsAnyNumberOfSideRequests) {
+  for (const bool keeps_reasoning : {false, true}) {
+    Rig rig(WithState(6));
+    Turn(rig, Chat({20, 10}));
+    EXPECT_EQ(Turn(rig, Chat({20, 10, 5, 15})), 30);
+    for (int side = 0; side < 12; ++side) {
+      EXPECT_EQ(Turn(rig, Chat({100, 40 + side})), side == 0 ? 0 : 100) << "their system prompt";
+    }
+    std::vector<int32_t> next = keeps_reasoning ? rig.History(1) : Chat({20, 10, 5, 15, 6});
+    next.push_back(7);
+    EXPECT_EQ(Turn(rig, next), keeps_reasoning ? std::ssize(next) - 2 : 50);
+  }
+}
+
 TEST_F(CheckpointsTest, ARetryReusesWhatACancelledPromptHadComputed) {
   Rig rig(WithState(4));
   rig.Add(Request(500, 1));
