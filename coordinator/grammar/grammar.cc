@@ -50,7 +50,8 @@ GrammarCost CostOfPosition(const CharacterSet& characters) {
   int letters = 0;
   for (char32_t letter = 'a'; letter <= 'z'; ++letter)
     letters += characters.Contains(letter) ? 1 : 0;
-  const GrammarCost cost = 1 + std::ssize(characters.ranges()) + letters * letters / 4;
+  const GrammarCost cost = 1 + std::ssize(characters.ranges()) + letters * letters / 4 +
+                           (characters.Contains('T') ? 50 : 0);
   // A third of a vocabulary starts with a space, and another third is not ASCII.
   return cost + (characters.Contains(' ') ? cost : 0) + (characters.Contains(U'中') ? 200 : 0);
 }
@@ -73,7 +74,7 @@ Rule Grammar::Declare() {
 
 void Grammar::Define(Rule rule, std::vector<Sequence> alternatives) {
   for (const Sequence& sequence : alternatives) {
-    ++cost_;
+    cost_ += 1 + std::ssize(sequence) / 2;  // For the memory that parsing the EBNF takes.
     for (const Symbol& symbol : sequence) cost_ += symbol.cost;
   }
   rules_[IndexOf(rule)].alternatives = std::move(alternatives);

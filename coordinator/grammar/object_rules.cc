@@ -101,17 +101,22 @@ NameRules::NameRules(Grammar& grammar, const CharacterSet& characters, Rule esca
   grammar.Define(rest_, {{Text(closing)}, {OneOf(characters), rest_}, {escape, rest_}});
 }
 
-// There is a rule for each first character, so that one pass over the vocabulary serves all sets.
+// A rule for all other characters would take a pass over the vocabulary for each `bytes`. Split by
+// kind, most of that work is shared.
 Rule NameRules::StartingWithout(const std::string& bytes) {
   const auto [known, is_new] = starting_without_.try_emplace(bytes);
   if (!is_new) return known->second;
-  std::vector<Sequence> choices;
-  for (char byte = ' '; byte < '\x7F'; ++byte) {
-    if (!characters_.Contains(byte) || bytes.find(byte) != std::string::npos) continue;
-    choices.push_back({grammar_.Concat({Text(std::string(1, byte)), rest_})});
+  CharacterSet rest = characters_;
+  for (const char byte : bytes) {
+    const auto code = static_cast<char32_t>(byte);
+    rest = rest.Minus(IsAscii(byte) ? CharacterSet{{code, code}} : CharacterSet{{0x80, 0x10FFFF}});
   }
-  if (std::ranges::all_of(bytes, IsAscii)) {
-    choices.push_back({grammar_.Concat({OneOf(characters_.Minus({{0, 0x7E}})), rest_})});
+  std::vector<Sequence> choices;
+  for (const CharacterSet& kind :
+       {CharacterSet{{'a', 'z'}}, CharacterSet{{'!', '~'}}, CharacterSet::All()}) {
+    const CharacterSet first = rest.Within(kind);
+    if (!first.ranges().empty()) choices.push_back({grammar_.Concat({OneOf(first), rest_})});
+    rest = rest.Minus(kind);
   }
   return known->second = grammar_.Either(std::move(choices));
 }

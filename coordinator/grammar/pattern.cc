@@ -19,6 +19,21 @@ using Owned = std::unique_ptr<T, void (*)(T*)>;
 
 PCRE2_SPTR Units(std::string_view text) { return reinterpret_cast<PCRE2_SPTR>(text.data()); }
 
+// ECMAScript takes the hyphen of [\w-.] literally, and has long names for categories.
+std::string InPcre2Syntax(std::string_view source) {
+  return absl::StrReplaceAll(std::string(source), {{"\\w-", "\\w\\-"},
+                                                   {"\\d-", "\\d\\-"},
+                                                   {"\\s-", "\\s\\-"},
+                                                   {"\\p{Letter}", "\\p{L}"},
+                                                   {"\\p{Uppercase_Letter}", "\\p{Lu}"},
+                                                   {"\\p{Lowercase_Letter}", "\\p{Ll}"},
+                                                   {"\\p{Mark}", "\\p{M}"},
+                                                   {"\\p{Number}", "\\p{N}"},
+                                                   {"\\p{Decimal_Number}", "\\p{Nd}"},
+                                                   {"\\p{Punctuation}", "\\p{P}"},
+                                                   {"\\p{Symbol}", "\\p{S}"}});
+}
+
 std::map<std::string, std::string> FormatSources() {
   const std::string leap_year =
       R"((\d\d(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00))";
@@ -56,9 +71,8 @@ struct Pattern::Code {
 };
 
 absl::StatusOr<Pattern> Pattern::Compile(std::string_view source) {
-  // ECMAScript takes the hyphen of [\w-.] literally, where PCRE2 sees a broken range.
-  const std::string adapted = absl::StrReplaceAll(
-      std::string(source), {{"\\w-", "\\w\\-"}, {"\\d-", "\\d\\-"}, {"\\s-", "\\s\\-"}});
+  // PCRE2 counts steps afresh at each starting position, so the search is made part of the pattern.
+  const std::string adapted = "(?s:.*?)(?:" + InPcre2Syntax(source) + ")";
   const Owned<pcre2_compile_context> context(pcre2_compile_context_create(nullptr),
                                              pcre2_compile_context_free);
   pcre2_set_compile_extra_options(context.get(),
@@ -66,7 +80,7 @@ absl::StatusOr<Pattern> Pattern::Compile(std::string_view source) {
   int error = 0;
   size_t offset = 0;
   Owned<pcre2_code> compiled(pcre2_compile(Units(adapted), adapted.size(),
-                                           PCRE2_UTF | PCRE2_DOLLAR_ENDONLY |
+                                           PCRE2_UTF | PCRE2_ANCHORED | PCRE2_DOLLAR_ENDONLY |
                                                PCRE2_ALLOW_EMPTY_CLASS | PCRE2_NEVER_BACKSLASH_C,
                                            &error, &offset, context.get()),
                              pcre2_code_free);

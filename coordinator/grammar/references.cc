@@ -25,18 +25,31 @@ std::string PercentDecoded(std::string_view text) {
   return decoded;
 }
 
+// What a relative URI has in common with the absolute one.
+std::string FileName(std::string_view uri) { return std::string(uri.substr(uri.rfind('/') + 1)); }
+
 }  // namespace
 
-References::References(const Json& root) : root_(root) { AddNames(root); }
+References::References(const Json& root) : root_(root) { AddNames(root, &root); }
 
-void References::AddNames(const Json& json) {
+void References::AddNames(const Json& json, const Json* resource) {
   if (!json.is_structured()) return;
-  for (const auto& [keyword, prefix] :
-       {std::pair("$id", ""), {"$anchor", "#"}, {"$dynamicAnchor", "#"}}) {
-    const Json& name = MemberOf(json, keyword);
-    if (name.is_string()) named_.emplace(prefix + name.get<std::string>(), &json);
+  for (const char* keyword : {"$anchor", "$dynamicAnchor"}) {
+    const Json& anchor = MemberOf(json, keyword);
+    if (anchor.is_string()) named_.emplace("#" + anchor.get<std::string>(), &json);
   }
-  for (const Json& child : json) AddNames(child);
+  if (const Json& id = MemberOf(json, "$id"); id.is_string()) {
+    std::string uri = id.get<std::string>();
+    if (uri.ends_with('#')) uri.pop_back();
+    if (!uri.starts_with('#')) resource = &json;
+    const auto [file, is_unique] = files_.emplace(FileName(uri), &json);
+    if (!is_unique) file->second = nullptr;
+    named_[uri] = &json;
+  }
+  if (const Json& reference = MemberOf(json, "$ref"); reference.is_string() && resource != &root_) {
+    resources_[&reference] = resource;
+  }
+  for (const Json& child : json) AddNames(child, resource);
 }
 
 const References::Json* References::Child(const Json& parent, const std::string& name) {
@@ -52,19 +65,17 @@ const References::Json* References::Child(const Json& parent, const std::string&
   return found != members.end() ? found->second : nullptr;
 }
 
-const References::Json* References::Find(std::string_view reference) {
-  const auto named = [&](std::string_view name) {
-    const auto found = named_.find(std::string(name));
-    return found != named_.end() ? found->second : nullptr;
-  };
-  const size_t hash = std::min(reference.find('#'), reference.size());
-  const Json* base = hash == 0 ? &root_ : named(reference.substr(0, hash));
-  const std::string_view fragment = reference.substr(hash);
-  if (base == nullptr || fragment.size() <= 1) return base;
-  if (fragment[1] != '/') return named(fragment);
-  const Json* target = base;
-  const std::string pointer(fragment.substr(2));
-  for (const absl::string_view part : absl::StrSplit(pointer, '/')) {
+const References::Json* References::Named(std::string_view name) const {
+  if (const auto found = named_.find(std::string(name)); found != named_.end())
+    return found->second;
+  const auto file = files_.find(FileName(name));
+  return file != files_.end() ? file->second : nullptr;
+}
+
+const References::Json* References::Follow(const Json& base, std::string_view pointer) {
+  const Json* target = &base;
+  for (const absl::string_view part :
+       absl::StrSplit(absl::string_view(pointer.data(), pointer.size()), '/')) {
     const std::string name = absl::StrReplaceAll(part, {{"~1", "/"}, {"~0", "~"}});
     // A reference is a URI, but not every generator escapes it as one.
     const Json* child = Child(*target, name);
@@ -72,6 +83,20 @@ const References::Json* References::Find(std::string_view reference) {
     if (target == nullptr) return nullptr;
   }
   return target;
+}
+
+const References::Json* References::Find(const Json& reference) {
+  const std::string_view uri = reference.get_ref<const std::string&>();
+  const size_t hash = std::min(uri.find('#'), uri.size());
+  const auto resource = resources_.find(&reference);
+  const Json* base = resource != resources_.end() ? resource->second : &root_;
+  if (hash > 0) base = Named(uri.substr(0, hash));
+  const std::string_view fragment = uri.substr(hash);
+  if (base == nullptr || fragment.size() <= 1) return base;
+  if (fragment[1] != '/') return Named(fragment);
+  // Some generators give subschemas an $id, and still point from the root.
+  const Json* target = Follow(*base, fragment.substr(2));
+  return target != nullptr || hash > 0 ? target : Follow(root_, fragment.substr(2));
 }
 
 }  // namespace yoke

@@ -16,15 +16,22 @@ class References {
   // `root` must outlive this.
   explicit References(const Json& root);
 
-  // Null if the target is not within the document. Takes time linear in `reference`.
-  const Json* Find(std::string_view reference);
+  // `reference` is a string within the document. Null if its target is not. Takes time linear in
+  // the string.
+  const Json* Find(const Json& reference);
 
  private:
-  void AddNames(const Json& json);
+  void AddNames(const Json& json, const Json* resource);
+  const Json* Named(std::string_view name) const;
+  const Json* Follow(const Json& base, std::string_view pointer);
   const Json* Child(const Json& parent, const std::string& name);
 
   const Json& root_;
   std::unordered_map<std::string, const Json*> named_;  // By $id, or by "#" and the anchor.
+  // By the last segment of $id. Null where two have the same.
+  std::unordered_map<std::string, const Json*> files_;
+  // For each $ref below a subschema with an $id, the nearest such.
+  std::unordered_map<const Json*, const Json*> resources_;
   // An ordered object can only be searched from its start, which is too slow for large $defs.
   std::unordered_map<const Json*, std::unordered_map<std::string_view, const Json*>> members_;
 };

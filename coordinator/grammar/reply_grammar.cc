@@ -59,10 +59,10 @@ class ReplyRules {
           schemas_.Arguments(tool.schema != nullptr ? &tool.schema->root() : nullptr));
     }
     any_arguments_ = schemas_.Arguments(nullptr);
-    is_complete_ = schemas_.Finish();
+    has_fitted_ = schemas_.Finish();
   }
 
-  bool is_complete() const { return is_complete_; }
+  bool has_fitted() const { return has_fitted_; }
 
   absl::StatusOr<std::string> ToEbnf() {
     Grammar& g = grammar_;
@@ -126,7 +126,7 @@ class ReplyRules {
   const Rule answer_;
   std::vector<Rule> arguments_;  // By tool.
   Rule any_arguments_ = {};
-  bool is_complete_ = false;
+  bool has_fitted_ = false;
 };
 
 }  // namespace
@@ -134,7 +134,7 @@ class ReplyRules {
 absl::StatusOr<std::string> MakeReplyGrammar(const ReplyShape& shape) {
   for (const ObjectFreedom* freedom = kFreedoms;; ++freedom) {
     ReplyRules rules(shape, *freedom);
-    if (rules.is_complete() || freedom + 1 == std::end(kFreedoms)) return rules.ToEbnf();
+    if (rules.has_fitted() || freedom + 1 == std::end(kFreedoms)) return rules.ToEbnf();
   }
 }
 

@@ -16,14 +16,14 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 constexpr GrammarCost kMaxCost = 80'000;
-constexpr int64_t kMaxSteps = 2'000'000;
 // The matcher follows every array or object of a union until their contents differ.
 constexpr int kMaxStructuredBranches = 1024;
 
-// As it is, and with \u escapes if that differs.
+// As it is, and also with \u escapes or without a fraction of zero, if that differs.
 std::vector<std::string> Spellings(const Json& value) {
   std::vector<std::string> texts = {DumpJson(value),
                                     value.dump(-1, ' ', true, Json::error_handler_t::replace)};
+  if (value.is_number_float() && texts[1].ends_with(".0")) texts[1].resize(texts[1].size() - 2);
   if (texts[0] == texts[1]) texts.pop_back();
   return texts;
 }
@@ -71,9 +71,11 @@ Conjunction OfUnlisted(const Shape& shape, const Schema* owner) {
   }
   std::erase(value, nullptr);
   if (!value.empty() || owner != nullptr) return value;
-  for (const Schema* part : shape.parts) value.push_back(part->unevaluated_properties);
-  std::erase(value, nullptr);
-  return value;
+  for (const Schema* part : shape.parts) {
+    if (part->conditions != nullptr) return {};  // They may evaluate further properties.
+    if (part->unevaluated_properties != nullptr) value.push_back(part->unevaluated_properties);
+  }
+  return value.size() == 1 ? value : Conjunction();
 }
 
 }  // namespace
@@ -84,8 +86,7 @@ SchemaGrammar::SchemaGrammar(Grammar& grammar, const ArgumentTags* tags, ObjectF
       freedom_(freedom),
       space_(grammar.Matching({R"([ \t\n\r]*)", 100})),
       json_strings_(grammar, nullptr),
-      json_names_(grammar, UnescapedJsonCharacters(), JsonEscape(grammar), "\""),
-      steps_(kMaxSteps) {
+      json_names_(grammar, UnescapedJsonCharacters(), JsonEscape(grammar), "\"") {
   if (tags == nullptr) return;
   tagged_strings_.emplace(grammar, tags);
   tagged_names_.emplace(grammar, UnescapedJsonCharacters().Minus(CharacterSet::Of(U"<>")),
@@ -101,21 +102,18 @@ bool SchemaGrammar::Finish() {
     const Key& key = *undefined_.front();
     grammar_.Define(rules_.at(key), Choices(key.first, key.second));
   }
-  return is_complete_;
+  return has_fitted_;
 }
 
 bool SchemaGrammar::Affords(GrammarCost cost) {
-  const bool affords = grammar_.cost() + cost <= kMaxCost && steps_ > 0;
-  is_complete_ = is_complete_ && affords;
-  return affords;
+  const bool fits = grammar_.cost() + cost <= kMaxCost;
+  has_fitted_ = has_fitted_ && fits;
+  return fits && !budget_.is_spent();
 }
 
 Rule SchemaGrammar::RuleFor(Conjunction conjunction, Form form) {
-  if (steps_ <= 0) {
-    is_complete_ = false;
-    conjunction.clear();
-  }
-  const auto [known, is_new] = rules_.try_emplace({Flatten(std::move(conjunction), steps_), form});
+  if (budget_.is_spent()) conjunction.clear();
+  const auto [known, is_new] = rules_.try_emplace({Flatten(std::move(conjunction), budget_), form});
   if (is_new) {
     known->second = grammar_.Declare();
     undefined_.push_back(&known->first);
@@ -124,8 +122,7 @@ Rule SchemaGrammar::RuleFor(Conjunction conjunction, Form form) {
 }
 
 std::vector<Sequence> SchemaGrammar::Choices(const Conjunction& conjunction, Form form) {
-  const std::optional<std::vector<Conjunction>> alternatives = Alternatives(conjunction, steps_);
-  is_complete_ = is_complete_ && alternatives;
+  const std::optional<std::vector<Conjunction>> alternatives = Alternatives(conjunction, budget_);
   uint8_t loose_types = alternatives ? 0 : kAnyType;  // Those that are held to nothing more.
   uint8_t constant_types = 0;
   std::vector<std::string> constants;
@@ -165,8 +162,8 @@ void SchemaGrammar::AddConstants(const Shape& shape, Form form, std::vector<std:
   const std::string after = is_tagged ? tagged_strings_->closing() : "";
   for (const Json& value : *shape.enumerated->constants) {
     const auto allows_value = [&](const Schema* part) {
-      steps_ -= part != shape.enumerated && part->constants ? std::ssize(*part->constants) : 1;
-      return steps_ <= 0 || AllowsConstant(*part, value);
+      budget_.Spend(part != shape.enumerated && part->constants ? std::ssize(*part->constants) : 1);
+      return budget_.is_spent() || AllowsConstant(*part, value);
     };
     if (form == Form::kName && !value.is_string()) continue;
     if (!std::ranges::all_of(shape.parts, allows_value)) continue;
@@ -233,7 +230,7 @@ Rule SchemaGrammar::Array(const Shape& shape) {
     return Array(OfTypes(kArray));
   }
   const auto item = [&](size_t index) {
-    steps_ -= std::ssize(shape.parts);
+    budget_.Spend(std::ssize(shape.parts));
     return g.Concat({RuleFor(shape.OfItem(index), Form::kJson), space_});
   };
   // The first item has no comma, so it counts among the leading ones even without a prefix.
@@ -255,7 +252,7 @@ Rule SchemaGrammar::Object(const Shape& shape, bool is_tagged) {
   std::vector<std::string_view> names;
   GrammarCost cost = 0;
   const auto add_name = [&](std::string_view name) {
-    --steps_;
+    budget_.Spend(1);
     if (!seen.insert(name).second) return;
     names.push_back(name);
     cost += std::ssize(name) * (freedom_.has_unlisted ? 8 : 1) + 16;
@@ -266,7 +263,7 @@ Rule SchemaGrammar::Object(const Shape& shape, bool is_tagged) {
   }
   std::ranges::for_each(required, add_name);
   for (const Schema* part : shape.parts) {
-    steps_ -= std::ssize(names) * (1 + std::ssize(part->pattern_properties));
+    budget_.Spend(std::ssize(names) * (1 + std::ssize(part->pattern_properties)));
   }
   if (!names.empty() && !Affords(cost)) return Object(OfTypes(kObject), is_tagged);
 
@@ -275,7 +272,8 @@ Rule SchemaGrammar::Object(const Shape& shape, bool is_tagged) {
                                std::ranges::none_of(shape.parts, MentionsUnlisted)};
   for (const std::string_view name : names) {
     (required.contains(name) ? members.required : members.optional)
-        .push_back(ListedMember(name, shape.OfProperty(name), is_tagged));
+        .push_back(ListedMember(name, budget_.is_spent() ? Conjunction() : shape.OfProperty(name),
+                                is_tagged));
   }
   if (names.empty() || freedom_.has_unlisted) {
     members.unlisted = UnlistedMembers(shape, names, is_tagged);

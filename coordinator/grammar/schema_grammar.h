@@ -72,8 +72,8 @@ class SchemaGrammar {
   std::optional<NameRules> tagged_names_;
   std::map<Key, Rule> rules_;
   std::deque<const Key*> undefined_;
-  int64_t steps_;  // The work that is left for merging subschemas.
-  bool is_complete_ = true;
+  WorkBudget budget_;
+  bool has_fitted_ = true;
 };
 
 }  // namespace yoke

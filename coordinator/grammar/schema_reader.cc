@@ -18,6 +18,8 @@ using Json = nlohmann::ordered_json;
 
 // A short pattern can compile to 64 KiB.
 constexpr size_t kMaxPatternBytes = 4 << 20;
+// Each may be run on every name.
+constexpr int kMaxNamePatterns = 256;
 // Parsed JSON is many times the size of its text.
 constexpr size_t kBytesPerTextByte = 12;
 
@@ -117,6 +119,9 @@ class SchemaDocument::Reader {
         ReadCondition(value, schema);
       }
     }
+    // Zod gives both, and its pattern may allow more than the format, such as a time without
+    // seconds.
+    if (schema.pattern != nullptr) schema.format = nullptr;
   }
 
   // Makes `outer` allow null or what the result allows, which is OpenAPI's `nullable`.
@@ -205,6 +210,8 @@ class SchemaDocument::Reader {
     } else if (keyword_ == "patternProperties") {
       for (const auto& [source, child] : Members(value)) {
         schema.pattern_properties.emplace_back(Compile(source), Subschema(child));
+        if (++name_patterns_ <= kMaxNamePatterns) continue;
+        failure_.Update(Invalid("has more than %d patternProperties", kMaxNamePatterns));
       }
     } else if (keyword_ == "additionalProperties") {
       schema.additional_properties = Subschema(value);
@@ -220,7 +227,7 @@ class SchemaDocument::Reader {
 
   void ReadApplicator(const Json& value, Schema& schema) {
     if (keyword_ == "$ref" || keyword_ == "$dynamicRef" || keyword_ == "$recursiveRef") {
-      const Json* json = references_.Find(String(value));
+      const Json* json = Expect(value.is_string()) ? references_.Find(value) : nullptr;
       if (json == nullptr) {
         failure_.Update(
             Invalid("has the $ref %s, which is not within the schema", Excerpt(String(value))));
@@ -247,6 +254,7 @@ class SchemaDocument::Reader {
         {"contains", &Conditions::contains}, {"unevaluatedItems", &Conditions::unevaluated_items}};
     const auto conditions = [&]() -> Conditions& {
       if (schema.conditions == nullptr) schema.conditions = std::make_unique<Conditions>();
+      schema.is_transparent = false;
       return *schema.conditions;
     };
     for (const auto& [keyword, field] : kSubschemas) {
@@ -356,6 +364,7 @@ class SchemaDocument::Reader {
   std::vector<std::pair<const Json*, Schema*>> unread_;
   std::map<std::string_view, const Pattern*> patterns_;
   size_t pattern_bytes_ = 0;
+  int name_patterns_ = 0;
   Schema overflow_;           // Stands in for every subschema past the limit.
   std::string_view keyword_;  // The one being read.
   absl::Status failure_;

@@ -23,9 +23,9 @@ void DropExcessUnions(Conjunction& conjunction) {
 
 }  // namespace
 
-Conjunction Flatten(Conjunction conjunction, int64_t& steps) {
+Conjunction Flatten(Conjunction conjunction, WorkBudget& budget) {
   Conjunction flat;
-  for (std::set<const Schema*> seen; !conjunction.empty(); --steps) {
+  for (std::set<const Schema*> seen; !conjunction.empty(); budget.Spend(1)) {
     const Schema* schema = conjunction.back();
     conjunction.pop_back();
     if (!seen.insert(schema).second) continue;
@@ -37,7 +37,7 @@ Conjunction Flatten(Conjunction conjunction, int64_t& steps) {
 }
 
 std::optional<std::vector<Conjunction>> Alternatives(const Conjunction& conjunction,
-                                                     int64_t& steps) {
+                                                     WorkBudget& budget) {
   std::vector<Conjunction> plain;
   std::set<Conjunction> seen;
   for (std::vector<Conjunction> open = {conjunction}; !open.empty();) {
@@ -54,10 +54,10 @@ std::optional<std::vector<Conjunction>> Alternatives(const Conjunction& conjunct
     for (const Schema* branch : choice.any_of) {
       // `rest` is flat already. To flatten it again would bring back the union that it has lost.
       Conjunction merged;
-      std::ranges::set_union(rest, Flatten({branch}, steps), std::back_inserter(merged), {},
+      std::ranges::set_union(rest, Flatten({branch}, budget), std::back_inserter(merged), {},
                              &Schema::id, &Schema::id);
-      steps -= std::ssize(merged);
-      if (steps < 0) return std::nullopt;
+      budget.Spend(std::ssize(merged));
+      if (budget.is_spent()) return std::nullopt;
       if (seen.insert(merged).second) open.push_back(std::move(merged));
     }
   }

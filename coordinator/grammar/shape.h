@@ -1,6 +1,7 @@
 // What several subschemas together demand of one value, as far as a grammar can use it.
 #pragma once
 
+#include <chrono>
 #include <optional>
 #include <string_view>
 #include <vector>
@@ -10,17 +11,29 @@
 
 namespace yoke {
 
+// Bounds the work of merging subschemas, which can be exponential. The clock is for patterns, whose
+// cost cannot be counted in advance.
+class WorkBudget {
+ public:
+  void Spend(int64_t steps) { steps_ -= steps; }
+  bool is_spent() const { return steps_ <= 0 || std::chrono::steady_clock::now() > deadline_; }
+
+ private:
+  int64_t steps_ = 2'000'000;
+  std::chrono::steady_clock::time_point deadline_ =
+      std::chrono::steady_clock::now() + std::chrono::seconds(3);
+};
+
 // Subschemas of one document that a value must all satisfy. With none, any value does.
 using Conjunction = std::vector<const Schema*>;
 
 // Replaces $ref and allOf with what they lead to, and sorts, so that equal demands compare equal.
-// Subtracts the subschemas that it visits from `steps`.
-Conjunction Flatten(Conjunction conjunction, int64_t& steps);
+Conjunction Flatten(Conjunction conjunction, WorkBudget& budget);
 
 // Multiplies the unions of a flat conjunction out, into flat conjunctions without any. Where that
-// gives too many, it drops unions, which allows more values. Absent if `steps` runs out.
+// gives too many, it drops unions, which allows more values. Absent if `budget` runs out.
 std::optional<std::vector<Conjunction>> Alternatives(const Conjunction& conjunction,
-                                                     int64_t& steps);
+                                                     WorkBudget& budget);
 
 // The merged keywords of a flat conjunction without unions.
 struct Shape {

@@ -99,6 +99,8 @@ TEST(SchemaTest, PatternsAndFormats) {
   Check(R"({"type": "string", "format": "date-time"})",
         {R"("2024-01-02T03:04:05")", R"("2024-01-02T03:04:05.678+01:00")"}, {R"("2024-01-02")"});
   Check(R"({"type": "string", "format": "uri"})", {R"("https://example.org/é?a=1")"}, {Xs(3)});
+  Check(R"({"type": "string", "format": "time", "pattern": "^\\d\\d:\\d\\d$"})", {R"("12:30")"},
+        {});
   Check(R"({"type": "string", "format": "path", "example": 1})", {Xs(3)}, {"1"});
 }
 
@@ -176,6 +178,12 @@ TEST(SchemaTest, References) {
   Check(R"({"$id": "Node", "items": {"anyOf": [{"$ref": "Node"}, {"$ref": "#one"}]},
             "$defs": {"a": {"$anchor": "one", "const": 1}}})",
         {"[[1]]"}, {"[2]"});
+}
+
+TEST(SchemaTest, ABundledSchemaRefersToItsOwnDefinitions) {
+  Check(R"({"$ref": "./b.json", "$defs": {"x": {"const": 1},
+            "b": {"$id": "https://example.org/b.json", "$ref": "#/$defs/x", "$defs": {"x": {"const": 2.0}}}}})",
+        {"2", "2.0"}, {"1"});
 }
 
 TEST(SchemaTest, NoBranchOfAUnionIsLost) {
