@@ -28,6 +28,7 @@ CudaScratchLayout::CudaScratchLayout(const OpLimits& limits) {
   attended = take(rows * std::max(limits.heads * limits.head_width, limits.operand_width) * 2);
   gated = take(std::max(pairs * limits.expert_width, rows * limits.dense_width) * 2);
   expert_outputs = take(pairs * limits.hidden * 2);
+  expert_exponents = take(pairs * limits.hidden / 4);
   router_logits = take(rows * limits.experts * 4);
   choices = take(pairs * 8);
   expert_counts = take((limits.experts + int64_t{1}) * 4);

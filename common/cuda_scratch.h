@@ -31,23 +31,24 @@ OpLimits SideLimits(OpLimits limits);
 struct CudaScratchLayout {
   explicit CudaScratchLayout(const OpLimits& limits);
 
-  int64_t normed;          // float16 [rows][hidden]
-  int64_t attended;        // float16 [rows][heads][head width], or any other operand
-  int64_t gated;           // float16 [pairs][expert width], or [rows][dense width]
-  int64_t expert_outputs;  // float16 [pairs][hidden]
-  int64_t router_logits;   // float32 [rows][experts]
-  int64_t choices;         // An expert and its weight, for each pair.
-  int64_t expert_counts;   // int32 [experts + 1]
-  int64_t expert_pairs;    // int32 [experts][rows]
-  int64_t tiles;           // An expert and an offset in its pairs, for each tile.
-  int64_t split_results;   // float32 [single rows][heads][splits][head width + 4]
-  int64_t split_counts;    // int32 [single rows][heads]
-  int64_t occurrences;     // int32 [sampled rows][vocabulary]
-  int64_t slices;          // A summary for each slice of each sampled row.
-  int64_t mail;            // What the host last answered.
-  int64_t gathered;        // float32 [rows * splits][heads][head width + 4]
-  int64_t chosen;          // int32 [rows][chosen entries]
-  int64_t index_scores;    // float32 [index_score_count], for a wave of rows.
+  int64_t normed;            // float16 [rows][hidden]
+  int64_t attended;          // float16 [rows][heads][head width], or any other operand
+  int64_t gated;             // float16 [pairs][expert width], or [rows][dense width]
+  int64_t expert_outputs;    // float16 [pairs][hidden]
+  int64_t expert_exponents;  // uint8 [pairs][hidden / 4], which scale those.
+  int64_t router_logits;     // float32 [rows][experts]
+  int64_t choices;           // An expert and its weight, for each pair.
+  int64_t expert_counts;     // int32 [experts + 1]
+  int64_t expert_pairs;      // int32 [experts][rows]
+  int64_t tiles;             // An expert and an offset in its pairs, for each tile.
+  int64_t split_results;     // float32 [single rows][heads][splits][head width + 4]
+  int64_t split_counts;      // int32 [single rows][heads]
+  int64_t occurrences;       // int32 [sampled rows][vocabulary]
+  int64_t slices;            // A summary for each slice of each sampled row.
+  int64_t mail;              // What the host last answered.
+  int64_t gathered;          // float32 [rows * splits][heads][head width + 4]
+  int64_t chosen;            // int32 [rows][chosen entries]
+  int64_t index_scores;      // float32 [index_score_count], for a wave of rows.
   int64_t delta_chunks;  // For each chunk and value head, the above, and float16 queries and keys.
   int64_t side;          // All of these again for the second queue, by SideLimits.
   int64_t index_score_count;

@@ -134,7 +134,7 @@ Operand CudaOps::Attend(const Batch& batch, Rows qkv, const Attention& attention
     AttendSingleRows(queue_, problem, batch.single_rows, split_results, split_counts);
   }
   if (!batch.runs.empty()) {
-    // The feed-forward block's two large buffers lie idle, one after the other.
+    // The feed-forward block's large buffers lie idle, one after the other.
     AttendRuns(queue_, problem, batch.runs,
                {Scratch<std::byte>(layout_.gated), Scratch<std::byte>(layout_.router_logits)});
   }
@@ -271,9 +271,10 @@ void CudaOps::ExpertsDown(const Batch& batch, const Routing& routing, const Oper
   }
   MatMulProblem down = GroupedProduct(batch, routing, experts, experts.down, input, sum.rows.width);
   down.out = {Scratch(layout_.expert_outputs), sum.rows.width, Epilogue::kScaledQuads};
+  down.out.exponents = Scratch<uint8_t>(layout_.expert_exponents);
   MatMul(queue_, down);
   SumExperts(queue_, batch.rows, routing.experts_per_row, Scratch(layout_.choices), experts,
-             down.out.data, sum);
+             down.out, sum);
 }
 
 void CudaOps::FetchExperts(std::span<const Fetch> fetches, const Experts& shape, int hidden) {

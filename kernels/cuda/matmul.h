@@ -31,7 +31,7 @@ enum class Epilogue : uint8_t {
   kSum,          // float32 out = (keep ? out : 0) + scale * product
   kHalves,       // float16 out = product
   kGate,         // float16 out = SiLU(out) * product
-  kScaledQuads,  // out = product, in the 16 bits a value of scaled_quad.cuh
+  kScaledQuads,  // out = product, as the halves of scaled_quad.cuh
 };
 
 struct MatMulOutput {
@@ -40,7 +40,8 @@ struct MatMulOutput {
   Epilogue epilogue = Epilogue::kSum;
   bool keep = false;
   float scale = 1;
-  float limit = kNoLimit;  // Of kGate. See Ops::GatedUp.
+  float limit = kNoLimit;        // Of kGate. See Ops::GatedUp.
+  uint8_t* exponents = nullptr;  // Of kScaledQuads: one for every four elements of `data`.
 };
 
 struct MatMulProblem {

@@ -202,7 +202,9 @@ class OutputQuad {
   YOKE_DEVICE void Write(int row, float4 old, float4 product) const {
     if (row < 0 || count_ <= 0) return;
     if (out_.epilogue == Epilogue::kScaledQuads) {
-      *At<uint2, half>(row) = PackScaledQuad(product);
+      const ScaledQuad quad = ScaledQuad::Of(product);
+      *At<uint2, half>(row) = quad.halves;
+      out_.exponents[Index(row) >> 2] = quad.exponent;
     } else if (out_.epilogue != Epilogue::kSum) {  // Operands have whole groups.
       if (out_.epilogue == Epilogue::kGate) {
         const float limit = out_.limit;
@@ -222,10 +224,11 @@ class OutputQuad {
   }
 
  private:
+  YOKE_DEVICE int64_t Index(int row) const { return int64_t{row} * out_.row_stride + column_; }
+
   template <typename Access, typename Element>
   YOKE_DEVICE Access* At(int row) const {
-    return reinterpret_cast<Access*>(static_cast<Element*>(out_.data) +
-                                     int64_t{row} * out_.row_stride + column_);
+    return reinterpret_cast<Access*>(static_cast<Element*>(out_.data) + Index(row));
   }
 
   const MatMulOutput out_;

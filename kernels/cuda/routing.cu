@@ -132,7 +132,8 @@ struct SumArgs {
   int experts_per_row;
   const Choice* choices;
   Experts experts;
-  const uint2* outputs;
+  const uint2* halves;
+  const uint8_t* exponents;
   Sum sum;
 };
 
@@ -164,7 +165,8 @@ __global__ void __launch_bounds__(kThreads) SumRow(SumArgs args) {
   float4 total = args.sum.keep ? *out : float4{};
 #pragma unroll 8
   for (int i = 0; i < count; ++i) {
-    const float4 x = UnpackScaledQuad(args.outputs[int64_t{pairs[i]} * quads + quad]);
+    const int64_t index = int64_t{pairs[i]} * quads + quad;
+    const float4 x = ScaledQuad{args.halves[index], args.exponents[index]}.values();
     total = {fmaf(x.x, factors[i], total.x), fmaf(x.y, factors[i], total.y),
              fmaf(x.z, factors[i], total.z), fmaf(x.w, factors[i], total.w)};
   }
@@ -190,10 +192,10 @@ void GroupByExpert(Queue& queue, const RowPlace* places, const float* logits, vo
 }
 
 void SumExperts(Queue& queue, int rows, int experts_per_row, const void* choices,
-                const Experts& experts, const void* outputs, const Sum& sum) {
+                const Experts& experts, const MatMulOutput& outputs, const Sum& sum) {
   queue.Launch(SumRow, {dim3(rows, DivideUp(sum.rows.width / 4, kThreads)), kThreads},
                {experts_per_row, static_cast<const Choice*>(choices), experts,
-                static_cast<const uint2*>(outputs), sum});
+                static_cast<const uint2*>(outputs.data), outputs.exponents, sum});
 }
 
 }  // namespace yoke::cuda

@@ -16,6 +16,6 @@ void GroupByExpert(Queue& queue, const RowPlace* places, const float* logits, vo
 // Adds each row's pair `outputs`, which are scaled quads, into `sum`: weighted, and in the order of
 // their experts' ids.
 void SumExperts(Queue& queue, int rows, int experts_per_row, const void* choices,
-                const Experts& experts, const void* outputs, const Sum& sum);
+                const Experts& experts, const MatMulOutput& outputs, const Sum& sum);
 
 }  // namespace yoke::cuda
