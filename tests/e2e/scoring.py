@@ -11,7 +11,7 @@ F16_CACHE = {"mean": 0.005, "percentile": 100, "limit": 0.05}
 EIGHT_BIT_ACTIVATIONS = {"mean": 0.1, "percentile": 99, "limit": 0.4}
 # On generated text, 8-bit rounding tips a near tie between experts at about 1% of the positions.
 EIGHT_BIT_NEAR_TIES = {"mean": 0.1, "percentile": 95, "limit": 0.2}
-MOST_OUTLIERS = 0.05  # The share of positions that such ties may put beyond a limit.
+OUTLIER_SHARE = 0.04  # Such ties put up to this share of a GPU's positions beyond a limit.
 REFERENCE_VOCABULARY = 512
 REFERENCE_LIMITS = {
     "llama": F16_CACHE,
@@ -84,12 +84,13 @@ def assert_replies_follow(judge, prompts, replies, limits):
         print("median, 90%, most:", np.percentile(errors, [50, 90, 100]).round(4))
         assert np.median(errors) <= limits["limit"]
         pooled += list(errors)
-    inliers = [error for error in pooled if error <= limits["limit"]]
-    outliers = len(pooled) - len(inliers)
-    report = f"{outliers} outliers of {len(pooled)}, the rest off by {np.mean(inliers):.4f}"
+    outliers = sum(not error <= limits["limit"] for error in pooled)
+    report = f"{outliers} outliers of {len(pooled)}, median {np.median(pooled):.4f}"
     print(report)
-    assert outliers <= math.ceil(MOST_OUTLIERS * len(pooled)), report
-    assert np.mean(inliers) <= limits["mean"], report
+    # A count that comes by chance seldom lies three standard deviations above its mean.
+    usual = OUTLIER_SHARE * len(pooled)
+    assert outliers <= usual + 3 * math.sqrt(usual * (1 - OUTLIER_SHARE)), report
+    assert np.median(pooled) <= limits["mean"], report
 
 
 def assert_decoding_matches(server, reference, batches, limits):

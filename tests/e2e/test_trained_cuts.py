@@ -1,5 +1,6 @@
 """Cuts of trained models on the GPU, against the CPU back end."""
 
+import json
 import os
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,6 +18,8 @@ from scoring import (
 from trained_cuts import CUTS, VOCABULARY, write_cut
 
 SIZES = ["--context", 2048, "--parallel", 16, "--speculate", "off"]
+# A cut would otherwise repeat one token, with a probability so near 1 that no error shows.
+VARIED = {"temperature": 2, "frequency_penalty": 2, "seed": 1}
 pytestmark = pytest.mark.gpu
 
 
@@ -25,7 +28,10 @@ def cut(request, tmp_path_factory):
     name = request.param
     given = os.environ.get("YOKE_CUTS")
     model = Path(given) / name if given else write_cut(CUTS[name], tmp_path_factory.mktemp(name))
-    text = (ROOT / "docs/architecture.md").read_text().encode("ascii", "ignore").decode()[:1400]
+    files = (ROOT / f"tests/data/transformers/{each}.json" for each in CUTS)
+    cases = [case for file in files for case in json.loads(file.read_bytes())["cases"]]
+    text = "".join(case["rendered"] + case["greedy_text"] for case in cases)
+    text = text.encode("ascii", "ignore").decode()  # So that each token has a name of its own.
     with Server(model, "--devices", "0", *SIZES) as gpu, Server(model, *CPU, *SIZES) as cpu:
         names = score(cpu, list(range(VOCABULARY)))["tokens"]
         yield SimpleNamespace(
@@ -40,20 +46,20 @@ def cut(request, tmp_path_factory):
 def test_prompts(cut):
     """The lengths take the matrix-vector kernels, and both GEMMs."""
     prompts = [cut.tokens[:1]] * 5
-    rests = [cut.tokens[length : 2 * length] for length in (3, 15, 60, 200, 400)]
+    rests = [cut.tokens[-length:] for length in (3, 15, 60, 200, 400)]
+    assert len(rests[-1]) == 400
     scores = [score(cut.gpu, cut.tokens[:1] + rest)["token_logprobs"][1:] for rest in rests]
     cut.agree(cut.cpu, prompts, list(zip(rests, scores, strict=True)), F16_CACHE)
 
 
-@pytest.mark.parametrize("temperature", [0, 1])
-def test_decoding(cut, temperature):
+def test_decoding(cut):
     prompts = [cut.tokens[:1], cut.tokens[:300]]
-    replies = [decode(cut.gpu, each, 150, temperature=temperature, seed=1) for each in prompts]
+    replies = [decode(cut.gpu, each, 150, **VARIED) for each in prompts]
     cut.agree(cut.cpu, prompts, replies, F16_CACHE)
 
 
 @pytest.mark.parametrize("rows", [3, 16])
 def test_batches(cut, rows):
     prompts = [cut.tokens[:1] + cut.tokens[20 * row + 1 : 23 * row + 2] for row in range(rows)]
-    replies = decode_in_one_request(cut.gpu, prompts, 70, temperature=1, seed=2)
+    replies = decode_in_one_request(cut.gpu, prompts, 70, **VARIED)
     cut.agree(cut.cpu, prompts, replies, F16_CACHE)

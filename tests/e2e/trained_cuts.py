@@ -22,12 +22,17 @@ class Cut:
     layers: list[int]
     kv_heads: int
     neurons: int  # Of each feed-forward block or expert.
+    # Without the later layers, the logits lie far too wide apart, and so would their errors. This
+    # power of two brings them back to about the whole model's size.
+    logit_scale: float
     experts: int = 0
 
 
 CUTS = {
-    "smollm2": Cut("HuggingFaceTB/SmolLM2-135M-Instruct", [0, 1, 2, 8, 9, 10, 11], 3, 384),
-    "granite": Cut("ibm-granite/granite-3.1-1b-a400m-instruct", [0, 1, 2, 3, 4, 5], 4, 32, 16),
+    "smollm2": Cut("HuggingFaceTB/SmolLM2-135M-Instruct", [0, 1, 2, 8, 9, 10, 11], 3, 384, 1 / 4),
+    "granite": Cut(
+        "ibm-granite/granite-3.1-1b-a400m-instruct", [0, 1, 2, 3, 4, 5], 4, 32, 1 / 8, 16
+    ),
 }
 
 
@@ -55,8 +60,12 @@ def write_tensors(path, tensors):
     path.write_bytes(struct.pack("<Q", len(text)) + text + body)
 
 
+def floats(bits):
+    return (bits.astype(np.uint32) << 16).view(np.float32)
+
+
 def peaks(bits, axis):
-    return np.abs((bits.astype(np.uint32) << 16).view(np.float32)).max(axis)
+    return np.abs(floats(bits)).max(axis)
 
 
 def strongest(count, strengths):
@@ -120,6 +129,8 @@ def write_cut(cut, folder):
     whole = read_tensors(hf_hub_download(cut.model, "model.safetensors"))
     tensors = {name: bits for name, bits in whole.items() if not name.startswith("model.layers.")}
     tensors["model.embed_tokens.weight"] = whole["model.embed_tokens.weight"][:VOCABULARY]
+    norm = floats(whole["model.norm.weight"]) * cut.logit_scale
+    tensors["model.norm.weight"] = (norm.view(np.uint32) >> 16).astype("<u2")
     for index, layer in enumerate(cut.layers):
         prefix = f"model.layers.{layer}."
         own = {n.removeprefix(prefix): bits for n, bits in whole.items() if n.startswith(prefix)}

@@ -206,11 +206,11 @@ TEST_P(ReferenceTest, MatchesInABatch) {
   }
 }
 
-// 8-bit noise may flip a near tie. So where one comes, the drawn token is withheld, and the
-// expected one is fed in its place.
+// 8-bit noise may flip a near tie, in which the best token and the second may each be off by the
+// limit. There the drawn token is withheld, and the expected one is fed in its place.
 TEST_P(ReferenceTest, GeneratesTheGreedyTokens) {
   const auto is_near_tie = [&](size_t i) {
-    return expected_.quantised && expected_.margins[i] <= kQuantisedNearlyAll;
+    return expected_.quantised && expected_.margins[i] <= 2 * kQuantisedNearlyAll;
   };
   // The slot has held another sequence before.
   script_.Step().Admit(3, {expected_.tokens.rbegin(), expected_.tokens.rend()}).Chunk(3, 100, 0);
