@@ -12,7 +12,7 @@ if(YOKE_CUDA)
   yoke_library(yoke_stand_in_card FOLDERS stand_in_card USES cuda_runtime GTest::gmock)
   # CUDA 12 has the second name for the first.
   foreach(call cudaGetDeviceProperties cudaGetDeviceProperties_v2 cudaHostRegister
-               cudaHostGetDevicePointer cudaHostUnregister)
+               cudaHostGetDevicePointer cudaHostUnregister cudaStreamCreateWithFlags)
     target_link_options(yoke_stand_in_card INTERFACE LINKER:--wrap=${call})
   endforeach()
   target_link_options(yoke_stand_in_card INTERFACE LINKER:--undefined=__wrap_cudaHostRegister)

@@ -4,6 +4,10 @@
 // each op adds with its neighbours' overlap included. Format/type gives the matrix-vector kernel's
 // rate on a matrix of the output head's size. Mixing/rows times the product that mixes
 // DeepSeek-V4's hyper-connections.
+//
+// With --multiprocessors=N, only so many of the card's run the kernels. A build for 75-virtual with
+// 68 then has a 2080 Ti's instructions, shared memory and launch shapes, and 86-virtual with 82 has
+// a 3090's. The memory and the tensor cores stay as fast as they are.
 #include <benchmark/benchmark.h>
 
 #include <array>
@@ -11,9 +15,12 @@
 #include <numeric>
 #include <vector>
 
+#include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
 #include "common/arithmetic.h"
 #include "kernels/cuda/cuda_backend.h"
 #include "tests/kernels/reference/random_data.h"
+#include "tests/stand_in_card/stand_in_card.h"
 
 namespace yoke::testing {
 namespace {
@@ -263,4 +270,17 @@ BENCHMARK(Sample)->ArgsProduct({{0, 40}, {95, 100}})->Apply(Timed);
 }  // namespace
 }  // namespace yoke::testing
 
-BENCHMARK_MAIN();
+int main(int argc, char** argv) {
+  benchmark::Initialize(&argc, argv);
+  yoke::testing::CardDifferences differences;
+  absl::string_view option = argv[argc - 1];
+  if (absl::ConsumePrefix(&option, "--multiprocessors=") &&
+      absl::SimpleAtoi(option, &differences.multiprocessors) && differences.multiprocessors > 0) {
+    differences.confines_streams = true;
+    benchmark::AddCustomContext("simulated multiprocessors", std::string(option));
+    --argc;
+  }
+  if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 1;
+  const yoke::testing::StandInCard card(differences);
+  benchmark::RunSpecifiedBenchmarks();
+}

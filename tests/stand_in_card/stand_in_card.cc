@@ -1,9 +1,12 @@
 #include "tests/stand_in_card/stand_in_card.h"
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <cstring>
 #include <map>
+
+#include "common/status.h"
 
 namespace yoke::testing {
 namespace {
@@ -18,6 +21,46 @@ State& TheState() {
   static State state;
   return state;
 }
+
+#if CUDA_VERSION >= 12050
+// The programs do not link the driver, so that they start without one.
+template <typename Function>
+Function* DriverFunction(const char* name) {
+  void* found = nullptr;
+  YOKE_CHECK(cudaGetDriverEntryPointByVersion(name, &found, 12050, cudaEnableDefault) ==
+             cudaSuccess);
+  return reinterpret_cast<Function*>(found);
+}
+
+#define YOKE_DRIVER(name, ...) \
+  YOKE_CHECK(DriverFunction<decltype(name)>(#name)(__VA_ARGS__) == CUDA_SUCCESS)
+
+// A stream of a green context, or null if the card has no more multiprocessors anyway. The contexts
+// last as long as the process.
+cudaStream_t ConfinedStream(unsigned multiprocessors) {
+  static std::map<unsigned, CUgreenCtx> contexts;
+  CUgreenCtx& context = contexts[multiprocessors];
+  if (context == nullptr) {
+    int device = 0;
+    cudaGetDevice(&device);
+    CUdevResource all = {};
+    YOKE_DRIVER(cuDeviceGetDevResource, device, &all, CU_DEV_RESOURCE_TYPE_SM);
+    if (all.sm.smCount <= multiprocessors) return nullptr;
+    CUdevResource part = {};
+    unsigned parts = 1;
+    YOKE_DRIVER(cuDevSmResourceSplitByCount, &part, &parts, &all, nullptr,
+                CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING, multiprocessors);
+    CUdevResourceDesc description = nullptr;
+    YOKE_DRIVER(cuDevResourceGenerateDesc, &description, &part, 1);
+    YOKE_DRIVER(cuGreenCtxCreate, &context, description, device, CU_GREEN_CTX_DEFAULT_STREAM);
+  }
+  cudaStream_t stream = nullptr;
+  YOKE_DRIVER(cuGreenCtxStreamCreate, &stream, context, CU_STREAM_NON_BLOCKING, 0);
+  return stream;
+}
+#else
+cudaStream_t ConfinedStream(unsigned /*multiprocessors*/) { return nullptr; }
+#endif
 
 }  // namespace
 
@@ -36,6 +79,13 @@ decltype(cudaGetDeviceProperties) YOKE_REAL(cudaGetDeviceProperties);
 decltype(cudaHostRegister) YOKE_REAL(cudaHostRegister);
 decltype(cudaHostGetDevicePointer) YOKE_REAL(cudaHostGetDevicePointer);
 decltype(cudaHostUnregister) YOKE_REAL(cudaHostUnregister);
+decltype(cudaStreamCreateWithFlags) YOKE_REAL(cudaStreamCreateWithFlags);
+
+cudaError_t YOKE_WRAPPER(cudaStreamCreateWithFlags)(cudaStream_t* stream, unsigned flags) {
+  const CardDifferences& differences = TheState().differences;
+  *stream = differences.confines_streams ? ConfinedStream(differences.multiprocessors) : nullptr;
+  return *stream != nullptr ? cudaSuccess : YOKE_REAL(cudaStreamCreateWithFlags)(stream, flags);
+}
 
 cudaError_t YOKE_WRAPPER(cudaGetDeviceProperties)(cudaDeviceProp* card, int device) {
   const cudaError_t result = YOKE_REAL(cudaGetDeviceProperties)(card, device);

@@ -7,6 +7,8 @@ namespace yoke::testing {
 struct CardDifferences {
   int multiprocessors = 0;  // 0 keeps the card's own, here and below.
   int shared_bytes = 0;
+  // New streams really run on only so many multiprocessors. That takes CUDA 12.5.
+  bool confines_streams = false;
   // As under WSL2, kernels find registered memory only at another address. They see a copy there,
   // from the time when it was registered.
   bool moves_registered_memory = false;
