@@ -41,6 +41,7 @@ PEER_GPU = f"-fa on -fit off -ngl 99 -lm none -t {THREADS} -b 4096 -ub 4096"
 PEER_8GIB = f"{PEER_GPU} -c 9000 -np 1"
 PEER_CPU = "-fa on -fit off -ngl 0 -dev none -lm none -c 4096"
 LARGE_MIB = 22 * 1024
+QWEN36_CASES = f"--vocabulary {SHAPES['qwen3.6-35b'].vocabulary}"
 
 
 def large_suite(shape: str, layers: int, cache_mib: int) -> Suite:
@@ -78,6 +79,15 @@ SUITES = {
             Trial(f"{PEER_8GIB} -bs -cmoe --moe-cache-mib 5400 -ub 1024", "--prefill"),
             Trial(f"{PEER_8GIB} -ncmoe 36", "--tokens 16"),
         ],
+    ),
+    "qwen3.6-35b": Suite(
+        40,
+        Trial("--devices 0 --context 16384", f"{QWEN36_CASES} --streams 16"),
+        [
+            Trial(f"{PEER_GPU} -c 16384 -np 1 -bs", QWEN36_CASES),
+            Trial(f"{PEER_GPU} -c 16384 -np 16 -bs", f"{QWEN36_CASES} --prefill --streams 16"),
+        ],
+        "qwen3.6-35b",
     ),
     "flash-next": large_suite("flash-next", 48, 17000),
     "deepseek-v4": large_suite("deepseek-v4", 12, 18300),

@@ -84,18 +84,64 @@ def attends(layer: int, options: Options) -> bool:
     return layer % 4 == 3 or layer == options.layers
 
 
-def flash_next_settings(options: Options) -> dict[str, Value]:
-    sizes = options.table_rows - np.arange(16)
-    return usual_settings(2560, (24, 2, 256), (10, 512, 640)) | {
-        "expert_shared_feed_forward_length": 640,
+def hybrid_settings(shared_width: int, value_heads: int) -> dict[str, Value]:
+    return {
+        "expert_shared_feed_forward_length": shared_width,
         "rope.dimension_count": 64,
         "rope.dimension_sections": [11, 11, 10, 0],
         "full_attention_interval": 4,
         "ssm.conv_kernel": 4,
         "ssm.state_size": 128,
         "ssm.group_count": 16,
-        "ssm.time_step_rank": 48,
-        "ssm.inner_size": 6144,
+        "ssm.time_step_rank": value_heads,
+        "ssm.inner_size": 128 * value_heads,
+    }
+
+
+def delta_net_constants(block: str, value_heads: int) -> list[Tensor]:
+    return [
+        matrix(block + "ssm_conv1d", (4, 128 * (2 * 16 + value_heads)), F32),
+        vector(block + "ssm_a", value_heads, -0.02, ""),
+        vector(block + "ssm_dt", value_heads, 0, ".bias"),
+        vector(block + "ssm_norm", 128),
+    ]
+
+
+def qwen36_settings(_: Options) -> dict[str, Value]:
+    return usual_settings(2048, (16, 2, 256), (8, 256, 512)) | hybrid_settings(512, 32)
+
+
+def qwen36_tensors(options: Options) -> Iterator[Tensor]:
+    hidden = 2048
+    yield from embedding_and_head(hidden, options.vocabulary, Q6_K, options.loud)
+    yield vector("output_norm", hidden)
+    for layer in range(options.blocks()):
+        block = f"blk.{layer}."
+        yield from (vector(block + name, hidden) for name in ("attn_norm", "post_attention_norm"))
+        if attends(layer, options):
+            rows = {"attn_q": 8192, "attn_k": 512, "attn_v": 512}
+            output, loud_gain = "attn_output", 8.0
+            yield from (vector(f"{block}attn_{name}_norm", 256) for name in "qk")
+        else:
+            rows = {"attn_qkv": 8192, "attn_gate": 4096, "ssm_alpha": 32, "ssm_beta": 32}
+            output, loud_gain = "ssm_out", 0.5
+            yield from delta_net_constants(block, 32)
+        yield from (matrix(block + name, (hidden, count), Q8_0) for name, count in rows.items())
+        yield matrix(block + output, (4096, hidden), Q8_0, loud_gain if options.loud else 0.064)
+        yield router(block + "ffn_gate_inp", hidden, 256, BF16)
+        yield matrix(block + "ffn_gate_inp_shexp", (hidden,), BF16)
+        yield from experts(block, hidden, 512, 256, Q4_K, Q4_K)
+        yield from shared_expert(block, hidden, 512, Q8_0)
+    if options.draft_head:
+        block = f"blk.{options.layers}.nextn."
+        yield from (vector(f"{block}{name}norm", hidden) for name in ("e", "h", "shared_head_"))
+        yield first_half(block + "eh_proj", hidden)
+
+
+def flash_next_settings(options: Options) -> dict[str, Value]:
+    sizes = options.table_rows - np.arange(16)
+    return usual_settings(2560, (24, 2, 256), (10, 512, 640)) | {
+        **hybrid_settings(640, 48),
         "hyper_connection.count": 4,
         "hyper_connection.low_rank": 320,
         "attention.indexer.head_count": 4,
@@ -146,10 +192,7 @@ def flash_next_tensors(options: Options) -> Iterator[Tensor]:
         else:
             yield matrix(block + "attn_qkv_gate", (hidden, 10240 + 6144), Q6_K)
             yield matrix(block + "ssm_beta_alpha", (hidden, 96), Q8_0)
-            yield matrix(block + "ssm_conv1d", (4, 10240), F32)
-            yield vector(block + "ssm_a", 48, -0.02, "")
-            yield vector(block + "ssm_dt", 48, 0, ".bias")
-            yield vector(block + "ssm_norm", 128)
+            yield from delta_net_constants(block, 48)
             yield matrix(block + "ssm_out", (6144, hidden), Q6_K, 0.5 if options.loud else 0.064)
         yield from link(block + "hc_ffn_", "down_inject", 324)
         yield router(block + "ffn_gate_inp", hidden, 512)
@@ -268,6 +311,7 @@ class Shape:
 
 SHAPES = {
     "qwen3-30b": Shape("qwen3moe", "qwen2", 48, 151936, qwen3_settings, qwen3_tensors),
+    "qwen3.6-35b": Shape("qwen35moe", "qwen35", 40, 248320, qwen36_settings, qwen36_tensors),
     "flash-next": Shape("qwen4exp", "qwen35", 48, 248320, flash_next_settings, flash_next_tensors),
     "deepseek-v4": Shape("deepseek4", "joyai-llm", 43, 129280, deepseek_settings, deepseek_tensors),
 }

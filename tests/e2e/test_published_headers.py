@@ -4,10 +4,10 @@ import dataclasses
 import json
 
 import pytest
-from gguf_writer import BF16, F32, Q4_K, Q6_K, Q8_0, write_gguf
+from gguf_writer import write_gguf
 from harness import run_yoke
-from shapes import SHAPES, Options, experts, shared_expert, usual_settings
-from synthetic_weights import matrix, tokenizer, vector
+from shapes import SHAPES, Options
+from synthetic_weights import tokenizer
 
 ONE_CARD = "\tGPU0\tCPU Affinity\tNUMA Affinity\nGPU0\t X \t0-15\t0\n"
 # The rows of the matrices that Flash-Next's other layout joins.
@@ -35,54 +35,19 @@ def plan(*model):
     return json.loads(result.stdout)
 
 
-def full_size(name):
+def full_size(name, draft_head=False):
     shape = SHAPES[name]
-    options = Options(shape.layers, shape.vocabulary, loud=False, table_rows=20_000_096)
-    return {"block_count": shape.layers} | shape.settings(options), list(shape.tensors(options))
+    options = Options(shape.layers, shape.vocabulary, False, 20_000_096, draft_head)
+    return {"block_count": options.blocks()} | shape.settings(options), list(shape.tensors(options))
 
 
 def count_layers(planned):
     return len(planned["ranks"][0]["layers"])
 
 
-def qwen36_block(block, attends):
-    yield from (vector(block + name, 2048) for name in ("attn_norm", "post_attention_norm"))
-    if attends:
-        rows = {"attn_q": 8192, "attn_k": 512, "attn_v": 512}
-        yield from (vector(f"{block}attn_{name}_norm", 256) for name in "qk")
-    else:
-        rows = {"attn_qkv": 8192, "attn_gate": 4096, "ssm_alpha": 32, "ssm_beta": 32}
-        yield matrix(block + "ssm_conv1d", (4, 8192), F32)
-        yield vector(block + "ssm_a", 32, -1, "")
-        yield vector(block + "ssm_dt", 32, 0, ".bias")
-        yield vector(block + "ssm_norm", 128)
-    yield from (matrix(block + name, (2048, count), Q8_0) for name, count in rows.items())
-    yield matrix(block + ("attn_output" if attends else "ssm_out"), (4096, 2048), Q8_0)
-    yield matrix(block + "ffn_gate_inp", (2048, 256), BF16)
-    yield matrix(block + "ffn_gate_inp_shexp", (2048,), BF16)
-    yield from experts(block, 2048, 512, 256, Q4_K, Q4_K)
-    yield from shared_expert(block, 2048, 512, Q8_0)
-
-
 def test_qwen36_35b_with_its_head(tmp_path):
-    settings = usual_settings(2048, (16, 2, 256), (8, 256, 512)) | {
-        "block_count": 41,
-        "nextn_predict_layers": 1,
-        "expert_shared_feed_forward_length": 512,
-        "rope.dimension_count": 64,
-        "rope.dimension_sections": [11, 11, 10, 0],
-        "full_attention_interval": 4,
-        "ssm.conv_kernel": 4,
-        "ssm.state_size": 128,
-        "ssm.group_count": 16,
-        "ssm.time_step_rank": 32,
-        "ssm.inner_size": 4096,
-    }
-    tensors = [matrix(name, (2048, 248320), Q6_K) for name in ("token_embd", "output")]
-    tensors += [vector("output_norm", 2048), matrix("blk.40.nextn.eh_proj", (4096, 2048), Q8_0)]
-    tensors += [vector(f"blk.40.nextn.{name}norm", 2048) for name in ("e", "h", "shared_head_")]
-    for layer in range(41):
-        tensors += qwen36_block(f"blk.{layer}.", layer % 4 == 3 or layer == 40)
+    settings, tensors = full_size("qwen3.6-35b", draft_head=True)
+    settings["nextn_predict_layers"] = 1
     assert len(tensors) == 753
     planned = plan(tmp_path, "qwen35moe", settings, tensors, tokenizer(248320, "qwen35"))
     assert (count_layers(planned), planned["draft_head"]) == (40, "built-in")
