@@ -9,6 +9,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
 #include "common/files/errors.h"
 #include "common/files/small_file.h"
 
@@ -46,6 +47,34 @@ Access Access::WithoutAuth() {
   return access;
 }
 
+absl::Status Access::AllowOrigin(const std::string& origin) {
+  if (origin == "*" && key_.empty()) {
+    return Invalid(
+        "--cors-origin * would let any web page use the model, so it needs a key "
+        "(--api-key-file)");
+  }
+  // An address that is copied from a browser's bar ends in a slash, but an Origin header does not.
+  std::string normal = absl::AsciiStrToLower(absl::StripSuffix(origin, "/"));
+  const size_t scheme_end = normal.find("://");
+  if (origin != "*" &&
+      (scheme_end == 0 || scheme_end == std::string::npos || scheme_end + 3 == normal.size() ||
+       normal.find_first_of("/*?#@ ", scheme_end + 3) != std::string::npos)) {
+    return Invalid("--cors-origin needs SCHEME://HOST or SCHEME://HOST:PORT, but got \"%s\"",
+                   origin);
+  }
+  if ((normal.starts_with("http:") && normal.ends_with(":80")) ||
+      (normal.starts_with("https:") && normal.ends_with(":443"))) {
+    normal.erase(normal.rfind(':'));
+  }
+  origins_.insert(std::move(normal));
+  return absl::OkStatus();
+}
+
+bool Access::AllowsOrigin(std::string_view origin) const {
+  return !origin.empty() &&
+         (origins_.contains("*") || origins_.contains(absl::AsciiStrToLower(std::string(origin))));
+}
+
 absl::Status Access::CheckListener(const std::string& address, const std::string& option) const {
   const bool is_loopback = address.starts_with("127.") || address.starts_with("[::1]") ||
                            address.starts_with("[::ffff:127.");
@@ -69,12 +98,13 @@ absl::Status Access::CheckKey(std::string_view authorization, std::string_view x
 }
 
 absl::Status Access::CheckProvenance(const Provenance& provenance) const {
-  if (!key_.empty()) return absl::OkStatus();
   const auto& [host, origin, fetch_site] = provenance;
+  if (!key_.empty() || AllowsOrigin(origin)) return absl::OkStatus();
   const bool is_other_origin = !origin.empty() && !origin.ends_with("://" + std::string(host));
   if (is_other_origin || fetch_site == "cross-site" || fetch_site == "same-site") {
     return absl::PermissionDeniedError(
-        "a server without an API key refuses web pages of other origins");
+        "a server without an API key refuses web pages of other origins, unless --cors-origin "
+        "names them");
   }
   if (host.empty() || NoStrangerOwns(host) || (is_open_ && origin.empty())) return absl::OkStatus();
   return absl::PermissionDeniedError(absl::StrFormat(

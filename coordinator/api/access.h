@@ -1,6 +1,7 @@
 // Who may call the APIs.
 #pragma once
 
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -23,6 +24,13 @@ class Access {
   // Lets in programs on any machine.
   static Access WithoutAuth();
 
+  // Also lets in the pages of `origin`, as given to --cors-origin. They still need the key, if
+  // there is one. "*" stands for all origins, and is refused without a key.
+  absl::Status AllowOrigin(const std::string& origin);
+  // Takes an Origin header.
+  bool AllowsOrigin(std::string_view origin) const;
+  bool has_origins() const { return !origins_.empty(); }
+
   // `address` is in numbers, and was given with `option`.
   absl::Status CheckListener(const std::string& address, const std::string& option) const;
 
@@ -33,6 +41,7 @@ class Access {
  private:
   std::string key_;
   bool is_open_ = false;
+  std::set<std::string> origins_;  // As browsers write them.
 };
 
 // The file's one word. A failure never quotes it.

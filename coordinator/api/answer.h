@@ -1,21 +1,25 @@
 // The answer to one HTTP call, in the JSON of one API. Whatever goes in, what comes out is valid.
 #pragma once
 
-#include <span>
 #include <string>
+#include <string_view>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
+#include "coordinator/api/joined_reply.h"
 #include "proto/inference.pb.h"
 
 namespace yoke {
+
+using TextSink = absl::FunctionRef<void(std::string_view)>;
 
 // A call has one or more choices, each of which is one generation.
 class Answer {
  public:
   virtual ~Answer() = default;
 
-  // Not streamed: the body, from each choice's responses joined.
-  virtual std::string Body(std::span<const v1::GenerateResponse> choices) = 0;
+  // Not streamed: writes a choice's part of the body. Each choice comes once, and in their order.
+  virtual void WriteChoice(int choice, const JoinedReply& reply, TextSink write) = 0;
 
   // Streamed: server-sent events, each with its framing. Any of these may give none.
   virtual std::string OpeningEvents(int prompt_tokens) = 0;

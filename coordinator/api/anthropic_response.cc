@@ -85,8 +85,8 @@ Json ErrorJson(int http_status, const absl::Status& error) {
 AnthropicResponse::AnthropicResponse(std::string model)
     : model_(std::move(model)), id_(RandomId("msg_")) {}
 
-std::string AnthropicResponse::Body(std::span<const v1::GenerateResponse> choices) {
-  return DumpJson(MessageJson(choices.front()));
+void AnthropicResponse::WriteChoice(int /*choice*/, const JoinedReply& reply, TextSink write) {
+  write(DumpJson(MessageJson(reply.response())));
 }
 
 std::string AnthropicResponse::OpeningEvents(int prompt_tokens) {

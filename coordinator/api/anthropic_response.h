@@ -14,7 +14,7 @@ class AnthropicResponse final : public Answer {
  public:
   explicit AnthropicResponse(std::string model);
 
-  std::string Body(std::span<const v1::GenerateResponse> choices) override;
+  void WriteChoice(int choice, const JoinedReply& reply, TextSink write) override;
   std::string OpeningEvents(int prompt_tokens) override;
   std::string Events(int choice, const v1::GenerateResponse& response) override;
   std::string ClosingEvents() override;

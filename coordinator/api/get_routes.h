@@ -10,7 +10,7 @@
 namespace yoke {
 
 struct GetRoute {
-  std::string_view path;
+  std::string_view path;  // A final {id} stands for any text.
   void (*serve)(const Service& service, HttpReply& reply);
   bool is_public = false;  // Anyone may ask, even without the key.
 };

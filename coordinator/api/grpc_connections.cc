@@ -19,25 +19,19 @@ std::optional<ino_t> SocketInode(int descriptor) {
 
 }  // namespace
 
-GrpcConnections::GrpcConnections(std::unique_ptr<Listener> listener, size_t most, Taker take)
-    : listener_(std::move(listener)),
-      most_(most),
-      take_(std::move(take)),
-      acceptor_([this] { AcceptConnections(); }) {}
-
-GrpcConnections::~GrpcConnections() {
-  listener_->Stop();
-  acceptor_.join();
+GrpcConnections::GrpcConnections(std::unique_ptr<Listener> listener, size_t most,
+                                 Listener::Taker take, RefusalLog& log)
+    : most_(most), take_(std::move(take)), log_(log), listener_(std::move(listener)) {
+  listener_->Start([this](int socket) { Take(socket); });
 }
 
-void GrpcConnections::AcceptConnections() {
-  for (int socket = 0; (socket = listener_->AcceptDescriptor()) >= 0;) {
-    if (HasRoom()) {
-      given_[socket] = SocketInode(socket).value_or(0);
-      take_(socket);
-    } else {
-      close(socket);
-    }
+void GrpcConnections::Take(int socket) {
+  if (HasRoom()) {
+    given_[socket] = SocketInode(socket).value_or(0);
+    take_(socket);
+  } else {
+    close(socket);
+    log_.Note("a gRPC connection", "UNAVAILABLE", "all connections are in use (--max-connections)");
   }
 }
 

@@ -5,33 +5,29 @@
 #include <sys/types.h>
 
 #include <cstddef>
-#include <functional>
 #include <map>
 #include <memory>
-#include <thread>
 
-#include "coordinator/api/socket.h"
+#include "coordinator/api/listener.h"
+#include "coordinator/api/refusal_log.h"
 
 namespace yoke {
 
 class GrpcConnections {
  public:
-  // Takes a socket, and closes it whenever it is done.
-  using Taker = std::function<void(int socket)>;
-
-  // While `most` are open, further connections are closed at once.
-  GrpcConnections(std::unique_ptr<Listener> listener, size_t most, Taker take);
-  ~GrpcConnections();
+  // While `most` are open, further connections are closed at once. `log` must outlive this.
+  GrpcConnections(std::unique_ptr<Listener> listener, size_t most, Listener::Taker take,
+                  RefusalLog& log);
 
  private:
-  void AcceptConnections();
+  void Take(int socket);
   bool HasRoom();
 
-  const std::unique_ptr<Listener> listener_;
   const size_t most_;
-  const Taker take_;
+  const Listener::Taker take_;
+  RefusalLog& log_;
   std::map<int, ino_t> given_;  // A socket is open while its descriptor has the same inode.
-  std::thread acceptor_;
+  const std::unique_ptr<Listener> listener_;  // Its thread uses the others, so it goes first.
 };
 
 }  // namespace yoke

@@ -5,7 +5,7 @@
 #include <grpcpp/support/server_interceptor.h>
 
 #include <chrono>
-#include <new>
+#include <functional>
 #include <thread>
 #include <utility>
 
@@ -13,8 +13,8 @@
 #include "common/files/small_file.h"
 #include "coordinator/api/grpc_connections.h"
 #include "coordinator/api/open_call.h"
-#include "coordinator/api/socket.h"
 #include "coordinator/api/stall_watch.h"
+#include "coordinator/service/memory_guard.h"
 #include "coordinator/text/utf8.h"
 #include "proto/health.grpc.pb.h"
 #include "proto/inference.grpc.pb.h"
@@ -23,6 +23,7 @@ namespace yoke {
 namespace {
 
 namespace health = grpc::health::v1;
+using google::protobuf::Message;
 
 constexpr std::chrono::milliseconds kShutdownGrace(500);
 constexpr std::chrono::milliseconds kWatchInterval(100);
@@ -30,6 +31,10 @@ constexpr int kSpare = 64;  // Threads and connections, for health checks and re
 constexpr size_t kMostBufferBytes = size_t{1} << 30;
 constexpr int64_t kMostPemBytes = 1 << 20;
 constexpr size_t kMaxMessageBytes = 2000;  // Clients refuse a status that fills their header limit.
+
+constexpr char kClientLeft[] = "the client cancelled the call";
+constexpr char kStalled[] = "the request took too long to arrive (--client-timeout)";
+constexpr char kTooLarge[] = "the request is too large, or was cancelled before it arrived";
 
 grpc::Status ToGrpc(const absl::Status& status) {
   const std::string message(status.message().substr(0, kMaxMessageBytes));
@@ -42,66 +47,134 @@ std::string_view Metadata(const grpc::ServerContext& context, const char* key) {
   return {entry->second.data(), entry->second.size()};
 }
 
-// The handlers read the request themselves, so that the key and the limits apply before it arrives.
-class InferenceHandlers final : public v1::Inference::StreamedService {
+// One call's messages. They cross gRPC as bytes and are converted here, since gRPC's core is not
+// exception safe, and a small message can take a hundred times its size once it is parsed.
+class RpcCall {
  public:
-  template <typename Request, typename Response>
-  using Unary = grpc::ServerUnaryStreamer<Request, Response>;
-  using GenerateCall = grpc::ServerSplitStreamer<v1::GenerateRequest, v1::GenerateResponse>;
+  using Stream = grpc::ServerSplitStreamer<grpc::ByteBuffer, grpc::ByteBuffer>;
 
-  InferenceHandlers(const yoke::Service& service, ServerOptions options,
-                    std::atomic<int>& open_calls)
-      : service_(service), options_(std::move(options)), open_calls_(open_calls) {}
+  RpcCall(grpc::ServerContext& context, Stream& stream, StallWatch& stalls)
+      : context_(context), stream_(stream), stalls_(stalls) {}
 
-  grpc::Status StreamedGenerate(grpc::ServerContext* context, GenerateCall* call) override {
-    return Answer(*context, *call, [&](const v1::GenerateRequest& request) -> absl::Status {
-      ASSIGN_OR_RETURN(const std::unique_ptr<Generation> generation, service_.Generate(request));
-      while (!generation->finished()) {
-        ASSIGN_OR_RETURN(const auto response, generation->Next(kClientCheckInterval));
-        if (response) {
-          RETURN_IF_ERROR(Write(*context, *call, *response));
-        } else if (context->IsCancelled()) {
-          return absl::CancelledError(kClientLeft);
-        }
-      }
+  absl::Status Read(Message& request) {
+    grpc::ByteBuffer bytes;
+    if (!Transfer([&] { return stream_.Read(&bytes); })) {
+      if (has_stalled_) return absl::CancelledError(kStalled);
+      // gRPC has told the client itself, and does not say which of the two it was.
+      if (WasCancelled()) return absl::ResourceExhaustedError(kTooLarge);
+    } else if (Serializer::Deserialize(&bytes, &request).ok()) {
       return absl::OkStatus();
-    });
+    }
+    return absl::InternalError("the request is missing, or is not of its type");
   }
 
-  grpc::Status StreamedTokenize(grpc::ServerContext* context,
-                                Unary<v1::TokenizeRequest, v1::TokenizeResponse>* call) override {
-    return Answer(*context, *call, [&](const v1::TokenizeRequest& request) -> absl::Status {
-      ASSIGN_OR_RETURN(const v1::TokenizeResponse response, service_.Tokenize(request));
-      return Write(*context, *call, response);
+  absl::Status Write(const Message& response) {
+    if (!HasSpareMemory(static_cast<int64_t>(response.ByteSizeLong()))) {
+      return absl::UnavailableError(kOutOfMemory);
+    }
+    const bool sent = Transfer([&] {
+      grpc::ByteBuffer bytes;
+      bool is_owned = false;
+      return Serializer::Serialize(response, &bytes, &is_owned).ok() && stream_.Write(bytes);
     });
+    return sent ? absl::OkStatus() : absl::CancelledError(kClientLeft);
   }
 
-  grpc::Status StreamedStatus(grpc::ServerContext* context,
-                              Unary<v1::StatusRequest, v1::StatusResponse>* call) override {
-    return Answer(*context, *call, [&](const v1::StatusRequest& /*request*/) {
-      return Write(*context, *call, service_.StatusWithPools());
-    });
+  bool WasCancelled() const {
+    const Unguarded unguarded;
+    return context_.IsCancelled();
   }
 
  private:
-  static constexpr char kClientLeft[] = "the client cancelled the call";
+  using Serializer = grpc::SerializationTraits<Message>;
 
-  template <typename Request, typename Response, typename Work>
-  grpc::Status Answer(grpc::ServerContext& context,
-                      grpc::ServerReaderWriterInterface<Response, Request>& call,
-                      const Work& work) {
-    const OpenCall count(open_calls_);
-    try {
-      const absl::Status admission = Admit(context, count);
-      if (!admission.ok()) return ToGrpc(admission);
-      Request request;
-      if (!stalls_.Run([&] { return call.Read(&request); }, [&] { context.TryCancel(); })) {
-        return {grpc::StatusCode::INTERNAL, "the request is missing, or is not of its type"};
-      }
-      return ToGrpc(work(request));
-    } catch (const std::bad_alloc&) {
-      return {grpc::StatusCode::UNAVAILABLE, kOutOfMemory};
+  bool Transfer(const std::function<bool()>& transfer) {
+    const Unguarded unguarded;
+    return stalls_.Run(transfer, [this] {
+      has_stalled_ = true;
+      context_.TryCancel();
+    });
+  }
+
+  grpc::ServerContext& context_;
+  Stream& stream_;
+  StallWatch& stalls_;
+  std::atomic<bool> has_stalled_ = false;
+};
+
+absl::Status Generate(const Service& service, RpcCall& call) {
+  v1::GenerateRequest request;
+  RETURN_IF_ERROR(call.Read(request));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Generation> generation,
+                   service.Generate(request, [&] { return call.WasCancelled(); }));
+  request = v1::GenerateRequest();  // Frees it.
+  while (!generation->finished()) {
+    ASSIGN_OR_RETURN(const auto response, generation->Next(kClientCheckInterval));
+    if (response) {
+      RETURN_IF_ERROR(call.Write(*response));
+    } else if (call.WasCancelled()) {
+      return absl::CancelledError(kClientLeft);
     }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Tokenize(const Service& service, RpcCall& call) {
+  v1::TokenizeRequest request;
+  RETURN_IF_ERROR(call.Read(request));
+  ASSIGN_OR_RETURN(const v1::TokenizeResponse response, service.Tokenize(request));
+  return call.Write(response);
+}
+
+absl::Status Status(const Service& service, RpcCall& call) {
+  v1::StatusRequest request;
+  RETURN_IF_ERROR(call.Read(request));
+  return call.Write(service.StatusWithPools());
+}
+
+// The methods read the request themselves, so that the key and the limits apply before it arrives.
+class InferenceHandlers final : public v1::Inference::Service {
+ public:
+  InferenceHandlers(const yoke::Service& service, RefusalLog& log, ServerOptions options,
+                    std::atomic<int>& open_calls)
+      : service_(service), log_(log), options_(std::move(options)), open_calls_(open_calls) {
+    Handle("Generate", yoke::Generate);
+    Handle("Tokenize", yoke::Tokenize);
+    Handle("Status", yoke::Status);
+  }
+
+ private:
+  using Method = absl::Status (*)(const yoke::Service& service, RpcCall& call);
+
+  // As the generated code does for a streamed method, but with bytes for the messages' types.
+  void Handle(const std::string& name, Method method) {
+    const auto* service = v1::GenerateRequest::descriptor()->file()->FindServiceByName("Inference");
+    MarkMethodStreamed(
+        service->FindMethodByName(name)->index(),
+        new grpc::internal::SplitServerStreamingHandler<grpc::ByteBuffer, grpc::ByteBuffer>(
+            [this, name, method](grpc::ServerContext* context, RpcCall::Stream* stream) {
+              return ToGrpc(Answer(name, method, *context, *stream));
+            }));
+  }
+
+  absl::Status Answer(const std::string& name, Method method, grpc::ServerContext& context,
+                      RpcCall::Stream& stream) {
+    const OpenCall count(open_calls_);
+    const auto log = [&](const absl::Status& error, std::string_view cause) {
+      log_.Note("gRPC " + name, absl::StatusCodeToString(error.code()), cause);
+    };
+    if (absl::Status refusal = Admit(context, count); !refusal.ok()) {
+      log(refusal, std::string(refusal.message()));
+      return refusal;
+    }
+    RpcCall call(context, stream, stalls_);
+    absl::Status status = Guarded([&] { return method(service_, call); });
+    if (status.message() == kStalled || status.message() == kTooLarge) {
+      log(status, std::string(status.message()));
+    } else if (!status.ok() && !absl::IsCancelled(status)) {
+      log(status, LoggableCause(status));
+    }
+    return status;
   }
 
   absl::Status Admit(const grpc::ServerContext& context, const OpenCall& call) const {
@@ -114,14 +187,8 @@ class InferenceHandlers final : public v1::Inference::StreamedService {
         absl::StrCat(options_.max_connections, " calls are open already (--max-connections)"));
   }
 
-  template <typename Call, typename Response>
-  absl::Status Write(grpc::ServerContext& context, Call& call, const Response& response) {
-    const bool sent =
-        stalls_.Run([&] { return call.Write(response); }, [&] { context.TryCancel(); });
-    return sent ? absl::OkStatus() : absl::CancelledError(kClientLeft);
-  }
-
   const yoke::Service& service_;
+  RefusalLog& log_;
   const ServerOptions options_;
   std::atomic<int>& open_calls_;
   StallWatch stalls_{options_.client_time};
@@ -241,6 +308,7 @@ int Milliseconds(std::chrono::milliseconds time) { return static_cast<int>(time.
 
 absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const std::string& address,
                                                               const Service& service,
+                                                              RefusalLog& log,
                                                               const ServerOptions& options,
                                                               const std::optional<TlsFiles>& tls) {
   ASSIGN_OR_RETURN(std::unique_ptr<Listener> listener, Listener::Open(address, "--grpc"));
@@ -249,7 +317,8 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const std::string&
   server->address_ = listener->address();
   ASSIGN_OR_RETURN(listener, WithIpv6(std::move(listener)));
   ASSIGN_OR_RETURN(const auto credentials, MakeCredentials(tls, HostOf(server->address_)));
-  server->inference_ = std::make_unique<InferenceHandlers>(service, options, server->open_calls_);
+  server->inference_ =
+      std::make_unique<InferenceHandlers>(service, log, options, server->open_calls_);
   server->health_ = std::make_unique<HealthHandlers>(service);
 
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
@@ -273,11 +342,13 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const std::string&
   server->server_ = builder.BuildAndStart();
   if (server->server_ == nullptr) return absl::InternalError("cannot start the gRPC server");
   server->connections_ = std::make_unique<GrpcConnections>(
-      std::move(listener), options.max_connections + kSpare, [acceptor](int socket) {
+      std::move(listener), options.max_connections + kSpare,
+      [acceptor](int socket) {
         grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
         connection.fd = socket;
         acceptor->HandleNewConnection(&connection);
-      });
+      },
+      log);
   return server;
 }
 

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "common/status.h"
+#include "coordinator/api/refusal_log.h"
 #include "coordinator/api/server_options.h"
 #include "coordinator/service/service.h"
 
@@ -28,9 +29,10 @@ struct TlsFiles {
 // Health and reflection need no API key.
 class GrpcServer {
  public:
-  // `address` is HOST:PORT, where port 0 picks a free one. `service` must outlive the server.
+  // `address` is HOST:PORT, where port 0 picks a free one. `service` and `log` must outlive the
+  // server.
   static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(const std::string& address,
-                                                           const Service& service,
+                                                           const Service& service, RefusalLog& log,
                                                            const ServerOptions& options = {},
                                                            const std::optional<TlsFiles>& tls = {});
   // Gives open calls a moment to end, and then cancels them.

@@ -1,209 +1,125 @@
 #include "coordinator/api/http_routes.h"
 
 #include <algorithm>
-#include <chrono>
-#include <memory>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/str_join.h"
-#include "coordinator/api/anthropic_request.h"
-#include "coordinator/api/anthropic_response.h"
+#include "coordinator/api/delivery.h"
 #include "coordinator/api/get_routes.h"
-#include "coordinator/api/openai_request.h"
 #include "coordinator/api/openai_response.h"
+#include "coordinator/api/post_routes.h"
+#include "coordinator/service/memory_guard.h"
 
 namespace yoke {
 namespace {
 
-using namespace std::chrono_literals;
-using Clock = std::chrono::steady_clock;
+constexpr std::string_view kMethods[] = {"GET", "HEAD",  "POST",  "OPTIONS",
+                                         "PUT", "PATCH", "DELETE"};
 
-// How long a stream may be silent.
-constexpr auto kIdleInterval = 2s;
-
-int HttpStatus(const absl::Status& error) {
-  switch (error.code()) {
-    case absl::StatusCode::kInvalidArgument:
-    case absl::StatusCode::kOutOfRange:
-    case absl::StatusCode::kFailedPrecondition:
-      return 400;
-    case absl::StatusCode::kUnauthenticated:
-      return 401;
-    case absl::StatusCode::kPermissionDenied:
-      return 403;
-    case absl::StatusCode::kAborted:  // The finished reply breaks its schema.
-      return 422;
-    case absl::StatusCode::kResourceExhausted:
-      return 429;
-    case absl::StatusCode::kUnavailable:
-      return 503;
-    default:
-      return 500;
-  }
+// Null if there is none.
+template <typename Route>
+const Route* Find(std::span<const Route> routes, std::string_view path) {
+  const auto route = std::ranges::find_if(routes, [&](const Route& candidate) {
+    const size_t id = candidate.path.find("{id}");
+    return path.substr(0, id) == candidate.path.substr(0, id);
+  });
+  return route == routes.end() ? nullptr : &*route;
 }
 
-// The generations behind a call's choices. Destroying it cancels them.
-class Choices {
- public:
-  absl::Status Add(const Service& service, const v1::GenerateRequest& request) {
-    ASSIGN_OR_RETURN(std::unique_ptr<Generation> started, service.Generate(request));
-    prompt_tokens_ += started->prompt_tokens();
-    open_.emplace_back(count_++, std::move(started));
-    return absl::OkStatus();
-  }
-
-  // Waits briefly, and passes each choice's news to receive(index, response).
-  template <typename Receiver>
-  absl::Status Poll(Receiver receive) {
-    std::chrono::milliseconds patience = kClientCheckInterval;
-    for (const auto& [index, generation] : open_) {
-      ASSIGN_OR_RETURN(const auto response, generation->Next(std::exchange(patience, 0ms)));
-      if (response) receive(index, *response);
-    }
-    std::erase_if(open_, [](const auto& choice) { return choice.second->finished(); });
-    return absl::OkStatus();
-  }
-
-  bool finished() const { return open_.empty(); }
-  int count() const { return count_; }
-  int prompt_tokens() const { return prompt_tokens_; }
-
- private:
-  std::vector<std::pair<int, std::unique_ptr<Generation>>> open_;
-  int count_ = 0;
-  int prompt_tokens_ = 0;
-};
-
-void SendEvents(Choices& choices, Answer& answer, HttpReply& reply) {
-  reply.StartEvents();
-  reply.Write(answer.OpeningEvents(choices.prompt_tokens()));
-  Clock::time_point last_write = Clock::now();
-  while (!choices.finished()) {
-    if (reply.ClientLeft()) return;
-    std::string events;
-    const absl::Status status = choices.Poll(
-        [&](int index, const v1::GenerateResponse& news) { events += answer.Events(index, news); });
-    if (!status.ok()) return reply.Write(events + answer.ErrorEvents(HttpStatus(status), status));
-    if (events.empty() && Clock::now() - last_write < kIdleInterval) continue;
-    reply.Write(events.empty() ? answer.IdleEvent() : events);
-    last_write = Clock::now();
-  }
-  reply.Write(answer.ClosingEvents());
+std::string AllPaths() {
+  std::vector<std::string> paths;
+  for (const GetRoute& route : GetRoutes()) paths.emplace_back(route.path);
+  for (const PostRoute& route : PostRoutes()) paths.emplace_back(route.path);
+  return absl::StrJoin(paths, ", ");
 }
 
-void Join(const v1::GenerateResponse& news, v1::GenerateResponse& whole) {
-  // Merging appends to lists, but would replace these.
-  std::string text = std::move(*whole.mutable_text());
-  std::string reasoning = std::move(*whole.mutable_reasoning());
-  whole.MergeFrom(news);
-  whole.set_text(std::move(text) + news.text());
-  whole.set_reasoning(std::move(reasoning) + news.reasoning());
+// A client chooses the method and the path, so only known ones reach the log.
+std::string LoggableRoute(const HttpRequest& head) {
+  if (head.method.empty()) return "an HTTP request";
+  const std::string method = std::ranges::count(kMethods, head.method) > 0 ? head.method : "HTTP";
+  if (const auto* get = Find(GetRoutes(), head.path)) return method + " " + std::string(get->path);
+  return method + " " + (Find(PostRoutes(), head.path) != nullptr ? head.path : "(unknown route)");
 }
 
-absl::Status Send(Choices& choices, bool stream, Answer& answer, HttpReply& reply) {
-  if (stream) {
-    SendEvents(choices, answer, reply);
-    return absl::OkStatus();
+bool HasBody(const HttpRequest& head) {
+  const std::string_view length = head.Header("content-length");
+  return !(length.empty() || length == "0") || head.headers.contains("transfer-encoding");
+}
+
+// A browser sends one, without credentials, before most requests to another origin.
+bool IsPreflight(const HttpRequest& head) {
+  return head.method == "OPTIONS" && head.headers.contains("access-control-request-method") &&
+         !HasBody(head);
+}
+
+void AnswerPreflight(const HttpRequest& request, HttpReply& reply) {
+  HttpHeaders headers = {{"Access-Control-Allow-Methods", "GET, HEAD, POST"},
+                         {"Access-Control-Allow-Private-Network", "true"},
+                         {"Access-Control-Max-Age", "600"}};
+  // The SDKs send headers of their own, and a wildcard would not cover Authorization.
+  if (const auto asked = request.Header("access-control-request-headers"); !asked.empty()) {
+    headers.emplace("Access-Control-Allow-Headers", asked);
   }
-  std::vector<v1::GenerateResponse> whole(choices.count());
-  while (!choices.finished()) {
-    if (reply.ClientLeft()) return absl::CancelledError("the client closed the connection");
-    RETURN_IF_ERROR(choices.Poll(
-        [&](int index, const v1::GenerateResponse& news) { Join(news, whole[index]); }));
-  }
-  reply.Send(200, answer.Body(whole));
-  return absl::OkStatus();
-}
-
-template <OpenAiRoute kRoute>
-absl::Status ServeOpenAi(const Service& service, const std::string& body, HttpReply& reply) {
-  ASSIGN_OR_RETURN(const OpenAiCall call, ParseOpenAiCall(kRoute, body));
-  Choices choices;
-  for (int index = 0; index < call.choices(); ++index) {
-    RETURN_IF_ERROR(choices.Add(service, call.Request(index)));
-  }
-  OpenAiResponse answer(call, service.model_name());
-  return Send(choices, call.stream, answer, reply);
-}
-
-absl::Status ServeMessages(const Service& service, const std::string& body, HttpReply& reply) {
-  ASSIGN_OR_RETURN(const AnthropicCall call, ParseAnthropicCall(body));
-  Choices choices;
-  RETURN_IF_ERROR(choices.Add(service, call.request));
-  AnthropicResponse answer(service.model_name());
-  return Send(choices, call.stream, answer, reply);
-}
-
-absl::Status CountTokens(const Service& service, const std::string& body, HttpReply& reply) {
-  ASSIGN_OR_RETURN(const v1::TokenizeRequest request, ParseAnthropicCount(body));
-  ASSIGN_OR_RETURN(const v1::TokenizeResponse response, service.Tokenize(request));
-  reply.Send(200, TokenCountBody(response.token_ids_size()));
-  return absl::OkStatus();
-}
-
-struct PostRoute {
-  std::string_view path;
-  // Sends nothing if it fails.
-  absl::Status (*serve)(const Service& service, const std::string& body, HttpReply& reply);
-  std::string (*error_body)(int http_status, const absl::Status& error);
-};
-
-constexpr PostRoute kPostRoutes[] = {
-    {"/v1/completions", ServeOpenAi<OpenAiRoute::kCompletions>, OpenAiErrorBody},
-    {"/v1/chat/completions", ServeOpenAi<OpenAiRoute::kChat>, OpenAiErrorBody},
-    {"/v1/messages", ServeMessages, AnthropicErrorBody},
-    {"/v1/messages/count_tokens", CountTokens, AnthropicErrorBody},
-};
-
-void Post(const PostRoute& route, const Service& service, const HttpRequest& request,
-          HttpReply& reply) {
-  if (request.method != "POST") {
-    const absl::Status refusal = absl::InvalidArgumentError(request.path + " takes POST");
-    return reply.Send(405, route.error_body(405, refusal));
-  }
-  const absl::Status status = route.serve(service, request.body, reply);
-  if (!status.ok()) reply.Send(HttpStatus(status), route.error_body(HttpStatus(status), status));
+  reply.Send(204, "", headers);
 }
 
 }  // namespace
 
-HttpRoutes::HttpRoutes(const Service& service, Access access)
-    : service_(service), access_(std::move(access)) {}
+HttpRoutes::HttpRoutes(const Service& service, RefusalLog& log, Access access)
+    : service_(service), log_(log), access_(std::move(access)) {}
 
 bool HttpRoutes::Admit(const HttpRequest& head, HttpReply& reply) {
-  const auto get = std::ranges::find(GetRoutes(), head.path, &GetRoute::path);
-  const std::string_view length = head.Header("content-length");
-  const bool has_body =
-      !(length.empty() || length == "0") || head.headers.contains("transfer-encoding");
-  if (get != GetRoutes().end() && get->is_public && !has_body) return true;
-  absl::Status status = access_.CheckProvenance(
-      {head.Header("host"), head.Header("origin"), head.Header("sec-fetch-site")});
-  status.Update(access_.CheckKey(head.Header("authorization"), head.Header("x-api-key")));
-  if (status.ok()) return true;
-  const auto* post = std::ranges::find(kPostRoutes, head.path, &PostRoute::path);
-  const auto error_body = post != std::end(kPostRoutes) ? post->error_body : OpenAiErrorBody;
-  reply.Send(HttpStatus(status), error_body(HttpStatus(status), status));
-  return false;
+  if (access_.has_origins()) reply.SetHeader("Vary", "Origin");
+  if (access_.AllowsOrigin(head.Header("origin"))) {
+    reply.SetHeader("Access-Control-Allow-Origin", head.Header("origin"));
+    reply.SetHeader("Access-Control-Expose-Headers", "Retry-After, X-Should-Retry");
+  }
+  const absl::Status status = CheckAccess(head);
+  if (!status.ok()) Fail(head, HttpStatus(status), status, LoggableCause(status), reply);
+  return status.ok();
 }
 
-void HttpRoutes::Handle(const HttpRequest& request, HttpReply& reply) {
-  std::vector<std::string> paths;
-  for (const GetRoute& route : GetRoutes()) {
-    paths.emplace_back(route.path);
-    if (request.path != route.path) continue;
-    if (request.method == "GET" || request.method == "HEAD") return route.serve(service_, reply);
-    return Refuse(405, request.path + " takes GET", reply);
+absl::Status HttpRoutes::CheckAccess(const HttpRequest& head) const {
+  if (IsPreflight(head)) {
+    if (access_.AllowsOrigin(head.Header("origin"))) return absl::OkStatus();
+    return absl::PermissionDeniedError("no --cors-origin names the origin of this web page");
   }
-  for (const PostRoute& route : kPostRoutes) {
-    paths.emplace_back(route.path);
-    if (request.path == route.path) return Post(route, service_, request, reply);
-  }
-  Refuse(404, "no such route; there are " + absl::StrJoin(paths, ", "), reply);
+  const GetRoute* get = Find(GetRoutes(), head.path);
+  if (get != nullptr && get->is_public && !HasBody(head)) return absl::OkStatus();
+  RETURN_IF_ERROR(access_.CheckProvenance(
+      {head.Header("host"), head.Header("origin"), head.Header("sec-fetch-site")}));
+  return access_.CheckKey(head.Header("authorization"), head.Header("x-api-key"));
 }
 
-void HttpRoutes::Refuse(int status, const std::string& reason, HttpReply& reply) {
-  reply.Send(status, OpenAiErrorBody(status, absl::InvalidArgumentError(reason)));
+void HttpRoutes::Handle(HttpRequest request, HttpReply& reply) {
+  if (IsPreflight(request)) return AnswerPreflight(request, reply);
+  if (const GetRoute* get = Find(GetRoutes(), request.path)) {
+    if (request.method == "GET" || request.method == "HEAD") return get->serve(service_, reply);
+    return Refuse(request, 405, std::string(get->path) + " takes GET", reply);
+  }
+  const PostRoute* post = Find(PostRoutes(), request.path);
+  if (post == nullptr) {
+    const absl::Status error = absl::NotFoundError("no such route; there are " + AllPaths());
+    return Fail(request, 404, error, "no such route", reply);
+  }
+  if (request.method != "POST") return Refuse(request, 405, request.path + " takes POST", reply);
+  const absl::Status status = Guarded([&] { return post->serve(service_, request.body, reply); });
+  if (absl::IsCancelled(status)) return reply.BreakOff();
+  if (!status.ok()) Fail(request, HttpStatus(status), status, LoggableCause(status), reply);
+}
+
+void HttpRoutes::Refuse(const HttpRequest& head, int status, const std::string& reason,
+                        HttpReply& reply) {
+  Fail(head, status, absl::InvalidArgumentError(reason), reason, reply);
+}
+
+void HttpRoutes::Fail(const HttpRequest& head, int status, const absl::Status& error,
+                      const std::string& loggable_cause, HttpReply& reply) {
+  log_.Note(LoggableRoute(head), std::to_string(status), loggable_cause);
+  if (reply.has_begun()) return;
+  const PostRoute* post = Find(PostRoutes(), head.path);
+  reply.Send(status, (post != nullptr ? post->error_body : OpenAiErrorBody)(status, error));
 }
 
 }  // namespace yoke

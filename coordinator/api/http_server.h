@@ -8,12 +8,11 @@
 #include <memory>
 #include <string>
 #include <string_view>
-#include <thread>
 #include <utility>
 
 #include "common/status.h"
+#include "coordinator/api/listener.h"
 #include "coordinator/api/server_options.h"
-#include "coordinator/api/socket.h"
 
 namespace yoke {
 
@@ -32,19 +31,26 @@ struct HttpRequest {
   HttpHeaders headers;
 };
 
-// The answer to one request: either Send once, or StartEvents and then any number of Writes.
+// The answer to one request: either Send once, or Start and then any number of Writes.
 // Nothing here fails; writing to a client that has gone does nothing.
 class HttpReply {
  public:
   virtual ~HttpReply() = default;
 
-  virtual void Send(int status, std::string body, const HttpHeaders& headers) = 0;
-  void Send(int status, std::string json) {
-    Send(status, std::move(json), {{"Content-Type", "application/json"}});
+  // For whichever answer follows.
+  virtual void SetHeader(const std::string& name, std::string_view value) = 0;
+
+  virtual void Send(int status, std::string_view body, const HttpHeaders& headers) = 0;
+  void Send(int status, std::string_view json) {
+    Send(status, json, {{"Content-Type", "application/json"}});
   }
-  // Starts a text/event-stream, which ends when the handler returns.
-  virtual void StartEvents() = 0;
-  virtual void Write(std::string_view events) = 0;
+  // Starts an answer with the status 200, whose body ends when the handler returns.
+  virtual void Start(const HttpHeaders& headers) = 0;
+  virtual void Write(std::string_view text) = 0;
+  // Closes the connection instead of ending that body, so the client can tell that it is cut short.
+  virtual void BreakOff() = 0;
+
+  virtual bool has_begun() const = 0;
   // Whether the client has closed the connection or stopped reading. Does not block.
   virtual bool ClientLeft() = 0;
 };
@@ -55,10 +61,12 @@ class HttpHandler {
   virtual ~HttpHandler() = default;
 
   // Sees a request before its body is read. To refuse it, answers it and returns false.
-  virtual bool Admit(const HttpRequest& /*head*/, HttpReply& /*reply*/) { return true; }
-  virtual void Handle(const HttpRequest& request, HttpReply& reply) = 0;
-  // Answers a request that could not be read.
-  virtual void Refuse(int status, const std::string& reason, HttpReply& reply) = 0;
+  virtual bool Admit(const HttpRequest& head, HttpReply& reply) = 0;
+  virtual void Handle(HttpRequest request, HttpReply& reply) = 0;
+  // Answers a request that could not be read. `head` is empty if even its header could not, and
+  // `reason` holds none of its text.
+  virtual void Refuse(const HttpRequest& head, int status, const std::string& reason,
+                      HttpReply& reply) = 0;
 };
 
 class HttpServer {
@@ -76,14 +84,13 @@ class HttpServer {
   int open_calls() const { return open_calls_; }
 
  private:
-  HttpServer(std::unique_ptr<Listener> listener, HttpHandler& handler, ServerOptions options);
-  void AcceptConnections();
+  class Connections;
+  HttpServer(std::unique_ptr<Listener> listener, HttpHandler& handler,
+             const ServerOptions& options);
 
-  std::unique_ptr<Listener> listener_;
-  HttpHandler& handler_;
-  const ServerOptions options_;
   std::atomic<int> open_calls_ = 0;
-  std::thread acceptor_;
+  std::unique_ptr<Connections> connections_;
+  std::unique_ptr<Listener> listener_;  // Its thread uses the others, so it goes first.
 };
 
 }  // namespace yoke

@@ -19,7 +19,7 @@ class OpenAiResponse final : public Answer {
   // `call` must outlive this.
   OpenAiResponse(const OpenAiCall& call, std::string model);
 
-  std::string Body(std::span<const v1::GenerateResponse> choices) override;
+  void WriteChoice(int choice, const JoinedReply& reply, TextSink write) override;
   std::string OpeningEvents(int prompt_tokens) override;
   std::string Events(int choice, const v1::GenerateResponse& response) override;
   std::string ClosingEvents() override;
@@ -36,8 +36,13 @@ class OpenAiResponse final : public Answer {
     int64_t characters = 0;  // Before the next token, for `text_offset`.
   };
 
-  Json Envelope() const;
-  Json ChoiceJson(int index, const v1::GenerateResponse& response);
+  // The JSON before the first of the `choices`, and that after the last, with the usage.
+  std::string Opening(bool usage_follows = false) const;
+  std::string Closing() const;
+  // The two ranges stand in for the response's own log-probabilities.
+  template <typename Positions>
+  void WriteChoiceJson(int index, const v1::GenerateResponse& response,
+                       const Positions& prompt_logprobs, const Positions& logprobs, TextSink write);
   Json UsageJson() const;
 
   const OpenAiCall& call_;
@@ -48,7 +53,5 @@ class OpenAiResponse final : public Answer {
 };
 
 std::string OpenAiErrorBody(int http_status, const absl::Status& error);
-std::string ModelsBody(const v1::StatusResponse& status, int64_t created);
-std::string HealthBody(const v1::StatusResponse& status);
 
 }  // namespace yoke

@@ -12,8 +12,6 @@ inline constexpr int kMaxRequestBytes = 16 << 20;
 // A connection that has had no request for this long is closed.
 inline constexpr std::chrono::seconds kIdleConnectionTime(120);
 
-inline constexpr char kOutOfMemory[] = "the server has no memory for this request just now";
-
 struct ServerOptions {
   Access access;
   // HTTP connections, and as many gRPC calls.

@@ -54,6 +54,8 @@ struct Addresses {
 struct ServeOptions {
   std::optional<std::string> api_key_file;
   bool no_auth = false;
+  std::vector<std::string> cors_origins;
+  std::optional<std::string> alias;
   std::optional<std::string> tls_cert, tls_key;  // Files.
   int max_connections = 512;
   double header_timeout_seconds = 10;

@@ -23,6 +23,7 @@
 #include "coordinator/cli/console.h"
 #include "coordinator/cli/option_groups.h"
 #include "coordinator/cli/stop_signals.h"
+#include "coordinator/service/memory_guard.h"
 #include "coordinator/service/version.h"
 #include "coordinator/text/utf8.h"
 
@@ -112,7 +113,7 @@ void LogSettings(CLI::App& command) {
   for (const auto& [key, option] : OptionsByKey(command)) {
     const std::string& help = option->get_description();
     if (option->count() > 0) {
-      given.push_back(absl::StrCat(key, " = ", option->results().back()));
+      given.push_back(absl::StrCat(key, " = ", absl::StrJoin(option->results(), ",")));
     } else if (help.ends_with(']')) {
       const size_t start = help.rfind('[') + 1;
       defaults.push_back(absl::StrCat(key, " = ", help.substr(start, help.size() - start - 1)));
@@ -137,6 +138,7 @@ void QuietenGrpc() {
 }
 
 int Main(int argc, char** argv) {
+  ShareOneHeap();
   BlockStopSignals();
   QuietenGrpc();
   KeepGrpcFromShuttingDown();

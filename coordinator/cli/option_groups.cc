@@ -212,6 +212,14 @@ void AddServeOptions(CLI::App& command, ModelOptions& model, Addresses& addresse
   AddFile(command, "--api-key-file", options.api_key_file,
           "The key that both APIs need [systemd's credential api-key, or none]");
   command.add_flag("--no-auth", options.no_auth, "Serve other machines without a key");
+  command
+      .add_option("--cors-origin", options.cors_origins,
+                  "Let this origin's web pages in. May be repeated, or be a list with commas")
+      ->type_name("ORIGIN")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  command.add_option("--alias", options.alias, "The model's name in the APIs [that of its file]")
+      ->type_name("NAME");
   AddFile(command, "--tls-cert", options.tls_cert, "A PEM certificate, for gRPC only");
   AddFile(command, "--tls-key", options.tls_key, "Its private key");
   AddCount(command, "--max-queue", model.max_queue, 0,

@@ -6,6 +6,7 @@
 #include <functional>
 #include <utility>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "coordinator/api/grpc_server.h"
 #include "coordinator/api/http_routes.h"
@@ -112,11 +113,16 @@ absl::Status ServeCommand(const ModelOptions& options, const Addresses& addresse
                         .header_time = FromSeconds(serve.header_timeout_seconds),
                         .client_time = FromSeconds(serve.client_timeout_seconds)};
   ASSIGN_OR_RETURN(servers.access, ChooseAccess(serve));
+  for (const std::string& origin : serve.cors_origins) {
+    RETURN_IF_ERROR(servers.access.AllowOrigin(std::string(absl::StripAsciiWhitespace(origin))));
+  }
   ASSIGN_OR_RETURN(const std::optional<TlsFiles> tls, ChooseTls(serve));
-  Service service(ModelName(options.model));
-  HttpRoutes routes(service, servers.access);
+  Service service(serve.alias.value_or(ModelName(options.model)));
+  RefusalLog refusals(Log);
+  HttpRoutes routes(service, refusals, servers.access);
   ASSIGN_OR_RETURN(const auto http, HttpServer::Start(addresses.http, routes, servers));
-  ASSIGN_OR_RETURN(const auto grpc, GrpcServer::Start(addresses.grpc, service, servers, tls));
+  ASSIGN_OR_RETURN(const auto grpc,
+                   GrpcServer::Start(addresses.grpc, service, refusals, servers, tls));
   const std::string where =
       absl::StrFormat("http://%s and gRPC %s", http->address(), grpc->address());
   Log("listening on " + where);

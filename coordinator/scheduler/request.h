@@ -57,6 +57,9 @@ struct TokenRequest {
   int top_logprobs = 0;  // Alternatives to report with each token: 0 to kMaxTopLogprobs.
   bool score_prompt = false;
   std::shared_ptr<TokenConstraint> constraint;  // May be null.
+  // To resume a request: the start of its reply, of which `constraint` has seen all but the last
+  // token. These count towards `max_tokens`, and neither they nor the prompt's scores are reported.
+  std::vector<int32_t> reply_so_far;
   // In their order, each in the place of as many placeholders in `prompt`.
   std::vector<PlacedImage> images;
   // Whether the prompt ends with a tool's result. The user's next message may rewrite all such

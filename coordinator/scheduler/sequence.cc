@@ -38,6 +38,12 @@ internal::SamplingRule MakeRule(const TokenRequest& request, int vocabulary) {
   return rule;
 }
 
+std::vector<int32_t> KnownTokens(const TokenRequest& request) {
+  std::vector<int32_t> tokens = request.prompt;
+  tokens.insert(tokens.end(), request.reply_so_far.begin(), request.reply_so_far.end());
+  return tokens;
+}
+
 bool IsFinite(const internal::OutputToken& output) {
   return std::isfinite(output.logprob()) &&
          std::ranges::all_of(output.top_logprobs(), [](float x) { return std::isfinite(x); });
@@ -60,10 +66,12 @@ Sequence::Sequence(TokenRequest request, TokenSink sink, const SchedulerLimits& 
       final_length_(static_cast<int>(std::min<int64_t>(
           std::ssize(request_.prompt) + request_.max_tokens.value_or(limits.context),
           limits.context))),
-      tokens_(request_.prompt),
+      tokens_(KnownTokens(request_)),
       cache_keys_(WithImageKeys(tokens_, request_.images)),
       sink_(std::move(sink)),
-      next_output_(request_.score_prompt ? 1 : static_cast<int>(tokens_.size())) {
+      next_output_(request_.score_prompt && request_.reply_so_far.empty()
+                       ? 1
+                       : static_cast<int>(tokens_.size())) {
   if (next_output_ == final_length_) End(Ending::kLength);
 }
 

@@ -1,11 +1,26 @@
 #include "coordinator/service/generation.h"
 
+#include <algorithm>
 #include <condition_variable>
 #include <mutex>
 #include <utility>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
+#include "coordinator/service/memory_guard.h"
+
 namespace yoke {
+namespace {
+
+// A model that opens its reasoning itself has done so within this many tokens.
+constexpr int kOpeningTokens = 8;
+
+int MostTokens(const PreparedPrompt& prepared) {
+  const int room = prepared.context - static_cast<int>(prepared.tokens.prompt.size());
+  return std::min(prepared.tokens.max_tokens.value_or(room), room);
+}
+
+}  // namespace
 
 // Shared with the engine's sink, which may outlive the Generation.
 class Generation::Inbox {
@@ -16,6 +31,7 @@ class Generation::Inbox {
   void SetId(RequestId id) {
     const std::lock_guard lock(mutex_);
     id_ = id;
+    is_paused_ = false;
   }
 
   void Put(TokenUpdate update) {
@@ -30,6 +46,7 @@ class Generation::Inbox {
   }
 
   std::vector<TokenUpdate> TakeAll(std::chrono::milliseconds patience) {
+    const Unguarded unguarded;
     std::unique_lock lock(mutex_);
     filled_.wait_for(lock, patience, [this] { return !updates_.empty(); });
     unread_tokens_ = 0;
@@ -71,53 +88,126 @@ class Generation::Inbox {
   bool is_paused_ = false;
 };
 
-absl::StatusOr<std::unique_ptr<Generation>> Generation::Start(std::shared_ptr<Engine> engine,
-                                                              TokenRequest request,
-                                                              ResponseBuilder builder,
-                                                              std::shared_ptr<Metrics> metrics) {
-  auto inbox = std::make_shared<Inbox>(*engine, std::move(metrics));
-  TokenSink sink = [inbox](TokenUpdate update) { inbox->Put(std::move(update)); };
-  ASSIGN_OR_RETURN(const RequestId id, engine->Submit(std::move(request), std::move(sink)));
-  inbox->SetId(id);
-  return std::unique_ptr<Generation>(
-      new Generation(std::move(engine), id, std::move(inbox), std::move(builder)));
+absl::StatusOr<std::unique_ptr<Generation>> Generation::Start(
+    const v1::GenerateRequest& request, std::shared_ptr<const PreparedPrompt> prepared,
+    const SampleOptions& sample) {
+  std::unique_ptr<Generation> generation(new Generation(request, std::move(prepared), sample));
+  const absl::Status status = generation->Submit();
+  if (status.ok()) return generation;
+  generation->inbox_->NoteEnd(Metrics::Outcome::kRefused);
+  return status;
 }
 
-Generation::Generation(std::shared_ptr<Engine> engine, RequestId id, std::shared_ptr<Inbox> inbox,
-                       ResponseBuilder builder)
-    : engine_(std::move(engine)), id_(id), inbox_(std::move(inbox)), builder_(std::move(builder)) {}
+Generation::Generation(const v1::GenerateRequest& request,
+                       std::shared_ptr<const PreparedPrompt> prepared, const SampleOptions& sample)
+    : prepared_(std::move(prepared)),
+      sample_(sample),
+      inbox_(std::make_shared<Inbox>(*prepared_->engine, prepared_->metrics)),
+      builder_(request, prepared_->prompt, prepared_->tokenizer, prepared_->constraint),
+      most_tokens_(MostTokens(*prepared_)) {
+  if (request.has_reasoning_budget() && request.reasoning_budget() < most_tokens_) {
+    budget_ = request.reasoning_budget();
+  }
+}
 
 Generation::~Generation() {
+  const Unguarded unguarded;
   Cancel();
   inbox_->NoteEnd(Metrics::Outcome::kCancelled);
 }
 
 void Generation::Cancel() {
-  if (id_) engine_->Cancel(*id_);
+  if (id_) prepared_->engine->Cancel(*id_);
   id_.reset();
+}
+
+absl::Status Generation::Submit() {
+  if (!HasSpareMemory(prepared_->engine_bytes)) return absl::UnavailableError(kOutOfMemory);
+  const Unguarded unguarded;
+  TokenRequest request = prepared_->tokens;
+  request.sampling.seed += sample_.index;
+  request.group = sample_.group;
+  if (budget_) request.max_tokens = budget_;
+  request.reply_so_far = reply_;
+  if (cached_tokens_) request.score_prompt = false;  // The first submission has scored it.
+  if (prepared_->constraint != nullptr) {
+    request.constraint = prepared_->constraint->NewSample();
+    for (size_t i = 0; i + 1 < reply_.size(); ++i) {
+      if (request.constraint->Advance(reply_[i])) continue;
+      return absl::InternalError("the reply's form does not allow the reasoning to end here");
+    }
+  }
+  const absl::StatusOr<RequestId> id = prepared_->engine->Submit(
+      std::move(request), [inbox = inbox_](TokenUpdate update) { inbox->Put(std::move(update)); });
+  if (absl::IsResourceExhausted(id.status()) && sample_.is_accepted) return absl::OkStatus();
+  ASSIGN_OR_RETURN(id_, id);
+  inbox_->SetId(*id_);
+  must_submit_ = false;
+  sample_.is_accepted = true;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::optional<v1::GenerateResponse>> Generation::Next(
     std::chrono::milliseconds patience) {
-  for (const TokenUpdate& update : inbox_->TakeAll(patience)) {
-    if (update.ending) id_.reset();
-    if (update.ending == Ending::kFailed) {
-      inbox_->NoteEnd(Metrics::Outcome::kFailed);
-      return update.failure;
+  absl::Status status = Guarded([&] { return ReadUpdates(patience); });
+  if (status.ok() && must_submit_ && !finished()) status = Submit();
+  if (!status.ok() || finished()) {
+    const Unguarded unguarded;
+    if (!absl::IsCancelled(status)) {
+      inbox_->NoteEnd(status.ok() ? Metrics::Outcome::kFinished : Metrics::Outcome::kFailed);
     }
-    if (update.ending == Ending::kCancelled)
-      return absl::CancelledError("the request was cancelled");
-    if (const absl::Status failure = builder_.Add(update); !failure.ok()) {
-      inbox_->NoteEnd(Metrics::Outcome::kFailed);
-      return failure;
-    }
-    if (builder_.finished()) {
-      inbox_->NoteEnd(Metrics::Outcome::kFinished);
-      Cancel();  // The engine knows nothing of stop strings or calls.
-      break;
-    }
+    Cancel();  // The engine knows nothing of stop strings or calls.
   }
+  RETURN_IF_ERROR(status);
   return builder_.Take();
+}
+
+absl::Status Generation::ReadUpdates(std::chrono::milliseconds patience) {
+  std::vector<TokenUpdate> updates = inbox_->TakeAll(patience);
+  // Another thread allocated them, so freeing them must not offset this thread's growth.
+  const absl::Cleanup free_updates = [&] {
+    const Unguarded unguarded;
+    std::exchange(updates, {});
+  };
+  for (TokenUpdate& update : updates) {
+    if (!finished()) RETURN_IF_ERROR(Read(update));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Generation::Read(TokenUpdate& update) {
+  if (update.ending) id_.reset();
+  if (update.ending == Ending::kFailed) return update.failure;
+  if (update.ending == Ending::kCancelled) return absl::CancelledError("the request was cancelled");
+  if (cached_tokens_) update.cached_tokens = *cached_tokens_;
+  const bool meets_budget = budget_ && update.ending == Ending::kLength;
+  if (meets_budget) update.ending.reset();
+  if (budget_) {
+    for (const ScoredToken& drawn : update.tokens) reply_.push_back(drawn.token);
+  }
+  RETURN_IF_ERROR(builder_.Add(update));
+  if (!meets_budget || finished()) return absl::OkStatus();
+  cached_tokens_ = update.cached_tokens;
+  return EnforceBudget();
+}
+
+absl::Status Generation::EnforceBudget() {
+  std::vector<int32_t> closing = builder_.TokensThatCloseReasoning();
+  const int next = static_cast<int>(reply_.size()) + 1;
+  const bool may_yet_reason = closing.empty() && next <= kOpeningTokens && next < most_tokens_;
+  budget_ = may_yet_reason ? std::optional(next) : std::nullopt;
+  must_submit_ = true;
+
+  closing.resize(std::min(closing.size(), most_tokens_ - reply_.size()));
+  reply_.insert(reply_.end(), closing.begin(), closing.end());
+  // These tokens are certain, so their log-probability is 0.
+  TokenUpdate update{.cached_tokens = *cached_tokens_};
+  for (const int32_t token : closing) {
+    ScoredToken& forced = update.tokens.emplace_back(ScoredToken{.token = token});
+    if (prepared_->tokens.top_logprobs > 0) forced.top = {{.token = token}};
+  }
+  if (std::ssize(reply_) == most_tokens_) update.ending = Ending::kLength;
+  return builder_.Add(update);
 }
 
 }  // namespace yoke

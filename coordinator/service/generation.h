@@ -1,13 +1,14 @@
-// One running request. The engine only queues its tokens; the thread that reads does the text work.
+// One running sample. The engine only queues its tokens; the thread that reads does the text work.
 #pragma once
 
 #include <chrono>
+#include <cstdint>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "common/status.h"
-#include "coordinator/engine/engine.h"
-#include "coordinator/service/metrics.h"
+#include "coordinator/service/prepared_prompt.h"
 #include "coordinator/service/response_builder.h"
 #include "proto/inference.pb.h"
 
@@ -19,12 +20,21 @@ inline constexpr std::chrono::milliseconds kClientCheckInterval(20);
 // A request with this many tokens that Next has not taken is paused until it does.
 inline constexpr int kMostUnreadTokens = 1024;
 
+struct SampleOptions {
+  int index = 0;       // Is added to the seed.
+  uint64_t group = 0;  // As in TokenRequest.
+  // Whether its request has been accepted already. Then it waits if the queue is full.
+  bool is_accepted = false;
+};
+
 // For one thread at a time. Destroying it cancels the request.
 class Generation {
  public:
+  // `prepared` was made from `request`, which need not outlive the call. Fails as Engine::Submit
+  // does, and with Unavailable if memory is short.
   static absl::StatusOr<std::unique_ptr<Generation>> Start(
-      std::shared_ptr<Engine> engine, TokenRequest request, ResponseBuilder builder,
-      std::shared_ptr<Metrics> metrics = std::make_shared<Metrics>());
+      const v1::GenerateRequest& request, std::shared_ptr<const PreparedPrompt> prepared,
+      const SampleOptions& sample = {});
   ~Generation();
 
   // Everything generated since the last call, or nothing if `patience` runs out first. Do not call
@@ -33,18 +43,32 @@ class Generation {
 
   // Whether Next has returned the last response.
   bool finished() const { return builder_.finished(); }
-  int prompt_tokens() const { return builder_.prompt_tokens(); }
 
  private:
   class Inbox;
-  Generation(std::shared_ptr<Engine> engine, RequestId id, std::shared_ptr<Inbox> inbox,
-             ResponseBuilder builder);
+  Generation(const v1::GenerateRequest& request, std::shared_ptr<const PreparedPrompt> prepared,
+             const SampleOptions& sample);
+
+  absl::Status Submit();
+  absl::Status ReadUpdates(std::chrono::milliseconds patience);
+  absl::Status Read(TokenUpdate& update);
+  absl::Status EnforceBudget();
   void Cancel();
 
-  std::shared_ptr<Engine> engine_;
-  std::optional<RequestId> id_;  // While the engine may still be working on the request.
-  std::shared_ptr<Inbox> inbox_;
+  const std::shared_ptr<const PreparedPrompt> prepared_;
+  SampleOptions sample_;
+  const std::shared_ptr<Inbox> inbox_;
   ResponseBuilder builder_;
+  const int most_tokens_;  // Of the reply, by `max_tokens` and the context.
+
+  // The reasoning budget, while it lies ahead. The engine is asked for no more than that, and the
+  // sample is then submitted again, with `reply_` as the start of its reply.
+  std::optional<int> budget_;
+  std::vector<int32_t> reply_;
+  std::optional<int> cached_tokens_;  // As first reported.
+
+  bool must_submit_ = true;
+  std::optional<RequestId> id_;  // While the engine may still be working on the request.
 };
 
 }  // namespace yoke

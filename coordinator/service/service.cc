@@ -4,8 +4,11 @@
 #include <fstream>
 #include <utility>
 
+#include "common/arithmetic.h"
 #include "coordinator/scheduler/expert_traffic.h"
 #include "coordinator/scheduler/validation.h"
+#include "coordinator/service/memory_guard.h"
+#include "coordinator/service/parameter_error.h"
 #include "coordinator/service/prompt.h"
 #include "coordinator/service/version.h"
 #include "coordinator/supervisor/pool_pages.h"
@@ -13,6 +16,28 @@
 
 namespace yoke {
 namespace {
+
+constexpr char kStopping[] = "the server is stopping";
+
+int VocabularyOf(const v1::Plan& plan) {
+  int tokens = 0;
+  for (const v1::RankPlan& rank : plan.ranks()) tokens = std::max(tokens, rank.vocabulary().end());
+  return tokens;
+}
+
+int64_t EngineBytes(const TokenRequest& request) {
+  // The journal, the scheduler and a step each copy the tokens, into vectors that then grow.
+  size_t token_bytes = 8 * sizeof(int32_t);
+  if (request.score_prompt) {
+    token_bytes += 2 * sizeof(ScoredToken) + 2 * sizeof(TokenLogprob) * request.top_logprobs;
+  }
+  // The steps in flight carry the pixels of the images that they touch, also in serialized form.
+  constexpr int64_t kMostPixelBytesInFlight = 32 * kMib;
+  int64_t pixel_bytes = 0;
+  for (const PlacedImage& placed : request.images) pixel_bytes += std::ssize(placed.image->pixels);
+  return static_cast<int64_t>(token_bytes * request.prompt.size()) +
+         3 * std::min(pixel_bytes, kMostPixelBytesInFlight);
+}
 
 void DescribeRecovery(const EngineStatus& engine, v1::StatusResponse& status) {
   status.set_state(v1::STATE_RECOVERING);
@@ -90,33 +115,61 @@ absl::StatusOr<std::shared_ptr<const Service::Model>> Service::ReadyModel() cons
     case v1::STATE_FAILED:
       return absl::UnavailableError("the server has failed: " + error_);
     default:
-      return absl::UnavailableError("the server is stopping");
+      return absl::UnavailableError(kStopping);
   }
 }
 
 absl::StatusOr<std::unique_ptr<Generation>> Service::Generate(
-    const v1::GenerateRequest& request) const {
-  absl::StatusOr<std::unique_ptr<Generation>> generation = Submit(request);
-  if (!generation.ok()) metrics_->NoteRefusal();
-  return generation;
+    const v1::GenerateRequest& request, const std::function<bool()>& is_abandoned) const {
+  ASSIGN_OR_RETURN(auto prepared, Prepare(request, is_abandoned));
+  return Generation::Start(request, std::move(prepared));
 }
 
-absl::StatusOr<std::unique_ptr<Generation>> Service::Submit(
-    const v1::GenerateRequest& request) const {
+absl::StatusOr<std::shared_ptr<const PreparedPrompt>> Service::Prepare(
+    const v1::GenerateRequest& request, const std::function<bool()>& is_abandoned) const {
+  auto prepared = Guarded([&] { return MakePrepared(request, is_abandoned); });
+  if (!prepared.ok()) metrics_->NoteRefusal();
+  return prepared;
+}
+
+absl::StatusOr<std::shared_ptr<const PreparedPrompt>> Service::MakePrepared(
+    const v1::GenerateRequest& request, const std::function<bool()>& is_abandoned) const {
   ASSIGN_OR_RETURN(const std::shared_ptr<const Model> model, ReadyModel());
-  ASSIGN_OR_RETURN(const Prompt prompt, ReadPrompt(model->text, request, model->images));
-  ASSIGN_OR_RETURN(TokenRequest tokens, MakeTokenRequest(request, prompt, model->text));
-  ASSIGN_OR_RETURN(const std::shared_ptr<const ReplyConstraint> constraint,
-                   model->constraints.Compile(request, prompt, model->text));
-  if (constraint != nullptr) tokens.constraint = constraint->NewSample();
-  if (!prompt.images.empty()) {
-    // The engine would check this too, but only after the work of decoding.
-    RETURN_IF_ERROR(ValidateRequest(tokens, model->text.tokenizer.size(), model->plan.context()));
-    ASSIGN_OR_RETURN(tokens.images, DecodeImages(prompt.images, model->images));
+  if (request.reasoning_budget() < 0)
+    return ParameterError("reasoning_budget", "must be 0 or more");
+  PreparedPrompt prepared{model->engine, metrics_, model->text.tokenizer, model->plan.context(),
+                          model->plan.parallel()};
+  Prompt& prompt = prepared.prompt;
+  TokenRequest& tokens = prepared.tokens;
+  ASSIGN_OR_RETURN(prompt, ReadPrompt(model->text, request, model->images));
+  ASSIGN_OR_RETURN(tokens, MakeTokenRequest(request, prompt, model->text));
+  // The engine checks this too, but only after the work below, and perhaps after a reply has begun.
+  RETURN_IF_ERROR(ValidateRequest(tokens, VocabularyOf(model->plan), prepared.context));
+
+  const auto has_stopped = [&] { return model->engine->status().state == EngineState::kStopped; };
+  auto constraint = model->constraints.Compile(request, prompt, model->text, [&] {
+    return has_stopped() || (is_abandoned && is_abandoned());
+  });
+  if (!constraint.ok() && has_stopped()) return absl::UnavailableError(kStopping);
+  ASSIGN_OR_RETURN(prepared.constraint, std::move(constraint));
+
+  for (const PromptImage& image : prompt.images) {
+    // The decoders are in C, so the guard does not see what they allocate.
+    if (!HasSpareMemory(image.header.buffer_bytes)) return absl::UnavailableError(kOutOfMemory);
   }
-  return Generation::Start(model->engine, std::move(tokens),
-                           ResponseBuilder(request, prompt, model->text.tokenizer, constraint),
-                           metrics_);
+  ASSIGN_OR_RETURN(tokens.images, DecodeImages(std::exchange(prompt.images, {}), model->images));
+  prepared.engine_bytes = EngineBytes(tokens);
+  return std::make_shared<const PreparedPrompt>(std::move(prepared));
+}
+
+absl::StatusOr<Prompt> Service::Render(const v1::GenerateRequest& request) const {
+  ASSIGN_OR_RETURN(const std::shared_ptr<const Model> model, ReadyModel());
+  return ReadPrompt(model->text, request, model->images);
+}
+
+absl::StatusOr<Tokenizer> Service::GetTokenizer() const {
+  ASSIGN_OR_RETURN(const std::shared_ptr<const Model> model, ReadyModel());
+  return model->text.tokenizer;
 }
 
 absl::StatusOr<v1::TokenizeResponse> Service::Tokenize(const v1::TokenizeRequest& request) const {

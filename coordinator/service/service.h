@@ -2,6 +2,7 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -31,8 +32,16 @@ class Service {
   void SetFailed(const absl::Status& failure);
   void SetStopping();
 
-  // Renders, tokenises and checks the request on the caller's thread, and submits it.
-  absl::StatusOr<std::unique_ptr<Generation>> Generate(const v1::GenerateRequest& request) const;
+  // Works on the caller's thread, which also polls `is_abandoned`, if given, while a grammar
+  // compiles. Gives up with Cancelled once that returns true.
+  absl::StatusOr<std::shared_ptr<const PreparedPrompt>> Prepare(
+      const v1::GenerateRequest& request, const std::function<bool()>& is_abandoned = {}) const;
+  // Prepares the request, and starts one sample.
+  absl::StatusOr<std::unique_ptr<Generation>> Generate(
+      const v1::GenerateRequest& request, const std::function<bool()>& is_abandoned = {}) const;
+  // The prompt that Generate would read, whatever its length. It may point into `request`.
+  absl::StatusOr<Prompt> Render(const v1::GenerateRequest& request) const;
+  absl::StatusOr<Tokenizer> GetTokenizer() const;
   absl::StatusOr<v1::TokenizeResponse> Tokenize(const v1::TokenizeRequest& request) const;
   v1::StatusResponse Status() const;
   // Also has the kernel count the pools' pages, which can take a while, unless it has done so
@@ -60,7 +69,8 @@ class Service {
   };
 
   absl::StatusOr<std::shared_ptr<const Model>> ReadyModel() const;
-  absl::StatusOr<std::unique_ptr<Generation>> Submit(const v1::GenerateRequest& request) const;
+  absl::StatusOr<std::shared_ptr<const PreparedPrompt>> MakePrepared(
+      const v1::GenerateRequest& request, const std::function<bool()>& is_abandoned) const;
 
   const std::string model_name_;
   const std::shared_ptr<Metrics> metrics_ = std::make_shared<Metrics>();

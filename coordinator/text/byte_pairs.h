@@ -6,6 +6,7 @@
 #include <functional>
 #include <queue>
 #include <string_view>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -75,7 +76,7 @@ class PairEncoder {
   int32_t sweep_rank_ = 0;
   MinHeap<std::pair<int32_t, int32_t>> urgent_;  // Rank and left symbol.
   MinHeap<int32_t> waiting_ranks_;
-  absl::flat_hash_map<int32_t, std::vector<int32_t>> waiting_;
+  std::unordered_map<int32_t, std::vector<int32_t>> waiting_;
 };
 
 }  // namespace yoke

@@ -3,10 +3,11 @@
 #include <charconv>
 #include <nlohmann/json.hpp>
 #include <optional>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
+#include "absl/hash/hash.h"
 #include "absl/strings/str_cat.h"
 
 namespace yoke {
@@ -30,7 +31,7 @@ std::string Reason(const std::string& message) {
 Json MakeObject(Json::array_t& parts) {
   Json::object_t members;
   members.reserve(parts.size() / 2);
-  absl::flat_hash_map<std::string_view, Json*> values;
+  std::unordered_map<std::string_view, Json*, absl::Hash<std::string_view>> values;
   for (size_t i = 0; i < parts.size(); i += 2) {
     const auto& key = parts[i].get_ref<const std::string&>();
     Json*& value = values[key];

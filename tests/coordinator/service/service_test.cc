@@ -39,6 +39,13 @@ TextModel MakeTextModel() {
                                 "{{ '<think>' if enable_thinking }}"})};
 }
 
+v1::Plan MakePlan() {
+  v1::Plan plan;
+  plan.set_context(4096);
+  plan.add_ranks()->mutable_vocabulary()->set_end(1024);
+  return plan;
+}
+
 struct ScriptedEngine : Engine {
   absl::Status WaitUntilReady() override { return absl::OkStatus(); }
   absl::StatusOr<RequestId> Submit(TokenRequest submitted, TokenSink given) override {
@@ -64,7 +71,7 @@ std::vector<ScoredToken> Spell(const std::string& bytes) {
 class ServiceTest : public ::testing::Test {
  protected:
   ServiceTest() {
-    service_.SetReady(MakeTextModel(), {}, engine_);
+    service_.SetReady(MakeTextModel(), MakePlan(), engine_);
     request_.set_text("ab");
   }
 
