@@ -27,7 +27,7 @@ absl::Status Check(const SchemaDocument* schema, std::string_view text,
   if (schema == nullptr) return absl::OkStatus();
   const absl::StatusOr<nlohmann::ordered_json> value = ParseJsonValue(text, subject);
   if (!value.ok()) return absl::AbortedError(value.status().message());
-  const absl::Status status = Validate(schema->root(), *value);
+  absl::Status status = Validate(schema->root(), *value);
   if (status.ok()) return status;
   return absl::AbortedError(
       absl::StrCat(subject, " does not follow its schema: it ", status.message()));
