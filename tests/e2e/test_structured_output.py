@@ -13,7 +13,7 @@ from families import (
     cue,
     reasoning_of,
 )
-from harness import CPU, HELLO, TINY, Server, send
+from harness import CPU, HELLO, TINY, Server, memory_mib, send
 from scoring import score
 
 jsonschema = pytest.importorskip("jsonschema")
@@ -172,6 +172,28 @@ def test_reasoning_cannot_open_where_the_template_has_none(tmp_path, connect, pr
         (think,) = connect(server).Tokenize(proto.TokenizeRequest(text="<think>")).token_ids
         options = {"response_format": form({"const": 1}), "logit_bias": {think: 100}}
         assert server.choice(messages=HELLO, **options)["message"]["content"] == "1"
+
+
+def test_the_largest_schemas_fit_in_100_mib():
+    def node(i):
+        onward = {"anyOf": [{"$ref": f"#/$defs/d{(i + 1) % 5000}"}, {"type": "null"}]}
+        return {"properties": {f"p{i}": {"type": "string"}, "next": onward}, "required": ["next"]}
+
+    schemas = [
+        {"$ref": "#/$defs/d0", "$defs": {f"d{i}": node(i) for i in range(5000)}},
+        {"anyOf": [{"const": str(i)} for i in range(50_000)]},
+        {"properties": {f"p{i}": {"multipleOf": 50 + i % 50} for i in range(500)}},
+        {"type": "string", "minLength": 1_000_000},
+    ]
+    with Server(TINY, *CPU, "--ranks", 1, "--context", 512) as server:
+        pid = server.process.pid
+        before = memory_mib(pid, "VmRSS")
+        for schema in schemas:
+            reply = server.complete(
+                messages=HELLO, response_format=form(schema), n=128, max_tokens=2
+            )
+            assert len(reply["choices"]) == 128
+        assert memory_mib(pid, "VmHWM") - before < 100
 
 
 def test_a_costly_schema_does_not_hold_up_a_stop():
