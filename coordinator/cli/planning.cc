@@ -31,9 +31,10 @@ absl::StatusOr<ProbeReport> Measure(const MachinePlan& draft, const ModelSpec& m
   return ProbeRanks(placed, {}, WasStopped);
 }
 
-bool JoinsSeveralCards(const v1::Plan& plan) {
+// NCCL takes up to about 360 MiB for each peer, so the plan's allowance is sure to cover only one.
+bool JoinsManyCards(const v1::Plan& plan) {
   const std::vector<int> gpus = GpuIndices(plan);
-  return std::set(gpus.begin(), gpus.end()).size() > 1;
+  return std::set(gpus.begin(), gpus.end()).size() > 2;
 }
 
 // Keeps only what the link test found out.
@@ -122,7 +123,7 @@ absl::StatusOr<MachinePlan> PlanToLaunch(const ModelSpec& model, PlanOptions opt
   // Noise in the rates must not change the split of an exact plan.
   const bool rates_decide = !options.exact && (options.split == "auto" || options.auto_ranks ||
                                                result.plan.own_rows() > 0);
-  if (!rates_decide && !JoinsSeveralCards(result.plan)) return result;
+  if (!rates_decide && !JoinsManyCards(result.plan)) return result;
   ASSIGN_OR_RETURN(ProbeReport probe, Measure(result, model, options));
   if (!rates_decide) ForgetSpeeds(probe.rates);
   for (const std::string& warning : probe.warnings) Warn(warning);

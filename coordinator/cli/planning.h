@@ -25,7 +25,7 @@ absl::StatusOr<MachinePlan> PlanToShow(const ModelSpec& model, const PlanOptions
                                        const MachineOptions& machine);
 
 // Claims the GPUs and RAM. The hardware is probed if rates have anything to decide, or if the plan
-// joins several cards, whose connections take an unknown amount of VRAM. A plan that
+// joins more than two cards, whose connections take an unknown amount of VRAM. A plan that
 // `shares_machine` leaves the other free GPUs their part of the free RAM.
 absl::StatusOr<MachinePlan> PlanToLaunch(const ModelSpec& model, PlanOptions options,
                                          bool shares_machine = false);
