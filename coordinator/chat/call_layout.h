@@ -8,12 +8,13 @@
 namespace yoke {
 
 // Arguments that are not one JSON object. Each is written as
-//   before_name NAME before_string TEXT padding end "\n"     if it is a string, and as
-//   before_name NAME before_json JSON padding end "\n"       if it is any other value.
+//   before_name NAME before_string TEXT padding end after     if it is a string, and as
+//   before_name NAME before_json JSON padding end after       if it is any other value.
 struct ArgumentTags {
   std::string_view before_name, before_string, before_json;
   std::string_view padding;
   std::string_view end;
+  std::string_view after = "\n";
 };
 
 // A run of calls is written as
@@ -23,12 +24,14 @@ struct ArgumentTags {
 struct CallLayout {
   std::string_view open;
   std::string_view before_name, after_name;
-  std::optional<ArgumentTags> tags;  // Without them, the name and the arguments are JSON.
+  std::optional<ArgumentTags> tags;  // Without them, the arguments are JSON.
   std::string_view after_arguments;
   std::string_view between, close;
   // What else the dialect's parser takes for the start of a call, such as an inner tag without
   // `open`. Constrained text cannot contain these. Unused entries are empty.
   std::array<std::string_view, 4> other_openers;
+  bool quotes_name = false;        // Whether NAME is a JSON string.
+  std::string_view before_answer;  // A header that text needs, in the place of `open`.
 };
 
 }  // namespace yoke

@@ -69,8 +69,7 @@ bool CallScanner::ReadProse(std::string_view& rest, Ending ending, ReplyParts& p
   }
   AddProse(rest.find(dialect_.layout.open.substr(0, 1)), rest, parts);
   if (rest.empty()) return false;
-  const bool is_prose_only = rules_.has_prose_or_calls && prose_end_ > 0;
-  if (rules_.tools.empty() || is_prose_only) {
+  if (!LooksForCalls() && dialect_.skip_header == nullptr) {
     AddProse(rest.size(), rest, parts);
   } else if (code_.InBlock()) {
     AddProse(1, rest, parts);
@@ -80,9 +79,14 @@ bool CallScanner::ReadProse(std::string_view& rest, Ending ending, ReplyParts& p
   return true;
 }
 
+bool CallScanner::LooksForCalls() const {
+  return !rules_.tools.empty() && !(rules_.has_prose_or_calls && prose_end_ > 0);
+}
+
 bool CallScanner::ReadPossibleCall(std::string_view& rest, Ending ending, ReplyParts& parts) {
   Cursor in(rest, ending == Ending::kTurnEnded);
-  std::optional<OpenedCall> call = dialect_.open_call(in, rules_.tools);
+  std::optional<OpenedCall> call =
+      LooksForCalls() ? dialect_.open_call(in, rules_.tools) : std::nullopt;
   size_t read_bytes = std::max<size_t>(in.position(), 1);
   in.Rewind(0);
   if (call && IsInlineCode(in)) {
@@ -95,7 +99,7 @@ bool CallScanner::ReadPossibleCall(std::string_view& rest, Ending ending, ReplyP
   if (in.undecided()) {
     if (ending == Ending::kNotYet) return false;
     // The reply was cut off in what may have become a call.
-    const bool is_markup = dialect_.tags != nullptr && code_.OpenBackticks() == 0;
+    const bool is_markup = rest.starts_with('<') && code_.OpenBackticks() == 0;
     if (!is_markup || (rest.size() == 1 && !follows_call_)) AddProse(rest.size(), rest, parts);
     rest = {};
   } else if (call) {
@@ -131,13 +135,15 @@ bool CallScanner::IsInlineCode(Cursor& in) {
 
 bool CallScanner::EndsWithCall(std::string_view text) const {
   const TagSyntax* tags = dialect_.tags;
-  if (tags == nullptr) return text.ends_with("}}");
+  if (tags == nullptr) return text.ends_with(dialect_.skip_header != nullptr ? "}" : "}}");
   return text.ends_with(tags->block_end) || text.ends_with(tags->call_end);
 }
 
 // `in` is at something that is no call. Returns how much of it is markup all the same.
 size_t CallScanner::StrayTagBytes(Cursor& in) {
-  if (dialect_.tags == nullptr || code_.OpenBackticks() > 0) return 0;
+  if (code_.OpenBackticks() > 0) return 0;
+  if (dialect_.skip_header != nullptr) return dialect_.skip_header(in) ? in.position() : 0;
+  if (dialect_.tags == nullptr) return 0;
   const std::optional<Tag> tag = dialect_.tags->Read(in);
   if (!tag) return follows_call_ && in.ran_out() ? in.Rest().size() : 0;
   if (follows_call_ && tag->closes()) return in.position();

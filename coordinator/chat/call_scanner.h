@@ -57,6 +57,7 @@ class CallScanner {
   bool ReadProse(std::string_view& rest, Ending ending, ReplyParts& parts);
   bool ReadPossibleCall(std::string_view& rest, Ending ending, ReplyParts& parts);
 
+  bool LooksForCalls() const;
   bool IsInlineCode(Cursor& in);
   bool EndsWithCall(std::string_view text) const;
   size_t StrayTagBytes(Cursor& in);

@@ -19,10 +19,12 @@ bool IsPunctuation(char32_t code) { return code < 0x80 && absl::ascii_ispunct(co
 
 bool IsMarker(std::string_view spelling, const absl::StatusOr<ChatTemplate>& chat_template) {
   if (spelling.starts_with('<') && spelling.ends_with('>')) return true;
-  if (TrimStart(spelling, jinja::IsSpace).empty()) return false;
+  // Some vocabularies add runs of white space, or plain words.
+  const auto is_plain = [](char32_t code) { return jinja::IsSpace(code) || jinja::IsLetter(code); };
+  if (TrimStart(spelling, is_plain).empty()) return false;
   return (chat_template.ok() && chat_template->Mentions(spelling)) ||
          std::ranges::any_of(Dialects(), [&](const ChatDialect* dialect) {
-           return dialect->tags != nullptr && dialect->WritesCallsWith(spelling);
+           return dialect->tags != nullptr && dialect->Uses(spelling);
          });
 }
 
@@ -42,10 +44,8 @@ Markers::Markers(const Tokenizer& tokenizer, const absl::StatusOr<ChatTemplate>&
     }
   }
   // Templates look for these in a message even where they are not tokens.
-  for (const ChatDialect* dialect : Dialects()) {
-    Add(dialect->reasoning.open);
-    Add(dialect->reasoning.close);
-  }
+  Add(ReasoningMarkers().open);
+  Add(ReasoningMarkers().close);
 }
 
 void Markers::Add(std::string_view spelling) {

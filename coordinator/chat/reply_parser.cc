@@ -14,11 +14,15 @@ std::string_view WithoutStartOf(std::string_view marker, std::string_view text) 
   return text;
 }
 
+bool NeedsScanner(const ReplyFormat& format) {
+  return !format.calls.tools.empty() || format.dialect->skip_header != nullptr;
+}
+
 }  // namespace
 
 bool ReplyFormat::IsMarkup(std::string_view token) const {
   return token == dialect->reasoning.open || token == dialect->reasoning.close ||
-         (!calls.tools.empty() && dialect->WritesCallsWith(token));
+         (NeedsScanner(*this) && dialect->Uses(token));
 }
 
 ReplyParser::ReplyParser(std::optional<ReplyFormat> format, const std::vector<std::string>& stops)
@@ -28,7 +32,7 @@ ReplyParser::ReplyParser(std::optional<ReplyFormat> format, const std::vector<st
   if (!format_) return;
   const CallRules& calls = format_->calls;
   reasoning_.emplace(*format_->dialect, CallRules{calls.tools});
-  if (!calls.tools.empty()) answer_.emplace(*format_->dialect, calls, format_->prefix);
+  if (NeedsScanner(*format_)) answer_.emplace(*format_->dialect, calls, format_->prefix);
 }
 
 ReplyParts ReplyParser::Push(std::string_view piece) {
@@ -63,12 +67,10 @@ std::string_view ReplyParser::ReasoningEnding() const {
 
 void ReplyParser::ReadHeld(bool is_complete, ReplyParts& parts) {
   std::string_view rest = held_;
-  if (section_ == Section::kOpening) ReadOpening(rest, is_complete);
-  if (section_ == Section::kReasoning) ReadReasoning(rest, is_complete, parts);
-  if (section_ == Section::kSpaceAfterReasoning) {
-    rest = WithoutFirstSpaces(rest);
-    if (!rest.empty()) section_ = Section::kAnswer;
-  }
+  if (section_ == Section::kOpening) ReadOpening(rest, is_complete, parts);
+  do {
+    if (section_ == Section::kReasoning) ReadReasoning(rest, is_complete, parts);
+  } while (section_ == Section::kAfterReasoning && ReopensReasoning(rest, is_complete, parts));
   if (section_ == Section::kAnswer) AddAnswer(stops_.Push(std::exchange(rest, {})), parts);
   held_.erase(0, held_.size() - rest.size());
   // White space before the opening is read again with each piece.
@@ -76,7 +78,7 @@ void ReplyParser::ReadHeld(bool is_complete, ReplyParts& parts) {
 }
 
 // Models write the markers even where the prompt has, so both are read at any opening.
-void ReplyParser::ReadOpening(std::string_view& rest, bool is_complete) {
+void ReplyParser::ReadOpening(std::string_view& rest, bool is_complete, ReplyParts& parts) {
   const ReasoningMarkers& markers = format_->dialect->reasoning;
   Cursor in(rest, is_complete);
   const bool opens = in.Take(markers.open);
@@ -84,11 +86,30 @@ void ReplyParser::ReadOpening(std::string_view& rest, bool is_complete) {
   if (in.undecided()) return;
   rest = in.Rest();
   if (closes) {
-    section_ = Section::kSpaceAfterReasoning;
+    section_ = Section::kAfterReasoning;
   } else {
     const bool reasons = opens || format_->opening == Opening::kInReasoning;
     section_ = reasons ? Section::kReasoning : Section::kAnswer;
+    if (!reasons) AddAnswer(format_->dialect->message_start, parts);
   }
+}
+
+// Where a reply is a run of messages, several of them may be reasoning.
+bool ReplyParser::ReopensReasoning(std::string_view& rest, bool is_complete, ReplyParts& parts) {
+  const ChatDialect& dialect = *format_->dialect;
+  rest = WithoutFirstSpaces(rest);
+  Cursor in(rest, is_complete);
+  const bool reopens = !dialect.message_start.empty() && in.Take(dialect.message_start) &&
+                       in.Take(dialect.reasoning.open);
+  if (rest.empty() || in.undecided()) return false;
+  section_ = reopens ? Section::kReasoning : Section::kAnswer;
+  if (!reopens) return false;
+  rest = in.Rest();
+  if (released_bytes_ > 0) parts.reasoning += "\n\n";
+  reasoning_.emplace(dialect, CallRules{format_->calls.tools});
+  held_reasoning_.clear();
+  released_bytes_ = 0;
+  return true;
 }
 
 void ReplyParser::ReadReasoning(std::string_view& rest, bool is_complete, ReplyParts& parts) {
@@ -98,7 +119,7 @@ void ReplyParser::ReadReasoning(std::string_view& rest, bool is_complete, ReplyP
     held_reasoning_ += rest.substr(0, end);
     ReleaseReasoning(WithoutFinalSpaces(held_reasoning_).size(), parts);
     rest.remove_prefix(end + close.size());
-    section_ = Section::kSpaceAfterReasoning;
+    section_ = Section::kAfterReasoning;
     return;
   }
   const std::string_view sure = is_complete ? rest : WithoutStartOf(close, rest);

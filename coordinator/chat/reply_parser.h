@@ -55,11 +55,12 @@ class ReplyParser {
   bool has_had_single_call() const { return answer_ && answer_->has_had_single_call(); }
 
  private:
-  enum class Section : uint8_t { kOpening, kReasoning, kSpaceAfterReasoning, kAnswer };
+  enum class Section : uint8_t { kOpening, kReasoning, kAfterReasoning, kAnswer };
 
   void ReadHeld(bool is_complete, ReplyParts& parts);
   // Each removes what it can decide from the start of `rest`.
-  void ReadOpening(std::string_view& rest, bool is_complete);
+  void ReadOpening(std::string_view& rest, bool is_complete, ReplyParts& parts);
+  bool ReopensReasoning(std::string_view& rest, bool is_complete, ReplyParts& parts);
   void ReadReasoning(std::string_view& rest, bool is_complete, ReplyParts& parts);
 
   void ReleaseReasoning(size_t bytes, ReplyParts& parts);
@@ -77,7 +78,7 @@ class ReplyParser {
   size_t released_bytes_ = 0;
 
   StopMatcher stops_;
-  std::optional<CallScanner> answer_;  // If tools are on offer.
+  std::optional<CallScanner> answer_;  // Unless all that follows the reasoning is text.
 };
 
 }  // namespace yoke

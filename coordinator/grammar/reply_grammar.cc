@@ -20,7 +20,7 @@ constexpr size_t kMaxOpenerBytes = 1024;
 constexpr char kFence[] = "```";
 
 std::string NameAsWritten(const std::string& name, const CallLayout& layout) {
-  return layout.tags ? ToValidUtf8(name) : DumpJson(name);
+  return layout.quotes_name ? DumpJson(name) : ToValidUtf8(name);
 }
 
 // What would be read as the start of a call.
@@ -73,7 +73,8 @@ class ReplyRules {
     if (shape_.answer == nullptr) return g.ToEbnf(TextWithCalls());
     const Rule json = shape_.answer->root().constants ? g.Concat({lead, answer_})
                                                       : g.Concat({margin, answer_, margin});
-    return g.ToEbnf(g.Either({{json}, {lead, Calls()}}));
+    const std::string_view header = shape_.layout != nullptr ? shape_.layout->before_answer : "";
+    return g.ToEbnf(g.Either({{g.Literal(header), json}, {lead, Calls()}}));
   }
 
  private:

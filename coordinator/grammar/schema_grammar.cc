@@ -326,7 +326,7 @@ std::vector<Rule> SchemaGrammar::UnlistedMembers(const Shape& shape,
 
 Rule SchemaGrammar::Member(Sequence name, Conjunction value, bool is_tagged) {
   const Rule rule = RuleFor(std::move(value), is_tagged ? Form::kTagged : Form::kJson);
-  const Sequence rest = is_tagged ? Sequence{rule, grammar_.Literal("\n")}
+  const Sequence rest = is_tagged ? Sequence{rule, grammar_.Literal(tags_->after)}
                                   : Sequence{space_, Mark(":"), rule, space_};
   name.insert(name.end(), rest.begin(), rest.end());
   return grammar_.Concat(std::move(name));

@@ -108,10 +108,12 @@ absl::StatusOr<std::shared_ptr<const ReplyConstraint>> ConstraintCompiler::Compi
   }
   MaskOptions options = ReasoningOf(prompt);
   // The text of a reply leaves control tokens out, so they would not be the JSON that was matched.
-  options.spells_control_tokens = !tools.empty() || request.json_schema().empty();
+  const CallLayout& layout = model.traits.dialect->layout;
+  const bool has_headers = prompt.reply && !layout.before_answer.empty();
+  options.spells_control_tokens = !tools.empty() || request.json_schema().empty() || has_headers;
   ReplyForm form = {
       .answer_schema = request.json_schema(),
-      .layout = request.tools().empty() ? nullptr : &model.traits.dialect->layout,
+      .layout = request.tools().empty() && !has_headers ? nullptr : &layout,
       .needs_call = NeedsCall(request),
       .follows_reasoning = options.starts_in_reasoning || !options.reasoning_open.empty()};
   ASSIGN_OR_RETURN(form.tools, ToolForms(request, tools));

@@ -31,9 +31,10 @@ absl::Status CheckCount(const std::string& name, int count, int limit) {
 
 absl::Status CheckToolUse(const std::string& name, int count, const TemplateTraits& traits) {
   if (count > 0 && !traits.dialect->has_calls()) {
-    return ParameterError(name,
-                          "is not supported with this chat template, which writes no calls in the "
-                          "form of Qwen, Llama 3 or DeepSeek-V4; see --chat-template");
+    return ParameterError(
+        name,
+        "is not supported with this chat template, which writes no calls in the "
+        "form of Qwen, GLM, gpt-oss, Llama 3 or DeepSeek-V4; see --chat-template");
   }
   return CheckCount(name, count, kMaxTools);
 }

@@ -49,9 +49,22 @@ absl::StatusOr<Json> ReadVariables(const std::string& kwargs, const TemplateTrai
   return variables;
 }
 
+bool MayBeConstrained(const v1::TokenizeRequest& /*request*/) { return false; }
+
+bool MayBeConstrained(const v1::GenerateRequest& request) {
+  return !request.json_schema().empty() || request.require_tool_call() ||
+         !request.required_tool().empty() || request.forbid_tool_calls() ||
+         !request.allowed_tools().empty() ||
+         std::ranges::any_of(request.tools(), &v1::Tool::strict);
+}
+
 // Also closes reasoning that the template opens although the request wants none.
-Opening FindOpening(const TemplateTraits& traits, bool may_reason, std::string& text) {
+Opening FindOpening(const TemplateTraits& traits, bool may_reason, bool may_be_constrained,
+                    std::string& text) {
   const ReasoningMarkers& markers = traits.dialect->reasoning;
+  // Such a model has no switch, and a grammar starts only where a message does.
+  const bool is_in_header = !traits.dialect->message_start.empty();
+  if (is_in_header && (!may_reason || may_be_constrained)) text += markers.open;
   const std::string_view solid = WithoutFinalSpaces(text);
   if (solid.ends_with(markers.open)) {
     if (may_reason) return Opening::kInReasoning;
@@ -94,6 +107,8 @@ absl::StatusOr<Prompt> FromMessages(const TextModel& model, const Request& reque
   MessageImages images(model.tokenizer, guard, input);
   ASSIGN_OR_RETURN(const Messages* messages, images.Mark(request.messages()));
   ASSIGN_OR_RETURN(variables["messages"], TemplateMessages(*messages, model, guard));
+  const bool continues_turn = variables["messages"].back()["role"] == "tool";
+  if (const auto adapt = model.traits.dialect->adapt_variables) adapt(variables);
   absl::StatusOr<std::string> text = request.continue_last_message()
                                          ? RenderUnfinished(*model.chat_template, variables)
                                          : model.chat_template->Render(variables);
@@ -104,9 +119,8 @@ absl::StatusOr<Prompt> FromMessages(const TextModel& model, const Request& reque
     reply.prefix = request.messages().rbegin()->content();
   } else {
     const bool may_reason = MemberOf(variables, "enable_thinking") != false;
-    reply.opening = FindOpening(model.traits, may_reason, *text);
+    reply.opening = FindOpening(model.traits, may_reason, MayBeConstrained(request), *text);
   }
-  const bool continues_turn = variables["messages"].back()["role"] == "tool";
   variables = nullptr;  // A long conversation is in memory several times over by now.
   ASSIGN_OR_RETURN(std::vector<int32_t> tokens, images.Encode(*text));
   return Prompt{ToValidUtf8(guard.Unguard(*text)), std::move(tokens), std::move(reply),

@@ -52,7 +52,8 @@ absl::Status FindEndIds(const Metadata& metadata, Vocabulary& vocabulary) {
   }
   // Conversion keeps one of the model's end tokens, so the others are known by their spelling.
   static constexpr std::string_view kEndSpellings[] = {
-      "<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"};
+      "<|im_end|>", "<|endoftext|>",   "<|end_of_text|>", "<|eot_id|>",
+      "<|eom_id|>", "<|observation|>", "<|return|>",      "<|call|>"};
   for (TokenId id = 0; id < std::ssize(vocabulary.tokens); ++id) {
     const Token& token = vocabulary.tokens[id];
     if (token.kind != Token::Kind::kMerged && std::ranges::count(kEndSpellings, token.bytes) > 0) {

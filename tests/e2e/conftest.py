@@ -8,7 +8,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from families import PUBLISHED, SCRIPTS
+from families import SCRIPTS, TEMPLATES
 from harness import CPU, HEALTH, NO_PROXY, ROOT, TINY, Server, run_yoke
 
 
@@ -93,7 +93,7 @@ def serve_family(reciter, tmp_path_factory):
             source = (ROOT / "tests/data/templates/families.jinja").read_bytes()
             template.write_bytes(b"{%% set family = '%s' %%}" % family.encode() + source)
         elif folder := os.environ.get("YOKE_PUBLIC_CASES"):
-            template = f"{folder}/templates/{PUBLISHED[family]}.jinja"
+            template = f"{folder}/templates/{TEMPLATES[family]}.jinja"
         else:
             pytest.skip("YOKE_PUBLIC_CASES is not set")
         return servers.enter_context(Server(model, *CPU, "--chat-template", template))

@@ -32,6 +32,11 @@ INVOKES = "".join(
     "</｜DSML｜invoke>\n"
     for a in ARGUMENTS
 )
+GLM_CALLS = "".join(
+    f"<tool_call>weather<arg_key>city</arg_key><arg_value>{a['city']}</arg_value>"
+    f"<arg_key>days</arg_key><arg_value>{a['days']}</arg_value></tool_call>"
+    for a in ARGUMENTS
+)
 LLAMA_CALLS = "; ".join(json.dumps({"name": "weather", "parameters": a}) for a in ARGUMENTS)
 
 SCRIPTS = {
@@ -40,6 +45,7 @@ SCRIPTS = {
     "qwen3.5": f"{THOUGHT}{PROSE}\n{XML_CALLS}",
     "llama3": f"{PROSE} {LLAMA_CALLS}",
     "deepseek-v4": f"{THOUGHT}{PROSE}\n\n<｜DSML｜tool_calls>\n{INVOKES}</｜DSML｜tool_calls>",
+    "glm": f"{THOUGHT}{PROSE}{GLM_CALLS}",
     "unclosed": f"<think>\n{REASONING}{JSON_CALLS}",
     "broken": '<tool_call>\n{"name": "weather", "arguments": {"city": }}\n</tool_call>',
     "list": f"{THOUGHT}[7, 8]",
@@ -53,7 +59,9 @@ PUBLISHED = {
     "qwen3.5": "Qwen3.5-4B",
     "llama3": "meta-llama-Llama-3.1-8B-Instruct",
     "deepseek-v4": "deepseek-ai-DeepSeek-V4",
+    "glm": "GLM-4.7-Flash",
 }
+TEMPLATES = PUBLISHED | {"harmony": "openai-gpt-oss-120b"}  # Its replies are in test_harmony.py.
 
 
 def reasoning_of(family):

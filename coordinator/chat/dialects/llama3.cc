@@ -13,7 +13,8 @@ constinit const ChatDialect kLlama3 = {
                .before_name = " ",
                .after_name = ", \"parameters\": ",
                .after_arguments = "}",
-               .between = "; {\"name\":"},
+               .between = "; {\"name\":",
+               .quotes_name = true},
 };
 
 }  // namespace yoke

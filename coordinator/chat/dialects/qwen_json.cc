@@ -25,7 +25,8 @@ constinit const ChatDialect kQwenJson = {
                .after_arguments = "}\n",
                .between = "</tool_call>\n<tool_call>",
                .close = "</tool_call>",
-               .other_openers = {"<function="}},
+               .other_openers = {"<function="},
+               .quotes_name = true},
 };
 
 }  // namespace yoke

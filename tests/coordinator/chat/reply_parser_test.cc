@@ -15,6 +15,9 @@ namespace {
 using Json = nlohmann::ordered_json;
 using Arguments = std::vector<std::pair<std::string, std::string>>;
 
+// Those whose calls stand in the text of one message.
+constexpr const ChatDialect* kInlineDialects[] = {&kQwenTags, &kQwenJson, &kDsml, &kGlm, &kLlama3};
+
 std::string AsJson(const Arguments& arguments) {
   Json object = Json::object();
   for (const auto& [name, value] : arguments) object[name] = value;
@@ -25,11 +28,14 @@ std::string AsJson(const Arguments& arguments) {
 std::string Write(const ChatDialect& dialect, const std::string& name, const Arguments& arguments) {
   const CallLayout& layout = dialect.layout;
   std::string call = std::string(layout.open).append(layout.before_name);
-  call.append(layout.tags ? name : DumpJson(name)).append(layout.after_name);
+  call.append(layout.quotes_name ? DumpJson(name) : name).append(layout.after_name);
   if (!layout.tags) call += AsJson(arguments);
   for (const auto& [key, value] : layout.tags ? arguments : Arguments()) {
     call.append(layout.tags->before_name).append(key).append(layout.tags->before_string);
-    call.append(value).append(layout.tags->padding).append(layout.tags->end).append("\n");
+    call.append(value)
+        .append(layout.tags->padding)
+        .append(layout.tags->end)
+        .append(layout.tags->after);
   }
   return call.append(layout.after_arguments).append(layout.close);
 }
@@ -76,7 +82,7 @@ TEST(ReplyParser, StopStringsWaitForTheReasoningToEnd) {
 }
 
 TEST(ReplyParser, ReadsCallsAmongProse) {
-  for (const ChatDialect* dialect : Dialects()) {
+  for (const ChatDialect* dialect : kInlineDialects) {
     const std::string call = Shell(*dialect);
     EXPECT_EQ(
         Parse(*dialect, "<think>Hm.</think>\n\nLook.\n\n" + call + "\n" + call + "\nSo." + call),
@@ -88,7 +94,7 @@ TEST(ReplyParser, ReadsCallsAmongProse) {
 }
 
 TEST(ReplyParser, ACallThatIsQuotedAsCodeIsText) {
-  for (const ChatDialect* dialect : Dialects()) {
+  for (const ChatDialect* dialect : kInlineDialects) {
     const std::string call = Shell(*dialect, "rm -r out");
     for (const std::string& quotation : {
              "Like this:\n```xml\n" + call + "\n```\nI have not run it.",
@@ -117,7 +123,7 @@ TEST(ReplyParser, ACallThatIsQuotedAsCodeIsText) {
 }
 
 TEST(ReplyParser, StrayBackticksHideNoCall) {
-  for (const ChatDialect* dialect : Dialects()) {
+  for (const ChatDialect* dialect : kInlineDialects) {
     for (const std::string prose :
          {"A ` is odd.", "Use `a` and ``` marks.", "```ls``` it is.", "\\`"}) {
       const std::string command = "echo `date` `${x}`";
@@ -133,7 +139,7 @@ TEST(ReplyParser, StrayBackticksHideNoCall) {
 }
 
 TEST(ReplyParser, WhatIsQuotedInAValueStaysThere) {
-  for (const ChatDialect* dialect : Dialects()) {
+  for (const ChatDialect* dialect : kInlineDialects) {
     const std::string call = Shell(*dialect, "rm -r out");
     for (const std::string& text : {
              "Example:\n" + call + "\nEnd.",
@@ -163,7 +169,7 @@ TEST(ReplyParser, WhatIsQuotedInAValueStaysThere) {
 }
 
 TEST(ReplyParser, ACallThatLacksOnlyClosingTagsIsACall) {
-  for (const ChatDialect* dialect : {&kQwenJson, &kQwenTags, &kDsml}) {
+  for (const ChatDialect* dialect : {&kQwenJson, &kQwenTags, &kDsml, &kGlm}) {
     const std::string call = Shell(*dialect);
     for (size_t size = call.rfind("ls") + (dialect->layout.tags ? 2 : 3); size < call.size();
          ++size) {
@@ -235,6 +241,39 @@ TEST(ReplyParser, ForgivesWhatDeepSeekGetsWrong) {
   }
 }
 
+TEST(ReplyParser, ReadsBothOfGlmsLayouts) {
+  EXPECT_EQ(Parse(kGlm,
+                  "\n<tool_call>shell\n<arg_key>command</arg_key>\n<arg_value>ls</arg_value>\n</"
+                  "tool_call>"),
+            OnlyLs());
+  EXPECT_EQ(Parse(kGlm, "<tool_call>now</tool_call>"), (ReplyParts{"", "", {Whole("now", "{}")}}));
+  EXPECT_EQ(Parse(kGlm, "Use <tool_call>tags here."),
+            (ReplyParts{"", "Use <tool_call>tags here."}));
+}
+
+TEST(ReplyParser, ReadsHarmonysChannels) {
+  const std::string next = "<|end|><|start|>assistant";
+  const std::string analysis = "<|channel|>analysis<|message|>",
+                    final = "<|channel|>final<|message|>";
+  const std::string arguments = R"(<|message|>{"command": "ls"})";
+  for (const ReplyFormat& format : {FormatOf(kHarmony), ReplyFormat{&kHarmony}}) {
+    EXPECT_EQ(Parse(format, {analysis + "A." + next + analysis + "B." + next + final + "a < b\n"}),
+              (ReplyParts{"A.\n\nB.", "a < b\n"}));
+    EXPECT_EQ(Parse(format, {final + "Hi."}), (ReplyParts{"", "Hi."}));
+    EXPECT_EQ(Parse(format, {analysis + "A." + next + "<|channel|>fin", false}), ReplyParts{"A."});
+  }
+  for (const std::string header : {"<|channel|>commentary to=functions.shell <|constrain|>json",
+                                   " to=functions.shell<|channel|>commentary json",
+                                   "<|channel|>analysis to=functions.shell"}) {
+    EXPECT_EQ(Parse(kHarmony, header + arguments), OnlyLs());
+    EXPECT_EQ(Parse(kHarmony, analysis + "Hm." + next + "<|channel|>commentary<|message|>Look." +
+                                  next + header + arguments),
+              (ReplyParts{"Hm.", "Look.", {Ls(5)}}));
+  }
+  const std::string quotation = "So:\n```\n" + Shell(kHarmony) + "\n```";
+  EXPECT_EQ(Parse(kHarmony, final + quotation), (ReplyParts{"", quotation}));
+}
+
 TEST(ReplyParser, ReturnsWhatIsNoCallAsText) {
   for (const auto& [dialect, reply] : std::vector<std::pair<const ChatDialect*, std::string>>{
            {&kQwenTags, "Use <tool_call> tags, if a < b."},
@@ -253,7 +292,7 @@ TEST(ReplyParser, ReturnsWhatIsNoCallAsText) {
 }
 
 TEST(ReplyParser, ACallThatIsCutOffOrBrokenIsNeitherCompleteNorText) {
-  for (const ChatDialect* dialect : {&kQwenJson, &kQwenTags, &kDsml}) {
+  for (const ChatDialect* dialect : {&kQwenJson, &kQwenTags, &kDsml, &kGlm}) {
     const std::string call = Shell(*dialect, "ls -l");
     for (size_t size = 2; size <= call.rfind("-l") + 2; ++size) {
       if ((call[size] & 0xC0) == 0x80) continue;
@@ -350,10 +389,12 @@ TEST(ReplyParser, GivesTheSamePartsWhereverARandomReplyIsCut) {
   std::vector<std::string> fragments = {"<think>", "</think>", "\n", " ", "Text.",
                                         "天",      "\xFF",     "<",  "{", "}",
                                         "\"",      ";",        "\\", "`", "```\n"};
+  fragments.insert(fragments.end(),
+                   {"<|end|><|start|>assistant", "<|channel|>analysis<|message|>"});
   fragments.push_back(Write(kQwenTags, "f", {{"list", "['" + std::string(70, 'a') + "', 1]"}}));
   std::mt19937 random(1);
   int calls = 0;
-  for (int round = 0; round < 400 && !HasFailure(); ++round) {
+  for (int round = 0; round < 600 && !HasFailure(); ++round) {
     const ChatDialect& dialect = *Dialects()[round % Dialects().size()];
     Reply reply = {.turn_ended = random() % 4 != 0};
     for (size_t count = random() % 7; count > 0; --count) {

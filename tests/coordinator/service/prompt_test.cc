@@ -14,14 +14,25 @@ namespace {
 using Json = nlohmann::ordered_json;
 using ::testing::HasSubstr;
 
-const std::vector<std::string> kSpecial = {
-    "<|im_start|>", "<|im_end|>",          "<|endoftext|>",
-    "<|eot_id|>",   "<|start_header_id|>", "<|end_header_id|>",
-    "<|user|>",     "<|python_tag|>",      "<｜end▁of▁sentence｜>",
-    "[INST]"};
-const std::vector<std::string> kAdded = {
-    "<think>",          "</think>",   "<tool_call>",     "</tool_call>", "<tool_response>",
-    "</tool_response>", "<｜User｜>", "<｜Assistant｜>", "｜DSML｜",     "<|fim_prefix|>"};
+const std::vector<std::string> kSpecial = {"<|im_start|>",
+                                           "<|im_end|>",
+                                           "<|endoftext|>",
+                                           "<|eot_id|>",
+                                           "<|start_header_id|>",
+                                           "<|end_header_id|>",
+                                           "<|user|>",
+                                           "<|python_tag|>",
+                                           "<｜end▁of▁sentence｜>",
+                                           "[INST]",
+                                           "<|start|>",
+                                           "<|channel|>",
+                                           "<|message|>",
+                                           "<|end|>",
+                                           "<|observation|>"};
+const std::vector<std::string> kAdded = {"<think>",        "</think>",        "<tool_call>",
+                                         "</tool_call>",   "<tool_response>", "</tool_response>",
+                                         "<｜User｜>",     "<｜Assistant｜>", "｜DSML｜",
+                                         "<|fim_prefix|>", "<arg_key>",       "</arg_value>"};
 const std::vector<std::string> kPlain = {"<function=f>",
                                          "</function>",
                                          "<parameter=a>",
@@ -129,7 +140,8 @@ TEST(Prompt, NoFieldChangesTheControlTokens) {
   ExpectSameControlTokens(kRecklessTemplate);
   ASSERT_OK_AND_ASSIGN(const std::string families,
                        ReadTemplateFile("tests/data/templates/families.jinja"));
-  for (const std::string family : {"qwen3", "qwen3-coder", "qwen3.5", "llama3", "deepseek-v4"}) {
+  for (const std::string family :
+       {"qwen3", "qwen3-coder", "qwen3.5", "llama3", "deepseek-v4", "glm", "harmony"}) {
     SCOPED_TRACE(family);
     ExpectSameControlTokens("<|im_end|>{% set family = '" + family + "' %}" + families);
   }
@@ -140,7 +152,8 @@ TEST(Prompt, NoFieldChangesTheControlTokensOfPublishedTemplates) {
   if (folder == nullptr) GTEST_SKIP() << "YOKE_PUBLIC_CASES is not set";
   for (const std::string name :
        {"Qwen-Qwen3-0.6B", "Qwen3-Coder", "Qwen3.5-4B", "meta-llama-Llama-3.1-8B-Instruct",
-        "deepseek-ai-DeepSeek-V4-Flash-0731", "ibm-granite-granite-4.0"}) {
+        "deepseek-ai-DeepSeek-V4-Flash-0731", "ibm-granite-granite-4.0", "GLM-4.6", "GLM-4.7-Flash",
+        "openai-gpt-oss-120b"}) {
     SCOPED_TRACE(name);
     ASSERT_OK_AND_ASSIGN(const std::string source,
                          ReadTemplateFile(folder + ("/templates/" + name + ".jinja")));

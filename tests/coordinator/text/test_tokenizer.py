@@ -39,6 +39,13 @@ GPT4_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+O200K_PATTERN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 DEEPSEEK_PATTERNS = [
     r"\p{N}{1,3}",
     "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
@@ -82,7 +89,7 @@ def assert_matches_tokenizers(probe, folder, model=None):
 
 def assert_fast(probe, model):
     rng = random.Random(0)
-    units = ["a", " ", "\n", "1", "=", "<", "你", "\u0301\u0323", " \n", "The cat sat. "]
+    units = ["a", "A", " ", "\n", "1", "=", "<", "你", "\u0301\u0323", " \n", "The cat sat. "]
     texts = [unit * (2**20 // len(unit.encode())) for unit in units]
     texts.append("".join(rng.choices("etaoinshr", k=2**20)))
     answers = probe([{"text": text, "timed": True} for text in texts], model)
@@ -166,7 +173,11 @@ def test_a_gguf_file_says_whether_text_is_composed(probe, tmp_path, nfc, spelt):
     assert probe([{"text": "e\u0301"}], tmp_path / "vocabulary.gguf")[0]["decoded"] == spelt
 
 
-def test_deepseeks_splitting_rules(probe, tmp_path):
+@pytest.mark.parametrize(
+    "name, patterns",
+    [("joyai-llm", DEEPSEEK_PATTERNS), ("glm4", [GPT4_PATTERN]), ("gpt-4o", [O200K_PATTERN])],
+)
+def test_the_splitting_rules_of_a_gguf_file(probe, tmp_path, name, patterns):
     """Every pair of bytes is a token here, so a wrong cut changes the ids around it."""
     letters = tokenizer(260, "")["tokenizer.ggml.tokens"][:256]
     pairs = list(itertools.product(letters[:-1], repeat=2))  # The library takes under 65,536.
@@ -174,14 +185,14 @@ def test_deepseeks_splitting_rules(probe, tmp_path):
     tokens = letters + ["".join(pair) for pair in pairs]
     metadata = {
         "tokenizer.ggml.model": "gpt2",
-        "tokenizer.ggml.pre": "joyai-llm",
+        "tokenizer.ggml.pre": name,
         "tokenizer.ggml.tokens": tokens,
         "tokenizer.ggml.token_type": [1] * len(tokens),
         "tokenizer.ggml.merges": [" ".join(pair) for pair in pairs],
     }
     write_gguf(tmp_path / "vocabulary.gguf", metadata, [])
     split = {"type": "Split", "behavior": "Isolated", "invert": False}
-    stages = [split | {"pattern": {"Regex": pattern}} for pattern in DEEPSEEK_PATTERNS]
+    stages = [split | {"pattern": {"Regex": pattern}} for pattern in patterns]
     model = {"type": "BPE", "vocab": {t: i for i, t in enumerate(tokens)}, "merges": pairs}
     published = {
         "version": "1.0",
