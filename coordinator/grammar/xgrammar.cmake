@@ -1,20 +1,31 @@
 # Debian does not package XGrammar, so it is built from its makers' source archive.
-set(YOKE_XGRAMMAR_ARCHIVE
-    https://files.pythonhosted.org/packages/03/0f/29f521535729be740779c2c98b630ef6607cf28be9b669895dd2b821ff63/xgrammar-0.2.8.tar.gz
-    CACHE STRING "The URL of xgrammar-0.2.8.tar.gz, or the absolute path of a copy of it")
+set(version 0.2.8)
+set(sha256 8305646fd2b319d6c3003f51a1665e54cbbe9cba1fb636bc41d0b46434ccbb80)
+set(YOKE_XGRAMMAR_ARCHIVE "" CACHE FILEPATH "A copy of xgrammar-${version}.tar.gz, to build offline")
+set(archive ${YOKE_XGRAMMAR_ARCHIVE})
+if(NOT archive)
+  set(archive ${CMAKE_CURRENT_BINARY_DIR}/xgrammar-${version}.tar.gz)
+  if(NOT EXISTS ${archive})
+    execute_process(COMMAND ${PROJECT_SOURCE_DIR}/deploy/fetch_xgrammar.sh ${version} ${sha256}
+                            ${CMAKE_CURRENT_BINARY_DIR} COMMAND_ERROR_IS_FATAL ANY)
+  endif()
+endif()
 
 include(FetchContent)
-# Two edits bound what a large grammar costs.
+# One edit keeps valid tokens from being masked, and two bound what a large grammar costs.
+# - The sorted vocabulary's subtrees take in a token that contains the one before it anywhere, and
+#   not only at its start, so "ather<ar" is rejected along with "ar".
 # - The parser allocates a table of all the grammar's states for each rule that it visits, which can
 #   take hundreds of MiB for a sample. No two rules share a state, so one table serves all.
 # - The compiler gives a rule that is used once a lookahead of whatever follows it, and matches
 #   every token against that, which takes minutes before a wide union. Only stated ones are kept.
-set(edit sed -i -e "s/fsm_state_flags_cache_.rule_id./fsm_state_flags_cache_[0]/"
+set(edit sed -i -e "s/token.find(prefix_stack.top().first)/token.rfind(prefix_stack.top().first, 0)/"
+                -e "s/fsm_state_flags_cache_.rule_id./fsm_state_flags_cache_[0]/"
                 -e "s/= DetectLookaheadAssertion.i./= -1/"
-                cpp/earley_parser.h cpp/earley_parser.cc cpp/grammar_functor.cc)
+                cpp/tokenizer_info.cc cpp/earley_parser.h cpp/earley_parser.cc cpp/grammar_functor.cc)
 # SOURCE_SUBDIR names a folder with no CMakeLists.txt, since XGrammar's own sets global flags.
-FetchContent_Declare(xgrammar URL ${YOKE_XGRAMMAR_ARCHIVE} SOURCE_SUBDIR include
-                     URL_HASH SHA256=8305646fd2b319d6c3003f51a1665e54cbbe9cba1fb636bc41d0b46434ccbb80
+FetchContent_Declare(xgrammar URL ${archive} SOURCE_SUBDIR include
+                     URL_HASH SHA256=${sha256}
                      PATCH_COMMAND ${edit})
 FetchContent_MakeAvailable(xgrammar)
 

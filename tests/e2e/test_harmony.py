@@ -12,18 +12,23 @@ CALL = "<|channel|>commentary to=functions.weather <|constrain|>json<|message|>"
 FINAL = "<|channel|>final<|message|>"
 SCRIPTS = {
     "call": f'{ANALYSIS}Hm.{NEXT}<|channel|>commentary<|message|>So.{NEXT}{CALL}{{"city": "Oslo"}}',
-    # With a constraint, the prompt has opened the analysis.
-    "forced": f'Hm.{NEXT}{CALL}{{"city": "Oslo"}}',
-    "json": f'Hm.{NEXT}{FINAL}{{"degrees": 21}}',
     "answer": f"{ANALYSIS}Mild.{NEXT}{FINAL}It is 21 °C.",
 }
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["ours", "published"])
-def chat(request, serve_family, tmp_path_factory):
-    path = tmp_path_factory.mktemp("reciter") / "harmony.gguf"
-    write_reciter(path, SCRIPTS)
-    return serve_family("harmony", request.param, path)
+def serve(request, serve_family, tmp_path_factory):
+    def start(scripts):
+        path = tmp_path_factory.mktemp("reciter") / "harmony.gguf"
+        write_reciter(path, scripts)
+        return serve_family("harmony", request.param, path)
+
+    return start
+
+
+@pytest.fixture(scope="module")
+def chat(serve):
+    return serve(SCRIPTS)
 
 
 def test_a_round_trip(chat):
@@ -38,11 +43,17 @@ def test_a_round_trip(chat):
     assert answer == say("assistant", "It is 21 °C.", reasoning_content="Mild.")
 
 
-def test_a_forced_call_and_a_schema(chat):
-    forced = chat.choice(messages=cue("forced"), tools=OPENAI_TOOLS, tool_choice="required")
-    assert json.loads(forced["message"]["tool_calls"][0]["function"]["arguments"]) == {
-        "city": "Oslo"
-    }
+# Under a constraint the prompt opens the analysis, from where the model recites its only script.
+def test_a_forced_call(serve):
+    chat = serve({"call": f'{ANALYSIS}Hm.{NEXT}{CALL}{{"city": "Oslo"}}'})
+    message = chat.choice(messages=cue("call"), tools=OPENAI_TOOLS, tool_choice="required")[
+        "message"
+    ]
+    assert json.loads(message["tool_calls"][0]["function"]["arguments"]) == {"city": "Oslo"}
+
+
+def test_a_schema(serve):
+    chat = serve({"json": f'{ANALYSIS}Hm.{NEXT}{FINAL}{{"degrees": 21}}'})
     message = chat.choice(messages=cue("json"), response_format={"type": "json_object"})["message"]
     assert message == say("assistant", '{"degrees": 21}', reasoning_content="Hm.")
 

@@ -61,7 +61,8 @@ TEST(CallsTest, JsonThatNamesNoToolIsText) {
                                            .before_name = " ",
                                            .after_name = R"(, "parameters": )",
                                            .after_arguments = "}",
-                                           .between = R"(; {"name":)"};
+                                           .between = R"(; {"name":)",
+                                           .quotes_name = true};
   ExpectTexts({.layout = &kUntagged, .tools = {kView}, .ruled_out = {"edit"}},
               {R"({"name": "Ada"})", R"({"name": "view", "parameters": {"path": ""}})"},
               {R"({"name": "view", "parameters": {}})", R"({"name": "edit", "parameters": {}})"});
@@ -117,6 +118,19 @@ TEST(MasksTest, ControlTokensCountAsTheirSpelling) {
     EXPECT_EQ(sample->Advance(kControl), spells);
     EXPECT_FALSE(Allows(*sample, kControl));
   }
+}
+
+TEST(MasksTest, ATokenIsNotRejectedWithOneThatItContains) {
+  Vocabulary vocabulary{.end_ids = {0}};
+  for (const char* bytes : {"<end>", "\"", "a", "ar", "atar"}) {
+    vocabulary.tokens.push_back({bytes, Token::Kind::kMerged});
+  }
+  const ReplyCompiler compiler(Tokenizer::Create(vocabulary).value());
+  const auto form = compiler.Compile({.answer_schema = R"({"const": "atar"})"}).value();
+  const auto sample = form->masks.NewSample({});
+  ASSERT_TRUE(sample->Advance(1));
+  EXPECT_FALSE(Allows(*sample, 3));
+  EXPECT_TRUE(Allows(*sample, 4));
 }
 
 TEST(MasksTest, SpaceAndDigitsCannotGoOnForEver) {
