@@ -6,6 +6,7 @@
 #include <mutex>
 #include <nlohmann/json.hpp>
 #include <optional>
+#include <system_error>
 #include <thread>
 
 #include "absl/strings/str_cat.h"
@@ -115,7 +116,7 @@ struct ReplyCompiler::State {
       if (!compiler) compiler.emplace(tokenizer);
       outcome = CompileNow(job->form, *compiler);
     } catch (const std::bad_alloc&) {
-      outcome = absl::ResourceExhaustedError("the server lacks the memory to compile the schemas");
+      outcome = absl::UnavailableError("the server has no memory to compile the schemas just now");
     }
     const size_t size_bytes = outcome.ok() ? SizeBytes(job->form, **outcome) : 0;
     const std::lock_guard lock(mutex);
@@ -154,7 +155,12 @@ Outcome ReplyCompiler::Compile(const ReplyForm& form,
   std::shared_ptr<const State::Job> job;
   while (std::chrono::steady_clock::now() < deadline) {
     std::unique_lock lock(state_->mutex);
-    if (job == nullptr) job = State::Find(state_, form);
+    try {
+      if (job == nullptr) job = State::Find(state_, form);
+    } catch (const std::system_error&) {
+      return absl::UnavailableError(
+          "the server cannot start a thread to compile the schemas just now");
+    }
     if (job != nullptr && job->outcome) return *job->outcome;
     state_->finished.wait_for(lock, kPollInterval);
     lock.unlock();

@@ -44,13 +44,23 @@ std::vector<std::string> Openers(const ReplyShape& shape) {
   return openers;
 }
 
+// Compiling takes up to about 0.7 KiB for each unit, and shares the memory with the parsed schemas.
+GrammarCost MaxCost(const ReplyShape& shape) {
+  constexpr GrammarCost kMost = 80'000, kLeast = 20'000;
+  size_t schema_bytes = shape.answer != nullptr ? shape.answer->size_bytes() : 0;
+  for (const CallableTool& tool : shape.tools) {
+    if (tool.schema != nullptr) schema_bytes += tool.schema->size_bytes();
+  }
+  return std::max(kMost - static_cast<GrammarCost>(schema_bytes / 700), kLeast);
+}
+
 class ReplyRules {
  public:
   ReplyRules(const ReplyShape& shape, ObjectFreedom freedom)
       : shape_(shape),
         schemas_(grammar_,
                  shape.layout != nullptr && shape.layout->tags ? &*shape.layout->tags : nullptr,
-                 freedom),
+                 freedom, MaxCost(shape)),
         answer_(shape.answer != nullptr && !shape.needs_call
                     ? schemas_.JsonValue(shape.answer->root())
                     : grammar_.Never()) {

@@ -15,7 +15,6 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr GrammarCost kMaxCost = 80'000;
 // The matcher follows every array or object of a union until their contents differ.
 constexpr int kMaxStructuredBranches = 1024;
 
@@ -80,10 +79,12 @@ Conjunction OfUnlisted(const Shape& shape, const Schema* owner) {
 
 }  // namespace
 
-SchemaGrammar::SchemaGrammar(Grammar& grammar, const ArgumentTags* tags, ObjectFreedom freedom)
+SchemaGrammar::SchemaGrammar(Grammar& grammar, const ArgumentTags* tags, ObjectFreedom freedom,
+                             GrammarCost max_cost)
     : grammar_(grammar),
       tags_(tags),
       freedom_(freedom),
+      max_cost_(max_cost),
       space_(grammar.Matching({R"([ \t\n\r]*)", 100})),
       json_strings_(grammar, nullptr),
       json_names_(grammar, UnescapedJsonCharacters(), JsonEscape(grammar), "\"") {
@@ -106,7 +107,7 @@ bool SchemaGrammar::Finish() {
 }
 
 bool SchemaGrammar::Affords(GrammarCost cost) {
-  const bool fits = grammar_.cost() + cost <= kMaxCost;
+  const bool fits = grammar_.cost() + cost <= max_cost_;
   has_fitted_ = has_fitted_ && fits;
   return fits && !budget_.is_spent();
 }

@@ -26,14 +26,15 @@ class SchemaGrammar {
  public:
   // `tags` says how arguments are written, and is null if they are JSON. It must outlive this, as
   // must `grammar` and the schemas.
-  SchemaGrammar(Grammar& grammar, const ArgumentTags* tags, ObjectFreedom freedom);
+  SchemaGrammar(Grammar& grammar, const ArgumentTags* tags, ObjectFreedom freedom,
+                GrammarCost max_cost);
 
   // These rules are defined only by Finish().
   Rule JsonValue(const Schema& schema) { return RuleFor({&schema}, Form::kJson); }
   // A null schema allows any arguments.
   Rule Arguments(const Schema* schema);
 
-  // Defines the rules, outer values first. Once the grammar's cost reaches its limit, values are
+  // Defines the rules, outer values first. Once the grammar's cost reaches `max_cost`, values are
   // held only to their types, and the result is false.
   bool Finish();
 
@@ -65,6 +66,7 @@ class SchemaGrammar {
   Grammar& grammar_;
   const ArgumentTags* const tags_;
   const ObjectFreedom freedom_;
+  const GrammarCost max_cost_;
   const Rule space_;
   StringRules json_strings_;
   NameRules json_names_;

@@ -1,6 +1,7 @@
 """Replies of a given form, from a model with random weights, which left alone writes nonsense."""
 
 import json
+import resource
 
 import pytest
 from families import (
@@ -174,26 +175,26 @@ def test_reasoning_cannot_open_where_the_template_has_none(tmp_path, connect, pr
         assert server.choice(messages=HELLO, **options)["message"]["content"] == "1"
 
 
-def test_the_largest_schemas_fit_in_100_mib():
-    def node(i):
-        onward = {"anyOf": [{"$ref": f"#/$defs/d{(i + 1) % 5000}"}, {"type": "null"}]}
-        return {"properties": {f"p{i}": {"type": "string"}, "next": onward}, "required": ["next"]}
+def linked_node(i):
+    onward = {"anyOf": [{"$ref": f"#/$defs/d{(i + 1) % 5000}"}, {"type": "null"}]}
+    return {"properties": {f"p{i}": {"type": "string"}, "next": onward}, "required": ["next"]}
 
-    schemas = [
-        {"$ref": "#/$defs/d0", "$defs": {f"d{i}": node(i) for i in range(5000)}},
-        {"anyOf": [{"const": str(i)} for i in range(50_000)]},
-        {"properties": {f"p{i}": {"multipleOf": 50 + i % 50} for i in range(500)}},
-        {"type": "string", "minLength": 1_000_000},
-    ]
+
+LARGEST = {
+    "references": {"$ref": "#/$defs/d0", "$defs": {f"d{i}": linked_node(i) for i in range(5000)}},
+    "constants": {"anyOf": [{"const": str(i)} for i in range(50_000)]},
+    "multiples": {"properties": {f"p{i}": {"multipleOf": 50 + i % 50} for i in range(500)}},
+    "length": {"type": "string", "minLength": 1_000_000},
+}
+
+
+@pytest.mark.parametrize("name", LARGEST)
+def test_the_largest_schemas_fit_in_100_mib(name):
     with Server(TINY, *CPU, "--ranks", 1, "--context", 512) as server:
-        pid = server.process.pid
-        before = memory_mib(pid, "VmRSS")
-        for schema in schemas:
-            reply = server.complete(
-                messages=HELLO, response_format=form(schema), n=128, max_tokens=2
-            )
-            assert len(reply["choices"]) == 128
-        assert memory_mib(pid, "VmHWM") - before < 100
+        limit = int((memory_mib(server.process.pid, "VmData") + 100) * 2**20)
+        resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (limit, resource.RLIM_INFINITY))
+        options = {"response_format": form(LARGEST[name]), "n": 128, "max_tokens": 2}
+        assert len(server.complete(messages=HELLO, **options)["choices"]) == 128
 
 
 def test_a_costly_schema_does_not_hold_up_a_stop():
