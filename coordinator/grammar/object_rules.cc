@@ -96,6 +96,7 @@ NameRules::NameRules(Grammar& grammar, const CharacterSet& characters, Rule esca
                      std::string_view closing)
     : grammar_(grammar),
       characters_(characters),
+      escape_(escape),
       rest_(grammar.Declare()),
       closing_(grammar.Literal(closing)) {
   grammar.Define(rest_, {{Text(closing)}, {OneOf(characters), rest_}, {escape, rest_}});
@@ -117,6 +118,9 @@ Rule NameRules::StartingWithout(const std::string& bytes) {
     const CharacterSet first = rest.Within(kind);
     if (!first.ranges().empty()) choices.push_back({grammar_.Concat({OneOf(first), rest_})});
     rest = rest.Minus(kind);
+  }
+  if (std::ranges::all_of(bytes, [](char byte) { return IsAscii(byte) && byte != '\\'; })) {
+    choices.push_back({escape_, rest_});
   }
   return known->second = grammar_.Either(std::move(choices));
 }

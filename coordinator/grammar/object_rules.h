@@ -37,8 +37,8 @@ class NameRules {
   NameRules(Grammar& grammar, const CharacterSet& characters, Rule escape,
             std::string_view closing);
 
-  // Any name but `names`, which are given as they are written. It departs from a listed name at
-  // neither an escape nor, where that name has one, a character that is not ASCII.
+  // Any name but `names`, which are given as they are written. Where a listed name has an escape or
+  // a character that is not ASCII, another may be unable to depart from it there.
   Rule Except(std::vector<std::string> names);
 
  private:
@@ -46,7 +46,7 @@ class NameRules {
 
   Grammar& grammar_;
   const CharacterSet characters_;
-  const Rule rest_, closing_;
+  const Rule escape_, rest_, closing_;
   std::map<std::string, Rule> starting_without_;
 };
 

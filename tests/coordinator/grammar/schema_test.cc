@@ -134,7 +134,7 @@ TEST(SchemaTest, WideObjectsStillHaveEveryRequiredProperty) {
 
 TEST(SchemaTest, UnlistedProperties) {
   Check(R"({"properties": {"name": {"type": "null"}, "x": {"const": 1}}, "required": ["x"]})",
-        {R"({"x":1,"nam":1,"names":2,"":3,"é":4,"name":null})"},
+        {R"({"x":1,"nam":1,"names":2,"":3,"é":4,"\u4e2d":5,"name":null})"},
         {R"({"x":1,"name":1})", R"({"y":1})"});
   Check(
       R"({"properties": {"x": {"const": 1}}, "required": ["x"], "additionalProperties": {"type": "null"}})",
