@@ -76,6 +76,8 @@ struct EntryAttention {
   bool keys_are_values = false;  // Must hold if there is a window.
   Selection selection;
   History window;
+  // If not 0, only so many of the last entries are visible. Not with a selection.
+  int sliding_window = 0;
 
   YOKE_PORTABLE int64_t value_offset_bytes() const {
     return keys_are_values ? 0 : kv_heads * entries.table_bytes();
@@ -110,6 +112,9 @@ class KeyList {
       block_entries_ = selection.ratio / attention.entries.ratio;
       chosen_ = selection.count * block_entries_;
       left_out_ = blocks * block_entries_ - chosen_;
+    }
+    if (attention.sliding_window > 0 && tokens > attention.sliding_window) {
+      left_out_ = tokens - attention.sliding_window;
     }
     size_ = window_ + attention.entries.VisibleAt(tokens - 1) - left_out_;
   }

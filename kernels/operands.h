@@ -4,10 +4,10 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <limits>
 #include <span>
 
 #include "common/op_limits.h"
+#include "common/program/conventions.h"
 #include "common/weight_type.h"
 
 namespace yoke {
@@ -41,7 +41,7 @@ struct Sum {
   float scale = 1;
 };
 
-// A weight matrix in the file's block layout, perhaps a window of a wider one.
+// A weight matrix in the file's block layout, perhaps a view of a wider one.
 struct HostMatrix {
   const std::byte* data = nullptr;  // Host; any alignment.
   int64_t row_stride_bytes = 0;
@@ -112,11 +112,6 @@ struct KvLayer {
   KvType type = KvType::kF16;
 };
 
-enum class RopePairs : uint8_t {
-  kAdjacent,  // Frequency i turns values 2i and 2i + 1.
-  kHalves,    // Frequency i turns values i and i + head_width / 2.
-};
-
 // A rank's share of grouped-query attention. Local query head h reads local KV head
 // (h + first_in_group) / group_size, so a share may begin or end inside a group.
 struct Attention {
@@ -135,22 +130,20 @@ struct Attention {
       next_weights;  // Of the op that follows. A back end may read them ahead.
 };
 
-// If `is_used`, an expert's score is sqrt(softplus(logit)), and a row weighs its experts in
-// proportion to their scores.
-struct RootSoftplus {
-  bool is_used = false;
+// What chooses a row's experts, where that is not their scores alone. Not for a softmax router.
+struct ExpertSelection {
   const float* bias = nullptr;  // The experts are those with the largest score + bias,
-  // or else those that this lists for the row's token: [vocabulary][experts per row].
+  // or else those that this lists for the row's token: [vocabulary][top k].
   const int32_t* token_experts = nullptr;
   TokenTable tokens;
 };
 
-// A row goes to the `experts_per_row` experts with the largest logits, ties to the lowest index,
-// and weighs them by a softmax over those logits.
+// Ties go to the lowest index.
 struct Router {
   Matrix logits;  // A row for each of the layer's experts.
-  int experts_per_row = 0;
-  RootSoftplus scores;  // Another rule.
+  RouterRule rule;
+  ExpertSelection selection;
+  const float* logit_bias = nullptr;
 };
 
 // Each row's experts, their weights and their input, in the back end's own layout and working
@@ -167,12 +160,14 @@ struct Choice {
   float weight;
 };
 
-inline constexpr float kNoLimit = std::numeric_limits<float>::infinity();
-
 // One of the three matrices inside every expert's slot.
 struct ExpertPart {
   int64_t offset_bytes = 0;  // A multiple of kAlignmentBytes.
   WeightType type = WeightType::kF32;
+  // If set, expert e adds the values from biases[e * bias_stride] on to its product. They lie
+  // outside the slots, and on a GPU each expert's start at a multiple of 16 bytes.
+  const float* biases = nullptr;
+  int bias_stride = 0;
 };
 
 // An expert where it lies in RAM, or in the model's file.
@@ -196,7 +191,7 @@ struct Experts {
   // Nor does one with an id outside this wave.
   int first = 0;
   int end = kMaxExperts;
-  float limit = kNoLimit;  // See Ops::GatedUp.
+  SwiGluForm activation;
 
   // Only for the CPU back end, and indexed by id.
   const HostExpert* hosted = nullptr;  // Stands in for `slots`, if set.

@@ -76,7 +76,7 @@ class Ops {
   // The rows of `input` must stay as they are until ExpertsUp has run.
   virtual Routing Route(const Batch& batch, const Normed& input, const Router& router) = 0;
 
-  // GatedUp for each row and each of its experts.
+  // GatedUp for each row and each of its experts, with their biases and their activation.
   virtual Operand ExpertsUp(const Batch& batch, const Routing& routing, const Experts& experts) = 0;
 
   // Adds each row's weighted sum of its experts' down projections into `sum`.

@@ -1,6 +1,6 @@
 pkg_check_modules(numa REQUIRED IMPORTED_TARGET GLOBAL numa)
-set(folders . collectives layers models tiers)
-set(libraries yoke_architectures yoke_cpu_kernels PkgConfig::numa)
+set(folders . collectives runner tiers)
+set(libraries yoke_model yoke_cpu_kernels PkgConfig::numa)
 if(YOKE_CUDA)
   list(APPEND folders collectives/nccl)
   list(APPEND libraries yoke_cuda_kernels nccl)

@@ -6,27 +6,25 @@
 
 #include "kernels/rowwise/row_op.h"
 #include "proto/step.pb.h"
-#include "worker/layers/pass.h"
 
 namespace yoke {
 
-absl::StatusOr<std::unique_ptr<ImageRows>> ImageRows::Load(Backend& backend,
+absl::StatusOr<std::unique_ptr<ImageRows>> ImageRows::Load(Backend& backend, WeightMemory weights,
                                                            const VisionSpec& vision,
-                                                           const VisionLayout& layout,
-                                                           WeightLoader& loader) {
+                                                           const VisionLayout& layout) {
   ASSIGN_OR_RETURN(Buffer memory, backend.Allocate(layout.bytes));
   std::unique_ptr<ImageRows> images(
-      new ImageRows(backend, vision, layout, loader, std::move(memory)));
+      new ImageRows(backend, weights, vision, layout, std::move(memory)));
   for (const MappedFile& file : vision.files->mappings) file.ReleasePages();
   if (backend.stream() != nullptr) images->WarmUp(vision.shape, layout.most_tokens);
   return images;
 }
 
-ImageRows::ImageRows(Backend& backend, const VisionSpec& vision, const VisionLayout& layout,
-                     WeightLoader& loader, Buffer memory)
+ImageRows::ImageRows(Backend& backend, WeightMemory weights, const VisionSpec& vision,
+                     const VisionLayout& layout, Buffer memory)
     : backend_(backend),
       memory_(std::move(memory)),
-      encoder_(backend, vision.shape, layout, loader, memory_.get()) {
+      encoder_(backend, weights, vision.shape, layout, memory_.get()) {
   for (int i = 0; i < kKeptImages; ++i) {
     kept_[i].rows = {At<float>(memory_, layout.kept[i]), vision.shape.output_width};
   }

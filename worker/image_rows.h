@@ -5,7 +5,7 @@
 #include <array>
 #include <memory>
 
-#include "worker/models/vision_encoder.h"
+#include "worker/runner/vision_encoder.h"
 
 namespace yoke {
 
@@ -18,9 +18,9 @@ class Image;
 class ImageRows {
  public:
   // Leaves the back end working in other memory, as Insert may.
-  static absl::StatusOr<std::unique_ptr<ImageRows>> Load(Backend& backend, const VisionSpec& vision,
-                                                         const VisionLayout& layout,
-                                                         WeightLoader& loader);
+  static absl::StatusOr<std::unique_ptr<ImageRows>> Load(Backend& backend, WeightMemory weights,
+                                                         const VisionSpec& vision,
+                                                         const VisionLayout& layout);
 
   // Overwrites those of the chunk's rows that lie in its images.
   void Insert(const internal::Chunk& chunk, Rows embedded);
@@ -33,8 +33,8 @@ class ImageRows {
     int64_t used_at = 0;
   };
 
-  ImageRows(Backend& backend, const VisionSpec& vision, const VisionLayout& layout,
-            WeightLoader& loader, Buffer memory);
+  ImageRows(Backend& backend, WeightMemory weights, const VisionSpec& vision,
+            const VisionLayout& layout, Buffer memory);
 
   void WarmUp(const VisionShape& shape, int most_tokens) const;
   Kept& Encoded(const internal::Image& image);

@@ -6,7 +6,7 @@
 #include <atomic>
 #include <cerrno>
 
-#include "common/architectures/rank_layout.h"
+#include "common/model/rank_layout.h"
 #include "kernels/formats/dequantise.h"
 
 namespace yoke {
@@ -19,7 +19,7 @@ constexpr int kTaskRows = 256;
 
 absl::StatusOr<std::unique_ptr<NgramTable>> NgramTable::Open(const ModelSpec& model,
                                                              const std::vector<int>& cpus) {
-  const std::byte* data = model.ngrams.rows.data;
+  const std::byte* data = NgramTableOf(model).rows.data;
   const auto mapping = std::ranges::find_if(model.files->mappings, [&](const MappedFile& file) {
     return data >= file.bytes().data() && data < file.bytes().data() + file.bytes().size();
   });
@@ -31,7 +31,7 @@ absl::StatusOr<std::unique_ptr<NgramTable>> NgramTable::Open(const ModelSpec& mo
   readers[0] = -1;  // The back end has pinned this thread already.
   ASSIGN_OR_RETURN(auto pool, cpu::ThreadPool::Create(readers));
   return std::unique_ptr<NgramTable>(new NgramTable(
-      model.ngrams, std::move(file), data - mapping->bytes().data(), std::move(pool)));
+      NgramTableOf(model), std::move(file), data - mapping->bytes().data(), std::move(pool)));
 }
 
 NgramTable::NgramTable(const NgramTableSpec& spec, FileDescriptor file, int64_t offset_bytes,

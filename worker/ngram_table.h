@@ -7,8 +7,8 @@
 #include <span>
 #include <vector>
 
-#include "common/architectures/model_spec.h"
 #include "common/file_descriptor.h"
+#include "common/model/blocks/ngram_embedding.h"
 #include "kernels/cpu/thread_pool.h"
 
 namespace yoke {

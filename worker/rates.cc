@@ -52,7 +52,8 @@ class Stopwatch {
   absl::StatusOr<double> MeanOverRanks(double value) {
     auto term = static_cast<float>(value / ranks_);
     context_.backend.CopyIn(&term, word_.get(), sizeof(term));
-    if (ranks_ > 1) context_.collectives->Run({Exchange::Kind::kSum}, word_.get(), sizeof(term));
+    if (ranks_ > 1)
+      context_.collectives->Run({Exchange::Kind::kAllReduce}, word_.get(), sizeof(term));
     context_.backend.CopyOut(word_.get(), &term, sizeof(term));
     RETURN_IF_ERROR(context_.backend.Finish());
     if (ranks_ > 1) RETURN_IF_ERROR(context_.collectives->status());
@@ -121,7 +122,7 @@ absl::Status MeasureSums(const RankContext& context, Stopwatch& stopwatch,
   ASSIGN_OR_RETURN(const Buffer zeros, context.backend.Allocate(kChunkBytes));
   const auto time_sum = [&](int64_t bytes) {
     return stopwatch.Time(
-        [&] { context.collectives->Run({Exchange::Kind::kSum}, zeros.get(), bytes); });
+        [&] { context.collectives->Run({Exchange::Kind::kAllReduce}, zeros.get(), bytes); });
   };
   ASSIGN_OR_RETURN(const double row_seconds, time_sum(kRowBytes));
   ASSIGN_OR_RETURN(const double chunk_seconds, time_sum(kChunkBytes));

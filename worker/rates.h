@@ -6,7 +6,7 @@
 #include "common/status.h"
 #include "proto/plan.pb.h"
 #include "proto/rates.pb.h"
-#include "worker/layers/relay.h"
+#include "worker/runner/runner.h"
 
 namespace yoke {
 

@@ -4,7 +4,7 @@
 
 #include "kernels/rowwise/row_op.h"
 #include "proto/step.pb.h"
-#include "worker/layers/pass.h"
+#include "worker/runner/runner.h"
 
 namespace yoke {
 namespace {

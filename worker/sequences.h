@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "common/architectures/rank_layout.h"
+#include "common/model/rank_layout.h"
 #include "kernels/history.h"
 #include "kernels/images.h"
 #include "worker/sequence_store.h"

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <span>
 
-#include "common/architectures/rank_layout.h"
+#include "common/model/rank_layout.h"
 #include "kernels/backend.h"
 
 namespace yoke {

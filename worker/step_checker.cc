@@ -4,10 +4,10 @@
 #include <limits>
 #include <span>
 
-#include "common/architectures/cache_layout.h"
-#include "common/architectures/flow.h"
 #include "common/arithmetic.h"
 #include "common/files/errors.h"
+#include "common/model/cache_layout.h"
+#include "common/model/flow.h"
 #include "common/op_limits.h"
 
 namespace yoke {

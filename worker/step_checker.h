@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "common/architectures/model_spec.h"
+#include "common/model/model_spec.h"
 #include "common/status.h"
 #include "proto/plan.pb.h"
 #include "proto/step.pb.h"

@@ -6,10 +6,10 @@
 #include <condition_variable>
 #include <mutex>
 
-#include "common/architectures/cache_layout.h"
-#include "common/architectures/shares.h"
 #include "common/arithmetic.h"
 #include "common/files/errors.h"
+#include "common/model/cache_layout.h"
+#include "common/model/sharding.h"
 #include "worker/step_checker.h"
 
 namespace yoke {
@@ -51,8 +51,9 @@ class RingRunner final : public StepRunner {
       ASSIGN_OR_RETURN(flight.staging, backend_->AllocateHost(layout.staging.bytes));
       flight.done = backend_->MakeFence();
     }
-    ASSIGN_OR_RETURN(executor_, Executor::Load({*backend_, collectives_.get(), rank_}, model, plan,
-                                               layout, progress, setting));
+    ASSIGN_OR_RETURN(auto loaded, LoadRank({*backend_, collectives_.get(), rank_}, model, plan,
+                                           layout, progress, setting));
+    executor_ = std::make_unique<Executor>(std::move(loaded), model, plan);
     // A GPU would wait for a slower rank inside a kernel, which a display's watchdog may kill.
     if (setting.await_peers) setting.await_peers();
     RETURN_IF_ERROR(WarmUpPrompts(plan));
@@ -215,8 +216,9 @@ absl::StatusOr<std::unique_ptr<StepRunner>> StartRank(const ModelSpec& model, co
   }
   YOKE_CHECK((collectives != nullptr) == (plan.ranks_size() > 1));
   if (plan.kv_pages() < 1) return Invalid("the plan has %d KV pages", plan.kv_pages());
-  ASSIGN_OR_RETURN(const RankLayout layout, LayOutRank(model, plan, plan.ranks(rank)));
+  RETURN_IF_ERROR(CheckRanges(model, plan.ranks(rank)));
   RETURN_IF_ERROR(CheckCoverage(model, plan));
+  ASSIGN_OR_RETURN(const RankLayout layout, LayOutRank(model, plan, rank));
   auto runner =
       std::make_unique<RingRunner>(model, plan, rank, std::move(backend), std::move(collectives));
   RETURN_IF_ERROR(runner->Start(model, plan, layout, progress, setting));

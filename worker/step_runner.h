@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "common/architectures/model_spec.h"
+#include "common/model/model_spec.h"
 #include "common/status.h"
 #include "kernels/backend.h"
 #include "proto/plan.pb.h"

@@ -85,7 +85,8 @@ absl::Status ServeCommand(const ModelOptions& options, const Addresses& addresse
 absl::Status RunCommand(ModelOptions options, v1::GenerateRequest request,
                         const std::vector<std::string>& image_files = {});
 
-absl::Status PlanCommand(const ModelOptions& options, const MachineOptions& machine, bool json);
+absl::Status PlanCommand(const ModelOptions& options, const MachineOptions& machine, bool json,
+                         bool lists_programs);
 
 absl::Status BenchCommand(ModelOptions model_options, const BenchOptions& options);
 

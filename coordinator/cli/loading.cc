@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "common/architectures/settings.h"
 #include "common/arithmetic.h"
+#include "common/model/model_spec.h"
 #include "coordinator/chat/text_model.h"
 #include "coordinator/cli/console.h"
 #include "coordinator/cli/model_source.h"
@@ -109,7 +109,9 @@ std::vector<WatchedFile> FilesToWatch(const ModelSpec& model, const v1::Plan& pl
     for (const std::filesystem::path& path : files.settings_paths) watched.push_back({path});
   };
   const bool offloads = std::ranges::any_of(plan.ranks(), &v1::RankPlan::has_tiers);
-  add(*model.files, offloads || !model.ngrams.rows.empty());
+  const bool has_ngrams =
+      std::ranges::any_of(model.layers, [](const Layer& layer) { return layer.ngrams != nullptr; });
+  add(*model.files, offloads || has_ngrams);
   if (!plan.draft_head().empty()) add(*model.draft_head->files, offloads);
   if (model.vision) add(*model.vision->files, false);
   return watched;
@@ -152,12 +154,12 @@ std::string ModelName(const std::string& model) {
   return path.extension() == ".gguf" ? path.stem() : path.filename();
 }
 
-absl::StatusOr<MachinePlan> PlanModel(const ModelOptions& options, const MachineOptions& machine) {
+absl::StatusOr<PlannedModel> PlanModel(const ModelOptions& options, const MachineOptions& machine) {
   ASSIGN_OR_RETURN(const OpenedModel opened, Open(options, ShowProgress));
   const ModelSpec& model = opened.spec;
   ASSIGN_OR_RETURN(MachinePlan planned, PlanToShow(model, options.plan, machine));
   WarnOfUntrainedContext(model, planned.plan);
-  return planned;
+  return PlannedModel{model, std::move(planned)};
 }
 
 absl::StatusOr<LoadedModel> LoadModel(const ModelOptions& options, Service& service,

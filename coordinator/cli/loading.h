@@ -17,8 +17,13 @@ namespace yoke {
 // The name that clients see: a hub name as it is, or else the file's or the folder's own.
 std::string ModelName(const std::string& model);
 
+struct PlannedModel {
+  ModelSpec model;
+  MachinePlan machine;
+};
+
 // Downloads the model if need be, and plans it without loading it.
-absl::StatusOr<MachinePlan> PlanModel(const ModelOptions& options, const MachineOptions& machine);
+absl::StatusOr<PlannedModel> PlanModel(const ModelOptions& options, const MachineOptions& machine);
 
 using ProgressReport = std::function<void(const v1::Progress&)>;
 

@@ -201,8 +201,11 @@ int Main(int argc, char** argv) {
   CLI::App& plan = *app.add_subcommand("plan", "Print where a model would run, and exit");
   AddModelOptions(plan, model);
   AddMachineOptions(plan, machine);
-  plan.add_flag("--json", json, "Print the plan as Protobuf JSON");
-  finish(plan, [&] { return PlanCommand(model, machine, json); });
+  CLI::Option* as_json = plan.add_flag("--json", json, "Print the plan as Protobuf JSON");
+  bool lists_programs = false;
+  plan.add_flag("--program", lists_programs, "Also list each rank's ops, with bytes and times")
+      ->excludes(as_json);
+  finish(plan, [&] { return PlanCommand(model, machine, json, lists_programs); });
 
   CLI::App& bench = *app.add_subcommand("bench", "Measure a model's speed, and print a report");
   AddModelOptions(bench, model);

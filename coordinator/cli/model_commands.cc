@@ -8,6 +8,7 @@
 #include "coordinator/cli/loading.h"
 #include "coordinator/cli/stop_signals.h"
 #include "coordinator/plan/describe.h"
+#include "coordinator/plan/program_listing.h"
 #include "coordinator/scheduler/expert_traffic.h"
 
 namespace yoke {
@@ -62,9 +63,16 @@ absl::Status RunCommand(ModelOptions options, v1::GenerateRequest request,
   return absl::OkStatus();
 }
 
-absl::Status PlanCommand(const ModelOptions& options, const MachineOptions& machine, bool json) {
-  ASSIGN_OR_RETURN(const MachinePlan planned, PlanModel(options, machine));
-  return json ? PrintJson(planned.plan) : Print(DrawPlan(planned.plan, planned.topology));
+absl::Status PlanCommand(const ModelOptions& options, const MachineOptions& machine, bool json,
+                         bool lists_programs) {
+  ASSIGN_OR_RETURN(const PlannedModel planned, PlanModel(options, machine));
+  const MachinePlan& on = planned.machine;
+  if (json) return PrintJson(on.plan);
+  std::string text = DrawPlan(on.plan, on.topology);
+  if (lists_programs) {
+    text += ListPrograms({on.topology, planned.model, options.plan, on.rates}, on.plan);
+  }
+  return Print(text);
 }
 
 }  // namespace yoke

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "common/architectures/draft_head.h"
+#include "common/model/draft_head.h"
 #include "coordinator/cli/console.h"
 
 namespace yoke {

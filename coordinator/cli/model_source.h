@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "common/architectures/model_spec.h"
+#include "common/model/model_spec.h"
 #include "coordinator/cli/commands.h"
 #include "coordinator/hub/hub.h"
 

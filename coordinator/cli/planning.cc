@@ -99,6 +99,7 @@ absl::StatusOr<MachinePlan> PlanToShow(const ModelSpec& model, const PlanOptions
     ASSIGN_OR_RETURN(const v1::MachineReport file,
                      ReadMachineFile(*machine.topology, machine.gpu_mib));
     result.topology = file.topology();
+    result.rates = file.rates();
     ASSIGN_OR_RETURN(result.plan, MakePlan(result.topology, model, options, file.rates()));
     return result;
   }
@@ -113,6 +114,7 @@ absl::StatusOr<MachinePlan> PlanToShow(const ModelSpec& model, const PlanOptions
     return result;
   }
   for (const std::string& warning : probe->warnings) Warn(warning);
+  result.rates = probe->rates;
   ASSIGN_OR_RETURN(result.plan, MakePlan(result.topology, model, options, probe->rates));
   return result;
 }

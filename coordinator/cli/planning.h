@@ -1,13 +1,14 @@
 // Gathers what a plan depends on: this machine and its measured rates, or a machine in a file.
 #pragma once
 
-#include "common/architectures/model_spec.h"
+#include "common/model/model_spec.h"
 #include "common/status.h"
 #include "coordinator/cli/commands.h"
 #include "coordinator/cli/ram_reservation.h"
 #include "coordinator/supervisor/rank_status.h"
 #include "coordinator/topology/claims.h"
 #include "proto/plan.pb.h"
+#include "proto/rates.pb.h"
 #include "proto/topology.pb.h"
 
 namespace yoke {
@@ -15,6 +16,7 @@ namespace yoke {
 struct MachinePlan {
   v1::Topology topology;
   v1::Plan plan;
+  v1::Rates rates;  // That a plan to show was made with.
   LinkWorkarounds workarounds;
   Claims claims;  // Keep other instances off the plan's GPUs.
   RamReservation ram;

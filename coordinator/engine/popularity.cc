@@ -40,9 +40,9 @@ std::filesystem::path CacheFolder() {
 std::filesystem::path PopularityPath(const ModelSpec& model) {
   constexpr uint64_t kFnvPrime = 0x100000001B3;
   uint64_t hash = 0xCBF29CE484222325;
-  for (const LayerSpec& layer : model.layers) {
+  for (const Layer& layer : model.layers) {
     for (const std::byte byte :
-         std::span(layer.router.data, layer.router.CutRows({0, 1}).bytes())) {
+         std::span(layer.ffn.router.data, layer.ffn.router.CutRows({0, 1}).bytes())) {
       hash = (hash ^ std::to_integer<uint64_t>(byte)) * kFnvPrime;
     }
   }

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "common/architectures/model_spec.h"
+#include "common/model/model_spec.h"
 
 namespace yoke {
 

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "common/architectures/model_spec.h"
+#include "common/model/model_spec.h"
 #include "coordinator/plan/options.h"
 #include "proto/rates.pb.h"
 #include "proto/topology.pb.h"

@@ -6,8 +6,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "common/architectures/cache_layout.h"
 #include "common/arithmetic.h"
+#include "common/model/cache_layout.h"
 #include "coordinator/plan/placement.h"
 #include "coordinator/plan/speeds.h"
 
@@ -131,27 +131,34 @@ void ShareRam(const std::vector<Pool>& pools, v1::Plan& plan) {
 int64_t LeastUsefulVramBytes() { return kCudaRuntimeBytes + kVramReserveBytes; }
 
 std::vector<RankFootprint> MeasureRanks(const ModelSpec& model, const v1::Plan& plan) {
+  return TrialLayouts(model, plan).Measure();
+}
+
+const RankLayout& TrialLayouts::Of(int rank) const {
+  const auto [place, is_new] = layouts_.try_emplace(rank);
+  if (is_new) {
+    place->second = LayOutRank(model_, plan_, rank).value();
+  } else {
+    ResizeRank(model_, plan_, rank, place->second);
+  }
+  return place->second;
+}
+
+std::vector<RankFootprint> TrialLayouts::Measure() const {
   std::vector<RankFootprint> footprints;
-  for (const v1::RankPlan& rank : plan.ranks()) {
-    const absl::StatusOr<RankLayout> layout = LayOutRank(model, plan, rank);
-    YOKE_CHECK(layout.ok());
+  for (int index = 0; const v1::RankPlan& rank : plan_.ranks()) {
+    const RankLayout& layout = Of(index++);
     const v1::ExpertTiers& tiers = rank.tiers();
-    Footprint device{.weight_bytes = layout->weights.bytes + tiers.cache().bytes() +
+    Footprint device{.weight_bytes = layout.weights.bytes + tiers.cache().bytes() +
                                      tiers.cache().resident_bytes(),
-                     .working_bytes = layout->working_bytes,
-                     .runtime_bytes = RuntimeBytes(plan),
-                     .page_bytes = layout->page_bytes};
-    Footprint host{.weight_bytes = tiers.hot_bytes(),
-                   .working_bytes = rank.gpu() < 0 ? 0 : kStepsInFlight * layout->staging.bytes};
-    host.working_bytes += layout->lookup_bytes;
-    if (layout->weights.is_embedding_on_host) {
-      host.weight_bytes += layout->weights.embedding.source.bytes();
-    }
-    if (const auto& head = layout->draft_head; head && head->weights.is_embedding_on_host) {
-      host.weight_bytes += head->weights.embedding.source.bytes();
-    }
+                     .working_bytes = layout.working_bytes,
+                     .runtime_bytes = RuntimeBytes(plan_),
+                     .page_bytes = layout.page_bytes};
+    Footprint host{.weight_bytes = tiers.hot_bytes() + layout.weights.host_bytes,
+                   .working_bytes = rank.gpu() < 0 ? 0 : kStepsInFlight * layout.staging.bytes};
+    host.working_bytes += layout.lookup_bytes;
     if (tiers.has_cache()) {
-      const CacheLayout cache = LayOutCache(*layout, plan);
+      const CacheLayout cache = LayOutCache(layout, plan_);
       device.working_bytes += cache.device_bytes;
       host.working_bytes += cache.host_bytes + CpuScratchBytes(cache.host_limits, CoresOf(rank));
     }
@@ -159,10 +166,10 @@ std::vector<RankFootprint> MeasureRanks(const ModelSpec& model, const v1::Plan& 
         footprints.emplace_back(RankFootprint{.ram = host,
                                               .cold_bytes = tiers.cold_bytes(),
                                               .parks_in_cold = rank.has_cold_node(),
-                                              .state_bytes = layout->state_bytes});
+                                              .state_bytes = layout.state_bytes});
     (rank.gpu() < 0 ? footprint.ram : footprint.vram) += device;
   }
-  const int64_t pages = PagesPerCheckpoint(footprints, plan.context());
+  const int64_t pages = PagesPerCheckpoint(footprints, plan_.context());
   for (RankFootprint& rank : footprints) {
     rank.parked_page_bytes =
         rank.device().page_bytes + (pages > 0 ? DivideUp(rank.state_bytes, pages) : 0);

@@ -2,10 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
-#include "common/architectures/rank_layout.h"
+#include "common/model/rank_layout.h"
 #include "coordinator/plan/inputs.h"
 #include "proto/plan.pb.h"
 #include "proto/topology.pb.h"
@@ -57,6 +58,25 @@ struct RankFootprint {
 
 // For a plan that has its split, `context`, `parallel` and `step_rows`.
 std::vector<RankFootprint> MeasureRanks(const ModelSpec& model, const v1::Plan& plan);
+
+// Follows a plan while sizes are tried on it, and emits its programs only once.
+class TrialLayouts {
+ public:
+  // Both must outlive this.
+  TrialLayouts(const ModelSpec& model, const v1::Plan& plan) : model_(model), plan_(plan) {}
+
+  // For the plan's present sizes.
+  const RankLayout& Of(int rank) const;
+  std::vector<RankFootprint> Measure() const;
+
+  // Must follow any other change: of the ranges, or of whether a rank has tiers.
+  void Forget() { layouts_.clear(); }
+
+ private:
+  const ModelSpec& model_;
+  const v1::Plan& plan_;
+  mutable std::map<int, RankLayout> layouts_;
+};
 
 Footprint DrawOn(const Pool& pool, const std::vector<RankFootprint>& ranks);
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "common/architectures/flow.h"
 #include "common/files/errors.h"
+#include "common/model/flow.h"
 #include "coordinator/plan/speeds.h"
 #include "coordinator/scheduler/expert_traffic.h"
 

@@ -46,7 +46,7 @@ class Sizer {
     plan_.set_context(context);
     plan_.set_step_rows(
         static_cast<int>(std::clamp<int64_t>(step_rows, plan_.parallel(), all_tokens)));
-    footprints_ = MeasureRanks(model_, plan_);
+    footprints_ = layouts_.Measure();
     return ContextPages() <= (options_.context ? PagesThatFit() : PagesToOffer());
   }
 
@@ -108,6 +108,7 @@ class Sizer {
   const PlanOptions& options_;
   const std::vector<Pool>& pools_;
   v1::Plan plan_;
+  const TrialLayouts layouts_{model_, plan_};
   const bool on_gpus_;
   const bool is_modest_;
   std::vector<RankFootprint> footprints_;  // Of the sizes in the plan.

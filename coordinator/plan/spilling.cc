@@ -4,8 +4,9 @@
 #include <functional>
 #include <utility>
 
-#include "common/architectures/cache_layout.h"
 #include "common/arithmetic.h"
+#include "common/model/cache_layout.h"
+#include "common/model/sharding.h"
 #include "coordinator/plan/sizing.h"
 #include "coordinator/plan/splits.h"
 
@@ -51,13 +52,13 @@ class Spiller {
   absl::StatusOr<v1::Plan> Finish() && {
     int context = inputs_.AmpleContext();
     while (!Fits(context) && !options_.context && context > kPageTokens) context /= 2;
-    if (!Fits(context)) return Shortfall(pools_, MeasureRanks(inputs_.model, plan_), context);
+    if (!Fits(context)) return Shortfall(pools_, layouts_.Measure(), context);
     SizeKv(context);
     if (!plan_.exact()) SizeOwnRows();
     if (has_caches_) SizeCaches();
     SizeRam();
     LimitStepToLoans();
-    if (plan_.ranks(0).layers(0).has_shared_experts()) BalanceSharedPath();
+    if (HasSharedPath(plan_)) BalanceSharedPath();
     SetBudgets();
     return std::move(plan_);
   }
@@ -67,7 +68,7 @@ class Spiller {
 
   v1::ExpertTiers& Tiers(int rank) { return *plan_.mutable_ranks(rank)->mutable_tiers(); }
   bool HasCache(int rank) const { return plan_.ranks(rank).tiers().has_cache(); }
-  RankLayout Layout(int rank) const { return *LayOutRank(inputs_.model, plan_, plan_.ranks(rank)); }
+  const RankLayout& Layout(int rank) const { return layouts_.Of(rank); }
 
   Bytes ByRank(const std::function<int64_t(int)>& bytes_of) const {
     Bytes bytes(plan_.ranks_size());
@@ -81,7 +82,7 @@ class Spiller {
   }
 
   bool Fits() const {
-    const std::vector<RankFootprint> ranks = MeasureRanks(inputs_.model, plan_);
+    const std::vector<RankFootprint> ranks = layouts_.Measure();
     return std::ranges::all_of(pools_, [&](const Pool& pool) {
       return MakeBudget(DrawOn(pool, ranks), plan_.kv_pages()).total_bytes() <= pool.free_bytes;
     });
@@ -115,7 +116,7 @@ class Spiller {
 
   // Ranks that want more than a pool has left share it in proportion to their wants.
   Bytes Grant(Memory memory, const Bytes& wants) const {
-    const std::vector<RankFootprint> ranks = MeasureRanks(inputs_.model, plan_);
+    const std::vector<RankFootprint> ranks = layouts_.Measure();
     Bytes grants = wants;
     for (const Pool& pool : pools_) {
       if (pool.is_vram != (memory == Memory::kDevice && on_gpus_)) continue;
@@ -135,7 +136,7 @@ class Spiller {
 
   // The pages that take one part in `parts` of the room that KV and experts compete for.
   int64_t PagesWithin(int parts) const {
-    const std::vector<RankFootprint> ranks = MeasureRanks(inputs_.model, plan_);
+    const std::vector<RankFootprint> ranks = layouts_.Measure();
     int64_t pages = int64_t{DivideUp(inputs_.WantedContext(), kPageTokens)} * plan_.parallel();
     for (const Pool& pool : pools_) {
       const Footprint need = DrawOn(pool, ranks);
@@ -159,7 +160,7 @@ class Spiller {
   }
 
   int64_t SlotBytesWanted(int rank) const {
-    const RankLayout layout = Layout(rank);
+    const RankLayout& layout = Layout(rank);
     const int64_t all = layout.weights.ExpertBytes();
     if (!options_.expert_cache_slots) return all;
     return std::min(all, *options_.expert_cache_slots * LayOutCache(layout, plan_).slot_bytes);
@@ -170,7 +171,7 @@ class Spiller {
         Grant(Memory::kDevice, ByRank([&](int rank) { return SlotBytesWanted(rank); }));
     int rows = on_gpus_ ? kEfficientStepRows : kCpuStepRows;
     for (int rank = 0; rank < plan_.ranks_size(); ++rank) {
-      const RankLayout layout = Layout(rank);
+      const RankLayout& layout = Layout(rank);
       while (LayOutLoan(layout, rows).bytes > MostOwnBytes(rooms[rank])) rows /= 2;
     }
     SetOwnRows(std::max(rows, kFewestStepRows));
@@ -180,7 +181,7 @@ class Spiller {
   void SizeCaches() {
     const Bytes grants =
         Grant(Memory::kDevice, ByRank([&](int rank) {
-                const RankLayout layout = Layout(rank);
+                const RankLayout& layout = Layout(rank);
                 const int64_t loan =
                     LayOutCache(layout, plan_).WantedLoanBytes(layout, plan_.step_rows());
                 const int64_t had = plan_.ranks(rank).tiers().cache().bytes();
@@ -207,7 +208,10 @@ class Spiller {
       plan_.clear_own_rows();
       plan_.clear_idle_pages();
     }
-    if (!Fits()) plan_ = before;
+    layouts_.Forget();
+    if (Fits()) return;
+    plan_ = before;
+    layouts_.Forget();
   }
 
   void LimitStepToLoans() {
@@ -237,7 +241,7 @@ class Spiller {
 
   Load LoadOf(int rank) const {
     if (!plan_.ranks(rank).has_tiers()) return {};
-    const RankLayout layout = Layout(rank);
+    const RankLayout& layout = Layout(rank);
     const CacheLayout cache = LayOutCache(layout, plan_);
     const int64_t bytes = plan_.ranks(rank).tiers().cache().bytes();
     const int64_t most = std::clamp<int64_t>(
@@ -296,10 +300,11 @@ class Spiller {
       weights[rank] = all / std::max(all - cached, all / 8);
     }
     ShareLayers(inputs_.model, weights, plan_);
+    layouts_.Forget();
   }
 
   void SetBudgets() {
-    const std::vector<RankFootprint> footprints = MeasureRanks(inputs_.model, plan_);
+    const std::vector<RankFootprint> footprints = layouts_.Measure();
     for (int index = 0; index < plan_.ranks_size(); ++index) {
       v1::RankPlan& rank = *plan_.mutable_ranks(index);
       v1::MemoryBudget& budget = *rank.mutable_memory() =
@@ -318,6 +323,7 @@ class Spiller {
   const PlanOptions& options_;
   const std::vector<Pool>& pools_;
   v1::Plan plan_;
+  TrialLayouts layouts_{inputs_.model, plan_};
   const bool on_gpus_;
   const bool has_caches_;
 };

@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <numeric>
 #include <utility>
 
-#include "common/architectures/shares.h"
 #include "common/arithmetic.h"
 #include "common/files/errors.h"
+#include "common/model/decoder.h"
+#include "common/model/sharding.h"
 
 namespace yoke {
 namespace {
@@ -73,10 +75,9 @@ class Dealer {
 };
 
 // Whole groups while every rank can have one, so that no KV head is held twice.
-int HeadUnit(const ModelSpec& model, int layer, const LayerCuts& cuts, int ranks) {
-  if (model.layers[layer].mixer != MixerKind::kAttention) return cuts.heads;
-  const int groups = std::lcm(cuts.heads, model.group_size());
-  return model.heads / groups >= ranks ? groups : cuts.heads;
+int HeadUnit(const HeadSharding& mixer, int ranks) {
+  const int groups = std::lcm(mixer.cut, mixer.group);
+  return mixer.heads / groups >= ranks ? groups : mixer.cut;
 }
 
 void SplitTensors(const ModelSpec& model, const std::vector<double>& weights, v1::Plan& plan) {
@@ -86,21 +87,22 @@ void SplitTensors(const ModelSpec& model, const std::vector<double>& weights, v1
     *plan.mutable_ranks(rank)->mutable_vocabulary() = vocabulary[rank];
   }
 
-  Dealer head_dealer(weights);
-  Dealer delta_dealer(weights);
+  std::map<std::string_view, Dealer> head_dealers;  // For each kind of mixer.
   Dealer column_dealer(weights);
   Dealer expert_dealer(weights);
-  const std::vector<v1::Range> all_experts(ranks, MakeRange(0, model.experts));
-  const std::vector<v1::Range> all_columns(ranks, MakeRange(0, model.expert_width));
   for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
-    const LayerCuts cuts = LegalCuts(model, layer);
-    const auto heads = (model.layers[layer].mixer == MixerKind::kDelta ? delta_dealer : head_dealer)
-                           .Deal(model.HeadsOf(layer), HeadUnit(model, layer, cuts, ranks));
-    const auto dense = column_dealer.Deal(model.dense_width, cuts.dense_columns);
-    const bool by_columns = column_dealer.DividesEvenly(model.expert_width / cuts.expert_columns);
-    const auto experts = by_columns ? all_experts : expert_dealer.Deal(model.experts, 1);
+    const LayerCuts cuts = LegalCuts(model.layers[layer]);
+    const HeadSharding mixer = model.layers[layer].mixer->sharding();
+    const FeedForward& ffn = model.layers[layer].ffn;
+    const std::vector all_experts(ranks, MakeRange(0, ffn.expert_count()));
+    const std::vector all_columns(ranks, MakeRange(0, ffn.expert_width()));
+    Dealer& head_dealer = head_dealers.try_emplace(mixer.kind, weights).first->second;
+    const auto heads = head_dealer.Deal(mixer.heads, HeadUnit(mixer, ranks));
+    const auto dense = column_dealer.Deal(ffn.dense_width(), cuts.dense_columns);
+    const bool by_columns = column_dealer.DividesEvenly(ffn.expert_width() / cuts.expert_columns);
+    const auto experts = by_columns ? all_experts : expert_dealer.Deal(ffn.expert_count(), 1);
     const auto columns =
-        by_columns ? column_dealer.Deal(model.expert_width, cuts.expert_columns) : all_columns;
+        by_columns ? column_dealer.Deal(ffn.expert_width(), cuts.expert_columns) : all_columns;
     for (int rank = 0; rank < ranks; ++rank) {
       v1::LayerShare& share = *plan.mutable_ranks(rank)->mutable_layers(layer);
       *share.mutable_heads() = heads[rank];
@@ -111,46 +113,34 @@ void SplitTensors(const ModelSpec& model, const std::vector<double>& weights, v1
   }
 }
 
-// Of the largest matrices. Every expert of a layer has the same types.
-double LayerBytes(const LayerSpec& layer) {
-  const auto sum = [](std::initializer_list<Window> windows) {
-    int64_t bytes = 0;
-    for (const Window& window : windows) bytes += window.bytes();
-    return bytes;
-  };
-  const AttentionSpec& attention = layer.attention;
-  const CompressedSpec& compressed = layer.compressed;
-  const GatedSpec expert = layer.experts.empty() ? GatedSpec() : layer.experts.front();
-  return static_cast<double>(
-      sum({attention.query, attention.key, attention.value, attention.output, layer.delta.qkv,
-           layer.delta.gate, layer.delta.output, compressed.query_up, compressed.output_down,
-           compressed.output_up, layer.dense.gate, layer.dense.up, layer.dense.down}) +
-      std::ssize(layer.experts) * sum({expert.gate, expert.up, expert.down}));
-}
-
 // A layer goes to the rank whose part of all bytes holds the layer's middle, except where that
 // would leave a rank with none.
 void SplitLayers(const ModelSpec& model, const std::vector<double>& weights, v1::Plan& plan) {
   const int ranks = plan.ranks_size();
   const auto layers = static_cast<int>(model.layers.size());
-  double all_bytes = 0;
-  for (const LayerSpec& layer : model.layers) all_bytes += LayerBytes(layer);
+  std::vector<double> layer_bytes;
+  layer_bytes.reserve(layers);
+  for (const Layer& layer : model.layers) {
+    layer_bytes.push_back(static_cast<double>(MeasureLayer(model, layer).weight_bytes));
+  }
+  const double all_bytes = std::reduce(layer_bytes.begin(), layer_bytes.end());
   const double bytes_per_weight = all_bytes / std::reduce(weights.begin(), weights.end());
 
   int rank = 0;
   double room_bytes = weights[0] * bytes_per_weight;
   for (int layer = 0; layer < layers; ++layer) {
-    const double bytes = LayerBytes(model.layers[layer]);
+    const FeedForward& ffn = model.layers[layer].ffn;
+    const double bytes = layer_bytes[layer];
     const int later_ranks = ranks - 1 - rank;
     if (layer > 0 && later_ranks > 0 && (room_bytes < bytes / 2 || later_ranks == layers - layer)) {
       room_bytes += weights[++rank] * bytes_per_weight;
     }
     room_bytes -= bytes;
     v1::LayerShare& share = *plan.mutable_ranks(rank)->mutable_layers(layer);
-    *share.mutable_heads() = MakeRange(0, model.HeadsOf(layer));
-    *share.mutable_dense_columns() = MakeRange(0, model.dense_width);
-    *share.mutable_experts() = MakeRange(0, model.experts);
-    *share.mutable_expert_columns() = MakeRange(0, model.expert_width);
+    *share.mutable_heads() = MakeRange(0, model.layers[layer].mixer->sharding().heads);
+    *share.mutable_dense_columns() = MakeRange(0, ffn.dense_width());
+    *share.mutable_experts() = MakeRange(0, ffn.expert_count());
+    *share.mutable_expert_columns() = MakeRange(0, ffn.expert_width());
   }
   *plan.mutable_ranks(ranks - 1)->mutable_vocabulary() = MakeRange(0, model.vocabulary);
   if (ranks == 1) return;
@@ -162,14 +152,15 @@ void SplitExperts(const ModelSpec& model, const std::vector<double>& weights, v1
   *plan.mutable_ranks(0)->mutable_vocabulary() = MakeRange(0, model.vocabulary);
   Dealer dealer(weights);
   for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
+    const FeedForward& ffn = model.layers[layer].ffn;
     v1::LayerShare& first = *plan.mutable_ranks(0)->mutable_layers(layer);
-    *first.mutable_heads() = MakeRange(0, model.HeadsOf(layer));
-    *first.mutable_dense_columns() = MakeRange(0, model.dense_width);
-    const std::vector<v1::Range> experts = dealer.Deal(model.experts, 1);
+    *first.mutable_heads() = MakeRange(0, model.layers[layer].mixer->sharding().heads);
+    *first.mutable_dense_columns() = MakeRange(0, ffn.dense_width());
+    const std::vector<v1::Range> experts = dealer.Deal(ffn.expert_count(), 1);
     for (int rank = 0; rank < plan.ranks_size(); ++rank) {
       v1::LayerShare& share = *plan.mutable_ranks(rank)->mutable_layers(layer);
       *share.mutable_experts() = experts[rank];
-      *share.mutable_expert_columns() = MakeRange(0, model.expert_width);
+      *share.mutable_expert_columns() = MakeRange(0, ffn.expert_width());
     }
   }
 }
@@ -223,6 +214,7 @@ void ShareLayers(const ModelSpec& model, const std::vector<double>& holder_weigh
   const int ranks = plan.ranks_size();
   if (plan.split() != "layer" || ranks == 1 || ranks > model.experts) return;
   for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
+    if (model.layers[layer].ffn.experts.empty()) continue;
     std::vector<double> weights(ranks, 1);
     for (int rank = 0; rank < ranks; ++rank) {
       if (plan.ranks(rank).layers(layer).experts().end() > 0) weights[rank] = holder_weights[rank];

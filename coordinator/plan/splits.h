@@ -1,11 +1,11 @@
-// The three splits. Each is only a setting of the plan's ranges: common/architectures/flow.h
+// The three splits. Each is only a setting of the plan's ranges: common/model/flow.h
 // derives the exchanges from those.
 #pragma once
 
 #include <string_view>
 #include <vector>
 
-#include "common/architectures/model_spec.h"
+#include "common/model/model_spec.h"
 #include "common/status.h"
 #include "proto/plan.pb.h"
 

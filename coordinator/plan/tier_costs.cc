@@ -30,16 +30,16 @@ TierCosts::TierCosts(const v1::Plan& plan, const v1::RankPlan& rank, const RankL
                    expert_bytes_),
       part_in_file_(static_cast<double>(rank.memory().spilled_file_bytes()) / expert_bytes_) {}
 
-double TierCosts::LayerSeconds(const ExpertsShare& share, const Demand& demand) const {
+double TierCosts::LayerSeconds(const ExpertShard& shard, const Demand& demand) const {
   if (!rank_.has_tiers()) return 0;
-  return demand.path == v1::PROMPT_PATH_CPU ? MissSeconds(share, demand)
-                                            : StreamSeconds(share, demand);
+  return demand.path == v1::PROMPT_PATH_CPU ? MissSeconds(shard, demand)
+                                            : StreamSeconds(shard, demand);
 }
 
 // The cores and the bus share the misses. The bus draws on RAM even where the cores cannot.
-double TierCosts::MissSeconds(const ExpertsShare& share, const Demand& demand) const {
-  const double power = 1 + (kSkew - 1) * (1 - demand.experts / share.experts.size());
-  const double bytes = demand.experts * static_cast<double>(share.slot_bytes);
+double TierCosts::MissSeconds(const ExpertShard& shard, const Demand& demand) const {
+  const double power = 1 + (kSkew - 1) * (1 - demand.experts / shard.held.size());
+  const double bytes = demand.experts * static_cast<double>(shard.slot.bytes);
   const double from_file = bytes * std::pow(part_in_file_, power) / kFileBytesPerSecond;
   if (!rank_.tiers().has_cache()) return from_file;
   const double pcie = speed_.pcie_bytes_per_second.value;
@@ -59,13 +59,12 @@ TierCosts::Loan TierCosts::LoanFor(v1::PromptPath path, int rows) const {
           std::max(slots, cache_.bay_slots)};
 }
 
-double TierCosts::StreamSeconds(const ExpertsShare& share, const Demand& demand) const {
+double TierCosts::StreamSeconds(const ExpertShard& shard, const Demand& demand) const {
   const Loan loan = LoanFor(demand.path, demand.rows);
-  const auto slot_bytes = static_cast<double>(share.slot_bytes);
-  const double experts =
-      (demand.path == v1::PROMPT_PATH_SHARED ? share.shared : share.experts).size();
+  const auto slot_bytes = static_cast<double>(shard.slot.bytes);
+  const double experts = (demand.path == v1::PROMPT_PATH_SHARED ? shard.shared : shard.held).size();
   // A rank that only helps reads the file, which is in RAM only if that has room for a second copy.
-  const bool helps = share.experts.empty();
+  const bool helps = shard.held.empty();
   const bool has_room_for_file = rank_.ram_share_bytes() >= 2 * layout_.weights.ExpertBytes();
   const double absent =
       experts * (helps ? 1 : std::min(part_absent_ + loan.bytes / expert_bytes_, 1.0));

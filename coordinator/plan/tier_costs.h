@@ -1,7 +1,7 @@
 // What a rank's experts cost beyond their arithmetic, because they are not all on its device.
 #pragma once
 
-#include "common/architectures/cache_layout.h"
+#include "common/model/cache_layout.h"
 #include "coordinator/plan/speeds.h"
 #include "proto/plan.pb.h"
 
@@ -25,7 +25,7 @@ class TierCosts {
   TierCosts(const v1::Plan& plan, const v1::RankPlan& rank, const RankLayout& layout,
             const RankSpeed& speed);
 
-  double LayerSeconds(const ExpertsShare& share, const Demand& demand) const;
+  double LayerSeconds(const ExpertShard& shard, const Demand& demand) const;
 
  private:
   struct Loan {
@@ -34,8 +34,8 @@ class TierCosts {
   };
 
   Loan LoanFor(v1::PromptPath path, int rows) const;
-  double MissSeconds(const ExpertsShare& share, const Demand& demand) const;
-  double StreamSeconds(const ExpertsShare& share, const Demand& demand) const;
+  double MissSeconds(const ExpertShard& shard, const Demand& demand) const;
+  double StreamSeconds(const ExpertShard& shard, const Demand& demand) const;
 
   const v1::RankPlan& rank_;
   const RankLayout& layout_;

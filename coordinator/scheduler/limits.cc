@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "common/architectures/flow.h"
+#include "common/model/flow.h"
 #include "common/op_limits.h"
 #include "coordinator/scheduler/pipelining.h"
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "common/architectures/flow.h"
+#include "common/model/flow.h"
 #include "coordinator/scheduler/expert_traffic.h"
 
 namespace yoke {

@@ -45,7 +45,7 @@ Operand CpuOps::GatedUp(int rows, const Normed& input, const Matrix& gate, const
                                      IsQuantised(gate) || IsQuantised(up));
   const Rows out = {work_.At<float>(work_.layout.gated), gate.rows};
   ForEachPatch(work_, rows, gate.rows, [&](const Patch& patch, int thread) {
-    GatePatch(work_, thread, OnHost(gate), OnHost(up), limit, normed, patch, out,
+    GatePatch(work_, thread, OnHost(gate), OnHost(up), {{limit}}, normed, patch, out,
               patch.input_rows[0]);
   });
   return {out.data, out.width};

@@ -80,7 +80,7 @@ HostExpert Locate(const Experts& experts, int id, int hidden) {
 
 Routing CpuOps::Route(const Batch& batch, const Normed& input, const Router& router) {
   const int experts = router.logits.rows;
-  const int per_row = router.experts_per_row;
+  const int per_row = router.rule.top_k;
   YOKE_CHECK(experts <= std::min(work_.limits.experts, kMaxExperts));
   YOKE_CHECK(per_row <= std::min(work_.limits.experts_per_row, experts));
   const ScratchLayout& layout = work_.layout;
@@ -88,7 +88,10 @@ Routing CpuOps::Route(const Batch& batch, const Normed& input, const Router& rou
                                      !IsFloat(router.logits.type));
   const Rows logits = {work_.At<float>(layout.router_logits), experts};
   MultiplyAll(work_, batch.rows, normed, {&router.logits, 1}, logits);
-  if (router.scores.is_used) Apply(batch, rowwise::Rescore{logits, per_row, router.scores});
+  if (router.logit_bias != nullptr) Apply(batch, rowwise::AddBiases{logits, router.logit_bias});
+  if (router.rule.score != RouterScore::kSoftmax) {
+    Apply(batch, rowwise::Rescore{logits, router.rule, router.selection});
+  }
 
   const std::span choices(work_.At<Choice>(layout.choices), size_t{1} * batch.rows * per_row);
   work_.ForEachRow(batch.rows, [&](int row) {
@@ -132,7 +135,8 @@ Operand CpuOps::ExpertsUp(const Batch& batch, const Routing& routing, const Expe
     for (int i = 0; i < patch.rows; ++i) patch.input_rows[i] = sorted[bundle.first + i].row;
     patch.first_output = task % across * width;
     patch.outputs = std::min(width, experts.width - patch.first_output);
-    GatePatch(work_, thread, expert.gate, expert.up, experts.limit, input, patch, out,
+    GatePatch(work_, thread, expert.gate, expert.up,
+              {experts.activation, experts.gate, experts.up, bundle.expert}, input, patch, out,
               bundle.first);
   });
   return {out.data, out.width};
@@ -161,6 +165,7 @@ void CpuOps::ExpertsDown(const Batch& batch, const Routing& routing, const Opera
       for (int i = 0; i < patch.rows; ++i) patch.input_rows[i] = bundle.first + i;
       alignas(64) Results results;
       MultiplyPatch(work_, thread, down, gated, patch, results);
+      AddBias(experts.down, bundle.expert, patch, results);
       for (int i = 0; i < patch.rows; ++i) {
         const Pair& pair = sorted[bundle.first + i];
         const float factor = sum.scale * pair.weight;

@@ -58,17 +58,30 @@ void MultiplyPatch(const Workspace& work, int thread, const HostMatrix& matrix,
             .tile = work.At<void>(work.layout.tiles + thread * work.layout.tile_bytes)});
 }
 
+void AddBias(const ExpertPart& part, int expert, const Patch& patch, Results& results) {
+  if (part.biases == nullptr) return;
+  const float* bias = part.biases + int64_t{expert} * part.bias_stride + patch.first_output;
+  for (int i = 0; i < patch.rows; ++i) {
+    for (int j = 0; j < patch.outputs; ++j) results[i][j] += bias[j];
+  }
+}
+
 void GatePatch(const Workspace& work, int thread, const HostMatrix& gate, const HostMatrix& up,
-               float limit, const Activations& input, const Patch& patch, Rows out,
+               const Gating& gating, const Activations& input, const Patch& patch, Rows out,
                int first_out_row) {
   alignas(64) Results gates;
   alignas(64) Results ups;
   MultiplyPatch(work, thread, gate, input, patch, gates);
   MultiplyPatch(work, thread, up, input, patch, ups);
+  AddBias(gating.gate, gating.expert, patch, gates);
+  AddBias(gating.up, gating.expert, patch, ups);
+  const auto [limit, alpha, up_offset] = gating.form;
+  const bool is_plain = limit == kNoLimit && alpha == 1 && up_offset == 0;
   for (int i = 0; i < patch.rows; ++i) {
-    for (int j = 0; limit != kNoLimit && j < patch.outputs; ++j) {
-      gates[i][j] = std::min(gates[i][j], limit);
-      ups[i][j] = std::clamp(ups[i][j], -limit, limit);
+    // g * sigmoid(alpha * g) is SiLU(alpha * g) / alpha.
+    for (int j = 0; !is_plain && j < patch.outputs; ++j) {
+      gates[i][j] = alpha * std::min(gates[i][j], limit);
+      ups[i][j] = (std::clamp(ups[i][j], -limit, limit) + up_offset) / alpha;
     }
     work.kernels.gate(gates[i], ups[i], patch.outputs,
                       RowOf(out, first_out_row + i) + patch.first_output);

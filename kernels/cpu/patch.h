@@ -37,9 +37,19 @@ int PatchOutputs(const Workspace& work, int64_t outputs);
 void MultiplyPatch(const Workspace& work, int thread, const HostMatrix& matrix,
                    const Activations& input, const Patch& patch, Results& results);
 
+// Adds the expert's bias, if the part has any.
+void AddBias(const ExpertPart& part, int expert, const Patch& patch, Results& results);
+
+// What follows the products of one dense block, or of one expert.
+struct Gating {
+  SwiGluForm form;
+  ExpertPart gate, up;  // For their biases.
+  int expert = 0;
+};
+
 // Writes what Ops::GatedUp gives to the patch's columns, from row `first_out_row` on.
 void GatePatch(const Workspace& work, int thread, const HostMatrix& gate, const HostMatrix& up,
-               float limit, const Activations& input, const Patch& patch, Rows out,
+               const Gating& gating, const Activations& input, const Patch& patch, Rows out,
                int first_out_row);
 
 // Writes the products of the matrices side by side.

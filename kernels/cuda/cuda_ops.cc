@@ -172,10 +172,12 @@ Operand CudaOps::AttendPatches(const PatchHeads& heads, int first, int rows) {
 }
 
 // Two passes, so that kernels are compiled for each format and not for each pair of formats.
-void CudaOps::GatedProduct(MatMulProblem gate, MatMulProblem up, float limit) {
-  gate.out = {Scratch(layout_.gated), gate.matrix.rows, Epilogue::kHalves};
-  up.out = {Scratch(layout_.gated), up.matrix.rows, Epilogue::kGate};
-  up.out.limit = limit;
+void CudaOps::GatedProduct(MatMulProblem gate, MatMulProblem up, const SwiGluForm& activation) {
+  gate.out.data = up.out.data = Scratch(layout_.gated);
+  gate.out.row_stride = up.out.row_stride = gate.matrix.rows;
+  gate.out.epilogue = Epilogue::kHalves;
+  up.out.epilogue = Epilogue::kGate;
+  up.out.activation = activation;
   up.shares_input = true;
   MatMul(queue_, gate);
   MatMul(queue_, up);
@@ -189,13 +191,13 @@ Operand CudaOps::GatedUp(int rows, const Normed& input, const Matrix& gate, cons
   void* normed = Scratch(layout_.normed);
   Normalise(queue_, rows, input, normed);
   GatedProduct({.input = normed, .rows = rows, .matrix = gate},
-               {.input = normed, .rows = rows, .matrix = up}, limit);
+               {.input = normed, .rows = rows, .matrix = up}, {limit});
   return out;
 }
 
 Routing CudaOps::Route(const Batch& batch, const Normed& input, const Router& router) {
   const Routing routing = {
-      {Scratch(layout_.normed), input.rows.width}, router.logits.rows, router.experts_per_row};
+      {Scratch(layout_.normed), input.rows.width}, router.logits.rows, router.rule.top_k};
   const Rows logits = {Scratch<float>(layout_.router_logits), routing.experts};
   unnormalised_ = input;
   is_grouped_ = false;
@@ -205,8 +207,9 @@ Routing CudaOps::Route(const Batch& batch, const Normed& input, const Router& ro
     Normalise(queue_, batch.rows, input, routing.input.data);
     RouterProduct(queue_, batch.rows, routing.input.data, router.logits, logits.data);
   }
-  if (router.scores.is_used) {
-    Apply(batch, rowwise::Rescore{logits, router.experts_per_row, router.scores});
+  if (router.logit_bias != nullptr) Apply(batch, rowwise::AddBiases{logits, router.logit_bias});
+  if (router.rule.score != RouterScore::kSoftmax) {
+    Apply(batch, rowwise::Rescore{logits, router.rule, router.selection});
   }
   return routing;
 }
@@ -240,8 +243,10 @@ MatMulProblem CudaOps::GroupedProduct(const Batch& batch, const Routing& routing
           .slot_offset_bytes = part.offset_bytes,
           .first_expert = experts.first,
           .end_expert = experts.end,
+          .bias_stride = part.bias_stride,
           .groups = PairsOf(batch, routing),
-          .pairs_per_input_row = input.data == routing.input.data ? routing.experts_per_row : 1};
+          .pairs_per_input_row = input.data == routing.input.data ? routing.experts_per_row : 1,
+          .out = {.biases = part.biases}};
 }
 
 Operand CudaOps::ExpertsUp(const Batch& batch, const Routing& routing, const Experts& experts) {
@@ -259,7 +264,7 @@ Operand CudaOps::ExpertsUp(const Batch& batch, const Routing& routing, const Exp
   }
   GatedProduct(GroupedProduct(batch, routing, experts, experts.gate, routing.input, experts.width),
                GroupedProduct(batch, routing, experts, experts.up, routing.input, experts.width),
-               experts.limit);
+               experts.activation);
   return out;
 }
 
@@ -270,7 +275,9 @@ void CudaOps::ExpertsDown(const Batch& batch, const Routing& routing, const Oper
     return;
   }
   MatMulProblem down = GroupedProduct(batch, routing, experts, experts.down, input, sum.rows.width);
-  down.out = {Scratch(layout_.expert_outputs), sum.rows.width, Epilogue::kScaledQuads};
+  down.out.data = Scratch(layout_.expert_outputs);
+  down.out.row_stride = sum.rows.width;
+  down.out.epilogue = Epilogue::kScaledQuads;
   down.out.exponents = Scratch<uint8_t>(layout_.expert_exponents);
   MatMul(queue_, down);
   SumExperts(queue_, batch.rows, routing.experts_per_row, Scratch(layout_.choices), experts,

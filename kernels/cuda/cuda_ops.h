@@ -63,7 +63,7 @@ class CudaOps : public Backend {
   PairsByExpert PairsOf(const Batch& batch, const Routing& routing) const;
   MatMulProblem GroupedProduct(const Batch& batch, const Routing& routing, const Experts& experts,
                                const ExpertPart& part, const Operand& input, int width) const;
-  void GatedProduct(MatMulProblem gate, MatMulProblem up, float limit);
+  void GatedProduct(MatMulProblem gate, MatMulProblem up, const SwiGluForm& activation);
 
   OpLimits reserved_limits_;
   Buffer reserved_;

@@ -40,8 +40,10 @@ struct MatMulOutput {
   Epilogue epilogue = Epilogue::kSum;
   bool keep = false;
   float scale = 1;
-  float limit = kNoLimit;        // Of kGate. See Ops::GatedUp.
+  SwiGluForm activation;         // Of kGate.
   uint8_t* exponents = nullptr;  // Of kScaledQuads: one for every four elements of `data`.
+  // Added to the product. Only for a grouped one, where they are ExpertPart's.
+  const float* biases = nullptr;
 };
 
 struct MatMulProblem {
@@ -54,6 +56,7 @@ struct MatMulProblem {
   int64_t slot_offset_bytes = 0;
   int first_expert = 0;  // Only these experts' pairs are multiplied.
   int end_expert = 0;
+  int bias_stride = 0;
   PairsByExpert groups;
   int pairs_per_input_row = 1;
   MatMulOutput out;

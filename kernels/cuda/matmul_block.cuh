@@ -183,6 +183,14 @@ YOKE_DEVICE void StageResults(const Results& results, int first_row, float4* sta
   }
 }
 
+// The output of block `blockIdx.y`, with its own expert's biases.
+YOKE_DEVICE MatMulOutput OutputOf(const MatMulProblem& problem) {
+  MatMulOutput out = problem.out;
+  if (out.biases != nullptr)
+    out.biases += problem.groups.tiles[blockIdx.y].expert * problem.bias_stride;
+  return out;
+}
+
 // Four consecutive elements in each row of the output. Reading and writing are apart so that a
 // caller can have several reads in flight.
 class OutputQuad {
@@ -201,15 +209,18 @@ class OutputQuad {
 
   YOKE_DEVICE void Write(int row, float4 old, float4 product) const {
     if (row < 0 || count_ <= 0) return;
+    if (out_.biases != nullptr) {
+      product = product + *reinterpret_cast<const float4*>(out_.biases + column_);
+    }
     if (out_.epilogue == Epilogue::kScaledQuads) {
       const ScaledQuad quad = ScaledQuad::Of(product);
       *At<uint2, half>(row) = quad.halves;
       out_.exponents[Index(row) >> 2] = quad.exponent;
     } else if (out_.epilogue != Epilogue::kSum) {  // Operands have whole groups.
       if (out_.epilogue == Epilogue::kGate) {
-        const float limit = out_.limit;
-        product = {Gated(old.x, product.x, limit), Gated(old.y, product.y, limit),
-                   Gated(old.z, product.z, limit), Gated(old.w, product.w, limit)};
+        const SwiGluForm& form = out_.activation;
+        product = {Gated(old.x, product.x, form), Gated(old.y, product.y, form),
+                   Gated(old.z, product.z, form), Gated(old.w, product.w, form)};
       }
       *At<uint2, half>(row) = PackOperand(product);
     } else if (whole_) {

@@ -87,7 +87,8 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 2)
   AwaitPrevious();
   __syncthreads();
   const int quad = threadIdx.x % 8;
-  const OutputQuad out(problem.out, blockIdx.x * kWarpRows + 4 * quad, problem.matrix.rows);
+  const MatMulOutput output = OutputOf(problem);
+  const OutputQuad out(output, blockIdx.x * kWarpRows + 4 * quad, problem.matrix.rows);
 #pragma unroll 1
   for (int i = threadIdx.x / 8; i < work.rows; i += blockDim.x / 8) {
     const int row = work.OutputRow(i);

@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(kTallThreads, 1)
       StageResults(results[(first + row) / 8], row, Shared<float4>() + Warp() * kRoundRows * 8);
     }
     __syncwarp();
-    WriteRound(problem.out, work, first, first_column, problem.matrix.rows);
+    WriteRound(OutputOf(problem), work, first, first_column, problem.matrix.rows);
     __syncwarp();
   }
 }

@@ -77,13 +77,16 @@ struct GatedArgs {
   MatVecWeights gate_and_up[2];
   const std::byte* const* slots;  // Null for a dense block.
   RouterLogits router;
-  float limit;
+  SwiGluForm activation;
+  const float* biases[2];  // The experts' of gate and up: both, or neither.
+  int bias_stride;
   half* out;
 };
 
 // The grid is (blocks, a row's experts, input rows).
 __global__ void __launch_bounds__(kMatVecThreads, 2)
     GatedRows(const __grid_constant__ GatedArgs args) {
+  __shared__ int expert;
   FetchArguments(args);
   const int first_row = blockIdx.x * args.shape.block_rows;
   StagedInput input(args.shape, args.input, blockIdx.z, 1);
@@ -97,7 +100,6 @@ __global__ void __launch_bounds__(kMatVecThreads, 2)
   } else {
     // The previous kernel is the router, so here it is the input that is known early.
     __shared__ const std::byte* slots[kMaxExperts];
-    __shared__ int expert;
     static_assert(kMaxExperts <= kMatVecThreads);
     const std::byte* slot = threadIdx.x < args.router.experts ? args.slots[threadIdx.x] : nullptr;
     input.Load();
@@ -116,9 +118,14 @@ __global__ void __launch_bounds__(kMatVecThreads, 2)
 
   block.Multiply(input);
   if (!block.has_row()) return;
-  const float value =
-      Gated(block.RowSum(0) * input.scale(), block.RowSum(1) * input.scale(), args.limit);
-  *out = __float2half(Saturate(value));
+  float gate = block.RowSum(0) * input.scale();
+  float up = block.RowSum(1) * input.scale();
+  if (args.biases[0] != nullptr) {
+    const int index = expert * args.bias_stride + first_row + threadIdx.x;
+    gate += args.biases[0][index];
+    up += args.biases[1][index];
+  }
+  *out = __float2half(Saturate(Gated(gate, up, args.activation)));
 }
 
 struct DownArgs {
@@ -128,6 +135,8 @@ struct DownArgs {
   const std::byte* const* slots;
   RouterLogits router;
   Sum sum;
+  const float* biases;
+  int bias_stride;
 };
 
 // The grid is (blocks, input rows).
@@ -135,6 +144,7 @@ __global__ void __launch_bounds__(kMatVecThreads, 2)
     SumExpertRows(const __grid_constant__ DownArgs args) {
   __shared__ const std::byte* slots[kMaxExpertsPerRow];
   __shared__ float weights[kMaxExpertsPerRow];
+  __shared__ int experts[kMaxExpertsPerRow];
   FetchArguments(args);
   const int count = args.router.experts_per_row;
   if (Warp() == kIdlestWarp) {
@@ -143,6 +153,7 @@ __global__ void __launch_bounds__(kMatVecThreads, 2)
     if (Lane() < count) {
       slots[Lane()] = args.slots[choice.expert];
       weights[Lane()] = choice.weight;
+      experts[Lane()] = choice.expert;
     }
   }
   const int first_row = blockIdx.x * args.shape.block_rows;
@@ -157,7 +168,14 @@ __global__ void __launch_bounds__(kMatVecThreads, 2)
   input.Load();
   AllowNext();
   block.Multiply(input, choice, weights[choice]);
-  if (block.has_row()) out.Add(block.RowSum(0, count));
+  if (!block.has_row()) return;
+  float sum = block.RowSum(0, count);
+#pragma unroll 1
+  for (int i = 0; args.biases != nullptr && i < count; ++i) {
+    if (slots[i] == nullptr) continue;
+    sum += weights[i] * args.biases[experts[i] * args.bias_stride + first_row + threadIdx.x];
+  }
+  out.Add(sum);
 }
 
 MatVecWeights WeightsOf(const Matrix& matrix) {
@@ -256,7 +274,7 @@ bool MatVecGatedUp(Queue& queue, int rows, const Normed& input, const Matrix& ga
                {.shape = *shape,
                 .input = {.normed = input},
                 .gate_and_up = {WeightsOf(gate), WeightsOf(up)},
-                .limit = limit,
+                .activation = {limit},
                 .out = static_cast<half*>(out)});
   return true;
 }
@@ -280,7 +298,9 @@ void MatVecExpertsUp(Queue& queue, int rows, const Normed& input, const RouterLo
                        WeightsOf(experts.up, experts.width)},
        .slots = experts.slots,
        .router = router,
-       .limit = experts.limit,
+       .activation = experts.activation,
+       .biases = {experts.gate.biases, experts.up.biases},
+       .bias_stride = experts.gate.bias_stride,
        .out = static_cast<half*>(out)});
 }
 
@@ -288,9 +308,9 @@ void MatVecExpertsDown(Queue& queue, int rows, const Operand& input, const Route
                        const Experts& experts, const Sum& sum) {
   const int hidden = sum.rows.width;
   const MatVecShape shape = DownShape(queue, rows, hidden, router.experts_per_row, experts).value();
-  queue.Launch(
-      SumExpertRows, GridOf(shape, DivideUp(hidden, shape.block_rows), rows),
-      {shape, InputOf(input), WeightsOf(experts.down, hidden), experts.slots, router, sum});
+  queue.Launch(SumExpertRows, GridOf(shape, DivideUp(hidden, shape.block_rows), rows),
+               {shape, InputOf(input), WeightsOf(experts.down, hidden), experts.slots, router, sum,
+                experts.down.biases, experts.down.bias_stride});
 }
 
 }  // namespace yoke::cuda

@@ -205,10 +205,10 @@ YOKE_DEVICE float Exp2(float x) {
   return result;
 }
 
-// See Ops::GatedUp.
-YOKE_DEVICE float Gated(float gate, float up, float limit) {
-  gate = gate > limit ? limit : gate;
-  return __fdividef(gate, 1 + Exp2(-kLog2E * gate)) * ClampMagnitude(up, limit);
+YOKE_DEVICE float Gated(float gate, float up, const SwiGluForm& form) {
+  gate = gate > form.limit ? form.limit : gate;
+  return __fdividef(gate, 1 + Exp2(-kLog2E * form.alpha * gate)) *
+         (ClampMagnitude(up, form.limit) + form.up_offset);
 }
 
 // Starts to copy 16 bytes into shared memory, or zeros if `present` is false.

@@ -22,6 +22,20 @@ struct Normalise {
   }
 };
 
+struct AddBiases {
+  static constexpr int kLanes = kBlockLanes;
+  Rows rows;
+  const float* biases = nullptr;
+
+  YOKE_PORTABLE static int parts() { return 1; }
+
+  template <class Team>
+  YOKE_PORTABLE void operator()(Team team, const BatchRow& row, int /*part*/) const {
+    float* values = RowOf(rows, row.index);
+    Fill(team, values, rows.width, [&](int i) { return values[i] + biases[i]; });
+  }
+};
+
 // Makes an operand of each row's first `width` values, and of zeros after them.
 struct Pack {
   static constexpr int kLanes = kBlockLanes;

@@ -1,4 +1,4 @@
-// Routing by RootSoftplus.
+// Routers other than top-k with a softmax.
 #pragma once
 
 #include "kernels/rowwise/team.h"
@@ -6,13 +6,13 @@
 
 namespace yoke::rowwise {
 
-// Rewrites a router's logits so that the usual rule gives this one's choices and weights: a chosen
-// expert gets the logarithm of its score, and the others next to minus infinity.
+// Rewrites a router's logits so that top-k with a softmax gives this rule's choices and weights: a
+// chosen expert gets the logarithm of its score, and the others next to minus infinity.
 struct Rescore {
   static constexpr int kLanes = kWarpLanes;
   Rows logits;
-  int experts_per_row = 0;
-  RootSoftplus rule;
+  RouterRule rule;
+  ExpertSelection selection;
 
   YOKE_PORTABLE static int parts() { return 1; }
 
@@ -27,27 +27,69 @@ struct Rescore {
         scores[i] = times > 0 ? logf(times * scores[i]) : -1e30F;
       });
     };
-    team.Each(logits.width, [&](int i) { scores[i] = fmaxf(sqrtf(Softplus(scores[i])), 1e-20F); });
+    team.Each(logits.width, [&](int i) {
+      const bool is_sigmoid = rule.score == RouterScore::kSigmoid;
+      scores[i] = fmaxf(is_sigmoid ? Sigmoid(scores[i]) : sqrtf(Softplus(scores[i])), 1e-20F);
+    });
 
-    if (rule.token_experts != nullptr) {
-      const int64_t token = rule.tokens.tokens[int64_t{slot} * rule.tokens.slot_stride + position];
-      const int32_t* listed = rule.token_experts + token * experts_per_row;
+    if (selection.token_experts != nullptr) {
+      const TokenTable& table = selection.tokens;
+      const int64_t token = table.tokens[int64_t{slot} * table.slot_stride + position];
+      const int32_t* listed = selection.token_experts + token * rule.top_k;
       keep([&](int expert) {
         int times = 0;
-        for (int i = 0; i < experts_per_row; ++i) times += listed[i] == expert ? 1 : 0;
+        for (int i = 0; i < rule.top_k; ++i) times += listed[i] == expert ? 1 : 0;
         return times;
       });
       return;
     }
-    const auto key_of = [&](int expert) {
-      return RankKey(scores[expert] + rule.bias[expert], expert);
+    const uint32_t groups = BestGroups(team, scores);
+    const int group_size = logits.width / rule.groups;
+    const auto key_of = [&](int expert) -> uint64_t {
+      if (rule.groups > 1 && (groups >> expert / group_size & 1) == 0) return 0;
+      return RankKey(Biased(scores, expert), expert);
     };
-    uint64_t last = ~uint64_t{0};
-    for (int i = 0; i < experts_per_row; ++i) {
-      last = team.Max(logits.width,
-                      [&](int expert) { return key_of(expert) < last ? key_of(expert) : 0; });
-    }
+    const uint64_t last = KthLargest(team, logits.width, rule.top_k, key_of);
     keep([&](int expert) { return key_of(expert) >= last ? 1 : 0; });
+  }
+
+  YOKE_PORTABLE float Biased(const float* scores, int expert) const {
+    return selection.bias != nullptr ? scores[expert] + selection.bias[expert] : scores[expert];
+  }
+
+  // Of keys that all differ, but for zeros.
+  template <class Team, class Key>
+  static YOKE_PORTABLE uint64_t KthLargest(Team team, int count, int k, Key key) {
+    uint64_t last = ~uint64_t{0};
+    for (int i = 0; i < k; ++i) {
+      last = team.Max(count, [&](int index) { return key(index) < last ? key(index) : 0; });
+    }
+    return last;
+  }
+
+  // A bit for each group from which experts may be chosen.
+  template <class Team>
+  YOKE_PORTABLE uint32_t BestGroups(Team team, const float* scores) const {
+    if (rule.groups == 1) return 1;
+    team.Sync();
+    const int size = logits.width / rule.groups;
+    const auto key_of = [&](int group) {
+      float best = -INFINITY;
+      float second = -INFINITY;
+      for (int expert = group * size; expert < (group + 1) * size; ++expert) {
+        second = fmaxf(second, fminf(best, Biased(scores, expert)));
+        best = fmaxf(best, Biased(scores, expert));
+      }
+      return RankKey(best + second, group);
+    };
+    uint32_t groups = 0;
+    for (int i = 0; i < rule.top_groups; ++i) {
+      groups |= 1U << KeyIndex(team.Max(rule.groups, [&](int group) {
+                  return (groups >> group & 1) != 0 ? 0 : key_of(group);
+                }));
+    }
+    team.Sync();
+    return groups;
   }
 };
 

@@ -71,20 +71,6 @@ struct PlacePatches {
   }
 };
 
-struct AddBiases {
-  static constexpr int kLanes = kBlockLanes;
-  Rows rows;
-  const float* biases = nullptr;
-
-  YOKE_PORTABLE static int parts() { return 1; }
-
-  template <class Team>
-  YOKE_PORTABLE void operator()(Team team, const BatchRow& row, int /*part*/) const {
-    float* values = RowOf(rows, row.index);
-    Fill(team, values, rows.width, [&](int i) { return values[i] + biases[i]; });
-  }
-};
-
 // If `out` is several times as wide as `input`, each of its rows takes as many, side by side.
 struct LayerNorm {
   static constexpr int kLanes = kBlockLanes;

@@ -161,7 +161,7 @@ class Bench {
     return {{Load(kNarrow, kQueryWidth, kHidden), Load(kNarrow, kKvWidth, kHidden),
              Load(wide, kKvWidth, kHidden)},
             Load(kNarrow, kHidden, kQueryWidth),
-            {Load(WeightType::kF32, kExperts, kHidden), kExpertsPerRow},
+            {Load(WeightType::kF32, kExperts, kHidden), {kExpertsPerRow}},
             {Upload(slots), {0, kNarrow}, {bytes, kNarrow}, {2 * bytes, wide}, kExpertWidth}};
   }
 

@@ -12,8 +12,8 @@
 #include <random>
 
 #include "common/affinity.h"
-#include "common/architectures/draft_head.h"
 #include "common/files/errors.h"
+#include "common/model/draft_head.h"
 #include "coordinator/scheduler/scheduler.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "worker/step_runner.h"

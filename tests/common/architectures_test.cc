@@ -1,7 +1,7 @@
 #include <cmath>
 
-#include "common/architectures/rank_layout.h"
-#include "common/architectures/shares.h"
+#include "common/model/rank_layout.h"
+#include "common/model/sharding.h"
 #include "tests/common/models/test_plan.h"
 #include "tests/common/models/variants.h"
 #include "tests/support/status_matchers.h"
@@ -36,13 +36,14 @@ TEST(ModelSpecTest, DescribesAMixture) {
   ASSERT_OK_AND_ASSIGN(const ModelSpec model, OpenModel(ReferencePath("qwen3moe")));
   EXPECT_EQ(model.architecture, "qwen3moe");
   EXPECT_EQ(model.trained_context, 8192);
-  EXPECT_EQ(
-      std::tuple(model.vocabulary, model.hidden, model.heads, model.kv_heads, model.head_width),
-      std::tuple(512, 128, 8, 4, 64));
-  EXPECT_EQ(std::tuple(model.dense_width, model.experts, model.experts_per_row, model.expert_width),
+  const HeadSharding mixer = model.layers[1].mixer->sharding();
+  EXPECT_EQ(std::tuple(model.vocabulary, model.hidden, mixer.heads, mixer.group),
+            std::tuple(512, 128, 8, 2));
+  const FeedForward& ffn = model.layers[1].ffn;
+  EXPECT_EQ(std::tuple(ffn.dense_width(), model.experts, model.experts_per_row, ffn.expert_width()),
             std::tuple(0, 8, 2, 64));
   EXPECT_EQ(model.layers.size(), 2);
-  EXPECT_FALSE(model.head.empty());
+  EXPECT_NE(model.head.data, model.embedding.data);
 }
 
 TEST(ModelSpecTest, BothFormatsGiveLlama3Frequencies) {
@@ -76,7 +77,7 @@ TEST(ModelSpecTest, NamesTheGgufSettingThatItCannotHonour) {
           {"qwen3moe.attention.head_count", 0, "head_count is 0"},
           {"qwen3moe.attention.head_count_kv", 3, "8 heads cannot share 3 KV heads"},
           {"qwen3moe.attention.key_length", 96,
-           "96 wide (qwen3moe.attention.key_length), but Yoke supports 64 and 128"},
+           "96 wide (qwen3moe.attention.key_length), but Yoke supports 64, 128, 256, 512"},
           {"qwen3moe.attention.layer_norm_rms_epsilon", std::nan(""),
            "must be positive and finite"},
           {"qwen3moe.attention.sliding_window", 128, "sliding-window"},
@@ -85,7 +86,7 @@ TEST(ModelSpecTest, NamesTheGgufSettingThatItCannotHonour) {
           {"qwen3moe.rope.scaling.type", "longrope"s, "RoPE scaling \"longrope\""},
           {"qwen3moe.rope.scaling.type", "yarn"s, "rope.scaling.factor"},
           {"qwen3moe.rope.scaling.factor", 4.0, "RoPE scaling \"linear\""},
-          {"qwen3moe.rope.dimension_count", 32, "must turn all 64"},
+          {"qwen3moe.rope.dimension_count", 33, "must be even"},
       });
   ExpectRefused(ReadReference("llama"), {{"llama.expert_count", 8, "not supported with experts"}});
 }
@@ -238,6 +239,26 @@ TEST(ModelSpecTest, BothFormatsGiveYarnFrequencies) {
   }
 }
 
+// The ramp runs from pair 8.0928 to 17.3980. Rounded to 8 and 18, pair 17 would keep 0.128.
+TEST(ModelSpecTest, GptOssDoesNotRoundItsYarnRampEvenWhereNoSettingSaysSo) {
+  TestModel older = ReadReference("gpt-oss");
+  for (const char* key : {"yarn_truncate", "yarn_beta_fast", "yarn_beta_slow"}) {
+    older.metadata.erase("gpt-oss.rope.scaling."s + key);
+  }
+  ASSERT_OK_AND_ASSIGN(const ModelSpec spec, Describe(older));
+  EXPECT_NEAR(spec.rope.frequencies[17] / std::pow(150000, -17 / 32.0), 0.07269, 1e-4);
+}
+
+TEST(ModelSpecTest, FollowsGlmsExpertGroups) {
+  TestModel model = ReadReference("glm4moe");
+  model.metadata["glm4moe.expert_group_count"] = 2;
+  model.metadata["glm4moe.expert_group_used_count"] = 1;
+  const RouterRule rule = Describe(model).value().layers[1].ffn.rule;
+  EXPECT_EQ(std::pair(rule.groups, rule.top_groups), std::pair(2, 1));
+  ExpectRefused(model, {{"glm4moe.expert_group_count", 3, "expert_group_count is 3"},
+                        {"glm4moe.expert_gating_func", 1, "expert_gating_func is 1"}});
+}
+
 TEST(ModelSpecTest, NamesTheSettingThatContradictsALaterArchitecture) {
   using List = std::vector<int64_t>;
   ExpectRefused(ReadReference("qwen35moe"),
@@ -333,7 +354,7 @@ TEST(ModelSpecTest, NamesTheTensorThatItCannotUse) {
   EXPECT_THAT(Describe(mixed).status(), FailsWith("model.layers.1.mlp.experts.5.* differ in type"));
 }
 
-TEST(WindowTest, ReadsHalvesOfEveryKind) {
+TEST(TensorViewTest, ReadsHalvesOfEveryKind) {
   const uint16_t halves[] = {0x3C00, 0xC100, 0x0001, 0x7BFF, 0xFC00};
   EXPECT_THAT(ReadFloats({reinterpret_cast<const std::byte*>(halves), 0, WeightType::kF16, 1, 5}),
               ::testing::ElementsAre(1, -2.5, 0x1p-24, 65504, -INFINITY));
@@ -341,7 +362,7 @@ TEST(WindowTest, ReadsHalvesOfEveryKind) {
 
 class SharesTest : public ::testing::Test {
  protected:
-  absl::Status LayOut() const { return LayOutRank(model_, plan_, plan_.ranks(0)).status(); }
+  absl::Status LayOut() const { return LayOutRank(model_, plan_, 0).status(); }
   v1::LayerShare& share() { return *plan_.mutable_ranks(0)->mutable_layers(1); }
 
   ModelSpec model_ = OpenModel(ReferencePath("qwen3moe")).value();
@@ -349,22 +370,27 @@ class SharesTest : public ::testing::Test {
 };
 
 TEST_F(SharesTest, CutsFollowTheBlocksOfTheMatricesThatReadThem) {
-  EXPECT_EQ(LegalCuts(model_, 0).heads, 1);
-  EXPECT_EQ(LegalCuts(model_, 0).expert_columns, 32);
-  model_.layers[1].attention.output.type = WeightType::kQ4_K;
-  model_.layers[1].experts[0].down.type = WeightType::kQ2_0;
-  EXPECT_EQ(LegalCuts(model_, 1).heads, 4);
-  EXPECT_EQ(LegalCuts(model_, 1).expert_columns, 64);
+  EXPECT_EQ(LegalCuts(model_.layers[0]).heads, 1);
+  EXPECT_EQ(LegalCuts(model_.layers[0]).expert_columns, 32);
+  TestModel quantised = ReadReference("qwen3moe");
+  quantised.tensors.at("blk.1.attn_output.weight").type = WeightType::kQ4_K;
+  quantised.tensors.at("blk.1.ffn_down_exps.weight").type = WeightType::kQ2_0;
+  ASSERT_OK_AND_ASSIGN(const ModelSpec model, Describe(quantised));
+  EXPECT_EQ(LegalCuts(model.layers[1]).heads, 4);
+  EXPECT_EQ(LegalCuts(model.layers[1]).expert_columns, 64);
 }
 
 TEST_F(SharesTest, HeadsBringTheirKvHeads) {
-  EXPECT_EQ(KvHeadsOf(model_, {0, 2}), (Interval{0, 1}));
-  EXPECT_EQ(KvHeadsOf(model_, {3, 5}), (Interval{1, 3}));
-  EXPECT_TRUE(KvHeadsOf(model_, {3, 3}).empty());
+  share().mutable_heads()->set_begin(3);
+  share().mutable_heads()->set_end(5);
+  ASSERT_OK_AND_ASSIGN(const RankLayout layout, LayOutRank(model_, plan_, 0));
+  const auto& attention = std::get<op::Attention>(layout.forward.OpsOf(3)[1]);
+  EXPECT_EQ(std::tuple(attention.queries.count, attention.keys.count, attention.first_in_group),
+            std::tuple(2, 2, 1));
 }
 
 TEST_F(SharesTest, CountsTheBytesOfAShare) {
-  ASSERT_OK_AND_ASSIGN(const RankLayout layout, LayOutRank(model_, plan_, plan_.ranks(1)));
+  ASSERT_OK_AND_ASSIGN(const RankLayout layout, LayOutRank(model_, plan_, 1));
   constexpr int kNorm = 128 * 4;
   constexpr int kAttention = kNorm + (4 + 2 + 2 + 4) * 64 * 128 * 2 + 2 * 64 * 4;
   constexpr int kExperts = kNorm + 8 * 128 * 4 + int{kAlignmentBytes} + 8 * 3 * 32 * 128 * 2;

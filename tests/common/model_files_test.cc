@@ -4,9 +4,9 @@
 
 #include <random>
 
-#include "common/architectures/model_spec.h"
 #include "common/files/gguf.h"
 #include "common/files/safetensors.h"
+#include "common/model/model_spec.h"
 #include "tests/common/models/variants.h"
 #include "tests/support/status_matchers.h"
 

@@ -175,6 +175,16 @@ def test_plan():
     assert "300" in run_yoke("plan", TINY, *options).stdout
 
 
+def test_plan_lists_each_ranks_program():
+    options = [*CPU, "--ranks", 2, "--split", "tensor", "--program"]
+    programs = run_yoke("plan", TINY, *options).stdout.split("Program of rank ")[1:]
+    assert len(programs) == 2
+    for program in programs:
+        assert program.count("all-reduce") == 5
+        # Half of the heads: 256 + 128 + 128 rows of 128 float16 weights.
+        assert re.search(r"norm \+ GEMM +131072 B +[\d.]+ .s  F16 256x128, F16 128x128", program)
+
+
 def test_a_context_beyond_the_trained_length_warns():
     usual = run_yoke("plan", TINY, *CPU, "--json")
     plan = json.loads(usual.stdout)

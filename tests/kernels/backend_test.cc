@@ -38,7 +38,7 @@ class SmallModel {
     qkv_ = {load(kQ4_K, 192, kHidden), load(kBF16, 64, kHidden), load(kIQ3_S, 64, kHidden)};
     output_ = load(kQ8_0, kHidden, 192);
     dense_ = {load(kF16, 96, kHidden), load(kIQ4_XS, 96, kHidden), load(kQ5_0, kHidden, 96)};
-    router_ = {load(kF32, 6, kHidden), 3};
+    router_ = {load(kF32, 6, kHidden), {3}};
     std::vector<Expert> experts(6);
     for (Expert& expert : experts) {
       expert = {RandomWeights(random, kQ5_K, 256, kHidden),

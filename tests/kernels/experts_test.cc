@@ -65,7 +65,7 @@ class LayerCheck {
     }
     output_ = MixExperts(normed, logits, experts, layer.per_row, rounding);
     experts_ = device.Load(experts);
-    router_ = {device.Load(router), layer.per_row};
+    router_ = {device.Load(router), {layer.per_row}};
     norm_ = device.Upload(norm);
   }
 

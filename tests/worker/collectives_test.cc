@@ -41,9 +41,10 @@ TEST_P(SharedMemoryTest, SumsInRankOrder) {
   OnEachRank(ranks_, [&](int rank, std::unique_ptr<Collectives> collectives) {
     for (int turn = 0; turn < 300; ++turn) {
       std::vector<float> values = ValuesOf(rank, turn == 150 ? kLong : turn);
-      const Exchange sum{.kind = turn % 3 == 0 ? Kind::kSum : Kind::kSumInto, .to = turn % ranks_};
+      const Exchange sum{.kind = turn % 3 == 0 ? Kind::kAllReduce : Kind::kReduce,
+                         .to = turn % ranks_};
       RunOn(*collectives, sum, values);
-      if (sum.kind == Kind::kSumInto && rank != sum.to) continue;
+      if (sum.kind == Kind::kReduce && rank != sum.to) continue;
       ASSERT_TRUE(std::equal(values.begin(), values.end(), expected.begin())) << turn;
     }
     EXPECT_OK(collectives->status());
@@ -86,7 +87,8 @@ TEST_P(SharedMemoryTest, AnAbortWakesTheRanksThatWait) {
       collectives->Abort();
     }
     std::vector<float> values(1);
-    RunOn(*collectives, rank == 1 ? Exchange{Kind::kSend, 0, 1} : Exchange{Kind::kSum}, values);
+    RunOn(*collectives, rank == 1 ? Exchange{Kind::kSend, 0, 1} : Exchange{Kind::kAllReduce},
+          values);
     EXPECT_TRUE(absl::IsAborted(collectives->status()));
   });
 }

@@ -1,5 +1,5 @@
 // Draft heads against the values in tests/data/drafts.
-#include "common/architectures/draft_head.h"
+#include "common/model/draft_head.h"
 
 #include <fstream>
 #include <nlohmann/json.hpp>

@@ -26,9 +26,9 @@ class ExpertHomesTest : public ::testing::Test {
  protected:
   absl::StatusOr<ExpertHomes> Load() {
     const v1::RankPlan& rank = plan_.ranks(0);
-    ASSIGN_OR_RETURN(const RankLayout layout, LayOutRank(model_, plan_, rank));
+    ASSIGN_OR_RETURN(const RankLayout layout, LayOutRank(model_, plan_, 0));
     const LoadProgress progress;
-    WeightLoader loader(*model_.files, *backend_, nullptr, layout.weights.ExpertBytes(), progress);
+    WeightLoader loader(*model_.files, *backend_, layout.weights.ExpertBytes(), progress);
     const std::vector<int> cpus = {-1};
     ASSIGN_OR_RETURN(std::shared_ptr<cpu::ThreadPool> threads, cpu::ThreadPool::Create(cpus));
     return ExpertHomes::Load({*backend_, pools_, loader, model_, plan_, rank, layout, cpus, {}, {}},
@@ -45,7 +45,7 @@ class ExpertHomesTest : public ::testing::Test {
   }
 
   bool IsInPageCache(int layer, int expert) const {
-    const std::byte* data = model_.layers[layer].experts[expert].down.data;
+    const std::byte* data = model_.layers[layer].ffn.experts[expert].down.data;
     data -= reinterpret_cast<uintptr_t>(data) % HostPools::kPageBytes;
     unsigned char state = 0;
     return mincore(const_cast<std::byte*>(data), 1, &state) == 0 && (state & 1) != 0;

@@ -31,7 +31,7 @@ struct Expected {
 
 Expected ReadExpected(const std::string& name) {
   const auto json = nlohmann::json::parse(std::ifstream("tests/data/reference/" + name + ".json"));
-  return {name.ends_with("quant") || name == "deepseek4",
+  return {name.ends_with("quant") || name == "deepseek4" || name == "gpt-oss",
           json["tokens"],
           json["top"],
           json["next_logprob"],
@@ -344,9 +344,24 @@ INSTANTIATE_TEST_SUITE_P(Models, ReferenceTest,
                          NameOf);
 INSTANTIATE_TEST_SUITE_P(Tiers, ReferenceTest,
                          ::testing::Combine(::testing::Values("qwen3moe", "qwen3moe-quant",
-                                                              "qwen35moe", "qwen4exp",
-                                                              "qwen4exp-unmerged", "deepseek4"),
+                                                              "qwen35moe", "qwen4exp", "deepseek4",
+                                                              "glm4moe", "gpt-oss"),
                                             ::testing::ValuesIn(kTieredRanks)),
+                         NameOf);
+
+// Families whose blocks the models above already take through every kind of rank.
+const Ranks kFamilyRanks[] = {
+    {"Cpu1", {1}},
+    {"Cpu4", {1, 1, 1, 1}},
+    {.name = "Cpu2Layer", .weights = {1, 1}, .split = "layer"},
+#ifdef YOKE_CUDA
+    {"Cuda", {1}, false, true},
+#endif
+};
+
+INSTANTIATE_TEST_SUITE_P(Families, ReferenceTest,
+                         ::testing::Combine(::testing::Values("qwen35", "glm4moe", "gpt-oss"),
+                                            ::testing::ValuesIn(kFamilyRanks)),
                          NameOf);
 
 INSTANTIATE_TEST_SUITE_P(Models, SequenceTest,
@@ -357,7 +372,7 @@ INSTANTIATE_TEST_SUITE_P(Models, SequenceTest,
 
 INSTANTIATE_TEST_SUITE_P(Tiers, WindowTest,
                          ::testing::Combine(::testing::Values("qwen3moe", "qwen35moe", "qwen4exp",
-                                                              "deepseek4"),
+                                                              "deepseek4", "glm4moe"),
                                             ::testing::ValuesIn(kWindowRanks)),
                          NameOf);
 
@@ -406,34 +421,42 @@ TEST_F(LayoutTest, DenseGranite) {
   ExpectScores(ScoresOf(folder_.WriteHuggingFace(HuggingFaceGranite4()), llama_), llama_);
 }
 
-// The long case has three 128:1 entries.
-TEST_F(LayoutTest, DeepSeekWithFloatWeights) {
-  const TestModel floats = WithFloatWeights(ReadReference("deepseek4"));
+// These are published quantised, and float weights allow a far closer check. The long case has
+// three of DeepSeek's 128:1 entries.
+class FloatWeightsTest : public ReferenceTest {};
+
+TEST_P(FloatWeightsTest, MatchesInALongCase) {
   const auto json =
-      nlohmann::json::parse(std::ifstream("tests/data/reference/deepseek4.json"))["long"];
+      nlohmann::json::parse(std::ifstream("tests/data/reference/" + name_ + ".json"))["long"];
   const Expected expected = {false, json["tokens"], json["top"], json["next_logprob"]};
-  ExpectScores(ScoresOf(folder_.WriteGguf(floats), expected), expected);
+  const ModelFolder folder;
+  const ModelSpec model =
+      OpenModel(folder.WriteGguf(WithFloatWeights(ReadReference(name_)))).value();
+  v1::Plan plan = DividedPlan(model, ranks_.weights);
+  plan.set_context(2 * plan.context());
+  plan.set_kv_pages(2 * plan.kv_pages());
+  plan.mutable_ranks(0)->set_gpu(plan_.ranks(0).gpu());
+  if (ranks_.tiering) AddTiers(model, *ranks_.tiering, plan);
+  Script script(plan);
+  Score(script, 0, expected.tokens, {kTokens, 1, 9, 1, 3});
+  if (ranks_.cuda) Score(script, 1, expected.tokens, {1});
+  ASSERT_OK_AND_ASSIGN(const auto slots, RunScript(model, plan, script, make_backend_));
+  for (int slot = 0; slot <= (ranks_.cuda ? 1 : 0); ++slot) ExpectScores(slots[slot], expected);
 }
 
+const Ranks kFloatRanks[] = {
+    {"Cpu2", {1, 1}},
+    {.name = "Cpu1FewSlots", .weights = {1}, .tiering = kFewOnCpu},
 #ifdef YOKE_CUDA
-TEST_F(LayoutTest, DeepSeekWithFloatWeightsOnCuda) {
-  const MakeBackend make_backend = [] { return MakeCudaBackend(""); };
-  if (const absl::Status status = make_backend().status(); absl::IsNotFound(status)) {
-    GTEST_SKIP() << status;
-  }
-  Expected expected = ReadExpected("deepseek4");
-  expected.quantised = false;
-  const ModelSpec model =
-      OpenModel(folder_.WriteGguf(WithFloatWeights(ReadReference("deepseek4")))).value();
-  v1::Plan plan = DividedPlan(model, {1});
-  plan.mutable_ranks(0)->set_gpu(0);
-  Script script(plan);
-  Score(script, 0, expected.tokens, {kTokens});
-  Score(script, 1, expected.tokens, {1});
-  ASSERT_OK_AND_ASSIGN(const auto slots, RunScript(model, plan, script, make_backend));
-  for (const int slot : {0, 1}) ExpectScores(slots[slot], expected);
-}
+    {"Cuda", {1}, false, true},
+    {.name = "CudaFewSlots", .weights = {1}, .cuda = true, .tiering = kFewOnCpu},
 #endif
+};
+
+INSTANTIATE_TEST_SUITE_P(Models, FloatWeightsTest,
+                         ::testing::Combine(::testing::Values("deepseek4", "gpt-oss"),
+                                            ::testing::ValuesIn(kFloatRanks)),
+                         NameOf);
 
 TEST_F(LayoutTest, DenseQwen3EqualsAMixtureOfEqualExperts) {
   const Outputs mixture = ScoresOf(folder_.WriteGguf(Qwen3MoeOfEqualExperts()), qwen_);

@@ -2,7 +2,7 @@
 #include <future>
 #include <latch>
 
-#include "common/architectures/rank_layout.h"
+#include "common/model/rank_layout.h"
 #include "coordinator/plan/splits.h"
 #include "kernels/entries.h"
 #include "tests/common/models/test_model.h"
@@ -123,7 +123,7 @@ class StepRunnerTest : public ::testing::Test {
 
   const ModelSpec model_ = OpenModel(ReferencePath("qwen3moe-quant")).value();
   const v1::Plan plan_ = DividedPlan(model_, {1});
-  const RankLayout layout_ = LayOutRank(model_, plan_, plan_.ranks(0)).value();
+  const RankLayout layout_ = LayOutRank(model_, plan_, 0).value();
   Script script_{plan_};
   Ledger ledger_;
   std::vector<std::pair<int64_t, int64_t>> progress_;
@@ -172,10 +172,10 @@ TEST_F(StepRunnerTest, AllocatesExactlyWhatThePlannerCounts) {
   const int64_t fixed_bytes = layout_.weights.bytes + layout_.page_bytes * plan_.kv_pages();
   EXPECT_EQ(ledger_.allocated_bytes + ledger_.host_bytes + CpuScratchBytes(ledger_.limits, 1),
             fixed_bytes + layout_.working_bytes);
-  v1::RankPlan gpu = plan_.ranks(0);
-  gpu.set_gpu(0);
+  v1::Plan gpu = plan_;
+  gpu.mutable_ranks(0)->set_gpu(0);
   EXPECT_EQ(ledger_.allocated_bytes + CudaScratchBytes(ledger_.limits),
-            fixed_bytes + LayOutRank(model_, plan_, gpu)->working_bytes);
+            fixed_bytes + LayOutRank(model_, gpu, 0)->working_bytes);
 }
 
 TEST_F(StepRunnerTest, LoadsMatricesAlignedApartAndWithProgress) {
@@ -339,7 +339,7 @@ class ImageStepTest : public ::testing::Test {
 };
 
 TEST_F(ImageStepTest, AllocatesExactlyWhatThePlannerCounts) {
-  const RankLayout layout = LayOutRank(model_, plan_, plan_.ranks(0)).value();
+  const RankLayout layout = LayOutRank(model_, plan_, 0).value();
   EXPECT_EQ(ledger_.allocated_bytes + ledger_.host_bytes + CpuScratchBytes(ledger_.limits, 1),
             layout.weights.bytes + layout.page_bytes * plan_.kv_pages() + layout.working_bytes);
 }
@@ -349,10 +349,10 @@ TEST_F(ImageStepTest, OnlyOneRankHoldsTheEncoder) {
     v1::Plan plan = DividedPlan(model_, {1, 1, 1});
     plan.set_image_tokens(kTokens);
     ASSERT_OK(SplitModel(model_, split, {1, 1, 1}, plan));
-    const auto encodes = [&](const v1::RankPlan& rank) {
+    const auto encodes = [&](int rank) {
       return LayOutRank(model_, plan, rank)->vision.has_value();
     };
-    EXPECT_EQ(std::ranges::count_if(plan.ranks(), encodes), 1) << split;
+    EXPECT_EQ(std::ranges::count_if(std::array{0, 1, 2}, encodes), 1) << split;
   }
 }
 

@@ -1,6 +1,6 @@
 #include "tests/worker/tiered_plan.h"
 
-#include "common/architectures/cache_layout.h"
+#include "common/model/cache_layout.h"
 #include "coordinator/plan/splits.h"
 
 namespace yoke::testing {
@@ -11,10 +11,10 @@ void AddTiers(const ModelSpec& model, const Tiering& tiering, v1::Plan& plan) {
     plan.add_prompt_options()->set_path(tiering.path);
     ShareLayers(model, std::vector<double>(plan.ranks_size(), 2), plan);
   }
-  for (v1::RankPlan& rank : *plan.mutable_ranks()) {
+  for (int index = 0; v1::RankPlan & rank : *plan.mutable_ranks()) {
     v1::ExpertTiers& tiers = *rank.mutable_tiers();
     if (tiering.slots > 0) tiers.mutable_cache()->set_most_slots(tiering.slots);
-    const RankLayout layout = LayOutRank(model, plan, rank).value();
+    const RankLayout layout = LayOutRank(model, plan, index++).value();
     const auto part = [&](double fraction) {
       return static_cast<int64_t>(fraction * static_cast<double>(layout.weights.ExpertBytes()));
     };

@@ -1,7 +1,7 @@
 // Gives the ranks of a test's plan expert tiers of chosen sizes.
 #pragma once
 
-#include "common/architectures/model_spec.h"
+#include "common/model/model_spec.h"
 #include "proto/plan.pb.h"
 
 namespace yoke::testing {

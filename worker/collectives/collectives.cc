@@ -24,7 +24,7 @@ class Checker {
 
   absl::Status Check(const char* name, const Exchange& exchange, int count) {
     if (!exchange.involves(rank_)) return absl::OkStatus();
-    const bool receives = exchange.kind != Kind::kSumInto || rank_ == exchange.to;
+    const bool receives = exchange.kind != Kind::kReduce || rank_ == exchange.to;
     const int sum_of_factors = ranks_ * (ranks_ + 1) / 2;
     return Compare(
         name, count, [&](float* data) { collectives_.Run(exchange, data, BytesOf(count)); },
@@ -79,9 +79,9 @@ class Checker {
 
 absl::Status CheckCollectives(Collectives& collectives, Backend& backend, int rank, int ranks) {
   Checker checker(collectives, backend, rank, ranks);
-  RETURN_IF_ERROR(checker.Check("sum", {Kind::kSum}, kFewFloats));
-  RETURN_IF_ERROR(checker.Check("sum", {Kind::kSum}, kManyFloats));
-  RETURN_IF_ERROR(checker.Check("sum", {Kind::kSumInto}, kFewFloats));
+  RETURN_IF_ERROR(checker.Check("sum", {Kind::kAllReduce}, kFewFloats));
+  RETURN_IF_ERROR(checker.Check("sum", {Kind::kAllReduce}, kManyFloats));
+  RETURN_IF_ERROR(checker.Check("sum", {Kind::kReduce}, kFewFloats));
   RETURN_IF_ERROR(checker.Check("broadcast", {Kind::kBroadcast}, kFewFloats));
   for (int from = 0; from < ranks; ++from) {
     RETURN_IF_ERROR(checker.Check("send", {Kind::kSend, from, (from + 1) % ranks}, kManyFloats));

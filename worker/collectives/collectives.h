@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <span>
 
-#include "common/architectures/flow.h"
-#include "common/architectures/window.h"
+#include "common/program/exchange.h"
+#include "common/program/tensor_view.h"
 #include "common/status.h"
 #include "kernels/backend.h"
 

@@ -112,7 +112,7 @@ class SharedMemoryCollectives final : public Collectives {
  private:
   void SumPiece(const Exchange& exchange, float* piece, int64_t floats) {
     std::copy_n(piece, floats, Outbox());
-    if (!Meet() || (exchange.kind == Exchange::Kind::kSumInto && rank_ != exchange.to)) return;
+    if (!Meet() || (exchange.kind == Exchange::Kind::kReduce && rank_ != exchange.to)) return;
     if (rank_ != 0) std::copy_n(Inbox(0), floats, piece);
     for (int from = 1; from < ranks_; ++from) {
       const float* term = Inbox(from);

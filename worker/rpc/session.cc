@@ -15,8 +15,8 @@
 #include <thread>
 #include <utility>
 
-#include "common/architectures/draft_head.h"
 #include "common/blocking_queue.h"
+#include "common/model/draft_head.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "worker/collectives/shared_memory.h"
 #include "worker/rates.h"

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "common/architectures/cache_layout.h"
-#include "worker/layers/pass.h"
+#include "common/model/cache_layout.h"
+#include "worker/runner/runner.h"
 #include "worker/tiers/miss_server.h"
 #include "worker/tiers/streamer.h"
 
@@ -32,29 +32,6 @@ std::vector<ExpertCache::Expert> CacheableExperts(const ExpertHomes& homes, int 
   return experts;
 }
 
-// What forecasts a layer's choices from an earlier layer's residual.
-struct Lookahead {
-  const float* norm = nullptr;
-  Matrix router;
-};
-
-// For each layer, that of the next one which the rank holds experts of.
-std::vector<Lookahead> Lookaheads(const TierSource& source) {
-  const std::vector<LayerLayout>& layers = source.layout.weights.layers;
-  std::vector<Lookahead> lookaheads(layers.size());
-  for (size_t i = layers.size() - 1; i > 0 && !source.plan.exact(); --i) {
-    const ExpertsShare& next = layers[i].experts;
-    const Window& router = next.router.source;
-    lookaheads[i - 1] =
-        next.experts.empty()
-            ? lookaheads[i]
-            : Lookahead{
-                  reinterpret_cast<const float*>(source.loader.AddressOf(next.norm)),
-                  {source.loader.AddressOf(next.router), router.type, router.rows, router.columns}};
-  }
-  return lookaheads;
-}
-
 class CachedTiers final : public ExpertTiers {
  public:
   CachedTiers(const TierSource& source, const CacheLayout& layout, Memory memory, ExpertHomes homes,
@@ -68,7 +45,6 @@ class CachedTiers final : public ExpertTiers {
         staging_{memory_.host.get() + layout.staging, layout.slot_bytes, layout.staging_slots},
         boxes_(new(memory_.host.get() + layout.mailboxes) Mailbox[kQueues](), kQueues),
         experts_per_row_(source.model.experts_per_row),
-        lookaheads_(Lookaheads(source)),
         homes_(std::move(homes)),
         cache_(arena_, CacheableExperts(homes_, source.model.experts_per_row)),
         streamer_(backend_, homes_, tables(), staging_),
@@ -114,26 +90,15 @@ class CachedTiers final : public ExpertTiers {
   void BeginStaggeredWindow(int rows) override { BeginAsking(rows, true, nullptr); }
   void UseQueue(int queue) override { queue_ = queue; }
 
-  bool Mix(int index, const Batch& batch, const Normed& input, const Router& router,
-           const Sum& sum) override {
+  Rows forecast() const override { return is_streaming_ ? Rows() : askers_[queue_].forecast; }
+
+  void Mix(int index, const Batch& batch, const Normed& input, const Routing& routing,
+           Experts experts, const Sum& sum) override {
     const ExpertHomes::Layer& layer = homes_.layers()[index];
-    if (is_streaming_ ? !streamer_.Computes(index) : layer.held.empty()) return false;
-    Experts experts = layer.shape;
     experts.slots = tables() + int64_t{queue_} * homes_.ids() + layer.first_id;
-    if (is_streaming_) {
-      streamer_.Mix(batch, backend_.Route(batch, input, router), experts, sum);
-      return true;
-    }
-    const MissServer::Asker& asker = askers_[queue_];
-    const Lookahead& next = lookaheads_[index];
-    if (asker.forecast.data != nullptr && next.router.rows > 0) {
-      backend_.Project(batch.rows, {input.rows, next.norm, input.epsilon, input.divides},
-                       {&next.router, 1}, asker.forecast);
-    }
-    const Routing routing = backend_.Route(batch, input, router);
-    backend_.AskForExperts(batch, input, routing, experts, asker.mail);
+    if (is_streaming_) return streamer_.Mix(batch, routing, experts, sum);
+    backend_.AskForExperts(batch, input, routing, experts, askers_[queue_].mail);
     MixExperts(backend_, batch, routing, experts, sum);
-    return true;
   }
 
   void FinishMix(const Batch& batch, const Sum& sum) override {
@@ -238,7 +203,6 @@ class CachedTiers final : public ExpertTiers {
   const Slots staging_;
   const std::span<Mailbox, kQueues> boxes_;
   const int experts_per_row_;
-  const std::vector<Lookahead> lookaheads_;
   const ExpertHomes homes_;
   ExpertCache cache_;
   Streamer streamer_;

@@ -8,7 +8,6 @@
 #include <tuple>
 
 #include "common/arithmetic.h"
-#include "worker/layers/feed_forward.h"
 
 namespace yoke {
 namespace {
@@ -21,6 +20,19 @@ void ForEachPart(Expert& expert, const Experts& shape, const Visit& visit) {
   visit(expert.gate, shape.gate.offset_bytes);
   visit(expert.up, shape.up.offset_bytes);
   visit(expert.down, shape.down.offset_bytes);
+}
+
+// With the biases where they lie in the file.
+Experts ShapeOnHost(const ExpertShard& shard) {
+  Experts shape = ShapeOfExperts(shard.slot, shard.activation);
+  const auto add_biases = [](ExpertPart& part, const TensorView& table) {
+    part.biases = reinterpret_cast<const float*>(table.data);
+    part.bias_stride = static_cast<int>(table.row_stride_bytes / sizeof(float));
+  };
+  add_biases(shape.gate, shard.biases.gate);
+  add_biases(shape.up, shard.biases.up);
+  add_biases(shape.down, shard.biases.down);
+  return shape;
 }
 
 }  // namespace
@@ -57,14 +69,12 @@ ExpertHomes::ExpertHomes(const TierSource& source, std::shared_ptr<cpu::ThreadPo
       tiers_(popularity_.size(), Tier::kFile),
       weights_(popularity_.size()),
       locked_(popularity_.size()) {
-  for (const LayerSpec& spec : source.model.layers) {
-    const ExpertsShare& share = source.layout.weights.layers[layers_.size()].experts;
+  for (const ExpertShard& shard : source.layout.weights.experts) {
     const int first_id = static_cast<int>(layers_.size()) * layer_experts_;
-    layers_.push_back(
-        {share.experts, share.shared, first_id, share.slot_bytes, ShapeOfExperts(spec, share)});
-    for (const Interval range : {share.experts, share.shared}) {
+    layers_.push_back({shard.held, shard.shared, first_id, shard.slot.bytes, ShapeOnHost(shard)});
+    for (const Interval range : {shard.held, shard.shared}) {
       for (int expert = range.begin; expert < range.end; ++expert) {
-        const auto [gate, up, down] = spec.experts[expert].Cut(share.columns);
+        const auto [gate, up, down] = shard.all[expert].Cut(shard.columns);
         weights_[first_id + expert] = {ToHostMatrix(gate), ToHostMatrix(up), ToHostMatrix(down)};
       }
     }

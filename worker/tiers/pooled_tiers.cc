@@ -13,15 +13,13 @@ class PooledTiers final : public ExpertTiers {
     return nullptr;
   }
 
-  bool Mix(int index, const Batch& batch, const Normed& input, const Router& router,
-           const Sum& sum) override {
+  void Mix(int index, const Batch& batch, const Normed& /*input*/, const Routing& routing,
+           Experts experts, const Sum& sum) override {
     const ExpertHomes::Layer& layer = homes_.layers()[index];
-    if (layer.held.empty()) return false;
-    homes_.ReadAheadAfter(layer, batch.rows * router.experts_per_row);
-    Experts experts = homes_.Hosted(layer);
+    homes_.ReadAheadAfter(layer, batch.rows * routing.experts_per_row);
+    experts.hosted = homes_.Hosted(layer).hosted;
     experts.uses = &counts_[layer.first_id];
-    MixExperts(backend_, batch, backend_.Route(batch, input, router), experts, sum);
-    return true;
+    MixExperts(backend_, batch, routing, experts, sum);
   }
 
   std::shared_future<v1::ExpertTraffic> EndPass() override {

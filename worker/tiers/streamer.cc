@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "common/architectures/cache_layout.h"
 #include "common/arithmetic.h"
+#include "common/model/cache_layout.h"
 
 namespace yoke {
 namespace {
@@ -101,7 +101,8 @@ void Streamer::StartWave(size_t number) {
 }
 
 void Streamer::Mix(const Batch& batch, const Routing& routing, Experts experts, Sum sum) {
-  for (const int layer = waves_[next_wave_].layer; Computes(layer); ++next_wave_) {
+  for (const int layer = waves_[next_wave_].layer;
+       next_wave_ < waves_.size() && waves_[next_wave_].layer == layer; ++next_wave_) {
     const Wave& wave = waves_[next_wave_];
     const int turn = static_cast<int>(next_wave_ % 2);
     std::vector<Fetch> fetches(wave.absent.size());

@@ -21,11 +21,7 @@ class Streamer {
   // `bays` is divided into kBays. Adds to `traffic` what the whole pass will read.
   void Begin(const ExpertCache& cache, bool is_shared, Slots bays, v1::ExpertTraffic& traffic);
 
-  bool Computes(int layer) const {
-    return next_wave_ < waves_.size() && waves_[next_wave_].layer == layer;
-  }
-
-  // Call it for each layer that it computes, in order.
+  // Call it for each layer in which the pass has experts, in order.
   void Mix(const Batch& batch, const Routing& routing, Experts experts, Sum sum);
 
  private:

@@ -6,9 +6,10 @@
 #include <span>
 #include <vector>
 
+#include "common/model/rank_layout.h"
 #include "proto/plan.pb.h"
 #include "worker/host_pools.h"
-#include "worker/layers/weight_loader.h"
+#include "worker/runner/weight_loader.h"
 #include "worker/tiers/expert_uses.h"
 
 namespace yoke {
@@ -29,10 +30,14 @@ class ExpertTiers {
   // Follows Backend::UseQueue.
   virtual void UseQueue(int /*queue*/) {}
 
-  // Routes, and adds this rank's part of the layer's experts into `sum`. Returns whether it has
-  // one. If so, FinishMix must follow, after any other work that need not wait for the host.
-  virtual bool Mix(int layer, const Batch& batch, const Normed& input, const Router& router,
-                   const Sum& sum) = 0;
+  // Room on the host for a later layer's router logits, or null if this pass has no use for them.
+  virtual Rows forecast() const { return {}; }
+
+  // Follows Route, with its `input`, for each layer in which the pass gives this rank experts.
+  // Finds the `experts`, which have no slots yet, and adds them into `sum`. FinishMix must follow,
+  // after any other work that need not wait for the host.
+  virtual void Mix(int layer, const Batch& batch, const Normed& input, const Routing& routing,
+                   Experts experts, const Sum& sum) = 0;
   virtual void FinishMix(const Batch& /*batch*/, const Sum& /*sum*/) {}
 
   // The result is there by the time that the device has finished the pass, unless that fails.

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "common/architectures/shares.h"
+#include "common/model/sharding.h"
 
 namespace yoke::testing {
 
@@ -16,20 +16,21 @@ v1::Plan DividedPlan(const ModelSpec& model, const std::vector<int>& weights, bo
   const int total = std::accumulate(weights.begin(), weights.end(), 0);
   int before = 0;
   for (const int weight : weights) {
-    const auto share = [&](v1::Range* range, int whole, int cut, bool divided = true) {
-      range->set_begin(divided ? whole / cut * before / total * cut : 0);
-      range->set_end(divided ? whole / cut * (before + weight) / total * cut : whole);
+    const auto share = [&](v1::Range* range, int all, int cut, bool divided = true) {
+      range->set_begin(divided ? all / cut * before / total * cut : 0);
+      range->set_end(divided ? all / cut * (before + weight) / total * cut : all);
     };
     v1::RankPlan& rank = *plan.add_ranks();
     rank.set_gpu(-1);
     share(rank.mutable_vocabulary(), model.vocabulary, 1);
-    for (int i = 0; i < std::ssize(model.layers); ++i) {
-      const LayerCuts cuts = LegalCuts(model, i);
+    for (const Layer& whole : model.layers) {
+      const LayerCuts cuts = LegalCuts(whole);
+      const FeedForward& ffn = whole.ffn;
       v1::LayerShare& layer = *rank.add_layers();
-      share(layer.mutable_heads(), model.HeadsOf(i), cuts.heads);
-      share(layer.mutable_dense_columns(), model.dense_width, cuts.dense_columns);
-      share(layer.mutable_experts(), model.experts, 1, whole_experts);
-      share(layer.mutable_expert_columns(), model.expert_width, cuts.expert_columns,
+      share(layer.mutable_heads(), whole.mixer->sharding().heads, cuts.heads);
+      share(layer.mutable_dense_columns(), ffn.dense_width(), cuts.dense_columns);
+      share(layer.mutable_experts(), ffn.expert_count(), 1, whole_experts);
+      share(layer.mutable_expert_columns(), ffn.expert_width(), cuts.expert_columns,
             !whole_experts);
     }
     before += weight;

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "common/architectures/model_spec.h"
+#include "common/model/model_spec.h"
 #include "proto/plan.pb.h"
 
 namespace yoke::testing {

@@ -1,7 +1,7 @@
 #include "tests/common/models/variants.h"
 
 #include "absl/strings/str_replace.h"
-#include "common/architectures/window.h"
+#include "common/program/tensor_view.h"
 
 namespace yoke::testing {
 namespace {

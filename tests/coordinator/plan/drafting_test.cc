@@ -19,11 +19,16 @@ using testing::WithGpus;
 // The head is in float32, so that it takes 2.3 GiB.
 ModelSpec WithHead() {
   ModelSpec model = testing::Large();
-  ModelSpec head = testing::ModelOf({.layers = 1, .type = WeightType::kF32});
-  head.files = model.files = std::make_shared<const ModelFiles>();
-  head.embedding = head.head = {};
-  head.join = {head.final_norm, head.final_norm, head.layers[0].attention.output};
-  model.draft_head = std::make_shared<const ModelSpec>(std::move(head));
+  const ModelSpec other = testing::ModelOf({.layers = 1, .type = WeightType::kF32});
+  model.draft_head = std::make_shared<const DraftHead>(
+      DraftHead{.files = model.files,
+                .embedding = model.embedding,
+                .head = model.head,
+                .embedding_norm = other.output.norm,
+                .hidden_norm = other.output.norm,
+                .projection = {.rows = model.hidden, .columns = 2 * model.hidden},
+                .layer = other.layers[0],
+                .output = other.output});
   return model;
 }
 

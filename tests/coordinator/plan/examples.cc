@@ -1,6 +1,7 @@
 #include "tests/coordinator/plan/examples.h"
 
 #include <algorithm>
+#include <array>
 #include <string>
 
 #include "absl/strings/str_cat.h"
@@ -9,41 +10,53 @@
 
 namespace yoke::testing {
 
+// It has no weights. Planning reads only their addresses, by which it tells tensors apart.
 ModelSpec ModelOf(const Shape& shape) {
-  const auto matrix = [&](int rows, int columns) {
-    return Window{nullptr, WeightBytes(shape.type, columns), shape.type, rows, columns};
+  static std::array<std::byte, 1 << 14> addresses;
+  static size_t used = 0;
+  const auto files = std::make_shared<ModelFiles>();
+  const auto add = [&](const std::string& name, const std::vector<int64_t>& sizes) {
+    const WeightType type = sizes.size() == 1 ? WeightType::kF32 : shape.type;
+    const auto bytes = static_cast<size_t>(TensorBytes(name, type, sizes).value());
+    files->tensors[name + ".weight"] = {
+        type, sizes, {&addresses[used++ % addresses.size()], bytes}};
   };
-  const Window norm{nullptr, 0, WeightType::kF32, 1, shape.hidden};
-  const Window key = matrix(shape.kv_heads * shape.head_width, shape.hidden);
-  const int query_width = shape.heads * shape.head_width;
-  const Window up = matrix(shape.width, shape.hidden);
-  const GatedSpec gated{up, up, matrix(shape.hidden, shape.width)};
-
-  ModelSpec model{.trained_context = shape.trained_context,
-                  .vocabulary = shape.vocabulary,
-                  .hidden = shape.hidden,
-                  .heads = shape.heads,
-                  .kv_heads = shape.kv_heads,
-                  .head_width = shape.head_width,
-                  .rope = {std::vector<float>(shape.head_width / 2)},
-                  .embedding = matrix(shape.vocabulary, shape.hidden),
-                  .final_norm = norm,
-                  .head = matrix(shape.vocabulary, shape.hidden)};
-  LayerSpec layer{.attention = {norm, matrix(query_width, shape.hidden), key, key,
-                                matrix(shape.hidden, query_width)},
-                  .feed_forward_norm = norm};
-  if (shape.experts == 0) {
-    model.dense_width = shape.width;
-    layer.dense = gated;
-  } else {
-    model.experts = shape.experts;
-    model.experts_per_row = std::min(shape.experts, 8);
-    model.expert_width = shape.width;
-    layer.router = matrix(shape.experts, shape.hidden);
-    layer.experts.assign(shape.experts, gated);
+  const int hidden = shape.hidden;
+  add("token_embd", {shape.vocabulary, hidden});
+  add("output_norm", {hidden});
+  add("output", {shape.vocabulary, hidden});
+  for (int i = 0; i < shape.layers; ++i) {
+    const std::string layer = absl::StrCat("blk.", i, ".");
+    const int queries = shape.heads * shape.head_width;
+    const int keys = shape.kv_heads * shape.head_width;
+    for (const char* name : {"attn_norm", "ffn_norm"}) add(layer + name, {hidden});
+    add(layer + "attn_qkv", {queries + 2 * keys, hidden});
+    add(layer + "attn_output", {hidden, queries});
+    const int both = 2 * shape.width;
+    if (shape.experts == 0) {
+      add(layer + "ffn_gate_up", {both, hidden});
+      add(layer + "ffn_down", {hidden, shape.width});
+    } else {
+      add(layer + "ffn_gate_inp", {shape.experts, hidden});
+      add(layer + "ffn_gate_up_exps", {shape.experts, both, hidden});
+      add(layer + "ffn_down_exps", {shape.experts, hidden, shape.width});
+    }
   }
-  model.layers.assign(shape.layers, layer);
-  return model;
+  const std::string family = shape.experts == 0 ? "granite" : "granitemoe";
+  files->metadata.Add("general.architecture", family);
+  files->metadata.Add(family + ".attention.layer_norm_rms_epsilon", 1e-6);
+  for (const auto& [key, value] : {std::pair{".block_count", shape.layers},
+                                   {".context_length", shape.trained_context},
+                                   {".embedding_length", hidden},
+                                   {".attention.head_count", shape.heads},
+                                   {".attention.head_count_kv", shape.kv_heads},
+                                   {".attention.key_length", shape.head_width},
+                                   {".feed_forward_length", shape.width},
+                                   {".expert_count", shape.experts},
+                                   {".expert_used_count", std::min(shape.experts, 8)}}) {
+    files->metadata.Add(family + key, int64_t{value});
+  }
+  return DescribeModel(files).value();
 }
 
 const ModelSpec& Large() {

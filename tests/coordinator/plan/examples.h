@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "common/architectures/model_spec.h"
+#include "common/model/model_spec.h"
 #include "coordinator/plan/options.h"
 #include "proto/topology.pb.h"
 

@@ -5,9 +5,9 @@
 #include <set>
 
 #include "common/affinity.h"
-#include "common/architectures/cache_layout.h"
-#include "common/architectures/shares.h"
 #include "common/arithmetic.h"
+#include "common/model/cache_layout.h"
+#include "common/model/sharding.h"
 #include "coordinator/plan/planner.h"
 #include "coordinator/plan/splits.h"
 #include "coordinator/topology/links.h"
@@ -113,8 +113,8 @@ void ExpectEveryExpertHasAHome(const v1::Plan& plan, const v1::ExpertTiers& tier
 void ExpectWithinBudgets(const v1::Plan& plan, const RandomCase& drawn) {
   std::map<int, int64_t> gpu_bytes;
   std::map<int, int64_t> node_bytes;
-  for (const v1::RankPlan& rank : plan.ranks()) {
-    ASSERT_OK_AND_ASSIGN(const RankLayout layout, LayOutRank(drawn.model, plan, rank));
+  for (int index = 0; const v1::RankPlan& rank : plan.ranks()) {
+    ASSERT_OK_AND_ASSIGN(const RankLayout layout, LayOutRank(drawn.model, plan, index++));
     const int64_t bytes = rank.memory().total_bytes();
     const v1::ExpertTiers& tiers = rank.tiers();
     const int64_t own_bytes = tiers.has_cache() ? LayOutCache(layout, plan).device_bytes : 0;

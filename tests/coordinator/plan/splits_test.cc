@@ -2,9 +2,9 @@
 
 #include <random>
 
-#include "common/architectures/flow.h"
-#include "common/architectures/rank_layout.h"
-#include "common/architectures/shares.h"
+#include "common/model/flow.h"
+#include "common/model/rank_layout.h"
+#include "common/model/sharding.h"
 #include "tests/coordinator/plan/examples.h"
 #include "tests/support/status_matchers.h"
 
@@ -36,13 +36,13 @@ std::vector<Exchange> ExchangesOf(const Flow& flow) {
 std::vector<int> LayerCounts(const v1::Plan& plan) {
   std::vector<int> counts(plan.ranks_size());
   const Flow flow = FlowOf(plan);
-  for (size_t i = 1; i < flow.blocks.size(); i += 2) ++counts[flow.blocks[i].holders.front()];
+  for (size_t i = 1; i < flow.blocks.size(); i += 2) ++counts[flow.blocks[i].owners.front()];
   return counts;
 }
 
-TEST(SplitsTest, TensorSumsTwiceALayer) {
+TEST(SplitsTest, TensorAllReducesTwiceALayer) {
   const Flow flow = FlowOf(Split(ModelOf({}), "tensor", {1, 1, 1}).value());
-  EXPECT_EQ(ExchangesOf(flow), std::vector(1 + 2 * 48, Exchange{Kind::kSum}));
+  EXPECT_EQ(ExchangesOf(flow), std::vector(1 + 2 * 48, Exchange{Kind::kAllReduce}));
   EXPECT_EQ(flow.tokens, Exchange{Kind::kBroadcast});
   EXPECT_EQ(flow.stages, 1);
 }
@@ -58,7 +58,7 @@ TEST(SplitsTest, LayerSendsOnceAStageAndTheTokensBack) {
 TEST(SplitsTest, ExpertSendsRowsOutAndSumsBack) {
   const Flow flow = FlowOf(Split(ModelOf({.layers = 2}), "expert", {1, 1, 1}).value());
   const Exchange out{Kind::kBroadcast};
-  const Exchange back{Kind::kSumInto};
+  const Exchange back{Kind::kReduce};
   EXPECT_THAT(ExchangesOf(flow), ElementsAre(out, back, out, back));
   EXPECT_EQ(flow.tokens, Exchange());
   EXPECT_EQ(flow.stages, 1);
@@ -82,8 +82,8 @@ TEST(SplitsTest, AStageHoldsOnlyItsLayersAndTheirKv) {
   const ModelSpec model = ModelOf({});
   const v1::Plan one = Split(model, "layer", {1}).value();
   const v1::Plan four = Split(model, "layer", {1, 1, 1, 1}).value();
-  const RankLayout whole = LayOutRank(model, one, one.ranks(0)).value();
-  const RankLayout middle = LayOutRank(model, four, four.ranks(1)).value();
+  const RankLayout whole = LayOutRank(model, one, 0).value();
+  const RankLayout middle = LayOutRank(model, four, 1).value();
   EXPECT_EQ(4 * middle.page_bytes, whole.page_bytes);
   EXPECT_LT(4 * middle.weights.bytes, whole.weights.bytes);
 }
@@ -108,7 +108,7 @@ TEST(SplitsTest, EveryWeightHasOneOwnerUnderAnyWeights) {
       SCOPED_TRACE(::testing::Message() << split << ", seed " << seed);
       ASSERT_OK(SplitModel(model, split, weights, plan));
       EXPECT_OK(CheckCoverage(model, plan));
-      for (const v1::RankPlan& rank : plan.ranks())
+      for (int rank = 0; rank < plan.ranks_size(); ++rank)
         EXPECT_OK(LayOutRank(model, plan, rank).status());
     }
   }

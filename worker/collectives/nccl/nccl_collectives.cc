@@ -94,7 +94,7 @@ class NcclCollectives final : public Collectives {
     std::array sums = {capability, capability * capability};
     ASSIGN_OR_RETURN(const Buffer buffer, backend_.Allocate(sizeof(sums)));
     backend_.CopyIn(sums.data(), buffer.get(), sizeof(sums));
-    Run({Exchange::Kind::kSum}, buffer.get(), sizeof(sums));
+    Run({Exchange::Kind::kAllReduce}, buffer.get(), sizeof(sums));
     backend_.CopyOut(buffer.get(), sums.data(), sizeof(sums));
     RETURN_IF_ERROR(backend_.Finish());
     joins_unlike_devices_ = static_cast<float>(ranks) * sums[1] != sums[0] * sums[0];
@@ -110,10 +110,10 @@ class NcclCollectives final : public Collectives {
                    : ncclRecv(data, bytes, ncclChar, exchange.from, communicator_, Stream());
       case Exchange::Kind::kBroadcast:
         return ncclBroadcast(data, data, bytes, ncclChar, exchange.from, communicator_, Stream());
-      case Exchange::Kind::kSumInto:
+      case Exchange::Kind::kReduce:
         return ncclReduce(data, data, floats, ncclFloat, ncclSum, exchange.to, communicator_,
                           Stream());
-      case Exchange::Kind::kSum:
+      case Exchange::Kind::kAllReduce:
         return ncclAllReduce(data, data, floats, ncclFloat, ncclSum, communicator_, Stream());
       case Exchange::Kind::kNone:
         break;

@@ -3,7 +3,7 @@
 #include <memory>
 #include <utility>
 
-#include "common/architectures/model_spec.h"
+#include "common/model/model_spec.h"
 #include "coordinator/plan/planner.h"
 #include "coordinator/topology/discover.h"
 

@@ -1,0 +1,53 @@
+// Grouped-query attention (GQA), with the options in which families differ.
+#pragma once
+
+#include <optional>
+
+#include "common/model/layer_reader.h"
+
+namespace yoke {
+
+struct AttentionOptions {
+  RopePairs rope_pairs = RopePairs::kHalves;
+  bool qk_norm = false;   // Queries and keys get an RMS norm per head.
+  bool qkv_bias = false;  // Added before those norms.
+  bool output_bias = false;
+  bool sinks = false;
+  bool output_gate = false;  // In attn_q, each head's query is followed by a gate for its output.
+  float scale = 0;           // Of the scores. 0 for 1 / sqrt(head_dim).
+  // The tokens that a query sees, or 0 for all. If this is not given, a file must ask for none.
+  std::optional<int> sliding_window;
+  // If not 0, attention is sparse: an indexer chooses among blocks of so many tokens.
+  int indexer_block = 0;
+};
+
+std::shared_ptr<const Mixer> GroupedQueryAttention(const LayerReader& layer,
+                                                   const AttentionOptions& options);
+
+// The rest serves every kind of attention.
+
+struct HeadShape {
+  int heads = 0;
+  int kv_heads = 0;
+  int head_dim = 0;
+  float scale = 1;  // Of the scores.
+};
+
+// `scale` is as in the options.
+HeadShape ReadHeadShape(const LayerReader& layer, float scale = 0);
+
+struct IndexerShape {
+  int heads = 0;
+  int head_dim = 0;
+  int top_k = 0;  // As the file counts it.
+};
+
+IndexerShape ReadIndexerShape(const LayerReader& layer);
+
+// For each layer, the tokens that it pools into one entry, or 0.
+std::vector<int> ReadCompressRatios(ModelReader& file, const ModelSpec& model);
+
+// The fewest units of `width` columns after which `matrix` can be cut.
+int UnitsPerCut(const TensorView& matrix, int width);
+
+}  // namespace yoke

@@ -1,0 +1,205 @@
+#include "common/model/blocks/feed_forward.h"
+
+#include <tuple>
+
+#include "common/program/builder.h"
+
+namespace yoke {
+namespace {
+
+// `suffix` tells the shared expert from a dense block.
+FfnWeights ReadSwiGlu(const LayerReader& layer, const std::string& suffix, int width) {
+  const int hidden = layer.model.hidden;
+  const auto [gate, up] = layer.Matrices(
+      "ffn_gate_up" + suffix, {{"ffn_gate" + suffix, width}, {"ffn_up" + suffix, width}}, hidden);
+  return {gate, up, layer.Matrix("ffn_down" + suffix, hidden, width)};
+}
+
+// As older Hugging Face checkpoints have them.
+std::vector<FfnWeights> ReadSeparateExperts(const LayerReader& layer, int count, int width) {
+  const int hidden = layer.model.hidden;
+  const auto types = [](const FfnWeights& expert) {
+    return std::tuple(expert.gate.type, expert.up.type, expert.down.type);
+  };
+  std::vector<FfnWeights> experts(count);
+  for (int i = 0; i < count; ++i) {
+    const Prefix expert = Prefix().Numbered("mlp.experts.", i);
+    experts[i] = {layer.Matrix(expert("gate_proj.weight"), width, hidden),
+                  layer.Matrix(expert("up_proj.weight"), width, hidden),
+                  layer.Matrix(expert("down_proj.weight"), hidden, width)};
+    layer.file.RequireOfTensors(types(experts[i]) == types(experts[0]),
+                                "the tensors %s* differ in type from the layer's first expert",
+                                layer(expert.text));
+  }
+  return experts;
+}
+
+std::vector<FfnWeights> ReadExperts(const LayerReader& layer, int count, int width) {
+  constexpr const char* kFused = "ffn_gate_up_exps.weight";
+  if (!layer.file.gguf() && layer.Has("mlp.experts.0.gate_proj.weight")) {
+    return ReadSeparateExperts(layer, count, width);
+  }
+  const int hidden = layer.model.hidden;
+  const bool is_fused = layer.Has(kFused) || !layer.file.gguf();
+  const int stride = is_fused ? 2 * width : width;
+  const auto stack = [&](const char* name) {
+    return layer.file.Stack(layer(is_fused ? kFused : name), count, stride, hidden);
+  };
+  const TensorView gates = stack("ffn_gate_exps.weight");
+  const TensorView ups = stack("ffn_up_exps.weight");
+  const TensorView downs = layer.file.Stack(layer("ffn_down_exps.weight"), count, hidden, width);
+  std::vector<FfnWeights> experts(count);
+  for (int i = 0; i < count; ++i) {
+    const Interval rows = Interval{i, i + 1} * stride;
+    experts[i] = {gates.CutRows({rows.begin, rows.begin + width}),
+                  ups.CutRows({rows.end - width, rows.end}),
+                  downs.CutRows(Interval{i, i + 1} * hidden)};
+  }
+  return experts;
+}
+
+// Cores that compute offloaded experts read the biases where they lie in the file.
+void ReadBiases(const LayerReader& layer, FeedForward& ffn, int count, int width) {
+  const auto read = [&](const char* name, int columns) {
+    const TensorView table = layer.Matrix(name, count, columns);
+    layer.file.RequireOfTensors(table.type == WeightType::kF32 &&
+                                    reinterpret_cast<uintptr_t>(table.data) % alignof(float) == 0,
+                                "tensor %s must be F32, at a multiple of 4 bytes",
+                                Quoted(layer(name)));
+    return table;
+  };
+  ffn.router_bias = layer.Vector("ffn_gate_inp.bias", count);
+  ffn.expert_biases = {read("ffn_gate_exps.bias", width), read("ffn_up_exps.bias", width),
+                       read("ffn_down_exps.bias", layer.model.hidden)};
+}
+
+RouterRule ReadRule(ModelReader& file, const MoeOptions& options, int experts) {
+  RouterRule rule = {file.Count("expert_used_count", std::min(experts, kMaxExpertsPerRow)),
+                     options.score};
+  file.RefuseOtherThan("expert_gating_func", static_cast<int>(options.score));
+  file.RefuseOtherThan("expert_weights_scale", options.routed_scale);
+  file.Require(file.Flag("expert_weights_norm", true), "%s is false, which is not supported",
+               file.Key("expert_weights_norm"));
+  if (!options.is_group_limited) return rule;
+  rule.groups = std::max(file.Within("expert_group_count", 0, kMaxExpertGroups, 1), 1);
+  if (rule.groups == 1) return rule;
+  rule.top_groups = file.Count("expert_group_used_count", rule.groups);
+  const int size = experts / rule.groups;
+  file.Require(experts % rule.groups == 0 && size >= 2 && rule.top_groups * size >= rule.top_k,
+               "%s is %d, but %d such groups of the %d experts cannot supply a token's %d",
+               file.Key("expert_group_count"), rule.groups, rule.top_groups, experts, rule.top_k);
+  return rule;
+}
+
+int ReadSharedWidth(ModelReader& file, SharedExpert kind, int expert_width) {
+  constexpr const char* kCountKey = "expert_shared_count";
+  constexpr const char* kWidthKey = "expert_shared_feed_forward_length";
+  if (kind == SharedExpert::kNone) return 0;
+  if (kind == SharedExpert::kGated) {
+    file.Within(kCountKey, 0, 1, 1);
+    return file.Width(kWidthKey);
+  }
+  const int width = file.Within(kCountKey, 0, kMaxExpertsPerRow) * expert_width;
+  if (width > 0) file.Within(kWidthKey, expert_width, width, width);  // Of one, or of all.
+  return width;
+}
+
+// `plain` is the block's input before any norm.
+void EmitRouting(ProgramBuilder& builder, const FeedForward& ffn, const Layer* forecast,
+                 op::Normed plain, const op::Normed& input) {
+  if (forecast != nullptr) {
+    plain.weights = builder.Vector(forecast->ffn_residual.norm);
+    builder.Emit(op::ForecastRouting{plain, builder.Matrix(forecast->ffn.router)});
+  }
+  builder.Emit(op::Route{input, builder.Matrix(ffn.router), builder.Vector(ffn.router_bias),
+                         ffn.rule, builder.Vector(ffn.selection_bias),
+                         builder.Integers(ffn.hash_table)});
+}
+
+void EmitExperts(ProgramBuilder& builder, const FeedForward& ffn, const FfnShard& shard,
+                 Interval columns, int count, const op::Normed& input, const op::Sum& out) {
+  // Of the ranks that divide an expert by columns, one adds the bias of its output.
+  const FfnWeights biases = {ffn.expert_biases.gate.CutColumns(columns),
+                             ffn.expert_biases.up.CutColumns(columns),
+                             columns.begin == 0 ? ffn.expert_biases.down : TensorView()};
+  const ExpertShard& placed = builder.Experts(
+      {ffn.experts, shard.experts, shard.shared_path_experts, columns, biases, ffn.activation},
+      shard.is_offloaded);
+  builder.Emit(op::Experts{.layer = builder.layer(),
+                           .input = input,
+                           .slot = placed.slot,
+                           .biases = {builder.Vector(biases.gate), builder.Vector(biases.up),
+                                      builder.Vector(biases.down)},
+                           .activation = ffn.activation,
+                           .count = count,
+                           .total = ffn.expert_count(),
+                           .top_k = ffn.rule.top_k,
+                           .table = placed.table,
+                           .out = out});
+}
+
+void EmitDense(ProgramBuilder& builder, const FeedForward& ffn, Interval columns,
+               const op::Normed& input, const op::Sum& out) {
+  const FfnWeights part = ffn.dense.Cut(columns);
+  const op::Packed inner = {columns.size()};
+  builder.Emit(op::SwiGlu{input, builder.Matrix(part.gate), builder.Matrix(part.up),
+                          ffn.dense_limit, builder.Vector(ffn.dense_gate), inner});
+  builder.Emit(op::Gemm{inner, builder.Matrix(part.down), out});
+}
+
+}  // namespace
+
+FeedForward DenseFfn(const LayerReader& layer) {
+  return {.dense = ReadSwiGlu(layer, ".weight", layer.file.Width("feed_forward_length"))};
+}
+
+FeedForward Moe(const LayerReader& layer, const MoeOptions& options) {
+  ModelReader& file = layer.file;
+  const int count = file.Count("expert_count", kMaxExperts);
+  const int width = file.Width(options.width_key);
+  FeedForward ffn = {.activation = options.activation,
+                     .router = layer.Matrix("ffn_gate_inp.weight", count, layer.model.hidden),
+                     .rule = ReadRule(file, options, count),
+                     .routed_scale = static_cast<float>(options.routed_scale)};
+  ffn.experts = ReadExperts(layer, count, width);
+  if (options.has_biases) ReadBiases(layer, ffn, count, width);
+  if (const int shared = ReadSharedWidth(file, options.shared, width); shared > 0) {
+    ffn.dense = ReadSwiGlu(layer, "_shexp.weight", shared);
+  }
+  if (options.shared == SharedExpert::kGated) {
+    ffn.dense_gate = file.Vectors(layer("ffn_gate_inp_shexp.weight"), 1, layer.model.hidden);
+  }
+  if (options.choice == ExpertChoice::kByBiasedScore) {
+    ffn.selection_bias = layer.Vector("exp_probs_b.bias", count);
+  } else if (options.choice == ExpertChoice::kByToken) {
+    ffn.hash_table = file.Indices(layer("ffn_gate_tid2eid.weight"), layer.model.vocabulary,
+                                  ffn.rule.top_k, count);
+  }
+  return ffn;
+}
+
+// The shared expert comes last, while the host computes the experts that the cache has missed.
+void EmitFeedForward(ProgramBuilder& builder, const FeedForward& ffn, const FfnShard& shard,
+                     const op::Normed& input, const op::Sum& out) {
+  op::Normed normed = input;
+  if (!ffn.experts.empty() && ffn.dense_width() > 0 && input.rows == out.rows) {
+    // The routed experts would overwrite the shared expert's input.
+    normed = {.rows = builder.Rows(input.rows.width), .divides = false};
+    builder.Emit(op::RmsNorm{input, normed.rows});
+  }
+  const Interval computed = shard.is_shared_path ? shard.shared_path_experts : shard.experts;
+  const Interval columns =
+      shard.shared_path_experts.empty() ? shard.expert_columns : Interval{0, ffn.expert_width()};
+  const bool routes = !computed.empty() && !columns.empty();
+  const op::Sum routed = {out.rows, out.keep, out.scale * ffn.routed_scale};
+  if (routes) {
+    EmitRouting(builder, ffn, shard.forecast, input, normed);
+    EmitExperts(builder, ffn, shard, columns, computed.size(), normed, routed);
+  }
+  if (!shard.dense_columns.empty()) {
+    EmitDense(builder, ffn, shard.dense_columns, normed, {out.rows, out.keep || routes, out.scale});
+  }
+  if (routes && shard.is_offloaded) builder.Emit(op::AwaitExperts{routed});
+}
+
+}  // namespace yoke

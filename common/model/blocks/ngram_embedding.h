@@ -1,0 +1,34 @@
+// Per-layer embeddings (PLE): adds rows of a large table, found by hashing the last tokens, to the
+// residual streams. The host reads those rows from the file.
+#pragma once
+
+#include "common/model/layer_reader.h"
+
+namespace yoke {
+
+// For each n from 2 on, `heads_per_ngram` heads hash the last n tokens.
+struct NgramTableSpec {
+  TensorView rows;
+  std::vector<uint64_t> multipliers;  // By a token's distance.
+  std::vector<Interval> heads;        // Their rows.
+  int heads_per_ngram = 0;
+  int end_token = 0;  // No n-gram reaches past it.
+
+  int width() const { return static_cast<int>(heads.size()) * rows.columns; }
+};
+
+struct NgramEmbedding {
+  NgramTableSpec table;
+  TensorView key, value, key_norm, stream_norm, convolution, convolution_norm;
+  float epsilon = 0;
+
+  void Emit(ProgramBuilder& builder, const op::Streams& streams) const;
+};
+
+// Null unless this is the one layer that has it.
+std::shared_ptr<const NgramEmbedding> ReadNgramEmbedding(const LayerReader& layer);
+
+// The model must have one.
+const NgramTableSpec& NgramTableOf(const ModelSpec& model);
+
+}  // namespace yoke

@@ -1,0 +1,231 @@
+#include "common/model/decoder.h"
+
+#include <algorithm>
+
+#include "absl/functional/function_ref.h"
+#include "common/model/blocks/feed_forward.h"
+#include "common/model/blocks/ngram_embedding.h"
+#include "common/model/sharding.h"
+#include "proto/plan.pb.h"
+
+namespace yoke {
+namespace {
+
+using EmitBlock = absl::FunctionRef<void(const op::Normed& input, const op::Sum& out)>;
+
+// Emits the parts of a decoder for one rank.
+class Decoder {
+ public:
+  Decoder(ProgramBuilder& builder, const ModelSpec& model, int rank = 0)
+      : builder_(builder), model_(model), rank_(rank) {}
+
+  op::Rows residual() const { return {op::Buffer::kResidual, model_.residual_width()}; }
+
+  op::Normed Norm(op::Rows rows, const TensorView& weights, float scale = 1) const {
+    return {rows, builder_.Vector(weights, scale), model_.norm_epsilon, !weights.empty()};
+  }
+
+  // Completes `term` on the ranks that need it next.
+  void HandOn(const Block& block, op::Rows term) const {
+    if (!block.after.involves(rank_)) return;
+    builder_.Emit(op::Collective{block.after, term, block.IsOwnedBy(rank_)});
+  }
+
+  void EmitMixer(const Layer& layer, int index, const Block& block, Interval heads) const {
+    builder_.BeginSegment(layer.mixer->sharding().kind, index);
+    if (block.IsOwnedBy(rank_)) AddNgrams(layer);
+    AddBlock(layer.mixer_residual, block, false, [&](const op::Normed& input, const op::Sum& out) {
+      layer.mixer->Emit(builder_, heads, input, out);
+    });
+  }
+
+  void EmitFfn(const Layer& layer, int index, const Block& block, const FfnShard& shard) const {
+    const bool routes = !layer.ffn.experts.empty();
+    builder_.BeginSegment(routes ? "MoE" : "FFN", index);
+    AddBlock(layer.ffn_residual, block, routes, [&](const op::Normed& input, const op::Sum& out) {
+      EmitFeedForward(builder_, layer.ffn, shard, input, out);
+    });
+  }
+
+  void EmitWholeLayer(const Layer& layer, int index) const {
+    const Block alone = {.owners = {rank_}};
+    EmitMixer(layer, index, alone, {0, layer.mixer->sharding().heads});
+    EmitFfn(layer, index, alone,
+            {.dense_columns = {0, layer.ffn.dense_width()},
+             .experts = {0, layer.ffn.expert_count()},
+             .expert_columns = {0, layer.ffn.expert_width()}});
+  }
+
+  // Only as much of the layer as later positions need.
+  void EmitCacheUpdate(const Layer& layer, int index) const {
+    builder_.BeginSegment(layer.mixer->sharding().kind, index);
+    layer.mixer->Emit(builder_, {0, layer.mixer->sharding().heads}, Read(layer.mixer_residual), {});
+  }
+
+  // The head is linear, so scaling its input scales the logits at no cost.
+  void EmitLogits(const Residual& output, const op::Matrix& head, int first_token) const {
+    const op::Rows logits = {op::Buffer::kOutput, model_.vocabulary};
+    builder_.Emit(op::NormGemm{Read(output, model_.logit_scale), {head}, logits.From(first_token)});
+  }
+
+ private:
+  op::Streams streams() const { return {residual(), model_.streams}; }
+
+  // Each owner of the mixer does all of this to its own copy of the streams.
+  void AddNgrams(const Layer& layer) const {
+    if (layer.ngrams != nullptr) layer.ngrams->Emit(builder_, streams());
+  }
+
+  op::Normed Read(const Residual& link, float scale = 1, op::Rows factors = {}) const {
+    if (link.hyper_connection == nullptr) return Norm(residual(), link.norm, scale);
+    if (factors.empty()) factors = builder_.Rows(op::kStreamFactorFloats);
+    const op::Rows blend = builder_.Rows(model_.hidden);
+    link.hyper_connection->Read(builder_, streams(), factors, blend);
+    return Norm(blend, link.norm, scale);
+  }
+
+  // Only the first owner keeps the residual in its term, so the all-reduce is also the residual
+  // addition.
+  void AddBlock(const Residual& link, const Block& block, bool routes, EmitBlock emit) const {
+    if (link.hyper_connection != nullptr) return AddToStreams(link, block, routes, emit);
+    if (block.IsOwnedBy(rank_)) {
+      emit(Read(link), {residual(), block.owners.front() == rank_, model_.residual_scale});
+    }
+    HandOn(block, residual());
+  }
+
+  // If all ranks that need the new streams have the old ones, only the block's output is
+  // exchanged, which is narrower.
+  void AddToStreams(const Residual& link, const Block& block, bool routes, EmitBlock emit) const {
+    const bool is_owner = block.IsOwnedBy(rank_);
+    const op::Rows output = builder_.Rows(model_.hidden);
+    const op::Rows factors = builder_.Rows(op::kStreamFactorFloats);
+    const op::Normed input = is_owner ? Read(link, 1, factors) : op::Normed{output};
+    // Each owner blends its own copy of the streams, and near a tie, rounding decides the routing.
+    if (routes && block.owners.size() > 1) {
+      builder_.Emit(op::Collective{.exchange = {Exchange::Kind::kBroadcast, block.owners.front()},
+                                   .rows = input.rows,
+                                   .is_for_unlike_devices = true});
+    }
+    if (!is_owner) return HandOn(block, block.owners_go_on ? output : residual());
+    emit(input, {output, false});
+    if (block.owners_go_on) HandOn(block, output);
+    builder_.Emit(op::WriteStreams{streams(), output, factors, link.hyper_connection->mixes(),
+                                   block.owners_go_on || block.owners.front() == rank_});
+    if (!block.owners_go_on) HandOn(block, residual());
+  }
+
+  ProgramBuilder& builder_;
+  const ModelSpec& model_;
+  int rank_;
+};
+
+// The next layer of which the rank holds experts, or null.
+const Layer* NextWithExperts(const ModelSpec& model, const v1::RankPlan& rank, int layer) {
+  while (++layer < rank.layers_size()) {
+    if (HasExperts(rank.layers(layer))) return &model.layers[layer];
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+Program EmitHead(ProgramBuilder& builder, const ModelSpec& model, const v1::RankPlan& rank) {
+  builder.BeginSegment("output head");
+  if (const Interval rows = ToInterval(rank.vocabulary()); !rows.empty()) {
+    Decoder(builder, model)
+        .EmitLogits(model.output, builder.Matrix(model.head.CutRows(rows)), rows.begin);
+  }
+  return builder.Finish();
+}
+
+Program EmitForward(ProgramBuilder& builder, const ModelSpec& model, const v1::Plan& plan, int rank,
+                    const Flow& flow, ForwardOptions options) {
+  const Decoder decoder(builder, model, rank);
+  const v1::RankPlan& own = plan.ranks(rank);
+  const bool has_cache = own.tiers().has_cache();
+  auto block = flow.blocks.begin();
+
+  builder.BeginSegment("embedding");
+  if (const Interval rows = ToInterval(EmbeddingRows(own)); !rows.empty()) {
+    // An expert cache makes better use of the VRAM.
+    builder.Emit(op::Embed{builder.EmbeddingTable(model.embedding.CutRows(rows), has_cache),
+                           rows.begin, model.embedding_scale, decoder.residual()});
+  }
+  if (options.inserts_images) builder.Emit(op::InsertImages{decoder.residual()});
+  decoder.HandOn(*block++, decoder.residual());
+
+  for (int index = 0; index < own.layers_size(); ++index) {
+    const v1::LayerShare& share = own.layers(index);
+    const bool forecasts = has_cache && !plan.exact() && !options.is_shared_path;
+    decoder.EmitMixer(model.layers[index], index, *block++, ToInterval(share.heads()));
+    decoder.EmitFfn(model.layers[index], index, *block++,
+                    {.dense_columns = ToInterval(share.dense_columns()),
+                     .experts = ToInterval(share.experts()),
+                     .expert_columns = ToInterval(share.expert_columns()),
+                     .shared_path_experts = ToInterval(share.shared_experts()),
+                     .is_shared_path = options.is_shared_path,
+                     .is_offloaded = own.has_tiers(),
+                     .forecast = forecasts ? NextWithExperts(model, own, index) : nullptr});
+  }
+  return builder.Finish();
+}
+
+// At each position the head joins the token's embedding with the hidden state of the position
+// before, and runs one layer of the model's kind.
+DraftPrograms EmitDraftHead(ProgramBuilder& builder, const ModelSpec& model, bool on_gpu) {
+  const DraftHead& head = *model.draft_head;
+  const Decoder decoder(builder, model);
+  const auto index = static_cast<int>(model.layers.size());
+  const op::Rows residual = decoder.residual();
+  const op::Matrix output = builder.Matrix(head.head);
+  const op::Matrix embedding = builder.EmbeddingTable(head.embedding, on_gpu);
+  const op::Packed joined = {2 * model.hidden, model.streams};
+  const int norm_copies = residual.width / (head.hidden_norm.rows * head.hidden_norm.columns);
+
+  const auto hidden = [&] { return builder.History("hidden state", residual, residual.width, 2); };
+  // A single stream is handed on after its final norm, and several as they are.
+  const auto finish_hidden = [&](const Residual& link) {
+    if (model.streams > 1) return;
+    builder.Emit(op::RmsNorm{decoder.Norm(residual, link.norm, model.logit_scale), residual});
+  };
+  const auto join = [&] {
+    const op::Rows embeddings = builder.Rows(model.hidden);
+    builder.Emit(op::Embed{.table = embedding, .out = embeddings});
+    builder.Emit(op::JoinWithPrevious{
+        embeddings, builder.Vector(head.embedding_norm), hidden(),
+        builder.Vector(WeightSource::JoinRows(std::vector(norm_copies, head.hidden_norm))),
+        model.norm_epsilon, joined});
+  };
+  const op::BatchedGemm project = {
+      joined, std::vector(model.streams, builder.Matrix(head.projection)), residual};
+
+  DraftPrograms programs = {.state_offset_bytes = builder.state_bytes()};
+  builder.BeginSegment("MTP input", index);
+  finish_hidden(model.output);
+  join();
+  builder.Emit(op::SaveHistory{hidden()});
+  builder.Emit(project);
+  decoder.EmitCacheUpdate(head.layer, index);
+  programs.follow = builder.Finish();
+
+  builder.BeginSegment("MTP input", index);
+  join();
+  builder.Emit(project);
+  decoder.EmitWholeLayer(head.layer, index);
+  builder.BeginSegment("MTP output", index);
+  decoder.EmitLogits(head.output, output, 0);
+  finish_hidden(head.output);
+  builder.Emit(op::SaveHistory{hidden()});
+  programs.predict = builder.Finish();
+  programs.state_bytes = builder.state_bytes() - programs.state_offset_bytes;
+  return programs;
+}
+
+LayerSize MeasureLayer(const ModelSpec& model, const Layer& layer) {
+  ProgramBuilder builder(KvType::kF16);
+  Decoder(builder, model).EmitWholeLayer(layer, 0);
+  return {.weight_bytes = builder.TakeWeights().bytes, .state_bytes = builder.state_bytes()};
+}
+
+}  // namespace yoke

@@ -1,0 +1,46 @@
+// Emits a rank's programs for a model: its blocks, and the collectives between them.
+#pragma once
+
+#include "common/model/flow.h"
+#include "common/model/model_spec.h"
+#include "common/program/builder.h"
+
+namespace yoke {
+
+namespace v1 {
+class RankPlan;
+}
+
+// The rank's columns of the logits, from rows of the residual. Empty if it has none.
+Program EmitHead(ProgramBuilder& builder, const ModelSpec& model, const v1::RankPlan& rank);
+
+struct ForwardOptions {
+  bool is_shared_path = false;  // Then the flow must be SharedFlowOf's.
+  bool inserts_images = false;
+};
+
+// From tokens to the last layer's residual, with a segment for each of the flow's blocks. Emit the
+// head first, so that an embedding which serves as the head is stored once.
+Program EmitForward(ProgramBuilder& builder, const ModelSpec& model, const v1::Plan& plan, int rank,
+                    const Flow& flow, ForwardOptions options);
+
+// The MTP head, whole, for the rank that samples. It keeps a KV cache and state of its own.
+struct DraftPrograms {
+  Program follow;   // Takes in rows that the model has just run, and spoils their residual.
+  Program predict;  // Runs a row that the model has not, and gives the logits of a draft token.
+  // The part of a sequence's state that both advance.
+  int64_t state_offset_bytes = 0;
+  int64_t state_bytes = 0;
+};
+
+DraftPrograms EmitDraftHead(ProgramBuilder& builder, const ModelSpec& model, bool on_gpu);
+
+// What a layer takes when one rank has all of it.
+struct LayerSize {
+  int64_t weight_bytes = 0;
+  int64_t state_bytes = 0;
+};
+
+LayerSize MeasureLayer(const ModelSpec& model, const Layer& layer);
+
+}  // namespace yoke

@@ -1,0 +1,113 @@
+#include "common/model/draft_head.h"
+
+#include <algorithm>
+
+#include "absl/strings/ascii.h"
+#include "common/model/family.h"
+
+namespace yoke {
+namespace {
+
+// An `mtp-` file repeats these, for engines that load it as a model.
+void IgnoreRepeats(ModelReader& reader) {
+  for (const char* name : {"token_embd", "output_norm", "output", "output_hc_norm",
+                           "output_hc_down", "output_hc_up"}) {
+    reader.Ignore(std::string(name) + ".weight");
+  }
+}
+
+DraftHead ReadBlock(const LayerReader& block) {
+  const ModelSpec& model = block.model;
+  const auto table = [&](const char* name, const TensorView& usual) {
+    return block.Has(name) ? block.Matrix(name, model.vocabulary, model.hidden) : usual;
+  };
+  const std::string hidden_norm = block("nextn.hnorm.weight");
+  const int norms = block.file.RowsOf(hidden_norm) == model.hidden ? 1 : model.streams;
+  DraftHead head = {
+      .embedding = table("nextn.embed_tokens.weight", model.embedding),
+      .head = table("nextn.shared_head_head.weight", model.head),
+      .embedding_norm = block.Vector("nextn.enorm.weight", model.hidden),
+      .hidden_norm = block.file.Vectors(hidden_norm, norms, model.hidden),
+      .projection = block.Matrix("nextn.eh_proj.weight", model.hidden, 2 * model.hidden),
+      .layer = model.family->read_layer(block),
+      .output = model.family->read_output(block)};
+  if (constexpr const char* kNorm = "nextn.shared_head_norm.weight"; block.Has(kNorm)) {
+    head.output.norm = block.Vector(kNorm, model.hidden);
+  }
+  return head;
+}
+
+absl::StatusOr<DraftHead> ReadHead(const ModelSpec& model,
+                                   std::shared_ptr<const ModelFiles> files) {
+  ASSIGN_OR_RETURN(const Family* family, FindFamily(*files));
+  if (family != model.family) {
+    return Invalid("it is for the architecture %s", std::string(family->architecture));
+  }
+  if (!family->has_draft_head) {
+    return Invalid("Yoke knows no draft head for the architecture %s", model.architecture);
+  }
+  ModelReader reader(*model.files, *files, *family);
+  DraftHead head = ReadBlock({reader, model, static_cast<int>(model.layers.size()), true});
+  if (files != model.files) {
+    IgnoreRepeats(reader);
+    reader.RequireAllTensorsRead();
+  }
+  RETURN_IF_ERROR(reader.status());
+  head.files = std::move(files);
+  return head;
+}
+
+std::filesystem::path FolderOf(const ModelSpec& model) {
+  std::error_code error;
+  return std::filesystem::absolute(model.files->path, error).lexically_normal().parent_path();
+}
+
+}  // namespace
+
+absl::Status AddDraftHead(ModelSpec& model, const std::string& name) {
+  std::shared_ptr<const ModelFiles> files = model.files;
+  if (name != kOwnDraftHead) {
+    ASSIGN_OR_RETURN(ModelFiles other, OpenModelFiles((FolderOf(model) / name).lexically_normal()));
+    files = std::make_shared<const ModelFiles>(std::move(other));
+  }
+  ASSIGN_OR_RETURN(DraftHead head, InFile(files->path, ReadHead(model, files)));
+  model.draft_head = std::make_shared<const DraftHead>(std::move(head));
+  return absl::OkStatus();
+}
+
+std::string DraftHeadName(const ModelSpec& model) {
+  const ModelFiles& files = *model.draft_head->files;
+  if (&files == model.files.get()) return kOwnDraftHead;
+  return files.path.lexically_relative(FolderOf(model));
+}
+
+absl::Status AddDraftHeadFile(ModelSpec& model, const std::string& path) {
+  if (!model.family->has_draft_head)
+    return InFile(path, Invalid("this model cannot have a draft head"));
+  std::error_code error;
+  const std::string name =
+      std::filesystem::absolute(path, error).lexically_normal().lexically_relative(FolderOf(model));
+  if (!std::ranges::all_of(name, absl::ascii_isprint)) {  // It must be fit to stand in a plan.
+    return InFile(path, Invalid("its path from the model's folder must be printable ASCII"));
+  }
+  return AddDraftHead(model, name);
+}
+
+std::vector<std::string> FindDraftHead(ModelSpec& model, const std::vector<std::string>& paths) {
+  if (!model.family->has_draft_head) return {};
+  if (model.files->tensors.contains(
+          Prefix().Numbered("blk.", model.layers.size())("nextn.eh_proj.weight"))) {
+    const absl::Status status = AddDraftHead(model, kOwnDraftHead);
+    if (status.ok()) return {};
+    return {std::string(status.message())};
+  }
+  std::vector<std::string> problems;
+  for (const std::string& path : paths) {
+    const absl::Status status = AddDraftHeadFile(model, path);
+    if (status.ok()) return {};
+    problems.emplace_back(status.message());
+  }
+  return problems;
+}
+
+}  // namespace yoke

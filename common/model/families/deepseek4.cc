@@ -1,0 +1,75 @@
+// DeepSeek-V4: compressed attention, then routed experts and a shared one, on hyper-connections.
+#include "common/model/blocks/attention.h"
+#include "common/model/blocks/compressed_attention.h"
+#include "common/model/blocks/feed_forward.h"
+#include "common/model/blocks/hyper_connections.h"
+#include "common/model/family.h"
+
+namespace yoke {
+namespace {
+
+// Only at this ratio do blocks overlap, and does an indexer choose among the entries.
+constexpr int kSparseRatio = 4;
+constexpr const char* kRatiosKey = "attention.compress_ratios";
+
+// An MTP block compresses nothing, so a block with a ratio is a layer.
+void RefuseLostLayer(ModelReader& file, const ModelSpec& model) {
+  const size_t next = model.layers.size();
+  if (model.drafting_blocks == 0 || file.HasTensors(file.LayerPrefix(next))) return;
+  const std::span<const int64_t> ratios = file.Integers(kRatiosKey);
+  file.Require(next >= ratios.size() || ratios[next] == 0,
+               "%s describes layer %d, but its tensors are missing", file.Key(kRatiosKey), next);
+}
+
+void ReadSettings(ModelReader& file, ModelSpec& model) {
+  ReadStreamCount(file, model);
+  // Of one stream, or of all.
+  file.Within("embedding_length_out", model.hidden, model.residual_width(), model.hidden);
+  file.Require(std::ranges::max(ReadCompressRatios(file, model)) > 0,
+               "%s is 0 for every layer, which is not supported", file.Key(kRatiosKey));
+  RefuseLostLayer(file, model);
+}
+
+FeedForward ReadMoe(const LayerReader& layer) {
+  ModelReader& file = layer.file;
+  const bool is_hashed = layer.index < file.Within("hash_layer_count", 0, kMaxWidth);
+  FeedForward ffn =
+      Moe(layer, {.score = RouterScore::kSqrtSoftplus,
+                  .choice = is_hashed ? ExpertChoice::kByToken : ExpertChoice::kByBiasedScore,
+                  .routed_scale = file.Positive("expert_weights_scale"),
+                  .shared = SharedExpert::kPlain});
+  file.Ignore(layer("exp_probs_b_vl.bias"));  // Only image tokens are routed by it.
+
+  const auto routed = layer.Listed<double>("swiglu_clamp_exp");
+  const double shared =
+      file.Has("swiglu_clamp_shexp") ? layer.Listed<double>("swiglu_clamp_shexp") : routed;
+  if (routed > 0) ffn.activation.limit = static_cast<float>(routed);  // 0 means no limit.
+  if (shared > 0) ffn.dense_limit = static_cast<float>(shared);
+  return ffn;
+}
+
+Layer ReadLayer(const LayerReader& layer) {
+  const int ratio = layer.is_draft ? 0 : ReadCompressRatios(layer.file, layer.model)[layer.index];
+  const int hidden = layer.model.hidden;
+  return {.mixer = CompressedAttention(layer, ratio, ratio == kSparseRatio),
+          .ffn = ReadMoe(layer),
+          .mixer_residual = {SinkhornHyperConnection(layer, layer("hc_attn_")),
+                             layer.Vector("attn_norm.weight", hidden)},
+          .ffn_residual = {SinkhornHyperConnection(layer, layer("hc_ffn_")),
+                           layer.Vector("ffn_norm.weight", hidden)}};
+}
+
+// An MTP file names its last hyper-connection as the model's file does its own.
+Residual ReadOutput(const LayerReader& end) {
+  return {SinkhornHyperConnection(end, "output_hc_", StreamUse::kRead), OutputNorm(end).norm};
+}
+
+}  // namespace
+
+extern const Family kDeepSeek4 = {.architecture = "deepseek4",
+                                  .read_settings = ReadSettings,
+                                  .read_layer = ReadLayer,
+                                  .read_output = ReadOutput,
+                                  .has_draft_head = true};
+
+}  // namespace yoke

@@ -1,0 +1,32 @@
+// GLM-4.5 to 4.7: attention with biases and partial RoPE, then a dense block in the first layers,
+// and routed experts with a shared one in the rest.
+#include "common/model/blocks/attention.h"
+#include "common/model/blocks/feed_forward.h"
+#include "common/model/family.h"
+
+namespace yoke {
+namespace {
+
+Layer ReadLayer(const LayerReader& layer) {
+  ModelReader& file = layer.file;
+  const bool is_dense = layer.index < file.Within("leading_dense_block_count", 0, kMaxWidth, 0);
+  const MoeOptions moe = {.score = RouterScore::kSigmoid,
+                          .choice = ExpertChoice::kByBiasedScore,
+                          .is_group_limited = true,
+                          .routed_scale = file.Positive("expert_weights_scale", 1),
+                          .shared = SharedExpert::kPlain};
+  // No setting says whether the model has these.
+  const AttentionOptions attention = {
+      .qk_norm = layer.Has("attn_q_norm.weight"),
+      .qkv_bias = layer.Has("attn_q.bias") || layer.Has("attn_qkv.bias")};
+  return {.mixer = GroupedQueryAttention(layer, attention),
+          .ffn = is_dense ? DenseFfn(layer) : Moe(layer, moe),
+          .mixer_residual = PreNorm(layer, "attn_norm.weight"),
+          .ffn_residual = PreNorm(layer, "post_attention_norm.weight")};
+}
+
+}  // namespace
+
+extern const Family kGlm4Moe = {.architecture = "glm4moe", .read_layer = ReadLayer};
+
+}  // namespace yoke

@@ -1,0 +1,93 @@
+#include "common/model/flow.h"
+
+#include <algorithm>
+#include <functional>
+
+#include "common/model/sharding.h"
+#include "proto/plan.pb.h"
+
+namespace yoke {
+namespace {
+
+using Kind = Exchange::Kind;
+
+bool Has(const v1::Range& range) { return range.begin() < range.end(); }
+
+std::vector<int> Owners(const v1::Plan& plan,
+                        const std::function<bool(const v1::RankPlan&)>& holds) {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < plan.ranks_size(); ++rank) {
+    if (holds(plan.ranks(rank))) ranks.push_back(rank);
+  }
+  YOKE_CHECK(!ranks.empty());
+  return ranks;
+}
+
+Exchange Between(const std::vector<int>& writers, const std::vector<int>& readers) {
+  const int from = writers.front();
+  const int to = readers.front();
+  if (writers.size() > 1) {
+    return readers.size() > 1 ? Exchange{Kind::kAllReduce}
+                              : Exchange{.kind = Kind::kReduce, .to = to};
+  }
+  if (readers.size() > 1) return {.kind = Kind::kBroadcast, .from = from};
+  return from == to ? Exchange() : Exchange{Kind::kSend, from, to};
+}
+
+// An exchange among all ranks keeps them in the same step, and so does a send back.
+int CountStages(const std::vector<Block>& blocks) {
+  int stages = 1;
+  for (const Block& block : blocks) {
+    if (block.after.kind == Kind::kNone) continue;
+    if (block.after.kind != Kind::kSend || block.after.to < block.after.from) return 1;
+    ++stages;
+  }
+  return stages;
+}
+
+bool HasFeedForward(const v1::LayerShare& share) {
+  return Has(share.dense_columns()) || HasExperts(share);
+}
+
+bool HasSharedPathFeedForward(const v1::LayerShare& share) {
+  return Has(share.dense_columns()) || Has(share.shared_experts());
+}
+
+Flow FlowWhere(const v1::Plan& plan, bool (*has_feed_forward)(const v1::LayerShare&)) {
+  Flow flow;
+  const auto add_block = [&](const auto& holds) { flow.blocks.push_back({Owners(plan, holds)}); };
+  add_block([](const v1::RankPlan& rank) { return Has(EmbeddingRows(rank)); });
+  for (int layer = 0; layer < plan.ranks(0).layers_size(); ++layer) {
+    add_block([=](const v1::RankPlan& rank) { return Has(rank.layers(layer).heads()); });
+    add_block([=](const v1::RankPlan& rank) { return has_feed_forward(rank.layers(layer)); });
+  }
+  flow.head_owners = Owners(plan, [](const v1::RankPlan& rank) { return Has(rank.vocabulary()); });
+
+  for (size_t i = 0; i < flow.blocks.size(); ++i) {
+    const bool is_last = i + 1 == flow.blocks.size();
+    Block& block = flow.blocks[i];
+    const std::vector<int>& readers = is_last ? flow.head_owners : flow.blocks[i + 1].owners;
+    block.after = Between(block.owners, readers);
+    block.owners_go_on = std::ranges::includes(block.owners, readers);
+  }
+  flow.tokens = Between({flow.sampler()}, flow.blocks.front().owners);
+  flow.stages = CountStages(flow.blocks);
+  return flow;
+}
+
+}  // namespace
+
+Flow FlowOf(const v1::Plan& plan) { return FlowWhere(plan, HasFeedForward); }
+
+std::vector<int> ReportingRanks(const v1::Plan& plan) {
+  const v1::RankPlan* sampler = &plan.ranks(FlowOf(plan).sampler());
+  return Owners(plan,
+                [=](const v1::RankPlan& rank) { return &rank == sampler || rank.has_tiers(); });
+}
+
+std::optional<Flow> SharedFlowOf(const v1::Plan& plan) {
+  return HasSharedPath(plan) ? std::optional(FlowWhere(plan, HasSharedPathFeedForward))
+                             : std::nullopt;
+}
+
+}  // namespace yoke

@@ -1,0 +1,48 @@
+// How activations travel among ranks. That follows from who holds what, so the workers have no code
+// for any particular split.
+#pragma once
+
+#include <algorithm>
+#include <optional>
+#include <vector>
+
+#include "common/program/exchange.h"
+
+namespace yoke {
+
+namespace v1 {
+class Plan;
+}
+
+// A part of the model that writes the residual.
+struct Block {
+  std::vector<int> owners;    // The ranks with a shard of it, in order.
+  Exchange after;             // Completes the residual on the next block's owners.
+  bool owners_go_on = false;  // Whether all of those are among this block's.
+
+  bool IsOwnedBy(int rank) const { return std::ranges::count(owners, rank) != 0; }
+};
+
+struct Flow {
+  // The embedding, and then each layer's mixer and feed-forward block.
+  std::vector<Block> blocks;
+  // The ranks with a shard of the output head. The first gathers the logits, samples and reports.
+  std::vector<int> head_owners;
+  // Takes sampled tokens to the embedding's owners.
+  Exchange tokens;
+  // How many steps can run at once, each on another rank.
+  int stages = 1;
+
+  int sampler() const { return head_owners.front(); }
+};
+
+// `plan` must give every weight an owner.
+Flow FlowOf(const v1::Plan& plan);
+
+// The sampler, and those with expert tiers.
+std::vector<int> ReportingRanks(const v1::Plan& plan);
+
+// The flow of a step on the shared prompt path, if the plan allows that.
+std::optional<Flow> SharedFlowOf(const v1::Plan& plan);
+
+}  // namespace yoke

@@ -1,0 +1,290 @@
+#include "common/model/model_reader.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+
+#include "absl/strings/str_join.h"
+#include "common/model/family.h"
+
+namespace yoke {
+
+namespace {
+
+// The names that most Hugging Face checkpoints share.
+constexpr Rename kUsualRenames[] = {
+    {"block_count", "num_hidden_layers"},
+    {"context_length", "max_position_embeddings"},
+    {"embedding_length", "hidden_size"},
+    {"attention.head_count", "num_attention_heads"},
+    {"attention.head_count_kv", "num_key_value_heads"},
+    {"attention.key_length", "head_dim"},
+    {"feed_forward_length", "intermediate_size"},
+    {"expert_used_count", "num_experts_per_tok"},
+    {"attention.layer_norm_rms_epsilon", "rms_norm_eps"},
+    {"attention.scale", "attention_multiplier"},
+    {"embedding_scale", "embedding_multiplier"},
+    {"residual_scale", "residual_multiplier"},
+    {"logit_scale", "logits_scaling"},
+
+    {"token_embd.weight", "model.embed_tokens.weight"},
+    {"output_norm.weight", "model.norm.weight"},
+    {"output.weight", "lm_head.weight"},
+    {"blk.", "model.layers."},
+    {"attn_norm.weight", "input_layernorm.weight"},
+    {"attn_q.weight", "self_attn.q_proj.weight"},
+    {"attn_k.weight", "self_attn.k_proj.weight"},
+    {"attn_v.weight", "self_attn.v_proj.weight"},
+    {"attn_output.weight", "self_attn.o_proj.weight"},
+    {"attn_q_norm.weight", "self_attn.q_norm.weight"},
+    {"attn_k_norm.weight", "self_attn.k_norm.weight"},
+    {"ffn_norm.weight", "post_attention_layernorm.weight"},
+    {"ffn_gate.weight", "mlp.gate_proj.weight"},
+    {"ffn_up.weight", "mlp.up_proj.weight"},
+    {"ffn_down.weight", "mlp.down_proj.weight"},
+};
+
+}  // namespace
+
+ModelReader::ModelReader(const ModelFiles& settings, const ModelFiles& tensors,
+                         const Family& family)
+    : settings_(settings), files_(tensors), family_(family) {
+  if (gguf()) keys_.prefix = std::string(family.architecture) + ".";
+}
+
+std::string_view ModelReader::Local(std::string_view name) const {
+  if (gguf()) return name;
+  for (const std::span<const Rename> renames : {family_.hugging_face.renames, {kUsualRenames}}) {
+    std::string_view found;
+    for (const auto& [from, to] : renames) {
+      if (from != name) continue;
+      if (settings_.metadata.Has(std::string(to))) return to;
+      if (found.empty()) found = to;
+    }
+    if (!found.empty()) return found;
+  }
+  return name;
+}
+
+template <typename T>
+T ModelReader::ValueOr(absl::StatusOr<T> result, T otherwise) {
+  settings_status_.Update(result.status());
+  return std::move(result).value_or(std::move(otherwise));
+}
+
+bool ModelReader::Has(std::string_view key) const {
+  return !key.empty() && settings_.metadata.Has(Key(key));
+}
+
+int64_t ModelReader::Integer(std::string_view key, std::optional<int> fallback, int otherwise) {
+  const auto list = settings_.metadata.Integers(Use(key));
+  if (!list.ok() || list->empty()) {
+    return ValueOr<int64_t>(settings_.metadata.Integer(Key(key), fallback), otherwise);
+  }
+  const auto [least, most] = std::ranges::minmax(*list);
+  Require(least == most, "%s holds both %d and %d, but Yoke needs one value for all layers",
+          Key(key), least, most);
+  return most;
+}
+
+int ModelReader::Within(std::string_view key, int least, int most, std::optional<int> fallback) {
+  const int64_t value = Integer(key, fallback, least);
+  const bool fits = value >= least && value <= most;
+  Require(fits, "%s is %d, but Yoke supports %d to %d", Key(key), value, least, most);
+  return fits ? static_cast<int>(value) : least;
+}
+
+int ModelReader::Width(std::string_view key) {
+  const int width = Count(key, kMaxWidth);
+  Require(width % kGroupWeights == 0, "%s is %d, but must be a multiple of %d", Key(key), width,
+          kGroupWeights);
+  return width;
+}
+
+int ModelReader::HeadWidth(std::string_view key, std::span<const int> widths,
+                           std::optional<int> fallback) {
+  const int width = Count(key, kMaxWidth, fallback);
+  const bool fits = std::ranges::count(widths, width) != 0;
+  Require(fits, "the heads are %d wide (%s), but Yoke supports %s", width, Key(key),
+          absl::StrJoin(widths, widths.size() > 2 ? ", " : " and "));
+  return fits ? width : widths.front();
+}
+
+int ModelReader::HeadDim(int hidden) {
+  const int usual = gguf() ? 0 : family_.hugging_face.default_head_dim;
+  return HeadWidth("attention.key_length", kGatheredWidths,
+                   usual != 0 ? usual : hidden / Count("attention.head_count", kMaxHeads));
+}
+
+double ModelReader::Positive(std::string_view key, std::optional<double> fallback) {
+  const double value = ValueOr(settings_.metadata.Number(Use(key), fallback), 1.0);
+  const bool fits =
+      value >= std::numeric_limits<float>::min() && value <= std::numeric_limits<float>::max();
+  Require(fits, "%s is %g, but must be positive and finite", Key(key), value);
+  return fits ? value : 1;
+}
+
+double ModelReader::Number(std::string_view key, double fallback) {
+  return ValueOr(settings_.metadata.Number(Use(key), fallback), fallback);
+}
+
+void ModelReader::RefuseOtherThan(std::string_view key, double usual) {
+  const double given = Number(key, 0);
+  Require(given == 0 || std::abs(given - usual) <= 1e-6 * usual,
+          "%s is %g, but Yoke supports only %g", Key(key), given, usual);
+}
+
+bool ModelReader::Flag(std::string_view key, bool fallback) {
+  return ValueOr(settings_.metadata.Flag(Use(key), fallback), fallback);
+}
+
+std::string ModelReader::Text(std::string_view key, const std::string& fallback) {
+  return ValueOr(settings_.metadata.Text(Use(key), fallback), fallback);
+}
+
+std::span<const std::string> ModelReader::Texts(std::string_view key) {
+  if (!Has(key)) return {};
+  return ValueOr(settings_.metadata.Texts(Use(key)), {});
+}
+
+template <typename T>
+std::vector<T> ModelReader::List(std::string_view key, size_t count) {
+  const auto found = settings_.metadata.values().find(Use(key));
+  const Metadata::Value* value =
+      found == settings_.metadata.values().end() ? nullptr : &found->second;
+  if (const T* lone = std::get_if<T>(value)) return std::vector<T>(count, *lone);
+  const auto* list = std::get_if<std::vector<T>>(value);
+  if (list != nullptr && list->size() >= count) return {list->begin(), list->begin() + count};
+  Require(false, "%s must be a list of at least %d %s", Key(key), count,
+          std::is_integral_v<T> ? "integers" : "real numbers");
+  return std::vector<T>(count);
+}
+
+template std::vector<int64_t> ModelReader::List(std::string_view key, size_t count);
+template std::vector<double> ModelReader::List(std::string_view key, size_t count);
+
+std::span<const int64_t> ModelReader::Integers(std::string_view key) {
+  if (!Has(key)) return {};
+  return ValueOr(settings_.metadata.Integers(Use(key)), {});
+}
+
+void ModelReader::RefuseUnsupportedSettings() {
+  settings_status_.Update(yoke::RefuseUnsupportedSettings(settings_, keys_));
+}
+
+const Tensor* ModelReader::Find(std::string_view name) const {
+  const auto found = files_.tensors.find(name);
+  return found == files_.tensors.end() ? nullptr : &found->second;
+}
+
+int ModelReader::RowsOf(std::string_view name) const {
+  const int64_t rows = DimensionsOf(name) > 0 ? Find(name)->shape[0] : 1;
+  return static_cast<int>(std::min<int64_t>(rows, std::numeric_limits<int>::max()));
+}
+
+size_t ModelReader::DimensionsOf(std::string_view name) const {
+  const Tensor* tensor = Find(name);
+  return tensor == nullptr ? 0 : tensor->shape.size();
+}
+
+TensorView ModelReader::Read(std::string_view name, const std::vector<int64_t>& shape,
+                             bool integers) {
+  if (!status().ok()) return {};
+  const Tensor* tensor = Find(name);
+  if (tensor == nullptr) {
+    status_ = Invalid("tensor %s is missing", Quoted(name));
+    return {};
+  }
+  if (tensor->holds_integers != integers) {
+    status_ = Invalid("tensor %s must %shold integers (I32)", Quoted(name), integers ? "" : "not ");
+    return {};
+  }
+  if (tensor->shape != shape) {
+    status_ = Invalid("tensor %s has the shape %s, but the model's settings call for %s",
+                      Quoted(name), ShapeText(tensor->shape), ShapeText(shape));
+    return {};
+  }
+  read_.insert(tensor);
+  const int64_t row_bytes = WeightBytes(tensor->type, shape.back());
+  return {tensor->bytes.data(), row_bytes, tensor->type,
+          static_cast<int>(std::ssize(tensor->bytes) / row_bytes), static_cast<int>(shape.back())};
+}
+
+TensorView ModelReader::Vector(std::string_view name, int size) {
+  const TensorView vector = Read(name, {size});
+  RequireOfTensors(IsFloat(vector.type), "tensor %s is %s, but a vector must be F32, F16 or BF16",
+                   Quoted(name), FormatOf(vector.type).name);
+  return vector;
+}
+
+TensorView ModelReader::Matrix(std::string_view name, int rows, int columns) {
+  return Read(name, {rows, columns});
+}
+
+TensorView ModelReader::Stack(std::string_view name, int count, int rows, int columns) {
+  return Read(name, {count, rows, columns});
+}
+
+TensorView ModelReader::Filters(std::string_view name, int count, int channels, int side) {
+  const TensorView lines = Read(name, {count, channels, side, side});
+  if (lines.empty()) return lines;
+  return {lines.data, lines.row_stride_bytes * channels * side, lines.type, count,
+          channels * side * side};
+}
+
+void ModelReader::ReadJoined(std::string_view joined, std::span<const Part> parts, int columns,
+                             std::span<TensorView> views) {
+  int rows = 0;
+  for (const Part& part : parts) rows += part.rows;
+  const bool is_joined = Find(joined) != nullptr;
+  const TensorView all = is_joined ? Matrix(joined, rows, columns) : TensorView();
+  int first = 0;
+  for (size_t i = 0; i < parts.size(); first += parts[i++].rows) {
+    views[i] = is_joined ? all.CutRows({first, first + parts[i].rows})
+                         : Matrix(parts[i].name, parts[i].rows, columns);
+  }
+}
+
+TensorView ModelReader::Vectors(std::string_view name, int count, int size) {
+  return DimensionsOf(name) == 2 ? Matrix(name, count, size) : Vector(name, count * size);
+}
+
+TensorView ModelReader::Matrices(std::string_view name, int count, int rows, int columns) {
+  return DimensionsOf(name) == 3 ? Stack(name, count, rows, columns)
+                                 : Matrix(name, count * rows, columns);
+}
+
+TensorView ModelReader::Indices(std::string_view name, int rows, int columns, int end) {
+  const TensorView table = Read(name, {rows, columns}, true);
+  for (int64_t offset = 0; offset < table.bytes() && status_.ok(); offset += sizeof(int32_t)) {
+    int32_t index = 0;
+    std::memcpy(&index, table.data + offset, sizeof(index));
+    if (index >= 0 && index < end) continue;
+    status_ = Invalid("tensor %s holds %d, outside 0 to %d", Quoted(name), index, end - 1);
+  }
+  return table;
+}
+
+void ModelReader::Ignore(std::string_view name) {
+  if (const Tensor* tensor = Find(name)) read_.insert(tensor);
+}
+
+bool ModelReader::HasTensors(const Prefix& prefix) const {
+  return std::ranges::any_of(
+      files_.tensors, [&](const auto& tensor) { return tensor.first.starts_with(prefix.text); });
+}
+
+void ModelReader::RequireAllTensorsRead() {
+  for (const auto& [name, tensor] : files_.tensors) {
+    // Old checkpoints store this table, which Transformers too computes from the settings.
+    if (read_.contains(&tensor) || (!gguf() && name.ends_with(".rotary_emb.inv_freq"))) continue;
+    status_.Update(
+        Invalid("unknown tensor %s for the architecture %s%s", Quoted(name),
+                std::string(gguf() ? family_.architecture : family_.hugging_face.model_type),
+                name.ends_with(".bias") ? ": biases are not supported" : ""));
+    return;
+  }
+}
+
+}  // namespace yoke

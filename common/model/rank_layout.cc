@@ -1,0 +1,221 @@
+#include "common/model/rank_layout.h"
+
+#include <algorithm>
+
+#include "common/affinity.h"
+#include "common/arithmetic.h"
+#include "common/files/errors.h"
+#include "common/model/blocks/ngram_embedding.h"
+#include "common/model/sharding.h"
+#include "common/program/packer.h"
+#include "proto/plan.pb.h"
+
+namespace yoke {
+namespace {
+
+constexpr int64_t kWordBytes = 4;  // Of a float or an int32_t.
+
+// Pages and states are page-locked one by one when they are parked.
+constexpr int64_t kLockedBytes = 4096;
+
+// Scoring a prompt reads the whole head once for each group of this many rows.
+constexpr int kLeastSampledRows = 16;
+
+// Small enough that sizes cannot overflow.
+constexpr int kMaxStepRows = 1 << 16;
+constexpr int kMaxContext = 1 << 25;
+
+absl::Status CheckRank(const ModelSpec& model, const v1::Plan& plan, const v1::RankPlan& rank) {
+  if (plan.parallel() < 1 || plan.parallel() > plan.step_rows() ||
+      plan.step_rows() > kMaxStepRows) {
+    return Invalid("a plan needs 1 <= parallel <= step_rows <= %d, but has %d and %d", kMaxStepRows,
+                   plan.parallel(), plan.step_rows());
+  }
+  if (rank.tiers().has_cache() &&
+      (plan.own_rows() < plan.parallel() || plan.own_rows() > plan.step_rows())) {
+    return Invalid("an expert cache needs parallel <= own_rows <= step_rows, but has %d, %d and %d",
+                   plan.parallel(), plan.own_rows(), plan.step_rows());
+  }
+  if (plan.context() < 1 || plan.context() > kMaxContext) {
+    return Invalid("a context of %d tokens is outside 1 to %d", plan.context(), kMaxContext);
+  }
+  if (!plan.draft_head().empty() && model.draft_head == nullptr) {
+    return Invalid("the plan has a draft head, but the model has none");
+  }
+  if (const int most = model.vision ? kMaxImageTokens : 0;
+      plan.image_tokens() < 0 || plan.image_tokens() > most) {
+    return Invalid("images of %d tokens are outside 0 to %d", plan.image_tokens(), most);
+  }
+  return CheckRanges(model, rank);
+}
+
+bool EncodesImages(const ModelSpec& model, const v1::Plan& plan, const v1::RankPlan& rank) {
+  const Interval rows = ToInterval(EmbeddingRows(rank));
+  return model.vision && plan.image_tokens() > 0 && model.vision->placeholder >= rows.begin &&
+         model.vision->placeholder < rows.end;
+}
+
+// Emits the programs, which settles the weights, the pages and the state.
+void EmitPrograms(const ModelSpec& model, const v1::Plan& plan, int rank, RankLayout& layout) {
+  const v1::RankPlan& own = plan.ranks(rank);
+  const Flow flow = FlowOf(plan);
+  const bool encodes = EncodesImages(model, plan, own);
+  ProgramBuilder builder(layout.kv_type);
+  layout.head = EmitHead(builder, model, own);
+  layout.forward = EmitForward(builder, model, plan, rank, flow, {.inserts_images = encodes});
+  if (const std::optional<Flow> shared = SharedFlowOf(plan)) {
+    layout.shared_forward = EmitForward(builder, model, plan, rank, *shared,
+                                        {.is_shared_path = true, .inserts_images = encodes});
+  }
+  const bool drafts = !plan.draft_head().empty() && rank == flow.sampler();
+  if (drafts) layout.draft = EmitDraftHead(builder, model, own.gpu() >= 0);
+  if (model.vision && encodes) layout.vision = EmitVision(builder, *model.vision);
+  layout.page_bytes = RoundUp(builder.page_bytes(), kLockedBytes);
+  layout.state_bytes = RoundUp(builder.state_bytes(), kLockedBytes);
+  layout.weights = builder.TakeWeights();
+  std::vector<ExpertShard>& experts = layout.weights.experts;
+  if (experts.size() > model.layers.size()) layout.weights.draft_experts = experts.back();
+  experts.resize(model.layers.size());
+}
+
+// Sizes the activations and the back end's scratch memory for the largest of the programs.
+void SetLimits(const ModelSpec& model, const v1::Plan& plan, const v1::RankPlan& rank,
+               RankLayout& layout) {
+  OpLimits& limits = layout.limits = {};
+  limits.rows = rank.tiers().has_cache() ? plan.own_rows() : plan.step_rows();
+  limits.sampled_rows = std::clamp(kLeastSampledRows, plan.parallel(), limits.rows);
+  const bool staggers = rank.tiers().has_cache() && plan.speculate() != "off" && !plan.exact();
+  limits.side_rows = staggers ? std::min(limits.rows, kMostWindowRows) / 2 : 0;
+  limits.hidden = model.hidden;
+  limits.experts = model.experts;
+  limits.experts_per_row = model.experts_per_row;
+  limits.vocabulary = ToInterval(rank.vocabulary()).empty() ? 0 : model.vocabulary;
+  layout.widths = {.residual = model.residual_width(), .looked_up = layout.forward.looked_up_width};
+  const auto fit = [&](const Program& program) {
+    RaiseLimits(program, plan.context(), limits);
+    layout.widths.working = std::max(layout.widths.working, program.working_width);
+  };
+  fit(layout.forward);
+  fit(layout.head);
+  if (layout.shared_forward) fit(*layout.shared_forward);
+  if (layout.draft) {
+    fit(layout.draft->follow);
+    fit(layout.draft->predict);
+  }
+}
+
+PassLayout PlacePass(const PassWidths& widths, int rows, Packer& memory) {
+  return {memory.Take(kWordBytes * rows * widths.residual),
+          memory.Take(kWordBytes * rows * widths.working),
+          memory.Take(kWordBytes * rows * widths.looked_up)};
+}
+
+ActivationsLayout PlaceActivations(const RankLayout& layout, int step_rows) {
+  const OpLimits& limits = layout.limits;
+  const PassWidths& widths = layout.widths;
+  Packer memory;
+  return {.pass = PlacePass(widths, limits.rows, memory),
+          .picked = memory.Take(kWordBytes * limits.sampled_rows * widths.residual),
+          .logits = memory.Take(kWordBytes * limits.sampled_rows * limits.vocabulary),
+          .places = memory.Take(kRowPlaceBytes * step_rows),
+          .window_marks = memory.Take(kWordBytes * kMostWindowRows),
+          .output_places = memory.Take(kRowPlaceBytes * step_rows),
+          .output_rows = memory.Take(kWordBytes * step_rows),
+          .sampled = memory.Take(kSampledTokenBytes * step_rows),
+          .kept_state = memory.Take(layout.draft ? layout.draft->state_bytes : 0),
+          .bytes = memory.bytes()};
+}
+
+SequencesLayout PlaceSequences(const v1::Plan& plan, const OpLimits& limits) {
+  // The token drawn after a full context is stored too.
+  const int tokens = plan.context() + 1;
+  const int pages = DivideUp(plan.context(), kPageTokens);
+  const int mask_words = DivideUp(limits.vocabulary, 32);
+  const int biases = limits.vocabulary > 0 ? kMaxLogitBiases : 0;
+  const bool has_images = plan.image_tokens() > 0;
+  Packer memory;
+  return {.tokens_per_slot = tokens,
+          .pages_per_slot = pages,
+          .mask_words = mask_words,
+          .biases_per_slot = biases,
+          .tokens = memory.Take(kWordBytes * plan.parallel() * tokens),
+          .pages = memory.Take(kWordBytes * plan.parallel() * pages),
+          .sampling = memory.Take(kSamplingBytes * plan.parallel()),
+          .masks = memory.Take(kWordBytes * plan.parallel() * mask_words),
+          .biases = memory.Take(kLogitBiasBytes * plan.parallel() * biases),
+          .halts = memory.Take(kHaltsBytes * plan.parallel()),
+          .has_images = has_images,
+          .images = memory.Take(has_images ? kImageSpansBytes * plan.parallel() : 0),
+          .bytes = memory.bytes()};
+}
+
+// Has room for a step's rows and one prompt of full length. Uploads beyond that wait for the queue.
+StagingLayout PlaceStaging(const v1::Plan& plan, const RankLayout& layout) {
+  const SequencesLayout& sequences = layout.sequences;
+  Packer memory;
+  memory.Take((kHaltsBytes + kWordBytes * layout.widths.looked_up) * plan.parallel());
+  memory.Take(sequences.has_images ? kImageSpansBytes * plan.parallel() : 0);
+  memory.Take((2 * kRowPlaceBytes + kWordBytes) * plan.step_rows() + kWordBytes * kMostWindowRows);
+  memory.Take(kWordBytes * (sequences.tokens_per_slot + sequences.pages_per_slot));
+  memory.Take((kSamplingBytes + (2 + sequences.mask_words) * kWordBytes) * plan.parallel());
+  memory.Take(kLogitBiasBytes * sequences.biases_per_slot);
+  return {.upload_bytes = memory.Take(kSampledTokenBytes * plan.step_rows()),
+          .bytes = memory.bytes()};
+}
+
+absl::StatusOr<int> CountThreads(const v1::RankPlan& rank) {
+  if (rank.gpu() >= 0) return 0;
+  if (rank.cpus().empty()) return 1;
+  ASSIGN_OR_RETURN(const std::vector<int> cpus, ParseCpuList(rank.cpus()));
+  return static_cast<int>(cpus.size());
+}
+
+}  // namespace
+
+int SpareSlots(const v1::Plan& plan) {
+  return plan.speculate() == "off" ? kMaxPromptMarks : kMaxMarks;
+}
+
+LoanLayout LayOutLoan(const RankLayout& layout, int rows) {
+  if (rows <= layout.limits.rows) return {layout.limits};
+  OpLimits limits = layout.limits;
+  limits.rows = rows;
+  limits.side_rows = 0;
+  Packer memory;
+  return {.limits = limits,
+          .pass = PlacePass(layout.widths, rows, memory),
+          .scratch = memory.Take(ScratchBytes(limits, layout.threads)),
+          .bytes = memory.bytes()};
+}
+
+absl::StatusOr<RankLayout> LayOutRank(const ModelSpec& model, const v1::Plan& plan, int rank) {
+  const v1::RankPlan& own = plan.ranks(rank);
+  RETURN_IF_ERROR(CheckRank(model, plan, own));
+  RankLayout layout = {.kv_type = plan.kv_int8() ? KvType::kInt8 : KvType::kF16};
+  ASSIGN_OR_RETURN(layout.threads, CountThreads(own));
+  EmitPrograms(model, plan, rank, layout);
+  ResizeRank(model, plan, rank, layout);
+  return layout;
+}
+
+void ResizeRank(const ModelSpec& model, const v1::Plan& plan, int rank, RankLayout& layout) {
+  SetLimits(model, plan, plan.ranks(rank), layout);
+  layout.state_slots = plan.parallel() + SpareSlots(plan);
+  if (model.vision && layout.vision) {
+    SizeVision(model.vision->shape, std::min(plan.image_tokens(), plan.context()), layout.threads,
+               *layout.vision);
+  }
+  layout.activations = PlaceActivations(layout, plan.step_rows());
+  layout.sequences = PlaceSequences(plan, layout.limits);
+  layout.staging = PlaceStaging(plan, layout);
+  layout.working_bytes =
+      layout.activations.bytes + layout.sequences.bytes + layout.state_slots * layout.state_bytes +
+      (layout.vision ? layout.vision->bytes : 0) + ScratchBytes(layout.limits, layout.threads) +
+      (layout.threads > 0 ? kStepsInFlight * layout.staging.bytes : 0);
+  if (layout.widths.looked_up > 0) {
+    layout.lookup_bytes = std::min(kRowCacheBytes, 2 * NgramTableOf(model).rows.bytes()) +
+                          kWordBytes * plan.step_rows() * layout.widths.looked_up;
+  }
+}
+
+}  // namespace yoke

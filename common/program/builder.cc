@@ -1,0 +1,145 @@
+#include "common/program/builder.h"
+
+#include <algorithm>
+
+namespace yoke {
+namespace {
+
+using Form = WeightLoad::Form;
+
+constexpr int64_t kFloatBytes = 4;
+
+op::Matrix MatrixAt(int64_t offset_bytes, const TensorView& shape) {
+  return {offset_bytes, shape.rows, shape.columns, shape.type};
+}
+
+}  // namespace
+
+void ProgramBuilder::BeginSegment(const char* name, int layer) {
+  program_.segments.push_back({name, layer, program_.ops.size()});
+  layer_ = layer;
+  working_ = 0;
+}
+
+Program ProgramBuilder::Finish() { return std::exchange(program_, {}); }
+
+int64_t ProgramBuilder::Place(WeightLoad load, int64_t bytes) {
+  const TensorView& whole = load.source.whole;
+  const auto [place, is_new] =
+      placed_.try_emplace(WeightKey{whole.data, whole.rows, whole.columns, load.form, load.scale});
+  if (is_new) {
+    place->second = load.offset_bytes =
+        (load.form == Form::kHostMatrix ? host_ : device_).Take(bytes);
+    weights_.loads.push_back(std::move(load));
+  }
+  return place->second;
+}
+
+op::Matrix ProgramBuilder::Matrix(WeightSource source) {
+  const TensorView shape = source.whole;
+  if (shape.empty()) return {};
+  return MatrixAt(Place({std::move(source), Form::kMatrix}, shape.bytes()), shape);
+}
+
+std::vector<op::Matrix> ProgramBuilder::Matrices(std::initializer_list<WeightSource> sources) {
+  std::vector<op::Matrix> matrices;
+  matrices.reserve(sources.size());
+  for (const WeightSource& source : sources) {
+    if (!source.whole.empty()) matrices.push_back(Matrix(source));
+  }
+  return matrices;
+}
+
+op::Vector ProgramBuilder::Vector(WeightSource source, float scale) {
+  const int64_t bytes = kFloatBytes * source.whole.rows * source.whole.columns;
+  if (bytes == 0) return {};
+  return {Place({std::move(source), Form::kFloats, scale}, bytes)};
+}
+
+op::Vector ProgramBuilder::Integers(const TensorView& table) {
+  if (table.empty()) return {};
+  return {Place({table, Form::kIntegers}, table.bytes())};
+}
+
+op::Vector ProgramBuilder::Constants(std::span<const float> values) {
+  auto known = std::ranges::find_if(
+      constants_, [&](std::span<const float> each) { return std::ranges::equal(each, values); });
+  if (known == constants_.end()) known = constants_.insert(known, values);
+  return Vector(TensorView{
+      .data = std::as_bytes(*known).data(), .rows = 1, .columns = static_cast<int>(known->size())});
+}
+
+op::Matrix ProgramBuilder::EmbeddingTable(const TensorView& table, bool prefers_host) {
+  const auto is_placed = [&](Form form) {
+    return placed_.contains(WeightKey{table.data, table.rows, table.columns, form, 1});
+  };
+  if (is_placed(Form::kMatrix) || (!prefers_host && !is_placed(Form::kHostMatrix))) {
+    return Matrix(table);
+  }
+  op::Matrix matrix = MatrixAt(Place({table, Form::kHostMatrix}, table.bytes()), table);
+  matrix.is_on_host = true;
+  return matrix;
+}
+
+const ExpertShard& ProgramBuilder::Experts(ExpertShard shard, bool is_offloaded) {
+  if (std::ssize(weights_.experts) <= layer_) weights_.experts.resize(layer_ + 1);
+  ExpertShard& placed = weights_.experts[layer_];
+  if (placed.slot.bytes > 0) return placed;
+  const FfnWeights any = shard.all.front().Cut(shard.columns);
+  Packer slot;
+  const auto part = [&](const TensorView& view) { return MatrixAt(slot.Take(view.bytes()), view); };
+  shard.slot = {part(any.gate), part(any.up), part(any.down), slot.bytes()};
+  if (!is_offloaded) {
+    shard.table = {device_.Take(std::ssize(shard.all) * int64_t{sizeof(void*)})};
+    shard.slots_offset_bytes = device_.Take(shard.held.size() * slot.bytes());
+  }
+  return placed = shard;
+}
+
+int64_t ProgramBuilder::Keep(std::string_view name, Packer& memory, int64_t bytes) {
+  const auto [place, is_new] = kept_.try_emplace({layer_, name});
+  if (is_new) place->second = memory.Take(bytes);
+  return place->second;
+}
+
+op::PagedCache ProgramBuilder::PagedCache(std::string_view name, int tables, int width, int ratio) {
+  const int64_t bytes = tables * KvBytes(kv_type_, PageEntries(ratio), width);
+  return {Keep(name, page_, bytes), tables, width, ratio};
+}
+
+op::State ProgramBuilder::State(std::string_view name, int64_t floats) {
+  return {Keep(name, state_, kFloatBytes * floats)};
+}
+
+op::History ProgramBuilder::History(std::string_view name, op::Rows rows, int width, int length) {
+  return {rows, width, length, State(name, int64_t{width} * length)};
+}
+
+op::Rows ProgramBuilder::UnpaddedRows(int width) {
+  const op::Rows rows = {op::Buffer::kWorking, width, working_};
+  working_ += width;
+  program_.working_width = std::max(program_.working_width, working_);
+  return rows;
+}
+
+op::Rows ProgramBuilder::LookedUp(int width) {
+  program_.looked_up_width = width;
+  return {op::Buffer::kLookedUp, width};
+}
+
+op::Rows ProgramBuilder::Project(const op::Normed& input,
+                                 std::initializer_list<WeightSource> matrices, op::Vector bias) {
+  int width = 0;
+  for (const WeightSource& matrix : matrices) width += matrix.whole.rows;
+  const op::Rows out = Rows(width);
+  Emit(op::NormGemm{input, Matrices(matrices), out, bias});
+  return out;
+}
+
+WeightsLayout ProgramBuilder::TakeWeights() {
+  weights_.bytes = device_.bytes();
+  weights_.host_bytes = host_.bytes();
+  return std::move(weights_);
+}
+
+}  // namespace yoke

@@ -1,0 +1,351 @@
+// The closed set of ops. Each is a fused phase of a layer, as plain data. scratch.cc says what
+// memory the kernels need for it, cost.cc what it reads and computes, and worker/runner/runner.cc
+// which kernels run it. The kernels' headers give the exact arithmetic.
+#pragma once
+
+#include <array>
+#include <variant>
+#include <vector>
+
+#include "common/image_limits.h"
+#include "common/program/exchange.h"
+#include "common/program/operands.h"
+
+namespace yoke::op {
+
+// Looks up each row's token. A token outside the table gives zeros, so that ranks can shard it. An
+// `out` that is several times as wide as the table gets as many copies.
+struct Embed {
+  static constexpr const char* kName = "embed";
+  Matrix table;
+  int first_token = 0;
+  float scale = 1;
+  Rows out;
+};
+
+// Overwrites the embeddings of image placeholders with the vision encoder's output.
+struct InsertImages {
+  static constexpr const char* kName = "insert images";
+  Rows rows;
+};
+
+// Runs in place. A rank that has no term for a reduction sends zeros.
+struct Collective {
+  static constexpr const char* kName = "collective";
+  Exchange exchange;
+  Rows rows;
+  bool has_term = true;
+  bool is_for_unlike_devices = false;  // Skipped where all ranks' GEMMs round alike.
+};
+
+struct RmsNorm {
+  static constexpr const char* kName = "RMS norm";
+  Normed input;
+  Rows out;
+};
+
+// Multiplies one input by several matrices, and writes the results side by side.
+struct NormGemm {
+  static constexpr const char* kName = "norm + GEMM";
+  Normed input;
+  std::vector<Matrix> matrices;
+  Rows out;
+  Vector bias;  // As wide as `out`.
+};
+
+struct Gemm {
+  static constexpr const char* kName = "GEMM";
+  Packed input;
+  Matrix matrix;
+  Sum out;
+  Vector bias;  // Not scaled.
+};
+
+// Matrix i multiplies input i. The results lie side by side.
+struct BatchedGemm {
+  static constexpr const char* kName = "batched GEMM";
+  Packed input;
+  std::vector<Matrix> matrices;
+  Rows out;
+};
+
+// Takes the first `width` values of each row, and pads them with zeros.
+struct Pack {
+  static constexpr const char* kName = "pack";
+  Rows input;
+  int width = 0;
+  float silu_scale = 0;  // If not 0, a value x becomes SiLU(silu_scale * x).
+  Packed out;
+};
+
+// Moves the batch's rows into the ring buffer. It follows the last op that reads the history.
+struct SaveHistory {
+  static constexpr const char* kName = "save history";
+  History history;
+};
+
+// Equal heads in each row.
+struct Heads {
+  Rows rows;
+  int count = 0;
+  int stride = 0;  // From head to head.
+  bool is_normed = false;
+  Vector norm;  // Empty for ones.
+};
+
+// Sparse attention: chooses the `top_k` blocks of tokens with the best sum over heads of
+// weight * ReLU(query . key). Queries and key get the attention's RoPE.
+struct Indexer {
+  Heads queries;
+  Rows weights;  // One for each head, or empty for ones.
+  Heads key;     // Of the block that ends at the row.
+  PagedCache cache;
+  int top_k = 0;  // 0 for dense attention.
+};
+
+// The one attention contract. Heads get their norms and RoPE, keys and values enter the cache, and
+// each query attends to the window and to the cache's entries up to its position.
+struct Attention {
+  static constexpr const char* kName = "attention";
+  int head_dim = 0;
+  // Query head h reads KV head (h + first_in_group) / group_size, so a shard may cut a GQA group.
+  int group_size = 1;
+  int first_in_group = 0;
+  float scale = 1;    // Of the scores.
+  float epsilon = 0;  // Of the heads' norms.
+  Rope rope;
+
+  Heads queries;
+  Heads keys;
+  Heads values;  // If there are none, keys serve as values, and RoPE is undone on the output.
+  PagedCache cache;
+  int sliding_window = 0;  // If not 0, only so many of the cache's last tokens are visible.
+  History window;  // Further recent tokens, outside the cache: one head that is key and value.
+  Vector window_norm;
+  Vector sinks;  // A score for each head that joins the softmax and has no value.
+  Rows gates;    // With the queries' stride. Their sigmoids multiply the output.
+  Indexer indexer;
+
+  Packed out;
+  bool is_output_used = true;  // If not, only the cache and the window need be written.
+
+  // Whether the one fused kernel serves. The others keep a page's keys in another order.
+  bool IsFused() const;
+};
+
+// At the last token of each block of `ratio`, pools the block: by a softmax of gates + bias, or
+// evenly without a bias. Values and then gates start at column `first` of the history.
+struct PoolBlocks {
+  static constexpr const char* kName = "pool blocks";
+  History input;
+  int first = 0;
+  int ratio = 0;
+  bool overlaps = false;  // With the block before.
+  Vector bias;
+  Rows out;
+};
+
+// Causal and depthwise, with taps that lie `dilation` positions apart.
+struct Convolution {
+  History input;
+  Vector weights;
+  int taps = 0;
+  int dilation = 1;
+};
+
+// Convolves queries, keys and values, runs the recurrence, and norms and gates its output.
+struct GatedDeltaRule {
+  static constexpr const char* kName = "gated delta rule";
+  int key_heads = 0;
+  int value_heads = 0;
+  int head_dim = 0;
+  Convolution convolution;
+  Rows convolved;   // Scratch.
+  Rows beta_alpha;  // Overwritten.
+  Vector decay_rates, alpha_bias;
+  State state;
+  Vector norm;
+  float epsilon = 0;
+  Rows gates;
+  bool gates_by_silu = false;  // Or else by a sigmoid.
+  Packed out;
+};
+
+// SiLU(min(gate x, limit)) * clamp(up x, -limit, limit), times sigmoid(output_gate . x) if that
+// is given, which needs an input without a norm.
+struct SwiGlu {
+  static constexpr const char* kName = "gate + up GEMM";
+  Normed input;
+  Matrix gate, up;
+  float limit = 0;
+  Vector output_gate;
+  Packed out;
+};
+
+// The one router contract. Its result, each row's experts and their weights, is alive until the
+// next Route.
+struct Route {
+  static constexpr const char* kName = "route";
+  Normed input;
+  Matrix logits;
+  Vector logit_bias;
+  RouterRule rule;
+  Vector selection_bias;  // Added to the scores to choose the experts, but not to weigh them.
+  Vector hash_table;      // If given, it lists each token's experts.
+};
+
+// Gives the host the logits of a later layer's router, so that it can prefetch experts.
+struct ForecastRouting {
+  static constexpr const char* kName = "forecast routing";
+  Normed input;
+  Matrix logits;
+};
+
+// A grouped GEMM: adds each row's weighted sum of the SwiGLU experts that this rank computes.
+struct Experts {
+  static constexpr const char* kName = "experts";
+  int layer = 0;
+  Normed input;  // That of Route.
+  ExpertSlot slot;
+  ExpertBiases biases;
+  SwiGluForm activation;
+  int count = 0;  // That this rank computes,
+  int total = 0;  // out of these.
+  int top_k = 0;
+  // Of each expert's slot. Without one they are offloaded: the op requests the absent ones.
+  Vector table;
+  Sum out;
+};
+
+// Follows offloaded Experts, and adds what the host has computed for them.
+struct AwaitExperts {
+  static constexpr const char* kName = "await experts";
+  Sum out;
+};
+
+// Between reading and writing the streams, each row keeps this many floats of factors.
+inline constexpr int kStreamFactorFloats = 24;
+
+struct NormStreams {
+  static constexpr const char* kName = "norm streams";
+  Streams streams;
+  Vector weights;
+  float epsilon = 0;
+  Rows factors;
+  Packed out;
+};
+
+// Follows NormStreams, and averages the normed streams under their gates.
+struct GateStreams {
+  static constexpr const char* kName = "gate streams";
+  Streams streams;
+  Vector weights;
+  Rows gates;
+  Rows injections;  // Empty if the streams will not be written.
+  Rows factors;
+  Rows out;
+};
+
+// Sums the streams by `mixes`, which also give the matrix that Sinkhorn iterations balance.
+struct WeighStreams {
+  static constexpr const char* kName = "weigh streams";
+  Streams streams;
+  Rows mixes;
+  Vector scales, bases;
+  int sinkhorn_iterations = 0;
+  float epsilon = 0;
+  Rows factors;  // Empty if the streams will not be written.
+  Rows out;
+};
+
+struct WriteStreams {
+  static constexpr const char* kName = "write streams";
+  Streams streams;
+  Rows output;  // Of the block.
+  Rows factors;
+  bool mixes = false;
+  bool keep = true;  // As in Sum.
+};
+
+// Adds a value to each stream as far as its key matches, and then a convolution of those.
+struct AddNgrams {
+  static constexpr const char* kName = "add n-grams";
+  Streams streams;
+  Rows keys_and_value;
+  Vector key_norm, stream_norm, convolution_norm;
+  float epsilon = 0;
+  Convolution convolution;  // The op fills its input.
+};
+
+// The input of an MTP head: for each stream, the normed embedding and then the normed stream of
+// the position before.
+struct JoinWithPrevious {
+  static constexpr const char* kName = "join with previous";
+  Rows embeddings;
+  Vector embedding_norm;
+  History streams;
+  Vector stream_norms;
+  float epsilon = 0;
+  Packed out;
+};
+
+// The rest belong to the vision encoder, whose rows are an image's patches.
+
+struct CutPatches {
+  static constexpr const char* kName = "cut patches";
+  int side = 0;
+  std::array<float, kImageChannels> means = {}, deviations = {};
+  Packed out;
+};
+
+// Interpolates a square table of position embeddings.
+struct PlacePatches {
+  static constexpr const char* kName = "place patches";
+  Vector table;
+  int side = 0;
+  Rows out;
+};
+
+// Each row of `out` takes as many rows of `input` as it is wider.
+struct LayerNorm {
+  static constexpr const char* kName = "layer norm";
+  Rows input;
+  Vector scales, biases;
+  float epsilon = 0;
+  Packed out;
+};
+
+struct Gelu {
+  static constexpr const char* kName = "GELU";
+  Rows input;
+  Vector biases;
+  bool is_exact = false;  // Or else the approximation with tanh.
+  Packed out;
+};
+
+// Adds the biases, applies 2-D RoPE, and keeps queries, keys and values for AttendPatches.
+struct StorePatchHeads {
+  static constexpr const char* kName = "store patch heads";
+  Rows qkv;
+  Vector biases;
+};
+
+// Bidirectional attention to all of the image.
+struct AttendPatches {
+  static constexpr const char* kName = "attend patches";
+  Packed out;
+};
+
+}  // namespace yoke::op
+
+namespace yoke {
+
+using Op =
+    std::variant<op::Embed, op::InsertImages, op::Collective, op::RmsNorm, op::NormGemm, op::Gemm,
+                 op::BatchedGemm, op::Pack, op::SaveHistory, op::Attention, op::PoolBlocks,
+                 op::GatedDeltaRule, op::SwiGlu, op::Route, op::ForecastRouting, op::Experts,
+                 op::AwaitExperts, op::NormStreams, op::GateStreams, op::WeighStreams,
+                 op::WriteStreams, op::AddNgrams, op::JoinWithPrevious, op::CutPatches,
+                 op::PlacePatches, op::LayerNorm, op::Gelu, op::StorePatchHeads, op::AttendPatches>;
+
+}  // namespace yoke

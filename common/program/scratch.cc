@@ -1,0 +1,67 @@
+// What each op needs of a back end's scratch memory.
+#include <algorithm>
+
+#include "common/program/program.h"
+
+namespace yoke {
+namespace {
+
+void Raise(int& limit, int value) { limit = std::max(limit, value); }
+
+struct LimitRaiser {
+  int context;
+  OpLimits& limits;
+
+  void operator()(const op::NormGemm& gemm) const {
+    Raise(limits.normed_width, gemm.input.rows.width);
+  }
+
+  void operator()(const op::Attention& attention) const {
+    Raise(limits.head_width, attention.head_dim);
+    if (attention.IsFused()) return Raise(limits.heads, attention.queries.count);
+    Raise(limits.gathering_heads, attention.queries.count);
+    Fit(attention.out);
+    const op::Indexer& indexer = attention.indexer;
+    if (indexer.top_k == 0) return;
+    Raise(limits.index_entries, context / indexer.cache.ratio);
+    Raise(limits.chosen_entries, indexer.top_k);
+  }
+
+  void operator()(const op::GatedDeltaRule& rule) const {
+    Raise(limits.recurrent_heads, rule.value_heads);
+    Raise(limits.recurrent_width, rule.head_dim);
+    Fit(rule.out);
+  }
+
+  void operator()(const op::SwiGlu& swiglu) const { Raise(limits.dense_width, swiglu.out.width); }
+
+  void operator()(const op::Experts& experts) const {
+    Raise(limits.expert_width, experts.slot.gate.rows);
+  }
+
+  template <typename Light>
+  void operator()(const Light& light) const {
+    if constexpr (requires { Fit(light.out); }) Fit(light.out);
+  }
+
+  void Fit(op::Packed packed) const { Raise(limits.operand_width, packed.count * packed.width); }
+};
+
+}  // namespace
+
+bool op::Attention::IsFused() const {
+  const bool is_plain = values.count > 0 && sliding_window + window.length == 0 && sinks.empty() &&
+                        gates.empty() && indexer.top_k == 0 &&
+                        rope.row_pairs + rope.column_pairs == 0;
+  return is_plain && rope.rotary_dim == head_dim && std::ranges::count(kHeadWidths, head_dim) > 0;
+}
+
+void RaiseLimits(const Program& program, int context, OpLimits& limits) {
+  for (const Op& op : program.ops) std::visit(LimitRaiser{context, limits}, op);
+}
+
+int64_t ScratchBytes(const OpLimits& limits, int threads) {
+  return threads > 0 ? CpuScratchBytes(limits, threads) : CudaScratchBytes(limits);
+}
+
+}  // namespace yoke

@@ -1,0 +1,104 @@
+#include "coordinator/plan/op_times.h"
+
+#include <algorithm>
+
+namespace yoke {
+namespace {
+
+constexpr double kFloatBytes = 4;
+
+// Of an all-reduce's latency, what an exchange that goes only one way takes.
+constexpr double kOneWayPart = 0.6;
+
+// A decode kernel is too short to fill a large card, so beside its bytes it costs a chain of reads
+// that each wait for the last. These were fitted to the kernels' times on Hopper.
+struct Efficiency {
+  double round_trips;
+  double part_of_bandwidth;
+};
+
+constexpr Efficiency kSampling = {35, 1};
+
+Efficiency EfficiencyOf(KernelCost::Kind kind) {
+  switch (kind) {
+    case KernelCost::Kind::kAttention:
+      return {7, 0.7};
+    case KernelCost::Kind::kGroupedGemm:
+      return {6.5, 0.7};
+    case KernelCost::Kind::kEmbedding:
+      return {60, 1};  // With all else that starts a step.
+    case KernelCost::Kind::kGemm:
+    case KernelCost::Kind::kRowwise:
+      break;
+  }
+  return {3, 1};
+}
+
+double KernelSeconds(const RankSpeed& speed, Efficiency kind, double bytes, double flops) {
+  return speed.kernel_seconds.value + kind.round_trips * speed.round_trip_seconds.value +
+         std::max(bytes / (kind.part_of_bandwidth * speed.weight_bytes_per_second.value),
+                  flops / speed.operations_per_second.value);
+}
+
+}  // namespace
+
+OpTimes::OpTimes(const ModelSpec& model, const v1::Plan& plan, int rank, const RankSpeed& speed,
+                 const SumSpeed& links)
+    : speed_(speed),
+      links_(links),
+      layout_(*LayOutRank(model, plan, rank)),
+      tiers_(plan, plan.ranks(rank), layout_, speed) {}
+
+const Program& OpTimes::Forward(v1::PromptPath path) const {
+  return path == v1::PROMPT_PATH_SHARED && layout_.shared_forward ? *layout_.shared_forward
+                                                                  : layout_.forward;
+}
+
+OpTimes::Cost OpTimes::Kernels(std::span<const Op> ops, const Workload& workload) const {
+  Cost cost;
+  for (const Op& op : ops) {
+    ForEachKernel(op, workload, [&](KernelCost kernel) {
+      cost.bytes += kernel.bytes;
+      cost.seconds += KernelSeconds(speed_, EfficiencyOf(kernel.kind), kernel.bytes, kernel.flops);
+    });
+  }
+  return cost;
+}
+
+OpTimes::Cost OpTimes::Segment(const Program& program, size_t segment, Chunk chunk,
+                               double routing_excess, std::vector<Cost>* each) const {
+  const Workload workload = {chunk.rows, chunk.position, layout_.kv_type, routing_excess};
+  Cost total;
+  for (const Op& op : program.OpsOf(segment)) {
+    Cost cost = Kernels({&op, 1}, workload);
+    if (const auto* collective = std::get_if<op::Collective>(&op);
+        collective != nullptr && !collective->is_for_unlike_devices) {
+      cost.bytes = kFloatBytes * chunk.rows * collective->rows.width;
+      cost.exchange_seconds = ExchangeSeconds(collective->exchange, cost.bytes);
+    }
+    if (const auto* experts = std::get_if<op::Experts>(&op); experts && experts->table.empty()) {
+      // The rest of the layer hides some of the time that fetching takes.
+      const double layer = Kernels(program.OpsOf(segment - 1, segment + 1), workload).seconds;
+      const auto [pairs, distinct] = DemandOn(*experts, workload);
+      cost.seconds += tiers_.LayerSeconds(layout_.weights.experts[experts->layer],
+                                          {chunk.path, static_cast<int>(chunk.rows), distinct,
+                                           pairs, layer - cost.seconds, cost.seconds});
+    }
+    total = {total.bytes + cost.bytes, total.seconds + cost.seconds,
+             total.exchange_seconds + cost.exchange_seconds};
+    if (each != nullptr) each->push_back(cost);
+  }
+  return total;
+}
+
+double OpTimes::SamplingSeconds() const {
+  return KernelSeconds(speed_, kSampling, kFloatBytes * layout_.limits.vocabulary, 0);
+}
+
+double OpTimes::ExchangeSeconds(const Exchange& exchange, double bytes) const {
+  if (exchange.kind == Exchange::Kind::kNone) return 0;
+  const double part = exchange.kind == Exchange::Kind::kAllReduce ? 1 : kOneWayPart;
+  return part * links_.latency_seconds.value + bytes / links_.bytes_per_second.value;
+}
+
+}  // namespace yoke

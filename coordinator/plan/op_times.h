@@ -1,0 +1,54 @@
+// How long a rank's ops take on its device.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "common/model/rank_layout.h"
+#include "common/program/cost.h"
+#include "coordinator/plan/tier_costs.h"
+
+namespace yoke {
+
+// Consecutive tokens of one sequence.
+struct Chunk {
+  double rows = 1;
+  double position = 0;
+  v1::PromptPath path = v1::PROMPT_PATH_CPU;
+};
+
+class OpTimes {
+ public:
+  // `plan` must outlive this.
+  OpTimes(const ModelSpec& model, const v1::Plan& plan, int rank, const RankSpeed& speed,
+          const SumSpeed& links);
+  OpTimes(const OpTimes&) = delete;
+  OpTimes& operator=(const OpTimes&) = delete;
+
+  const RankLayout& layout() const { return layout_; }
+  const Program& Forward(v1::PromptPath path) const;
+
+  struct Cost {
+    double bytes = 0;  // That the op reads, or sends.
+    double seconds = 0;
+    double exchange_seconds = 0;
+  };
+
+  // Of one segment of `program`. See Workload for `routing_excess`. If `each` is given, it gets the
+  // cost of each op.
+  Cost Segment(const Program& program, size_t segment, Chunk chunk, double routing_excess = 0,
+               std::vector<Cost>* each = nullptr) const;
+
+  double SamplingSeconds() const;
+  double ExchangeSeconds(const Exchange& exchange, double bytes) const;
+
+ private:
+  Cost Kernels(std::span<const Op> ops, const Workload& workload) const;
+
+  RankSpeed speed_;
+  SumSpeed links_;
+  const RankLayout layout_;
+  TierCosts tiers_;
+};
+
+}  // namespace yoke

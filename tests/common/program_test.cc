@@ -1,0 +1,100 @@
+// What the programs of the reference models hold. tests/worker checks what they compute.
+#include <algorithm>
+
+#include "common/model/rank_layout.h"
+#include "common/program/cost.h"
+#include "tests/common/models/test_model.h"
+#include "tests/common/models/test_plan.h"
+#include "tests/support/status_matchers.h"
+
+namespace yoke::testing {
+namespace {
+
+using ::testing::ElementsAre;
+
+RankLayout LayoutOf(const ModelSpec& model, const std::vector<int>& weights, int rank = 0) {
+  return LayOutRank(model, DividedPlan(model, weights), rank).value();
+}
+
+std::vector<std::string> NamesOf(std::span<const Op> ops) {
+  std::vector<std::string> names;
+  for (const Op& op : ops) names.push_back(std::visit([](auto& each) { return each.kName; }, op));
+  return names;
+}
+
+TEST(ProgramTest, TensorParallelismEndsEachBlockWithAnAllReduce) {
+  const ModelSpec model = OpenModel(ReferencePath("qwen3moe")).value();
+  for (const int rank : {0, 1}) {
+    const Program program = LayoutOf(model, {1, 1}, rank).forward;
+    ASSERT_EQ(program.segments.size(), 5);
+    EXPECT_THAT(NamesOf(program.OpsOf(1, 3)),
+                ElementsAre("norm + GEMM", "attention", "GEMM", "collective", "route", "experts",
+                            "collective"));
+    EXPECT_TRUE(std::get<op::Attention>(program.OpsOf(1)[1]).IsFused());
+    EXPECT_EQ(std::get<op::Gemm>(program.OpsOf(1)[2]).out.keep, rank == 0);
+    EXPECT_EQ(std::get<op::Collective>(program.ops.back()).exchange.kind,
+              Exchange::Kind::kAllReduce);
+  }
+}
+
+TEST(ProgramTest, ARankWithNoShardOnlyJoinsTheCollectives) {
+  const RankLayout idle = LayoutOf(OpenModel(ReferencePath("deepseek4")).value(), {0, 1, 1});
+  EXPECT_THAT(NamesOf(idle.forward.ops), ::testing::Each("collective"));
+  EXPECT_EQ(idle.weights.bytes + idle.page_bytes + idle.state_bytes, 0);
+}
+
+TEST(ProgramTest, ATiedEmbeddingIsStoredOnce) {
+  const RankLayout layout = LayoutOf(OpenModel(ReferencePath("llama")).value(), {1});
+  EXPECT_EQ(std::get<op::Embed>(layout.forward.ops[0]).table.offset_bytes,
+            std::get<op::NormGemm>(layout.head.ops[0]).matrices[0].offset_bytes);
+}
+
+// A bias does not say which score it is added to.
+TEST(ProgramTest, ShapesAndRoutersBelongToTheLayer) {
+  const Program program = LayoutOf(OpenModel(ReferencePath("glm4moe")).value(), {1}).forward;
+  EXPECT_THAT(NamesOf(program.OpsOf(2)), ElementsAre("gate + up GEMM", "GEMM"));
+  EXPECT_THAT(NamesOf(program.OpsOf(4)),
+              ElementsAre("RMS norm", "route", "experts", "gate + up GEMM", "GEMM"));
+  const auto& route = std::get<op::Route>(program.OpsOf(4)[1]);
+  EXPECT_EQ(route.rule.score, RouterScore::kSigmoid);
+  EXPECT_FALSE(route.selection_bias.empty());
+}
+
+TEST(ProgramTest, DecodingADenseModelReadsEachMatrixOnce) {
+  const ModelSpec model = OpenModel(ReferencePath("qwen35")).value();
+  const RankLayout layout = LayoutOf(model, {1});
+  double read = 0;
+  for (const Op& op : layout.forward.ops) {
+    ForEachKernel(op, {}, [&](KernelCost cost) {
+      read += cost.kind == KernelCost::Kind::kGemm ? cost.bytes : 0;
+    });
+  }
+  double stored = 0;
+  for (const auto& [name, tensor] : model.files->tensors) {
+    if (name.starts_with("blk.") && tensor.shape.size() == 2 && !name.ends_with("conv1d.weight")) {
+      stored += static_cast<double>(tensor.bytes.size());
+    }
+  }
+  EXPECT_EQ(read, stored);
+}
+
+TEST(ProgramTest, AScopeFreesItsRowsAndANameKeepsItsPlace) {
+  ProgramBuilder builder(KvType::kF16);
+  builder.BeginSegment("first", 0);
+  builder.Rows(6);
+  {
+    const ProgramBuilder::Scope scope(builder);
+    EXPECT_EQ(builder.Rows(100).offset, 8);
+  }
+  EXPECT_EQ(builder.Rows(4).offset, 8);
+  const int64_t place = builder.State("a", 1000).offset_bytes;
+  EXPECT_EQ(builder.Finish().working_width, 108);
+  builder.BeginSegment("second", 1);
+  EXPECT_NE(builder.State("a", 1000).offset_bytes, place);
+  builder.BeginSegment("first again", 0);
+  EXPECT_EQ(builder.State("a", 1000).offset_bytes, place);
+  EXPECT_EQ(builder.state_bytes(), 2 * 4096);
+}
+
+}  // namespace
+}  // namespace yoke::testing

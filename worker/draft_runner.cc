@@ -1,0 +1,55 @@
+#include "worker/draft_runner.h"
+
+#include <array>
+
+#include "proto/step.pb.h"
+#include "worker/replay_keys.h"
+
+namespace yoke {
+
+void DraftRunner::Capture(int depth) const {
+  if (!rank_.layout.draft || rank_.context.backend.stream() == nullptr) return;
+  const Program& program = rank_.layout.draft->predict;
+  Predict(program, 0);  // Kernels load on first use, which must not fall within a capture.
+  for (int i = 0; i < depth; ++i) LaunchPrediction(program, i);
+}
+
+void DraftRunner::Follow(const Batch& batch) const {
+  if (rank_.layout.draft) RunOps(rank_.layout.draft->follow.ops, model_.Bind(batch));
+}
+
+// Drafting advances the head's recurrent state, which is put back afterwards.
+void DraftRunner::Draft(const internal::Drafting& drafting, Staging& staging) {
+  if (!rank_.layout.draft) return;
+  const DraftPrograms& head = *rank_.layout.draft;
+  Backend& backend = rank_.context.backend;
+  std::byte* state = reinterpret_cast<std::byte*>(rank_.sequences.state().Of(drafting.slot())) +
+                     head.state_offset_bytes;
+  auto* kept = rank_.Activation<std::byte>(&ActivationsLayout::kept_state);
+  places_.clear();
+  for (int i = 0; i < drafting.count(); ++i) {
+    places_.push_back({drafting.slot(), drafting.position() + i});
+  }
+  staging.Upload<RowPlace>(places_, rank_.places());
+  rank_.sequences.SetTokens(places_.front(), std::array{drafting.token()}, staging);
+  backend.Copy(state, kept, head.state_bytes);
+  for (int depth = 0; depth < drafting.count(); ++depth) LaunchPrediction(head.predict, depth);
+  backend.Copy(kept, state, head.state_bytes);
+}
+
+void DraftRunner::LaunchPrediction(const Program& program, int depth) const {
+  rank_.context.backend.Replay(GuessKey(depth), [&] { Predict(program, depth); });
+}
+
+// A draft token is sampled with the noise that the model's will have, so it is accepted more often.
+void DraftRunner::Predict(const Program& program, int depth) const {
+  Backend& backend = rank_.context.backend;
+  const RowPlace* place = rank_.places() + depth;
+  SampledToken* out = rank_.sampled() + depth;
+  const Pass pass = model_.Bind({1, 1, place});
+  RunOps(program.ops, pass);
+  backend.Sample(1, place, pass.activations.output, pass.tokens, rank_.sequences.sampling(), out);
+  backend.AppendTokens(1, place, out, pass.tokens);
+}
+
+}  // namespace yoke

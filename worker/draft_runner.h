@@ -1,0 +1,35 @@
+// Speculative decoding with the model's MTP head, on the rank that samples.
+#pragma once
+
+#include <vector>
+
+#include "worker/model_runner.h"
+
+namespace yoke {
+
+// On a rank without a head, its methods do nothing.
+class DraftRunner {
+ public:
+  // Both must outlive the runner.
+  DraftRunner(LoadedRank& rank, const ModelRunner& model) : rank_(rank), model_(model) {}
+
+  // Captures the graph of each draft token up to `depth`. The rank's places must be padding.
+  void Capture(int depth) const;
+
+  // Brings the head's cache up to date with a batch that the model has just run, within its pass.
+  // It spoils the residual.
+  void Follow(const Batch& batch) const;
+
+  // Between passes, leaves the draft tokens in LoadedRank::sampled() and in their sequence.
+  void Draft(const internal::Drafting& drafting, Staging& staging);
+
+ private:
+  void LaunchPrediction(const Program& program, int depth) const;
+  void Predict(const Program& program, int depth) const;
+
+  LoadedRank& rank_;
+  const ModelRunner& model_;
+  std::vector<RowPlace> places_;  // Kept so that steps allocate nothing.
+};
+
+}  // namespace yoke

@@ -1,0 +1,125 @@
+#include "worker/model_runner.h"
+
+#include <algorithm>
+#include <array>
+
+namespace yoke {
+
+ModelRunner::ModelRunner(LoadedRank& rank, const Flow& flow)
+    : rank_(rank), staggering_(Staggering::For(flow, rank.context.rank)) {
+  activations_.output = {rank.Activation<float>(&ActivationsLayout::logits),
+                         layout_.limits.vocabulary};
+  UseOwnMemory();
+}
+
+void ModelRunner::UseMemory(std::byte* memory, const PassLayout& layout) {
+  const auto rows = [&](int64_t offset, int width) {
+    return Rows{reinterpret_cast<float*>(memory + offset), width};
+  };
+  activations_.residual = rows(layout.residual, layout_.widths.residual);
+  activations_.working = rows(layout.working, layout_.widths.working);
+  activations_.looked_up = rows(layout.looked_up, layout_.widths.looked_up);
+}
+
+void ModelRunner::UseOwnMemory() {
+  UseMemory(rank_.activations.get(), layout_.activations.pass);
+  scratch_ = nullptr;
+  backend_.WorkIn(nullptr, layout_.limits);
+}
+
+bool ModelRunner::CanStagger(int rows) const {
+  return staggering_ && has_captured_ && rows <= 2 * layout_.limits.side_rows &&
+         std::ranges::count(Staggering::kRows, rows) != 0;
+}
+
+Batch ModelRunner::StaggeredBatch(int rows) const {
+  return {.rows = rows,
+          .places = rank_.places(),
+          .window_marks = rank_.Activation<int32_t>(&ActivationsLayout::window_marks)};
+}
+
+void ModelRunner::CaptureStaggered() {
+  has_captured_ = true;
+  const std::vector<int32_t> no_marks(kMostWindowRows, -1);
+  for (const int rows : Staggering::kRows) {
+    if (!staggering_ || !CanStagger(rows)) continue;
+    backend_.CopyIn(no_marks.data(), rank_.Activation<int32_t>(&ActivationsLayout::window_marks),
+                    rows * int64_t{sizeof(int32_t)});
+    staggering_->Prepare(layout_.forward, Bind(StaggeredBatch(rows)));
+  }
+}
+
+// A prompt's rows are read while the step before it runs, but a sampled token's must wait for it.
+absl::StatusOr<std::span<const float>> ModelRunner::LookUp(std::span<const RowPlace> places) {
+  if (rank_.ngrams == nullptr) return std::span<const float>();
+  row_tokens_.resize(places.size());
+  for (size_t row = places.size(); row-- > 0;) {
+    // Waiting for the stream spins, on a core that computing the misses has a better use for.
+    if (!rank_.sequences.KnowsToken(places[row]) && last_traffic_.valid()) last_traffic_.wait();
+    row_tokens_[row] = rank_.sequences.TokensUpTo(places[row]);
+  }
+  return rank_.ngrams->LookUp(row_tokens_);
+}
+
+void ModelRunner::BeginPass(v1::PromptPath path, int rows) {
+  if (path == v1::PROMPT_PATH_SHARED && layout_.shared_forward) program_ = &*layout_.shared_forward;
+  if (rank_.tiers == nullptr) return;
+  const LoanLayout loan = LayOutLoan(layout_, rows);
+  std::byte* memory = rank_.tiers->BeginPass(path, rows, loan.bytes);
+  if (loan.bytes == 0) return;
+  UseMemory(memory, loan.pass);
+  scratch_ = memory + loan.scratch;
+  scratch_limits_ = loan.limits;
+  backend_.WorkIn(scratch_, scratch_limits_);
+}
+
+Batch ModelRunner::BeginPass(v1::PromptPath path, const StepBatch& step, Staging& staging) {
+  const auto rows = static_cast<int>(step.places.size());
+  const Batch whole = {rows, step.single_rows, rank_.places(), step.runs, step.marks};
+  if (step.runs.size() != 1 || step.single_rows > 0 || path != v1::PROMPT_PATH_CPU ||
+      !CanStagger(rows)) {
+    BeginPass(path, rows);
+    return whole;
+  }
+  if (!rank_.tiers->BeginWindow(rows)) return whole;
+  std::array<int32_t, kMostWindowRows> slots;
+  slots.fill(-1);
+  for (const Mark& mark : step.marks) slots[mark.row] = mark.slot;
+  staging.Upload<int32_t>(slots, rank_.Activation<int32_t>(&ActivationsLayout::window_marks));
+  return StaggeredBatch(rows);
+}
+
+std::shared_future<v1::ExpertTraffic> ModelRunner::EndPass() {
+  program_ = &layout_.forward;
+  if (rank_.tiers == nullptr) return {};
+  UseOwnMemory();
+  return last_traffic_ = rank_.tiers->EndPass();
+}
+
+Pass ModelRunner::Bind(const Batch& batch) const {
+  const Sequences& sequences = rank_.sequences;
+  return {.context = rank_.context,
+          .weights = {rank_.weights.get(), rank_.host_weights.get()},
+          .batch = batch,
+          .activations = activations_,
+          .tokens = sequences.tokens(),
+          .kv = sequences.kv(),
+          .state = sequences.state(),
+          .images = sequences.images(),
+          .tiers = rank_.tiers.get()};
+}
+
+void ModelRunner::Forward(const Batch& batch, std::span<const StepBatch::ImageChunk> images) {
+  rank_.sequences.Halt(batch.single_rows, rank_.places());
+  Pass pass = Bind(batch);
+  pass.insert_images = [this, &images](Rows embeddings) {
+    for (const auto& [chunk, row] : images) {
+      rank_.images->Insert(*chunk, {RowOf(embeddings, row), embeddings.width});
+      backend_.WorkIn(scratch_, scratch_limits_);
+    }
+  };
+  if (staggering_ && batch.window_marks != nullptr) return staggering_->Run(*program_, pass);
+  RunOps(program_->ops, pass);
+}
+
+}  // namespace yoke

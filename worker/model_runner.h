@@ -1,0 +1,61 @@
+// The forward pass: binds a rank's program to memory for a batch, and runs it.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "worker/loaded_rank.h"
+#include "worker/staggering.h"
+#include "worker/step_batch.h"
+
+namespace yoke {
+
+class ModelRunner {
+ public:
+  // `rank` must outlive the runner.
+  ModelRunner(LoadedRank& rank, const Flow& flow);
+
+  // Captures each size of staggered verify batch. The rank's places must be padding.
+  void CaptureStaggered();
+
+  // Reads the n-gram embeddings of the rows, if the rank needs any. Valid until the next call.
+  absl::StatusOr<std::span<const float>> LookUp(std::span<const RowPlace> places);
+
+  // BeginPass and EndPass surround each Forward, also one that a graph launch repeats, and all
+  // that reads its result. A large batch borrows its activations from the expert cache.
+  void BeginPass(v1::PromptPath path, int rows);
+  // Likewise, but a lone short chunk may be staggered. Returns the batch to run.
+  Batch BeginPass(v1::PromptPath path, const StepBatch& step, Staging& staging);
+  // The result is valid if the pass read experts from tiers.
+  std::shared_future<v1::ExpertTraffic> EndPass();
+
+  // Leaves the last layer's output in the residual.
+  void Forward(const Batch& batch, std::span<const StepBatch::ImageChunk> images = {});
+
+  // Binds the memory of the present pass, or else the rank's own.
+  Pass Bind(const Batch& batch) const;
+  const Activations& activations() const { return activations_; }
+
+ private:
+  bool CanStagger(int rows) const;
+  Batch StaggeredBatch(int rows) const;
+  void UseMemory(std::byte* memory, const PassLayout& layout);
+  void UseOwnMemory();
+
+  LoadedRank& rank_;
+  const RankLayout& layout_ = rank_.layout;
+  Backend& backend_ = rank_.context.backend;
+  std::optional<Staggering> staggering_;
+  bool has_captured_ = false;
+
+  // Of the pass being queued.
+  const Program* program_ = &layout_.forward;
+  Activations activations_;
+  std::byte* scratch_ = nullptr;  // Null for the back end's own.
+  OpLimits scratch_limits_;
+
+  std::shared_future<v1::ExpertTraffic> last_traffic_;
+  std::vector<std::span<const int32_t>> row_tokens_;  // Kept so that steps allocate nothing.
+};
+
+}  // namespace yoke

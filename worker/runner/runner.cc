@@ -1,0 +1,317 @@
+#include "worker/runner/runner.h"
+
+#include <algorithm>
+
+#include "worker/runner/binding.h"
+#include "worker/tiers/tiers.h"
+
+namespace yoke {
+namespace {
+
+// Has one method for each op, which queues its kernels.
+class Runner {
+ public:
+  explicit Runner(const Pass& pass)
+      : pass_(pass), backend_(pass.context.backend), batch_(pass.batch), bind_(pass) {}
+
+  void RunAll(std::span<const Op> ops) {
+    for (size_t i = 0; i < ops.size(); ++i) {
+      next_ = i + 1 < ops.size() ? &ops[i + 1] : nullptr;
+      std::visit([this](const auto& op) { Run(op); }, ops[i]);
+    }
+  }
+
+ private:
+  void Apply(const RowOp& op) const { backend_.Apply(batch_, op); }
+  Operand NewOperand(op::Packed packed) { return packed_ = backend_.NewOperand(packed.width); }
+
+  void AddBias(Rows rows, op::Vector bias) const {
+    if (!bias.empty()) Apply(rowwise::AddBiases{rows, bind_(bias)});
+  }
+
+  // Also leaves the ring buffer as it was at each checkpoint of the batch.
+  void Save(const History& history) const {
+    const int marks =
+        batch_.window_marks != nullptr ? batch_.rows : static_cast<int>(batch_.marks.size());
+    if (marks > 0) {
+      rowwise::RememberMarks op = {
+          .history = history, .count = marks, .window_marks = batch_.window_marks};
+      std::ranges::copy(batch_.marks, op.marks);
+      backend_.Apply({.rows = 1, .places = batch_.places}, op);
+    }
+    Apply(rowwise::Remember{history});
+  }
+
+  void Run(const op::Embed& op) const {
+    backend_.Embed(batch_, pass_.tokens, bind_(op.table), op.first_token, op.scale, bind_(op.out));
+  }
+
+  void Run(const op::InsertImages& op) const { pass_.insert_images(bind_(op.rows)); }
+
+  void Run(const op::Collective& op) const {
+    Collectives& collectives = *pass_.context.collectives;
+    if (op.is_for_unlike_devices && !collectives.joins_unlike_devices()) return;
+    const Rows rows = bind_(op.rows);
+    const int64_t bytes = int64_t{batch_.rows} * rows.width * int64_t{sizeof(float)};
+    if (op.exchange.sums() && !op.has_term) backend_.Clear(rows.data, bytes);
+    collectives.Run(op.exchange, rows.data, bytes);
+  }
+
+  void Run(const op::RmsNorm& op) const {
+    Apply(rowwise::Normalise{bind_(op.input), bind_(op.out)});
+  }
+
+  void Run(const op::NormGemm& op) const {
+    backend_.Project(batch_.rows, bind_(op.input), bind_(op.matrices), bind_(op.out));
+    AddBias(bind_(op.out), op.bias);
+  }
+
+  void Run(const op::Gemm& op) const {
+    backend_.ProjectInto(batch_.rows, packed_, bind_(op.matrix), bind_(op.out));
+    AddBias(bind_(op.out.rows), op.bias);
+  }
+
+  void Run(const op::BatchedGemm& op) const {
+    backend_.ProjectEach(batch_.rows, packed_, bind_(op.matrices), bind_(op.out));
+  }
+
+  void Run(const op::Pack& op) {
+    Apply(rowwise::Pack{bind_(op.input), op.width, op.silu_scale, NewOperand(op.out)});
+  }
+
+  void Run(const op::SaveHistory& op) const { Save(bind_(op.history)); }
+
+  void Run(const op::Attention& op) {
+    if (op.IsFused()) return RunFused(op);
+    PrepareHeads(op);
+    if (op.is_output_used) Attend(op);
+    if (op.window.length > 0) Save(bind_(op.window));
+    if (!op.is_output_used) return;
+    rowwise::FinishHeads finish = {.heads = bind_(op.queries, op.head_dim),
+                                   .out = NewOperand(op.out)};
+    if (op.values.count == 0) finish.rope = bind_(op.rope, op.head_dim);
+    if (!op.gates.empty()) {
+      finish.gates = {bind_(op.gates), op.queries.count, op.head_dim, op.queries.stride};
+    }
+    Apply(finish);
+  }
+
+  void RunFused(const op::Attention& op) {
+    Attention attention = {.heads = op.queries.count,
+                           .kv_heads = op.keys.count,
+                           .head_width = op.head_dim,
+                           .group_size = op.group_size,
+                           .first_in_group = op.first_in_group,
+                           // RoPE rotates whole heads, so its magnitude only scales the scores.
+                           .scale = op.scale * op.rope.magnitude * op.rope.magnitude,
+                           .query_norm = bind_(op.queries.norm),
+                           .key_norm = bind_(op.keys.norm),
+                           .epsilon = op.epsilon,
+                           .frequencies = bind_(op.rope.frequencies),
+                           .pairs = op.rope.pairs};
+    if (const auto* gemm = std::get_if<op::Gemm>(next_)) {
+      attention.next_weights = {bind_(gemm->matrix).data,
+                                static_cast<size_t>(gemm->matrix.bytes())};
+    }
+    Entries cache = bind_(op.cache);
+    const int64_t layer_bytes = op.cache.tables * cache.table_bytes();
+    cache.kv.has_next_layer = op.cache.offset_bytes + 2 * layer_bytes <= cache.kv.page_stride_bytes;
+    packed_ = backend_.Attend(batch_, bind_(op.queries.rows), attention, cache.kv);
+  }
+
+  // One launch norms, rotates and stores all heads.
+  void PrepareHeads(const op::Attention& op) const {
+    rowwise::PrepareHeads prepare = {.epsilon = op.epsilon, .images = pass_.images};
+    const auto add = [&](const op::Heads& heads, int head_dim, const op::PagedCache& cache) {
+      if (heads.count == 0) return;
+      prepare.Add({bind_(heads, head_dim), heads.is_normed, bind_(heads.norm),
+                   bind_(op.rope, head_dim), bind_(cache)});
+    };
+    add(op.queries, op.head_dim, {});
+    if (op.window.length > 0) {
+      add({op.window.rows, 1, op.head_dim, true, op.window_norm}, op.head_dim, {});
+    }
+    add(op.keys, op.head_dim, op.cache);
+    if (op.values.count > 0) {
+      prepare.Add({.heads = bind_(op.values, op.head_dim),
+                   .entries = bind_(op.cache),
+                   .first_table = op.keys.count});
+    }
+    add(op.indexer.queries, op.indexer.cache.width, {});
+    add(op.indexer.key, op.indexer.cache.width, op.indexer.cache);
+    Apply(prepare);
+  }
+
+  void Attend(const op::Attention& op) const {
+    EntryAttention attention = {.queries = bind_(op.queries.rows),
+                                .query_stride = op.queries.stride,
+                                .heads = op.queries.count,
+                                .kv_heads = std::max(op.keys.count, 1),
+                                .group_size = op.group_size,
+                                .first_in_group = op.first_in_group,
+                                .scale = op.scale,
+                                .sinks = bind_(op.sinks),
+                                .entries = bind_(op.cache),
+                                .keys_are_values = op.values.count == 0,
+                                .window = bind_(op.window),
+                                .sliding_window = op.sliding_window};
+    attention.entries.width = op.head_dim;
+    if (const op::Indexer& indexer = op.indexer; indexer.top_k > 0) {
+      attention.selection =
+          backend_.Select(batch_, {bind_(indexer.queries.rows), indexer.queries.count,
+                                   bind_(indexer.weights), bind_(indexer.cache), indexer.top_k});
+    }
+    backend_.AttendEntries(batch_, attention);
+  }
+
+  void Run(const op::PoolBlocks& op) const {
+    Apply(rowwise::PoolBlocks{bind_(op.input), op.first, op.ratio, op.overlaps, bind_(op.bias),
+                              bind_(op.out)});
+  }
+
+  void Run(const op::GatedDeltaRule& op) {
+    const DeltaRule rule = {bind_(op.convolved), bind_(op.beta_alpha), op.key_heads,
+                            op.value_heads,      op.head_dim,          bind_(op.state)};
+    Apply(rowwise::PrepareDelta{rule, bind_(op.convolution), bind_(op.decay_rates),
+                                bind_(op.alpha_bias)});
+    Save(bind_(op.convolution.input));
+    backend_.Recur(batch_, rule);
+    const Rows values = ColumnsOf(rule.heads, 2 * op.key_heads * op.head_dim);
+    Apply(rowwise::FinishHeads{.heads = {values, op.value_heads, op.head_dim},
+                               .norm = bind_(op.norm),
+                               .epsilon = op.epsilon,
+                               .gates = {bind_(op.gates), op.value_heads, op.head_dim},
+                               .gates_by_silu = op.gates_by_silu,
+                               .out = NewOperand(op.out)});
+  }
+
+  void Run(const op::SwiGlu& op) {
+    const Normed input = bind_(op.input);
+    packed_ = backend_.GatedUp(batch_.rows, input, bind_(op.gate), bind_(op.up), op.limit);
+    if (op.output_gate.empty()) return;
+    Apply(rowwise::GateOperand{input.rows, bind_(op.output_gate), packed_});
+  }
+
+  void Run(const op::Route& op) {
+    const ExpertSelection selection = {bind_(op.selection_bias),
+                                       bind_.Table<int32_t>(op.hash_table), pass_.tokens};
+    routing_ = backend_.Route(batch_, bind_(op.input),
+                              {bind_(op.logits), op.rule, selection, bind_(op.logit_bias)});
+  }
+
+  void Run(const op::ForecastRouting& op) const {
+    const Rows forecast = pass_.tiers->forecast();
+    if (forecast.data == nullptr) return;
+    const Matrix logits = bind_(op.logits);
+    backend_.Project(batch_.rows, bind_(op.input), {&logits, 1}, forecast);
+  }
+
+  void Run(const op::Experts& op) const {
+    Experts experts = ShapeOfExperts(op.slot, op.activation);
+    const auto add_biases = [&](ExpertPart& part, op::Vector table, const op::Matrix& matrix) {
+      part.biases = bind_(table);
+      part.bias_stride = matrix.rows;
+    };
+    add_biases(experts.gate, op.biases.gate, op.slot.gate);
+    add_biases(experts.up, op.biases.up, op.slot.up);
+    add_biases(experts.down, op.biases.down, op.slot.down);
+    if (op.table.empty()) {
+      return pass_.tiers->Mix(op.layer, batch_, bind_(op.input), routing_, experts, bind_(op.out));
+    }
+    experts.slots = bind_.Table<const std::byte*>(op.table);
+    MixExperts(backend_, batch_, routing_, experts, bind_(op.out));
+  }
+
+  void Run(const op::AwaitExperts& op) const { pass_.tiers->FinishMix(batch_, bind_(op.out)); }
+
+  void Run(const op::NormStreams& op) {
+    Apply(rowwise::NormStreams{bind_(op.streams), bind_(op.weights), op.epsilon,
+                               bind_.Factors(op.factors), NewOperand(op.out)});
+  }
+
+  void Run(const op::GateStreams& op) const {
+    Apply(rowwise::GateStreams{bind_(op.streams), bind_(op.weights), bind_(op.gates),
+                               bind_(op.injections), bind_.Factors(op.factors), bind_(op.out)});
+  }
+
+  void Run(const op::WeighStreams& op) const {
+    Apply(rowwise::WeighStreams{bind_(op.streams), bind_(op.mixes), bind_(op.scales),
+                                bind_(op.bases), op.sinkhorn_iterations, op.epsilon,
+                                bind_.Factors(op.factors), bind_(op.out)});
+  }
+
+  void Run(const op::WriteStreams& op) const {
+    Apply(rowwise::WriteStreams{bind_(op.streams), bind_(op.output), bind_.Factors(op.factors),
+                                op.mixes, op.keep});
+  }
+
+  void Run(const op::AddNgrams& op) const {
+    const rowwise::Convolution convolution = bind_(op.convolution);
+    Apply(rowwise::AddLookup{bind_(op.streams), bind_(op.keys_and_value), bind_(op.key_norm),
+                             bind_(op.stream_norm), bind_(op.convolution_norm), op.epsilon,
+                             convolution.input.rows});
+    Apply(rowwise::AddConvolution{convolution, bind_(op.streams.rows)});
+    Save(convolution.input);
+  }
+
+  void Run(const op::JoinWithPrevious& op) {
+    Apply(rowwise::JoinWithPrevious{bind_(op.embeddings), bind_(op.embedding_norm),
+                                    bind_(op.streams), bind_(op.stream_norms), op.epsilon,
+                                    NewOperand(op.out)});
+  }
+
+  void Run(const op::CutPatches& op) {
+    rowwise::CutPatches cut = {.pixels = pass_.band.pixels,
+                               .grid = pass_.band.grid,
+                               .first = pass_.band.first,
+                               .side = op.side,
+                               .out = NewOperand(op.out)};
+    std::ranges::copy(op.means, cut.means);
+    std::ranges::copy(op.deviations, cut.deviations);
+    Apply(cut);
+  }
+
+  void Run(const op::PlacePatches& op) const {
+    Apply(rowwise::PlacePatches{bind_(op.table), op.side, pass_.band.grid, pass_.band.first,
+                                bind_(op.out)});
+  }
+
+  void Run(const op::LayerNorm& op) {
+    backend_.Apply({batch_.rows * (op.out.width / op.input.width)},
+                   rowwise::LayerNorm{bind_(op.input), bind_(op.scales), bind_(op.biases),
+                                      op.epsilon, NewOperand(op.out)});
+  }
+
+  void Run(const op::Gelu& op) {
+    Apply(rowwise::Gelu{bind_(op.input), bind_(op.biases), op.is_exact, NewOperand(op.out)});
+  }
+
+  void Run(const op::StorePatchHeads& op) const {
+    Apply(rowwise::StorePatchHeads{bind_(op.qkv), bind_(op.biases), pass_.band.grid,
+                                   pass_.band.first, pass_.band.heads});
+  }
+
+  void Run(const op::AttendPatches& /*op*/) {
+    packed_ = backend_.AttendPatches(pass_.band.heads, pass_.band.first, batch_.rows);
+  }
+
+  const Pass& pass_;
+  Backend& backend_;
+  const Batch& batch_;
+  const Binding bind_;
+  const Op* next_ = nullptr;
+  // The results that lie in the back end's scratch memory.
+  Operand packed_;
+  Routing routing_;
+};
+
+}  // namespace
+
+Activations Activations::From(int first_row) const {
+  const auto from = [=](Rows rows) { return Rows{RowOf(rows, first_row), rows.width}; };
+  return {from(residual), from(working), from(looked_up), from(output)};
+}
+
+void RunOps(std::span<const Op> ops, const Pass& pass) { Runner(pass).RunAll(ops); }
+
+}  // namespace yoke
