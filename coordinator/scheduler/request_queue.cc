@@ -65,10 +65,11 @@ int RequestQueue::SlotsOfGroup(const OpenRequest& request, const RequestList& ru
       running, GroupOf(request), [](const OpenRequest* other) { return GroupOf(*other); }));
 }
 
-bool RequestQueue::IsLastOfGroup(const OpenRequest& request) const {
+bool RequestQueue::IsLastSample(const OpenRequest& request) const {
   return std::ranges::none_of(std::views::values(requests_), [&](const OpenRequest& other) {
     return &other != &request && GroupOf(other) == GroupOf(request) &&
-           other.sequence.has_rows_left();
+           other.sequence.has_rows_left() &&
+           other.sequence.request().prompt == request.sequence.request().prompt;
   });
 }
 

@@ -35,8 +35,8 @@ class RequestQueue {
   // The youngest request of the largest group, and so never the oldest of several.
   static OpenRequest& Victim(const RequestList& running);
   static int SlotsOfGroup(const OpenRequest& request, const RequestList& running);
-  // Whether no other request of its group has rows left to run.
-  bool IsLastOfGroup(const OpenRequest& request) const;
+  // Whether no other request of its group with the same prompt has rows left to run.
+  bool IsLastSample(const OpenRequest& request) const;
 
  private:
   Requests requests_;

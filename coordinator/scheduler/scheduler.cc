@@ -207,7 +207,7 @@ internal::Step Scheduler::Send(SentStep sent) {
     OpenRequest& request = *queue_.Find(chunk.id);
     if (step.withholds_tokens()) request.sequence.NoteWithholding();
     if (request.sequence.has_rows_left()) continue;
-    builder_->ReleaseSlot(request, queue_.IsLastOfGroup(request));
+    builder_->ReleaseSlot(request, queue_.IsLastSample(request));
   }
   pipeline_.Push(std::move(sent));
   return step;
@@ -285,13 +285,14 @@ void Scheduler::End(OpenRequest& request, Ending ending, const absl::Status& fai
   Settle(request);
 }
 
-// Frees what the request needs no longer, and forgets it if it has ended. Of a group, only the last
-// reply gets a checkpoint, or the samples of one request would evict those of all conversations.
+// Frees what the request needs no longer, and forgets it if it has ended. Of a prompt's samples,
+// only the last gets a checkpoint at its end, or one request would evict those of all
+// conversations.
 void Scheduler::Settle(OpenRequest& request) {
   const Sequence& sequence = request.sequence;
   if (request.phase() == Phase::kRunning && sequence.ended()) {
     builder_->ReleaseSlot(request, sequence.is_state_known() && !sequence.computed().empty() &&
-                                       queue_.IsLastOfGroup(request));
+                                       queue_.IsLastSample(request));
   }
   if (request.phase() == Phase::kDraining && (sequence.ended() || !sequence.awaits_outputs())) {
     builder_->ReleasePages(request);

@@ -72,7 +72,7 @@ Sequence::Sequence(TokenRequest request, TokenSink sink, const SchedulerLimits& 
       next_output_(request_.score_prompt && request_.reply_so_far.empty()
                        ? 1
                        : static_cast<int>(tokens_.size())) {
-  if (next_output_ == final_length_) End(Ending::kLength);
+  if (next_output_ >= final_length_) End(Ending::kLength);
 }
 
 int Sequence::prefill_rows_ready() const {

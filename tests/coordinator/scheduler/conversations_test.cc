@@ -233,6 +233,18 @@ TEST_F(CheckpointsTest, SamplesComputeTheirPromptOnceAndEvictNoConversation) {
   }
 }
 
+TEST_F(CheckpointsTest, EachPromptOfAGroupKeepsItsReply) {
+  Rig rig(WithState(8));
+  for (const int length : {20, 21}) {
+    TokenRequest request = Request(length, 5);
+    request.group = 1;
+    rig.Add(request);
+  }
+  rig.Drain();
+  EXPECT_EQ(Reused(rig, rig.History(0)), 24);
+  EXPECT_EQ(Reused(rig, rig.History(1)), 25);
+}
+
 TEST_F(CheckpointsTest, APreemptedSequenceResumesFromItsLastToken) {
   Rig rig(WithState(6));
   rig.Add(Request(10, 400, 1));
