@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "common/arithmetic.h"
-#include "coordinator/service/memory_guard.h"
+#include "coordinator/memory/memory_guard.h"
 
 namespace yoke {
 namespace {

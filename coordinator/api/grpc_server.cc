@@ -14,7 +14,7 @@
 #include "coordinator/api/grpc_connections.h"
 #include "coordinator/api/open_call.h"
 #include "coordinator/api/stall_watch.h"
-#include "coordinator/service/memory_guard.h"
+#include "coordinator/memory/memory_guard.h"
 #include "coordinator/text/utf8.h"
 #include "proto/health.grpc.pb.h"
 #include "proto/inference.grpc.pb.h"

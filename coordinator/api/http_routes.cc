@@ -9,7 +9,7 @@
 #include "coordinator/api/get_routes.h"
 #include "coordinator/api/openai_response.h"
 #include "coordinator/api/post_routes.h"
-#include "coordinator/service/memory_guard.h"
+#include "coordinator/memory/memory_guard.h"
 
 namespace yoke {
 namespace {

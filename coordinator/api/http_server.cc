@@ -20,7 +20,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "coordinator/api/open_call.h"
-#include "coordinator/service/memory_guard.h"
+#include "coordinator/memory/memory_guard.h"
 
 namespace yoke {
 namespace {
@@ -363,7 +363,7 @@ class HttpServer::Connections {
     }
     if (std::cmp_less(served_.Count(), options_.max_connections)) {
       if (served_.Start(stream, [this](Stream& own) { Serve(own); })) return;
-      Refuse(*stream, 503, "the server cannot start a thread for this connection just now");
+      Refuse(*stream, 503, kNoThread);
     } else {
       const auto refuse = [this](Stream& own) {
         Refuse(own, 429,

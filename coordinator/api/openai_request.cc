@@ -117,12 +117,9 @@ void ReadChat(const JsonFields& fields, OpenAiCall& call) {
 
 }  // namespace
 
-v1::GenerateRequest OpenAiCall::Request(int choice) const {
-  v1::GenerateRequest request = prompts[choice / samples];
+v1::GenerateRequest OpenAiCall::Request(int prompt) const {
+  v1::GenerateRequest request = prompts[prompt];
   request.MergeFrom(settings);
-  if (request.sampling().has_seed()) {
-    request.mutable_sampling()->set_seed(request.sampling().seed() + choice % samples);
-  }
   return request;
 }
 

@@ -15,8 +15,9 @@ namespace yoke {
 enum class OpenAiRoute : uint8_t { kCompletions, kChat };
 
 struct OpenAiCall {
-  // The request behind a choice. Choices are numbered by prompt, and then by sample.
-  v1::GenerateRequest Request(int choice) const;
+  // The request behind all samples of a prompt.
+  v1::GenerateRequest Request(int prompt) const;
+  // They are numbered by prompt, and then by sample.
   int choices() const { return static_cast<int>(prompts.size()) * samples; }
 
   OpenAiRoute route = OpenAiRoute::kCompletions;

@@ -15,7 +15,7 @@ namespace {
 template <OpenAiRoute kRoute>
 absl::Status ServeOpenAi(const Service& service, std::string& body, HttpReply& reply) {
   ASSIGN_OR_RETURN(const OpenAiCall call, ParseOpenAiCall(kRoute, std::exchange(body, {})));
-  const auto request_of = [&](int prompt) { return call.Request(prompt * call.samples); };
+  const auto request_of = [&](int prompt) { return call.Request(prompt); };
   ASSIGN_OR_RETURN(Choices choices,
                    Choices::Start(service, request_of, call.choices() / call.samples, call.samples,
                                   [&] { return reply.ClientLeft(); }));

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "absl/strings/str_cat.h"
-#include "coordinator/service/memory_guard.h"
+#include "coordinator/memory/memory_guard.h"
 #include "coordinator/service/parameter_error.h"
 #include "proto/inference.pb.h"
 
@@ -13,9 +13,16 @@ namespace {
 
 // Messages that start like this hold nothing of the request but counts.
 constexpr std::string_view kHarmlessMessages[] = {
-    kOutOfMemory,          "prompt is too long",         "the prompt has",
-    "the prompt is empty", "the queue is full",          "the server is stopping",
-    "give only one of",    "the model is still loading", "give messages or text",
+    kOutOfMemory,
+    kNoThread,
+    "prompt is too long",
+    "the prompt has",
+    "the prompt is empty",
+    "the queue is full",
+    "the server is stopping",
+    "give only one of",
+    "the model is still loading",
+    "give messages or text",
 };
 
 // How messages start, unless they start with a field's name.

@@ -23,7 +23,7 @@
 #include "coordinator/cli/console.h"
 #include "coordinator/cli/option_groups.h"
 #include "coordinator/cli/stop_signals.h"
-#include "coordinator/service/memory_guard.h"
+#include "coordinator/memory/memory_guard.h"
 #include "coordinator/service/version.h"
 #include "coordinator/text/utf8.h"
 

@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "coordinator/grammar/reply_grammar.h"
 #include "coordinator/grammar/validator.h"
+#include "coordinator/memory/memory_guard.h"
 #include "coordinator/text/json_text.h"
 
 namespace yoke {
@@ -111,20 +112,18 @@ struct ReplyCompiler::State {
   }
 
   void Run(const std::shared_ptr<Job>& job) {
-    Outcome outcome;
-    try {
+    Outcome outcome = Guarded([&] {
       if (!compiler) compiler.emplace(tokenizer);
-      outcome = CompileNow(job->form, *compiler);
-    } catch (const std::bad_alloc&) {
-      outcome = absl::UnavailableError("the server has no memory to compile the schemas just now");
-    }
+      return CompileNow(job->form, *compiler);
+    });
     const size_t size_bytes = outcome.ok() ? SizeBytes(job->form, **outcome) : 0;
     const std::lock_guard lock(mutex);
     if (outcome.ok()) {
       cached_bytes += job->size_bytes = size_bytes;
       cache.push_front(job);
       // However large, it stays until the next job, since its client is likely to send it again.
-      Trim(1);
+      // But if memory is short, it could keep the requests out that would bring that job.
+      Trim(HasSpareMemory(static_cast<int64_t>(size_bytes)) ? 1 : 0);
     }
     job->outcome = std::move(outcome);
     running = nullptr;

@@ -89,8 +89,8 @@ class Sample final : public TokenConstraint {
     try {
       if (!matcher_) matcher_.emplace(tables_->grammar);
       is_reasoning_ ? FillForReasoning(*matcher_) : FillForAnswer(*matcher_);
-    } catch (const std::exception&) {
-      matcher_.reset();  // Out of memory. An empty mask fails this request alone.
+    } catch (const std::runtime_error&) {
+      matcher_.reset();  // An empty mask fails this request alone.
       mask_.assign(tokens_.text.size(), 0);
     }
     return mask_;
@@ -102,7 +102,7 @@ class Sample final : public TokenConstraint {
     if (tokenizer.EndsTurn(token)) return true;
     try {
       return Read(token, *matcher_);
-    } catch (const std::exception&) {
+    } catch (const std::runtime_error&) {
       return false;
     }
   }

@@ -4,16 +4,20 @@
 #include <exception>
 
 #include "absl/strings/str_cat.h"
+#include "coordinator/memory/memory_guard.h"
 
 namespace yoke {
 
 TokenMask ComputeMask(const MaskJob& job) {
   const auto start = std::chrono::steady_clock::now();
   try {
+    const MemoryGuard guard;
     if (job.drawn && !job.constraint->Advance(*job.drawn)) return {job.id, NoAllowedToken()};
     const std::vector<uint32_t>& allowed = job.constraint->Allowed();
     const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
     return {job.id, allowed, taken.count()};
+  } catch (const std::bad_alloc&) {
+    return {job.id, absl::UnavailableError(kOutOfMemory)};
   } catch (const std::exception& error) {
     return {job.id, absl::InternalError(
                         absl::StrCat("the reply's grammar could not be followed: ", error.what()))};

@@ -4,7 +4,7 @@
 #include <chrono>
 
 #include "common/arithmetic.h"
-#include "coordinator/service/memory_guard.h"
+#include "coordinator/memory/memory_guard.h"
 
 namespace yoke {
 namespace {

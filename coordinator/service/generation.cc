@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
-#include "coordinator/service/memory_guard.h"
+#include "coordinator/memory/memory_guard.h"
 
 namespace yoke {
 namespace {
@@ -18,6 +18,19 @@ constexpr int kOpeningTokens = 8;
 int MostTokens(const PreparedPrompt& prepared) {
   const int room = prepared.context - static_cast<int>(prepared.tokens.prompt.size());
   return std::min(prepared.tokens.max_tokens.value_or(room), room);
+}
+
+// A sample's constraint that has seen all but the last of `reply`. Null if `constraint` is.
+absl::StatusOr<std::shared_ptr<TokenConstraint>> ResumeConstraint(
+    const ReplyConstraint* constraint, const std::vector<int32_t>& reply) {
+  if (constraint == nullptr) return nullptr;
+  std::shared_ptr<TokenConstraint> sample = constraint->NewSample();
+  for (size_t i = 0; i + 1 < reply.size(); ++i) {
+    if (!sample->Advance(reply[i])) {
+      return absl::InternalError("the reply's form does not allow the reasoning to end here");
+    }
+  }
+  return sample;
 }
 
 }  // namespace
@@ -122,6 +135,7 @@ void Generation::Cancel() {
 }
 
 absl::Status Generation::Submit() {
+  ASSIGN_OR_RETURN(auto constraint, ResumeConstraint(prepared_->constraint.get(), reply_));
   if (!HasSpareMemory(prepared_->engine_bytes)) return absl::UnavailableError(kOutOfMemory);
   const Unguarded unguarded;
   TokenRequest request = prepared_->tokens;
@@ -130,13 +144,7 @@ absl::Status Generation::Submit() {
   if (budget_) request.max_tokens = budget_;
   request.reply_so_far = reply_;
   if (cached_tokens_) request.score_prompt = false;  // The first submission has scored it.
-  if (prepared_->constraint != nullptr) {
-    request.constraint = prepared_->constraint->NewSample();
-    for (size_t i = 0; i + 1 < reply_.size(); ++i) {
-      if (request.constraint->Advance(reply_[i])) continue;
-      return absl::InternalError("the reply's form does not allow the reasoning to end here");
-    }
-  }
+  request.constraint = std::move(constraint);
   const absl::StatusOr<RequestId> id = prepared_->engine->Submit(
       std::move(request), [inbox = inbox_](TokenUpdate update) { inbox->Put(std::move(update)); });
   if (absl::IsResourceExhausted(id.status()) && sample_.is_accepted) return absl::OkStatus();
@@ -149,8 +157,10 @@ absl::Status Generation::Submit() {
 
 absl::StatusOr<std::optional<v1::GenerateResponse>> Generation::Next(
     std::chrono::milliseconds patience) {
-  absl::Status status = Guarded([&] { return ReadUpdates(patience); });
-  if (status.ok() && must_submit_ && !finished()) status = Submit();
+  const absl::Status status = Guarded([&] {
+    RETURN_IF_ERROR(ReadUpdates(patience));
+    return must_submit_ && !finished() ? Submit() : absl::OkStatus();
+  });
   if (!status.ok() || finished()) {
     const Unguarded unguarded;
     if (!absl::IsCancelled(status)) {

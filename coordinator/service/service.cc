@@ -5,9 +5,9 @@
 #include <utility>
 
 #include "common/arithmetic.h"
+#include "coordinator/memory/memory_guard.h"
 #include "coordinator/scheduler/expert_traffic.h"
 #include "coordinator/scheduler/validation.h"
-#include "coordinator/service/memory_guard.h"
 #include "coordinator/service/parameter_error.h"
 #include "coordinator/service/prompt.h"
 #include "coordinator/service/version.h"

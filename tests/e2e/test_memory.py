@@ -99,9 +99,21 @@ BODIES = {
     "1,024 tools": (CHAT, lambda: chat(tools=[{"function": tool} for tool in tools(1024, 230)])),
     "1,024 calls": (CHAT, lambda: chat(messages=called_with(f'{{"a":{zeros(7000)}}}', 1024))),
     "128 prompts": (TEXT, lambda: json.dumps({"prompt": ["a" * 130_000] * 128})),
-    "128 samples of a schema": (
+    "a wide schema": (
         CHAT,
-        lambda: chat(n=128, response_format=following({"type": "string", "minLength": 1_000_000})),
+        lambda: chat(response_format=following(tools(1, 60_000)[0]["parameters"])),
+    ),
+    "30,000 constants": (
+        CHAT,
+        lambda: chat(response_format=following({"enum": [f"{i:x<28}" for i in range(30_000)]})),
+    ),
+    "1,024 strict tools": (
+        CHAT,
+        lambda: chat(tools=[{"function": tool | {"strict": True}} for tool in tools(1024, 60)]),
+    ),
+    "scoring a full context": (
+        TEXT,
+        lambda: json.dumps({"prompt": [1] * 1000, "n": 8, "echo": True, "logprobs": 20}),
     ),
     "a large image": (CHAT, lambda: chat(messages=showing(blank_png(8192, 6144)))),
     "tokenizing": (
@@ -167,11 +179,19 @@ def test_a_grpc_request_is_served_or_refused(seeing, proto, name):
     assert (call.code().name == "UNAVAILABLE") == ("no memory" in (call.details() or ""))
 
 
-def test_a_refusal_gives_its_memory_back(seeing):
+@pytest.mark.parametrize("name", ["50,000 messages", "a wide schema"])
+def test_a_large_request_gives_its_memory_back(seeing, name):
+    path, make_body = BODIES[name]
     served = json.dumps({"content": "a " * 500_000})
     with sparing(seeing, 100):
-        assert seeing.request("POST", TEXT, data=BODIES["8 million tokens"][1]()).status_code == 503
+        seeing.request("POST", path, data=make_body())
         assert seeing.request("POST", "/tokenize", data=served).status_code == 200
+
+
+def test_samples_share_their_grammar(seeing):
+    body = chat(n=128, response_format=following({"type": "string", "minLength": 1_000_000}))
+    with sparing(seeing, 100):
+        assert len(seeing.request("POST", CHAT, data=body).json()["choices"]) == 128
 
 
 def test_many_samples_take_less_memory_than_their_reply():

@@ -1,5 +1,5 @@
 // tests/e2e/test_memory.py has the server under a memory limit.
-#include "coordinator/service/memory_guard.h"
+#include "coordinator/memory/memory_guard.h"
 
 #include <sys/resource.h>
 #include <unistd.h>

@@ -7,12 +7,14 @@
 
 #include <cstdint>
 #include <new>
+#include <system_error>
 
 #include "absl/status/status.h"
 
 namespace yoke {
 
 inline constexpr char kOutOfMemory[] = "the server has no memory for this request just now";
+inline constexpr char kNoThread[] = "the server cannot start a thread for this request just now";
 
 // Call it before any thread starts. By default glibc gives threads arenas of their own, which never
 // shrink, so what one large request has freed would be lost to the other threads for good.
@@ -50,7 +52,8 @@ class Unguarded {
   const bool was_guarded_;
 };
 
-// Returns the Status or StatusOr of work(), which runs under a guard, or else Unavailable.
+// Returns the Status or StatusOr of work(), which runs under a guard. If it lacks memory or a
+// thread, the result is Unavailable.
 template <typename Work>
 auto Guarded(const Work& work) -> decltype(work()) {
   try {
@@ -58,6 +61,9 @@ auto Guarded(const Work& work) -> decltype(work()) {
     return work();
   } catch (const std::bad_alloc&) {
     return absl::UnavailableError(kOutOfMemory);
+  } catch (const std::system_error& error) {
+    if (error.code() != std::errc::resource_unavailable_try_again) throw;
+    return absl::UnavailableError(kNoThread);
   }
 }
 

@@ -1,4 +1,4 @@
-#include "coordinator/service/memory_guard.h"
+#include "coordinator/memory/memory_guard.h"
 
 #include <malloc.h>
 #include <sys/mman.h>

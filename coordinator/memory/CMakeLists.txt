@@ -1,0 +1,1 @@
+yoke_library(yoke_memory FOLDERS . USES yoke_topology)
