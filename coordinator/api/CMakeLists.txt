@@ -2,7 +2,7 @@ find_path(BEAST_INCLUDE_DIR boost/beast/http.hpp REQUIRED)
 find_library(GRPC_REFLECTION grpc++_reflection REQUIRED)
 pkg_check_modules(CRYPTO REQUIRED IMPORTED_TARGET libcrypto)
 
-yoke_library(yoke_api FOLDERS . USES yoke_service yoke_services absl::time ${GRPC_REFLECTION} PkgConfig::CRYPTO)
+yoke_library(yoke_api FOLDERS . responses USES yoke_service yoke_services absl::time ${GRPC_REFLECTION} PkgConfig::CRYPTO)
 target_include_directories(yoke_api SYSTEM PRIVATE ${BEAST_INCLUDE_DIR})
 
 # The page is one string in the program, with its style and its script inside.

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "coordinator/api/call_deltas.h"
+#include "coordinator/api/reply_parts.h"
 #include "coordinator/service/random_id.h"
 #include "coordinator/text/json_text.h"
 
@@ -101,18 +101,16 @@ std::string AnthropicResponse::Events(int /*choice*/, const v1::GenerateResponse
     if (open_block_ != "thinking") events += StartBlock(ThinkingBlock("", ""));
     events += AddToBlock({{"type", "thinking_delta"}, {"thinking", response.reasoning()}});
   }
-  const size_t text_start = text_bytes_;
-  const auto add_text_until = [&](size_t offset) {
-    events += AddText(response.text().substr(text_bytes_ - text_start, offset - text_bytes_));
-  };
-  for (const v1::ToolCallDelta& piece : JoinCallDeltas(response)) {
-    if (!piece.id().empty()) {
-      add_text_until(piece.text_offset());
-      events += StartBlock(ToolBlock(piece, "{}"));
-    }
-    events += AddToBlock({{"type", "input_json_delta"}, {"partial_json", piece.arguments()}});
-  }
-  add_text_until(text_start + response.text().size());
+  ForEachPart(
+      response, text_bytes_,
+      [&](const std::string& text) {
+        if (open_block_ != "text") events += StartBlock(TextBlock(""));
+        events += AddToBlock({{"type", "text_delta"}, {"text", text}});
+      },
+      [&](const v1::ToolCallDelta& piece) {
+        if (!piece.id().empty()) events += StartBlock(ToolBlock(piece, "{}"));
+        events += AddToBlock({{"type", "input_json_delta"}, {"partial_json", piece.arguments()}});
+      });
   if (response.has_usage()) last_ = response;
   return events;
 }
@@ -135,15 +133,9 @@ Json AnthropicResponse::MessageJson(const v1::GenerateResponse& reply) const {
   Json content = Json::array();
   if (!reply.reasoning().empty()) content.push_back(ThinkingBlock(reply.reasoning(), kSignature));
   size_t text_bytes = 0;
-  const auto add_text_until = [&](size_t offset) {
-    const size_t start = std::exchange(text_bytes, offset);
-    if (offset > start) content.push_back(TextBlock(reply.text().substr(start, offset - start)));
-  };
-  for (const v1::ToolCallDelta& call : JoinCallDeltas(reply)) {
-    add_text_until(call.text_offset());
-    content.push_back(ToolBlock(call, call.arguments()));
-  }
-  add_text_until(reply.text().size());
+  ForEachPart(
+      reply, text_bytes, [&](const std::string& text) { content.push_back(TextBlock(text)); },
+      [&](const v1::ToolCallDelta& call) { content.push_back(ToolBlock(call, call.arguments())); });
   Json message = {{"id", id_},
                   {"type", "message"},
                   {"role", "assistant"},
@@ -152,13 +144,6 @@ Json AnthropicResponse::MessageJson(const v1::GenerateResponse& reply) const {
                   {"usage", UsageJson(reply.usage())}};
   message.update(EndingJson(reply));
   return message;
-}
-
-std::string AnthropicResponse::AddText(const std::string& text) {
-  if (text.empty()) return "";
-  text_bytes_ += text.size();
-  const std::string start = open_block_ != "text" ? StartBlock(TextBlock("")) : "";
-  return start + AddToBlock({{"type", "text_delta"}, {"text", text}});
 }
 
 std::string AnthropicResponse::StartBlock(const Json& block) {

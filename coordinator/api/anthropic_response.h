@@ -26,7 +26,6 @@ class AnthropicResponse final : public Answer {
 
   Json MessageJson(const v1::GenerateResponse& reply) const;
   // These give the events that do what they say.
-  std::string AddText(const std::string& text);
   std::string StartBlock(const Json& block);
   std::string AddToBlock(const Json& delta) const;
   std::string StopBlock();

@@ -95,9 +95,25 @@ void RequireTool(const JsonFields& tool, v1::GenerateRequest& request) {
   if (request.required_tool().empty()) tool.Fail("name", "is empty");
 }
 
+// OpenAI calls a named tool exactly once.
+void ReadParallelToolCalls(const JsonFields& fields, v1::GenerateRequest& request) {
+  request.set_single_tool_call(!fields.Bool("parallel_tool_calls").value_or(true) ||
+                               !request.required_tool().empty());
+}
+
 void ReadSchema(const JsonFields& fields, v1::GenerateRequest& request) {
   if (fields.Find("schema") == nullptr) fields.Fail("schema", "is required");
   request.set_json_schema(fields.ObjectText("schema"));
+}
+
+void ReadFormat(const JsonFields& format, v1::GenerateRequest& request) {
+  const std::string type = format.RequiredString("type");
+  // llama.cpp's clients put a schema beside "json_object".
+  if (type == "json_schema" || (type == "json_object" && format.Find("schema") != nullptr)) {
+    return ReadSchema(format, request);
+  }
+  if (type == "json_object") return request.set_json_schema(R"({"type": "object"})");
+  if (type != "text") format.FailValue("type", type);
 }
 
 }  // namespace yoke

@@ -23,7 +23,13 @@ void ChooseTools(const JsonFields& fields, const std::string& key, v1::GenerateR
 // `tool` has the name of the one that must be called.
 void RequireTool(const JsonFields& tool, v1::GenerateRequest& request);
 
+// OpenAI's `parallel_tool_calls`, once the choice of tools is read.
+void ReadParallelToolCalls(const JsonFields& fields, v1::GenerateRequest& request);
+
 // `fields` has the `schema` of the reply.
 void ReadSchema(const JsonFields& fields, v1::GenerateRequest& request);
+
+// `format` has OpenAI's `type` of the reply, and may have its `schema`.
+void ReadFormat(const JsonFields& format, v1::GenerateRequest& request);
 
 }  // namespace yoke

@@ -82,8 +82,8 @@ void AddNote(const Json& block, v1::Message& message) {
 // The blocks of the APIs that a model can only be told about.
 bool IsOpaque(const std::string& type) {
   constexpr const char* kTypes[] = {"browser_state", "container_upload", "file",
-                                    "input_audio",   "mcp_tool_listing", "tool_addition",
-                                    "tool_removal"};
+                                    "input_audio",   "input_file",       "mcp_tool_listing",
+                                    "tool_addition", "tool_removal"};
   return type.ends_with("_tool_use") || type.ends_with("_tool_result") ||
          std::ranges::count(kTypes, type) > 0;
 }
@@ -116,7 +116,7 @@ void ReadBlock(const JsonFields& part, Age age, v1::Message& message) {
     if (part.ok()) AddText(text, message);
   } else if (type == "image") {
     ReadSource(part.RequiredObject("source"), message);
-  } else if (type == "image_url") {
+  } else if (type == "image_url" || type == "input_image") {
     ReadImageUrl(part, message);
   } else if (type == "thinking") {
     std::string& reasoning = *message.mutable_reasoning();

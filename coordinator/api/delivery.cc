@@ -88,6 +88,8 @@ int HttpStatus(const absl::Status& error) {
       return 401;
     case absl::StatusCode::kPermissionDenied:
       return 403;
+    case absl::StatusCode::kNotFound:
+      return 404;
     case absl::StatusCode::kAborted:  // The finished reply breaks its schema.
       return 422;
     case absl::StatusCode::kResourceExhausted:

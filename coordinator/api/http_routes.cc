@@ -104,7 +104,8 @@ void HttpRoutes::Handle(HttpRequest request, HttpReply& reply) {
     return Fail(request, 404, error, "no such route", reply);
   }
   if (request.method != "POST") return Refuse(request, 405, request.path + " takes POST", reply);
-  const absl::Status status = Guarded([&] { return post->serve(service_, request.body, reply); });
+  const absl::Status status =
+      Guarded([&] { return post->serve({service_, responses_}, request.body, reply); });
   if (absl::IsCancelled(status)) return reply.BreakOff();
   if (!status.ok()) Fail(request, HttpStatus(status), status, LoggableCause(status), reply);
 }

@@ -5,6 +5,7 @@
 
 #include "coordinator/api/http_server.h"
 #include "coordinator/api/refusal_log.h"
+#include "coordinator/api/responses/response_store.h"
 #include "coordinator/service/service.h"
 
 namespace yoke {
@@ -27,6 +28,7 @@ class HttpRoutes final : public HttpHandler {
   const Service& service_;
   RefusalLog& log_;
   const Access access_;
+  ResponseStore responses_;
 };
 
 }  // namespace yoke

@@ -5,6 +5,7 @@
 
 #include "coordinator/api/chat_fields.h"
 #include "coordinator/api/content.h"
+#include "coordinator/api/custom_tools.h"
 #include "coordinator/text/json_text.h"
 
 namespace yoke {
@@ -32,7 +33,7 @@ void ReadToolCall(const JsonFields& given, v1::ToolCall& call) {
   const bool is_custom = IsCustom(given);
   const Json& definition = MemberOf(given.json(), is_custom ? "custom" : "function");
   ReadFunctionCall(definition, call);
-  if (is_custom) call.set_arguments(DumpJson({{kCustomInput, MemberOf(definition, "input")}}));
+  if (is_custom) call.set_arguments(CustomArguments(AsText(MemberOf(definition, "input"))));
 }
 
 void ReadMessage(const JsonFields& given, Age age, v1::Message& message) {
@@ -55,18 +56,6 @@ void ReadMessage(const JsonFields& given, Age age, v1::Message& message) {
     ReadToolCall(call, *message.add_tool_calls());
   }
   message.set_tool_call_id(AsText(MemberOf(given.json(), "tool_call_id")));
-}
-
-void ReadCustomTool(const JsonFields& given, v1::Tool& tool) {
-  ReadTool(given, "parameters", tool);
-  if (const auto format = given.Object("format")) {
-    const std::string type = format->RequiredString("type");
-    if (type != "text") format->FailValue("type", type);
-  }
-  const Json input = {{"type", "string"}, {"description", "The tool's whole input, as free text."}};
-  tool.set_parameters(DumpJson({{"type", "object"},
-                                {"properties", {{kCustomInput, input}}},
-                                {"required", Json::array({kCustomInput})}}));
 }
 
 void ReadAllowedTools(const JsonFields& allowed, v1::GenerateRequest& request) {
@@ -99,7 +88,12 @@ std::set<std::string> ReadOpenAiTools(const JsonFields& fields, v1::GenerateRequ
   for (const JsonFields& given : fields.Objects("tools")) {
     v1::Tool& tool = *request.add_tools();
     if (IsCustom(given)) {
-      ReadCustomTool(Definition(given), tool);
+      const JsonFields definition = Definition(given);
+      if (const auto format = definition.Object("format");
+          format && format->String("type") != "text") {
+        format->FailValue("type", format->RequiredString("type"));
+      }
+      ReadCustomTool(definition, tool);
       custom.insert(tool.name());
     } else {
       ReadTool(Definition(given), "parameters", tool);
@@ -114,9 +108,7 @@ std::set<std::string> ReadOpenAiTools(const JsonFields& fields, v1::GenerateRequ
       RequireTool(Definition(*choice), request);
     }
   }
-  // OpenAI calls a named tool exactly once.
-  request.set_single_tool_call(!fields.Bool("parallel_tool_calls").value_or(true) ||
-                               !request.required_tool().empty());
+  ReadParallelToolCalls(fields, request);
   return custom;
 }
 

@@ -9,9 +9,6 @@
 
 namespace yoke {
 
-// A custom tool takes free text. The model sees it as a function with this one argument.
-inline constexpr char kCustomInput[] = "input";
-
 void ReadOpenAiMessages(const JsonFields& fields, v1::GenerateRequest& request);
 
 // Reads the tools and the choice among them, and returns the names of the custom ones.

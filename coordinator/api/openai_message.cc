@@ -2,34 +2,11 @@
 
 #include <nlohmann/json.hpp>
 
-#include "absl/strings/str_cat.h"
-#include "coordinator/api/call_deltas.h"
-#include "coordinator/api/openai_chat.h"
-#include "coordinator/text/json_text.h"
+#include "coordinator/api/reply_parts.h"
 
 namespace yoke {
 
 using Json = nlohmann::ordered_json;
-
-// The pieces never divide an escape sequence. If the model has not written the one string that was
-// asked for, the tool gets the JSON.
-std::string OpenAiMessage::CustomInput::Push(const std::string& piece) {
-  static const std::string opening = absl::StrCat("{\"", kCustomInput, "\":\"");
-  held_ += piece;
-  if (state_ == State::kOpening && held_.starts_with(opening)) {
-    held_.erase(0, opening.size());
-    state_ = State::kText;
-  } else if (state_ == State::kOpening && !opening.starts_with(held_)) {
-    state_ = State::kOther;
-  }
-  if (state_ == State::kOther) return std::exchange(held_, {});
-  if (state_ != State::kText) return "";
-  size_t end = 0;
-  while (end < held_.size() && held_[end] != '"') end += held_[end] == '\\' ? 2 : 1;
-  if (end < held_.size()) state_ = State::kEnded;
-  const std::string text = '"' + std::exchange(held_, {}).substr(0, end) + '"';
-  return ParseJsonValue(text, "the input").value_or("").get<std::string>();
-}
 
 Json OpenAiMessage::CallJson(const v1::ToolCallDelta& piece,
                              std::optional<CustomInput>& input) const {

@@ -1,11 +1,10 @@
 // The assistant's message in OpenAI's chat completions.
 #pragma once
 
-#include <cstdint>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
-#include <string>
 
+#include "coordinator/api/custom_tools.h"
 #include "coordinator/api/openai_request.h"
 #include "proto/inference.pb.h"
 
@@ -23,18 +22,6 @@ class OpenAiMessage {
   nlohmann::ordered_json Delta(const v1::GenerateResponse& response);
 
  private:
-  // Takes a custom tool's free text out of the arguments that the model writes for it.
-  class CustomInput {
-   public:
-    std::string Push(const std::string& piece);
-
-   private:
-    enum class State : uint8_t { kOpening, kText, kEnded, kOther };
-
-    State state_ = State::kOpening;
-    std::string held_;
-  };
-
   nlohmann::ordered_json CallJson(const v1::ToolCallDelta& piece,
                                   std::optional<CustomInput>& input) const;
 

@@ -71,13 +71,9 @@ void ReadPrompts(const JsonFields& fields, OpenAiCall& call) {
 void ReadResponseFormat(const JsonFields& fields, v1::GenerateRequest& settings) {
   const std::optional<JsonFields> format = fields.Object("response_format");
   if (!format) return;
-  const std::string type = format->RequiredString("type");
-  if (type == "json_schema") return ReadSchema(format->RequiredObject("json_schema"), settings);
-  // llama.cpp's clients put a schema here.
-  if (type == "json_object" && format->Find("schema") != nullptr)
-    return ReadSchema(*format, settings);
-  if (type == "json_object") return settings.set_json_schema(R"({"type": "object"})");
-  if (type != "text") format->FailValue("type", type);
+  format->String("type") == "json_schema"
+      ? ReadSchema(format->RequiredObject("json_schema"), settings)
+      : ReadFormat(*format, settings);
 }
 
 void ReadDelivery(const JsonFields& fields, OpenAiCall& call) {

@@ -47,6 +47,7 @@ constexpr std::pair<std::string_view, std::string_view> kComplaints[] = {
     {"not valid JSON", "not valid JSON"},
     {"nests deeper", "nested too deeply"},
     {"is required", "missing"},
+    {"was not found", "not found"},
     {"not supported", "not supported"},
     {"no vision encoder", "the model takes only text"},
     {"the limit is", "over a limit"},

@@ -11,9 +11,10 @@ namespace yoke {
 
 inline constexpr char kParameterKey[] = "yoke/parameter";
 
-// An InvalidArgument whose message opens with the parameter's name.
-inline absl::Status ParameterError(const std::string& parameter, const std::string& complaint) {
-  absl::Status status = absl::InvalidArgumentError(parameter + " " + complaint);
+// A failure whose message opens with the parameter's name.
+inline absl::Status ParameterError(const std::string& parameter, const std::string& complaint,
+                                   absl::StatusCode code = absl::StatusCode::kInvalidArgument) {
+  absl::Status status(code, parameter + " " + complaint);
   status.SetPayload(kParameterKey, absl::Cord(parameter));
   return status;
 }

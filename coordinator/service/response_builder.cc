@@ -54,7 +54,9 @@ absl::Status ResponseBuilder::AddToken(const ScoredToken& token) {
   if (tokenizer_.EndsTurn(token.token)) return absl::OkStatus();
   const bool is_spelt =
       tokenizer_.IsSpecial(token.token) && parser_.Keeps(tokenizer_.Bytes(token.token));
+  const bool was_reasoning = !parser_.ReasoningEnding().empty();
   RETURN_IF_ERROR(AddParts(parser_.Push(decoder_.Push(token.token, is_spelt))));
+  if (was_reasoning) usage_.set_reasoning_tokens(usage_.completion_tokens());
   if (!parser_.stop_string() && !parser_.has_had_single_call()) return absl::OkStatus();
   return Finish(/*turn_ended=*/false);
 }
