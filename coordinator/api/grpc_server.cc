@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/files/small_file.h"
 #include "coordinator/api/grpc_connections.h"
+#include "coordinator/api/grpc_message.h"
 #include "coordinator/api/open_call.h"
 #include "coordinator/api/stall_watch.h"
 #include "coordinator/memory/memory_guard.h"
@@ -58,14 +59,11 @@ class RpcCall {
 
   absl::Status Read(Message& request) {
     grpc::ByteBuffer bytes;
-    if (!Transfer([&] { return stream_.Read(&bytes); })) {
-      if (has_stalled_) return absl::CancelledError(kStalled);
-      // gRPC has told the client itself, and does not say which of the two it was.
-      if (WasCancelled()) return absl::ResourceExhaustedError(kTooLarge);
-    } else if (Serializer::Deserialize(&bytes, &request).ok()) {
-      return absl::OkStatus();
-    }
-    return absl::InternalError("the request is missing, or is not of its type");
+    if (Transfer([&] { return stream_.Read(&bytes); })) return ParseGrpcRequest(bytes, request);
+    if (has_stalled_) return absl::CancelledError(kStalled);
+    // gRPC has told the client itself, and does not say which of the two it was.
+    if (WasCancelled()) return absl::ResourceExhaustedError(kTooLarge);
+    return absl::InternalError(kBadGrpcRequest);
   }
 
   absl::Status Write(const Message& response) {
@@ -329,6 +327,7 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const std::string&
                              Milliseconds(options.header_time));
   builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, Milliseconds(kIdleConnectionTime));
   builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
+  builder.AddChannelArgument(GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION, 0);  // See grpc_message.h.
   builder.SetResourceQuota(
       grpc::ResourceQuota().SetMaxThreads(most_calls).Resize(kMostBufferBytes));
   std::vector<std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface>> limits;

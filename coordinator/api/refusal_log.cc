@@ -46,6 +46,7 @@ constexpr std::pair<std::string_view, std::string_view> kComplaints[] = {
     {"template failed", "raised an error on these messages"},
     {"not valid JSON", "not valid JSON"},
     {"nests deeper", "nested too deeply"},
+    {"not of its type", "not a valid message"},
     {"is required", "missing"},
     {"was not found", "not found"},
     {"not supported", "not supported"},

@@ -179,6 +179,16 @@ def test_a_grpc_request_is_served_or_refused(seeing, proto, name):
     assert (call.code().name == "UNAVAILABLE") == ("no memory" in (call.details() or ""))
 
 
+@pytest.mark.parametrize("compression", ["Gzip", "Deflate"])
+def test_a_compressed_grpc_request_has_the_same_limit(server, connect, proto, compression):
+    client, options = connect(server), {"compression": grpc.Compression[compression]}
+    request = proto.TokenizeRequest(text="a b " * 50_000)
+    assert client.Tokenize(request, **options) == client.Tokenize(request)
+    with sparing(server, 100), pytest.raises(grpc.RpcError) as error:
+        client.Tokenize(proto.TokenizeRequest(text="a" * 120 * MIB), **options)
+    assert error.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
 @pytest.mark.parametrize("name", ["50,000 messages", "a wide schema"])
 def test_a_large_request_gives_its_memory_back(seeing, name):
     path, make_body = BODIES[name]
