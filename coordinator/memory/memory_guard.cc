@@ -31,9 +31,9 @@ thread_local int64_t unchecked_bytes = 0;
 thread_local int64_t untrimmed_bytes = 0;
 
 void* Allocate(size_t bytes) {
+  if (is_guarded) unchecked_bytes += static_cast<int64_t>(bytes);
   // During unwinding, a second exception would end the process.
-  if (is_guarded && (unchecked_bytes += static_cast<int64_t>(bytes)) >= kUncheckedBytes &&
-      std::uncaught_exceptions() == 0) {
+  if (is_guarded && unchecked_bytes >= kUncheckedBytes && std::uncaught_exceptions() == 0) {
     const int64_t grown = std::exchange(unchecked_bytes, 0);
     untrimmed_bytes += grown;
     if (!HasSpareMemory(grown)) throw std::bad_alloc();

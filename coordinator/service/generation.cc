@@ -105,7 +105,7 @@ absl::StatusOr<std::unique_ptr<Generation>> Generation::Start(
     const v1::GenerateRequest& request, std::shared_ptr<const PreparedPrompt> prepared,
     const SampleOptions& sample) {
   std::unique_ptr<Generation> generation(new Generation(request, std::move(prepared), sample));
-  const absl::Status status = generation->Submit();
+  absl::Status status = generation->Submit();
   if (status.ok()) return generation;
   generation->inbox_->NoteEnd(Metrics::Outcome::kRefused);
   return status;
