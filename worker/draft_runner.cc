@@ -38,7 +38,7 @@ void DraftRunner::Draft(const internal::Drafting& drafting, Staging& staging) {
 }
 
 void DraftRunner::LaunchPrediction(const Program& program, int depth) const {
-  rank_.context.backend.Replay(GuessKey(depth), [&] { Predict(program, depth); });
+  rank_.context.backend.Replay(DraftKey(depth), [&] { Predict(program, depth); });
 }
 
 // A draft token is sampled with the noise that the model's will have, so it is accepted more often.

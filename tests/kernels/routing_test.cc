@@ -52,7 +52,7 @@ TEST_P(OpsTest, RoutesByEachScoreWithABiasAndGroups) {
                                  {8, RouterScore::kSigmoid, 8, 3},
                                  {10, RouterScore::kSigmoid, 32, 2}}) {
     for (const int biases : {0, kExperts}) {
-      const std::vector<float> logits = RandomNormal(random(), kRows * kExperts, 0, 1);
+      const std::vector<float> logits = RandomNormal(random(), int64_t{kRows} * kExperts, 0, 1);
       const std::vector<float> bias = RandomNormal(random(), biases, -0.5F, 0.3F);
       const Rows rows = {device().Upload(logits), kExperts};
       device()->Apply(batch,

@@ -7,6 +7,7 @@
 
 #include "coordinator/plan/splits.h"
 #include "tests/common/models/test_plan.h"
+#include "tests/common/models/variants.h"
 #include "tests/support/status_matchers.h"
 #include "tests/worker/scores.h"
 #include "tests/worker/tiered_plan.h"
@@ -123,6 +124,29 @@ TEST_P(DraftHeadTest, GoesOnFromAMark) {
   script.Step().Admit(1, tokens_).Resume(0, position, 0).Draft(1, tokens_[position], kDepth);
   ASSERT_OK_AND_ASSIGN(const auto slots, RunScript(model_, plan_, script, make_backend_));
   ExpectDrafts(slots[1], {middle});
+}
+
+TEST(DenseDraftHeadTest, DraftsAsAnEqualMixtureDoes) {
+  const std::vector<int> tokens = ReadJson("reference/qwen35moe")["tokens"];
+  const auto drafts_of = [&](const TestModel& file) {
+    const ModelFolder folder;
+    ModelSpec model = OpenModel(folder.WriteGguf(file)).value();
+    EXPECT_OK(AddDraftHead(model, kOwnDraftHead));
+    v1::Plan plan = DividedPlan(model, {1, 1});
+    plan.set_draft_head(kOwnDraftHead);
+    Script script(plan);
+    script.Step().Admit(0, tokens).Chunk(0, 70, 0).Step().Draft(0, tokens[70], kDepth);
+    return RunScript(model, plan, script).value()[0];
+  };
+  const Outputs dense = drafts_of(Qwen35());
+  const Outputs mixture = drafts_of(Qwen35MoeOfSharedExperts());
+  ASSERT_EQ(dense.size(), kDepth);
+  std::vector<double> errors;
+  for (int i = 0; i < kDepth; ++i) {
+    const int best = mixture[i].top_tokens(0);
+    errors.push_back(std::abs(LogprobOf(dense[i], best) - LogprobOf(mixture[i], best)));
+  }
+  ExpectSmall(errors, false);
 }
 
 INSTANTIATE_TEST_SUITE_P(Models, DraftHeadTest,

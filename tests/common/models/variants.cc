@@ -1,5 +1,6 @@
 #include "tests/common/models/variants.h"
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "common/program/tensor_view.h"
 
@@ -251,6 +252,30 @@ TestModel HuggingFaceGranite4() {
                                {"intermediate_size", 32},
                                {"shared_intermediate_size", 128}},
                               {});
+}
+
+TestModel Qwen35MoeOfSharedExperts() {
+  TestModel model = ReadReference("qwen35moe");
+  for (auto& [name, tensor] : model.tensors) {
+    if (name.ends_with("down_exps.weight") || name.ends_with("inp_shexp.weight")) Scale(tensor, 0);
+    if (name.ends_with("down_shexp.weight")) Scale(tensor, 2);  // The gate is then a half.
+  }
+  return model;
+}
+
+TestModel Qwen35() {
+  const TestModel mixture = ReadReference("qwen35moe");
+  TestModel model = {.metadata = mixture.metadata};
+  model.metadata["qwen35moe.feed_forward_length"] =
+      model.metadata.at("qwen35moe.expert_shared_feed_forward_length");
+  std::erase_if(model.metadata,
+                [](const auto& pair) { return pair.first.starts_with("qwen35moe.expert"); });
+  RenameArchitecture(model, "qwen35moe", "qwen35");
+  for (const auto& [name, tensor] : mixture.tensors) {
+    if (absl::StrContains(name, "_exps") || absl::StrContains(name, "ffn_gate_inp")) continue;
+    model.tensors[absl::StrReplaceAll(name, {{"_shexp", ""}})] = tensor;
+  }
+  return model;
 }
 
 TestModel Qwen3MoeOfEqualExperts() {

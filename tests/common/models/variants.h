@@ -19,6 +19,11 @@ TestModel HuggingFaceGranite();
 TestModel DenseGranite();
 TestModel HuggingFaceGranite4();
 
+// qwen35moe with silent routed experts and a constant gate on the shared one, and the dense qwen35
+// that equals it. Both have a draft head.
+TestModel Qwen35MoeOfSharedExperts();
+TestModel Qwen35();
+
 // qwen3moe with every expert replaced by the first, and the dense qwen3 that equals it.
 TestModel Qwen3MoeOfEqualExperts();
 TestModel Qwen3();
