@@ -160,7 +160,6 @@ absl::StatusOr<AnthropicCall> ParseAnthropicCall(std::string_view body) {
   ReadOutputFormat(fields, call.request);
   ReadReasoning(fields, call.request, history.effort);
   ReadSettings(fields, call.request);
-  ReadStops(fields, "stop_sequences", call.request);
   RETURN_IF_ERROR(outcome);
   return call;
 }

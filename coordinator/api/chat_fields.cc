@@ -42,6 +42,19 @@ void ReadSampling(const JsonFields& fields, v1::Sampling& sampling) {
   ReadLogitBias(fields, sampling);
 }
 
+// `key` holds a string or an array of strings.
+void ReadStops(const JsonFields& fields, const std::string& key, v1::GenerateRequest& request) {
+  const Json* stops = fields.Find(key);
+  if (stops == nullptr) return;
+  if (stops->is_string()) return request.add_stop(stops->get<std::string>());
+  if (!stops->is_array()) return fields.FailType(key, *stops, "a string or an array of strings");
+  for (size_t i = 0; i < stops->size(); ++i) {
+    const Json& stop = (*stops)[i];
+    if (!stop.is_string()) return fields.FailType(Element(key, i), stop, "a string");
+    request.add_stop(stop.get<std::string>());
+  }
+}
+
 // Servers disagree on the name. llama.cpp and Ollama take -1 and -2 for the rest of the context.
 void ReadMaxTokens(const JsonFields& fields, v1::GenerateRequest& request) {
   bool is_given = false;
@@ -62,25 +75,21 @@ void ReadSettings(const JsonFields& fields, v1::GenerateRequest& request) {
   ReadMaxTokens(fields, request);
   request.set_ignore_eos(fields.Bool("ignore_eos").value_or(false));
   request.set_cache_salt(fields.String("cache_salt").value_or(""));
-}
-
-void ReadStops(const JsonFields& fields, const std::string& key, v1::GenerateRequest& request) {
-  const Json* stops = fields.Find(key);
-  if (stops == nullptr) return;
-  if (stops->is_string()) return request.add_stop(stops->get<std::string>());
-  if (!stops->is_array()) return fields.FailType(key, *stops, "a string or an array of strings");
-  for (size_t i = 0; i < stops->size(); ++i) {
-    const Json& stop = (*stops)[i];
-    if (!stop.is_string()) return fields.FailType(Element(key, i), stop, "a string");
-    request.add_stop(stop.get<std::string>());
-  }
+  // SGLang's clients may give a second one.
+  if (const auto key = fields.String("extra_key")) *request.mutable_cache_salt() += '\n' + *key;
+  for (const char* name : {"stop", "stop_sequences", "stop_strings"})
+    ReadStops(fields, name, request);
 }
 
 void ReadTool(const JsonFields& fields, const std::string& schema_key, v1::Tool& tool) {
   tool.set_strict(fields.Bool("strict").value_or(false));
   tool.set_name(fields.RequiredString("name"));
   if (const auto text = fields.String("description")) tool.set_description(*text);
-  tool.set_parameters(fields.ObjectText(schema_key));
+  // Some languages write an empty object as [], and some clients hold the schema as text.
+  const Json* schema = fields.Find(schema_key);
+  if (schema == nullptr || *schema == Json::array() || *schema == true) return;
+  tool.set_parameters(schema->is_string() ? schema->get<std::string>()
+                                          : fields.ObjectText(schema_key));
 }
 
 void ChooseTools(const JsonFields& fields, const std::string& key, v1::GenerateRequest& request) {

@@ -8,11 +8,9 @@
 
 namespace yoke {
 
-// How tokens are drawn, how many, and the cache's salt. Refuses what other servers add to those.
+// How tokens are drawn, when they end, and the cache's salt. Refuses what other servers add to
+// those.
 void ReadSettings(const JsonFields& fields, v1::GenerateRequest& request);
-
-// `key` holds a string or an array of strings.
-void ReadStops(const JsonFields& fields, const std::string& key, v1::GenerateRequest& request);
 
 // `schema_key` is what the API calls the schema of the arguments.
 void ReadTool(const JsonFields& fields, const std::string& schema_key, v1::Tool& tool);

@@ -151,7 +151,12 @@ void ReadLeniently(const Json& part, v1::Message& message) {
 size_t FirstNewMessage(std::span<const JsonFields> messages) {
   size_t first = messages.size();
   while (first > 0 && MemberOf(messages[first - 1].json(), "role") != "assistant") --first;
-  return first;
+  if (first == 0) return first;
+  const Json& reply = messages[first - 1].json();
+  const auto is_call = [](const Json& block) { return MemberOf(block, "type") == "tool_use"; };
+  const bool has_calls = !MemberOf(reply, "tool_calls").empty() ||
+                         std::ranges::any_of(MemberOf(reply, "content"), is_call);
+  return has_calls ? messages.size() : first;
 }
 
 std::string AsText(const Json& value) {

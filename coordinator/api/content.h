@@ -15,7 +15,8 @@ namespace yoke {
 // refused: a note describes what cannot be read. What the user has just added can still be changed.
 enum class Age : uint8_t { kEarlier, kNew };
 
-// The index after the assistant's last message.
+// The index after the assistant's last message. After one with calls nothing is new, since agents
+// pass on what their tools return in the user's name too.
 size_t FirstNewMessage(std::span<const JsonFields> messages);
 
 // A string as it is, null as nothing, and any other value as JSON.

@@ -28,10 +28,10 @@ void ReadFunctionCall(const Json& function, v1::ToolCall& call) {
   call.set_arguments(AsText(MemberOf(function, "arguments")));
 }
 
-void ReadToolCall(const JsonFields& given, v1::ToolCall& call) {
-  call.set_id(AsText(MemberOf(given.json(), "id")));
-  const bool is_custom = IsCustom(given);
-  const Json& definition = MemberOf(given.json(), is_custom ? "custom" : "function");
+void ReadToolCall(const Json& given, v1::ToolCall& call) {
+  call.set_id(AsText(MemberOf(given, "id")));
+  const bool is_custom = MemberOf(given, "type") == "custom";
+  const Json& definition = MemberOf(given, is_custom ? "custom" : "function");
   ReadFunctionCall(definition, call);
   if (is_custom) call.set_arguments(CustomArguments(AsText(MemberOf(definition, "input"))));
 }
@@ -52,8 +52,8 @@ void ReadMessage(const JsonFields& given, Age age, v1::Message& message) {
   if (const Json* legacy = given.Find("function_call")) {
     ReadFunctionCall(*legacy, *message.add_tool_calls());
   }
-  for (const JsonFields& call : given.Objects("tool_calls")) {
-    ReadToolCall(call, *message.add_tool_calls());
+  for (const Json& call : MemberOf(given.json(), "tool_calls")) {
+    if (call.is_object()) ReadToolCall(call, *message.add_tool_calls());
   }
   message.set_tool_call_id(AsText(MemberOf(given.json(), "tool_call_id")));
 }
@@ -74,9 +74,10 @@ void ReadOpenAiMessages(const JsonFields& fields, v1::GenerateRequest& request) 
   for (size_t i = 0; i < messages.size(); ++i) {
     ReadMessage(messages[i], i < first_new ? Age::kEarlier : Age::kNew, *request.add_messages());
   }
-  // llama.cpp's clients name the part that is continued.
-  request.set_continue_last_message(MemberOf(fields.json(), "continue_final_message") ==
-                                        "content" ||
+  // llama.cpp's clients name the part that is continued, and DeepSeek's mark the message.
+  const bool is_prefix = !messages.empty() && messages.back().Bool("prefix").value_or(false);
+  request.set_continue_last_message(is_prefix ||
+                                    MemberOf(fields.json(), "continue_final_message").is_string() ||
                                     fields.Bool("continue_final_message").value_or(false));
   if (fields.Bool("add_generation_prompt") == false && !request.continue_last_message()) {
     fields.Fail("add_generation_prompt", "can be false only with continue_final_message");

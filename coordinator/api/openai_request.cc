@@ -128,7 +128,6 @@ absl::StatusOr<OpenAiCall> ParseOpenAiCall(OpenAiRoute route, std::string_view b
   route == OpenAiRoute::kChat ? ReadChat(fields, call) : ReadCompletion(fields, call);
   ReadSettings(fields, call.settings);
   ReadResponseFormat(fields, call.settings);
-  ReadStops(fields, "stop", call.settings);
   ReadDelivery(fields, call);
   RETURN_IF_ERROR(outcome);
   return call;

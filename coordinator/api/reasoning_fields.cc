@@ -51,10 +51,12 @@ Wishes ReadWishes(const JsonFields& fields) {
        {"think", "thinking", "reasoning", "enable_thinking", "reasoning_effort"}) {
     ReadSwitch(fields, key, wishes);
   }
-  for (const char* key : {"reasoning_budget", "reasoning_budget_tokens", "thinking_budget",
-                          "thinking_budget_tokens", "thinking_token_budget"}) {
+  for (const char* key : {"max_thinking_tokens", "reasoning_budget", "reasoning_budget_tokens",
+                          "thinking_budget", "thinking_budget_tokens", "thinking_token_budget"}) {
     Prefer(fields.Integer(key), wishes.budget);
+    Prefer(AsInt32(MemberOf(MemberOf(fields.json(), "chat_template_kwargs"), key)), wishes.budget);
   }
+  if (fields.Bool("disable_reasoning").value_or(false)) wishes.is_on = false;
   // Anthropic's effort does not switch the reasoning on, as the others' does.
   if (wishes.effort == "") wishes.effort.reset();
   if (wishes.effort && !wishes.is_on) wishes.is_on = true;

@@ -42,8 +42,17 @@ bool IsBetterAsString(const JsonTypes& types, const std::string& json) {
   return value.is_number_float() && (DumpJson(value) != json || !types.contains("number"));
 }
 
+// Models miscount the brackets that close a long value.
+bool IsSpare(std::string_view text) {
+  return text.find_first_not_of("}] \t\r\n") == std::string_view::npos;
+}
+
 std::string FromBareText(const std::string& text, const JsonTypes& types) {
-  const std::optional<std::string> json = MendJson(text);
+  std::optional<std::string> json = MendJson(text);
+  if (const size_t last = text.find_last_not_of(kSpaces);
+      !json && !Takes(types, "string") && last != std::string::npos && IsSpare(text.substr(last))) {
+    json = MendJson(text.substr(0, last));
+  }
   const bool is_literal =
       json && !json->starts_with('"') && Allows(types, *json) && !IsBetterAsString(types, *json);
   return is_literal ? *json : Quote(text);
@@ -128,7 +137,7 @@ ArgumentWriter::Mode ArgumentWriter::ChooseMode() const {
 
 void ArgumentWriter::PassOn(std::string_view text) {
   if (mode_ == Mode::kString) return AppendEscaped(text, json_);
-  is_broken_ = mender_.Push(text, json_) == Progress::kBroken || !WithoutFirstSpaces(text).empty();
+  is_broken_ = mender_.Push(text, json_) == Progress::kBroken || !IsSpare(text);
 }
 
 void ArgumentWriter::WriteName(const std::string& name) {

@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <utility>
 
+#include "coordinator/chat/json_calls.h"
+
 namespace yoke {
 namespace {
 
 // What models leave after a call in JSON.
-constexpr std::string_view kLeftovers = "};";
+constexpr std::string_view kLeftovers = "}];,";
 
 }  // namespace
 
@@ -19,18 +21,18 @@ CallScanner::CallScanner(const ChatDialect& dialect, CallRules rules, std::strin
 void CallScanner::Push(std::string_view piece, ReplyParts& parts) {
   held_ += piece;
   pushed_bytes_ += piece.size();
-  if (held_.size() >= next_try_bytes_) Scan(Ending::kNotYet, parts);
+  if (held_.size() >= next_try_bytes_) Scan(ReplyEnd::kNotYet, parts);
 }
 
 void CallScanner::Finish(bool turn_ended, ReplyParts& parts) {
-  Scan(turn_ended ? Ending::kTurnEnded : Ending::kCutOff, parts);
+  Scan(turn_ended ? ReplyEnd::kTurnEnded : ReplyEnd::kCutOff, parts);
   if (!has_calls_) parts.text += std::exchange(spaces_, {});
 }
 
-void CallScanner::Scan(Ending ending, ReplyParts& parts) {
+void CallScanner::Scan(ReplyEnd end, ReplyParts& parts) {
   std::string_view rest = held_;
   while (!has_had_single_call() &&
-         (call_ ? ReadCall(rest, ending, parts) : ReadProse(rest, ending, parts))) {
+         (call_ ? ReadCall(rest, end, parts) : ReadProse(rest, end, parts))) {
   }
   held_.erase(0, has_had_single_call() ? held_.size() : held_.size() - rest.size());
   // What is undecided is read again from its start, and may be long. Waiting until it has grown by
@@ -38,13 +40,13 @@ void CallScanner::Scan(Ending ending, ReplyParts& parts) {
   next_try_bytes_ = held_.size() + held_.size() / 64;
 }
 
-bool CallScanner::ReadCall(std::string_view& rest, Ending ending, ReplyParts& parts) {
+bool CallScanner::ReadCall(std::string_view& rest, ReplyEnd end, ReplyParts& parts) {
   if (call_->reader == nullptr) {
     rest = {};
     return false;
   }
   ArgumentWriter& arguments = call_->arguments;
-  Progress progress = call_->reader->Read(rest, ending == Ending::kTurnEnded, arguments);
+  Progress progress = call_->reader->Read(rest, end, arguments);
   if (progress == Progress::kComplete) arguments.Close();
   if (arguments.is_broken()) progress = Progress::kBroken;
 
@@ -59,22 +61,26 @@ bool CallScanner::ReadCall(std::string_view& rest, Ending ending, ReplyParts& pa
   return progress != Progress::kOpen;
 }
 
-bool CallScanner::ReadProse(std::string_view& rest, Ending ending, ReplyParts& parts) {
+bool CallScanner::ReadProse(std::string_view& rest, ReplyEnd end, ReplyParts& parts) {
   if (follows_call_) {
     AddProse(rest.size() - WithoutFirstSpaces(rest).size(), rest, parts);
     if (!rest.empty() && kLeftovers.find(rest.front()) != std::string_view::npos) {
       DropMarkup(1, rest);
       return true;
     }
+    // A block may hold a further call in JSON, or the end of a fence around one.
+    if (dialect_.tags != nullptr && (rest.starts_with('{') || rest.starts_with('`'))) {
+      return ReadPossibleCall(rest, end, parts);
+    }
   }
   AddProse(rest.find(dialect_.layout.open.substr(0, 1)), rest, parts);
   if (rest.empty()) return false;
   if (!LooksForCalls() && dialect_.skip_header == nullptr) {
     AddProse(rest.size(), rest, parts);
-  } else if (code_.InBlock()) {
+  } else if (code_.InFence()) {
     AddProse(1, rest, parts);
   } else {
-    return ReadPossibleCall(rest, ending, parts);
+    return ReadPossibleCall(rest, end, parts);
   }
   return true;
 }
@@ -83,13 +89,16 @@ bool CallScanner::LooksForCalls() const {
   return !rules_.tools.empty() && !(rules_.has_prose_or_calls && prose_end_ > 0);
 }
 
-bool CallScanner::ReadPossibleCall(std::string_view& rest, Ending ending, ReplyParts& parts) {
-  Cursor in(rest, ending == Ending::kTurnEnded);
-  std::optional<OpenedCall> call =
-      LooksForCalls() ? dialect_.open_call(in, rules_.tools) : std::nullopt;
+bool CallScanner::ReadPossibleCall(std::string_view& rest, ReplyEnd end, ReplyParts& parts) {
+  Cursor in(rest, end == ReplyEnd::kTurnEnded);
+  std::optional<OpenedCall> call;
+  if (LooksForCalls()) {
+    call = rest.starts_with('{') ? OpenJsonCall(in, rules_.tools)
+                                 : dialect_.open_call(in, rules_.tools);
+  }
   size_t read_bytes = std::max<size_t>(in.position(), 1);
   in.Rewind(0);
-  if (call && IsInlineCode(in)) {
+  if (call && (IsIndentedCode(rest.substr(0, read_bytes)) || IsInlineCode(in))) {
     call.reset();
     read_bytes = std::max(read_bytes, in.position());
   }
@@ -97,7 +106,7 @@ bool CallScanner::ReadPossibleCall(std::string_view& rest, Ending ending, ReplyP
   const size_t stray_bytes = call ? 0 : StrayTagBytes(in);
 
   if (in.undecided()) {
-    if (ending == Ending::kNotYet) return false;
+    if (end == ReplyEnd::kNotYet) return false;
     // The reply was cut off in what may have become a call.
     const bool is_markup = rest.starts_with('<') && code_.OpenBackticks() == 0;
     if (!is_markup || (rest.size() == 1 && !follows_call_)) AddProse(rest.size(), rest, parts);
@@ -112,38 +121,47 @@ bool CallScanner::ReadPossibleCall(std::string_view& rest, Ending ending, ReplyP
   return true;
 }
 
+// A call that only starts with spaces is real.
+bool CallScanner::IsIndentedCode(std::string_view opening) const {
+  const size_t next_line = opening.find('\n');
+  return code_.IsIndented() && (next_line == std::string_view::npos ||
+                                opening.find_first_of(" \t", next_line) == next_line + 1);
+}
+
 // `in` is at a call, and stops after the code. A backtick that nothing closes is an ordinary
-// character, and so is one whose partner lies among the arguments of a call on the next line.
+// character, and so is one on an earlier line whose partner lies among the call's arguments.
 bool CallScanner::IsInlineCode(Cursor& in) {
   const size_t backticks = code_.OpenBackticks();
   if (backticks == 0 || code_.FollowsOpenBackticks()) return backticks > 0;
-  bool on_first_line = code_.BackticksAreOnLine();
   while (in.SkipToAnyOf("`\n")) {
     const size_t start = in.position();
     if (in.Peek() == '\n') {
       in.Advance();
       if (in.SeesLineEnd()) return false;
-      on_first_line = false;
       continue;
     }
     in.SkipAll("`");
     if (in.position() - start != backticks) continue;
-    return on_first_line || EndsWithCall(WithoutFinalSpaces(in.Since(0).substr(0, start)));
+    return code_.BackticksAreOnLine() || HoldsEndOfCall(in.Since(0));
   }
   return false;
 }
 
-bool CallScanner::EndsWithCall(std::string_view text) const {
+bool CallScanner::HoldsEndOfCall(std::string_view text) const {
+  const auto holds = [text](std::string_view end) {
+    return text.find(end) != std::string_view::npos;
+  };
   const TagSyntax* tags = dialect_.tags;
-  if (tags == nullptr) return text.ends_with(dialect_.skip_header != nullptr ? "}" : "}}");
-  return text.ends_with(tags->block_end) || text.ends_with(tags->call_end);
+  return tags == nullptr ? holds("}}") : holds(tags->block_end) || holds(tags->call_end);
 }
 
 // `in` is at something that is no call. Returns how much of it is markup all the same.
 size_t CallScanner::StrayTagBytes(Cursor& in) {
   if (code_.OpenBackticks() > 0) return 0;
   if (dialect_.skip_header != nullptr) return dialect_.skip_header(in) ? in.position() : 0;
-  if (dialect_.tags == nullptr) return 0;
+  if (dialect_.tags == nullptr || code_.IsIndented()) return 0;
+  if (in.Peek() == '`')
+    return in.Take("```") && in.Sees(dialect_.tags->block_end) ? in.position() : 0;
   const std::optional<Tag> tag = dialect_.tags->Read(in);
   if (!tag) return follows_call_ && in.ran_out() ? in.Rest().size() : 0;
   if (follows_call_ && tag->closes()) return in.position();

@@ -1,7 +1,6 @@
 // Separates prose from tool calls, as they stream.
 #pragma once
 
-#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
@@ -44,22 +43,21 @@ class CallScanner {
   size_t prose_end() const { return prose_end_; }
 
  private:
-  enum class Ending : uint8_t { kNotYet, kCutOff, kTurnEnded };
-
   struct Call {
     std::unique_ptr<CallReader> reader;  // Null once the call is broken.
     ArgumentWriter arguments;
   };
 
-  void Scan(Ending ending, ReplyParts& parts);
+  void Scan(ReplyEnd end, ReplyParts& parts);
   // These remove from `rest` what they can decide, and return false if they need more text.
-  bool ReadCall(std::string_view& rest, Ending ending, ReplyParts& parts);
-  bool ReadProse(std::string_view& rest, Ending ending, ReplyParts& parts);
-  bool ReadPossibleCall(std::string_view& rest, Ending ending, ReplyParts& parts);
+  bool ReadCall(std::string_view& rest, ReplyEnd end, ReplyParts& parts);
+  bool ReadProse(std::string_view& rest, ReplyEnd end, ReplyParts& parts);
+  bool ReadPossibleCall(std::string_view& rest, ReplyEnd end, ReplyParts& parts);
 
   bool LooksForCalls() const;
+  bool IsIndentedCode(std::string_view opening) const;
   bool IsInlineCode(Cursor& in);
-  bool EndsWithCall(std::string_view text) const;
+  bool HoldsEndOfCall(std::string_view text) const;
   size_t StrayTagBytes(Cursor& in);
   void AddProse(size_t bytes, std::string_view& rest, ReplyParts& parts);
   void DropMarkup(size_t bytes, std::string_view& rest);

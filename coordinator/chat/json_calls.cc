@@ -47,7 +47,8 @@ class StreamedArguments final : public CallReader {
   StreamedArguments(std::string_view closing_tag, bool is_in_object)
       : closing_tag_(closing_tag), is_in_object_(is_in_object) {}
 
-  Progress Read(std::string_view& text, bool turn_ended, ArgumentWriter& arguments) override {
+  Progress Read(std::string_view& text, ReplyEnd end, ArgumentWriter& arguments) override {
+    const bool turn_ended = end == ReplyEnd::kTurnEnded;
     while (true) {
       if (value_) {
         std::string json;
@@ -96,8 +97,7 @@ class KnownArguments final : public CallReader {
     if (json) values_ = ParseJsonValue(*json, "the arguments").value_or(values_);
   }
 
-  Progress Read(std::string_view& /*text*/, bool /*turn_ended*/,
-                ArgumentWriter& arguments) override {
+  Progress Read(std::string_view& /*text*/, ReplyEnd /*end*/, ArgumentWriter& arguments) override {
     if (!values_.is_object() && !values_.is_null()) return Progress::kBroken;
     arguments.AddAll(values_);
     return Progress::kComplete;
@@ -109,12 +109,13 @@ class KnownArguments final : public CallReader {
 
 std::optional<OpenedCall> Open(Cursor& in, std::string_view closing_tag, const Toolbox* tools) {
   if (!in.Take("{")) return std::nullopt;
+  if (tools == nullptr) in.Take("{");  // Qwen2.5's template shows the model doubled braces.
   std::string name;
   std::optional<Json> arguments;
   Json::object_t others;
   const auto names_tool = [&] { return !name.empty() && (tools == nullptr || tools->Find(name)); };
   for (bool is_first = true; const auto key = ReadKey(in, std::exchange(is_first, false));) {
-    const bool is_arguments = key == "arguments" || key == "parameters";
+    const bool is_arguments = key == "arguments" || key == "parameters" || key == "args";
     if (is_arguments && others.empty() && names_tool() && in.Take("{")) {
       return OpenedCall{name, std::make_unique<StreamedArguments>(closing_tag, true)};
     }

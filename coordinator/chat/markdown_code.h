@@ -6,13 +6,16 @@
 
 namespace yoke {
 
-// Knows fenced and indented blocks and inline code as CommonMark has them, and a fence that a model
-// opens at the end of a sentence. The questions are about the next byte, which must be no backtick.
+// Knows fenced and indented blocks and inline code as CommonMark has them, and fences that share
+// their line with other text, as models write them. The questions are about the next byte, where a
+// call may start.
 class MarkdownCode {
  public:
   void Push(std::string_view text);
 
-  bool InBlock();
+  bool InFence();
+  // Whether the line so far is the indentation of code.
+  bool IsIndented() const;
   // The number of backticks that have opened inline code, or 0. Only if as many follow within the
   // paragraph is it really code.
   size_t OpenBackticks();
@@ -28,7 +31,7 @@ class MarkdownCode {
     size_t length = 0;
     size_t column = 0;
     bool opens_line = false;  // After any marks of a list or a quotation.
-    bool is_escaped = false;
+    char before = 0;
   };
 
   void EndRun();
@@ -40,13 +43,13 @@ class MarkdownCode {
   Run span_;
   bool fence_opened_on_line_ = false;
   bool line_closes_fence_ = false;
+  bool line_opens_with_closer_ = false;
   bool span_is_on_line_ = false;
   bool span_is_empty_ = false;
   bool span_is_one_word_ = false;
 
   char last_byte_ = 0;
   size_t column_ = 0;
-  size_t indentation_ = 0;
   bool line_is_blank_ = true;
   bool line_is_margin_ = true;
   bool has_text_ = false;

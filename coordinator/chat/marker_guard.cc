@@ -46,6 +46,7 @@ Markers::Markers(const Tokenizer& tokenizer, const absl::StatusOr<ChatTemplate>&
   // Templates look for these in a message even where they are not tokens.
   Add(ReasoningMarkers().open);
   Add(ReasoningMarkers().close);
+  Add("<tool_response>");
 }
 
 void Markers::Add(std::string_view spelling) {

@@ -45,7 +45,8 @@ ReplyParts ReplyParser::Push(std::string_view piece) {
 ReplyParts ReplyParser::Finish(bool turn_ended) {
   ReplyParts parts;
   ReadHeld(/*is_complete=*/true, parts);
-  if (section_ == Section::kReasoning) FinishInReasoning(turn_ended, parts);
+  if (section_ == Section::kReasoning) HoldFinalCalls(turn_ended, parts);
+  turn_ended ? AddAnswer(held_reasoning_, parts) : ReleaseAllReasoning(parts);
   AddAnswer(stops_.Finish(), parts);
   if (answer_) answer_->Finish(turn_ended && !stop_string(), parts);
   return parts;
@@ -102,12 +103,12 @@ bool ReplyParser::ReopensReasoning(std::string_view& rest, bool is_complete, Rep
   const bool reopens = !dialect.message_start.empty() && in.Take(dialect.message_start) &&
                        in.Take(dialect.reasoning.open);
   if (rest.empty() || in.undecided()) return false;
+  ReleaseAllReasoning(parts);
   section_ = reopens ? Section::kReasoning : Section::kAnswer;
   if (!reopens) return false;
   rest = in.Rest();
   if (released_bytes_ > 0) parts.reasoning += "\n\n";
   reasoning_.emplace(dialect, CallRules{format_->calls.tools});
-  held_reasoning_.clear();
   released_bytes_ = 0;
   return true;
 }
@@ -115,18 +116,32 @@ bool ReplyParser::ReopensReasoning(std::string_view& rest, bool is_complete, Rep
 void ReplyParser::ReadReasoning(std::string_view& rest, bool is_complete, ReplyParts& parts) {
   if (released_bytes_ == 0 && held_reasoning_.empty()) rest = WithoutFirstSpaces(rest);
   const std::string_view close = format_->dialect->reasoning.close;
-  if (const size_t end = rest.find(close); end != std::string_view::npos) {
-    held_reasoning_ += rest.substr(0, end);
-    ReleaseReasoning(WithoutFinalSpaces(held_reasoning_).size(), parts);
-    rest.remove_prefix(end + close.size());
-    section_ = Section::kAfterReasoning;
-    return;
+  for (size_t at = 0; (at = rest.find(close)) != std::string_view::npos;) {
+    AddReasoning(at, rest, parts);
+    // The model may be thinking about the marker itself, as in `</think>`.
+    if (open_quote_ != 0 && rest.size() == close.size() && !is_complete) return;
+    if (open_quote_ == 0 || !rest.substr(close.size()).starts_with(open_quote_)) {
+      rest.remove_prefix(close.size());
+      section_ = Section::kAfterReasoning;
+      return HoldFinalCalls(/*may_count=*/true, parts);
+    }
+    AddReasoning(close.size(), rest, parts);
   }
-  const std::string_view sure = is_complete ? rest : WithoutStartOf(close, rest);
-  rest.remove_prefix(sure.size());
-  held_reasoning_ += sure;
+  AddReasoning((is_complete ? rest : WithoutStartOf(close, rest)).size(), rest, parts);
+}
+
+void ReplyParser::AddReasoning(size_t bytes, std::string_view& rest, ReplyParts& parts) {
+  const std::string_view text = rest.substr(0, bytes);
+  rest.remove_prefix(bytes);
+  for (const char byte : text) {
+    const bool starts_word =
+        std::string_view(" \n(=").find(last_reasoning_byte_) != std::string_view::npos;
+    open_quote_ = starts_word && (byte == '`' || byte == '"' || byte == '\'') ? byte : '\0';
+    last_reasoning_byte_ = byte;
+  }
+  held_reasoning_ += text;
   ReplyParts ignored;
-  reasoning_->Push(sure, ignored);
+  reasoning_->Push(text, ignored);
   ReleaseReasoning(reasoning_->prose_end() - released_bytes_, parts);
 }
 
@@ -136,15 +151,17 @@ void ReplyParser::ReleaseReasoning(size_t bytes, ReplyParts& parts) {
   released_bytes_ += bytes;
 }
 
-void ReplyParser::FinishInReasoning(bool turn_ended, ReplyParts& parts) {
+// At the end of the reasoning: releases it, but for any calls that it ends with.
+void ReplyParser::HoldFinalCalls(bool may_count, ReplyParts& parts) {
   ReplyParts ignored;
-  reasoning_->Finish(turn_ended, ignored);
-  if (turn_ended && reasoning_->ends_in_calls()) {
-    ReleaseReasoning(reasoning_->prose_end() - released_bytes_, parts);
-    AddAnswer(held_reasoning_, parts);
-  } else {
-    ReleaseReasoning(WithoutFinalSpaces(held_reasoning_).size(), parts);
-  }
+  reasoning_->Finish(may_count, ignored);
+  ReleaseReasoning(reasoning_->prose_end() - released_bytes_, parts);
+  if (!may_count || !reasoning_->ends_in_calls()) ReleaseAllReasoning(parts);
+}
+
+void ReplyParser::ReleaseAllReasoning(ReplyParts& parts) {
+  ReleaseReasoning(WithoutFinalSpaces(held_reasoning_).size(), parts);
+  held_reasoning_.clear();
 }
 
 void ReplyParser::AddAnswer(std::string_view text, ReplyParts& parts) {

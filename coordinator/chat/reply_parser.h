@@ -29,9 +29,10 @@ struct ReplyFormat {
 
 // What the parts join to does not depend on how the reply is divided into pieces. Valid UTF-8
 // pieces give valid UTF-8 parts, and the time is linear in the reply.
-// - Reasoning lies between its opening marker, at the start, and the first closing one. White space
+// - Reasoning lies between its opening marker, at the start, and the first closing one that is not
+// in quotes. White space
 //   around it is dropped.
-// - A call inside the reasoning counts only if the turn ends with it.
+// - A call inside the reasoning counts only if the turn ends with it, without an answer.
 // - Stop strings apply to all that follows the reasoning.
 // - CallScanner has the rules for calls.
 class ReplyParser {
@@ -63,8 +64,10 @@ class ReplyParser {
   bool ReopensReasoning(std::string_view& rest, bool is_complete, ReplyParts& parts);
   void ReadReasoning(std::string_view& rest, bool is_complete, ReplyParts& parts);
 
+  void AddReasoning(size_t bytes, std::string_view& rest, ReplyParts& parts);
   void ReleaseReasoning(size_t bytes, ReplyParts& parts);
-  void FinishInReasoning(bool turn_ended, ReplyParts& parts);
+  void ReleaseAllReasoning(ReplyParts& parts);
+  void HoldFinalCalls(bool may_count, ReplyParts& parts);
   void AddAnswer(std::string_view text, ReplyParts& parts);
 
   std::optional<ReplyFormat> format_;
@@ -76,6 +79,8 @@ class ReplyParser {
   std::optional<CallScanner> reasoning_;
   std::string held_reasoning_;
   size_t released_bytes_ = 0;
+  char last_reasoning_byte_ = '\n';
+  char open_quote_ = 0;  // That byte, if it opens a quotation.
 
   StopMatcher stops_;
   std::optional<CallScanner> answer_;  // Unless all that follows the reasoning is text.

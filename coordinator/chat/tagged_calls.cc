@@ -1,5 +1,6 @@
 #include "coordinator/chat/tagged_calls.h"
 
+#include <algorithm>
 #include <memory>
 
 #include "coordinator/chat/json_calls.h"
@@ -13,11 +14,15 @@ using enum Tag::Kind;
 // only if the rest of a call follows, and if it does not close something that the value has opened.
 class ValueReader {
  public:
-  ValueReader(const TagSyntax& syntax, bool is_padded)
-      : syntax_(syntax), is_padded_(is_padded), at_line_start_(is_padded) {}
+  ValueReader(const TagSyntax& syntax, const std::string& name, bool is_padded)
+      : syntax_(syntax),
+        named_closer_("</" + name + ">"),
+        is_padded_(is_padded),
+        at_line_start_(is_padded) {}
 
   // Returns true once it has removed the value and its closing tags from `text`.
-  bool Read(std::string_view& text, bool turn_ended, ArgumentWriter& arguments) {
+  bool Read(std::string_view& text, ReplyEnd end, ArgumentWriter& arguments) {
+    const bool turn_ended = end == ReplyEnd::kTurnEnded;
     while (true) {
       // A line break waits, since it may belong to the tag after it.
       std::string_view plain = text.substr(0, text.find('<'));
@@ -30,10 +35,11 @@ class ValueReader {
       Cursor in(text, turn_ended);
       in.Advance(has_line_break ? 1 : 0);
       Nesting nesting = nesting_;
-      const bool ends = EndsValue(in, has_line_break || at_line_start_, arguments, nesting);
-      if (in.undecided()) return false;
+      const Verdict verdict = EndsValue(in, has_line_break || at_line_start_, arguments, nesting);
+      if (in.undecided() && !(end == ReplyEnd::kCutOff && verdict == Verdict::kClosed))
+        return false;
       nesting_ = nesting;
-      if (ends) {
+      if (verdict != Verdict::kText) {
         const bool is_closed = in.position() > 1;
         if (has_line_break && is_closed && !syntax_.pads_values) arguments.Append("\n");
         text = in.Rest();
@@ -44,6 +50,12 @@ class ValueReader {
   }
 
  private:
+  enum class Verdict : uint8_t {
+    kText,
+    kEnds,
+    kClosed,  // It ends with all the tags that it should, so a cut after them leaves it whole.
+  };
+
   // What the value's own text has opened.
   struct Nesting {
     int calls = 0;
@@ -58,42 +70,97 @@ class ValueReader {
 
   // `in` is at a '<'. It stops after the parameter's closing tags if the value ends, and otherwise
   // after what is now known to be part of the value.
-  bool EndsValue(Cursor& in, bool at_line_start, const ArgumentWriter& arguments,
-                 Nesting& nesting) const {
+  Verdict EndsValue(Cursor& in, bool at_line_start, const ArgumentWriter& arguments,
+                    Nesting& nesting) const {
     const size_t start = in.position();
-    const bool closed = syntax_.Read(in, kParameterEnd).has_value();
-    if (closed && nesting.calls == 0 && nesting.parameters == 0) {
-      while (syntax_.Read(in, kParameterEnd)) continue;
-    }
+    const bool is_outermost = nesting.calls == 0 && nesting.parameters == 0;
+    const bool closed = syntax_.Read(in, kParameterEnd) || (is_outermost && TakeNamedCloser(in));
+    while (closed && is_outermost && syntax_.Read(in, kParameterEnd)) continue;
     const size_t value_end = in.position();
-    const bool stands_apart = at_line_start || !is_padded_;
-    const bool ends = EndsCall(in, closed, stands_apart, nesting) ||
-                      (in.position() == value_end && nesting.calls == 0 &&
-                       StartsParameter(in, closed, at_line_start, arguments, nesting));
-    if (ends) {
+    Verdict verdict = EndsCall(in, closed, at_line_start || !is_padded_, nesting);
+    if (verdict == Verdict::kText && in.position() == value_end && nesting.calls == 0 &&
+        StartsParameter(in, closed, at_line_start, arguments, nesting)) {
+      verdict = Verdict::kEnds;
+    }
+    if (verdict != Verdict::kText) {
       in.Rewind(value_end);
     } else if (in.position() == start) {
       nesting.calls += OpenTaggedCall(in, syntax_) ? 1 : 0;
       if (in.position() == start) in.Advance();
     }
-    return ends;
+    return verdict;
+  }
+
+  bool TakeNamedCloser(Cursor& in) const {
+    const size_t start = in.position();
+    const std::optional<Tag> next = in.Take(named_closer_) ? PeekTag(in) : std::nullopt;
+    if (next && (next->kind == kParameter || next->kind == kCallEnd)) return true;
+    in.Rewind(start);
+    return false;
   }
 
   // Reads the closing tags of a call and its block, and says whether they are this call's.
-  bool EndsCall(Cursor& in, bool closed, bool stands_apart, Nesting& nesting) const {
+  Verdict EndsCall(Cursor& in, bool closed, bool stands_apart, Nesting& nesting) const {
     const bool call_ends = syntax_.Read(in, kCallEnd).has_value();
-    if (closed && call_ends && stands_apart && nesting.calls == 0) return true;
     const bool block_ends = syntax_.Read(in, kBlockEnd).has_value();
-    if (!closed && !call_ends && !block_ends) return false;
+    if (!closed && !call_ends && !block_ends) return Verdict::kText;
+    const bool is_whole = closed && call_ends && stands_apart && nesting.calls == 0;
+    const Verdict ends = is_whole ? Verdict::kClosed : Verdict::kEnds;
     const std::optional<Tag> next = PeekTag(in);
-    if (!next && in.ran_out()) return true;  // The turn ends here.
-    if (!call_ends && !block_ends) return false;
+    if (!next && in.ran_out()) return ends;  // The turn ends here.
+    if (!call_ends && !block_ends) return Verdict::kText;
+    const bool call_follows = next && (next->kind == kBlock || next->kind == kCall);
     if (nesting.calls > 0) {
+      // The value may have opened a call that it never closes.
+      if (call_follows && !ValueClosesLater(in, /*past_calls=*/true)) return ends;
       --nesting.calls;
-      return false;
+      return Verdict::kText;
     }
-    if (next && (next->kind == kBlock || next->kind == kCall)) return true;
-    return (closed || (call_ends && block_ends)) && (stands_apart || in.SeesLineEnd());
+    if (call_follows || (is_whole && next)) return ends;
+    const bool may_end =
+        (closed || (call_ends && block_ends)) && (stands_apart || in.SeesLineEnd());
+    return may_end && !ValueClosesLater(in, /*past_calls=*/false) ? ends : Verdict::kText;
+  }
+
+  // Whether a parameter's closing tag follows that belongs to no later call.
+  bool ValueClosesLater(Cursor& in, bool past_calls) const {
+    const size_t start = in.position();
+    bool closes = false;
+    for (int calls = 0; !closes && (past_calls || calls == 0) && in.SkipToAnyOf("<");) {
+      const std::optional<Tag> tag = syntax_.Read(in);
+      if (!tag) {
+        in.Advance();
+      } else if (tag->kind == kCall || tag->kind == kCallEnd) {
+        calls = std::max(0, calls + (tag->kind == kCall ? 1 : -1));
+      } else if (tag->kind == kParameterEnd && calls == 0) {
+        closes = PeekTag(in).has_value() || (past_calls && in.SeesEnd());
+      }
+    }
+    in.Rewind(start);
+    return closes;
+  }
+
+  // `in` is at a parameter that no closing tag precedes. It is part of this value if what follows
+  // its own closing tag cannot follow a real one.
+  bool IsQuotedParameter(Cursor& in, const ArgumentWriter& arguments) const {
+    const size_t start = in.position();
+    const std::string name = syntax_.Read(in)->name;
+    std::optional<bool> is_quoted;
+    while (!is_quoted && in.SkipToAnyOf("<")) {
+      const std::optional<Tag> tag = syntax_.Read(in);
+      if (!tag) {
+        in.Advance();
+      } else if (tag->kind == kParameterEnd) {
+        const std::optional<Tag> next = PeekTag(in);
+        if (!next || next->kind == kParameterEnd) is_quoted = next || !in.ran_out();
+      } else if (tag->kind == kParameter) {
+        if (tag->name == name || arguments.Has(tag->name)) is_quoted = true;
+      } else {
+        is_quoted = false;
+      }
+    }
+    in.Rewind(start);
+    return is_quoted.value_or(false);
   }
 
   bool StartsParameter(Cursor& in, bool closed, bool at_line_start, const ArgumentWriter& arguments,
@@ -108,7 +175,8 @@ class ValueReader {
     if (closed) return is_new;
     if (!at_line_start && syntax_.pads_values) return false;
     const ToolSchema& schema = arguments.schema();
-    if (is_new && nesting.parameters == 0 && (schema.Names(next->name) || !schema.NamesAny())) {
+    if (is_new && nesting.parameters == 0 && (schema.Names(next->name) || !schema.NamesAny()) &&
+        !IsQuotedParameter(in, arguments)) {
       return true;
     }
     ++nesting.parameters;
@@ -123,7 +191,8 @@ class ValueReader {
   }
 
   const TagSyntax& syntax_;
-  const bool is_padded_;  // Whether this value began on a line of its own.
+  const std::string named_closer_;  // As in XML, which Qwen's models slip into.
+  const bool is_padded_;            // Whether this value began on a line of its own.
   bool at_line_start_;
   Nesting nesting_;
 };
@@ -133,14 +202,14 @@ class ParameterReader final : public CallReader {
   explicit ParameterReader(const TagSyntax& syntax) : syntax_(syntax) {}
 
   // Leaves the call's closing tags in `text`.
-  Progress Read(std::string_view& text, bool turn_ended, ArgumentWriter& arguments) override {
+  Progress Read(std::string_view& text, ReplyEnd end, ArgumentWriter& arguments) override {
     while (true) {
       if (value_) {
-        if (!value_->Read(text, turn_ended, arguments)) return Progress::kOpen;
+        if (!value_->Read(text, end, arguments)) return Progress::kOpen;
         arguments.End();
         value_.reset();
       }
-      Cursor in(text, turn_ended);
+      Cursor in(text, end == ReplyEnd::kTurnEnded);
       const std::optional<Tag> tag = syntax_.Read(in, kParameter);
       const bool is_padded = tag && syntax_.pads_values && in.Peek() == '\n';
       if (in.undecided()) return Progress::kOpen;
@@ -149,7 +218,7 @@ class ParameterReader final : public CallReader {
         return in.ran_out() && IsInOpeningTag(text) ? Progress::kBroken : Progress::kComplete;
       text = in.Rest().substr(is_padded ? 1 : 0);
       arguments.Begin(tag->name, tag->form);
-      value_.emplace(syntax_, is_padded);
+      value_.emplace(syntax_, tag->name, is_padded);
     }
   }
 
@@ -194,7 +263,12 @@ std::optional<std::string> ReadTagName(Cursor& in, std::string_view before,
 std::optional<OpenedCall> OpenTaggedCall(Cursor& in, const TagSyntax& syntax) {
   const size_t start = in.position();
   const bool is_in_block = syntax.Read(in, kBlock).has_value();
-  if (is_in_block && in.Sees("{")) return OpenJsonCall(in, syntax.block_end);
+  if (is_in_block) {
+    const size_t body = in.position();
+    for (const char* wrapping : {"```", "json", "["}) in.Take(wrapping);
+    if (in.Sees("{")) return OpenJsonCall(in, syntax.block_end);
+    in.Rewind(body);
+  }
   if (const std::optional<Tag> call = syntax.Read(in, kCall)) {
     if (in.Take("{")) return OpenedCall{call->name, MakeJsonArgumentsReader(syntax.call_end)};
     // Prose may mention the tag, so the rest of a call must follow it.

@@ -8,6 +8,8 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "common/files/errors.h"
 #include "coordinator/service/parameter_error.h"
@@ -80,19 +82,28 @@ void Join(const v1::Message& later, v1::Message& earlier) {
   absl::StrAppend(earlier.mutable_content(), "\n\n", later.content());
 }
 
-// Coding agents send notes of their own in the user's name, wrapped in these tags.
+// Moves past an element in which coding agents send notes of their own, in the user's name.
+bool SkipNote(Cursor& in) {
+  constexpr size_t kMaxTagBytes = 64;
+  if (!in.Take("<")) return false;
+  const std::string tag(in.Rest().substr(0, in.Rest().find_first_of(" >\n")));
+  const std::string name = absl::AsciiStrToLower(tag);
+  const bool is_note = absl::StrContains(name, "reminder") || name == "environment_details";
+  if (!is_note || name.size() > kMaxTagBytes) return false;
+  const std::string closing = "</" + tag + ">";
+  const size_t end = in.Rest().find(closing);
+  if (end != std::string_view::npos) in.Advance(end + closing.size());
+  return end != std::string_view::npos;
+}
+
 bool IsReminder(const v1::Message& message) {
-  constexpr const char* kTags[] = {"system-reminder", "system_reminder", "environment_details"};
+  if (message.role() != "user") return false;
   Cursor in(message.content(), /*is_complete=*/true);
-  const auto skip_element = [&in](const std::string& tag) {
-    if (!in.Sees("<" + tag + ">")) return false;
-    const std::string closing = "</" + tag + ">";
-    const size_t end = in.Rest().find(closing);
-    if (end != std::string_view::npos) in.Advance(end + closing.size());
-    return end != std::string_view::npos;
-  };
-  while (std::ranges::any_of(kTags, skip_element)) continue;
-  return message.role() == "user" && in.position() > 0 && in.SeesEnd();
+  if (in.Sees("Reminder:")) return true;
+  while (SkipNote(in)) {
+    if (in.SeesEnd()) return true;
+  }
+  return false;
 }
 
 // Templates drop all reasoning before the user's last message, which also spoils the cache. So what

@@ -51,6 +51,8 @@ absl::Status MessageImages::Add(const PromptImage& image) {
 absl::StatusOr<const Messages*> MessageImages::Mark(const Messages& messages) {
   int first_new = messages.size();
   while (first_new > 0 && messages[first_new - 1].role() != "assistant") --first_new;
+  // OpenAI's API has no images in results, so agents send those in the user's name after them.
+  if (first_new > 0 && !messages[first_new - 1].tool_calls().empty()) first_new = messages.size();
   int count = 0;
   for (int i = 0; i < messages.size(); ++i) {
     if (messages[i].images().empty()) continue;

@@ -37,6 +37,9 @@ absl::StatusOr<Json> ReadVariables(const std::string& kwargs, const TemplateTrai
       value = guard.Guard(value);
     }
   }
+  if (MemberOf(variables, "enable_thinking") == "false") variables["enable_thinking"] = false;
+  if (MemberOf(variables, "reasoning_effort") == "none")
+    variables.emplace("enable_thinking", false);
   // Templates disagree on the name of the switch.
   for (const auto& [given, other] :
        {std::pair{"thinking", "enable_thinking"}, std::pair{"enable_thinking", "thinking"}}) {
@@ -75,7 +78,8 @@ Opening FindOpening(const TemplateTraits& traits, bool may_reason, bool may_be_c
   return is_free ? Opening::kMayReason : Opening::kAnswer;
 }
 
-// Renders up to the end of the last message's content, by cutting at a mark that is put there.
+// Renders up to the end of the last message's content, or without any of its reasoning, by cutting
+// at a mark that is put there.
 absl::StatusOr<std::string> RenderUnfinished(const ChatTemplate& chat_template, Json& variables) {
   Json& last = variables["messages"].back();
   if (last["role"] != "assistant" || last.contains("tool_calls")) {
@@ -83,7 +87,8 @@ absl::StatusOr<std::string> RenderUnfinished(const ChatTemplate& chat_template, 
         "continue_last_message needs the last message to be an assistant's, without calls");
   }
   const std::string mark = RandomId("mark");
-  last["content"].get_ref<std::string&>() += mark;
+  const bool is_reasoning = last["content"] == "" && last.contains("reasoning_content");
+  last[is_reasoning ? "reasoning_content" : "content"].get_ref<std::string&>() += mark;
   variables["add_generation_prompt"] = false;
   ASSIGN_OR_RETURN(const std::string text, chat_template.Render(variables));
   const size_t end = text.find(mark);
@@ -116,7 +121,9 @@ absl::StatusOr<Prompt> FromMessages(const TextModel& model, const Request& reque
     return absl::InvalidArgumentError(guard.Unguard(std::string(text.status().message())));
   }
   if (request.continue_last_message()) {
-    reply.prefix = request.messages().rbegin()->content();
+    const v1::Message& last = *request.messages().rbegin();
+    reply.prefix = last.content();
+    if (last.content().empty() && !last.reasoning().empty()) reply.opening = Opening::kInReasoning;
   } else {
     const bool may_reason = MemberOf(variables, "enable_thinking") != false;
     reply.opening = FindOpening(model.traits, may_reason, MayBeConstrained(request), *text);

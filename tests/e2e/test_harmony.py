@@ -60,5 +60,6 @@ def test_a_schema(serve):
 
 def test_a_history_that_the_template_would_refuse(chat):
     messages = [say("user", "Hi."), say("tool", "[[answer]]", tool_call_id="gone")]
-    tools = [{"type": "function", "function": {"name": "now"}}]
+    schema = {"properties": {"zone": {"type": "integer", "enum": [1, 2], "default": 1}}}
+    tools = [{"type": "function", "function": {"name": "now", "parameters": schema}}]
     assert chat.choice(messages=messages, tools=tools)["message"]["content"] == "It is 21 °C."

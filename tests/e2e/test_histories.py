@@ -126,8 +126,18 @@ def test_other_blocks_in_a_history_become_a_short_note(chat, block):
         assert 20 < added < 200
 
 
-def test_reminders_after_a_result_join_it(chat):
-    note = "<system-reminder>Keep the list.</system-reminder>"
+def test_a_tools_image_in_the_users_name_becomes_a_note(chat):
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + PNG["data"]}}
+    sizes = [
+        prompt_tokens(chat, messages=[*HELLO, *tool_round(), say("user", parts)])
+        for parts in ([image], [])
+    ]
+    assert 20 < sizes[0] - sizes[1] < 200
+
+
+@pytest.mark.parametrize("tag", ["system-reminder", "reminder source=x", "environment_details"])
+def test_reminders_after_a_result_join_it(chat, tag):
+    note = f"<{tag}>Keep the list.</{tag.split()[0]}>"
     joined = count_tokens(chat, messages=with_result("ok\n\n" + note))
     assert count_tokens(chat, messages=with_result("ok", {"type": "text", "text": note})) == joined
     assert count_tokens(chat, messages=[*with_result("ok"), say("system", note)]) == joined
@@ -187,6 +197,9 @@ def test_an_effort_that_the_template_lacks_becomes_the_nearest(chat, asked, take
         {"reasoning": {"enabled": False}},
         {"reasoning": "off"},
         {"thinking_budget": 0},
+        {"disable_reasoning": True},
+        {"chat_template_kwargs": {"reasoning_effort": "none"}},
+        {"chat_template_kwargs": {"thinking_budget": 0}},
         {"chat_template_kwargs": {"thinking": False}},
     ],
 )
@@ -201,6 +214,8 @@ def test_a_last_message_is_continued_on_request(chat):
         chat, messages=messages, continue_final_message=True, add_generation_prompt=False
     )
     assert size == len("[user]Hello[assistant]One, two,")
+    messages[1] = say("assistant", "", reasoning_content="Let me", prefix=True)
+    assert prompt_tokens(chat, messages=messages) == len("[user]Hello[assistant]<think>Let me")
 
 
 @pytest.mark.parametrize(

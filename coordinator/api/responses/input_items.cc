@@ -78,6 +78,8 @@ void ReadItem(const JsonFields& item, Age age, v1::GenerateRequest& request) {
 void ReadItems(std::span<const JsonFields> items, v1::GenerateRequest& request) {
   size_t first_new = items.size();
   while (first_new > 0 && !IsAssistants(items[first_new - 1])) --first_new;
+  if (first_new > 0 && TextOf(items[first_new - 1], "type").ends_with("_call"))
+    first_new = items.size();
   for (size_t i = 0; i < items.size(); ++i) {
     ReadItem(items[i], i < first_new ? Age::kEarlier : Age::kNew, request);
   }

@@ -182,7 +182,6 @@ absl::StatusOr<ResponsesCall> ParseResponsesCall(std::string_view body, Response
   ReadTextFormat(fields, request);
   ReadReasoning(fields, request);
   ReadSettings(fields, request);
-  ReadStops(fields, "stop", request);
   if (fields.Bool("store").value_or(true)) call.stored_input = DumpJson(object["input"]);
   RETURN_IF_ERROR(outcome);
   return call;

@@ -42,6 +42,16 @@ std::optional<OpenedCall> OpenCall(Cursor& in, const Toolbox& /*tools*/) {
   return std::nullopt;
 }
 
+// The template joins some defaults to a string as they are.
+void SpellDefaults(Json& schema) {
+  if (!schema.is_structured()) return;
+  if (schema.contains("default") && (schema.contains("enum") || schema.contains("oneOf")) &&
+      !schema["default"].is_string()) {
+    schema["default"] = DumpJson(schema["default"]);
+  }
+  for (Json& part : schema) SpellDefaults(part);
+}
+
 // The template takes one text with a call, refuses a result without one, and prints any effort.
 void AdaptVariables(Json& variables) {
   bool follows_call = false;
@@ -58,6 +68,7 @@ void AdaptVariables(Json& variables) {
   if (variables.contains("tools")) {
     for (Json& tool : variables["tools"]) {
       if (MemberOf(tool, "function").is_object()) tool["function"].emplace("description", "");
+      SpellDefaults(tool);
     }
   }
   const Json effort = MemberOf(variables, "reasoning_effort");

@@ -11,14 +11,31 @@
 namespace yoke {
 namespace {
 
+// Models also quote the name, write it as an attribute, and lose the bracket after it.
+std::optional<std::string> ReadNamedTag(Cursor& in, std::string_view opening) {
+  const size_t start = in.position();
+  if (!in.Take(opening)) return std::nullopt;
+  if (in.Take("=") || in.Take("name=")) {
+    in.SkipAll("\"");
+    const size_t name_start = in.position();
+    in.SkipToAnyOf("<>\"\n");
+    std::string name(in.Since(name_start));
+    in.SkipAll("\"");
+    const bool lacks_bracket = in.Peek() == '\n' && name.find(' ') == std::string::npos;
+    if (!name.empty() && (lacks_bracket || in.Take(">"))) return name;
+  }
+  in.Rewind(start);
+  return std::nullopt;
+}
+
 std::optional<Tag> Lex(Cursor& in) {
   using enum Tag::Kind;
   if (in.Take("<tool_call>")) return Tag{kBlock};
   if (in.Take("</tool_call>")) return Tag{kBlockEnd};
   if (in.Take("</function>")) return Tag{kCallEnd};
   if (in.Take("</parameter>")) return Tag{kParameterEnd};
-  if (const auto name = ReadTagName(in, "<function=", ">")) return Tag{kCall, *name};
-  if (const auto name = ReadTagName(in, "<parameter=", ">")) return Tag{kParameter, *name};
+  if (const auto name = ReadNamedTag(in, "<function")) return Tag{kCall, *name};
+  if (const auto name = ReadNamedTag(in, "<parameter")) return Tag{kParameter, *name};
   return std::nullopt;
 }
 

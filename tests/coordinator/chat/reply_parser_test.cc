@@ -104,6 +104,8 @@ TEST(ReplyParser, ACallThatIsQuotedAsCodeIsText) {
              "So: ```xml\n\n" + call + "\n```",
              "Write `" + call + "` there.",
              "Write `` a ` " + call + " `` there.",
+             "Write `x " + call + " y` there.",
+             "Write `\n" + call + "...` there.",
              "Write `\n" + call + "\n` there.",
              "```" + call + "\n```",
          }) {
@@ -131,6 +133,12 @@ TEST(ReplyParser, StrayBackticksHideNoCall) {
           Parse(*dialect, prose + "\n" + Shell(*dialect, command)),
           (ReplyParts{"", prose, {Whole("shell", AsJson({{"command", command}}), prose.size())}}));
     }
+    for (const std::string prose : {"```py\nx = 1\n```", "```py\nx = 1```\nRun it.\n",
+                                    "Title\n~~~~~~~\nSo.\n", "1. Look\n    - at the files."}) {
+      const ReplyParts parts = Parse(*dialect, prose + Shell(*dialect));
+      EXPECT_EQ(parts,
+                (ReplyParts{"", std::string(WithoutFinalSpaces(prose)), {Ls(parts.text.size())}}));
+    }
     // Neither does a fence that the reasoning or an argument leaves open.
     EXPECT_EQ(Parse(*dialect, "<think>```</think>" + Shell(*dialect, "\n```\n") + Shell(*dialect))
                   .calls.back(),
@@ -150,6 +158,9 @@ TEST(ReplyParser, WhatIsQuotedInAValueStaysThere) {
              std::string("Example:\n<parameter=path>\nother.txt\n</parameter>\nEnd."),
              std::string("Example:\n<parameter=mode>\nfast\n</parameter>"),
              std::string("a\n</parameter>\nb <function=x> and\n</function>\n</tool_call"),
+             std::string("s = \"\"\"\n</parameter>\n</function>\n</tool_call>\n\"\"\"\nprint(s)"),
+             std::string("P = '<tool_call>\n<function=shell>\n<parameter=command>'"),
+             std::string("<text>\n</text>"),
              std::string("END = '</parameter></function></tool_call>'\n"),
              std::string("\n  </parameter> <b>\n\"\\\t"),
              std::string(),
@@ -162,9 +173,12 @@ TEST(ReplyParser, WhatIsQuotedInAValueStaysThere) {
                 (ReplyParts{"", "", {saved, Ls()}}));
     }
     // The value may also come before the parameter that it quotes.
-    const Arguments reversed = {{"text", Write(*dialect, "save", {{"text", "a"}, {"path", "b"}})},
-                                {"path", "c"}};
-    EXPECT_EQ(ArgumentsIn(*dialect, Write(*dialect, "save", reversed)), AsJson(reversed));
+    for (const std::string& text : {Write(*dialect, "save", {{"text", "a"}, {"path", "b"}}),
+                                    std::string("So:\n<parameter=path>\nb\n</parameter>\nEnd."),
+                                    std::string("So:\n<parameter=path>\nb\n</parameter>")}) {
+      const Arguments reversed = {{"text", text}, {"path", "c"}};
+      EXPECT_EQ(ArgumentsIn(*dialect, Write(*dialect, "save", reversed)), AsJson(reversed));
+    }
   }
 }
 
@@ -190,6 +204,12 @@ TEST(ReplyParser, ForgivesWhatQwenGetsWrong) {
            R"(<tool_call>{"name":"shell","arguments":{"command":"ls"} </tool_call>)",
            R"(<tool_call>{"name":"shell","arguments":{"command":"ls",},"id":7}</tool_call>)",
            R"(<tool_call>{"name":"shell","command":"ls"}</tool_call>)",
+           R"(<tool_call>{{"name":"shell","args":{"command":"ls"}}}</tool_call>)",
+           R"(<tool_call>[{"name":"shell","arguments":{"command":"ls"}}]</tool_call>)",
+           "<tool_call>\n```json\n{\"name\":\"shell\",\"command\":\"ls\"}\n```\n</tool_call>",
+           "<tool_call>\n<function=\"shell\">\n<parameter "
+           "name=\"command\">\nls\n</command>\n</function>",
+           "<tool_call>\n<function=shell\n<parameter=command\nls\n</parameter>\n</function>",
            R"(<tool_call>{'name':'shell','parameters':{'command':'ls'}}</tool_call>)",
            R"(<tool_call>{"name":"shell","arguments":{"input":{"command":"ls"}}}</tool_call>)",
            R"(<tool_call><function=shell>{"command": "ls"}</function></tool_call>)",
@@ -207,6 +227,10 @@ TEST(ReplyParser, ForgivesWhatQwenGetsWrong) {
   }
   EXPECT_EQ(ArgumentsIn(kQwenTags, "<function=save>\n<parameter=path>\na\n<parameter=text>\nb"),
             R"({"path":"a","text":"b"})");
+  const std::string json = R"({"name": "shell", "arguments": {"command": "ls"}})";
+  EXPECT_EQ(Parse(kQwenJson, "<tool_call>[" + json + ", " + json + "\n" + json + "]</tool_call>"),
+            (ReplyParts{"", "", {Ls(), Ls(), Ls()}}));
+  EXPECT_EQ(Parse(kQwenTags, "So.\n\n    " + Shell(kQwenTags)), (ReplyParts{"", "So.", {Ls(3)}}));
   EXPECT_EQ(ArgumentsIn(kQwenJson, R"(<tool_call>{"name":"other"}</tool_call>)"), "{}");
   EXPECT_EQ(ArgumentsIn(kQwenJson, R"(<tool_call>{"name":"open","arguments":{"input":{"a":1}}})"),
             R"({"input":{"a":1}})");
@@ -338,6 +362,10 @@ TEST(ReplyParser, TakesACallFromUnclosedReasoningOnlyIfItEndsTheTurn) {
   EXPECT_EQ(Parse(format, {call + call}), (ReplyParts{"", "", {Ls(), Ls()}}));
   EXPECT_EQ(Parse(format, {call + " Yes: " + call}), (ReplyParts{call + " Yes:", "", {Ls()}}));
   EXPECT_EQ(Parse(format, {call + "</think>" + call}), (ReplyParts{call, "", {Ls()}}));
+  EXPECT_EQ(Parse(format, {"Hm.\n" + call + "\n</think>\n\n"}), (ReplyParts{"Hm.", "", {Ls()}}));
+  EXPECT_EQ(Parse(format, {call + "</think>No."}), (ReplyParts{call, "No."}));
+  const std::string musing = "I write `</think>` or \"</think>\", then\n" + call + "\nNo: `a`";
+  EXPECT_EQ(Parse(format, {musing + "</think>`b`"}), (ReplyParts{musing, "`b`"}));
   EXPECT_EQ(Parse(format, {call + " No."}), (ReplyParts{call + " No."}));
   EXPECT_EQ(Parse(format, {call, /*turn_ended=*/false}), (ReplyParts{call}));
 }
@@ -361,6 +389,8 @@ TEST(ReplyParser, TakesTypesFromTheSchema) {
            {"list", R"([{'old': 'a "b"\x41', 'all': True}, None,])",
             R"([{"old":"a \"b\"A","all":true},null])"},
            {"list", "['" + long_text + "']", "[\"" + long_text + "\"]"},
+           {"list", "[1]]", "[1]"},
+           {"list", "['" + long_text + "']}", "[\"" + long_text + "\"]"},
            {"list", "[oops", R"("[oops")"},
            {"any", "[" + long_text, "\"[" + long_text + "\""},
            {"any", "3.10", "3.10"},
@@ -425,6 +455,7 @@ TEST(ReplyParser, KeepsUpWithALongReply) {
            {"<tool_call><function=f><parameter=any>", "\n"},
            {"<think>", "\n<tool_call>\n"},
            {"A ` ", "<function=f></function> "},
+           {"<function=f><parameter=text>a</parameter></function>", "a <b> "},
        }) {
     const auto time_of = [&, &start = start, &piece = piece](int pieces) {
       const std::clock_t before = std::clock();
