@@ -1,12 +1,12 @@
-"""Full-size headers whose settings and numbers of tensors are those that users have published."""
+"""Full-size headers in the shapes of published models."""
 
 import dataclasses
 import json
 
 import pytest
-from gguf_writer import write_gguf
+from gguf_writer import F32, MXFP4, Q4_K, Q8_0, Tensor, write_gguf
 from harness import run_yoke
-from shapes import SHAPES, Options
+from shapes import SHAPES, Options, experts, shared_expert, usual_settings
 from synthetic_weights import tokenizer
 
 ONE_CARD = "\tGPU0\tCPU Affinity\tNUMA Affinity\nGPU0\t X \t0-15\t0\n"
@@ -96,3 +96,61 @@ def test_deepseek_that_announces_a_head_and_lacks_it(tmp_path, spare_ratios):
     del settings["swiglu_clamp_shexp"]
     planned = plan(tmp_path, "deepseek4", settings, tensors, tokenizer(129280, "joyai-llm"))
     assert (count_layers(planned), planned["draft_head"]) == (43, "")
+
+
+def header(name, *shape, kind=F32):
+    return Tensor(name, shape, kind, list)
+
+
+def biased_attention(hidden, queries, keys, vocabulary, layers):
+    """All of such a model but its feed-forward blocks."""
+    for name in ("token_embd", "output"):
+        yield header(f"{name}.weight", hidden, vocabulary, kind=Q8_0)
+    yield header("output_norm.weight", hidden)
+    for block in (f"blk.{layer}." for layer in range(layers)):
+        for name, rows in (("attn_q", queries), ("attn_k", keys), ("attn_v", keys)):
+            yield header(f"{block}{name}.weight", hidden, rows, kind=Q8_0)
+            yield header(f"{block}{name}.bias", rows)
+        yield header(block + "attn_output.weight", queries, hidden, kind=Q8_0)
+        for name in ("attn_norm", "post_attention_norm"):
+            yield header(f"{block}{name}.weight", hidden)
+
+
+def test_glm_45_air_offloads_the_experts_after_its_dense_layer(tmp_path):
+    settings = usual_settings(4096, (96, 8, 128), (8, 128, 1408)) | {
+        "block_count": 46,
+        "feed_forward_length": 10944,
+        "leading_dense_block_count": 1,
+        "expert_shared_count": 1,
+        "expert_gating_func": 2,
+        "expert_group_count": 1,
+        "expert_group_used_count": 1,
+        "rope.dimension_count": 64,
+    }
+    tensors = list(biased_attention(4096, 96 * 128, 8 * 128, 151552, 46))
+    tensors += [header(f"blk.0.ffn_{n}.weight", 4096, 10944, kind=Q4_K) for n in ("gate", "up")]
+    tensors += [header("blk.0.ffn_down.weight", 10944, 4096, kind=Q8_0)]
+    for block in (f"blk.{layer}." for layer in range(1, 46)):
+        tensors += experts(block, 4096, 1408, 128, Q4_K, Q8_0)
+        tensors += shared_expert(block, 4096, 1408, Q4_K)
+        tensors += [header(block + "ffn_gate_inp.weight", 4096, 128)]
+        tensors += [header(block + "exp_probs_b.bias", 128)]
+    (rank,) = plan(tmp_path, "glm4moe", settings, tensors, tokenizer(151552, "glm4"))["ranks"]
+    shards = [(each["dense_columns"]["end"], each["experts"]["end"]) for each in rank["layers"]]
+    assert shards == [(10944, 0)] + 45 * [(1408, 128)]
+    assert int(rank["tiers"]["hot_bytes"]) > 0
+
+
+def test_gpt_oss_120b(tmp_path):
+    settings = usual_settings(2880, (64, 8, 64), (4, 128, 2880))
+    settings |= {"block_count": 36, "attention.sliding_window": 128}
+    tensors = list(biased_attention(2880, 64 * 64, 8 * 64, 201088, 36))
+    for block in (f"blk.{layer}." for layer in range(36)):
+        tensors += experts(block, 2880, 2880, 128, MXFP4, MXFP4)
+        tensors += [header(f"{block}ffn_{n}_exps.bias", 2880, 128) for n in ("gate", "up", "down")]
+        tensors += [header(block + "ffn_gate_inp.weight", 2880, 128)]
+        tensors += [header(block + "ffn_gate_inp.bias", 128)]
+        tensors += [header(block + "attn_output.bias", 2880)]
+        tensors += [header(block + "attn_sinks.weight", 64)]
+    planned = plan(tmp_path, "gpt-oss", settings, tensors, tokenizer(201088, "gpt-4o"))
+    assert count_layers(planned) == 36 and int(planned["ranks"][0]["tiers"]["hot_bytes"]) > 0
