@@ -1,93 +1,50 @@
 // Vector unpackers for the formats of kernels/formats/codebook_quants.h, in the manner of
-// unpackers_inl.h. Entries are looked up with scalar loads or with permutes, since gathers are slow
-// on many processors. Signs and scales are then worked out for all lanes at once.
+// unpackers_inl.h. Entries are looked up one by one, and signs and scales are then applied to all
+// lanes at once. IQ3 differs too much between the instruction sets, so each has a file for it.
 #pragma once
 
-#include "kernels/cpu/unpackers_inl.h"
+#include "kernels/cpu/codebook_lookup_inl.h"
 
 namespace yoke::cpu::YOKE_TARGET {
 namespace {
 
-// These broadcast and blend, which unlike inserting leaves the shuffle units free.
-HWY_INLINE __m256i Join(const uint64_t (&entries)[4]) {
-  __m256i all[4];
-  YOKE_CPU_UNROLL
-  for (int i = 0; i < 4; ++i) all[i] = _mm256_set1_epi64x(static_cast<int64_t>(entries[i]));
-  return _mm256_blend_epi32(_mm256_blend_epi32(all[0], all[1], 0x0C),
-                            _mm256_blend_epi32(all[2], all[3], 0xC0), 0xF0);
-}
-
-// Each lane has four of the 64 `indices`. This gives it the word of `table` that its i-th selects.
-template <size_t kWords>
-HWY_INLINE Words PickByIndex(const std::array<uint32_t, kWords>& table, const uint8_t* indices,
-                             int i, int part) {
-#ifdef YOKE_PICKS_WORDS
-  return PickWords<kWords>(table.data(), LoadLaneWords(indices, 16, part) >> 8 * i);
-#else
-  static_assert(kWords == 256);
-  __m256i all[8];
-  YOKE_CPU_UNROLL
-  for (int lane = 0; lane < 8; ++lane) {
-    const uint8_t index = indices[32 * part + lane % 4 * 8 + lane / 4 * 4 + i];
-    all[lane] = _mm256_set1_epi32(static_cast<int>(table[index]));
-  }
-  const __m256i low = _mm256_blend_epi32(_mm256_blend_epi32(all[0], all[1], 0x02),
-                                         _mm256_blend_epi32(all[2], all[3], 0x08), 0x0C);
-  const __m256i high = _mm256_blend_epi32(_mm256_blend_epi32(all[4], all[5], 0x20),
-                                          _mm256_blend_epi32(all[6], all[7], 0x80), 0xC0);
-  return AsWords(_mm256_blend_epi32(low, high, 0xF0));
-#endif
-}
-
-// Likewise an entry, from the table of half the size. Bit 2 of `tops` is the index's highest.
-template <size_t kEntries>
-HWY_INLINE Words PickByRanks(const Codebook<kEntries>& book, const uint8_t* indices, Words tops,
-                             int i, int part) {
-  const Words ranks = PickByIndex(book.ranks, indices, i, part) >> (tops & 4);
-  return LookUp(Load16(book.bytes_by_rank.data(), 0, part), ranks & 0x07070707U);
-}
-
-template <class Format>
-HWY_INLINE Weights LookUpEntries(const uint8_t* block, int part) {
+// The codes of a format whose entries have eight weights. Those of a group start at index
+// kStride * group.
+template <int kStride = 4, size_t kEntries, class IndexList>
+HWY_INLINE Weights LookUpEntries(const std::array<uint64_t, kEntries>& table,
+                                 const IndexList& indices, int part) {
   Weights w = {};
   YOKE_CPU_UNROLL
-  for (int i = 0; i < 4; ++i) w.codes[i] = LoadEntries<Format>(block, i, part);
+  for (ptrdiff_t i = 0; i < 4; ++i) {
+    w.codes[i] = OfPart(JoinEntries(table, indices, kStride * i),
+                        JoinEntries(table, indices, kStride * (i + 4)), part);
+  }
   Transpose(w.codes);
   return w;
 }
 
-// Negates by the low 16 bits of each lane, and adds kMiddle.
-template <int8_t kMiddle = 0>
-HWY_INLINE void ApplySigns(Words signs, Words (&codes)[4]) {
+// `signs` has a bit for each weight of a span, in order. For each code of a lane's word i, these
+// give the byte that has its sign, and the bit within that byte.
+HWY_INLINE Words SignBytes(const uint8_t* signs, int i, int part) {
+  return LookUp(Load16(signs, 16, part), ((Sixteen(0) & 7) * 2 + i / 2) * 0x01010101U);
+}
+HWY_INLINE Words SignBits(int i) { return Words{} + (0x08040201U << i % 2 * 4); }
+
+// Turns magnitudes into Codes::kRaised.
+HWY_INLINE void ApplySigns(const uint8_t* signs, int part, Words (&codes)[4]) {
   YOKE_CPU_UNROLL
   for (int i = 0; i < 4; ++i) {
-    const Words bytes = LookUp(signs, ((Lanes(0) & 3) * 4 + i / 2) * 0x01010101U);
-    const Words with_signs = NegateWhere(codes[i], bytes, Words{} + (0x08040201U << i % 2 * 4));
-    codes[i] = reinterpret_cast<Words>(reinterpret_cast<Bytes>(with_signs) + kMiddle);
+    const Words with_signs = NegateWhere(codes[i], SignBytes(signs, i, part), SignBits(i));
+    codes[i] = reinterpret_cast<Words>(reinterpret_cast<Bytes>(with_signs) + kRaisedBy);
   }
-}
-
-// Completes each of the two low bytes, which hold 7 signs, to even parity.
-HWY_INLINE Words CompleteSigns(Words signs) {
-  Words parity = signs ^ signs << 4;
-  parity ^= parity << 2;
-  parity ^= parity << 1;
-  return signs | (parity & 0x8080);
-}
-
-// The lane's signs, from its group's word of four times seven.
-HWY_INLINE Words SevenSigns(Words words, int part) {
-  const Words own = words >> GroupHalf(part) * 14;
-  return CompleteSigns((own & 0x7F) | (own << 1 & 0x7F00));
-}
-
-// The lane's signs, from a word for each group.
-HWY_INLINE Words EightSigns(const uint8_t* bytes, int part) {
-  return Load16(bytes, 16, part) >> GroupHalf(part) * 16;
 }
 
 HWY_INLINE Floats OddScales(const uint8_t* d, float unit, Words levels) {
   return ToFloats(levels * 2 + 1) * (BroadcastHalf(d) * unit);
+}
+
+HWY_INLINE Floats IQ3_SScales(const uint8_t* block, int part) {
+  return OddScales(block, 1, (Words{} + formats::ReadWord(block + 106)) >> Group(part) * 4 & 15);
 }
 
 // A nibble for each lane, from the last 8 of a block's `bytes`.
@@ -95,116 +52,82 @@ HWY_INLINE Words LastNibbles(const uint8_t* block, ptrdiff_t bytes, int part) {
   return PickByte(Load16(block + bytes - 16, 0, part), Group(part) + 8) >> GroupHalf(part) * 4 & 15;
 }
 
-struct IQ2_XXSUnpacker : Unpacker<WeightType::kIQ2_XXS, Codes::kSigned> {
-  static HWY_INLINE __m256i Entries(const uint8_t* block, ptrdiff_t group) {
-    uint64_t entries[4];
-    YOKE_CPU_UNROLL
-    for (int n = 0; n < 4; ++n) entries[n] = formats::kIq2Xxs[block[2 + 8 * group + n]];
-    return Join(entries);
+// Words 1, 3, ... 15 of `bytes`.
+HWY_INLINE GroupWords LoadOddWords(const uint8_t* bytes) {
+  const __m256 words =
+      _mm256_shuffle_ps(_mm256_loadu_ps(reinterpret_cast<const float*>(bytes)),
+                        _mm256_loadu_ps(reinterpret_cast<const float*>(bytes + 32)), 0xDD);
+  return AsGroupWords(_mm256_permute4x64_epi64(_mm256_castps_si256(words), 0xD8));
+}
+
+struct IQ2_XXSUnpacker : Unpacker<WeightType::kIQ2_XXS, Codes::kRaised> {
+  struct Prepared {
+    GroupWords words;  // Each group's second, which has its signs and its scale.
+    GroupWords signs;
+  };
+
+  static HWY_INLINE void Prepare(const uint8_t* block, Prepared& prepared) {
+    prepared.words = LoadOddWords(block + 2);
+    prepared.signs = CompleteSigns(SpreadFields<7>(prepared.words));
   }
 
-  static HWY_INLINE Weights Unpack(const uint8_t* block, int part) {
-    Weights w = LookUpEntries<IQ2_XXSUnpacker>(block, part);
-    Words indices, rest;
-    LoadWordPairs(block + 2, 16, part, indices, rest);
-    ApplySigns(SevenSigns(rest, part), w.codes);
-    w.scales = OddScales(block, 0.125F, rest >> 28);
+  static HWY_INLINE Weights Unpack(const uint8_t* block, const Prepared& prepared, int part) {
+    Weights w = LookUpEntries<8>(formats::kIq2Xxs, block + 2, part);
+    ApplySigns(BytesOf(prepared.signs), part, w.codes);
+    const Words words = Load16(BytesOf(prepared.words), 16, part);
+    w.scales = OddScales(block, 0.125F, words >> 28);
     return w;
   }
 };
 
-struct IQ2_XSUnpacker : Unpacker<WeightType::kIQ2_XS, Codes::kSigned> {
-  static HWY_INLINE __m256i Entries(const uint8_t* block, ptrdiff_t group) {
-    uint64_t entries[4];
-    YOKE_CPU_UNROLL
-    for (ptrdiff_t n = 0; n < 4; ++n) {
-      entries[n] = formats::kIq2Xs[formats::ReadWord<2>(block + 2 + 8 * group + 2 * n) & 511];
-    }
-    return Join(entries);
+struct IQ2_XSUnpacker : Unpacker<WeightType::kIQ2_XS, Codes::kRaised> {
+  struct Prepared {
+    Indices indices;
+    GroupWords signs;
+  };
+
+  static HWY_INLINE void Prepare(const uint8_t* block, Prepared& prepared) {
+    const __m256i first = Raw256(LoadGroupWords<4>(block + 2));
+    const __m256i second = Raw256(LoadGroupWords<4>(block + 34));
+    const __m256i even = _mm256_permute2x128_si256(first, second, 0x20);
+    const __m256i odd = _mm256_permute2x128_si256(first, second, 0x31);
+    prepared.indices.SetShorts(even & _mm256_set1_epi16(511), odd & _mm256_set1_epi16(511));
+    prepared.signs = CompleteSigns(
+        AsGroupWords(_mm256_packus_epi16(_mm256_srli_epi16(even, 9), _mm256_srli_epi16(odd, 9))));
   }
 
-  static HWY_INLINE Weights Unpack(const uint8_t* block, int part) {
-    Weights w = LookUpEntries<IQ2_XSUnpacker>(block, part);
-    const Words own = LoadLaneWords(block + 2, 16, part);
-    ApplySigns(CompleteSigns((own >> 9 & 0x7F) | (own >> 17 & 0x7F00)), w.codes);
+  static HWY_INLINE Weights Unpack(const uint8_t* block, const Prepared& prepared, int part) {
+    Weights w = LookUpEntries(formats::kIq2Xs, prepared.indices, part);
+    ApplySigns(BytesOf(prepared.signs), part, w.codes);
     w.scales = OddScales(block, 0.125F, LastNibbles(block, kBlock, part));
     return w;
   }
 };
 
-struct IQ2_SUnpacker : Unpacker<WeightType::kIQ2_S, Codes::kSigned> {
-  static HWY_INLINE __m256i Entries(const uint8_t* block, ptrdiff_t group) {
-    uint64_t entries[4];
-    YOKE_CPU_UNROLL
-    for (int n = 0; n < 4; ++n) {
-      entries[n] =
-          formats::kIq2S[block[2 + 4 * group + n] | (block[66 + group] << (8 - 2 * n) & 0x300)];
-    }
-    return Join(entries);
+struct IQ2_SUnpacker : Unpacker<WeightType::kIQ2_S, Codes::kRaised> {
+  using Prepared = Indices;
+
+  static HWY_INLINE void Prepare(const uint8_t* block, Indices& indices) {
+    indices.Set(LoadGroupWords<4>(block + 2), SpreadFields<2>(LoadGroupWords<1>(block + 66)));
   }
 
-  static HWY_INLINE Weights Unpack(const uint8_t* block, int part) {
-    Weights w = LookUpEntries<IQ2_SUnpacker>(block, part);
-    ApplySigns(EightSigns(block + 34, part), w.codes);
+  static HWY_INLINE Weights Unpack(const uint8_t* block, const Indices& indices, int part) {
+    Weights w = LookUpEntries(formats::kIq2S, indices, part);
+    ApplySigns(block + 34, part, w.codes);
     w.scales = OddScales(block, 0.125F, LastNibbles(block, kBlock, part));
-    return w;
-  }
-};
-
-// Its magnitudes are halved and centred on 32, and so fit in six bits.
-struct IQ3_XXSUnpacker : Unpacker<WeightType::kIQ3_XXS, Codes::kSixBits> {
-  static constexpr Codebook<256> kCodebook{formats::kIq3Xxs, 1};
-
-  static HWY_INLINE Weights Unpack(const uint8_t* block, int part) {
-    Weights w;
-    YOKE_CPU_UNROLL
-    for (int i = 0; i < 4; ++i) {
-#ifdef YOKE_PICKS_WORDS
-      const Words tops = LoadLaneWords(block + 2, 16, part) >> (8 * i + 5);
-      w.codes[i] = PickByRanks(kCodebook, block + 2, tops, i, part);
-#else
-      w.codes[i] = PickByIndex(kCodebook.words, block + 2, i, part);
-#endif
-    }
-    const Words rest = Load16(block + 66, 16, part);
-    ApplySigns<32>(SevenSigns(rest, part), w.codes);
-    w.scales = OddScales(block, 0.5F, rest >> 28);
-    w.offsets = w.scales * -32.0F;
-    return w;
-  }
-};
-
-struct IQ3_SUnpacker : Unpacker<WeightType::kIQ3_S, Codes::kFiveBits> {
-  static constexpr Codebook<512> kCodebook{formats::kIq3S, 0};
-
-  static HWY_INLINE Weights Unpack(const uint8_t* block, int part) {
-    const Words tops = PickByte(Load16(block + 66, 0, part), Group(part)) >> GroupHalf(part) * 4;
-    Weights w;
-    YOKE_CPU_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      w.codes[i] = PickByRanks(kCodebook, block + 2, ShiftLeftBy(tops, 2 - i), i, part);
-    }
-    ApplySigns<16>(EightSigns(block + 74, part), w.codes);
-    w.scales =
-        OddScales(block, 1, (Words{} + formats::ReadWord(block + 106)) >> Group(part) * 4 & 15);
-    w.offsets = w.scales * -16.0F;
     return w;
   }
 };
 
 struct IQ1_SUnpacker : Unpacker<WeightType::kIQ1_S, Codes::kFiveBits> {
-  static HWY_INLINE __m256i Entries(const uint8_t* block, ptrdiff_t group) {
-    const uint32_t tops = formats::ReadWord<2>(block + 34 + 2 * group);
-    uint64_t entries[4];
-    YOKE_CPU_UNROLL
-    for (int n = 0; n < 4; ++n) {
-      entries[n] = formats::kIq1[block[2 + 4 * group + n] | (tops >> 3 * n & 7) << 8];
-    }
-    return Join(entries);
+  using Prepared = Indices;
+
+  static HWY_INLINE void Prepare(const uint8_t* block, Indices& indices) {
+    indices.Set(LoadGroupWords<4>(block + 2), SpreadFields<3>(LoadGroupWords<2>(block + 34)));
   }
 
-  static HWY_INLINE Weights Unpack(const uint8_t* block, int part) {
-    Weights w = LookUpEntries<IQ1_SUnpacker>(block, part);
+  static HWY_INLINE Weights Unpack(const uint8_t* block, const Indices& indices, int part) {
+    Weights w = LookUpEntries(formats::kIq1, indices, part);
     const Words tops = PickByte(Load16(block + 34, 0, part), Group(part) * 2 + 1);
     w.scales = OddScales(block, 1, tops >> 4 & 7);
     w.offsets = w.scales * (ToFloats(tops >> 7) * -0.25F - 0.875F);
@@ -213,18 +136,15 @@ struct IQ1_SUnpacker : Unpacker<WeightType::kIQ1_S, Codes::kFiveBits> {
 };
 
 struct IQ1_MUnpacker : Unpacker<WeightType::kIQ1_M, Codes::kFiveBits> {
-  static HWY_INLINE __m256i Entries(const uint8_t* block, ptrdiff_t group) {
-    const uint32_t tops = formats::ReadWord<2>(block + 32 + 2 * group);
-    uint64_t entries[4];
-    YOKE_CPU_UNROLL
-    for (int n = 0; n < 4; ++n) {
-      entries[n] = formats::kIq1[block[4 * group + n] | (tops >> 4 * n & 7) << 8];
-    }
-    return Join(entries);
+  using Prepared = Indices;
+
+  static HWY_INLINE void Prepare(const uint8_t* block, Indices& indices) {
+    const GroupWords nibbles = SpreadFields<4>(LoadGroupWords<2>(block + 32));
+    indices.Set(LoadGroupWords<4>(block), nibbles & 0x07070707U);
   }
 
-  static HWY_INLINE Weights Unpack(const uint8_t* block, int part) {
-    Weights w = LookUpEntries<IQ1_MUnpacker>(block, part);
+  static HWY_INLINE Weights Unpack(const uint8_t* block, const Indices& indices, int part) {
+    Weights w = LookUpEntries(formats::kIq1, indices, part);
     const Words n = Sixteen(part);
     const Words tops = LookUp(Load16(block + 32, 0, part), n * 0x01010101U);
     YOKE_CPU_UNROLL

@@ -26,10 +26,9 @@ HWY_INLINE Words Load16(const uint8_t* bytes, ptrdiff_t stride, int part) {
       _mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes + part * stride))));
 }
 
-// The 32 bytes that Format::Entries gives for group i of each half span.
-template <class Format>
-HWY_INLINE Words LoadEntries(const uint8_t* block, ptrdiff_t i, int part) {
-  return AsWords(Format::Entries(block, i + ptrdiff_t{4} * part));
+// Of 32 bytes for each half of a span, those that vector `part` holds.
+HWY_INLINE Words OfPart(__m256i first, __m256i second, int part) {
+  return AsWords(part == 0 ? first : second);
 }
 
 // Negates each byte of `values` whose byte in `flags` has the one bit that `bits` has there.
@@ -78,7 +77,7 @@ HWY_INLINE Floats DotLanes(const Words (&weights)[4], const Words (&input)[4], F
   for (int i = 0; i < 4; ++i) {
     const __m256i w = Raw(weights[i]);
     const __m256i x = Raw(input[i]);
-    const __m256i products = kAddends == 1
+    const __m256i products = kCodes == Codes::kSigned
                                  ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w))
                                  : _mm256_maddubs_epi16(w, x);
     pairs = i % kAddends == 0 ? products : _mm256_add_epi16(pairs, products);
@@ -91,6 +90,7 @@ HWY_INLINE Floats DotLanes(const Words (&weights)[4], const Words (&input)[4], F
 }  // namespace yoke::cpu::avx2
 
 #define YOKE_TARGET avx2
+#include "kernels/cpu/iq3_avx2_inl.h"
 #include "kernels/cpu/quantised_inl.h"
 
 HWY_POP_ATTRIBUTES

@@ -32,25 +32,8 @@ HWY_INLINE Words Load16(const uint8_t* bytes, ptrdiff_t stride, int /*part*/) {
   return AsWords(_mm512_mask_broadcast_i32x4(first, 0xFF00, second));
 }
 
-template <class Format>
-HWY_INLINE Words LoadEntries(const uint8_t* block, ptrdiff_t i, int /*part*/) {
-  return AsWords(_mm512_inserti64x4(_mm512_castsi256_si512(Format::Entries(block, i)),
-                                    Format::Entries(block, i + 4), 1));
-}
-
-// The words of `table` that the low bits of `indices` select.
-#define YOKE_PICKS_WORDS
-template <uint32_t kWords>
-HWY_INLINE Words PickWords(const uint32_t* table, Words indices) {
-  if constexpr (kWords == 32) {
-    return AsWords(_mm512_permutex2var_epi32(_mm512_loadu_si512(table), Raw(indices),
-                                             _mm512_loadu_si512(table + 16)));
-  } else {
-    constexpr uint32_t kHalf = kWords / 2;
-    return AsWords(_mm512_mask_blend_epi32(
-        _mm512_test_epi32_mask(Raw(indices), _mm512_set1_epi32(kHalf)),
-        Raw(PickWords<kHalf>(table, indices)), Raw(PickWords<kHalf>(table + kHalf, indices))));
-  }
+HWY_INLINE Words OfPart(__m256i first, __m256i second, int /*part*/) {
+  return AsWords(_mm512_inserti64x4(_mm512_castsi256_si512(first), second, 1));
 }
 
 HWY_INLINE Words NegateWhere(Words values, Words flags, Words bits) {
@@ -108,6 +91,7 @@ HWY_INLINE Floats DotLanes(const Words (&weights)[4], const Words (&input)[4], F
 }  // namespace yoke::cpu::avx512
 
 #define YOKE_TARGET avx512
+#include "kernels/cpu/iq3_avx512_inl.h"
 #include "kernels/cpu/quantised_inl.h"
 
 HWY_POP_ATTRIBUTES

@@ -1,8 +1,9 @@
 // The quantised products, written once for any vector width. The including file defines YOKE_TARGET
-// and, in that namespace, the vector operations.
+// and, in that namespace, the vector operations and the IQ3 unpackers.
 #pragma once
 
 #include "kernels/cpu/codebook_unpackers_inl.h"
+#include "kernels/cpu/span_reader_inl.h"
 #include "kernels/cpu/unpackers_inl.h"
 
 namespace yoke::cpu::YOKE_TARGET {
@@ -50,9 +51,11 @@ HWY_INLINE Weights LoadWeights(const WeightSpan& span, int part) {
 // All arithmetic goes through Accumulate and StoreTotals, so one row and many agree to the bit.
 template <Codes kCodes>
 HWY_INLINE Floats Accumulate(const Weights& w, const Input& x, Floats total) {
-  const Floats dots = DotLanes<kCodes>(w.codes, x.codes, x.sums);
-  const Floats scaled =
-      kCodes == Codes::kSigned ? w.scales * dots : MulAdd(w.scales, dots, w.offsets * x.sums);
+  Floats dots = DotLanes<kCodes>(w.codes, x.codes, x.sums);
+  // Floats hold all these integers exactly.
+  if (kCodes == Codes::kRaised) dots = MulAdd(x.sums, Floats{} - kRaisedBy, dots);
+  constexpr bool kHasOffset = kCodes == Codes::kFiveBits || kCodes == Codes::kSixBits;
+  const Floats scaled = kHasOffset ? MulAdd(w.scales, dots, w.offsets * x.sums) : w.scales * dots;
   return MulAdd(scaled, x.scales, total);
 }
 
@@ -64,70 +67,56 @@ HWY_INLINE void StoreTotals(const Floats (&totals)[kTileOutputs], float* results
                 _mm_add_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps(halves, 1)));
 }
 
-// Reads a matrix span by span. A row's last span may run on into the next row, whose weights then
-// meet zeros; only at the end of the matrix must it be copied and padded.
-template <class Format>
-class SpanReader {
- public:
-  HWY_INLINE explicit SpanReader(const HostMatrix& matrix)
-      : data_(reinterpret_cast<const uint8_t*>(matrix.data)),
-        row_bytes_(matrix.row_stride_bytes),
-        end_(data_ + (matrix.rows - 1) * row_bytes_ + WeightBytes(Format::kType, matrix.columns)) {}
-
-  HWY_INLINE const uint8_t* Read(int row, ptrdiff_t span) {
-    const uint8_t* bytes = data_ + row * row_bytes_ + span * Format::kBytes;
-    PrefetchAhead<Format::kBytes>(bytes);
-    if (Format::kBlock == Format::kBytes || HWY_LIKELY(end_ - bytes >= Format::kBytes))
-      return bytes;
-    memset(padded_, 0, sizeof(padded_));
-    memcpy(padded_, bytes, end_ - bytes);
-    return padded_;
-  }
-
- private:
-  const uint8_t* data_;
-  int64_t row_bytes_;
-  const uint8_t* end_;
-  uint8_t padded_[Format::kBytes];
-};
-
 // Decoding: weights go from memory through registers, in the order in which they lie.
-template <class Format>
-void MultiplyOneRow(const Product& product) {
-  SpanReader<Format> reader(product.matrix);
+template <class Format, int kRows>
+void MultiplyFewRows(const Product& product) {
+  ReaderScratch<Format> scratch;
+  SpanReader<Format> reader(product.matrix, scratch);
   const int spans = DivideUp(product.matrix.columns, kSpanWeights);
-  const auto* input = static_cast<const InputSpan*>(product.inputs[0]);
+  const InputSpan* inputs[kRows];
+  for (int r = 0; r < kRows; ++r) inputs[r] = static_cast<const InputSpan*>(product.inputs[r]);
   for (int first = 0; first < product.outputs; first += kTileOutputs) {
-    Floats totals[kTileOutputs] = {};
+    Floats totals[kRows][kTileOutputs] = {};
     for (int output = 0; output < std::min(kTileOutputs, product.outputs - first); ++output) {
       const int row = product.first_output + first + output;
-      Floats total = {};
+      Floats running[kRows] = {};
       for (int span = 0; span < spans; ++span) {
-        const uint8_t* bytes = reader.Read(row, span);
+        reader.Seek(row, span);
         YOKE_CPU_UNROLL
         for (int part = 0; part < kParts; ++part) {
-          const Weights w = Format::Unpack(bytes, part);
-          total = Accumulate<Format::kCodes>(w, LoadInput(input[span], part), total);
+          const Weights w = reader.Unpack(part);
+          YOKE_CPU_UNROLL
+          for (int r = 0; r < kRows; ++r) {
+            running[r] =
+                Accumulate<Format::kCodes>(w, LoadInput(inputs[r][span], part), running[r]);
+          }
         }
       }
-      totals[output] = total;
+      YOKE_CPU_UNROLL
+      for (int r = 0; r < kRows; ++r) totals[r][output] = running[r];
     }
-    StoreTotals(totals, product.results[0] + first);
+    for (int r = 0; r < kRows; ++r) StoreTotals(totals[r], product.results[r] + first);
   }
 }
 
+// Unpacks kTileOutputs rows from output `first` on. The product's last row fills any gap.
 template <class Format>
-void UnpackRowOf(const HostMatrix& matrix, int row, WeightSpan* HWY_RESTRICT spans) {
-  SpanReader<Format> reader(matrix);
-  for (int span = 0; span < DivideUp(matrix.columns, kSpanWeights); ++span) {
-    const uint8_t* bytes = reader.Read(row, span);
-    YOKE_CPU_UNROLL
-    for (int part = 0; part < kParts; ++part) {
-      const Weights w = Format::Unpack(bytes, part);
+void UnpackTileOf(const Product& product, int first, WeightSpan* HWY_RESTRICT tile) {
+  ReaderScratch<Format> scratch;
+  SpanReader<Format> reader(product.matrix, scratch);
+  const int spans = DivideUp(product.matrix.columns, kSpanWeights);
+  for (int output = first; output < first + kTileOutputs; ++output) {
+    const int row = product.first_output + std::min(output, product.outputs - 1);
+    for (int span = 0; span < spans; ++span, ++tile) {
+      reader.Seek(row, span);
       YOKE_CPU_UNROLL
-      for (int i = 0; i < 4; ++i) StorePart(w.codes[i], spans[span].codes[i], part);
-      StorePart(w.scales, spans[span].scales, part);
-      StorePart(w.offsets, spans[span].offsets, part);
+      for (int part = 0; part < kParts; ++part) {
+        const Weights w = reader.Unpack(part);
+        YOKE_CPU_UNROLL
+        for (int i = 0; i < 4; ++i) StorePart(w.codes[i], tile->codes[i], part);
+        StorePart(w.scales, tile->scales, part);
+        StorePart(w.offsets, tile->offsets, part);
+      }
     }
   }
 }
@@ -150,18 +139,15 @@ HWY_INLINE void MultiplyTile(const WeightSpan* tile, ptrdiff_t spans, const Inpu
   StoreTotals(totals, results);
 }
 
-using UnpackRow = void (*)(const HostMatrix& matrix, int row, WeightSpan* spans);
+using UnpackTile = void (*)(const Product& product, int first, WeightSpan* tile);
 
 // Prompts: a few rows of weights are unpacked into the nearest cache, and serve every input row.
 template <Codes kCodes>
-void MultiplyRows(const Product& product, UnpackRow unpack) {
+void MultiplyRows(const Product& product, UnpackTile unpack) {
   const ptrdiff_t spans = DivideUp(product.matrix.columns, kSpanWeights);
   auto* tile = static_cast<WeightSpan*>(product.tile);
   for (int first = 0; first < product.outputs; first += kTileOutputs) {
-    for (int output = 0; output < kTileOutputs; ++output) {
-      const int row = product.first_output + std::min(first + output, product.outputs - 1);
-      unpack(product.matrix, row, tile + output * spans);
-    }
+    unpack(product, first, tile);
     for (int row = 0; row < product.rows; ++row) {
       MultiplyTile<kCodes>(tile, spans, static_cast<const InputSpan*>(product.inputs[row]),
                            product.results[row] + first);
@@ -173,8 +159,14 @@ void MultiplyRows(const Product& product, UnpackRow unpack) {
 template <class Format, class... Others>
 void MultiplyWith(const Product& product) {
   if (product.matrix.type == Format::kType) {
-    if (product.rows == 1) return MultiplyOneRow<Format>(product);
-    return MultiplyRows<Format::kCodes>(product, UnpackRowOf<Format>);
+    if (product.rows == 1) return MultiplyFewRows<Format, 1>(product);
+    // Codebook lookups leave the vector units idle enough to multiply more rows meanwhile.
+    if constexpr (kPrepares<Format>) {
+      if (product.rows == 2) return MultiplyFewRows<Format, 2>(product);
+      if (product.rows == 3) return MultiplyFewRows<Format, 3>(product);
+      if (product.rows == 4) return MultiplyFewRows<Format, 4>(product);
+    }
+    return MultiplyRows<Format::kCodes>(product, UnpackTileOf<Format>);
   }
   if constexpr (sizeof...(Others) > 0) {
     MultiplyWith<Others...>(product);

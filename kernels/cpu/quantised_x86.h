@@ -17,6 +17,7 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <type_traits>
 
 #include "common/arithmetic.h"
 #include "kernels/cpu/quantised.h"
@@ -29,34 +30,11 @@ namespace yoke::cpu {
 enum class Codes : uint8_t {
   kFiveBits,  // 0..31, with an offset.
   kSixBits,   // 0..63, with an offset.
+  kRaised,    // -64..63 plus kRaisedBy, with no offset.
   kSigned,    // With no offset.
 };
 
-// Entries of four bytes, among which there are only eight different values.
-template <size_t kEntries>
-struct Codebook {
-  constexpr Codebook(const std::array<uint32_t, kEntries>& entries, int shift) {
-    for (size_t i = 0; i < kEntries; ++i) words[i] = entries[i] >> shift;
-    uint64_t present = 0;
-    for (const uint32_t word : words) {
-      for (int at = 0; at < 32; at += 8) present |= uint64_t{1} << (word >> at & 63);
-    }
-    for (size_t i = 0; i < kEntries; ++i) {
-      for (int at = 0; at < 32; at += 8) {
-        const uint8_t byte = words[i] >> at;
-        const uint32_t rank = std::popcount(present & ((uint64_t{1} << byte) - 1));
-        bytes_by_rank[rank] = byte;
-        ranks[i % ranks.size()] |= rank << (at + i / ranks.size() * 4);
-      }
-    }
-  }
-
-  std::array<uint32_t, kEntries> words = {};
-  // The same in half the room: word i has the ranks of entry i's bytes in its low nibbles, and
-  // those of entry i + kEntries / 2 in its high ones.
-  alignas(64) std::array<uint32_t, kEntries / 2> ranks = {};
-  std::array<uint8_t, 16> bytes_by_rank = {};
-};
+inline constexpr int8_t kRaisedBy = 64;
 
 // Four 16-bit values that lie `stride` bytes apart.
 HWY_INLINE int64_t GatherFourShorts(const uint8_t* bytes, ptrdiff_t stride) {

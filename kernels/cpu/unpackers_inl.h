@@ -78,6 +78,9 @@ struct Unpacker {
   static constexpr Codes kCodes = kFormatCodes;
   static constexpr ptrdiff_t kBlock = FormatOf(kType).block_bytes;
   static constexpr int kBytes = WeightBytes(kType, kSpanWeights);
+  // An unpacker may replace this with what its Prepare(span, prepared) works out for a whole span.
+  // That runs ahead of Unpack, which then takes the result as its second argument.
+  struct Prepared {};
 };
 
 // Q4_0, Q4_1, Q5_0 and Q5_1.

@@ -6,6 +6,7 @@
 #include "common/affinity.h"
 #include "common/arithmetic.h"
 #include "kernels/cpu/cpu_backend.h"
+#include "tests/kernels/reference/direct_product.h"
 #include "tests/kernels/reference/random_data.h"
 
 namespace yoke::testing {
@@ -112,11 +113,25 @@ void Misses(benchmark::State& state, WeightType type, InstructionSet set) {
                                     benchmark::Counter::kIsIterationInvariantRate};
 }
 
-void RegisterMisses(const std::string& name, InstructionSet set) {
+// One core's kernel alone, with `state.range(0)` rows and the weights in its cache.
+void OneCore(benchmark::State& state, WeightType type, InstructionSet set) {
+  const auto rows = static_cast<int>(state.range(0));
+  Random random;
+  const Weights weights = RandomWeights(random, type, cpu::kMaxProductOutputs, kHidden);
+  DirectProduct product(set, random, rows, kHidden);
+  while (state.KeepRunning()) product.Run(weights.View(), 0, rows);
+  state.counters["weight_bytes"] = {static_cast<double>(weights.bytes.size()),
+                                    benchmark::Counter::kIsIterationInvariantRate};
+}
+
+void RegisterFor(const std::string& set_name, InstructionSet set) {
   if (!IsSupported(set)) return;
   for (const WeightFormat& format : kWeightFormats) {
     if (IsFloat(format.type)) continue;
-    benchmark::RegisterBenchmark((name + "/" + format.name).c_str(), Misses, format.type, set)
+    const std::string name = set_name + "/" + format.name;
+    benchmark::RegisterBenchmark(("OneCore" + name).c_str(), OneCore, format.type, set)
+        ->DenseRange(1, 4);
+    benchmark::RegisterBenchmark(("Misses" + name).c_str(), Misses, format.type, set)
         ->Arg(2)
         ->Arg(8)
         ->Iterations(2000)
@@ -181,8 +196,8 @@ int main(int argc, char** argv) {
   yoke::testing::RegisterProducts("Decode", 1, 512 * yoke::kMib);
   yoke::testing::RegisterProducts("DecodeFromCache", 1, 1);
   yoke::testing::RegisterProducts("Prompt", yoke::testing::kPromptRows, 64 * yoke::kMib);
-  yoke::testing::RegisterMisses("MissesAvx2", yoke::InstructionSet::kAvx2);
-  yoke::testing::RegisterMisses("MissesAvx512", yoke::InstructionSet::kAvx512);
+  yoke::testing::RegisterFor("Avx2", yoke::InstructionSet::kAvx2);
+  yoke::testing::RegisterFor("Avx512", yoke::InstructionSet::kAvx512);
   benchmark::SetDefaultTimeUnit(benchmark::kMicrosecond);
   benchmark::Initialize(&argc, argv);
   if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;
