@@ -7,7 +7,7 @@ install(FILES yoke.conf DESTINATION share/yoke)
 install(FILES ../proto/health.proto ../proto/inference.proto ../proto/machine_report.proto
               ../proto/plan.proto ../proto/rates.proto ../proto/topology.proto
         DESTINATION share/yoke/proto)
-install(FILES ../README.md DESTINATION share/doc/yoke)
+install(FILES ../README.md ../CHANGELOG.md DESTINATION share/doc/yoke)
 install(DIRECTORY ../docs DESTINATION share/doc/yoke)
 
 function(yoke_unit file name title arguments)

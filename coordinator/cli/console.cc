@@ -79,6 +79,25 @@ absl::Status WriteAll(int descriptor, std::string_view bytes) {
 
 }  // namespace
 
+absl::StatusOr<std::string> ReadStandardInput() {
+  constexpr size_t kMaxBytes = 16 << 20;
+  std::string text;
+  while (text.size() <= kMaxBytes) {
+    RETURN_IF_ERROR(CheckForStop());
+    pollfd input = {.fd = STDIN_FILENO, .events = POLLIN};
+    if (poll(&input, 1, kStopCheckMilliseconds) <= 0) continue;
+    char buffer[1 << 16];
+    const ssize_t count = read(STDIN_FILENO, buffer, sizeof(buffer));
+    if (count < 0) return absl::ErrnoToStatus(errno, "cannot read the standard input");
+    if (count == 0 && text.empty()) {
+      return absl::InvalidArgumentError("there is no prompt: give TEXT, or pipe one in");
+    }
+    if (count == 0) return text;
+    text.append(buffer, count);
+  }
+  return absl::InvalidArgumentError("the standard input has more than 16 MiB");
+}
+
 absl::Status Print(std::string_view text) { return WriteAll(STDOUT_FILENO, SafeFor(stdout, text)); }
 
 absl::Status PrintJson(const google::protobuf::Message& message) {

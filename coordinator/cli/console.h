@@ -18,6 +18,9 @@ namespace yoke {
 absl::Status Print(std::string_view text);
 absl::Status PrintJson(const google::protobuf::Message& message);
 
+// All of stdin, up to the size of a request. Returns Cancelled if a stop signal comes first.
+absl::StatusOr<std::string> ReadStandardInput();
+
 // Any thread may call these, which write to stderr.
 
 // Each line of `text`, after the program's name.

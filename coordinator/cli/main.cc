@@ -2,6 +2,7 @@
 #include <grpc/support/log.h>
 #include <grpcpp/create_channel.h>
 #include <grpcpp/security/credentials.h>
+#include <unistd.h>
 
 #include <CLI/CLI.hpp>
 #include <cstdio>
@@ -21,6 +22,7 @@
 #include "coordinator/cli/commands.h"
 #include "coordinator/cli/config_file.h"
 #include "coordinator/cli/console.h"
+#include "coordinator/cli/foreign_flags.h"
 #include "coordinator/cli/option_groups.h"
 #include "coordinator/cli/stop_signals.h"
 #include "coordinator/memory/memory_guard.h"
@@ -55,7 +57,7 @@ v1::GenerateRequest MakeRequest(const ReplyOptions& options) {
 std::map<std::string, CLI::Option*> OptionsByKey(CLI::App& command) {
   std::map<std::string, CLI::Option*> options;
   for (CLI::Option* option : command.get_options()) {
-    options[option->get_positional() ? "model" : option->get_lnames().front()] = option;
+    options[option->get_lnames().empty() ? "model" : option->get_lnames().front()] = option;
   }
   options.erase("help");
   options.erase("config");
@@ -189,14 +191,20 @@ int Main(int argc, char** argv) {
   });
 
   CLI::App& run = *app.add_subcommand("run", "Answer one prompt and exit");
-  run.add_option("--prompt", answer.prompt, "The user's message")->required();
   run.add_option("--image", images, "A PNG or JPEG image, which comes before it. May be repeated")
       ->type_name("FILE")
       ->allow_extra_args(false);
   AddModelOptions(run, model);
   AddAnsweringOptions(run, model);
   AddReplyOptions(run, answer);
-  finish(run, [&] { return RunCommand(model, MakeRequest(answer), images); });
+  run.add_option("TEXT,--prompt", answer.prompt, "The user's message [standard input]");
+  finish(run, [&] {
+    if (!answer.prompt) {
+      if (isatty(STDIN_FILENO) != 0) throw CLI::RequiredError("TEXT, or piped input,");
+      ASSIGN_OR_RETURN(answer.prompt, ReadStandardInput());
+    }
+    return RunCommand(model, MakeRequest(answer), images);
+  });
 
   CLI::App& plan = *app.add_subcommand("plan", "Print where a model would run, and exit");
   AddModelOptions(plan, model);
@@ -235,7 +243,9 @@ int Main(int argc, char** argv) {
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {
-    Log(absl::StrCat("error: ", error.what(), " (see --help)"));
+    std::optional<std::string> advice;
+    for (int i = 1; i < argc && !advice; ++i) advice = AdviceOnForeignFlag(argv[i]);
+    Log(absl::StrCat("error: ", advice.value_or(error.what()), " (see --help)"));
     return kUsageError;
   }
   if (app.get_subcommands().empty()) {

@@ -59,6 +59,22 @@ def test_run_prints_only_the_reply(server):
     assert re.search(r"prompt: \d+ tokens in .* reply: 12 tokens", result.stderr)
 
 
+def test_run_takes_its_prompt_as_an_argument_or_from_a_pipe(server):
+    expected = printed(answer(server, HELLO, temperature=0))
+    assert run_yoke("run", TINY, "Hello", *ONE_RANK, *GREEDY).stdout == expected
+    assert run_yoke("run", TINY, *ONE_RANK, *GREEDY, stdin="Hello").stdout == expected
+    assert "there is no prompt" in run_yoke("run", TINY).stderr
+
+
+@pytest.mark.parametrize(
+    "flags, advice",
+    [(["-m", TINY], "first argument"), ([TINY, "--ctx-size=64"], "use --context")],
+)
+def test_a_flag_of_llama_cpp_gets_its_counterpart(flags, advice):
+    result = run_yoke("serve", *flags)
+    assert result.returncode == 2 and advice in result.stderr
+
+
 def test_a_model_without_a_chat_template(server, tmp_path):
     model = tmp_path / "base.gguf"
     model.write_bytes(TINY.read_bytes().replace(b".chat_template", b".lost_template"))
