@@ -7,9 +7,11 @@
 
 namespace yoke {
 
+// Outside `padding`, a line break in these texts stands for any white space, or none.
+
 // Arguments that are not one JSON object. Each is written as
-//   before_name NAME before_string TEXT padding end after     if it is a string, and as
-//   before_name NAME before_json JSON padding end after       if it is any other value.
+//   before_name NAME before_string padding TEXT padding end after     if it is a string, and as
+//   before_name NAME before_json JSON end after                       if it is any other value.
 struct ArgumentTags {
   std::string_view before_name, before_string, before_json;
   std::string_view padding;
@@ -21,6 +23,7 @@ struct ArgumentTags {
 //   open CALL between CALL ... close
 // where each CALL is
 //   before_name NAME after_name ARGUMENTS after_arguments.
+// With `has_json_members`, the name and the arguments are members of a JSON object, in any order.
 struct CallLayout {
   std::string_view open;
   std::string_view before_name, after_name;
@@ -28,9 +31,9 @@ struct CallLayout {
   std::string_view after_arguments;
   std::string_view between, close;
   // What else the dialect's parser takes for the start of a call, such as an inner tag without
-  // `open`. Constrained text cannot contain these. Unused entries are empty.
+  // `open`. If `open` is no tag, these are the usual texts up to a tool's name. The rest are empty.
   std::array<std::string_view, 4> other_openers;
-  bool quotes_name = false;        // Whether NAME is a JSON string.
+  bool has_json_members = false;
   std::string_view before_answer;  // A header that text needs, in the place of `open`.
 };
 

@@ -19,6 +19,7 @@ constexpr long double kSmallestBound = 1e-40L;
 constexpr int kMaxExponent = 307;
 constexpr int kMaxListedMultiples = 1000;
 constexpr int kMaxModulus = 100;
+constexpr char kZeroFraction[] = "(\\.0+)?";
 
 // 0.digits times 10 to the `point`. `digits` neither starts nor ends with 0, so zero has none.
 struct Decimal {
@@ -207,7 +208,7 @@ Rule RangeRule(const NumberShape& shape, Grammar& grammar) {
     AddAround("-", Magnitudes(negatives, shape.is_integer), "", choices);
   }
   if (choices.empty()) return grammar.Never();
-  const std::string source = Group(choices);
+  const std::string source = Group(choices) + (shape.is_integer ? kZeroFraction : "");
   return grammar.Matching({source, std::ssize(source) / 2});
 }
 
@@ -245,8 +246,7 @@ std::optional<Rule> UnboundedMultiples(const NumberShape& shape, Grammar& gramma
   std::vector<Sequence> choices = {
       {grammar.Either(signs), PositiveMultiples(static_cast<int>(step), grammar)}};
   if (shape.range.Contains(0)) choices.push_back({Text("0")});
-  if (shape.is_integer) return grammar.Either(choices);
-  return grammar.Concat({grammar.Either(choices), grammar.Matching({"(\\.0+)?", 2})});
+  return grammar.Concat({grammar.Either(choices), grammar.Matching({kZeroFraction, 2})});
 }
 
 std::optional<Rule> ListedMultiples(const NumberShape& shape, Grammar& grammar) {
@@ -265,8 +265,8 @@ std::optional<Rule> ListedMultiples(const NumberShape& shape, Grammar& grammar) 
     if (text.ends_with('.')) text.pop_back();
     (text.find('.') == std::string::npos ? wholes : fractions).push_back(std::move(text));
   }
-  if (shape.is_integer) return grammar.Literals(wholes);
-  return grammar.Either({{grammar.Literals(wholes), grammar.Matching({"(\\.0+)?", 2})},
+  if (shape.is_integer) fractions.clear();
+  return grammar.Either({{grammar.Literals(wholes), grammar.Matching({kZeroFraction, 2})},
                          {grammar.Literals(fractions), grammar.Matching({"0*", 1})}});
 }
 

@@ -8,9 +8,8 @@ namespace yoke {
 
 struct NumberShape {
   NumberRange range;
-  double multiple_of = 0;  // 0 if there is none.
-  // Then it has no fraction or exponent, since typed clients refuse 1.0 for an integer.
-  bool is_integer = false;
+  double multiple_of = 0;   // 0 if there is none.
+  bool is_integer = false;  // Then it has no exponent, and only zeros after a point.
 };
 
 // Enforces the range exactly, and `multiple_of` where few rules can.

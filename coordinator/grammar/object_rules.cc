@@ -2,28 +2,23 @@
 
 #include <algorithm>
 
+#include "coordinator/chat/json_mender.h"
+
 namespace yoke {
 namespace {
 
-// The members that have been written: the first `count`, and those after them whose bits are set.
 struct Written {
   auto operator<=>(const Written&) const = default;
 
-  Written With(int member) const {
-    Written next = {count, bits | 1U << (member - count)};
-    for (; (next.bits & 1) != 0; next.bits >>= 1) ++next.count;
-    return next;
-  }
-
-  int count = 0;
-  uint32_t bits = 0;
+  uint32_t tracked = 0;  // A bit for each.
+  int required = 0;
+  int early_unlisted = 0;
 };
 
-// How many members, from the first that is missing on, may come next.
-int LookaheadOf(int64_t members, int64_t max_rules) {
-  int width = 1;
-  while (width < members && (members - width + 1) << width <= max_rules) ++width;
-  return width;
+bool CanTrack(size_t count, const ObjectMembers& members, int64_t max_rules) {
+  const bool counts_unlisted = !members.unlisted.empty() && !members.required.empty();
+  const int64_t layers = 1 + (counts_unlisted ? members.max_early_unlisted.value_or(0) : 0);
+  return count <= 1 || (count < 32 && layers << count <= max_rules);
 }
 
 Rule AnyOf(const std::vector<Rule>& rules, Grammar& grammar) {
@@ -37,24 +32,28 @@ bool IsAscii(char byte) { return static_cast<uint8_t>(byte) < 0x80; }
 
 }  // namespace
 
+// A repeated optional member is a blemish and a missing required one a fault, so the optional ones
+// get a smaller share.
+bool LetsMembersRepeat(const ObjectMembers& members, int64_t max_rules) {
+  return !CanTrack(members.required.size() + members.optional.size(), members,
+                   members.optional.empty() ? max_rules : max_rules / 8);
+}
+
 Rule ObjectRule(const ObjectMembers& members, const Punctuation& marks, int64_t max_rules,
                 Grammar& grammar) {
-  std::vector<Rule> tracked = members.required;
-  std::vector<Rule> repeatable;
-  // A repeated optional member is a blemish and a missing required one a fault, so the optional
-  // ones get a smaller share.
-  const int64_t listed = std::ssize(members.required) + std::ssize(members.optional);
-  std::vector<Rule>& optional = LookaheadOf(listed, max_rules / 8) >= listed ? tracked : repeatable;
+  const auto required = static_cast<int>(members.required.size());
+  std::vector<Rule> tracked, counted, repeatable;
+  (CanTrack(required, members, max_rules) ? tracked : counted) = members.required;
+  std::vector<Rule>& optional = LetsMembersRepeat(members, max_rules) ? repeatable : tracked;
   optional.insert(optional.end(), members.optional.begin(), members.optional.end());
-  const Rule listed_only = AnyOf(repeatable, grammar);
-  repeatable.insert(repeatable.end(), members.unlisted.begin(), members.unlisted.end());
-  const Rule when_complete = AnyOf(repeatable, grammar);
-  const Rule until_complete = members.unlisted_come_last ? listed_only : when_complete;
-  const int width = LookaheadOf(std::ssize(tracked), max_rules);
+  const Rule any_counted = AnyOf(counted, grammar);
+  const Rule any_repeatable = AnyOf(repeatable, grammar);
+  const Rule any_unlisted = AnyOf(members.unlisted, grammar);
 
   std::map<Written, Rule> rules;
   std::vector<Written> undefined;
   const auto rule_after = [&](Written written) {
+    if (written.required == required) written.early_unlisted = 0;
     const auto [known, is_new] = rules.try_emplace(written);
     if (is_new) {
       known->second = grammar.Declare();
@@ -63,14 +62,21 @@ Rule ObjectRule(const ObjectMembers& members, const Punctuation& marks, int64_t 
     return known->second;
   };
   const auto choices_after = [&](Written written, Rule separator) {
-    const bool is_complete = written.count >= std::ssize(members.required);
-    std::vector<Sequence> choices = {
-        {separator, is_complete ? when_complete : until_complete, rule_after(written)}};
+    const auto [bits, count, early] = written;
+    const bool is_complete = count == required;
+    std::vector<Sequence> choices;
+    const auto add = [&](Rule member, Written next) {
+      choices.push_back({separator, member, rule_after(next)});
+    };
     if (is_complete) choices.push_back({marks.close});
-    for (int i = written.count; i < std::min<int64_t>(written.count + width, std::ssize(tracked));
-         ++i) {
-      if ((written.bits >> (i - written.count) & 1) != 0) continue;
-      choices.push_back({separator, tracked[i], rule_after(written.With(i))});
+    if (!repeatable.empty()) add(any_repeatable, written);
+    if (!counted.empty() && !is_complete) add(any_counted, {bits, count + 1, early});
+    if (!members.unlisted.empty() && early != members.max_early_unlisted) {
+      add(any_unlisted, {bits, count, members.max_early_unlisted ? early + 1 : 0});
+    }
+    for (int i = 0; i < std::ssize(tracked); ++i) {
+      if ((bits >> i & 1) != 0) continue;
+      add(tracked[i], {bits | 1U << i, count + (i < required ? 1 : 0), early});
     }
     return choices;
   };
@@ -90,6 +96,12 @@ Rule MapRule(const std::vector<Rule>& members, CountRange count, const Punctuati
                                    {std::max<int64_t>(count.min - 1, 0), count.max - 1});
   return grammar.Either({{marks.open, count.min == 0 ? marks.close : grammar.Never()},
                          {marks.open, member, more, marks.close}});
+}
+
+std::string EscapedName(std::string_view name) {
+  std::string escaped;
+  AppendEscaped(name, escaped);
+  return escaped;
 }
 
 NameRules::NameRules(Grammar& grammar, const CharacterSet& characters, Rule escape,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,7 +15,8 @@ struct ObjectMembers {
   std::vector<Rule> required, optional;
   // Those with names that the schema does not list. They may repeat.
   std::vector<Rule> unlisted;
-  bool unlisted_come_last = false;  // Only once every required member has been written.
+  // How many of those may come while a required member is missing. Absent if any number may.
+  std::optional<int> max_early_unlisted;
 };
 
 struct Punctuation {
@@ -22,13 +24,17 @@ struct Punctuation {
 };
 
 // To know which of n members have been written takes 2^n rules. Where that is over `max_rules`,
-// optional members may repeat, and then each required one may come only a few places early.
+// optional members may repeat, and then the required ones are only counted, so they may repeat too.
 Rule ObjectRule(const ObjectMembers& members, const Punctuation& marks, int64_t max_rules,
                 Grammar& grammar);
+bool LetsMembersRepeat(const ObjectMembers& members, int64_t max_rules);
 
 // An object that lists no properties.
 Rule MapRule(const std::vector<Rule>& members, CountRange count, const Punctuation& marks,
              Grammar& grammar);
+
+// As a JSON string has it between its quotes.
+std::string EscapedName(std::string_view name);
 
 // Matches names, from their first character to the mark that closes them.
 class NameRules {

@@ -3,9 +3,12 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
+#include <algorithm>
 #include <array>
 #include <map>
+#include <vector>
 
+#include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
 
 namespace yoke {
@@ -34,6 +37,21 @@ std::string InPcre2Syntax(std::string_view source) {
                                                    {"\\p{Symbol}", "\\p{S}"}});
 }
 
+// As RFC 3986 has it, with an optional zone.
+std::string Ipv6Source(const std::string& ipv4) {
+  const std::string group = "[0-9a-fA-F]{1,4}";
+  const auto groups_before = [&](int most) {
+    return most == 0 ? "" : absl::StrFormat("((%s:){0,%d}%s)?", group, most - 1, group);
+  };
+  std::string before_last_two = "(" + group + ":){6}";
+  for (int before = 0; before <= 5; ++before) {
+    absl::StrAppendFormat(&before_last_two, "|%s::(%s:){%d}", groups_before(before), group,
+                          5 - before);
+  }
+  return absl::StrFormat("((%s)(%s:%s|%s)|%s::%s|%s::)(%%[A-Za-z0-9._-]+)?", before_last_two, group,
+                         group, ipv4, groups_before(6), group, groups_before(7));
+}
+
 std::map<std::string, std::string> FormatSources() {
   const std::string leap_year =
       R"((\d\d(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00))";
@@ -51,15 +69,28 @@ std::map<std::string, std::string> FormatSources() {
   const std::string octet = R"((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d))";
   const std::string hex = "[0-9a-fA-F]";
   const std::string label = "[A-Za-z0-9]([A-Za-z0-9-]*[A-Za-z0-9])?";
-  const std::string atom = "[A-Za-z0-9!#$%&'*+/=?^_`{|}~-]+";
+  const std::string ipv4 = octet + R"((\.)" + octet + "){3}";
+  const auto uuid = [&](const std::string& version, const std::string& variant) {
+    return hex + "{8}-" + hex + "{4}-" + version + hex + "{3}-" + variant + hex + "{3}-" + hex +
+           "{12}";
+  };
+  // pydantic takes international addresses.
+  const std::string letters = R"(A-Za-z0-9\u00A1-\u{10FFFF})";
+  const std::string atom = "[" + letters + "!#$%&'*+/=?^_`{|}~-]+";
+  const std::string domain = "[" + letters + "]+(-+[" + letters + "]+)*";
   return {{"date", date},
           {"time", time},
           {"date-time", date + "[Tt]" + time},
           {"duration", "-?P(" + days + "(" + hours + ")?|" + hours + R"(|\d+W))"},
-          {"uuid", hex + "{8}(-" + hex + "{4}){3}-" + hex + "{12}"},
-          {"ipv4", octet + R"((\.)" + octet + "){3}"},
+          {"uuid", uuid(hex, hex)},
+          {"uuid1", uuid("1", "[89abAB]")},
+          {"uuid3", uuid("3", "[89abAB]")},
+          {"uuid4", uuid("4", "[89abAB]")},
+          {"uuid5", uuid("5", "[89abAB]")},
+          {"ipv4", ipv4},
+          {"ipv6", Ipv6Source(ipv4)},
           {"hostname", label + R"((\.)" + label + R"()*\.?)"},
-          {"email", atom + R"((\.)" + atom + ")*@" + label + R"((\.)" + label + ")*"},
+          {"email", atom + R"((\.)" + atom + ")*@" + domain + R"((\.)" + domain + ")*"},
           {"uri", R"([A-Za-z][A-Za-z0-9+.-]*:[^\x00- "<>\\]*)"}};
 }
 
@@ -67,7 +98,7 @@ std::map<std::string, std::string> FormatSources() {
 
 struct Pattern::Code {
   std::string source;
-  Owned<pcre2_code> compiled;
+  std::vector<Owned<pcre2_code>> readings;
 };
 
 absl::StatusOr<Pattern> Pattern::Compile(std::string_view source) {
@@ -77,20 +108,27 @@ absl::StatusOr<Pattern> Pattern::Compile(std::string_view source) {
                                              pcre2_compile_context_free);
   pcre2_set_compile_extra_options(context.get(),
                                   PCRE2_EXTRA_ALT_BSUX | PCRE2_EXTRA_ALLOW_SURROGATE_ESCAPES);
-  int error = 0;
-  size_t offset = 0;
-  Owned<pcre2_code> compiled(pcre2_compile(Units(adapted), adapted.size(),
-                                           PCRE2_UTF | PCRE2_ANCHORED | PCRE2_DOLLAR_ENDONLY |
-                                               PCRE2_ALLOW_EMPTY_CLASS | PCRE2_NEVER_BACKSLASH_C,
-                                           &error, &offset, context.get()),
-                             pcre2_code_free);
-  if (compiled == nullptr) {
-    std::array<char, 256> reason = {};
-    pcre2_get_error_message(error, reinterpret_cast<PCRE2_UCHAR*>(reason.data()), reason.size());
-    return absl::InvalidArgumentError(reason.data());
+  constexpr uint32_t kOptions = PCRE2_UTF | PCRE2_ANCHORED | PCRE2_DOLLAR_ENDONLY |
+                                PCRE2_ALLOW_EMPTY_CLASS | PCRE2_NEVER_BACKSLASH_C;
+  const bool has_classes = std::ranges::any_of(
+      std::array{"\\w", "\\s", "\\b"},
+      [&](const char* name) { return source.find(name) != std::string_view::npos; });
+  Code code = {std::string(source)};
+  for (const uint32_t options : {kOptions, kOptions | PCRE2_UCP}) {
+    int error = 0;
+    size_t offset = 0;
+    code.readings.emplace_back(
+        pcre2_compile(Units(adapted), adapted.size(), options, &error, &offset, context.get()),
+        pcre2_code_free);
+    if (code.readings.back() == nullptr) {
+      std::array<char, 256> reason = {};
+      pcre2_get_error_message(error, reinterpret_cast<PCRE2_UCHAR*>(reason.data()), reason.size());
+      return absl::InvalidArgumentError(reason.data());
+    }
+    if (!has_classes) break;
   }
   Pattern pattern;
-  pattern.code_ = std::make_shared<Code>(Code{std::string(source), std::move(compiled)});
+  pattern.code_ = std::make_shared<Code>(std::move(code));
   return pattern;
 }
 
@@ -100,16 +138,18 @@ bool Pattern::Finds(std::string_view text) const {
                                           pcre2_match_context_free);
   pcre2_set_match_limit(limits.get(), kMaxMatchSteps);
   pcre2_set_heap_limit(limits.get(), kMaxMatchHeapKib);
-  return pcre2_match(code_->compiled.get(), Units(text), text.size(), 0, 0, match.get(),
-                     limits.get()) >= 0;
+  return std::ranges::any_of(code_->readings, [&](const Owned<pcre2_code>& reading) {
+    return pcre2_match(reading.get(), Units(text), text.size(), 0, 0, match.get(), limits.get()) >=
+           0;
+  });
 }
 
 const std::string& Pattern::source() const { return code_->source; }
 
 size_t Pattern::size_bytes() const {
   size_t bytes = 0;
-  pcre2_pattern_info(code_->compiled.get(), PCRE2_INFO_SIZE, &bytes);
-  return bytes + code_->source.size();
+  pcre2_pattern_info(code_->readings[0].get(), PCRE2_INFO_SIZE, &bytes);
+  return bytes * code_->readings.size() + code_->source.size();
 }
 
 const Pattern* FormatPattern(std::string_view format) {

@@ -16,6 +16,7 @@ class Pattern {
   static absl::StatusOr<Pattern> Compile(std::string_view source);
 
   // Whether it matches anywhere in `text`. A search that backtracks too much counts as no match.
+  // \w and \s may mean ASCII, as in PCRE, or Unicode, as in Python and Rust: either will do.
   bool Finds(std::string_view text) const;
 
   const std::string& source() const;

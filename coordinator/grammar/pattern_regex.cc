@@ -25,6 +25,17 @@ constexpr char kWideEscapeRegex[] =
     R"(\\u(00[89a-fA-F][0-9a-fA-F]|(0[1-9a-fA-F]|[1-9a-cA-Ce-fE-F][0-9a-fA-F]|[dD][0-7]))"
     R"([0-9a-fA-F]{2}|[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}))";
 
+// What \w or \s matches beyond ASCII in Python. For \w it is all but the large blocks of symbols.
+CharacterSet WideMembers(char32_t name) {
+  if (name == 's') {
+    return CharacterSet::Of(U"\x85\u00A0\u1680\u2028\u2029\u202F\u205F\u3000")
+        .Plus({{0x2000, 0x200A}});
+  }
+  if (name != 'w') return {};
+  return {{0xAA, 0x1FFF},   {0x2070, 0x218F},  {0x2C00, 0x2DFF},  {0x3005, 0x3007},
+          {0x3021, 0xD7FF}, {0xF900, 0x1EFFF}, {0x20000, 0x323AF}};
+}
+
 std::string Spelt(char32_t code) { return absl::StrFormat("\\u{%X}", uint32_t{code}); }
 
 GrammarCost Capped(GrammarCost cost) { return std::min(cost, kMaxCost + 1); }
@@ -179,10 +190,10 @@ class Translator {
 
   // What matches one character.
   CharacterSet ReadCharacters() {
-    is_inexact_ = false;
+    is_inexact_ = is_in_negated_class_ = false;
     if (Take(".")) return CharacterSet::All().Minus(CharacterSet::Of(U"\n"));
     if (!Take("[")) return ReadMember();
-    const bool is_negated = Take("^");
+    is_in_negated_class_ = Take("^");
     CharacterSet set;
     while (!has_failed_ && !Take("]")) {
       has_failed_ = rest_.starts_with("[:");
@@ -193,8 +204,8 @@ class Translator {
       set = IsSingle(last) ? set.Plus({{first.ranges()[0].first, last.ranges()[0].first}})
                            : set.Plus(last).Plus(CharacterSet::Of(U"-"));
     }
-    if (is_negated) return is_inexact_ ? CharacterSet::All() : CharacterSet::All().Minus(set);
-    return set;
+    if (!is_in_negated_class_) return set;
+    return is_inexact_ ? CharacterSet::All() : CharacterSet::All().Minus(set);
   }
 
   static bool IsSingle(const CharacterSet& set) {
@@ -221,7 +232,10 @@ class Translator {
     CharacterSet set = {{'0', '9'}};
     if (lower == 'w') set = set.Plus({{'A', 'Z'}, {'_', '_'}, {'a', 'z'}});
     if (lower == 's') set = {{'\t', '\r'}, {' ', ' '}};
-    return absl::ascii_isupper(name) ? CharacterSet::All().Minus(set) : set;
+    // Of the two readings, the one that lets the string hold more.
+    const bool is_complement = absl::ascii_isupper(name);
+    if (is_complement == is_in_negated_class_) set = set.Plus(WideMembers(lower));
+    return is_complement ? CharacterSet::All().Minus(set) : set;
   }
 
   // Exact for ASCII, and takes every other character.
@@ -259,7 +273,7 @@ class Translator {
         if (set.Contains(code)) letters += Spelt(letter);
       }
       if (!letters.empty()) ways.push_back("\\\\[" + letters + "]");
-      if (CharacterSet::All().Minus({{0, 0x7F}}).Minus(set).ranges().empty()) {
+      if (!raw.Minus({{0, 0x7F}}).ranges().empty()) {
         ways.emplace_back(kWideEscapeRegex);
         cost += 30;
       }
@@ -273,6 +287,7 @@ class Translator {
   const bool keeps_counts_;
   int nesting_ = 0;
   bool is_inexact_ = false;  // Whether the class being read holds more than it should.
+  bool is_in_negated_class_ = false;
   bool has_failed_ = false;
 };
 

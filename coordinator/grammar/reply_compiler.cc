@@ -56,8 +56,8 @@ Outcome CompileNow(const ReplyForm& form, MaskCompiler& compiler) {
     shape.tools.push_back({name, schemas.back().get(), is_strict});
     tools.emplace(name, is_strict ? schemas.back() : nullptr);
   }
-  ASSIGN_OR_RETURN(const std::string ebnf, MakeReplyGrammar(shape));
-  ASSIGN_OR_RETURN(TokenMasks masks, compiler.Compile(ebnf));
+  ASSIGN_OR_RETURN(ReplyGrammar grammar, MakeReplyGrammar(shape));
+  ASSIGN_OR_RETURN(TokenMasks masks, compiler.Compile(grammar.ebnf, std::move(grammar.keys)));
   return std::make_shared<const CompiledForm>(
       CompiledForm{std::move(masks), std::move(answer), std::move(tools)});
 }

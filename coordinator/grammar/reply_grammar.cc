@@ -2,8 +2,9 @@
 
 #include <nlohmann/json.hpp>
 
-#include "absl/strings/str_join.h"
 #include "common/files/errors.h"
+#include "coordinator/chat/cursor.h"
+#include "coordinator/grammar/pattern_regex.h"
 #include "coordinator/grammar/schema_grammar.h"
 #include "coordinator/text/json_text.h"
 #include "coordinator/text/utf8.h"
@@ -15,29 +16,17 @@ namespace {
 constexpr ObjectFreedom kFreedoms[] = {
     {1024, true}, {128, true}, {128, false}, {16, false}, {1, false}};
 
-// Each byte of an opener costs a pass over the vocabulary.
-constexpr size_t kMaxOpenerBytes = 1024;
-constexpr char kFence[] = "```";
+// To match every name but some takes a rule for each of their bytes.
+constexpr size_t kMaxExceptedBytes = 4096;
 
-std::string NameAsWritten(const std::string& name, const CallLayout& layout) {
-  return layout.quotes_name ? DumpJson(name) : ToValidUtf8(name);
+bool HasBareJsonCalls(const CallLayout& layout) {
+  return layout.has_json_members && layout.close.empty();
 }
 
 // What would be read as the start of a call.
-std::vector<std::string> Openers(const ReplyShape& shape) {
-  const CallLayout& layout = *shape.layout;
+std::vector<std::string> Openers(const CallLayout& layout) {
   std::vector<std::string> openers;
-  // A call without tags is like any other JSON until it names a tool.
-  if (layout.close.empty()) {
-    const std::string start = std::string(layout.open).append(layout.before_name);
-    for (const std::string& name : shape.ruled_out)
-      openers.push_back(start + NameAsWritten(name, layout));
-    for (const CallableTool& tool : shape.tools)
-      openers.push_back(start + NameAsWritten(tool.name, layout));
-  }
-  if (openers.empty() || absl::StrJoin(openers, "").size() > kMaxOpenerBytes) {
-    openers = {std::string(layout.open)};
-  }
+  if (!HasBareJsonCalls(layout)) openers.emplace_back(layout.open);
   for (const std::string_view opener : layout.other_openers) {
     if (!opener.empty()) openers.emplace_back(opener);
   }
@@ -74,9 +63,16 @@ class ReplyRules {
 
   bool has_fitted() const { return has_fitted_; }
 
-  absl::StatusOr<std::string> ToEbnf() {
-    Grammar& g = grammar_;
+  absl::StatusOr<ReplyGrammar> Finish() {
     RETURN_IF_ERROR(CheckSatisfiable());
+    // The bare text of a tagged argument would be taken for JSON.
+    const bool has_tags = !shape_.tools.empty() && shape_.layout->tags;
+    return ReplyGrammar{ToEbnf(), has_tags ? std::vector<std::string>() : schemas_.KeysToTrack()};
+  }
+
+ private:
+  std::string ToEbnf() {
+    Grammar& g = grammar_;
     const Rule margin = g.Literals({"", " ", "\n", "\n\n"});
     const Rule lead = shape_.follows_reasoning ? margin : g.Empty();
     if (shape_.needs_call) return g.ToEbnf(g.Concat({lead, Calls()}));
@@ -87,7 +83,6 @@ class ReplyRules {
     return g.ToEbnf(g.Either({{g.Literal(header), json}, {lead, Calls()}}));
   }
 
- private:
   absl::Status CheckSatisfiable() {
     const std::vector<bool> productive = grammar_.FindProductive();
     const auto is_empty = [&](Rule rule) { return !productive[static_cast<size_t>(rule)]; };
@@ -103,32 +98,90 @@ class ReplyRules {
     return absl::OkStatus();
   }
 
-  // In a code fence, or straight after a backtick, an opener is only quoted.
+  // Markdown's code is not here, since the masks follow it with the parser's own reader.
   Rule TextWithCalls() {
     Grammar& g = grammar_;
-    std::vector<std::string> excluded = Openers(shape_);
-    const Rule quoted = g.Concat({Text("`"), g.Literals(excluded)});
-    excluded.emplace_back(kFence);
-    const Rule text = g.TextWithout(excluded);
-    const Rule code = g.Concat({Text(kFence), g.TextWithout({kFence})});
-    const Rule interruption = g.Either({{Calls()}, {quoted}, {code, Text(kFence)}});
-    return g.Concat({text, g.Repeat(g.Concat({interruption, text}), {}), g.Repeat(code, {0, 1})});
+    const CallLayout& layout = *shape_.layout;
+    const std::vector<std::string> openers = Openers(layout);
+    std::vector<Sequence> interruptions = {{Calls()}};
+    if (HasBareJsonCalls(layout)) interruptions.push_back({g.Literals(openers), NameOfNoTool()});
+    if (!layout.close.empty()) interruptions.push_back({Mention(openers)});
+    if (layout.tags && openers.size() > 1) {
+      // Models leave the outer tags out.
+      interruptions.push_back({Call(WithoutFirstSpaces(layout.before_name))});
+    }
+    const Rule text = g.TextWithout(openers);
+    return g.Concat({text, g.Repeat(g.Concat({g.Either(std::move(interruptions)), text}), {})});
+  }
+
+  // A call without tags is like any other JSON until it names a tool.
+  Rule NameOfNoTool() {
+    Grammar& g = grammar_;
+    std::vector<std::string> names;
+    size_t bytes = 0;
+    const auto add = [&](const std::string& name) {
+      bytes += names.emplace_back(EscapedName(name)).size();
+    };
+    std::ranges::for_each(shape_.ruled_out, add);
+    std::ranges::for_each(shape_.tools, add, &CallableTool::name);
+    if (bytes > kMaxExceptedBytes) names.clear();
+    // A brace before the closing quote could open a call that the text after it would not see.
+    const CharacterSet characters = UnescapedJsonCharacters();
+    const Rule special = g.Either({{JsonEscape(g)}, {Text("{"), OneOf(characters)}});
+    return NameRules(g, characters.Minus(CharacterSet::Of(U"{")), special, "\"").Except(names);
+  }
+
+  // An opening tag that a sentence goes on from. Where nothing may be called, the sentence must
+  // also lead up to it, or a model that wants to call would be left with a stray tag.
+  Rule Mention(const std::vector<std::string>& openers) {
+    Grammar& g = grammar_;
+    const Rule lead = g.Matching({R"([a-z,] |["'(*])", 200});
+    const Rule name = g.Matching({"([A-Za-z_]*>)?", 250});
+    const Rule sequel = g.Matching({R"( [A-Za-z(]|[.,:;!"')*])", 450});
+    return g.Either({{lead, g.Literals(openers), name, sequel},
+                     {shape_.tools.empty() ? g.Never() : g.Literal(openers[0]), sequel}});
   }
 
   Rule Calls() {
     Grammar& g = grammar_;
     if (shape_.tools.empty()) return g.Never();
     const CallLayout& layout = *shape_.layout;
+    const Rule call = Call(layout.before_name);
+    const Rule more = g.Repeat(g.Concat({schemas_.Spaced(layout.between), call}), {});
+    // Models leave the last tag out where the call has ended without it.
+    const Rule close = g.Either({{schemas_.Spaced(layout.close)},
+                                 {layout.after_arguments.empty() ? g.Never() : g.Empty()}});
+    return g.Concat({Text(layout.open), call, more, close});
+  }
+
+  Rule Call(std::string_view before_name) {
+    Grammar& g = grammar_;
+    const CallLayout& layout = *shape_.layout;
+    const Rule after_name = schemas_.Spaced(layout.after_name);
     std::vector<Sequence> tools;
-    tools.reserve(arguments_.size());
-    for (size_t i = 0; i < arguments_.size(); ++i) {
-      tools.push_back({Text(NameAsWritten(shape_.tools[i].name, layout)),
-                       g.Literal(layout.after_name), arguments_[i]});
+    for (size_t i = 0; i < arguments_.size() && !layout.has_json_members; ++i) {
+      tools.push_back({Text(ToValidUtf8(shape_.tools[i].name)), after_name, arguments_[i]});
     }
-    const Rule call = g.Concat(
-        {Text(layout.before_name), g.Either(std::move(tools)), Text(layout.after_arguments)});
-    const Rule more = g.Repeat(g.Concat({Text(layout.between), call}), {});
-    return g.Concat({Text(layout.open), call, more, Text(layout.close)});
+    return g.Concat({schemas_.Spaced(before_name),
+                     layout.has_json_members ? JsonMembers() : g.Either(std::move(tools)),
+                     schemas_.Spaced(layout.after_arguments)});
+  }
+
+  Rule JsonMembers() {
+    Grammar& g = grammar_;
+    const Rule comma = schemas_.Spaced("\n,\n");
+    const Rule type = g.Repeat(schemas_.Spaced("\"type\"\n:\n\"function\"\n,\n"), {0, 1});
+    const Rule name_key = schemas_.Spaced("\"name\"\n:\n");
+    const Rule arguments_key =
+        g.Concat({g.Literals({"\"arguments\"", "\"parameters\""}), schemas_.Spaced("\n:\n")});
+    std::vector<Sequence> name_first, name_last;
+    for (size_t i = 0; i < arguments_.size(); ++i) {
+      const Rule name = g.Literal(DumpJson(shape_.tools[i].name));
+      name_first.push_back({name, comma, arguments_key, arguments_[i]});
+      name_last.push_back({arguments_[i], comma, name_key, name});
+    }
+    return g.Either({{type, name_key, g.Either(std::move(name_first))},
+                     {type, arguments_key, g.Either(std::move(name_last))}});
   }
 
   const ReplyShape& shape_;
@@ -142,10 +195,10 @@ class ReplyRules {
 
 }  // namespace
 
-absl::StatusOr<std::string> MakeReplyGrammar(const ReplyShape& shape) {
+absl::StatusOr<ReplyGrammar> MakeReplyGrammar(const ReplyShape& shape) {
   for (const ObjectFreedom* freedom = kFreedoms;; ++freedom) {
     ReplyRules rules(shape, *freedom);
-    if (rules.has_fitted() || freedom + 1 == std::end(kFreedoms)) return rules.ToEbnf();
+    if (rules.has_fitted() || freedom + 1 == std::end(kFreedoms)) return rules.Finish();
   }
 }
 

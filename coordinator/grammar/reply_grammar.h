@@ -25,8 +25,13 @@ struct ReplyShape {
   bool follows_reasoning = false;  // Whether it may, so that line breaks can come first.
 };
 
-// In XGrammar's EBNF, and within a fixed limit on the cost of compiling it: a large schema gets a
-// coarser grammar. Fails with InvalidArgument if a schema allows no value.
-absl::StatusOr<std::string> MakeReplyGrammar(const ReplyShape& shape);
+struct ReplyGrammar {
+  std::string ebnf;
+  std::vector<std::string> keys;  // For a KeyTracker. Empty if none is needed, or can be used.
+};
+
+// Keeps within a fixed limit on the cost of compiling it: a large schema gets a coarser grammar.
+// Fails with InvalidArgument if a schema allows no value.
+absl::StatusOr<ReplyGrammar> MakeReplyGrammar(const ReplyShape& shape);
 
 }  // namespace yoke

@@ -66,6 +66,7 @@ struct Schema {
     CountRange contains_count = {.min = 1};
     std::vector<Property> dependent_schemas;
     std::vector<std::pair<std::string_view, std::string_view>> dependent_required;
+    bool is_spelt_dependencies = false;  // As both were before draft 2019-09.
   };
 
   // What `properties`, `patternProperties` and `additionalProperties` demand of this property.

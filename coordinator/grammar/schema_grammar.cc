@@ -5,7 +5,9 @@
 #include <set>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 #include "coordinator/grammar/pattern_regex.h"
 #include "coordinator/grammar/validator.h"
 #include "coordinator/text/json_text.h"
@@ -18,28 +20,35 @@ using Json = nlohmann::ordered_json;
 // The matcher follows every array or object of a union until their contents differ.
 constexpr int kMaxStructuredBranches = 1024;
 
-// As it is, and also with \u escapes or without a fraction of zero, if that differs.
-std::vector<std::string> Spellings(const Json& value) {
-  std::vector<std::string> texts = {DumpJson(value),
-                                    value.dump(-1, ' ', true, Json::error_handler_t::replace)};
-  if (value.is_number_float() && texts[1].ends_with(".0")) texts[1].resize(texts[1].size() - 2);
-  if (texts[0] == texts[1]) texts.pop_back();
-  return texts;
+// A model that was not shown the schema finds the required names only once no others are allowed.
+constexpr int kMaxEarlyUnlisted = 4;
+// Each takes an expression of its own to allow every spelling.
+constexpr size_t kMaxRespeltNumbers = 64;
+
+std::string WithCapitalEscapes(std::string json) {
+  for (size_t at = json.find('\\'); at != std::string::npos; at = json.find('\\', at + 2)) {
+    if (json[at + 1] != 'u') continue;
+    json.replace(at + 2, 4, absl::AsciiStrToUpper(json.substr(at + 2, 4)));
+  }
+  return json;
 }
 
-// An array or object, with `space` after each comma and colon.
-void AppendConstant(const Json& value, Rule space, Sequence& sequence) {
-  if (!value.is_structured()) {
-    sequence.push_back(Text(DumpJson(value)));
-    return;
+// As the common writers of JSON have it: with or without \u escapes, \/ and a fraction of zero.
+std::vector<std::string> Spellings(const Json& value) {
+  const std::string ascii = value.dump(-1, ' ', true, Json::error_handler_t::replace);
+  std::set<std::string> texts;
+  for (const std::string& text : {DumpJson(value), ascii, WithCapitalEscapes(ascii)}) {
+    texts.insert({text, absl::StrReplaceAll(text, {{"/", "\\/"}})});
   }
-  sequence.push_back(Text(value.is_array() ? "[" : "{"));
-  for (bool is_first = true; const auto& [name, child] : value.items()) {
-    if (!std::exchange(is_first, false)) sequence.insert(sequence.end(), {Text(","), space});
-    if (value.is_object()) sequence.insert(sequence.end(), {Text(DumpJson(name) + ":"), space});
-    AppendConstant(child, space, sequence);
+  if (value.is_number_float() && ascii.ends_with(".0")) {
+    texts.insert(ascii.substr(0, ascii.size() - 2));
   }
-  sequence.push_back(Text(value.is_array() ? "]" : "}"));
+  return {texts.begin(), texts.end()};
+}
+
+// Some templates show earlier arguments as Python prints them, and their models follow suit.
+std::string InPython(const Json& value) {
+  return value.is_null() ? "None" : value == true ? "True" : "False";
 }
 
 Shape OfTypes(uint8_t types) {
@@ -106,6 +115,21 @@ bool SchemaGrammar::Finish() {
   return has_fitted_;
 }
 
+std::vector<std::string> SchemaGrammar::KeysToTrack() const {
+  if (!keys_may_repeat_ || has_patterned_keys_) return {};
+  return {keys_.begin(), keys_.end()};
+}
+
+Rule SchemaGrammar::Spaced(std::string_view text) {
+  const std::vector<std::string> parts = absl::StrSplit(std::string(text), '\n');
+  Sequence sequence;
+  for (bool is_first = true; const std::string& part : parts) {
+    if (!std::exchange(is_first, false)) sequence.emplace_back(space_);
+    if (!part.empty()) sequence.push_back(Text(part));
+  }
+  return grammar_.Concat(std::move(sequence));
+}
+
 bool SchemaGrammar::Affords(GrammarCost cost) {
   const bool fits = grammar_.cost() + cost <= max_cost_;
   has_fitted_ = has_fitted_ && fits;
@@ -126,7 +150,7 @@ std::vector<Sequence> SchemaGrammar::Choices(const Conjunction& conjunction, For
   const std::optional<std::vector<Conjunction>> alternatives = Alternatives(conjunction, budget_);
   uint8_t loose_types = alternatives ? 0 : kAnyType;  // Those that are held to nothing more.
   uint8_t constant_types = 0;
-  std::vector<std::string> constants;
+  Constants constants;
   std::vector<Sequence> choices;
   const std::vector<Conjunction> none;
   const std::vector<Conjunction>& branches = alternatives ? *alternatives : none;
@@ -141,26 +165,25 @@ std::vector<Sequence> SchemaGrammar::Choices(const Conjunction& conjunction, For
       loose_types |= TypesOfValues(shape);
     } else if (shape.enumerated != nullptr && form != Form::kArguments) {
       constant_types |= TypesOfValues(shape);
-      AddConstants(shape, form, constants, choices);
+      AddConstants(shape, form, constants);
     } else {
       choices.push_back({Values(shape, form)});
     }
   }
-  std::ranges::sort(constants);
-  if (!constants.empty() && !Affords(Grammar::CostOfLiterals(constants))) {
+  std::ranges::sort(constants.bare);
+  std::ranges::sort(constants.json);
+  if (constant_types != 0 &&
+      !Affords(Grammar::CostOfLiterals(constants.bare) + Grammar::CostOfLiterals(constants.json))) {
     loose_types |= constant_types;
-  } else if (!constants.empty()) {
-    choices.push_back({grammar_.Literals(std::move(constants))});
+  } else if (constant_types != 0) {
+    choices.push_back({AnyOfConstants(std::move(constants), form)});
   }
   if (loose_types != 0) choices.push_back({Values(OfTypes(loose_types), form)});
   return choices;
 }
 
-void SchemaGrammar::AddConstants(const Shape& shape, Form form, std::vector<std::string>& texts,
-                                 std::vector<Sequence>& choices) {
+void SchemaGrammar::AddConstants(const Shape& shape, Form form, Constants& constants) {
   const bool is_tagged = form == Form::kTagged;
-  const std::string before(is_tagged ? tags_->before_json : "");
-  const std::string after = is_tagged ? tagged_strings_->closing() : "";
   for (const Json& value : *shape.enumerated->constants) {
     const auto allows_value = [&](const Schema* part) {
       budget_.Spend(part != shape.enumerated && part->constants ? std::ssize(*part->constants) : 1);
@@ -169,20 +192,59 @@ void SchemaGrammar::AddConstants(const Shape& shape, Form form, std::vector<std:
     if (form == Form::kName && !value.is_string()) continue;
     if (!std::ranges::all_of(shape.parts, allows_value)) continue;
     if (value.is_string() && is_tagged) {
-      texts.push_back(std::string(tags_->before_string) + value.get<std::string>() + after);
+      constants.bare.push_back(value.get<std::string>());
     } else if (!value.is_structured()) {
-      for (const std::string& text : Spellings(value))
-        texts.push_back(absl::StrCat(before, text, after));
+      std::ranges::move(Spellings(value), std::back_inserter(constants.json));
+      if (value.is_number() && constants.others.size() < kMaxRespeltNumbers) {
+        const NumberBound bound = {value.get<long double>()};
+        constants.others.push_back({NumberRule(
+            {.range = {bound, bound}, .is_integer = value.is_number_integer()}, grammar_)});
+      }
+      if (is_tagged && !value.is_number()) constants.json.push_back(InPython(value));
     } else if (Affords(std::ssize(DumpJson(value)) * 2)) {
-      Sequence sequence = {Text(before)};
-      AppendConstant(value, space_, sequence);
-      sequence.push_back(Text(after));
-      choices.push_back({grammar_.Concat(std::move(sequence))});
+      constants.others.push_back({Constant(value)});
     } else {
-      choices.push_back({Values(OfTypes(kArray | kObject), form)});
+      constants.others.push_back({NonStrings(OfTypes(kArray | kObject))});
       return;
     }
   }
+}
+
+Rule SchemaGrammar::AnyOfConstants(Constants constants, Form form) {
+  Grammar& g = grammar_;
+  constants.others.push_back({g.Literals(std::move(constants.json))});
+  const Rule json = g.Either(std::move(constants.others));
+  if (form != Form::kTagged) return json;
+  const Rule padding = g.Literals({"", std::string(tags_->padding)});
+  return g.Either({{TaggedJson(json)},
+                   {Spaced(tags_->before_string), padding, g.Literals(std::move(constants.bare)),
+                    padding, g.Literal(tags_->end)}});
+}
+
+Rule SchemaGrammar::Constant(const Json& value) {
+  Grammar& g = grammar_;
+  if (!value.is_structured()) return g.Literals(Spellings(value));
+  if (value.is_object()) {
+    ObjectMembers members;
+    for (const auto& [name, child] : value.items()) {
+      members.required.push_back(
+          g.Concat({ListedKey(name), space_, Mark(":"), Constant(child), space_}));
+    }
+    return Members(members, Braces());
+  }
+  Sequence sequence = {Text("[")};
+  for (const Json& item : value) {
+    if (sequence.size() > 1) sequence.emplace_back(Mark(","));
+    sequence.emplace_back(Constant(item));
+  }
+  sequence.push_back(Text("]"));
+  return g.Concat(std::move(sequence));
+}
+
+Rule SchemaGrammar::TaggedJson(Rule value) {
+  const Rule margin = grammar_.Literals({"", std::string(tags_->padding)});
+  return grammar_.Concat(
+      {Spaced(tags_->before_json), margin, value, margin, grammar_.Literal(tags_->end)});
 }
 
 Rule SchemaGrammar::Values(const Shape& shape, Form form) {
@@ -191,16 +253,14 @@ Rule SchemaGrammar::Values(const Shape& shape, Form form) {
     return (shape.types & kObject) != 0 ? Object(shape, tags_ != nullptr) : g.Never();
   }
   std::vector<Sequence> choices;
-  if ((shape.types & kString) != 0) {
-    choices.push_back(
-        form == Form::kTagged
-            ? Sequence{g.Literal(tags_->before_string), String(shape, *tagged_strings_)}
-            : Sequence{g.Literal("\""), String(shape, json_strings_)});
-  }
+  if ((shape.types & kString) != 0) choices.push_back({String(shape, form == Form::kTagged)});
   if (form == Form::kJson && shape.types != kString) choices.push_back({NonStrings(shape)});
   if (form == Form::kTagged && shape.types != kString) {
-    choices.push_back(
-        {g.Literal(tags_->before_json), NonStrings(shape), g.Literal(tagged_strings_->closing())});
+    std::vector<std::string> python;
+    for (const Json& value : {Json(), Json(true), Json(false)}) {
+      if ((shape.types & TypeOf(value)) != 0) python.push_back(InPython(value));
+    }
+    choices.push_back({TaggedJson(g.Either({{NonStrings(shape)}, {g.Literals(python)}}))});
   }
   return g.Either(std::move(choices));
 }
@@ -216,10 +276,16 @@ Rule SchemaGrammar::NonStrings(const Shape& shape) {
   return grammar_.Either(std::move(choices));
 }
 
-Rule SchemaGrammar::String(const Shape& shape, StringRules& rules) {
+Rule SchemaGrammar::String(const Shape& shape, bool is_tagged) {
+  StringRules& rules = is_tagged ? *tagged_strings_ : json_strings_;
   const std::optional<Rule> matching =
       shape.pattern != nullptr ? rules.Matching(*shape.pattern, shape.length) : std::nullopt;
-  return matching ? *matching : rules.WithLength(shape.length);
+  const Rule rest = matching ? *matching : rules.WithLength(shape.length);
+  if (!is_tagged) return grammar_.Concat({grammar_.Literal("\""), rest});
+  // A free string may lack the padding, which elsewhere could not be told from its characters.
+  const bool is_free = !matching && shape.length == CountRange();
+  return grammar_.Concat(
+      {Spaced(tags_->before_string), grammar_.Literal(is_free ? "" : tags_->padding), rest});
 }
 
 Rule SchemaGrammar::Array(const Shape& shape) {
@@ -268,9 +334,10 @@ Rule SchemaGrammar::Object(const Shape& shape, bool is_tagged) {
   }
   if (!names.empty() && !Affords(cost)) return Object(OfTypes(kObject), is_tagged);
 
-  // A model that was not shown the schema finds the required names only if no others are allowed.
-  ObjectMembers members = {.unlisted_come_last =
-                               std::ranges::none_of(shape.parts, MentionsUnlisted)};
+  ObjectMembers members;
+  if (std::ranges::none_of(shape.parts, MentionsUnlisted)) {
+    members.max_early_unlisted = kMaxEarlyUnlisted;
+  }
   for (const std::string_view name : names) {
     (required.contains(name) ? members.required : members.optional)
         .push_back(ListedMember(name, budget_.is_spent() ? Conjunction() : shape.OfProperty(name),
@@ -279,15 +346,26 @@ Rule SchemaGrammar::Object(const Shape& shape, bool is_tagged) {
   if (names.empty() || freedom_.has_unlisted) {
     members.unlisted = UnlistedMembers(shape, names, is_tagged);
   }
-  const Punctuation marks = is_tagged ? Punctuation{g.Empty(), g.Empty(), g.Empty()}
-                                      : Punctuation{Mark("{"), Mark(","), g.Literal("}")};
+  const Punctuation marks = is_tagged ? Punctuation{g.Empty(), g.Empty(), g.Empty()} : Braces();
   if (names.empty()) return MapRule(members.unlisted, shape.property_count, marks, g);
-  return ObjectRule(members, marks, freedom_.max_order_rules, g);
+  return Members(members, marks);
+}
+
+Rule SchemaGrammar::Members(const ObjectMembers& members, const Punctuation& marks) {
+  keys_may_repeat_ = keys_may_repeat_ || LetsMembersRepeat(members, freedom_.max_order_rules);
+  return ObjectRule(members, marks, freedom_.max_order_rules, grammar_);
+}
+
+Rule SchemaGrammar::ListedKey(std::string_view name) {
+  std::vector<std::string> spellings = Spellings(Json(name));
+  for (const std::string& spelling : spellings)
+    keys_.insert(spelling.substr(1, spelling.size() - 2));
+  return grammar_.Literals(std::move(spellings));
 }
 
 Rule SchemaGrammar::ListedMember(std::string_view name, Conjunction value, bool is_tagged) {
-  const Symbol spelling = is_tagged ? Text(std::string(tags_->before_name).append(name))
-                                    : grammar_.Literals(Spellings(Json(name)));
+  const Symbol spelling =
+      is_tagged ? Text(std::string(tags_->before_name).append(name)) : ListedKey(name);
   return Member({spelling}, std::move(value), is_tagged);
 }
 
@@ -297,9 +375,9 @@ std::vector<Rule> SchemaGrammar::UnlistedMembers(const Shape& shape,
   const Rule opening = grammar_.Literal(is_tagged ? tags_->before_name : "\"");
   const auto other_name = [&]() -> Sequence {
     std::vector<std::string> spellings;
+    spellings.reserve(listed.size());
     for (const std::string_view name : listed) {
-      const std::string json = DumpJson(name);
-      spellings.push_back(is_tagged ? std::string(name) : json.substr(1, json.size() - 2));
+      spellings.push_back(is_tagged ? std::string(name) : EscapedName(name));
     }
     return {opening, (is_tagged ? *tagged_names_ : json_names_).Except(std::move(spellings))};
   };
@@ -311,6 +389,7 @@ std::vector<Rule> SchemaGrammar::UnlistedMembers(const Shape& shape,
       const std::optional<Rule> name =
           !is_tagged && Affords(0) ? json_strings_.Matching(*pattern, {}) : std::nullopt;
       if (!name) return {Member(other_name(), {}, is_tagged)};
+      has_patterned_keys_ = has_patterned_keys_ || !listed.empty();
       Conjunction value = OfUnlisted(shape, part);
       value.push_back(schema);
       members.push_back(Member({opening, *name}, std::move(value), is_tagged));
@@ -327,8 +406,8 @@ std::vector<Rule> SchemaGrammar::UnlistedMembers(const Shape& shape,
 
 Rule SchemaGrammar::Member(Sequence name, Conjunction value, bool is_tagged) {
   const Rule rule = RuleFor(std::move(value), is_tagged ? Form::kTagged : Form::kJson);
-  const Sequence rest = is_tagged ? Sequence{rule, grammar_.Literal(tags_->after)}
-                                  : Sequence{space_, Mark(":"), rule, space_};
+  const Sequence rest =
+      is_tagged ? Sequence{rule, Spaced(tags_->after)} : Sequence{space_, Mark(":"), rule, space_};
   name.insert(name.end(), rest.begin(), rest.end());
   return grammar_.Concat(std::move(name));
 }

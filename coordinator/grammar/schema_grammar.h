@@ -4,6 +4,7 @@
 #include <deque>
 #include <map>
 #include <optional>
+#include <set>
 
 #include "coordinator/chat/call_layout.h"
 #include "coordinator/grammar/grammar.h"
@@ -38,6 +39,13 @@ class SchemaGrammar {
   // held only to their types, and the result is false.
   bool Finish();
 
+  // The listed names as JSON spells them, sorted, if some object's rules let one of them repeat.
+  // Empty too if patterns give names, since these are then not all that is known.
+  std::vector<std::string> KeysToTrack() const;
+
+  // `text`, with any white space in the place of each line break.
+  Rule Spaced(std::string_view text);
+
  private:
   enum class Form : uint8_t {
     kJson,
@@ -49,17 +57,27 @@ class SchemaGrammar {
 
   Rule RuleFor(Conjunction conjunction, Form form);
   std::vector<Sequence> Choices(const Conjunction& conjunction, Form form);
-  void AddConstants(const Shape& shape, Form form, std::vector<std::string>& texts,
-                    std::vector<Sequence>& choices);
+  // By form, since an argument's tags differ for a string.
+  struct Constants {
+    std::vector<std::string> bare, json;
+    std::vector<Sequence> others;
+  };
+  void AddConstants(const Shape& shape, Form form, Constants& constants);
+  Rule AnyOfConstants(Constants constants, Form form);
+  Rule Constant(const Schema::Json& value);
+  Rule TaggedJson(Rule value);
   Rule Values(const Shape& shape, Form form);
   Rule NonStrings(const Shape& shape);
-  Rule String(const Shape& shape, StringRules& rules);
+  Rule String(const Shape& shape, bool is_tagged);
   Rule Array(const Shape& shape);
   Rule Object(const Shape& shape, bool is_tagged);
+  Rule ListedKey(std::string_view name);
   Rule ListedMember(std::string_view name, Conjunction value, bool is_tagged);
   std::vector<Rule> UnlistedMembers(const Shape& shape, const std::vector<std::string_view>& listed,
                                     bool is_tagged);
   Rule Member(Sequence name, Conjunction value, bool is_tagged);
+  Rule Members(const ObjectMembers& members, const Punctuation& marks);
+  Punctuation Braces() { return {Mark("{"), Mark(","), grammar_.Literal("}")}; }
   Rule Mark(std::string_view mark) { return grammar_.Concat({Text(mark), space_}); }
   bool Affords(GrammarCost cost);
 
@@ -74,6 +92,8 @@ class SchemaGrammar {
   std::optional<NameRules> tagged_names_;
   std::map<Key, Rule> rules_;
   std::deque<const Key*> undefined_;
+  std::set<std::string> keys_;
+  bool keys_may_repeat_ = false, has_patterned_keys_ = false;
   WorkBudget budget_;
   bool has_fitted_ = true;
 };

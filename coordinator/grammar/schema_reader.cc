@@ -265,6 +265,7 @@ class SchemaDocument::Reader {
         keyword_ != "dependentSchemas") {
       return;
     }
+    conditions().is_spelt_dependencies = keyword_ == "dependencies";
     for (const auto& [name, demand] : Members(value)) {
       if (!demand.is_array()) {
         conditions().dependent_schemas.emplace_back(name, Subschema(demand));

@@ -12,6 +12,10 @@ namespace {
 // one mask serves every position of a string; each of the last positions has its own.
 constexpr int64_t kTokenCharacters = 16;
 
+// A bare string whose characters are counted cannot hold what starts like its closing tag. So a
+// length that could be a file's is left to the validator.
+constexpr int64_t kMaxCountedBareLength = 256;
+
 CharacterSet PlainCharacters(const ArgumentTags* tags) {
   if (tags == nullptr) return UnescapedJsonCharacters();
   const char32_t first = FirstCharacter(tags->end).code;
@@ -45,10 +49,21 @@ StringRules::StringRules(Grammar& grammar, const ArgumentTags* tags)
       plain_(PlainCharacters(tags)),
       special_(tags != nullptr ? FalseStart(tags->end, grammar) : JsonEscape(grammar)) {}
 
+// Nothing is escaped, so a closing tag ends the value for certain only where it stands as the
+// template writes it, another tag follows, and the value has not opened one itself.
+Rule StringRules::BareText() {
+  Grammar& g = grammar_;
+  const Rule text = g.TextWithout({closing_ + "<", closing_ + "\n<"});
+  const std::string_view opening = tags_->before_name.substr(0, tags_->before_name.size() - 1);
+  const Rule nested =
+      g.Concat({Text(opening), g.TextWithout({std::string(tags_->end)}), Text(tags_->end), text});
+  return g.Concat({text, g.Repeat(nested, {})});
+}
+
 Rule StringRules::Any() {
   if (any_) return *any_;
   if (tags_ != nullptr) {
-    any_ = grammar_.Concat({grammar_.TextWithout({std::string(tags_->end)}), Text(tags_->end)});
+    any_ = grammar_.Concat({BareText(), Text(tags_->end)});
   } else {
     any_ = grammar_.Declare();
     grammar_.Define(*any_, {{Text(closing_)}, {OneOf(plain_), *any_}, {special_, *any_}});
@@ -87,12 +102,11 @@ Rule StringRules::Counted(CountRange length) {
 Rule StringRules::WithLength(CountRange length) {
   Grammar& g = grammar_;
   if (length.min > length.max) return g.Never();
+  if (tags_ != nullptr && length.max > kMaxCountedBareLength) length.max = CountRange::kUnbounded;
   if (length == CountRange()) return Any();
   if (length.max <= kTokenCharacters) return Counted(length);
   if (length.max == CountRange::kUnbounded) {
-    const Rule rest = tags_ == nullptr
-                          ? Any()
-                          : g.Concat({g.TextWithout({std::string(tags_->end)}), Text(closing_)});
+    const Rule rest = tags_ == nullptr ? Any() : g.Concat({BareText(), Text(closing_)});
     return g.Concat({g.Repeat(Step(), {length.min, length.min}), rest});
   }
   const int64_t steps = length.max - kTokenCharacters;

@@ -10,7 +10,8 @@
 
 namespace yoke {
 
-// Each rule starts after the opening quote or tag, and includes the closing one.
+// Each rule starts after the opening quote, or the tag and any padding, and includes the closing
+// one.
 class StringRules {
  public:
   // For JSON if `tags` is null. Both must outlive this.
@@ -20,10 +21,9 @@ class StringRules {
   // Absent if the grammar cannot follow `pattern`.
   std::optional<Rule> Matching(const Pattern& pattern, CountRange length);
 
-  const std::string& closing() const { return closing_; }
-
  private:
   Rule Any();
+  Rule BareText();
   Rule Counted(CountRange length);
   Rule Step();
 

@@ -4,12 +4,16 @@
 #include <xgrammar/matcher.h>
 
 #include <algorithm>
+#include <bit>
 #include <optional>
 #include <stdexcept>
 #include <utility>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "common/arithmetic.h"
+#include "coordinator/grammar/key_tracker.h"
+#include "coordinator/grammar/quotations.h"
 
 // XGrammar's log would copy clients' schemas and replies to stderr.
 namespace xgrammar {
@@ -70,9 +74,23 @@ struct TokenClasses {
 struct TokenMasks::Tables {
   std::shared_ptr<const TokenClasses> tokens;
   xgrammar::CompiledGrammar grammar;
+  std::vector<std::string> keys;
 };
 
 namespace {
+
+bool Takes(xgrammar::GrammarMatcher& matcher, const std::string& text) {
+  if (!matcher.AcceptString(text)) return false;
+  matcher.Rollback();
+  return true;
+}
+
+// The quotation mark that `text` ends with, if it starts a word, or else 0.
+char FinalOpeningQuote(std::string_view text) {
+  const bool is_quote = text.size() >= 2 && absl::StrContains("`\"'", text.back()) &&
+                        absl::StrContains(" \n(=", text[text.size() - 2]);
+  return is_quote ? text.back() : '\0';
+}
 
 // The reasoning is followed here and not by the matcher, which keeps a history of every byte.
 class Sample final : public TokenConstraint {
@@ -82,7 +100,10 @@ class Sample final : public TokenConstraint {
         tokens_(*tables_->tokens),
         options_(std::move(options)),
         is_reasoning_(options_.starts_in_reasoning),
-        may_reason_(!is_reasoning_ && !options_.reasoning_open.empty()) {}
+        may_reason_(!is_reasoning_ && !options_.reasoning_open.empty()),
+        keys_(tables_->keys) {
+    quotes_.Push(options_.prefix);
+  }
 
   const Mask& Allowed() override {
     if (std::exchange(is_mask_current_, true)) return mask_;
@@ -110,27 +131,58 @@ class Sample final : public TokenConstraint {
  private:
   bool Read(TokenId token, xgrammar::GrammarMatcher& matcher) {
     const std::string_view bytes = tokens_.tokenizer.Bytes(token);
+    if (quote_ != 0 && bytes[0] == std::exchange(quote_, '\0')) {
+      is_reasoning_ = true;
+      is_mask_current_ = false;
+    }
     if (is_reasoning_) return ReadReasoning(bytes, matcher);
     is_mask_current_ = false;
     is_reasoning_ = std::exchange(may_reason_, false) && bytes == options_.reasoning_open;
     if (is_reasoning_) return true;
+    if (is_in_prose_) {
+      keys_.Reset();
+      const bool was_quoting = quotes_.IsOpen();
+      const std::string_view unquoted = quotes_.Push(bytes);
+      if (was_quoting) {
+        matcher.Reset();
+        // If the grammar refuses this, the parser and the validator are left to judge it.
+        if (!unquoted.empty()) matcher.AcceptString(std::string(unquoted));
+        return true;
+      }
+    }
+    keys_.Push(bytes);
     const Filler before = std::exchange(filler_, FillerOf(bytes));
     filler_tokens_ = filler_ == before ? filler_tokens_ + 1 : 1;
     return matcher.AcceptToken(token);
   }
 
+  // Where the answer starts in `text`, which starts with `recent_`. As in ReplyParser, a marker
+  // between quotation marks is part of the reasoning.
+  std::optional<size_t> FindAnswer(std::string_view text) const {
+    const std::string& close = options_.reasoning_close;
+    for (size_t at = 0; (at = text.find(close, at)) != std::string_view::npos; ++at) {
+      const size_t end = at + close.size();
+      const char quote = FinalOpeningQuote(text.substr(0, at));
+      if (end > recent_.size() && (quote == 0 || !text.substr(end).starts_with(quote))) return end;
+    }
+    return std::nullopt;
+  }
+
   bool ReadReasoning(std::string_view bytes, xgrammar::GrammarMatcher& matcher) {
     const std::string& close = options_.reasoning_close;
-    const std::string text = begun_close_ + std::string(bytes);
-    if (const size_t at = text.find(close); at != std::string::npos) {
+    const std::string text = recent_ + std::string(bytes);
+    if (const std::optional<size_t> answer = FindAnswer(text)) {
       is_reasoning_ = is_mask_current_ = false;
-      return at + close.size() == text.size() ||
-             matcher.AcceptString(text.substr(at + close.size()));
+      if (*answer < text.size()) return matcher.AcceptString(text.substr(*answer));
+      quote_ = FinalOpeningQuote(std::string_view(text).substr(0, *answer - close.size()));
+      recent_.clear();
+      return true;
     }
+    recent_ = text.substr(text.size() - std::min(text.size(), close.size() + 1));
     std::string_view tail = text;
     while (!close.starts_with(tail)) tail.remove_prefix(1);
-    is_mask_current_ = tail == begun_close_;
-    begun_close_ = tail;
+    is_mask_current_ = is_mask_current_ && tail.empty() && !has_begun_close_;
+    has_begun_close_ = !tail.empty();
     return true;
   }
 
@@ -142,17 +194,18 @@ class Sample final : public TokenConstraint {
     for (TokenId token = 0; token < tokens_.tokenizer.size(); ++token) {
       const std::string_view bytes = tokens_.tokenizer.Bytes(token);
       if (bytes.find(close.back()) == std::string_view::npos) continue;
-      const size_t at = text.assign(begun_close_).append(bytes).find(close);
-      if (at == std::string::npos || at + close.size() == text.size()) continue;
-      if (matcher.AcceptString(text.substr(at + close.size()))) {
-        matcher.Rollback();
-      } else {
-        Set(token, false, mask_);
-      }
+      const size_t answer = FindAnswer(text.assign(recent_).append(bytes)).value_or(SIZE_MAX);
+      if (answer < text.size() && !Takes(matcher, text.substr(answer))) Set(token, false, mask_);
     }
   }
 
   void FillForAnswer(xgrammar::GrammarMatcher& matcher) {
+    const std::vector<TokenId>& ends = tokens_.tokenizer.end_ids();
+    if (is_in_prose_ && quotes_.IsOpen()) {
+      mask_ = tokens_.text;
+      for (const TokenId end : ends) Set(end, true, mask_);
+      return;
+    }
     mask_.resize(tokens_.text.size());
     int64_t words = std::ssize(mask_);
     DLTensor tensor = {.data = mask_.data(),
@@ -165,10 +218,18 @@ class Sample final : public TokenConstraint {
     if (!options_.spells_control_tokens) {
       for (const TokenId token : tokens_.controls) Set(token, false, mask_);
     }
+    // Only outside a call can the turn end.
+    is_in_prose_ = options_.has_prose && (ends.empty() || Has(mask_, ends[0]));
+    if (!is_in_prose_) quotes_ = {};
+    if (!is_in_prose_ && keys_.MayRepeat()) ForbidRepeatedKeys(matcher);
     const bool is_in_text = tokens_.tilde && Has(mask_, *tokens_.tilde);
     if (filler_ != Filler::kNone && filler_tokens_ >= kMaxFillerTokens && !is_in_text) EndFiller();
-    for (TokenId token = 0; may_reason_ && token < tokens_.tokenizer.size(); ++token) {
-      if (tokens_.tokenizer.Bytes(token) == options_.reasoning_open) Set(token, true, mask_);
+    for (TokenId token = 0; (may_reason_ || quote_ != 0) && token < tokens_.tokenizer.size();
+         ++token) {
+      const std::string_view bytes = tokens_.tokenizer.Bytes(token);
+      if (may_reason_ ? bytes == options_.reasoning_open : bytes.starts_with(quote_)) {
+        Set(token, true, mask_);
+      }
     }
   }
 
@@ -177,7 +238,26 @@ class Sample final : public TokenConstraint {
     for (const TokenId token : tokens_.fillers) {
       if (FillerOf(tokens_.tokenizer.Bytes(token)) == filler_) Set(token, false, others);
     }
-    if (std::ranges::count(others, 0U) < std::ssize(others)) mask_ = std::move(others);
+    NarrowTo(std::move(others));
+  }
+
+  void ForbidRepeatedKeys(xgrammar::GrammarMatcher& matcher) {
+    const auto takes = [&](const std::string& text) { return Takes(matcher, text); };
+    const KeyTracker::Bytes first_bytes = keys_.FirstBytesOfRepeats();
+    Mask others = mask_;
+    for (size_t word = 0; word < mask_.size(); ++word) {
+      for (uint32_t bits = mask_[word]; bits != 0; bits &= bits - 1) {
+        const auto token = static_cast<TokenId>(word * 32 + std::countr_zero(bits));
+        const std::string_view bytes = tokens_.tokenizer.Bytes(token);
+        if (bytes.empty() || !first_bytes[static_cast<uint8_t>(bytes[0])]) continue;
+        if (keys_.LeadsOnlyToRepeats(bytes, takes)) Set(token, false, others);
+      }
+    }
+    NarrowTo(std::move(others));
+  }
+
+  void NarrowTo(Mask mask) {
+    if (std::ranges::count(mask, 0U) < std::ssize(mask)) mask_ = std::move(mask);
   }
 
   const std::shared_ptr<const TokenMasks::Tables> tables_;
@@ -186,7 +266,12 @@ class Sample final : public TokenConstraint {
   std::optional<xgrammar::GrammarMatcher> matcher_;
   bool is_reasoning_;
   bool may_reason_;
-  std::string begun_close_;  // The end of the reasoning so far, if its closing marker starts so.
+  KeyTracker keys_;
+  bool is_in_prose_ = options_.has_prose;
+  Quotations quotes_;             // Of the prose since the last call.
+  std::string recent_ = " ";      // The end of the reasoning so far.
+  bool has_begun_close_ = false;  // Whether it ends as its closing marker starts.
+  char quote_ = 0;  // If this comes next, the marker that has just been written was only quoted.
   Filler filler_ = Filler::kNone;
   int filler_tokens_ = 0;  // How many of the last tokens were of that kind.
   Mask mask_;
@@ -220,10 +305,11 @@ MaskCompiler::MaskCompiler(const Tokenizer& tokenizer)
                 xgrammar::GrammarCompiler(InfoOf(tokenizer), /*max_threads=*/1,
                                           /*cache_enabled=*/false)})) {}
 
-absl::StatusOr<TokenMasks> MaskCompiler::Compile(const std::string& ebnf) {
+absl::StatusOr<TokenMasks> MaskCompiler::Compile(const std::string& ebnf,
+                                                 std::vector<std::string> keys) {
   try {
-    return TokenMasks(std::make_shared<TokenMasks::Tables>(
-        TokenMasks::Tables{state_->tokens, state_->compiler.CompileGrammar(ebnf)}));
+    return TokenMasks(std::make_shared<TokenMasks::Tables>(TokenMasks::Tables{
+        state_->tokens, state_->compiler.CompileGrammar(ebnf), std::move(keys)}));
   } catch (const std::runtime_error& error) {
     return absl::InternalError(std::string("XGrammar refused the grammar at ") + error.what());
   }

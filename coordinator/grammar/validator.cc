@@ -235,14 +235,18 @@ class Validator {
       return CheckCount(count, conditions.contains_count, count == 0 ? "contains" : "minContains",
                         "maxContains", value);
     }
+    const auto spelt = [&](const char* keyword) {
+      return conditions.is_spelt_dependencies ? "dependencies" : keyword;
+    };
     for (const auto& [name, other] : conditions.dependent_required) {
       if (value.contains(name) && !value.contains(other)) {
-        return Violation{"dependentRequired", &value};
+        return Violation{spelt("dependentRequired"), &value};
       }
     }
     for (const auto& [name, dependent] : conditions.dependent_schemas) {
       if (!value.contains(name)) continue;
-      if (const Verdict verdict = CheckChild("dependentSchemas", dependent, value)) return verdict;
+      if (const Verdict verdict = CheckChild(spelt("dependentSchemas"), dependent, value))
+        return verdict;
     }
     return std::nullopt;
   }

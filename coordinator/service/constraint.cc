@@ -111,6 +111,8 @@ absl::StatusOr<std::shared_ptr<const ReplyConstraint>> ConstraintCompiler::Compi
   const CallLayout& layout = model.traits.dialect->layout;
   const bool has_headers = prompt.reply && !layout.before_answer.empty();
   options.spells_control_tokens = !tools.empty() || request.json_schema().empty() || has_headers;
+  options.has_prose = request.json_schema().empty() && !NeedsCall(request);
+  if (prompt.reply) options.prefix = prompt.reply->prefix;
   ReplyForm form = {
       .answer_schema = request.json_schema(),
       .layout = request.tools().empty() && !has_headers ? nullptr : &layout,

@@ -73,8 +73,8 @@ def test_a_required_call_follows_its_schema(serve_family, family):
     server = serve_family(family, model=TINY)
     options = MANY | {"tools": TOOLS, "reasoning_effort": "none", "parallel_tool_calls": False}
     named = {"type": "function", "function": {"name": "plan"}}
-    for tool_choice, names in [("required", {"plan", "wait"}), (named, {"plan"})]:
-        choices = server.complete(tool_choice=tool_choice, **options)["choices"]
+    for tool_choice, names, n in [("required", {"plan", "wait"}, 48), (named, {"plan"}, 6)]:
+        choices = server.complete(tool_choice=tool_choice, **options | {"n": n})["choices"]
         calls = [call["function"] for c in choices for call in c["message"]["tool_calls"]]
         assert len(calls) == len(choices) and {call["name"] for call in calls} == names
         for call in calls:
@@ -172,7 +172,8 @@ def test_reasoning_cannot_open_where_the_template_has_none(tmp_path, connect, pr
     with Server(TINY, *CPU, "--chat-template", tmp_path / "chat.jinja") as server:
         (think,) = connect(server).Tokenize(proto.TokenizeRequest(text="<think>")).token_ids
         options = {"response_format": form({"const": 1}), "logit_bias": {think: 100}}
-        assert server.choice(messages=HELLO, **options)["message"]["content"] == "1"
+        message = server.choice(messages=HELLO, **options)["message"]
+        assert json.loads(message["content"]) == 1 and not message.get("reasoning_content")
 
 
 def linked_node(i):

@@ -44,12 +44,12 @@ constinit const ChatDialect kGlm = {
     .open_call = [](Cursor& in, const Toolbox&) { return OpenTaggedCall(in, kTags); },
     .tags = &kTags,
     .layout = {.open = "<tool_call>",
+               .after_name = "\n",
                .tags = ArgumentTags{.before_name = "<arg_key>",
-                                    .before_string = "</arg_key><arg_value>",
-                                    .before_json = "</arg_key><arg_value>",
-                                    .end = "</arg_value>",
-                                    .after = ""},
-               .between = "</tool_call><tool_call>",
+                                    .before_string = "</arg_key>\n<arg_value>",
+                                    .before_json = "</arg_key>\n<arg_value>",
+                                    .end = "</arg_value>"},
+               .between = "</tool_call>\n<tool_call>",
                .close = "</tool_call>"},
 };
 

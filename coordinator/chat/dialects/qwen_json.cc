@@ -20,13 +20,12 @@ constinit const ChatDialect kQwenJson = {
     .open_call = [](Cursor& in, const Toolbox&) { return OpenTaggedCall(in, kTags); },
     .tags = &kTags,
     .layout = {.open = "<tool_call>",
-               .before_name = "\n{\"name\": ",
-               .after_name = ", \"arguments\": ",
-               .after_arguments = "}\n",
+               .before_name = "\n{\n",
+               .after_arguments = "\n}\n",
                .between = "</tool_call>\n<tool_call>",
                .close = "</tool_call>",
                .other_openers = {"<function="},
-               .quotes_name = true},
+               .has_json_members = true},
 };
 
 }  // namespace yoke

@@ -1,19 +1,13 @@
 #include "absl/strings/str_cat.h"
+#include "coordinator/chat/dialect.h"
 #include "tests/coordinator/grammar/forms.h"
 #include "tests/support/status_matchers.h"
 
 namespace yoke::testing {
 namespace {
 
-constexpr CallLayout kTags = {
-    .open = "<call>",
-    .before_name = "<function=",
-    .after_name = ">\n",
-    .tags = ArgumentTags{"<parameter=", ">\n", ">\n", "\n", "</parameter>"},
-    .after_arguments = "</function>",
-    .between = "</call>\n<call>",
-    .close = "</call>",
-    .other_openers = {"<function="}};
+const CallLayout& kTags = kQwenTags.layout;
+const MaskOptions kProse = {.has_prose = true};
 
 const ReplyForm::Tool kView = {
     "view",
@@ -24,11 +18,11 @@ const ReplyForm::Tool kView = {
 
 std::string Call(const std::string& name,
                  const std::vector<std::pair<std::string, std::string>>& arguments) {
-  std::string text = "<call><function=" + name + ">\n";
+  std::string text = "<tool_call>\n<function=" + name + ">\n";
   for (const auto& [key, value] : arguments) {
     absl::StrAppend(&text, "<parameter=", key, ">\n", value, "\n</parameter>\n");
   }
-  return text + "</function></call>";
+  return text + "</function>\n</tool_call>";
 }
 
 TEST(CallsTest, TaggedArgumentsComeInAnyOrder) {
@@ -41,31 +35,77 @@ TEST(CallsTest, TaggedArgumentsComeInAnyOrder) {
        Call("view", {{"path", ""}, {"note", std::string(21, 'x')}}), Call("edit", {})});
 }
 
+TEST(CallsTest, SpaceBetweenTagsIsFree) {
+  ExpectTexts({.layout = &kTags, .tools = {kView}, .needs_call = true},
+              {"<tool_call><function=view><parameter=path>a</parameter><parameter=start>5"
+               "</parameter>\n\n  <parameter=mode>a b</parameter></function></tool_call>"},
+              {});
+  ExpectTexts({.layout = &kGlm.layout, .tools = {kView}, .needs_call = true},
+              {"<tool_call>view<arg_key>path</arg_key><arg_value>a</arg_value></tool_call>",
+               "<tool_call>view\n<arg_key>path</arg_key>\n<arg_value>a</arg_value>\n</tool_call>"},
+              {"<tool_call>view\n</tool_call>"});
+}
+
+TEST(CallsTest, AJsonCallHasAnySpaceAndOrder) {
+  const auto tagged = [](const std::string& json) { return "<tool_call>" + json + "</tool_call>"; };
+  ExpectTexts({.layout = &kQwenJson.layout, .tools = {kView, {"free"}}, .needs_call = true},
+              {tagged(R"({"name":"view","arguments":{"path":"a"}})"),
+               tagged("\n{\n \"arguments\" : {\"path\": \"a\"},\n \"name\": \"view\"\n}\n"),
+               tagged(R"({"type": "function", "name": "view", "parameters": {"path": ""}})")},
+              {tagged(R"({"arguments": {}, "name": "view"})"),
+               tagged(R"({"name":"edit","arguments":{}})")});
+}
+
+TEST(CallsTest, AStringMayHoldTags) {
+  Texts calls;
+  for (const std::string& text :
+       {std::string("x = \"</parameter>\""), Call("edit", {{"start", "x"}}) + "\nEnd",
+        std::string("<a>\n  <parameter>b</parameter>\n</a>")}) {
+    calls.push_back(Call("view", {{"path", text}, {"start", "1"}}));
+  }
+  ExpectTexts({.layout = &kTags, .tools = {kView}, .needs_call = true}, calls, {});
+}
+
+TEST(CallsTest, ATaggedArgumentMayBeSpeltAsInPython) {
+  const ReplyForm::Tool set = {
+      "set", R"({"properties": {"on": {"type": "boolean"}, "to": {"enum": [1, null]}}})", true};
+  ExpectTexts({.layout = &kTags, .tools = {set}, .needs_call = true},
+              {Call("set", {{"on", "True"}, {"to", "None"}})}, {Call("set", {{"on", "None"}})});
+}
+
 TEST(CallsTest, TextMaySurroundCallsButOpensNoOther) {
   const std::string call = Call("view", {{"path", "a"}});
   ExpectTexts({.layout = &kTags, .tools = {kView, {"free"}}},
-              {"", "a <b", "Looking. " + call + " Then " + Call("free", {{"any", "thing"}}) + "\n"},
-              {"a <call> b", Call("edit", {}), "<function=view>"});
-  ExpectTexts({.layout = &kTags}, {"No <calls."}, {call, "a <function=view>"});
+              {"", "a <b", "Looking. " + call + " Then " + Call("free", {{"any", "thing"}}) + "\n",
+               "<function=free>\n</function>", "<tool_call>\n<function=free>\n</function>",
+               "<tool_call> is a tag."},
+              {Call("edit", {}), "<function=view>\n</function>"}, kProse);
+  ExpectTexts({.layout = &kTags}, {"No <calls.", "Use the <tool_call> tag, or <function=f>."},
+              {call, "I will " + call, "Now.\n<tool_call> x", "a <function=view>"}, kProse);
 }
 
 TEST(CallsTest, AQuotedOpenerIsText) {
-  const std::string fenced = "```xml\n" + Call("edit", {}) + "\n```\n";
+  const std::string edit = Call("edit", {});
+  const std::string fenced = "```xml\n" + edit + "\n```\n";
   ExpectTexts({.layout = &kTags, .tools = {kView}},
-              {"Write `<call>`.", fenced + Call("view", {{"path", "```"}}), "```\n<call>"},
-              {fenced + Call("edit", {}), "`a` <call> b"});
+              {"Write `<tool_call>`.", "Write `" + edit + "`.",
+               fenced + Call("view", {{"path", "```"}}), "```\n<tool_call>",
+               "~~~\n" + edit + "\n~~~", "````\n" + fenced + edit + "\n````", "`a <function=f> b`"},
+              {fenced + edit, "`a`" + edit, "Use ``` for code.\n" + edit,
+               Call("view", {{"path", "\n```\n"}}) + "\n" + edit},
+              kProse);
+  ExpectTexts({.layout = &kTags}, {edit}, {}, {.has_prose = true, .prefix = "```\n"});
 }
 
 TEST(CallsTest, JsonThatNamesNoToolIsText) {
-  static constexpr CallLayout kUntagged = {.open = R"({"name":)",
-                                           .before_name = " ",
-                                           .after_name = R"(, "parameters": )",
-                                           .after_arguments = "}",
-                                           .between = R"(; {"name":)",
-                                           .quotes_name = true};
-  ExpectTexts({.layout = &kUntagged, .tools = {kView}, .ruled_out = {"edit"}},
-              {R"({"name": "Ada"})", R"({"name": "view", "parameters": {"path": ""}})"},
-              {R"({"name": "view", "parameters": {}})", R"({"name": "edit", "parameters": {}})"});
+  ExpectTexts({.layout = &kLlama3.layout, .tools = {kView}, .ruled_out = {"edit"}},
+              {R"({"name": "Ada"})", R"({"name":"editor"})",
+               R"({"name": "view", "parameters": {"path": ""}})",
+               R"({"type": "function", "name": "view", "arguments": {"path": ""}})"},
+              {R"({"name": "view", "parameters": {}})", R"({"name": "edit", "parameters": {}})",
+               R"({"name":"edit","parameters":{}})",
+               R"({"type": "function", "name": "edit", "parameters": {}})"},
+              kProse);
 }
 
 TEST(CallsTest, OnlyAStrictToolIsRefusedOrValidated) {
@@ -88,6 +128,12 @@ const ReplyForm kNull = {.answer_schema = R"({"const": null})", .follows_reasoni
 TEST(ReasoningTest, EndsAtItsFirstClosingTag) {
   ExpectTexts(kNull, {"a </thin <</think>\n\nnull", "x>x</think>null"},
               {"a</think>b</think>null", "null", "a</think>"},
+              {.starts_in_reasoning = true, .reasoning_close = "</think>"});
+}
+
+TEST(ReasoningTest, GoesOnAfterAQuotedClosingTag) {
+  ExpectTexts(kNull, {"Write `</think>` then.</think>null", "a `</think>null"},
+              {"Write `</think>`null", "`a`</think>` b</think>null"},
               {.starts_in_reasoning = true, .reasoning_close = "</think>"});
 }
 

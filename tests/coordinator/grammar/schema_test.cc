@@ -78,7 +78,8 @@ TEST(SchemaTest, NumbersKeepTheirBounds) {
         {"0.0", "2e0"});
   Check(R"({"type": "integer", "minimum": 0, "maximum": 18446744073709551615, "format": "uint64"})",
         {"18446744073709551615"}, {"18446744073709551616", "-1"});
-  Check(R"({"type": "integer", "minimum": 1, "exclusiveMinimum": true})", {"2"}, {"1"});
+  Check(R"({"type": "integer", "minimum": 1, "exclusiveMinimum": true})", {"2", "2.0"},
+        {"1", "1.0", "2.5"});
 }
 
 TEST(SchemaTest, Multiples) {
@@ -104,6 +105,30 @@ TEST(SchemaTest, PatternsAndFormats) {
   Check(R"({"type": "string", "format": "path", "example": 1})", {Xs(3)}, {"1"});
 }
 
+TEST(SchemaTest, WordsAndAddressesMayBeInternational) {
+  Check(R"({"type": "string", "pattern": "^\\w+$"})", {R"("Köln")", R"("K\u00f6ln")", R"("東京")"},
+        {R"("a b")", R"("😀")"});
+  Check(R"({"type": "string", "pattern": "^[^\\W\\d]\\W[^\\w]$"})", {R"("a--")"}, {R"("1--")"});
+  Check(R"({"type": "string", "format": "email"})", {R"("jörg@müller-x.de")"}, {R"("jörg")"});
+}
+
+TEST(SchemaTest, PydanticsFormats) {
+  Check(R"({"type": "string", "format": "ipv6"})",
+        {R"("::")", R"("::1")", R"("fe80::1%eth0")", R"("::ffff:1.2.3.4")", R"("2001:db8::8:2")",
+         R"("1:2:3:4:5:6:7:8")", R"("1::")"},
+        {R"("hello")", R"("1::2::3")", R"("1:2:3:4:5:6:7")"});
+  Check(R"({"type": "string", "format": "uuid4"})", {R"("123e4567-e89b-42d3-a456-426614174000")"},
+        {R"("hello")", R"("123e4567-e89b-12d3-a456-426614174000")"});
+}
+
+TEST(SchemaTest, ConstantsHaveSeveralSpellings) {
+  Check(R"({"enum": ["é/", 2.5, 3, -0.00001, 0]})",
+        {R"("\u00e9\/")", R"("\u00E9/")", R"("é\/")", "2.50", "2.5e0", "3.0", "-0.00001", "0.0"},
+        {"2.51", "2", "30", "-3"});
+  Check(R"({"enum": [{"a": 1, "b": [{}, 2]}, {}]})", {"{\n \"b\": [{}, 2],\n \"a\": 1\n}", "{ }"},
+        {R"({"a": 1})", R"({"b": [2, {}], "a": 1})"});
+}
+
 TEST(SchemaTest, PropertiesComeOnceInAnyOrder) {
   Check(
       R"({"properties": {"a": {"type": "null"}, "b": {"enum": [1, 12, "é"]}, "c": true, "d": false},
@@ -115,7 +140,7 @@ TEST(SchemaTest, PropertiesComeOnceInAnyOrder) {
 
 TEST(SchemaTest, WideObjectsStillHaveEveryRequiredProperty) {
   std::mt19937 random(1);
-  for (const int count : {10, 40}) {
+  for (const int count : {10, 14, 120}) {
     Json schema;
     Texts members;
     for (int i = 0; i < count; ++i) {
@@ -123,16 +148,35 @@ TEST(SchemaTest, WideObjectsStillHaveEveryRequiredProperty) {
       schema["required"].push_back(absl::StrCat("p", i));
       members.push_back(absl::StrFormat("\"p%d\": %d", i, i));
     }
-    const int span = count == 10 ? 10 : 5;
-    for (auto at = members.begin(); at != members.end(); at += span)
-      std::shuffle(at, at + span, random);
-    const std::string all = "{" + absl::StrJoin(members, ", ") + "}";
+    const auto object = [&] { return "{" + absl::StrJoin(members, ", ") + "}"; };
+    std::ranges::shuffle(members, random);
+    const std::string all = object();
+    members.back() = members.front();
+    const std::string repeated = object();
     members.pop_back();
-    Check(schema.dump(), {all}, {"{" + absl::StrJoin(members, ", ") + "}"});
+    Check(schema.dump(), {all}, {repeated, object()});
   }
 }
 
+TEST(SchemaTest, AKeyCannotStartAsOnlyAWrittenOneDoes) {
+  Json schema = {{"additionalProperties", false}};
+  for (const char* name : {"ab", "abc", "b", "c", "d", "e", "f", "g", "h", "i", "j", "k"}) {
+    schema["properties"][name] = true;
+    schema["required"].push_back(name);
+  }
+  const auto can_start = [&](std::string_view text) {
+    return Write(*Compile({schema.dump()}).value()->masks.NewSample({}), text);
+  };
+  EXPECT_TRUE(can_start(R"({"ab": {"abc": "\"}"}, "abc")"));
+  EXPECT_TRUE(can_start(R"({"abc": 1, "ab")"));
+  EXPECT_FALSE(can_start(R"({"abc": 1, "abc)"));
+  EXPECT_FALSE(can_start(R"({"abc": [1, {}], "ab": "\\", "a)"));
+}
+
 TEST(SchemaTest, UnlistedProperties) {
+  Check(R"({"properties": {"a": {"type": "integer"}}, "required": ["a"]})",
+        {R"({"why": "x", "a": 1})", R"({"b":1,"c":1,"d":1,"e":1,"a":1,"f":1})"},
+        {R"({"b":1,"c":1,"d":1,"e":1,"f":1,"a":1})"});
   Check(R"({"properties": {"name": {"type": "null"}, "x": {"const": 1}}, "required": ["x"]})",
         {R"({"x":1,"nam":1,"names":2,"":3,"é":4,"\u4e2d":5,"name":null})"},
         {R"({"x":1,"name":1})", R"({"y":1})"});

@@ -45,7 +45,8 @@ TEST(ValidatorTest, NamesEachKeyword) {
            R"({"a": 1})", R"({"a": 2})"},
           {"unevaluatedItems", R"({"allOf": [{"prefixItems": [{}]}], "unevaluatedItems": false})",
            "[1]", "[1, 2]"},
-          {"dependentRequired", R"({"dependencies": {"a": ["b"]}})", R"({"b": 1})", R"({"a": 1})"},
+          {"dependencies", R"({"dependencies": {"a": ["b"]}})", R"({"b": 1})", R"({"a": 1})"},
+          {"dependentRequired", R"({"dependentRequired": {"a": ["b"]}})", "{}", R"({"a": 1})"},
           {"oneOf", R"({"oneOf": [{"minimum": 1}, {"maximum": 2}]})", "3", "2"},
           {"not", R"({"not": {"const": 1}})", "2", "1"},
           {"else", R"({"if": {"const": 1}, "else": false})", "1", "2"}}) {
