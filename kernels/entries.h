@@ -20,24 +20,40 @@ struct StoredVector {
 // A paged vector for every `ratio` tokens, in the page of the last of them. A page has several such
 // tables, one after another, in the same layout on both back ends.
 struct Entries {
-  KvLayer kv;  // With a null `base` if there are none.
+  KvLayer kv;  // With a null `base` if none are paged.
   int width = 0;
   int ratio = 1;
+  // If it has a length, only so many of the last tokens have entries, which lie here instead of in
+  // pages. Each position is like a page of one token.
+  History sliding_window;
 
-  YOKE_PORTABLE int64_t table_bytes() const { return KvBytes(kv.type, PageEntries(ratio), width); }
+  YOKE_PORTABLE bool slides() const { return sliding_window.length > 0; }
+  YOKE_PORTABLE bool empty() const { return kv.base == nullptr && !slides(); }
+  YOKE_PORTABLE int table_entries() const { return slides() ? 1 : PageEntries(ratio); }
+  YOKE_PORTABLE int64_t table_bytes() const { return KvBytes(kv.type, table_entries(), width); }
 
-  // Those that are complete at `position`.
-  YOKE_PORTABLE int VisibleAt(int position) const {
-    return kv.base == nullptr ? 0 : (position + 1) / ratio;
+  // Those that are complete at `position`, with any that a sliding window has left behind.
+  YOKE_PORTABLE int VisibleAt(int position) const { return empty() ? 0 : (position + 1) / ratio; }
+
+  // An entry that `row` sees, or makes.
+  YOKE_PORTABLE StoredVector At(const BatchRow& row, int entry, int table) const {
+    if (!slides()) return At(row.place().slot, entry, table);
+    const float* token = sliding_window.At(row, row.place().position - entry);
+    return InPage(reinterpret_cast<std::byte*>(const_cast<float*>(token)), 0, table);
   }
 
+  // Not for a sliding window.
   YOKE_PORTABLE StoredVector At(int slot, int entry, int table = 0) const {
     const int last = (entry + 1) * ratio - 1;
     const int64_t page = kv.page_table[int64_t{slot} * kv.slot_stride + last / kPageTokens];
-    std::byte* first = kv.base + page * kv.page_stride_bytes + table * table_bytes();
-    const int64_t skipped = int64_t{last % kPageTokens / ratio} * width;
+    return InPage(kv.base + page * kv.page_stride_bytes, last % kPageTokens / ratio, table);
+  }
+
+  YOKE_PORTABLE StoredVector InPage(std::byte* page, int index, int table) const {
+    std::byte* first = page + table * table_bytes();
+    const int64_t skipped = int64_t{index} * width;
     if (kv.type == KvType::kF16) return {first + 2 * skipped, nullptr, StoredVector::Form::kHalves};
-    auto* scales = reinterpret_cast<uint16_t*>(first + int64_t{PageEntries(ratio)} * width);
+    auto* scales = reinterpret_cast<uint16_t*>(first + int64_t{table_entries()} * width);
     return {first + skipped, scales + skipped / kKvGroupValues, StoredVector::Form::kCodes};
   }
 };
@@ -74,10 +90,8 @@ struct EntryAttention {
   // One of kGatheredWidths wide. A table of keys for each KV head, and then one of values.
   Entries entries;
   bool keys_are_values = false;  // Must hold if there is a window.
-  Selection selection;
+  Selection selection;           // Not with a sliding window.
   History window;
-  // If not 0, only so many of the last entries are visible. Not with a selection.
-  int sliding_window = 0;
 
   YOKE_PORTABLE int64_t value_offset_bytes() const {
     return keys_are_values ? 0 : kv_heads * entries.table_bytes();
@@ -113,9 +127,8 @@ class KeyList {
       chosen_ = selection.count * block_entries_;
       left_out_ = blocks * block_entries_ - chosen_;
     }
-    if (attention.sliding_window > 0 && tokens > attention.sliding_window) {
-      left_out_ = tokens - attention.sliding_window;
-    }
+    const int sliding_window = attention.entries.sliding_window.length;
+    if (sliding_window > 0 && tokens > sliding_window) left_out_ = tokens - sliding_window;
     size_ = window_ + attention.entries.VisibleAt(tokens - 1) - left_out_;
   }
 
@@ -133,7 +146,7 @@ class KeyList {
           selection.keys[int64_t{row_.index} * selection.count + index / block_entries_];
       entry = block * block_entries_ + index % block_entries_;
     }
-    return attention_.entries.At(row_.place().slot, entry, kv_head);
+    return attention_.entries.At(row_, entry, kv_head);
   }
 
  private:

@@ -115,6 +115,13 @@ op::History ProgramBuilder::History(std::string_view name, op::Rows rows, int wi
   return {rows, width, length, State(name, int64_t{width} * length)};
 }
 
+op::History ProgramBuilder::SlidingWindow(std::string_view name, int tables, int width,
+                                          int length) {
+  // A history is only ever copied, so its floats can carry halves or codes.
+  const auto floats = static_cast<int>(tables * KvBytes(kv_type_, 1, width) / kFloatBytes);
+  return History(name, Rows(floats), floats, length);
+}
+
 op::Rows ProgramBuilder::UnpaddedRows(int width) {
   const op::Rows rows = {op::Buffer::kWorking, width, working_};
   working_ += width;

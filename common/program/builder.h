@@ -55,6 +55,8 @@ class ProgramBuilder {
   op::PagedCache PagedCache(std::string_view name, int tables, int width, int ratio = 1);
   op::State State(std::string_view name, int64_t floats);
   op::History History(std::string_view name, op::Rows rows, int width, int length);
+  // What a PagedCache would hold, in the same number format, for the last `length` tokens only.
+  op::History SlidingWindow(std::string_view name, int tables, int width, int length);
 
   // Activations. Rows are padded so that each is aligned for wide loads, unless they must not be.
   op::Rows Rows(int width) { return UnpaddedRows(RoundUp(width, 4)); }

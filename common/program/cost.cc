@@ -87,19 +87,21 @@ struct KernelCounter {
       add({Kind::kAttention});  // The top-k.
       keys *= std::min(indexer.top_k / blocks, 1.0);
     }
-    if (attention.sliding_window > 0) keys = std::min<double>(keys, attention.sliding_window);
+    const int sliding_window = attention.sliding_window.length;
+    if (sliding_window > 0) keys = std::min<double>(tokens, sliding_window);
     keys += attention.window.length;
     // Rows share the reading of keys only if they all attend to the same ones.
     const double reads =
-        indexer.top_k + attention.sliding_window + attention.window.length > 0 ? load.rows : 1;
+        indexer.top_k + sliding_window + attention.window.length > 0 ? load.rows : 1;
     const int width = attention.queries.count * attention.head_dim;
-    add({Kind::kAttention,
-         reads * keys * std::max(attention.cache.tables, 1) * VectorBytes(attention.head_dim),
+    const int tables = std::max(attention.keys.count + attention.values.count, 1);
+    add({Kind::kAttention, reads * keys * tables * VectorBytes(attention.head_dim),
          4 * load.rows * keys * width});
     if (attention.IsFused()) return;
     Rowwise(width);  // Norms and RoPE.
     Rowwise(width);  // The output's gate.
     if (attention.window.length > 0) Rowwise(attention.head_dim);
+    if (sliding_window > 0) Rowwise(attention.sliding_window.width);
   }
 
   void operator()(const op::GatedDeltaRule& rule) const {

@@ -119,7 +119,7 @@ struct Attention {
   Heads keys;
   Heads values;  // If there are none, keys serve as values, and RoPE is undone on the output.
   PagedCache cache;
-  int sliding_window = 0;  // If not 0, only so many of the cache's last tokens are visible.
+  History sliding_window;  // Stands in for `cache`, and has only the last tokens' keys and values.
   History window;  // Further recent tokens, outside the cache: one head that is key and value.
   Vector window_norm;
   Vector sinks;  // A score for each head that joins the softmax and has no value.

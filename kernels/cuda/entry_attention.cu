@@ -393,8 +393,8 @@ void AttendEntries(Queue& queue, const Batch& batch, const EntryAttention& atten
   // A short run after a long context needs splits more than it needs to share its keys.
   constexpr int kMostSplitRows = kGatherSplits / 4;
   static_assert(kMostWindowRows <= kMostSplitRows);
-  const bool is_dense = attention.selection.count == 0 && attention.window.length == 0 &&
-                        attention.sliding_window == 0;
+  const bool is_dense =
+      attention.selection.count == 0 && attention.window.length == 0 && !attention.entries.slides();
   if (!is_dense || batch.rows <= kMostSplitRows) {
     return LaunchGather(queue, args, 0, batch.rows, false);
   }

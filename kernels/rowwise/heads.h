@@ -100,8 +100,8 @@ struct PrepareHeads {
            [&](int i) { return head[i] * scale * (norm != nullptr ? norm[i] : 1); });
     }
     set->rope.Turn(team, head, at);
-    if (entries.kv.base == nullptr) return;
-    Store(team, head, width, entries.At(slot, position / entries.ratio, set->first_table + index));
+    if (entries.empty()) return;
+    Store(team, head, width, entries.At(row, position / entries.ratio, set->first_table + index));
   }
 
   template <class Team>

@@ -249,6 +249,11 @@ TEST(ModelSpecTest, GptOssDoesNotRoundItsYarnRampEvenWhereNoSettingSaysSo) {
   EXPECT_NEAR(spec.rope.frequencies[17] / std::pow(150000, -17 / 32.0), 0.07269, 1e-4);
 }
 
+TEST(ModelSpecTest, RefusesAModelWhoseLayersAllSlide) {
+  ExpectRefused(ReadReference("gpt-oss"),
+                {{"gpt-oss.attention.sliding_window_pattern", 5, "no full-attention layer"}});
+}
+
 TEST(ModelSpecTest, FollowsGlmsExpertGroups) {
   TestModel model = ReadReference("glm4moe");
   model.metadata["glm4moe.expert_group_count"] = 2;

@@ -78,6 +78,26 @@ TEST(ProgramTest, DecodingADenseModelReadsEachMatrixOnce) {
   EXPECT_EQ(read, stored);
 }
 
+TEST(ProgramTest, ASlidingWindowTakesNoPagesAndOnlyItsLengthOfState) {
+  const Program program = LayoutOf(OpenModel(ReferencePath("gpt-oss")).value(), {1}).forward;
+  std::vector<int> lengths;
+  for (const Op& op : program.ops) {
+    const auto* attention = std::get_if<op::Attention>(&op);
+    if (attention == nullptr) continue;
+    lengths.push_back(attention->sliding_window.length);
+    EXPECT_EQ(attention->cache.empty(), lengths.back() > 0);
+  }
+  EXPECT_THAT(lengths, ElementsAre(16, 0, 16, 0));
+
+  // In 8 bits a head has 64 codes and two scales, padded for 16-byte loads.
+  for (const auto& [type, head_bytes] : {std::pair{KvType::kF16, 128}, {KvType::kInt8, 80}}) {
+    ProgramBuilder builder(type);
+    builder.SlidingWindow("keys and values", 16, 64, 128);
+    EXPECT_EQ(builder.page_bytes(), 0);
+    EXPECT_EQ(builder.state_bytes(), 128 * 16 * head_bytes);
+  }
+}
+
 TEST(ProgramTest, AScopeFreesItsRowsAndANameKeepsItsPlace) {
   ProgramBuilder builder(KvType::kF16);
   builder.BeginSegment("first", 0);

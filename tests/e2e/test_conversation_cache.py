@@ -40,7 +40,7 @@ def follow_up_from_ram(server):
     return prompt, second
 
 
-@pytest.mark.parametrize("name", REFERENCE_LIMITS)
+@pytest.mark.parametrize("name", [*REFERENCE_LIMITS, "gpt-oss"])
 @pytest.mark.parametrize("split", ["tensor", "layer"])
 def test_a_second_turn_equals_a_cold_run(name, split):
     options = [REFERENCE / f"{name}.gguf", *CPU, "--ranks", 2, "--split", split, *SMALL]
@@ -85,7 +85,7 @@ def test_a_model_with_state_resumes_at_the_boundary_before_a_change(name, device
         agree(server, prompts, found, F16_CACHE if devices == "cpu" else REFERENCE_LIMITS[name])
 
 
-@pytest.mark.parametrize("name", ["qwen3moe", *WITH_STATE])
+@pytest.mark.parametrize("name", ["qwen3moe", "gpt-oss", *WITH_STATE])
 def test_samples_compute_their_prompt_once_and_equal_lone_runs(name):
     body = {"prompt": text(300, 1), "max_tokens": 8, "ignore_eos": True, "return_token_ids": True}
     options = [REFERENCE / f"{name}.gguf", *CPU, "--context", 512, "--parallel", 4]

@@ -56,6 +56,8 @@ def assert_drafts_were_right_and_wrong(server):
             if (name, split) != ("llama", "expert")
         ),
         ("qwen4exp", ["--ranks", 1, "--kv", "int8"]),
+        ("gpt-oss", ["--ranks", 2, "--split", "layer"]),
+        ("gpt-oss", ["--ranks", 2, "--split", "tensor", "--kv", "int8"]),
     ],
     ids=lambda value: value if isinstance(value, str) else "-".join(map(str, value[1::2])),
 )

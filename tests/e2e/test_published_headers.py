@@ -153,4 +153,7 @@ def test_gpt_oss_120b(tmp_path):
         tensors += [header(block + "attn_output.bias", 2880)]
         tensors += [header(block + "attn_sinks.weight", 64)]
     planned = plan(tmp_path, "gpt-oss", settings, tensors, tokenizer(201088, "gpt-4o"))
-    assert count_layers(planned) == 36 and int(planned["ranks"][0]["tiers"]["hot_bytes"]) > 0
+    (rank,) = planned["ranks"]
+    assert count_layers(planned) == 36 and int(rank["tiers"]["hot_bytes"]) > 0
+    # Only the 18 layers of full attention have pages, each of 64 tokens in float16.
+    assert int(rank["memory"]["kv_bytes"]) == planned["kv_pages"] * 64 * 18 * (2 * 8 * 64 * 2)

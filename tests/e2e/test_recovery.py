@@ -96,7 +96,8 @@ def make_streams(server, **settings):
         ("qwen3moe", "layer"),
         ("qwen3moe", "expert"),
         ("qwen4exp", "tensor"),  # It has recurrent state,
-        ("deepseek4", "layer"),  # and this one has compressed KV.
+        ("deepseek4", "layer"),  # this one has compressed KV,
+        ("gpt-oss", "expert"),  # and this one has sliding windows.
     ],
 )
 def test_random_faults_change_no_token(model, split):

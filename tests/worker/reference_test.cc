@@ -366,13 +366,13 @@ INSTANTIATE_TEST_SUITE_P(Families, ReferenceTest,
 
 INSTANTIATE_TEST_SUITE_P(Models, SequenceTest,
                          ::testing::Combine(::testing::Values("qwen3moe", "qwen35moe", "qwen4exp",
-                                                              "deepseek4"),
+                                                              "deepseek4", "gpt-oss"),
                                             ::testing::ValuesIn(kSequenceRanks)),
                          NameOf);
 
 INSTANTIATE_TEST_SUITE_P(Tiers, WindowTest,
                          ::testing::Combine(::testing::Values("qwen3moe", "qwen35moe", "qwen4exp",
-                                                              "deepseek4", "glm4moe"),
+                                                              "deepseek4", "glm4moe", "gpt-oss"),
                                             ::testing::ValuesIn(kWindowRanks)),
                          NameOf);
 

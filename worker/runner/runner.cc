@@ -86,6 +86,7 @@ class Runner {
     PrepareHeads(op);
     if (op.is_output_used) Attend(op);
     if (op.window.length > 0) Save(bind_(op.window));
+    if (op.sliding_window.length > 0) Save(bind_(op.sliding_window));
     if (!op.is_output_used) return;
     rowwise::FinishHeads finish = {.heads = bind_(op.queries, op.head_dim),
                                    .out = NewOperand(op.out)};
@@ -119,26 +120,33 @@ class Runner {
     packed_ = backend_.Attend(batch_, bind_(op.queries.rows), attention, cache.kv);
   }
 
+  Entries EntriesOf(const op::Attention& op) const {
+    Entries entries = bind_(op.cache);
+    entries.width = op.head_dim;
+    entries.sliding_window = bind_(op.sliding_window);
+    return entries;
+  }
+
   // One launch norms, rotates and stores all heads.
   void PrepareHeads(const op::Attention& op) const {
     rowwise::PrepareHeads prepare = {.epsilon = op.epsilon, .images = pass_.images};
-    const auto add = [&](const op::Heads& heads, int head_dim, const op::PagedCache& cache) {
+    const auto add = [&](const op::Heads& heads, int head_dim, const Entries& entries) {
       if (heads.count == 0) return;
       prepare.Add({bind_(heads, head_dim), heads.is_normed, bind_(heads.norm),
-                   bind_(op.rope, head_dim), bind_(cache)});
+                   bind_(op.rope, head_dim), entries});
     };
     add(op.queries, op.head_dim, {});
     if (op.window.length > 0) {
       add({op.window.rows, 1, op.head_dim, true, op.window_norm}, op.head_dim, {});
     }
-    add(op.keys, op.head_dim, op.cache);
+    add(op.keys, op.head_dim, EntriesOf(op));
     if (op.values.count > 0) {
       prepare.Add({.heads = bind_(op.values, op.head_dim),
-                   .entries = bind_(op.cache),
+                   .entries = EntriesOf(op),
                    .first_table = op.keys.count});
     }
     add(op.indexer.queries, op.indexer.cache.width, {});
-    add(op.indexer.key, op.indexer.cache.width, op.indexer.cache);
+    add(op.indexer.key, op.indexer.cache.width, bind_(op.indexer.cache));
     Apply(prepare);
   }
 
@@ -151,11 +159,9 @@ class Runner {
                                 .first_in_group = op.first_in_group,
                                 .scale = op.scale,
                                 .sinks = bind_(op.sinks),
-                                .entries = bind_(op.cache),
+                                .entries = EntriesOf(op),
                                 .keys_are_values = op.values.count == 0,
-                                .window = bind_(op.window),
-                                .sliding_window = op.sliding_window};
-    attention.entries.width = op.head_dim;
+                                .window = bind_(op.window)};
     if (const op::Indexer& indexer = op.indexer; indexer.top_k > 0) {
       attention.selection =
           backend_.Select(batch_, {bind_(indexer.queries.rows), indexer.queries.count,

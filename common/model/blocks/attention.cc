@@ -56,6 +56,8 @@ class Gqa final : public Mixer {
                         builder.Vector(WeightSource::JoinColumns({biases_[0].CutColumns(queries),
                                                                   biases_[1].CutColumns(keys),
                                                                   biases_[2].CutColumns(keys)})));
+    const int tables = 2 * kv_heads.size();
+    const bool slides = sliding_window_ > 0;
     const bool is_normed = !query_norm_.empty();
     const op::Attention attention = {
         .head_dim = dim,
@@ -68,8 +70,10 @@ class Gqa final : public Mixer {
         .keys = {projected.From(queries.size()), kv_heads.size(), dim, is_normed,
                  builder.Vector(key_norm_)},
         .values = {projected.From(queries.size() + keys.size()), kv_heads.size(), dim},
-        .cache = builder.PagedCache("keys and values", 2 * kv_heads.size(), dim),
-        .sliding_window = sliding_window_,
+        .cache = slides ? op::PagedCache() : builder.PagedCache("keys and values", tables, dim),
+        .sliding_window =
+            slides ? builder.SlidingWindow("keys and values", tables, dim, sliding_window_)
+                   : op::History(),
         .sinks = builder.Vector(sinks_.CutColumns(heads)),
         .gates = query_dim_ > dim ? projected.From(dim) : op::Rows(),
         .indexer = EmitIndexKeys(builder, projected.From(queries.size() + 2 * keys.size())),

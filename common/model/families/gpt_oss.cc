@@ -19,6 +19,10 @@ void ReadSettings(ModelReader& file, ModelSpec& model) {
 Layer ReadLayer(const LayerReader& layer) {
   const int window = layer.file.Count("attention.sliding_window", kMaxWidth);
   const int period = layer.file.Count("attention.sliding_window_pattern", kMaxWidth, 2);
+  // The context is planned and cached by its KV pages, which only full attention has.
+  layer.file.Require(period <= std::ssize(layer.model.layers),
+                     "%s leaves the model no full-attention layer, which is not supported",
+                     layer.file.Key("attention.sliding_window_pattern"));
   const AttentionOptions attention = {
       .qkv_bias = true,
       .output_bias = true,
