@@ -81,10 +81,13 @@ class WarpAttention {
     for (int i = 0; i < 4; ++i) {
       values_[i].Request(first.Later(i / 2 * 8 + 2 * LaneColumn() + i % 2), LaneRow());
     }
+    constexpr int kBytes = kStepTokens * PagedHead<kWidth, kType>::kBytes;
+    reads_.Add(Lane(), kWarp, {{first.NextTable(-1).data, kBytes}, {first.data, kBytes}});
   }
 
   // `query` is head g. The first `tokens` of the requested keys count.
   YOKE_DEVICE void Score(const half* query, int tokens, float scale) {
+    reads_.Await();
     float scores[2][4] = {};
 #pragma unroll
     for (int piece = 0; piece < kKeyPieces; ++piece) {
@@ -160,6 +163,7 @@ class WarpAttention {
   float best_ = kNoScore;
   float total_ = 0;
   float decay_;
+  PacedReads reads_;  // Of keys and values alike.
 };
 
 // Whether this block is the last of `splits` to arrive, and so can read what all of them wrote.

@@ -52,7 +52,7 @@ class KeyStages {
     return Keys(tile) + (args_.tables() - 1) * kTile * args_.row_pieces();
   }
 
-  YOKE_DEVICE void Request(int tile) const {
+  YOKE_DEVICE void Request(int tile) {
     ForEachSixteen(tile, [&](const StoredVector& vector, uint4* row, int i) {
       const auto* pieces = reinterpret_cast<const uint4*>(vector.values);
       if (vector.form == StoredVector::Form::kHalves) {
@@ -72,10 +72,15 @@ class KeyStages {
         }
       }
     });
+    if (threadIdx.x >= args_.tables() * kTile) return;
+    const Entries& entries = args_.attention.entries;
+    reads_.Add(0, 1,
+               {{VectorOf(tile, threadIdx.x).values, KvBytes(entries.kv.type, 1, entries.width)}});
   }
 
   // A barrier for the whole block.
   YOKE_DEVICE void Await(int tile) const {
+    reads_.Await();
     AwaitOwnCopies();
     if (args_.attention.entries.kv.type == KvType::kInt8) {
       ForEachSixteen(tile, [&](const StoredVector& vector, uint4* row, int i) {
@@ -90,13 +95,18 @@ class KeyStages {
     return {row + 2 * i, row + 2 * i + 1, vector.scales + i / 2};
   }
 
+  // The tile's keys, and then its values.
+  YOKE_DEVICE StoredVector VectorOf(int tile, int row) const {
+    return found_[tile * kTile + row % kTile].After(row < kTile ? 0 : value_offset_bytes_);
+  }
+
   template <typename Visit>
   YOKE_DEVICE void ForEachSixteen(int tile, Visit visit) const {
     const int shift = __ffs(sixteens_) - 1;
 #pragma unroll 1
     for (int row = threadIdx.x >> shift; row < args_.tables() * kTile; row += blockDim.x >> shift) {
-      visit(found_[tile * kTile + row % kTile].After(row < kTile ? 0 : value_offset_bytes_),
-            Keys(tile) + row * args_.row_pieces(), threadIdx.x & (sixteens_ - 1));
+      visit(VectorOf(tile, row), Keys(tile) + row * args_.row_pieces(),
+            threadIdx.x & (sixteens_ - 1));
     }
   }
 
@@ -104,6 +114,7 @@ class KeyStages {
   const StoredVector* found_;
   const int sixteens_;  // In a key.
   const int64_t value_offset_bytes_;
+  PacedReads reads_;
 };
 
 // One of a lane's two queries.
@@ -291,7 +302,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp)
 
   auto* found =
       reinterpret_cast<StoredVector*>(Shared<uint4>() + 2 * args.stage_pieces() + 2 * blockDim.x);
-  const KeyStages stages(args, found);
+  KeyStages stages(args, found);
   WarpSlice<kSlice> warp(args);
 #pragma unroll 1
   for (int first = begin; first < end; first += kStretchKeys) {

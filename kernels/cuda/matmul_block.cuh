@@ -72,9 +72,19 @@ class SlabWeights {
     last_row_ = shape.rows - 1 - first_row;
   }
 
+  // All of the warp's rows, at once. Under a profile, the kernel then ends no sooner than they
+  // arrive.
+  YOKE_DEVICE void PaceRows(int thread, int threads) {
+    const Planes end = End();
+    reads_.Add(thread, threads,
+               {{planes_.words, end.words - planes_.words},
+                {planes_.sides, end.sides - planes_.sides},
+                {planes_.heads, end.heads - planes_.heads}});
+  }
+
   // The block's threads start to bring the warp's rows into the L2 cache, or only their scales.
   YOKE_DEVICE void PrefetchRows(bool with_words) const {
-    const Planes end = planes_.Skip(kPlaneWidths<Format>, min(kWarpRows, last_row_ + 1) * groups_);
+    const Planes end = End();
     if (with_words) PrefetchToL2(planes_.words, end.words);
     PrefetchToL2(planes_.sides, end.sides);
     PrefetchToL2(planes_.heads, end.heads);
@@ -118,6 +128,10 @@ class SlabWeights {
   }
 
  private:
+  YOKE_DEVICE Planes End() const {
+    return planes_.Skip(kPlaneWidths<Format>, min(kWarpRows, last_row_ + 1) * groups_);
+  }
+
   YOKE_DEVICE uint32_t Index(int row) const {
     return min(4 * LaneRow() + row, last_row_) * groups_ + group_;
   }
@@ -158,6 +172,7 @@ class SlabWeights {
   int last_row_;
   int group_ = 0;
   PackedGroup<Format> packed_[4];
+  PacedReads reads_;
 };
 
 // A lane's results for 8 input rows: [pair of matrix rows][C operand].

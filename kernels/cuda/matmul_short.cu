@@ -39,6 +39,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 2)
   const int slabs = (columns + kSlabColumns - 1) / kSlabColumns;
   SlabWeights<Format> weights(work.matrix, problem.matrix, blockIdx.x * kWarpRows);
   weights.Request(Warp());
+  weights.PaceRows(threadIdx.x, blockDim.x);
   weights.PrefetchRows(args.is_one_wave);
   weights.PrefetchSlab(Warp() + warps);
   const uint4* inputs[kEights];

@@ -50,6 +50,7 @@ __global__ void __launch_bounds__(kTallThreads, 1)
   const int slabs = (problem.matrix.columns + kSlabColumns - 1) / kSlabColumns;
   SlabWeights<Format> weights(work.matrix, problem.matrix, first_column);
   weights.Request(0);
+  weights.PaceRows(Lane(), kWarp);
   Results results[kTallEights] = {};
   MultiplyTile(problem, work, weights, slabs, results);
 

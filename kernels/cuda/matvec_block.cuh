@@ -173,7 +173,7 @@ class MatVecBlock {
   const int stream_;
   const int thread_;  // Within the stream.
   const WeightType type_;
-  const StagedRows staged_;
+  StagedRows staged_;
   const Unit first_unit_, unit_step_;
   int rows_ = 0;  // That the thread's stream multiplies.
 };

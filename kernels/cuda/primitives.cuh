@@ -6,6 +6,7 @@
 #include <bit>
 #include <cstdint>
 
+#include "kernels/cuda/pacing.cuh"
 #include "kernels/operands.h"
 
 #define YOKE_DEVICE __device__ __forceinline__
@@ -66,12 +67,14 @@ YOKE_DEVICE void PrefetchToL2(const uint8_t* begin, const uint8_t* end) {
   for (int i = threadIdx.x * kLineBytes; i < end - begin; i += blockDim.x * kLineBytes) {
     PrefetchToL2(begin + i);
   }
+  PacedReads::Prefetch(threadIdx.x, blockDim.x, {begin, end - begin});
 }
 
 // One thread brings a range of whole 16-byte pieces. Cards before Hopper do nothing.
 YOKE_DEVICE void BulkPrefetchToL2([[maybe_unused]] const void* begin, [[maybe_unused]] int bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(begin), "r"(bytes));
+  PacedReads::Prefetch(0, 1, {begin, bytes});
 #endif
 }
 

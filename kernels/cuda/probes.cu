@@ -1,5 +1,6 @@
 #include <cuda_runtime.h>
 
+#include "kernels/cuda/pacing.cuh"
 #include "kernels/cuda/probes.h"
 
 namespace yoke::cuda {
@@ -11,6 +12,8 @@ constexpr int64_t kBlockWords = kThreads * kLoadsPerThread;
 
 __global__ void __launch_bounds__(kThreads) ReadWords(uint4* words) {
   uint4* own = words + blockIdx.x * kBlockWords + threadIdx.x;
+  PacedReads reads;
+  reads.Add(threadIdx.x, kThreads, {{own - threadIdx.x, kBlockWords * int{sizeof(uint4)}}});
   uint32_t bits = 0;
 #pragma unroll
   for (int i = 0; i < kLoadsPerThread; ++i) {

@@ -97,6 +97,8 @@ __device__ __noinline__ void RepackTile(const Tiling& tiling, int tile, const Fe
     // The host may have changed these bytes since they were last read.
     own[i] = piece < pieces ? __ldcv(source + first_piece + piece) : uint4{};
   }
+  PacedReads reads;
+  reads.Add(threadIdx.x, kThreads, {{source + first_piece, pieces * int{sizeof(uint4)}}});
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < kThreadPieces; ++i) staged[i * kThreads + threadIdx.x] = own[i];

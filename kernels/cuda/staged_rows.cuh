@@ -58,7 +58,8 @@ class StagedRows {
   YOKE_DEVICE Planes planes() const { return {words_.first(), sides_.first(), heads_.first()}; }
 
   // Starts the copies. `slot` is null for a matrix that lies in none.
-  YOKE_DEVICE void Request(const std::byte* slot) const {
+  YOKE_DEVICE void Request(const std::byte* slot) {
+    reads_.Add(thread_, shape_.stream_threads, {words_.In(slot), sides_.In(slot), heads_.In(slot)});
 #if __CUDA_ARCH__ >= 900
     if (mine_.bytes <= 0) return;
     // Weights are read once, and must not push code, activations and keys out of the L2 cache.
@@ -82,6 +83,7 @@ class StagedRows {
 
   // A barrier for the whole block, after which AwaitQuad may be called.
   YOKE_DEVICE void EndRequests() const {
+    reads_.Await();
 #if __CUDA_ARCH__ >= 900
     __syncthreads();
     if (threadIdx.x < kMostChunks) {
@@ -123,6 +125,7 @@ class StagedRows {
 
     YOKE_DEVICE int end() const { return target + bytes; }
     YOKE_DEVICE const uint8_t* first() const { return Shared(target + skew); }
+    YOKE_DEVICE ByteRange In(const std::byte* slot) const { return {slot + source, bytes}; }
   };
 
   static YOKE_DEVICE Range Cover(const uint8_t* first, int bytes, int target) {
@@ -141,6 +144,7 @@ class StagedRows {
   const int rows_;
   Range words_, sides_, heads_;
   Range mine_;  // What this thread asks of the copy engine.
+  PacedReads reads_;
 };
 
 }  // namespace yoke::cuda

@@ -32,6 +32,7 @@ YOKE_DEVICE void Mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 #endif
+  PadProduct(c);
 }
 
 // Loads four 8 x 8 tiles from shared memory. Lane i points to row i % 8 of tile i / 8, and gets

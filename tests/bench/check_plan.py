@@ -12,8 +12,9 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
+from checks import parse_arguments
 from page import publish, table
-from servers import ROOT, plan_of, serving_yoke, status_of, vram_mib
+from servers import plan_of, serving_yoke, status_of, vram_mib
 
 CONTEXT = ["--context", "8192", "--parallel", "4"]
 Row = tuple[str, float, float, float]  # What, predicted, measured, and the error allowed.
@@ -41,9 +42,7 @@ def measure_vram(build: Path, model: str, devices: str) -> Row:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="make_model.py's file")
-    parser.add_argument("--build", type=Path, default=ROOT / "build")
-    parser.add_argument("--write", action="store_true", help="into docs/performance.md")
-    args = parser.parse_args()
+    args = parse_arguments(parser)
     doctor = [args.build / "bin/yoke", "doctor", "--devices", "0", "--json"]
     machine = json.loads(subprocess.check_output(doctor))
     rows = [time_share(args.build, args.model, machine, ranks) for ranks in (1, 2, 4)]

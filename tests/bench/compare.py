@@ -12,9 +12,10 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from checks import parse_arguments
 from kernel_tables import format_table, run_kernels, step_table
 from page import DOCS, plot, publish, table
-from servers import ROOT, plan_of, serving_peer, serving_yoke, vram_mib
+from servers import serving_peer, serving_yoke, vram_mib, vram_rate
 from shapes import SHAPES
 
 HERE = Path(__file__).resolve().parent
@@ -140,8 +141,7 @@ def publish_speeds(name: str, yoke: Figures, peer: Figures, write: bool) -> None
 
 
 def publish_kernels(build: Path, model: str, write: bool) -> None:
-    figures = plan_of(build / "bin/yoke", model, ["--devices", "0"])["prediction"]["figures"]
-    (vram,) = (figure["value"] for figure in figures if figure["name"].startswith("VRAM"))
+    vram = vram_rate(build / "bin/yoke", model)
     results = run_kernels(str(build / "tests/bin/gpu_bench"))
     floor = f"\nA floor is the part's bytes at the {vram / 1e9:,.0f} GB/s that the card reads.\n"
     publish("step", step_table(results, vram) + floor, write)
@@ -152,7 +152,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", choices=SUITES)
     parser.add_argument("--model", required=True, help="made here if it does not exist")
-    parser.add_argument("--build", type=Path, default=ROOT / "build")
     parser.add_argument(
         "--older",
         type=Path,
@@ -161,8 +160,7 @@ def main() -> None:
         help="builds for older cards, each named for one",
     )
     parser.add_argument("--peer", help="the path of llama-server")
-    parser.add_argument("--write", action="store_true")
-    args = parser.parse_args()
+    args = parse_arguments(parser)
     if args.write and not args.peer:
         parser.error("--write needs --peer")
     suite = SUITES[args.suite]

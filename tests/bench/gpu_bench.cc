@@ -5,14 +5,14 @@
 // rate on a matrix of the output head's size. Mixing/rows times the product that mixes
 // DeepSeek-V4's hyper-connections.
 //
-// With --multiprocessors=N, only so many of the card's run the kernels. A build for 75-virtual with
-// 68 then has a 2080 Ti's instructions, shared memory and launch shapes, and 86-virtual with 82 has
-// a 3090's. The memory and the tensor cores stay as fast as they are.
+// With --multiprocessors=N, only so many of the card's run the kernels. A profile's build imitates
+// a whole card without it.
 #include <benchmark/benchmark.h>
 
 #include <array>
 #include <cmath>
 #include <numeric>
+#include <optional>
 #include <vector>
 
 #include "absl/strings/numbers.h"
@@ -273,14 +273,15 @@ BENCHMARK(Sample)->ArgsProduct({{0, 40}, {95, 100}})->Apply(Timed);
 int main(int argc, char** argv) {
   benchmark::Initialize(&argc, argv);
   yoke::testing::CardDifferences differences;
+  std::optional<yoke::testing::StandInCard> card;
   absl::string_view option = argv[argc - 1];
   if (absl::ConsumePrefix(&option, "--multiprocessors=") &&
       absl::SimpleAtoi(option, &differences.multiprocessors) && differences.multiprocessors > 0) {
     differences.confines_streams = true;
+    card.emplace(differences);
     benchmark::AddCustomContext("simulated multiprocessors", std::string(option));
     --argc;
   }
   if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 1;
-  const yoke::testing::StandInCard card(differences);
   benchmark::RunSpecifiedBenchmarks();
 }

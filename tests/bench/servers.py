@@ -69,6 +69,13 @@ def plan_of(program: Path, model: str, options: list[str], stdin: str = "") -> A
     return json.loads(subprocess.check_output(command, input=stdin, text=True))
 
 
+def vram_rate(program: Path, model: str) -> float:
+    """The bytes a second that the planner measures for GPU 0."""
+    figures = plan_of(program, model, ["--devices", "0"])["prediction"]["figures"]
+    (rate,) = (figure["value"] for figure in figures if figure["name"].startswith("VRAM"))
+    return float(rate)
+
+
 def status_of(program: Path, address: str) -> Any:
     return json.loads(subprocess.check_output([program, "status", "--json", "--grpc", address]))
 

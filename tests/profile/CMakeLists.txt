@@ -1,0 +1,35 @@
+# A profile makes a Hopper card and its host imitate a GeForce machine; see docs/performance.md.
+# Other builds only compile these files, to keep them sound. Volta lacks the padding's instructions.
+option(YOKE_PROFILE "Slow the programs down to the GeForce that CMAKE_CUDA_ARCHITECTURES names" OFF)
+if(YOKE_PROFILE AND NOT (YOKE_CUDA AND CMAKE_CUDA_ARCHITECTURES MATCHES "^(75|86|90)-virtual$"))
+  message(FATAL_ERROR "Configure a profile with --preset 2080ti, 3090 or 5090.")
+endif()
+if(NOT YOKE_CUDA OR CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)7[0-4]")
+  return()
+endif()
+
+add_library(yoke_profile_host OBJECT host.cc)
+target_link_libraries(yoke_profile_host PRIVATE yoke_base PkgConfig::highway)
+add_library(yoke_profile_card STATIC card.cu)
+target_link_libraries(yoke_profile_card PUBLIC yoke_base yoke_stand_in_card)
+foreach(call cudaMalloc cudaFree cudaMemcpyAsync cudaFuncSetAttribute)
+  target_link_options(yoke_profile_card INTERFACE LINKER:--wrap=${call})
+endforeach()
+add_library(yoke_profile_bench OBJECT profile_bench.cu)
+target_link_libraries(yoke_profile_bench PUBLIC yoke_cuda_kernels yoke_cpu_kernels)
+set(pacing "$<$<COMPILE_LANGUAGE:CUDA>:--pre-include=${CMAKE_CURRENT_SOURCE_DIR}/pacing.cuh>")
+target_compile_options(yoke_profile_bench PRIVATE ${pacing})
+if(NOT YOKE_PROFILE)
+  return()
+endif()
+
+# Hopper's machine code beside the PTX saves the driver from compiling it at every first start.
+string(REPLACE "-virtual" "" ptx ${CMAKE_CUDA_ARCHITECTURES})
+target_compile_options(yoke_cuda_kernels PRIVATE
+  ${pacing} "$<$<COMPILE_LANGUAGE:CUDA>:--generate-code=arch=compute_${ptx},code=sm_90>")
+target_link_libraries(yoke_cuda_kernels PUBLIC yoke_profile_card)
+add_executable(profile_bench)
+target_link_libraries(profile_bench PRIVATE yoke_profile_bench)
+foreach(program yoke yoke-worker profile_bench)
+  target_link_libraries(${program} PRIVATE yoke_profile_host)
+endforeach()
