@@ -16,8 +16,7 @@ struct Written {
 };
 
 bool CanTrack(size_t count, const ObjectMembers& members, int64_t max_rules) {
-  const bool counts_unlisted = !members.unlisted.empty() && !members.required.empty();
-  const int64_t layers = 1 + (counts_unlisted ? members.max_early_unlisted.value_or(0) : 0);
+  const int64_t layers = 1 + (members.early ? members.early->max_count : 0);
   return count <= 1 || (count < 32 && layers << count <= max_rules);
 }
 
@@ -71,8 +70,10 @@ Rule ObjectRule(const ObjectMembers& members, const Punctuation& marks, int64_t 
     if (is_complete) choices.push_back({marks.close});
     if (!repeatable.empty()) add(any_repeatable, written);
     if (!counted.empty() && !is_complete) add(any_counted, {bits, count + 1, early});
-    if (!members.unlisted.empty() && early != members.max_early_unlisted) {
-      add(any_unlisted, {bits, count, members.max_early_unlisted ? early + 1 : 0});
+    if (members.early && !is_complete) {
+      if (early < members.early->max_count) add(members.early->member, {bits, count, early + 1});
+    } else if (!members.unlisted.empty()) {
+      add(any_unlisted, written);
     }
     for (int i = 0; i < std::ssize(tracked); ++i) {
       if ((bits >> i & 1) != 0) continue;

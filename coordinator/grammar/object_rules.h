@@ -15,8 +15,12 @@ struct ObjectMembers {
   std::vector<Rule> required, optional;
   // Those with names that the schema does not list. They may repeat.
   std::vector<Rule> unlisted;
-  // How many of those may come while a required member is missing. Absent if any number may.
-  std::optional<int> max_early_unlisted;
+  // If present, only this may stand for those while a required member is missing.
+  struct Early {
+    Rule member;
+    int max_count;
+  };
+  std::optional<Early> early;
 };
 
 struct Punctuation {

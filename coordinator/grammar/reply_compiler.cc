@@ -40,6 +40,7 @@ std::string Excerpt(std::string_view name) { return DumpJson(name.substr(0, 80))
 Outcome CompileNow(const ReplyForm& form, MaskCompiler& compiler) {
   ReplyShape shape = {.layout = form.layout,
                       .ruled_out = form.ruled_out,
+                      .shows_answer_names = form.shows_answer_names,
                       .needs_call = form.needs_call,
                       .follows_reasoning = form.follows_reasoning};
   std::shared_ptr<const SchemaDocument> answer;

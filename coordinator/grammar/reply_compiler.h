@@ -31,6 +31,7 @@ struct ReplyForm {
   const CallLayout* layout = nullptr;  // Must have static storage.
   std::vector<Tool> tools;
   std::vector<std::string> ruled_out;
+  bool shows_answer_names = false;
   bool needs_call = false;
   bool follows_reasoning = false;
 };

@@ -33,14 +33,14 @@ std::vector<std::string> Openers(const CallLayout& layout) {
   return openers;
 }
 
-// Compiling takes up to about 0.7 KiB for each unit, and shares the memory with the parsed schemas.
+// Compiling takes up to about 1 KiB for each unit, and shares the memory with the parsed schemas.
 GrammarCost MaxCost(const ReplyShape& shape) {
-  constexpr GrammarCost kMost = 80'000, kLeast = 20'000;
+  constexpr GrammarCost kMost = 55'000, kLeast = 16'000;
   size_t schema_bytes = shape.answer != nullptr ? shape.answer->size_bytes() : 0;
   for (const CallableTool& tool : shape.tools) {
     if (tool.schema != nullptr) schema_bytes += tool.schema->size_bytes();
   }
-  return std::max(kMost - static_cast<GrammarCost>(schema_bytes / 700), kLeast);
+  return std::max(kMost - static_cast<GrammarCost>(schema_bytes / 400), kLeast);
 }
 
 class ReplyRules {
@@ -49,7 +49,7 @@ class ReplyRules {
       : shape_(shape),
         schemas_(grammar_,
                  shape.layout != nullptr && shape.layout->tags ? &*shape.layout->tags : nullptr,
-                 freedom, MaxCost(shape)),
+                 freedom, shape.answer == nullptr || shape.shows_answer_names, MaxCost(shape)),
         answer_(shape.answer != nullptr && !shape.needs_call
                     ? schemas_.JsonValue(shape.answer->root())
                     : grammar_.Never()) {

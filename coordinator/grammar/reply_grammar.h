@@ -21,6 +21,7 @@ struct ReplyShape {
   const CallLayout* layout = nullptr;      // Null if nothing is read as a call.
   std::vector<CallableTool> tools;         // With a layout and none of these, no call can open.
   std::vector<std::string> ruled_out;      // The names of other tools that the model sees.
+  bool shows_answer_names = false;         // Whether the prompt names the required properties.
   bool needs_call = false;
   bool follows_reasoning = false;  // Whether it may, so that line breaks can come first.
 };

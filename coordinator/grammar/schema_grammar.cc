@@ -20,8 +20,11 @@ using Json = nlohmann::ordered_json;
 // The matcher follows every array or object of a union until their contents differ.
 constexpr int kMaxStructuredBranches = 1024;
 
-// A model that was not shown the schema finds the required names only once no others are allowed.
-constexpr int kMaxEarlyUnlisted = 4;
+// How many unlisted members may come while a required one is missing, unless the schema says that
+// there may be such. A model that was not shown the names finds them only once no others are
+// allowed, and can lose itself in arrays and objects of its own, so it is held to scalars.
+constexpr int kEarlyUnlisted = 4;
+constexpr int kEarlyUnlistedIfNotShown = 2;
 // Each takes an expression of its own to allow every spelling.
 constexpr size_t kMaxRespeltNumbers = 64;
 
@@ -89,10 +92,11 @@ Conjunction OfUnlisted(const Shape& shape, const Schema* owner) {
 }  // namespace
 
 SchemaGrammar::SchemaGrammar(Grammar& grammar, const ArgumentTags* tags, ObjectFreedom freedom,
-                             GrammarCost max_cost)
+                             bool shows_names, GrammarCost max_cost)
     : grammar_(grammar),
       tags_(tags),
       freedom_(freedom),
+      shows_names_(shows_names),
       max_cost_(max_cost),
       space_(grammar.Matching({R"([ \t\n\r]*)", 100})),
       json_strings_(grammar, nullptr),
@@ -335,9 +339,6 @@ Rule SchemaGrammar::Object(const Shape& shape, bool is_tagged) {
   if (!names.empty() && !Affords(cost)) return Object(OfTypes(kObject), is_tagged);
 
   ObjectMembers members;
-  if (std::ranges::none_of(shape.parts, MentionsUnlisted)) {
-    members.max_early_unlisted = kMaxEarlyUnlisted;
-  }
   for (const std::string_view name : names) {
     (required.contains(name) ? members.required : members.optional)
         .push_back(ListedMember(name, budget_.is_spent() ? Conjunction() : shape.OfProperty(name),
@@ -345,6 +346,15 @@ Rule SchemaGrammar::Object(const Shape& shape, bool is_tagged) {
   }
   if (names.empty() || freedom_.has_unlisted) {
     members.unlisted = UnlistedMembers(shape, names, is_tagged);
+  }
+  if (!members.unlisted.empty() && !required.empty() &&
+      std::ranges::none_of(shape.parts, MentionsUnlisted)) {
+    members.early = {members.unlisted.front(), kEarlyUnlisted};
+    if (!shows_names_ && !is_tagged) {
+      const Rule scalar = Values(OfTypes(kAnyType & ~(kArray | kObject)), Form::kJson);
+      members.early = {MemberWith(OtherName(names, false), scalar, false),
+                       kEarlyUnlistedIfNotShown};
+    }
   }
   const Punctuation marks = is_tagged ? Punctuation{g.Empty(), g.Empty(), g.Empty()} : Braces();
   if (names.empty()) return MapRule(members.unlisted, shape.property_count, marks, g);
@@ -372,15 +382,6 @@ Rule SchemaGrammar::ListedMember(std::string_view name, Conjunction value, bool 
 std::vector<Rule> SchemaGrammar::UnlistedMembers(const Shape& shape,
                                                  const std::vector<std::string_view>& listed,
                                                  bool is_tagged) {
-  const Rule opening = grammar_.Literal(is_tagged ? tags_->before_name : "\"");
-  const auto other_name = [&]() -> Sequence {
-    std::vector<std::string> spellings;
-    spellings.reserve(listed.size());
-    for (const std::string_view name : listed) {
-      spellings.push_back(is_tagged ? std::string(name) : EscapedName(name));
-    }
-    return {opening, (is_tagged ? *tagged_names_ : json_names_).Except(std::move(spellings))};
-  };
   std::vector<Rule> members;
   Conjunction name_schemas;
   for (const Schema* part : shape.parts) {
@@ -388,26 +389,40 @@ std::vector<Rule> SchemaGrammar::UnlistedMembers(const Shape& shape,
     for (const auto& [pattern, schema] : part->pattern_properties) {
       const std::optional<Rule> name =
           !is_tagged && Affords(0) ? json_strings_.Matching(*pattern, {}) : std::nullopt;
-      if (!name) return {Member(other_name(), {}, is_tagged)};
+      if (!name) return {Member(OtherName(listed, is_tagged), {}, is_tagged)};
       has_patterned_keys_ = has_patterned_keys_ || !listed.empty();
       Conjunction value = OfUnlisted(shape, part);
       value.push_back(schema);
-      members.push_back(Member({opening, *name}, std::move(value), is_tagged));
+      members.push_back(Member({grammar_.Literal("\""), *name}, std::move(value), is_tagged));
     }
   }
   Conjunction value = OfUnlisted(shape, nullptr);
   if (std::ranges::count(value, 0, &Schema::types) > 0) return members;
   const bool uses_name_schemas = !name_schemas.empty() && listed.empty() && !is_tagged;
-  members.push_back(
-      Member(uses_name_schemas ? Sequence{RuleFor(name_schemas, Form::kName)} : other_name(),
-             std::move(value), is_tagged));
+  members.push_back(Member(uses_name_schemas ? Sequence{RuleFor(name_schemas, Form::kName)}
+                                             : OtherName(listed, is_tagged),
+                           std::move(value), is_tagged));
   return members;
+}
+
+Sequence SchemaGrammar::OtherName(const std::vector<std::string_view>& listed, bool is_tagged) {
+  std::vector<std::string> spellings;
+  spellings.reserve(listed.size());
+  for (const std::string_view name : listed) {
+    spellings.push_back(is_tagged ? std::string(name) : EscapedName(name));
+  }
+  return {grammar_.Literal(is_tagged ? tags_->before_name : "\""),
+          (is_tagged ? *tagged_names_ : json_names_).Except(std::move(spellings))};
 }
 
 Rule SchemaGrammar::Member(Sequence name, Conjunction value, bool is_tagged) {
   const Rule rule = RuleFor(std::move(value), is_tagged ? Form::kTagged : Form::kJson);
-  const Sequence rest =
-      is_tagged ? Sequence{rule, Spaced(tags_->after)} : Sequence{space_, Mark(":"), rule, space_};
+  return MemberWith(std::move(name), rule, is_tagged);
+}
+
+Rule SchemaGrammar::MemberWith(Sequence name, Rule value, bool is_tagged) {
+  const Sequence rest = is_tagged ? Sequence{value, Spaced(tags_->after)}
+                                  : Sequence{space_, Mark(":"), value, space_};
   name.insert(name.end(), rest.begin(), rest.end());
   return grammar_.Concat(std::move(name));
 }

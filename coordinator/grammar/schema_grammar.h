@@ -26,8 +26,8 @@ struct ObjectFreedom {
 class SchemaGrammar {
  public:
   // `tags` says how arguments are written, and is null if they are JSON. It must outlive this, as
-  // must `grammar` and the schemas.
-  SchemaGrammar(Grammar& grammar, const ArgumentTags* tags, ObjectFreedom freedom,
+  // must `grammar` and the schemas. `shows_names` says whether the model has seen their names.
+  SchemaGrammar(Grammar& grammar, const ArgumentTags* tags, ObjectFreedom freedom, bool shows_names,
                 GrammarCost max_cost);
 
   // These rules are defined only by Finish().
@@ -76,6 +76,8 @@ class SchemaGrammar {
   std::vector<Rule> UnlistedMembers(const Shape& shape, const std::vector<std::string_view>& listed,
                                     bool is_tagged);
   Rule Member(Sequence name, Conjunction value, bool is_tagged);
+  Rule MemberWith(Sequence name, Rule value, bool is_tagged);
+  Sequence OtherName(const std::vector<std::string_view>& listed, bool is_tagged);
   Rule Members(const ObjectMembers& members, const Punctuation& marks);
   Punctuation Braces() { return {Mark("{"), Mark(","), grammar_.Literal("}")}; }
   Rule Mark(std::string_view mark) { return grammar_.Concat({Text(mark), space_}); }
@@ -84,6 +86,7 @@ class SchemaGrammar {
   Grammar& grammar_;
   const ArgumentTags* const tags_;
   const ObjectFreedom freedom_;
+  const bool shows_names_;
   const GrammarCost max_cost_;
   const Rule space_;
   StringRules json_strings_;

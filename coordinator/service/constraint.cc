@@ -1,10 +1,12 @@
 #include "coordinator/service/constraint.h"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <set>
 
 #include "common/files/errors.h"
 #include "coordinator/service/parameter_error.h"
+#include "coordinator/text/json_text.h"
 
 namespace yoke {
 namespace {
@@ -59,6 +61,22 @@ absl::StatusOr<std::vector<ReplyForm::Tool>> ToolForms(const v1::GenerateRequest
     form.schema = schema.empty() ? kNoArguments : schema;
   }
   return forms;
+}
+
+// Whether the first few properties that the schema requires at its root are named in `text`.
+bool ShowsNames(const std::string& schema, const std::string& text) {
+  constexpr size_t kMaxNames = 8;
+  constexpr size_t kMaxBytes = 128 << 10;  // Every request reads it, even if its grammar is cached.
+  if (schema.empty() || schema.size() > kMaxBytes) return false;
+  const auto root = ParseJsonValue(schema, "the schema");
+  if (!root.ok()) return false;
+  const nlohmann::ordered_json& required = MemberOf(*root, "required");
+  if (!required.is_array() || required.empty()) return false;
+  for (size_t i = 0; i < std::min(required.size(), kMaxNames); ++i) {
+    const std::string* name = required[i].get_ptr<const std::string*>();
+    if (name == nullptr || text.find(*name) == std::string::npos) return false;
+  }
+  return true;
 }
 
 MaskOptions ReasoningOf(const Prompt& prompt) {
@@ -119,6 +137,7 @@ absl::StatusOr<std::shared_ptr<const ReplyConstraint>> ConstraintCompiler::Compi
       .needs_call = NeedsCall(request),
       .follows_reasoning = options.starts_in_reasoning || !options.reasoning_open.empty()};
   ASSIGN_OR_RETURN(form.tools, ToolForms(request, tools));
+  form.shows_answer_names = ShowsNames(request.json_schema(), prompt.text);
   for (const v1::Tool& tool : request.tools()) {
     if (std::ranges::count(tools, &tool) == 0) form.ruled_out.push_back(tool.name());
   }

@@ -2,6 +2,9 @@
 
 import json
 import resource
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from families import (
@@ -15,6 +18,7 @@ from families import (
     reasoning_of,
 )
 from harness import CPU, HELLO, TINY, Server, memory_mib, send
+from reciter import write_reciter
 from scoring import score
 
 jsonschema = pytest.importorskip("jsonschema")
@@ -167,6 +171,19 @@ def test_arguments_may_come_in_any_order(serve_family):
     assert [json.loads(c["function"]["arguments"]) for c in message["tool_calls"]] == ARGUMENTS
 
 
+def test_a_reply_may_start_with_properties_of_its_own(tmp_path):
+    reply = '{"notes": {"why": "x"}, "total": 1}'
+    write_reciter(tmp_path / "model.gguf", {"sum": reply})
+    (tmp_path / "chat.jinja").write_text("{{ messages[-1].content }}")
+    schema = {"properties": {"total": {"type": "integer"}}, "required": ["total"]}
+    with Server(
+        tmp_path / "model.gguf", *CPU, "--chat-template", tmp_path / "chat.jinja"
+    ) as server:
+        messages = [{"role": "user", "content": "Give the total. [[sum]]"}]
+        choice = server.choice(messages=messages, response_format=form(schema), max_tokens=40)
+        assert choice["message"]["content"] == reply
+
+
 def test_reasoning_cannot_open_where_the_template_has_none(tmp_path, connect, proto):
     (tmp_path / "chat.jinja").write_text("{{ messages[-1].content }}")
     with Server(TINY, *CPU, "--chat-template", tmp_path / "chat.jinja") as server:
@@ -196,6 +213,46 @@ def test_the_largest_schemas_fit_in_100_mib(name):
         resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (limit, resource.RLIM_INFINITY))
         options = {"response_format": form(LARGEST[name]), "n": 128, "max_tokens": 2}
         assert len(server.complete(messages=HELLO, **options)["choices"]) == 128
+
+
+def overlapping_arrays():
+    """Each token of a reply keeps thousands of readings open."""
+    definitions = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(12, 912)}
+    for i in range(12):
+        array = {"type": "array", "items": {"$ref": f"#/$defs/d{i + 1}"}}
+        definitions[f"d{i}"] = {"anyOf": [array | {"minItems": 1}, array | {"minItems": 2}]}
+    return {"$ref": "#/$defs/d0", "$defs": definitions | {"d912": {"type": "boolean"}}}
+
+
+def test_overlapping_unions_slow_another_stream_no_more_than_plain_text_does():
+    body = {"prompt": "a", "max_tokens": 200, "seed": 1}
+
+    def seconds_beside(**neighbour):
+        with ThreadPoolExecutor(1) as pool:
+            done = threading.Event()
+
+            def keep_asking():
+                while not done.is_set():
+                    server.complete(**body, **neighbour)
+
+            asking = pool.submit(keep_asking)
+            start = time.monotonic()
+            try:
+                server.complete(**body, ignore_eos=True)
+                return time.monotonic() - start
+            finally:
+                done.set()
+                asking.result()
+
+    costly = form(overlapping_arrays())
+    with Server(TINY, *CPU, "--ranks", 1, "--context", 1024) as server:
+        plain, beside = [], []
+        # Other load can only add time, so the best rounds count.
+        while len(plain) < 3 or min(plain) / min(beside) < 0.8:
+            assert len(plain) < 30, (plain, beside)
+            plain.append(seconds_beside(ignore_eos=True))
+            beside.append(seconds_beside(response_format=costly))
+        print(f"the stream kept {min(plain) / min(beside):.0%} of its speed")
 
 
 def test_a_costly_schema_does_not_hold_up_a_stop():

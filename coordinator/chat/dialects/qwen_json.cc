@@ -21,9 +21,9 @@ constinit const ChatDialect kQwenJson = {
     .tags = &kTags,
     .layout = {.open = "<tool_call>",
                .before_name = "\n{\n",
-               .after_arguments = "\n}\n",
-               .between = "</tool_call>\n<tool_call>",
-               .close = "</tool_call>",
+               .after_arguments = "\n}",
+               .between = "\n</tool_call>\n<tool_call>",
+               .close = "\n</tool_call>",
                .other_openers = {"<function="},
                .has_json_members = true},
 };

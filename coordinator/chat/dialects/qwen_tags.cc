@@ -61,9 +61,9 @@ constinit const ChatDialect kQwenTags = {
                                     .before_json = ">",
                                     .padding = "\n",
                                     .end = "</parameter>"},
-               .after_arguments = "</function>\n",
-               .between = "</tool_call>\n<tool_call>",
-               .close = "</tool_call>",
+               .after_arguments = "</function>",
+               .between = "\n</tool_call>\n<tool_call>",
+               .close = "\n</tool_call>",
                .other_openers = {"<function="}},
 };
 

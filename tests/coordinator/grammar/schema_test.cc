@@ -174,9 +174,13 @@ TEST(SchemaTest, AKeyCannotStartAsOnlyAWrittenOneDoes) {
 }
 
 TEST(SchemaTest, UnlistedProperties) {
+  const std::string nested = R"({"b": {"c": []}, "c": 1, "d": 1, "a": 1})";
+  const std::string needs_a = R"({"type": "object", "required": ["a"]})";
+  ExpectTexts({.answer_schema = needs_a, .shows_answer_names = true}, {nested}, {R"({"b": 1})"});
+  Check(needs_a, {}, {R"({"b": {}, "a": 1})"});
   Check(R"({"properties": {"a": {"type": "integer"}}, "required": ["a"]})",
-        {R"({"why": "x", "a": 1})", R"({"b":1,"c":1,"d":1,"e":1,"a":1,"f":1})"},
-        {R"({"b":1,"c":1,"d":1,"e":1,"f":1,"a":1})"});
+        {R"({"why": "x", "a": 1})", R"({"b":1,"c":1,"a":1,"d":1})"},
+        {R"({"b":1,"c":1,"d":1,"a":1})"});
   Check(R"({"properties": {"name": {"type": "null"}, "x": {"const": 1}}, "required": ["x"]})",
         {R"({"x":1,"nam":1,"names":2,"":3,"é":4,"\u4e2d":5,"name":null})"},
         {R"({"x":1,"name":1})", R"({"y":1})"});
