@@ -17,7 +17,9 @@ std::vector<PlannedCheckpoint> PlanCheckpoints(const TokenRequest& request,
   int last_message_end = last;
   for (int end = last - 1; end > 0 && opens_turn.size() < kMostBoundaries; --end) {
     const bool ends_image = keys[end - 1] < 0 && keys[end] >= 0;
-    if (!ends_image && std::ranges::count(request.stop_tokens, keys[end - 1]) == 0) continue;
+    const bool ends_message = keys[end - 1] == request.message_end ||
+                              std::ranges::count(request.stop_tokens, keys[end - 1]) > 0;
+    if (!ends_image && !ends_message) continue;
     if (opens_turn.size() == 1) last_message_end = end;
     opens_turn[end] = false;
   }

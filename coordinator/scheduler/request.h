@@ -65,6 +65,8 @@ struct TokenRequest {
   // Whether the prompt ends with a tool's result. The user's next message may rewrite all such
   // rounds, since templates then drop their reasoning.
   bool continues_turn = false;
+  // A token that ends a message in the prompt, as the stop tokens do, but does not end a reply.
+  std::optional<int32_t> message_end;
   // Only requests with the same salt share cached prefixes.
   std::string cache_salt;
   // The samples and prompts of one client request have the same group, and slots are shared fairly

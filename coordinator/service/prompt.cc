@@ -134,6 +134,15 @@ absl::StatusOr<Prompt> FromMessages(const TextModel& model, const Request& reque
                 images.placed(), continues_turn};
 }
 
+// Where reasoning is a message of its own, the token that closes it also ends the user's messages.
+std::optional<int32_t> MessageEnd(const TextModel& model) {
+  const ChatDialect& dialect = *model.traits.dialect;
+  if (dialect.message_start.empty()) return std::nullopt;
+  const auto tokens = model.tokenizer.Encode(dialect.reasoning.close);
+  if (!tokens.ok() || tokens->size() != 1) return std::nullopt;
+  return tokens->front();
+}
+
 absl::StatusOr<Prompt> FromText(const Tokenizer& tokenizer, const std::string& text) {
   ASSIGN_OR_RETURN(std::vector<int32_t> tokens, tokenizer.Encode(text, {.add_bos = true}));
   return Prompt{text, std::move(tokens)};
@@ -245,6 +254,7 @@ absl::StatusOr<TokenRequest> MakeTokenRequest(const v1::GenerateRequest& request
                       .cache_salt = request.cache_salt()};
   if (request.has_max_tokens()) result.max_tokens = request.max_tokens();
   result.continues_turn = prompt.continues_turn;
+  result.message_end = MessageEnd(model);
   if (!request.ignore_eos()) result.stop_tokens = model.tokenizer.end_ids();
   return result;
 }

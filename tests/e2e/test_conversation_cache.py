@@ -1,6 +1,7 @@
 """Earlier requests' keys and values, reused from the device and from RAM."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -148,3 +149,14 @@ def test_200_turns_with_side_requests_compute_only_new_text(name, mib):
             settled = resident_kib(server) if number == 50 else settled
         assert int(server.status()["prompt_tokens"]) == side_tokens + 200 * 3
         assert resident_kib(server) < settled + 4096
+
+
+def test_preempted_samples_resume_with_their_sliding_windows():
+    body = {"prompt": text(50, 1), "max_tokens": 300, "ignore_eos": True, "return_token_ids": True}
+    with Server(REFERENCE / "gpt-oss.gguf", *CPU, "--context", 512, "--parallel", 2) as server:
+        undisturbed = server.complete(**body, n=2, seed=7)["choices"]
+        with ThreadPoolExecutor() as pool:
+            samples = pool.submit(server.complete, **body, n=2, seed=7)
+            while not samples.done():  # Each of these takes a sample's slot.
+                turn(server, text(40, 2))
+        assert samples.result()["choices"] == undisturbed

@@ -129,6 +129,19 @@ TEST_F(CheckpointsTest, ATurnResumesFromTheBoundaryBeforeItsFirstChange) {
   EXPECT_EQ(Turn(rig, Chat({100, 51})), 100) << "an edited message";
 }
 
+TEST_F(CheckpointsTest, AMessageMayEndWithATokenThatStopsNoReply) {
+  Rig rig(WithState(32));
+  const auto reused = [&](std::vector<int32_t> prompt) {
+    const RequestId id =
+        rig.Add({.prompt = std::move(prompt), .max_tokens = 10, .message_end = kEnd});
+    rig.Drain();
+    return rig.replies[id].cached_tokens;
+  };
+  EXPECT_EQ(reused(Chat({100, 50})), 0);
+  EXPECT_EQ(reused(Chat({100, 50, 20, 30})), 150) << "a history without its reasoning";
+  EXPECT_EQ(reused(Chat({100, 51})), 100) << "an edited message";
+}
+
 TEST_F(CheckpointsTest, ACommonStartGetsOneWhenASecondPromptPartsFromIt) {
   Rig rig(WithState(32));
   std::vector<int32_t> prompt(300, 5);

@@ -161,6 +161,16 @@ TEST(Prompt, NoFieldChangesTheControlTokensOfPublishedTemplates) {
   }
 }
 
+TEST(Prompt, HarmonyNamesTheEndOfItsMessagesForCheckpoints) {
+  TextModel model = MakeModel("{{ messages[0].content }}");
+  const auto message_end = [&] {
+    return MakeTokenRequest({}, {.tokens = {1}}, model)->message_end;
+  };
+  EXPECT_EQ(message_end(), std::nullopt);
+  model.traits.dialect = &kHarmony;
+  EXPECT_EQ(model.tokenizer.Bytes(message_end().value_or(0)), "<|end|>");
+}
+
 TEST(Prompt, TextArrivesAsItWasWritten) {
   const TextModel model = MakeModel("{{ messages[0].content }}");
   v1::GenerateRequest request;
