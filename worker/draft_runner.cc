@@ -14,6 +14,18 @@ void DraftRunner::Capture(int depth) const {
   for (int i = 0; i < depth; ++i) LaunchPrediction(program, i);
 }
 
+std::byte* DraftRunner::StateOf(int slot, const DraftPrograms& head) const {
+  return reinterpret_cast<std::byte*>(rank_.sequences.state().Of(slot)) + head.state_offset_bytes;
+}
+
+// Pages hold no hidden states, so the first row after a cached prefix is joined with zeros, as the
+// row at position 0 is. That changes one key and value of the head, and nothing of the model.
+void DraftRunner::Admit(int slot) const {
+  if (!rank_.layout.draft || rank_.layout.draft->is_checkpointed) return;
+  const DraftPrograms& head = *rank_.layout.draft;
+  rank_.context.backend.Clear(StateOf(slot, head), head.state_bytes);
+}
+
 void DraftRunner::Follow(const Batch& batch) const {
   if (rank_.layout.draft) RunOps(rank_.layout.draft->follow.ops, model_.Bind(batch));
 }
@@ -23,8 +35,7 @@ void DraftRunner::Draft(const internal::Drafting& drafting, Staging& staging) {
   if (!rank_.layout.draft) return;
   const DraftPrograms& head = *rank_.layout.draft;
   Backend& backend = rank_.context.backend;
-  std::byte* state = reinterpret_cast<std::byte*>(rank_.sequences.state().Of(drafting.slot())) +
-                     head.state_offset_bytes;
+  std::byte* state = StateOf(drafting.slot(), head);
   auto* kept = rank_.Activation<std::byte>(&ActivationsLayout::kept_state);
   places_.clear();
   for (int i = 0; i < drafting.count(); ++i) {

@@ -16,6 +16,9 @@ class DraftRunner {
   // Captures the graph of each draft token up to `depth`. The rank's places must be padding.
   void Capture(int depth) const;
 
+  // Starts the head's state in a slot that has just got a sequence, unless a checkpoint does.
+  void Admit(int slot) const;
+
   // Brings the head's cache up to date with a batch that the model has just run, within its pass.
   // It spoils the residual.
   void Follow(const Batch& batch) const;
@@ -24,6 +27,7 @@ class DraftRunner {
   void Draft(const internal::Drafting& drafting, Staging& staging);
 
  private:
+  std::byte* StateOf(int slot, const DraftPrograms& head) const;
   void LaunchPrediction(const Program& program, int depth) const;
   void Predict(const Program& program, int depth) const;
 

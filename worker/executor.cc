@@ -56,6 +56,7 @@ absl::Status Executor::CaptureDecoding() {
 absl::StatusOr<std::shared_future<v1::ExpertTraffic>> Executor::Queue(const internal::Step& step,
                                                                       Staging& staging) {
   rank_->sequences.Update(step, staging);
+  for (const internal::Admission& admission : step.admissions()) drafter_.Admit(admission.slot());
   if (step.has_drafting()) drafter_.Draft(step.drafting(), staging);
   if (step.chunks().empty()) return std::shared_future<v1::ExpertTraffic>();
   step_.Arrange(step);

@@ -6,6 +6,7 @@
 #include "common/model/blocks/feed_forward.h"
 #include "common/model/blocks/ngram_embedding.h"
 #include "common/model/sharding.h"
+#include "common/op_limits.h"
 #include "proto/plan.pb.h"
 
 namespace yoke {
@@ -173,7 +174,8 @@ Program EmitForward(ProgramBuilder& builder, const ModelSpec& model, const v1::P
 
 // At each position the head joins the token's embedding with the hidden state of the position
 // before, and runs one layer of the model's kind.
-DraftPrograms EmitDraftHead(ProgramBuilder& builder, const ModelSpec& model, bool on_gpu) {
+DraftPrograms EmitDraftHead(ProgramBuilder& builder, const ModelSpec& model, const Flow& flow,
+                            bool on_gpu) {
   const DraftHead& head = *model.draft_head;
   const Decoder decoder(builder, model);
   const auto index = static_cast<int>(model.layers.size());
@@ -183,7 +185,13 @@ DraftPrograms EmitDraftHead(ProgramBuilder& builder, const ModelSpec& model, boo
   const op::Packed joined = {2 * model.hidden, model.streams};
   const int norm_copies = residual.width / (head.hidden_norm.rows * head.hidden_norm.columns);
 
-  const auto hidden = [&] { return builder.History("hidden state", residual, residual.width, 2); };
+  DraftPrograms programs = {.state_offset_bytes = builder.state_bytes(),
+                            .is_checkpointed = model.HasState()};
+  // Each pipeline stage can have a verify batch in flight.
+  const int kept_rows = programs.is_checkpointed ? 2 : flow.stages * kMostWindowRows;
+  const auto hidden = [&] {
+    return builder.History("hidden state", residual, residual.width, kept_rows);
+  };
   // A single stream is handed on after its final norm, and several as they are.
   const auto finish_hidden = [&](const Residual& link) {
     if (model.streams > 1) return;
@@ -200,7 +208,6 @@ DraftPrograms EmitDraftHead(ProgramBuilder& builder, const ModelSpec& model, boo
   const op::BatchedGemm project = {
       joined, std::vector(model.streams, builder.Matrix(head.projection)), residual};
 
-  DraftPrograms programs = {.state_offset_bytes = builder.state_bytes()};
   builder.BeginSegment("MTP input", index);
   finish_hidden(model.output);
   join();

@@ -31,9 +31,13 @@ struct DraftPrograms {
   // The part of a sequence's state that both advance.
   int64_t state_offset_bytes = 0;
   int64_t state_bytes = 0;
+  // Whether checkpoints and rollbacks restore it, with the model's recurrent state. If the model
+  // has none, it is a ring buffer of hidden states that reaches back over all unverified rows.
+  bool is_checkpointed = false;
 };
 
-DraftPrograms EmitDraftHead(ProgramBuilder& builder, const ModelSpec& model, bool on_gpu);
+DraftPrograms EmitDraftHead(ProgramBuilder& builder, const ModelSpec& model, const Flow& flow,
+                            bool on_gpu);
 
 // What a layer takes when one rank has all of it.
 struct LayerSize {

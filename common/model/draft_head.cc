@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
+#include "common/model/decoder.h"
 #include "common/model/family.h"
 
 namespace yoke {
@@ -53,6 +54,9 @@ absl::StatusOr<DraftHead> ReadHead(const ModelSpec& model,
     reader.RequireAllTensorsRead();
   }
   RETURN_IF_ERROR(reader.status());
+  if (MeasureLayer(model, head.layer).state_bytes > 0 && !model.HasState()) {
+    return Invalid("the draft head's layer has recurrent state, but the model has none");
+  }
   head.files = std::move(files);
   return head;
 }

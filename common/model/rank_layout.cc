@@ -68,7 +68,7 @@ void EmitPrograms(const ModelSpec& model, const v1::Plan& plan, int rank, RankLa
                                         {.is_shared_path = true, .inserts_images = encodes});
   }
   const bool drafts = !plan.draft_head().empty() && rank == flow.sampler();
-  if (drafts) layout.draft = EmitDraftHead(builder, model, own.gpu() >= 0);
+  if (drafts) layout.draft = EmitDraftHead(builder, model, flow, own.gpu() >= 0);
   if (model.vision && encodes) layout.vision = EmitVision(builder, *model.vision);
   layout.page_bytes = RoundUp(builder.page_bytes(), kLockedBytes);
   layout.state_bytes = RoundUp(builder.state_bytes(), kLockedBytes);

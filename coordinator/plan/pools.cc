@@ -162,11 +162,12 @@ std::vector<RankFootprint> TrialLayouts::Measure() const {
       device.working_bytes += cache.device_bytes;
       host.working_bytes += cache.host_bytes + CpuScratchBytes(cache.host_limits, CoresOf(rank));
     }
+    const int64_t checkpoint_bytes = plan_.has_state() ? layout.state_bytes : 0;
     RankFootprint& footprint =
         footprints.emplace_back(RankFootprint{.ram = host,
                                               .cold_bytes = tiers.cold_bytes(),
                                               .parks_in_cold = rank.has_cold_node(),
-                                              .state_bytes = layout.state_bytes});
+                                              .state_bytes = checkpoint_bytes});
     (rank.gpu() < 0 ? footprint.ram : footprint.vram) += device;
   }
   const int64_t pages = PagesPerCheckpoint(footprints, plan_.context());

@@ -49,7 +49,7 @@ struct RankFootprint {
   Footprint vram, ram;
   int64_t cold_bytes = 0;
   bool parks_in_cold = false;
-  int64_t state_bytes = 0;        // Of a sequence.
+  int64_t state_bytes = 0;        // Of a checkpoint.
   int64_t parked_page_bytes = 0;  // With the page's part of a checkpoint.
 
   // In the memory that holds the weights.

@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 from harness import CPU, REFERENCE, TINY, Server, refusal, run_yoke
-from scoring import REFERENCE_LIMITS, assert_replies_follow, decode, score
+from scoring import F16_CACHE, REFERENCE_LIMITS, assert_replies_follow, decode, score
 
 SIZES = ["--context", 512, "--parallel", 2]
 # The penalties make a random model fall back on a few tokens, so its drafts are right at times.
@@ -15,7 +15,8 @@ REPETITIVE = {"frequency_penalty": -0.1, "presence_penalty": -2}
 SETTINGS = [{}, REPETITIVE, {**REPETITIVE, "temperature": 0.7, "top_k": 3, "seed": 1}]
 PROMPT = [random.Random(i).choice([5, 6, 7]) for i in range(50)]
 HEADS = REFERENCE.parent / "drafts"
-WITH_HEAD = ["qwen35moe", "qwen4exp", "deepseek4"]
+WITH_HEAD = ["qwen35moe", "qwen4exp", "deepseek4", "glm4moe"]
+LIMITS = {**REFERENCE_LIMITS, "glm4moe": F16_CACHE}
 STAGES_WITH_CACHES = ["--split", "layer", "--expert-cache-slots", 6]
 GPU = pytest.mark.gpu
 
@@ -48,10 +49,10 @@ def assert_drafts_were_right_and_wrong(server):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        *((name, ["--ranks", 1]) for name in REFERENCE_LIMITS),
+        *((name, ["--ranks", 1]) for name in LIMITS),
         *(
             (name, ["--ranks", 2, "--split", split])
-            for name in ("llama", "qwen3moe", "qwen35moe", "qwen4exp", "deepseek4")
+            for name in ("llama", "qwen3moe", *WITH_HEAD)
             for split in ("tensor", "layer", "expert")
             if (name, split) != ("llama", "expert")
         ),
@@ -100,7 +101,7 @@ def test_replies_are_the_same_with_a_head_from_another_file(name, split, tmp_pat
     ids=lambda options: "-".join(map(str, options[1::2])),
 )
 def test_drafted_replies_are_greedy_but_for_near_ties(name, options, tmp_path):
-    model, limits = with_head(name, tmp_path), REFERENCE_LIMITS[name]
+    model, limits = with_head(name, tmp_path), LIMITS[name]
     with (
         Server(model, *options, *SIZES, "--speculate", "on") as drafting,
         Server(model, *CPU, *SIZES, "--speculate", "off") as judge,
@@ -128,7 +129,8 @@ def test_a_head_is_found_beside_the_model_and_a_wrong_one_is_explained(tmp_path)
     (tmp_path / "mtp-cut.gguf").write_bytes(head.read_bytes()[:-999])
     assert plan_of(model)["draft_head"] == head.name
     assert plan_of(model, "--speculate", "off")["draft_head"] == ""
-    assert plan_of(REFERENCE / "qwen35moe.gguf")["draft_head"] == "built-in"
+    for name in ("qwen35moe", "glm4moe"):
+        assert plan_of(REFERENCE / f"{name}.gguf")["draft_head"] == "built-in"
     head.unlink()
     assert plan_of(model)["draft_head"] == ""
     warnings = run_yoke("plan", model, *CPU).stderr

@@ -1,10 +1,12 @@
 // Draft heads against the values in tests/data/drafts.
 #include "common/model/draft_head.h"
 
+#include <filesystem>
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <optional>
 
+#include "common/model/flow.h"
 #include "coordinator/plan/splits.h"
 #include "tests/common/models/test_plan.h"
 #include "tests/common/models/variants.h"
@@ -51,7 +53,7 @@ class DraftHeadTest : public ::testing::TestWithParam<std::tuple<std::string, Ra
  protected:
   void SetUp() override {
     std::vector<std::string> paths;
-    if (name_ != "qwen35moe") {
+    if (std::filesystem::exists(DraftHeadPath(name_))) {
       paths.push_back(folder_.Write("mtp-a.gguf",
                                     GgufBytes(WithFloatWeights(ReadModel(DraftHeadPath(name_))))));
     }
@@ -72,11 +74,12 @@ class DraftHeadTest : public ::testing::TestWithParam<std::tuple<std::string, Ra
     if (ranks.tiering) AddTiers(model_, *ranks.tiering, plan_);
   }
 
-  void ExpectDrafts(const Outputs& outputs, const std::vector<nlohmann::json>& cases) const {
+  void ExpectDrafts(const Outputs& outputs, const std::vector<nlohmann::json>& cases,
+                    const char* key = "top") const {
     ASSERT_EQ(outputs.size(), kDepth * cases.size());
     std::vector<double> errors;
     for (size_t i = 0; i < outputs.size(); ++i) {
-      const std::vector<std::pair<int, double>> top = cases[i / kDepth]["top"][i % kDepth];
+      const std::vector<std::pair<int, double>> top = cases[i / kDepth][key][i % kDepth];
       for (const auto& [token, logprob] : top) {
         errors.push_back(std::abs(LogprobOf(outputs[i], token) - logprob));
       }
@@ -116,6 +119,7 @@ TEST_P(DraftHeadTest, MatchesAfterSingleRowsWindowsAndLongChunks) {
 }
 
 TEST_P(DraftHeadTest, GoesOnFromAMark) {
+  if (!model_.HasState()) GTEST_SKIP() << "only recurrent state is marked";
   const nlohmann::json& middle = cases_[cases_.size() / 2];
   const int position = middle["position"];
   Script script(plan_);
@@ -124,6 +128,41 @@ TEST_P(DraftHeadTest, GoesOnFromAMark) {
   script.Step().Admit(1, tokens_).Resume(0, position, 0).Draft(1, tokens_[position], kDepth);
   ASSERT_OK_AND_ASSIGN(const auto slots, RunScript(model_, plan_, script, make_backend_));
   ExpectDrafts(slots[1], {middle});
+}
+
+// Of a model without recurrent state, for which the scheduler saves and restores none.
+class StatelessDraftHeadTest : public DraftHeadTest {};
+
+// Every stage has a full verify batch in flight, and only the first row counts.
+TEST_P(StatelessDraftHeadTest, GoesOnAfterRejectedRows) {
+  Script script(plan_);
+  script.Step().Admit(0, tokens_);
+  int position = 0;
+  for (const nlohmann::json& each : cases_) {
+    const int end = each["position"];
+    if (position < end - 1) script.Step().Chunk(0, end - 1 - position, 0);
+    for (int stage = 0; stage < FlowOf(plan_).stages; ++stage) {
+      script.Step().Chunk(0, kMostWindowRows, 0);
+    }
+    script.Step().Rewind(0, end).Draft(0, tokens_[end], kDepth);
+    position = end;
+  }
+  ASSERT_OK_AND_ASSIGN(const auto slots, RunScript(model_, plan_, script, make_backend_));
+  ExpectDrafts(slots[0], cases_);
+}
+
+// Each sequence in slot 1 also shows that the one before it has left no trace.
+TEST_P(StatelessDraftHeadTest, GoesOnFromCachedPagesAtAnyPosition) {
+  Script script(plan_);
+  script.Step().Admit(0, tokens_).Chunk(0, static_cast<int>(tokens_.size()), 0);
+  for (const nlohmann::json& each : cases_) {
+    const int end = each["position"];
+    script.Step().Admit(1, tokens_).Resume(end - 1, 0).Chunk(1, 1, 0);
+    script.Step().Draft(1, tokens_[end], kDepth);
+    script.Step().Chunk(1, kMostWindowRows, 0);
+  }
+  ASSERT_OK_AND_ASSIGN(const auto slots, RunScript(model_, plan_, script, make_backend_));
+  ExpectDrafts(slots[1], cases_, "resumed");
 }
 
 TEST(DenseDraftHeadTest, DraftsAsAnEqualMixtureDoes) {
@@ -149,12 +188,19 @@ TEST(DenseDraftHeadTest, DraftsAsAnEqualMixtureDoes) {
   ExpectSmall(errors, false);
 }
 
+std::string NameOf(const ::testing::TestParamInfo<DraftHeadTest::ParamType>& test) {
+  return std::get<0>(test.param) + "_" + std::get<1>(test.param).name;
+}
+
 INSTANTIATE_TEST_SUITE_P(Models, DraftHeadTest,
-                         ::testing::Combine(::testing::Values("qwen35moe", "qwen4exp", "deepseek4"),
+                         ::testing::Combine(::testing::Values("qwen35moe", "qwen4exp", "deepseek4",
+                                                              "glm4moe"),
                                             ::testing::ValuesIn(kRanks)),
-                         [](const auto& test) {
-                           return std::get<0>(test.param) + "_" + std::get<1>(test.param).name;
-                         });
+                         NameOf);
+INSTANTIATE_TEST_SUITE_P(Models, StatelessDraftHeadTest,
+                         ::testing::Combine(::testing::Values("glm4moe"),
+                                            ::testing::ValuesIn(kRanks)),
+                         NameOf);
 
 }  // namespace
 }  // namespace yoke::testing

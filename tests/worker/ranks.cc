@@ -108,6 +108,12 @@ Script& Script::Resume(int checkpoint, int position, int from_slot) {
   internal::Step& step = steps_.back();
   const int slot = step.admissions().rbegin()->slot();
   *step.add_state_copies() = CopyOf(internal::PageCopy::FROM_PARKED, checkpoint, slot);
+  return Resume(position, from_slot);
+}
+
+Script& Script::Resume(int position, int from_slot) {
+  internal::Step& step = steps_.back();
+  const int slot = step.admissions().rbegin()->slot();
   for (int i = 0; i < DivideUp(position, kPageTokens); ++i) {
     *step.add_copies() = CopyOf(internal::PageCopy::WITHIN, PageOf(from_slot, i), PageOf(slot, i));
   }
@@ -126,6 +132,11 @@ Script& Script::Draft(int slot, int token, int count) {
   drafting.set_position(positions_[slot]);
   drafting.set_token(token);
   drafting.set_count(count);
+  return *this;
+}
+
+Script& Script::Rewind(int slot, int position) {
+  positions_[slot] = position;
   return *this;
 }
 

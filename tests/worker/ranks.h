@@ -30,12 +30,17 @@ class Script {
   Script& Mark(int rows, int checkpoint);
   // Has the slot that was last admitted go on from a checkpoint, and from another slot's pages.
   Script& Resume(int checkpoint, int position, int from_slot);
+  // Likewise from the pages alone, for a model without recurrent state.
+  Script& Resume(int position, int from_slot);
   // Keeps the state that the slot has before this step.
   Script& Save(int slot, int checkpoint);
   Script& HaltAt(int token);  // For the last admission.
 
   // Has the head draft after `token`, the slot's next.
   Script& Draft(int slot, int token, int count);
+
+  // Has the slot's next chunk or draft start at an earlier position.
+  Script& Rewind(int slot, int position);
 
   Script& WithholdTokens();
   // Runs the slot's next position, whose token was withheld.

@@ -27,6 +27,7 @@ Layer ReadLayer(const LayerReader& layer) {
 
 }  // namespace
 
-extern const Family kGlm4Moe = {.architecture = "glm4moe", .read_layer = ReadLayer};
+extern const Family kGlm4Moe = {
+    .architecture = "glm4moe", .read_layer = ReadLayer, .has_draft_head = true};
 
 }  // namespace yoke

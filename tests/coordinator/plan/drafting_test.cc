@@ -43,6 +43,13 @@ TEST(DraftingPlanTest, TakesTheHeadWhereThereIsRoomUnlessDraftingIsOff) {
   }
 }
 
+TEST(DraftingPlanTest, AHeadAloneNeedsNoCheckpoints) {
+  ASSERT_OK_AND_ASSIGN(const v1::Plan plan, MakePlan(WithGpus({40000}), WithHead(), {}));
+  EXPECT_EQ(plan.draft_head(), "built-in");
+  EXPECT_FALSE(plan.has_state());
+  EXPECT_EQ(plan.parked_states(), 0);
+}
+
 TEST(DraftingPlanTest, OnlyOnTakesAHeadThatCrowdsOutTheExperts) {
   const ModelSpec model = WithHead();
   const v1::Topology topology = WithGpus({8000});
