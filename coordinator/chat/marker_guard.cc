@@ -15,6 +15,9 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
+// Only so much of a marker is indexed, since its parts take quadratic room.
+constexpr size_t kMaxMarkerBytes = 64;
+
 bool IsPunctuation(char32_t code) { return code < 0x80 && absl::ascii_ispunct(code); }
 
 bool IsMarker(std::string_view spelling, const absl::StatusOr<ChatTemplate>& chat_template) {
@@ -50,16 +53,19 @@ Markers::Markers(const Tokenizer& tokenizer, const absl::StatusOr<ChatTemplate>&
 }
 
 void Markers::Add(std::string_view spelling) {
-  // A file's longest tokens would otherwise make the prefixes take quadratic room.
-  constexpr size_t kMaxBytes = 64;
   if (spelling.empty()) return;
   first_bytes_.set(static_cast<uint8_t>(spelling.front()));
-  const std::string_view start = spelling.substr(0, kMaxBytes);
+  const std::string_view start = spelling.substr(0, kMaxMarkerBytes);
   spellings_.emplace(start);
   for (size_t size = 1; size < start.size(); ++size) prefixes_.emplace(start.substr(0, size));
-  const std::string_view core = TrimEnd(TrimStart(start, IsPunctuation), IsPunctuation);
-  cores_.emplace(core);
-  longest_core_ = std::max(longest_core_, core.size());
+  const size_t core_start = start.size() - TrimStart(start, IsPunctuation).size();
+  const size_t core_end = std::max(core_start + 1, TrimEnd(start, IsPunctuation).size());
+  for (size_t first = 1; first <= core_start && first < start.size(); ++first) {
+    tails_.emplace(start.substr(first));
+    for (size_t end = core_end; end < start.size(); ++end) {
+      middles_.emplace(start.substr(first, end - first));
+    }
+  }
 }
 
 bool Markers::MayStartAt(std::string_view text) const {
@@ -73,12 +79,11 @@ bool Markers::MayStartAt(std::string_view text) const {
 }
 
 bool Markers::MayContinueAt(std::string_view text) const {
-  text = TrimStart(text, IsPunctuation);
-  for (size_t size = 1; size <= std::min(text.size(), longest_core_); ++size) {
-    const bool ends = size == text.size() || (text[size] != '_' && IsPunctuation(text[size]));
-    if (ends && cores_.contains(absl::string_view(text.data(), size))) return true;
+  for (size_t size = 1; size <= std::min(text.size(), kMaxMarkerBytes); ++size) {
+    if (tails_.contains(absl::string_view(text.data(), size))) return true;
   }
-  return false;
+  return text.size() <= kMaxMarkerBytes &&
+         middles_.contains(absl::string_view(text.data(), text.size()));
 }
 
 MarkerGuard::MarkerGuard(const Tokenizer& tokenizer, const Markers& markers)

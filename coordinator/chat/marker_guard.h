@@ -31,8 +31,8 @@ class Markers {
 
   std::bitset<256> first_bytes_;
   absl::flat_hash_set<std::string> spellings_, prefixes_;
-  absl::flat_hash_set<std::string> cores_;  // Without the punctuation around them.
-  size_t longest_core_ = 0;
+  // Without some of the punctuation at the start, and also without some of that at the end.
+  absl::flat_hash_set<std::string> tails_, middles_;
 };
 
 // For one prompt. A random number is put after the first character of each possible marker in the

@@ -188,6 +188,14 @@ TEST(Prompt, TextArrivesAsItWasWritten) {
   EXPECT_EQ(raw.tokens.size(), std::string("a . b .").size());
 }
 
+TEST(Prompt, TextThatOnlyResemblesAMarkerIsLeftAlone) {
+  const TextModel model = MakeModel("");
+  const MarkerGuard guard(model.tokenizer, model.markers);
+  for (const std::string text : {"[[think]]", "think of it", "(user) a < b", "string"}) {
+    EXPECT_EQ(guard.Guard(text), text);
+  }
+}
+
 TEST(Prompt, TakesTheNearestEffortThatTheTemplateHas) {
   const auto efforts = [](const std::string& source) {
     return MakeModel(source).traits.nearest_efforts;
