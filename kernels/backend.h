@@ -7,7 +7,7 @@
 #include <memory>
 #include <span>
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "kernels/ops.h"
 
 namespace yoke {

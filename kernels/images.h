@@ -1,7 +1,7 @@
 // An image's patches in the vision encoder, and its tokens in a sequence.
 #pragma once
 
-#include "common/image_limits.h"
+#include "common/base/image_limits.h"
 #include "kernels/operands.h"
 #include "kernels/portable.h"
 

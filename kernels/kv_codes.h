@@ -4,7 +4,7 @@
 #include <bit>
 #include <cmath>
 
-#include "common/op_limits.h"
+#include "common/base/op_limits.h"
 #include "kernels/formats/tile.h"
 
 namespace yoke {

@@ -6,9 +6,9 @@
 #include <cstdint>
 #include <span>
 
-#include "common/op_limits.h"
+#include "common/base/op_limits.h"
+#include "common/base/weight_type.h"
 #include "common/program/conventions.h"
-#include "common/weight_type.h"
 
 namespace yoke {
 

@@ -14,7 +14,7 @@ if (($(cuda_release "$nvcc") < 1208)); then
   echo "Skipped the kernels for Blackwell, which need CUDA 12.8."
   exit
 fi
-(($# > 0)) || set -- kernels/cuda/*.cu
+(($# > 0)) || set -- kernels/cuda/*.cu kernels/cuda/*/*.cu
 cubins=$(mktemp -d)
 trap 'rm -r "$cubins"' EXIT
 

@@ -9,8 +9,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "common/arithmetic.h"
-#include "common/huge_pages.h"
+#include "common/base/arithmetic.h"
+#include "common/base/huge_pages.h"
 
 namespace yoke {
 namespace {

@@ -3,7 +3,7 @@
 #include <cstdio>
 
 #include "absl/strings/numbers.h"
-#include "common/affinity.h"
+#include "common/base/affinity.h"
 #include "worker/rpc/session.h"
 
 int main(int argc, char** argv) {

@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "common/file_descriptor.h"
+#include "common/base/file_descriptor.h"
 #include "common/model/blocks/ngram_embedding.h"
 #include "kernels/cpu/thread_pool.h"
 

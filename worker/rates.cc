@@ -10,8 +10,8 @@
 #include <numeric>
 #include <thread>
 
-#include "common/affinity.h"
-#include "common/arithmetic.h"
+#include "common/base/affinity.h"
+#include "common/base/arithmetic.h"
 #include "kernels/cpu/cpu_backend.h"
 
 #ifdef YOKE_CUDA

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "proto/plan.pb.h"
 #include "proto/rates.pb.h"
 #include "worker/runner/runner.h"

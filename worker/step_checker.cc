@@ -4,11 +4,11 @@
 #include <limits>
 #include <span>
 
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
+#include "common/base/op_limits.h"
 #include "common/files/errors.h"
 #include "common/model/cache_layout.h"
 #include "common/model/flow.h"
-#include "common/op_limits.h"
 
 namespace yoke {
 namespace {

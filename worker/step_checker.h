@@ -3,8 +3,8 @@
 
 #include <vector>
 
+#include "common/base/status.h"
 #include "common/model/model_spec.h"
-#include "common/status.h"
 #include "proto/plan.pb.h"
 #include "proto/step.pb.h"
 

@@ -6,7 +6,7 @@
 #include <condition_variable>
 #include <mutex>
 
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "common/files/errors.h"
 #include "common/model/cache_layout.h"
 #include "common/model/sharding.h"

@@ -3,8 +3,8 @@
 
 #include <memory>
 
+#include "common/base/status.h"
 #include "common/model/model_spec.h"
-#include "common/status.h"
 #include "kernels/backend.h"
 #include "proto/plan.pb.h"
 #include "proto/step.pb.h"

@@ -2,8 +2,8 @@
 
 #include <filesystem>
 
+#include "common/base/status.h"
 #include "common/files/metadata.h"
-#include "common/status.h"
 
 namespace yoke {
 

@@ -6,8 +6,8 @@
 #include <filesystem>
 #include <vector>
 
-#include "common/file_descriptor.h"
-#include "common/status.h"
+#include "common/base/file_descriptor.h"
+#include "common/base/status.h"
 
 namespace yoke {
 

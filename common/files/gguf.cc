@@ -5,7 +5,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "common/files/errors.h"
 
 namespace yoke {

@@ -4,9 +4,9 @@
 #include <cstddef>
 #include <span>
 
+#include "common/base/status.h"
 #include "common/files/metadata.h"
 #include "common/files/tensor.h"
-#include "common/status.h"
 
 namespace yoke {
 

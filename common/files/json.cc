@@ -4,7 +4,7 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "common/files/errors.h"
 #include "common/files/metadata.h"
 

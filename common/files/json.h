@@ -4,7 +4,7 @@
 #include <nlohmann/json_fwd.hpp>
 #include <string_view>
 
-#include "common/status.h"
+#include "common/base/status.h"
 
 namespace yoke {
 

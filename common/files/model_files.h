@@ -5,10 +5,10 @@
 #include <filesystem>
 #include <vector>
 
+#include "common/base/status.h"
 #include "common/files/mapped_file.h"
 #include "common/files/metadata.h"
 #include "common/files/tensor.h"
-#include "common/status.h"
 
 namespace yoke {
 

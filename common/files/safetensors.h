@@ -7,8 +7,8 @@
 #include <string>
 #include <string_view>
 
+#include "common/base/status.h"
 #include "common/files/tensor.h"
-#include "common/status.h"
 
 namespace yoke {
 

@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <string>
 
-#include "common/status.h"
+#include "common/base/status.h"
 
 namespace yoke {
 

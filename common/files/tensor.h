@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "common/status.h"
-#include "common/weight_type.h"
+#include "common/base/status.h"
+#include "common/base/weight_type.h"
 
 namespace yoke {
 

@@ -6,8 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include "common/base/status.h"
 #include "common/files/model_files.h"
-#include "common/status.h"
 
 namespace yoke {
 

@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include "absl/functional/function_ref.h"
+#include "common/base/op_limits.h"
 #include "common/model/blocks/feed_forward.h"
 #include "common/model/blocks/ngram_embedding.h"
 #include "common/model/sharding.h"
-#include "common/op_limits.h"
 #include "proto/plan.pb.h"
 
 namespace yoke {

@@ -9,10 +9,10 @@
 #include <string_view>
 #include <vector>
 
+#include "common/base/op_limits.h"
 #include "common/files/errors.h"
 #include "common/files/model_files.h"
 #include "common/files/unread_settings.h"
-#include "common/op_limits.h"
 #include "common/program/tensor_view.h"
 
 namespace yoke {

@@ -7,11 +7,11 @@
 #include <string>
 #include <vector>
 
+#include "common/base/status.h"
 #include "common/files/model_files.h"
 #include "common/model/layer.h"
 #include "common/model/rope.h"
 #include "common/model/vision_spec.h"
-#include "common/status.h"
 
 namespace yoke {
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "common/affinity.h"
-#include "common/arithmetic.h"
+#include "common/base/affinity.h"
+#include "common/base/arithmetic.h"
 #include "common/files/errors.h"
 #include "common/model/blocks/ngram_embedding.h"
 #include "common/model/sharding.h"

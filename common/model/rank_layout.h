@@ -6,10 +6,10 @@
 #include <optional>
 #include <vector>
 
+#include "common/base/op_limits.h"
+#include "common/base/status.h"
 #include "common/model/decoder.h"
 #include "common/model/vision_layout.h"
-#include "common/op_limits.h"
-#include "common/status.h"
 
 namespace yoke {
 

@@ -1,8 +1,8 @@
 // How a model may be divided among ranks.
 #pragma once
 
+#include "common/base/status.h"
 #include "common/model/model_spec.h"
-#include "common/status.h"
 
 namespace yoke {
 

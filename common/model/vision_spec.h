@@ -6,8 +6,8 @@
 #include <memory>
 #include <vector>
 
+#include "common/base/image_limits.h"
 #include "common/files/model_files.h"
-#include "common/image_limits.h"
 #include "common/program/tensor_view.h"
 
 namespace yoke {

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "common/program/packer.h"
 #include "common/program/program.h"
 #include "common/program/weights.h"

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "absl/functional/function_ref.h"
-#include "common/op_limits.h"
+#include "common/base/op_limits.h"
 #include "common/program/ops.h"
 
 namespace yoke {

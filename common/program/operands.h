@@ -4,8 +4,8 @@
 
 #include <cstdint>
 
+#include "common/base/weight_type.h"
 #include "common/program/conventions.h"
-#include "common/weight_type.h"
 
 namespace yoke::op {
 

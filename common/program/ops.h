@@ -7,7 +7,7 @@
 #include <variant>
 #include <vector>
 
-#include "common/image_limits.h"
+#include "common/base/image_limits.h"
 #include "common/program/exchange.h"
 #include "common/program/operands.h"
 

@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <utility>
 
-#include "common/arithmetic.h"
-#include "common/op_limits.h"
+#include "common/base/arithmetic.h"
+#include "common/base/op_limits.h"
 
 namespace yoke {
 

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "common/op_limits.h"
+#include "common/base/op_limits.h"
 #include "common/program/ops.h"
 
 namespace yoke {

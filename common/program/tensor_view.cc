@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "common/status.h"
+#include "common/base/status.h"
 
 namespace yoke {
 namespace {

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "common/weight_type.h"
+#include "common/base/weight_type.h"
 
 namespace yoke {
 

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 
 namespace yoke {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "proto/inference.pb.h"
 
 namespace yoke {

@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "coordinator/memory/memory_guard.h"
 
 namespace yoke {

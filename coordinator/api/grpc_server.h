@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "coordinator/api/refusal_log.h"
 #include "coordinator/api/server_options.h"
 #include "coordinator/service/service.h"

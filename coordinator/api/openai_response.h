@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "coordinator/api/answer.h"
 #include "coordinator/api/openai_message.h"
 #include "coordinator/api/openai_request.h"

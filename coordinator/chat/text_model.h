@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "coordinator/chat/marker_guard.h"
 #include "coordinator/chat/template_traits.h"
 #include "coordinator/text/chat_template.h"

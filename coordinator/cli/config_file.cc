@@ -8,7 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "common/files/errors.h"
 #include "common/files/small_file.h"
 

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "common/model/model_spec.h"
 #include "coordinator/chat/text_model.h"
 #include "coordinator/cli/console.h"

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "coordinator/cli/console.h"
 #include "coordinator/cli/stop_signals.h"
 #include "coordinator/plan/placement.h"

@@ -1,8 +1,8 @@
 // Gathers what a plan depends on: this machine and its measured rates, or a machine in a file.
 #pragma once
 
+#include "common/base/status.h"
 #include "common/model/model_spec.h"
-#include "common/status.h"
 #include "coordinator/cli/commands.h"
 #include "coordinator/cli/ram_reservation.h"
 #include "coordinator/supervisor/rank_status.h"

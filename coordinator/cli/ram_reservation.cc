@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "coordinator/topology/claims.h"
 #include "coordinator/topology/system_files.h"
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "common/file_descriptor.h"
+#include "common/base/file_descriptor.h"
 #include "coordinator/supervisor/rank_status.h"
 #include "proto/plan.pb.h"
 

@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "coordinator/plan/placement.h"
 #include "coordinator/plan/pools.h"
 #include "coordinator/topology/system_files.h"

@@ -4,7 +4,7 @@
 #include <functional>
 #include <string>
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "coordinator/supervisor/rank_status.h"
 #include "proto/machine_report.pb.h"
 

@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "common/blocking_queue.h"
+#include "common/base/blocking_queue.h"
 #include "coordinator/engine/mask_threads.h"
 #include "coordinator/scheduler/scheduler.h"
 #include "coordinator/scheduler/validation.h"

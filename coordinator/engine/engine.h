@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "common/base/status.h"
 #include "common/files/file_watch.h"
-#include "common/status.h"
 #include "coordinator/scheduler/status.h"
 #include "coordinator/supervisor/rank_status.h"
 #include "proto/plan.pb.h"

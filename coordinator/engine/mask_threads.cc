@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "common/blocking_queue.h"
+#include "common/base/blocking_queue.h"
 
 namespace yoke {
 namespace {

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "coordinator/chat/call_layout.h"
 #include "coordinator/grammar/token_masks.h"
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "coordinator/chat/call_layout.h"
 #include "coordinator/grammar/schema.h"
 

@@ -12,7 +12,7 @@
 #include <utility>
 #include <vector>
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "coordinator/grammar/pattern.h"
 
 namespace yoke {

@@ -11,7 +11,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "coordinator/grammar/key_tracker.h"
 #include "coordinator/grammar/quotations.h"
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "coordinator/scheduler/request.h"
 #include "coordinator/text/tokenizer.h"
 

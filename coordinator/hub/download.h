@@ -5,7 +5,7 @@
 #include <functional>
 #include <string>
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "coordinator/hub/cache.h"
 #include "coordinator/hub/hub.h"
 #include "coordinator/hub/listing.h"

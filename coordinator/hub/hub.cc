@@ -7,7 +7,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "common/files/errors.h"
 #include "common/files/open_failure.h"
 #include "coordinator/hub/cache.h"

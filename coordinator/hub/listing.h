@@ -5,7 +5,7 @@
 #include <map>
 #include <string>
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "coordinator/hub/hub.h"
 
 namespace yoke::hub {

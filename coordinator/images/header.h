@@ -3,8 +3,8 @@
 
 #include <string_view>
 
-#include "common/arithmetic.h"
-#include "common/status.h"
+#include "common/base/arithmetic.h"
+#include "common/base/status.h"
 #include "coordinator/images/exif.h"
 #include "coordinator/images/image.h"
 

@@ -3,8 +3,8 @@
 #include <cstdio>
 #include <vector>
 
+#include "common/base/image_limits.h"
 #include "common/files/errors.h"
-#include "common/image_limits.h"
 #include "coordinator/images/formats.h"
 
 // These need <cstdio>, and this order.

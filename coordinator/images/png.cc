@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "common/base/image_limits.h"
 #include "common/files/errors.h"
-#include "common/image_limits.h"
 #include "coordinator/images/formats.h"
 
 namespace yoke {

@@ -1,7 +1,7 @@
 // Chooses the size at which the model sees an image, and scales it, as Transformers does.
 #pragma once
 
-#include "common/image_limits.h"
+#include "common/base/image_limits.h"
 #include "coordinator/images/image.h"
 
 namespace yoke {

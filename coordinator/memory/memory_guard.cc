@@ -10,7 +10,7 @@
 #include <optional>
 #include <utility>
 
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "coordinator/topology/system_files.h"
 
 namespace yoke {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "coordinator/plan/placement.h"
 #include "coordinator/plan/sizing.h"
 #include "coordinator/plan/speeds.h"

@@ -7,7 +7,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "common/files/errors.h"
 
 namespace yoke {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "absl/strings/string_view.h"
-#include "common/status.h"
+#include "common/base/status.h"
 #include "coordinator/plan/inputs.h"
 #include "proto/plan.pb.h"
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "common/model/flow.h"
 #include "common/model/rank_layout.h"
 #include "coordinator/plan/op_times.h"

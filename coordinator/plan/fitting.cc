@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "coordinator/plan/balance.h"
 #include "coordinator/plan/cold_nodes.h"
 #include "coordinator/plan/cost_model.h"

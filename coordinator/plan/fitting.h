@@ -1,7 +1,7 @@
 // Fits a model onto ranks that are already placed, by the split that is predicted to be fastest.
 #pragma once
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "coordinator/plan/inputs.h"
 #include "proto/plan.pb.h"
 

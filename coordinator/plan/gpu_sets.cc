@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "coordinator/plan/pools.h"
 #include "coordinator/plan/speeds.h"
 #include "coordinator/topology/cuda_architectures.h"

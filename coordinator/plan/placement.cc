@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "common/affinity.h"
-#include "common/arithmetic.h"
+#include "common/base/affinity.h"
+#include "common/base/arithmetic.h"
 
 namespace yoke {
 namespace {

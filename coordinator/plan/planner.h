@@ -1,7 +1,7 @@
 // Decides where a model runs. Library: yoke_plan.
 #pragma once
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "coordinator/plan/options.h"
 #include "proto/plan.pb.h"
 #include "proto/rates.pb.h"

@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "common/model/cache_layout.h"
 #include "coordinator/plan/placement.h"
 #include "coordinator/plan/speeds.h"

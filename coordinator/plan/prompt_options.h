@@ -1,7 +1,7 @@
 // The ways in which a plan with an expert cache can run a prompt.
 #pragma once
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "coordinator/plan/inputs.h"
 #include "proto/plan.pb.h"
 

@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "common/arithmetic.h"
-#include "common/op_limits.h"
+#include "common/base/arithmetic.h"
+#include "common/base/op_limits.h"
 
 namespace yoke {
 namespace {

@@ -4,7 +4,7 @@
 #include <functional>
 #include <utility>
 
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "common/model/cache_layout.h"
 #include "common/model/sharding.h"
 #include "coordinator/plan/sizing.h"

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "coordinator/plan/inputs.h"
 #include "coordinator/plan/pools.h"
 #include "proto/plan.pb.h"

@@ -6,7 +6,7 @@
 #include <numeric>
 #include <utility>
 
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "common/files/errors.h"
 #include "common/model/decoder.h"
 #include "common/model/sharding.h"

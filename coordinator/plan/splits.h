@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
+#include "common/base/status.h"
 #include "common/model/model_spec.h"
-#include "common/status.h"
 #include "proto/plan.pb.h"
 
 namespace yoke {

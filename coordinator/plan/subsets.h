@@ -4,7 +4,7 @@
 #include <tuple>
 #include <vector>
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "coordinator/plan/inputs.h"
 #include "coordinator/topology/links.h"
 #include "proto/plan.pb.h"

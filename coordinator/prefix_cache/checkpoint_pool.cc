@@ -5,7 +5,7 @@
 #include <functional>
 #include <utility>
 
-#include "common/op_limits.h"
+#include "common/base/op_limits.h"
 #include "coordinator/prefix_cache/free_list.h"
 
 namespace yoke {

@@ -4,9 +4,9 @@
 #include <ranges>
 #include <utility>
 
-#include "common/arithmetic.h"
-#include "common/op_limits.h"
-#include "common/status.h"
+#include "common/base/arithmetic.h"
+#include "common/base/op_limits.h"
+#include "common/base/status.h"
 #include "coordinator/prefix_cache/copies.h"
 #include "coordinator/prefix_cache/free_list.h"
 

@@ -4,8 +4,8 @@
 
 #include <utility>
 
-#include "common/op_limits.h"
-#include "common/status.h"
+#include "common/base/op_limits.h"
+#include "common/base/status.h"
 
 namespace yoke {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include "common/op_limits.h"
+#include "common/base/op_limits.h"
 #include "coordinator/scheduler/prompt_images.h"
 
 namespace yoke {

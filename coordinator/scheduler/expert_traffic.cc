@@ -3,7 +3,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 
 namespace yoke {
 

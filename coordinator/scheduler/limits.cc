@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "common/base/op_limits.h"
 #include "common/model/flow.h"
-#include "common/op_limits.h"
 #include "coordinator/scheduler/pipelining.h"
 
 namespace yoke {

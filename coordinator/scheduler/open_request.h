@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "common/op_limits.h"
+#include "common/base/op_limits.h"
 #include "coordinator/prefix_cache/prefix_cache.h"
 #include "coordinator/scheduler/checkpoint_plan.h"
 #include "coordinator/scheduler/sequence.h"

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 
 namespace yoke {
 namespace {

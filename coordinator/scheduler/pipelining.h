@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 
 namespace yoke {
 

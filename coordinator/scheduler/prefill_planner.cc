@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "common/arithmetic.h"
-#include "common/op_limits.h"
+#include "common/base/arithmetic.h"
+#include "common/base/op_limits.h"
 #include "coordinator/scheduler/pipelining.h"
 
 namespace yoke {

@@ -5,9 +5,9 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "common/arithmetic.h"
-#include "common/op_limits.h"
-#include "common/status.h"
+#include "common/base/arithmetic.h"
+#include "common/base/op_limits.h"
+#include "common/base/status.h"
 #include "coordinator/scheduler/prompt_images.h"
 
 namespace yoke {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "common/op_limits.h"
+#include "common/base/op_limits.h"
 #include "coordinator/prefix_cache/copies.h"
 
 namespace yoke {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "common/arithmetic.h"
-#include "common/op_limits.h"
+#include "common/base/arithmetic.h"
+#include "common/base/op_limits.h"
 #include "coordinator/prefix_cache/free_list.h"
 
 namespace yoke {

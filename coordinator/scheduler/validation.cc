@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "absl/strings/str_format.h"
-#include "common/op_limits.h"
-#include "common/status.h"
+#include "common/base/op_limits.h"
+#include "common/base/status.h"
 
 namespace yoke {
 namespace {

@@ -3,7 +3,7 @@
 #include <atomic>
 #include <chrono>
 
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "coordinator/memory/memory_guard.h"
 
 namespace yoke {

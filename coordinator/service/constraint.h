@@ -6,7 +6,7 @@
 #include <string_view>
 #include <utility>
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "coordinator/grammar/reply_compiler.h"
 #include "coordinator/service/prompt.h"
 

@@ -3,7 +3,7 @@
 
 #include <nlohmann/json_fwd.hpp>
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "coordinator/chat/text_model.h"
 #include "proto/inference.pb.h"
 

@@ -7,7 +7,7 @@
 #include <optional>
 #include <vector>
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "coordinator/service/prepared_prompt.h"
 #include "coordinator/service/response_builder.h"
 #include "proto/inference.pb.h"

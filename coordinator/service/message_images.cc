@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "common/base/image_limits.h"
 #include "common/files/errors.h"
-#include "common/image_limits.h"
 #include "coordinator/service/random_id.h"
 
 namespace yoke {

@@ -7,7 +7,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
-#include "common/op_limits.h"
+#include "common/base/op_limits.h"
 #include "coordinator/service/conversation.h"
 #include "coordinator/service/random_id.h"
 #include "coordinator/text/json_text.h"

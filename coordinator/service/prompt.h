@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "coordinator/chat/reply_parser.h"
 #include "coordinator/chat/text_model.h"
 #include "coordinator/scheduler/request.h"

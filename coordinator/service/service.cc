@@ -4,7 +4,7 @@
 #include <fstream>
 #include <utility>
 
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "coordinator/memory/memory_guard.h"
 #include "coordinator/scheduler/expert_traffic.h"
 #include "coordinator/scheduler/validation.h"

@@ -8,7 +8,7 @@
 #include <optional>
 #include <string>
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "coordinator/chat/text_model.h"
 #include "coordinator/engine/engine.h"
 #include "coordinator/service/constraint.h"

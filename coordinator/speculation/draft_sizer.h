@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "common/op_limits.h"
+#include "common/base/op_limits.h"
 #include "coordinator/speculation/optimistic_average.h"
 
 namespace yoke {

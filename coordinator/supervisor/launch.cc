@@ -8,7 +8,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "common/affinity.h"
+#include "common/base/affinity.h"
 
 namespace yoke {
 namespace {

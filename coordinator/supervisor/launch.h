@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "coordinator/supervisor/child_process.h"
 #include "proto/plan.pb.h"
 

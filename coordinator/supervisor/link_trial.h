@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "coordinator/supervisor/rank_status.h"
 #include "proto/plan.pb.h"
 #include "proto/worker.pb.h"

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "common/blocking_queue.h"
+#include "common/base/blocking_queue.h"
 #include "coordinator/supervisor/supervisor.h"
 
 namespace yoke {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "coordinator/supervisor/rank_status.h"
 #include "proto/plan.pb.h"
 #include "proto/rates.pb.h"

@@ -14,7 +14,7 @@
 #include <vector>
 
 #include "absl/strings/ascii.h"
-#include "common/blocking_queue.h"
+#include "common/base/blocking_queue.h"
 #include "proto/worker.grpc.pb.h"
 
 namespace yoke {

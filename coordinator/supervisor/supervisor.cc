@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "common/file_descriptor.h"
+#include "common/base/file_descriptor.h"
 #include "coordinator/supervisor/launch.h"
 
 namespace yoke {

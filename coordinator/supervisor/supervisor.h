@@ -12,7 +12,7 @@
 #include <thread>
 #include <vector>
 
-#include "common/blocking_queue.h"
+#include "common/base/blocking_queue.h"
 #include "coordinator/supervisor/child_process.h"
 #include "coordinator/supervisor/link_trial.h"
 #include "coordinator/supervisor/rank_server.h"

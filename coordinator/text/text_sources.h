@@ -3,8 +3,8 @@
 
 #include <filesystem>
 
+#include "common/base/status.h"
 #include "common/files/metadata.h"
-#include "common/status.h"
 #include "coordinator/text/chat_template.h"
 #include "coordinator/text/sampling_defaults.h"
 #include "coordinator/text/vocabulary.h"

@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "common/file_descriptor.h"
+#include "common/base/file_descriptor.h"
 
 namespace yoke {
 

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "proto/topology.pb.h"
 
 namespace yoke {

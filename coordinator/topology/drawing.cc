@@ -5,8 +5,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "common/affinity.h"
-#include "common/arithmetic.h"
+#include "common/base/affinity.h"
+#include "common/base/arithmetic.h"
 #include "coordinator/topology/links.h"
 
 namespace yoke {

@@ -5,7 +5,7 @@
 #include <map>
 #include <set>
 
-#include "common/affinity.h"
+#include "common/base/affinity.h"
 
 namespace yoke {
 namespace {

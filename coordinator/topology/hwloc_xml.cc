@@ -15,7 +15,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
-#include "common/file_descriptor.h"
+#include "common/base/file_descriptor.h"
 #include "coordinator/topology/hwloc_machine.h"
 
 namespace yoke {

@@ -1,7 +1,7 @@
 // Guards the planner against a machine that cannot exist.
 #pragma once
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "proto/machine_report.pb.h"
 
 namespace yoke {

@@ -8,7 +8,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "common/affinity.h"
+#include "common/base/affinity.h"
 #include "coordinator/topology/smi_rows.h"
 
 namespace yoke {

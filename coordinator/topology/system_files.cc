@@ -6,7 +6,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 
 namespace yoke {
 namespace {

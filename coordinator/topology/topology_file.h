@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "proto/machine_report.pb.h"
 
 namespace yoke {

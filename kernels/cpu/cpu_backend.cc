@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "common/huge_pages.h"
+#include "common/base/huge_pages.h"
 #include "kernels/cpu/cpu_ops.h"
 
 namespace yoke::cpu {

@@ -5,8 +5,8 @@
 #include <memory>
 #include <span>
 
-#include "common/arithmetic.h"
-#include "common/cpu_scratch.h"
+#include "common/base/arithmetic.h"
+#include "common/program/cpu_scratch.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/thread_pool.h"

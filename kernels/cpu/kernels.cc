@@ -6,7 +6,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "kernels/cpu/quantised.h"
+#include "kernels/cpu/gemm/quantised.h"
 
 // clang-format off
 #define HWY_DISABLED_TARGETS ((HWY_AVX3 - 1) | HWY_SSE4 | HWY_SSSE3)
@@ -18,8 +18,8 @@
 
 HWY_BEFORE_NAMESPACE();
 #include "kernels/cpu/float_rows_inl.h"
-#include "kernels/cpu/float_product_inl.h"
-#include "kernels/cpu/float_attention_inl.h"
+#include "kernels/cpu/gemm/float_product_inl.h"
+#include "kernels/cpu/attention/float_attention_inl.h"
 HWY_AFTER_NAMESPACE();
 // clang-format on
 

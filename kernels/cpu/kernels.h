@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
+#include "kernels/cpu/gemm/product.h"
 #include "kernels/cpu/instruction_set.h"
-#include "kernels/cpu/product.h"
 
 namespace yoke::cpu {
 

@@ -6,9 +6,9 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "kernels/cuda/cuda_ops.h"
-#include "kernels/cuda/matrix_loader.h"
+#include "kernels/cuda/gemm/matrix_loader.h"
 #include "kernels/cuda/row_ops.h"
 
 namespace yoke {

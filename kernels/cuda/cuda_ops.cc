@@ -3,18 +3,18 @@
 #include <algorithm>
 #include <utility>
 
-#include "common/arithmetic.h"
-#include "kernels/cuda/attention.h"
-#include "kernels/cuda/delta_chunks.h"
-#include "kernels/cuda/delta_window.h"
-#include "kernels/cuda/entries.h"
-#include "kernels/cuda/mail.h"
-#include "kernels/cuda/patch_attention.h"
-#include "kernels/cuda/repack.h"
-#include "kernels/cuda/routing.h"
+#include "common/base/arithmetic.h"
+#include "kernels/cuda/attention/attention.h"
+#include "kernels/cuda/attention/entries.h"
+#include "kernels/cuda/attention/patch_attention.h"
+#include "kernels/cuda/gemm/repack.h"
+#include "kernels/cuda/moe/mail.h"
+#include "kernels/cuda/moe/routing.h"
+#include "kernels/cuda/recurrence/delta_chunks.h"
+#include "kernels/cuda/recurrence/delta_window.h"
 #include "kernels/cuda/row_ops.h"
 #include "kernels/cuda/rowwise.h"
-#include "kernels/cuda/sampling.h"
+#include "kernels/cuda/sampling/sampling.h"
 #include "kernels/rowwise/row_op.h"
 
 namespace yoke::cuda {

@@ -3,10 +3,10 @@
 
 #include <optional>
 
-#include "common/cuda_scratch.h"
+#include "common/program/cuda_scratch.h"
 #include "kernels/backend.h"
-#include "kernels/cuda/matmul.h"
-#include "kernels/cuda/matvec.h"
+#include "kernels/cuda/gemm/matmul.h"
+#include "kernels/cuda/gemm/matvec.h"
 
 namespace yoke::cuda {
 

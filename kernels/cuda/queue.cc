@@ -1,7 +1,7 @@
 #include "kernels/cuda/queue.h"
 
 #include "absl/strings/str_cat.h"
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 
 namespace yoke::cuda {
 

@@ -6,8 +6,8 @@
 #include <mutex>
 #include <unordered_set>
 
-#include "common/op_limits.h"
-#include "common/status.h"
+#include "common/base/op_limits.h"
+#include "common/base/status.h"
 #include "kernels/cuda/device_traits.h"
 
 namespace yoke::cuda {

@@ -1,4 +1,4 @@
-#include "kernels/cuda/planes.cuh"
+#include "kernels/cuda/gemm/planes.cuh"
 #include "kernels/cuda/row_ops.h"
 #include "kernels/cuda/warpgroups.cuh"
 

@@ -1,4 +1,4 @@
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "kernels/cuda/primitives.cuh"
 #include "kernels/cuda/rowwise.h"
 #include "kernels/rowwise/row_op.h"

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <span>
 
-#include "common/weight_type.h"
+#include "common/base/weight_type.h"
 
 namespace yoke {
 

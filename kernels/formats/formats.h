@@ -1,7 +1,7 @@
 // Every weight format, and the way from a WeightType to its struct.
 #pragma once
 
-#include "common/weight_type.h"
+#include "common/base/weight_type.h"
 #include "kernels/formats/codebook_quants.h"
 #include "kernels/formats/floats.h"
 #include "kernels/formats/k_quants.h"

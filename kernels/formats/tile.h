@@ -20,7 +20,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "common/weight_type.h"
+#include "common/base/weight_type.h"
 #include "kernels/portable.h"
 
 #ifdef __CUDACC__

@@ -17,7 +17,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "kernels/cuda/cuda_backend.h"
 #include "tests/kernels/reference/random_data.h"
 #include "tests/stand_in_card/stand_in_card.h"

@@ -10,8 +10,8 @@
 #include <string>
 
 #include "absl/strings/numbers.h"
-#include "common/affinity.h"
-#include "common/arithmetic.h"
+#include "common/base/affinity.h"
+#include "common/base/arithmetic.h"
 #include "common/files/errors.h"
 #include "coordinator/plan/splits.h"
 #include "kernels/cpu/cpu_backend.h"

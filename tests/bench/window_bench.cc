@@ -11,7 +11,7 @@
 #include <iterator>
 #include <random>
 
-#include "common/affinity.h"
+#include "common/base/affinity.h"
 #include "common/files/errors.h"
 #include "common/model/draft_head.h"
 #include "coordinator/scheduler/scheduler.h"

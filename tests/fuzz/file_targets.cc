@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "common/files/gguf.h"
 #include "common/files/safetensors.h"
 #include "coordinator/text/text_sources.h"

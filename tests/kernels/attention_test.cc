@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "absl/strings/str_format.h"
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "tests/kernels/ops_fixture.h"
 
 namespace yoke::testing {

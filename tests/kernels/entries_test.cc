@@ -7,7 +7,7 @@
 #include <numeric>
 
 #include "absl/strings/str_format.h"
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "kernels/rowwise/row_op.h"
 #include "tests/kernels/ops_fixture.h"
 

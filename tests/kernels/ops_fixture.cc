@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "kernels/cpu/cpu_backend.h"
 
 #ifdef YOKE_CUDA

@@ -7,8 +7,8 @@
 #include <mutex>
 #include <vector>
 
-#include "common/arithmetic.h"
-#include "common/status.h"
+#include "common/base/arithmetic.h"
+#include "common/base/status.h"
 #include "tests/profile/cards.h"
 #include "tests/profile/memory_model.cuh"
 #include "tests/stand_in_card/stand_in_card.h"

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "absl/strings/str_format.h"
-#include "common/affinity.h"
+#include "common/base/affinity.h"
 
 namespace yoke::profile {
 namespace {

@@ -6,8 +6,8 @@
 #include <cmath>
 #include <cstdio>
 
-#include "common/affinity.h"
-#include "common/arithmetic.h"
+#include "common/base/affinity.h"
+#include "common/base/arithmetic.h"
 #include "kernels/cpu/instruction_set.h"
 #include "kernels/cuda/cuda_backend.h"
 #include "kernels/cuda/probes.h"

@@ -6,7 +6,7 @@
 #include <cstring>
 #include <map>
 
-#include "common/status.h"
+#include "common/base/status.h"
 
 namespace yoke::testing {
 namespace {

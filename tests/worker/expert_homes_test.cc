@@ -9,7 +9,7 @@
 #include <chrono>
 #include <thread>
 
-#include "common/file_descriptor.h"
+#include "common/base/file_descriptor.h"
 #include "tests/common/models/test_model.h"
 #include "tests/common/models/test_plan.h"
 #include "tests/support/status_matchers.h"

@@ -7,7 +7,7 @@
 #include <thread>
 #include <utility>
 
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "worker/collectives/shared_memory.h"
 

@@ -2,7 +2,7 @@
 
 #include <gmock/gmock.h>
 
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 
 namespace yoke {
 namespace {

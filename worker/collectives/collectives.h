@@ -4,9 +4,9 @@
 #include <cstdint>
 #include <span>
 
+#include "common/base/status.h"
 #include "common/program/exchange.h"
 #include "common/program/tensor_view.h"
-#include "common/status.h"
 #include "kernels/backend.h"
 
 namespace yoke {

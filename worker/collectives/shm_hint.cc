@@ -3,7 +3,7 @@
 #include <sys/statvfs.h>
 
 #include "absl/strings/str_format.h"
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 
 namespace yoke {
 

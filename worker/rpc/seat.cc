@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
-#include "common/affinity.h"
+#include "common/base/affinity.h"
 #include "worker/host_pools.h"
 
 namespace yoke {

@@ -15,7 +15,7 @@
 #include <thread>
 #include <utility>
 
-#include "common/blocking_queue.h"
+#include "common/base/blocking_queue.h"
 #include "common/model/draft_head.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "worker/collectives/shared_memory.h"

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "kernels/formats/dequantise.h"
 
 namespace yoke {

@@ -8,7 +8,7 @@
 #include <span>
 #include <vector>
 
-#include "common/op_limits.h"
+#include "common/base/op_limits.h"
 
 namespace yoke {
 

@@ -7,7 +7,7 @@
 #include <numeric>
 #include <tuple>
 
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 
 namespace yoke {
 namespace {

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <span>
 
-#include "common/op_limits.h"
+#include "common/base/op_limits.h"
 
 namespace yoke {
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <atomic>
 
-#include "common/affinity.h"
+#include "common/base/affinity.h"
 
 namespace yoke {
 namespace {

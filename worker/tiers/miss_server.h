@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
-#include "common/blocking_queue.h"
+#include "common/base/blocking_queue.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "worker/tiers/expert_placer.h"
 #include "worker/tiers/stagger_chooser.h"

@@ -7,7 +7,7 @@
 #include <mutex>
 #include <optional>
 
-#include "common/op_limits.h"
+#include "common/base/op_limits.h"
 
 namespace yoke {
 

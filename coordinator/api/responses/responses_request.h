@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "coordinator/api/responses/response_store.h"
 #include "proto/inference.pb.h"
 

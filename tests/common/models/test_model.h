@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "common/base/weight_type.h"
 #include "common/files/metadata.h"
-#include "common/weight_type.h"
 
 namespace yoke::testing {
 

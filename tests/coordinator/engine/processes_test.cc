@@ -9,8 +9,8 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
-#include "common/affinity.h"
-#include "common/blocking_queue.h"
+#include "common/base/affinity.h"
+#include "common/base/blocking_queue.h"
 #include "coordinator/supervisor/launch.h"
 #include "coordinator/supervisor/rank_server.h"
 #include "tests/coordinator/engine/rig/engine_rig.h"

@@ -3,7 +3,7 @@
 #include <set>
 #include <string>
 
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "coordinator/plan/planner.h"
 #include "tests/coordinator/plan/examples.h"
 #include "tests/support/status_matchers.h"

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "absl/strings/str_cat.h"
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "coordinator/plan/planner.h"
 
 namespace yoke::testing {

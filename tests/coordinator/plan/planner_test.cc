@@ -1,7 +1,7 @@
 #include "coordinator/plan/planner.h"
 
-#include "common/arithmetic.h"
-#include "common/op_limits.h"
+#include "common/base/arithmetic.h"
+#include "common/base/op_limits.h"
 #include "tests/coordinator/plan/examples.h"
 #include "tests/support/status_matchers.h"
 

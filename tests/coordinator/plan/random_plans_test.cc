@@ -4,8 +4,8 @@
 #include <random>
 #include <set>
 
-#include "common/affinity.h"
-#include "common/arithmetic.h"
+#include "common/base/affinity.h"
+#include "common/base/arithmetic.h"
 #include "common/model/cache_layout.h"
 #include "common/model/sharding.h"
 #include "coordinator/plan/planner.h"

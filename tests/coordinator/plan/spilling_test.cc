@@ -1,7 +1,7 @@
 // Plans whose experts lie in tiers.
 #include <algorithm>
 
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "coordinator/plan/describe.h"
 #include "coordinator/plan/planner.h"
 #include "coordinator/scheduler/path_chooser.h"

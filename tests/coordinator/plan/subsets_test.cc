@@ -1,5 +1,5 @@
 #include "absl/strings/str_join.h"
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "coordinator/plan/describe.h"
 #include "coordinator/plan/placement.h"
 #include "coordinator/plan/planner.h"

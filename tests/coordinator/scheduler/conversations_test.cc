@@ -1,5 +1,5 @@
 // What is reused between requests. The rig checks that every reply is still the right one.
-#include "common/op_limits.h"
+#include "common/base/op_limits.h"
 #include "tests/coordinator/scheduler/rig.h"
 
 namespace yoke::testing {

@@ -6,7 +6,7 @@
 #include <map>
 #include <set>
 
-#include "common/op_limits.h"
+#include "common/base/op_limits.h"
 
 namespace yoke::testing {
 

@@ -3,8 +3,8 @@
 #include <cmath>
 #include <random>
 
-#include "common/arithmetic.h"
-#include "common/op_limits.h"
+#include "common/base/arithmetic.h"
+#include "common/base/op_limits.h"
 #include "coordinator/scheduler/validation.h"
 #include "tests/coordinator/scheduler/rig.h"
 #include "tests/support/status_matchers.h"

@@ -9,7 +9,7 @@
 #include <nlohmann/json.hpp>
 #include <vector>
 
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "tests/support/status_matchers.h"
 
 namespace yoke {

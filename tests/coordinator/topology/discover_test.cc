@@ -4,8 +4,8 @@
 #include <filesystem>
 #include <fstream>
 
-#include "common/affinity.h"
-#include "common/arithmetic.h"
+#include "common/base/affinity.h"
+#include "common/base/arithmetic.h"
 #include "tests/support/status_matchers.h"
 
 namespace yoke {

@@ -3,8 +3,8 @@
 
 #include <numeric>
 
-#include "common/affinity.h"
-#include "common/arithmetic.h"
+#include "common/base/affinity.h"
+#include "common/base/arithmetic.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "tests/kernels/reference/direct_product.h"
 #include "tests/kernels/reference/random_data.h"

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "common/arithmetic.h"
+#include "common/base/arithmetic.h"
 #include "kernels/cpu/kernels.h"
 #include "tests/kernels/reference/random_data.h"
 

@@ -1,0 +1,150 @@
+// Brings the input of a matrix-vector product into shared memory: as floats for float weights, and
+// in 8 bits with a scale for each group for quantised ones.
+#pragma once
+
+#include "kernels/cuda/gemm/matvec_shape.h"
+#include "kernels/cuda/primitives.cuh"
+
+namespace yoke::cuda {
+
+// The last to get a piece of the input.
+inline constexpr int kIdlestWarp = kMatVecThreads / kWarp - 1;
+
+// Normalised rows if `halves` is null, and otherwise float16 values.
+struct MatVecInput {
+  Normed normed;
+  const half* halves;
+};
+
+// A thread takes pieces of 8 values. The division by the RMS is left to the end of the product,
+// which saves a barrier.
+class StagedInput {
+ public:
+  // For `vectors` consecutive vectors from number `first` on. Reads only the norm's weights.
+  YOKE_DEVICE StagedInput(const MatVecShape& shape, const MatVecInput& input, int first,
+                          int vectors)
+      : shape_(shape),
+        input_(input),
+        groups_(vectors * shape.groups),
+        first_piece_(first * shape.groups * 4) {
+    if (input.halves == nullptr) weights_ = ReadWeights(threadIdx.x);
+  }
+
+  // Whole warps go round together, since neighbouring lanes exchange their maxima.
+  YOKE_DEVICE void Load() {
+    if (input_.halves != nullptr) {
+      uint4 next = ReadHalves(threadIdx.x);
+#pragma unroll 1
+      for (int piece = threadIdx.x; piece - Lane() < 4 * groups_; piece += kMatVecThreads) {
+        const uint4 bits = next;
+        next = ReadHalves(piece + kMatVecThreads);
+        Store(piece, {UnpackHalves(uint2{bits.x, bits.y}), UnpackHalves(uint2{bits.z, bits.w})});
+      }
+      return;
+    }
+    float squares = 0;
+#pragma unroll 1
+    for (int piece = threadIdx.x; piece - Lane() < 4 * groups_; piece += kMatVecThreads) {
+      const Piece values = ReadFloats(input_.normed.rows.data, first_piece_, piece);
+      if (piece >= kMatVecThreads) weights_ = ReadWeights(piece);
+      squares += AddDot(0, values.low, values.low) + AddDot(0, values.high, values.high);
+      Store(piece, {values.low * weights_.low, values.high * weights_.high});
+    }
+    Squares()[threadIdx.x] = squares;
+  }
+
+  // Comes between two barriers, after Load and before scale().
+  YOKE_DEVICE void FindScale() const {
+    if (Warp() != kIdlestWarp || input_.halves != nullptr) return;
+    float4 sums = {};
+#pragma unroll
+    for (int i = 0; i < kMatVecThreads / 4; i += kWarp) {
+      sums = sums + reinterpret_cast<const float4*>(Squares())[i + Lane()];
+    }
+    const float squares = SumLanes(sums.x + sums.y + (sums.z + sums.w));
+    const Normed& normed = input_.normed;
+    if (Lane() == 0)
+      Scale() = normed.divides ? InverseRms(squares, normed.rows.width, normed.epsilon) : 1;
+  }
+
+  // What products with this input must be multiplied by.
+  YOKE_DEVICE float scale() const { return input_.halves != nullptr ? 1 : Scale(); }
+
+  YOKE_DEVICE const float4* floats() const { return Shared<float4>(shape_.floats); }
+  // Codes 16 * half to 16 * half + 15 of each group.
+  YOKE_DEVICE int4* codes(int half) const { return Shared<int4>(shape_.codes) + half * groups_; }
+  // Each group's scale, then the sums of its first half, its second half and all of it.
+  YOKE_DEVICE float4* factors() const { return Shared<float4>(shape_.codes) + 2 * groups_; }
+
+ private:
+  struct Piece {
+    float4 low, high;
+  };
+
+  static YOKE_DEVICE float* Squares() {
+    __shared__ __align__(16) float squares[kMatVecThreads];
+    return squares;
+  }
+
+  static YOKE_DEVICE float& Scale() {
+    __shared__ float scale;
+    return scale;
+  }
+
+  YOKE_DEVICE Piece ReadFloats(const float* values, int first, int piece) const {
+    if (piece >= 4 * groups_) return {};
+    const float4* quads = reinterpret_cast<const float4*>(values) + 2 * (first + piece);
+    return {quads[0], quads[1]};
+  }
+
+  YOKE_DEVICE Piece ReadWeights(int piece) const {
+    if (input_.normed.weights == nullptr) return {{1, 1, 1, 1}, {1, 1, 1, 1}};
+    return ReadFloats(input_.normed.weights, 0, piece);
+  }
+
+  YOKE_DEVICE uint4 ReadHalves(int piece) const {
+    if (piece >= 4 * groups_) return {};
+    return reinterpret_cast<const uint4*>(input_.halves)[first_piece_ + piece];
+  }
+
+  YOKE_DEVICE void Store(int piece, const Piece& values) const {
+    if (shape_.floats >= 0 && piece < 4 * groups_) Shared<Piece>(shape_.floats)[piece] = values;
+    if (shape_.codes >= 0) Quantise(piece, values);
+  }
+
+  // Four neighbouring lanes hold a group.
+  YOKE_DEVICE void Quantise(uint32_t piece, const Piece& values) const {
+    // Magnitudes are compared as integers, so that a NaN wins and reaches the product.
+    const auto largest = [](float4 v) {
+      const auto bits = [](float x) { return __float_as_uint(fabsf(x)); };
+      return max(max(bits(v.x), bits(v.y)), max(bits(v.z), bits(v.w)));
+    };
+    const float scale =
+        __uint_as_float(MaxLanes<4>(max(largest(values.low), largest(values.high)))) * (1.0F / 127);
+    const float inverse = __frcp_rn(fmaxf(scale, 1e-30F));
+    const auto pack = [inverse](float4 v) {
+      // Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.
+      const auto code = [inverse](float x) { return __float_as_uint(fmaf(x, inverse, 0x1.8p23F)); };
+      return static_cast<int>(__byte_perm(__byte_perm(code(v.x), code(v.y), 0x40),
+                                          __byte_perm(code(v.z), code(v.w), 0x40), 0x5410));
+    };
+    const int2 packed = {pack(values.low), pack(values.high)};
+    constexpr int kOnes = 0x01010101;
+    const int first = SumLanes<2>(__dp4a(packed.x, kOnes, __dp4a(packed.y, kOnes, 0)));
+    const int second = __shfl_xor_sync(kAllLanes, first, 2);
+    if (piece >= 4 * groups_) return;
+    reinterpret_cast<int2*>(codes(piece / 2 % 2) + piece / 4)[piece % 2] = packed;
+    if (piece % 4 != 0) return;
+    factors()[piece / 4] = float4{1, static_cast<float>(first), static_cast<float>(second),
+                                  static_cast<float>(first + second)} *
+                           scale;
+  }
+
+  const MatVecShape& shape_;
+  const MatVecInput& input_;
+  const int groups_;
+  const int first_piece_;
+  Piece weights_;
+};
+
+}  // namespace yoke::cuda
