@@ -61,7 +61,11 @@ class RpcCall {
     grpc::ByteBuffer bytes;
     if (Transfer([&] { return stream_.Read(&bytes); })) return ParseGrpcRequest(bytes, request);
     if (has_stalled_) return absl::CancelledError(kStalled);
-    // gRPC has told the client itself, and does not say which of the two it was.
+    // gRPC cancels a call whose message is too large, which shows a moment after the read fails.
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(500);
+    while (!WasCancelled() && std::chrono::steady_clock::now() < deadline) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
     if (WasCancelled()) return absl::ResourceExhaustedError(kTooLarge);
     return absl::InternalError(kBadGrpcRequest);
   }
