@@ -104,10 +104,15 @@ def test_two_ranks_change_path_between_requests(devices):
     expected = json.loads((REFERENCE / "qwen3moe-quant.json").read_text())
     options = ["--split", "layer", "--expert-cache-slots", 6]
     with Server(QUANT, *DEVICES[devices], *SIZES, *options) as server:
-        for length in (6, 200, 6, 200, 6, 200, 200):
-            scores = score(server, expected["tokens"][:length])["token_logprobs"][1:]
-        server.await_log("request 7: ")
-        assert len(set(re.findall(r"by the (\w+) path", server.log))) > 1
+        # Measured times pick the paths, so the number of prompts before a change varies.
+        for number, length in enumerate([6, 200, 2, 24, 100, 12, 50] * 30, 1):
+            score(server, expected["tokens"][:length])
+            server.await_log(f"request {number}: ")
+            paths = set(re.findall(r"by the (\w+) path", server.log))
+            if number >= 7 and len(paths) > 1:
+                break
+        assert len(paths) > 1
+        scores = score(server, expected["tokens"])["token_logprobs"][1:]
     assert_close(scores, expected["next_logprob"], REFERENCE_LIMITS["qwen3moe-quant"])
 
 
