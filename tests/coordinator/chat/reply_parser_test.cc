@@ -28,7 +28,12 @@ std::string AsJson(const Arguments& arguments) {
 std::string Write(const ChatDialect& dialect, const std::string& name, const Arguments& arguments) {
   const CallLayout& layout = dialect.layout;
   std::string call = std::string(layout.open).append(layout.before_name);
-  call.append(layout.quotes_name ? DumpJson(name) : name).append(layout.after_name);
+  if (layout.has_json_members) {
+    call.append(R"("name": )").append(DumpJson(name));
+    call.append(&dialect == &kLlama3 ? R"(, "parameters": )" : R"(, "arguments": )");
+  } else {
+    call.append(name).append(layout.after_name);
+  }
   if (!layout.tags) call += AsJson(arguments);
   for (const auto& [key, value] : layout.tags ? arguments : Arguments()) {
     call.append(layout.tags->before_name).append(key).append(layout.tags->before_string);
