@@ -27,17 +27,18 @@ std::string AsJson(const Arguments& arguments) {
 // A call with strings for arguments, as the dialect's template writes it.
 std::string Write(const ChatDialect& dialect, const std::string& name, const Arguments& arguments) {
   const CallLayout& layout = dialect.layout;
-  std::string call = std::string(layout.open).append(layout.before_name);
-  if (layout.has_json_members) {
-    call.append(R"("name": )").append(DumpJson(name));
-    call.append(&dialect == &kLlama3 ? R"(, "parameters": )" : R"(, "arguments": )");
-  } else {
-    call.append(name).append(layout.after_name);
+  const std::string head = R"({"name": )" + DumpJson(name);
+  if (&dialect == &kLlama3) return head + R"(, "parameters": )" + AsJson(arguments) + "}";
+  if (&dialect == &kQwenJson) {
+    return "<tool_call>\n" + head + R"(, "arguments": )" + AsJson(arguments) + "}\n</tool_call>";
   }
+  std::string call = std::string(layout.open).append(layout.before_name);
+  call.append(name).append(layout.after_name);
   if (!layout.tags) call += AsJson(arguments);
   for (const auto& [key, value] : layout.tags ? arguments : Arguments()) {
     call.append(layout.tags->before_name).append(key).append(layout.tags->before_string);
-    call.append(value)
+    call.append(layout.tags->padding)
+        .append(value)
         .append(layout.tags->padding)
         .append(layout.tags->end)
         .append(layout.tags->after);
