@@ -71,7 +71,7 @@ void Markers::Add(std::string_view spelling) {
 bool Markers::MayStartAt(std::string_view text) const {
   if (!first_bytes_[static_cast<uint8_t>(text.front())]) return false;
   for (size_t size = 1; size <= text.size(); ++size) {
-    const absl::string_view start(text.data(), size);
+    const absl::string_view start = absl::string_view(text.data(), text.size()).substr(0, size);
     if (spellings_.contains(start)) return true;
     if (!prefixes_.contains(start)) return false;
   }
@@ -79,8 +79,9 @@ bool Markers::MayStartAt(std::string_view text) const {
 }
 
 bool Markers::MayContinueAt(std::string_view text) const {
+  const absl::string_view whole(text.data(), text.size());
   for (size_t size = 1; size <= std::min(text.size(), kMaxMarkerBytes); ++size) {
-    if (tails_.contains(absl::string_view(text.data(), size))) return true;
+    if (tails_.contains(whole.substr(0, size))) return true;
   }
   return text.size() <= kMaxMarkerBytes &&
          middles_.contains(absl::string_view(text.data(), text.size()));

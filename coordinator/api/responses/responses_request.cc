@@ -48,7 +48,8 @@ class ReferenceResolver {
     if (parts.size() != 3 || !absl::SimpleAtoi(parts[2], &index)) return Gone(name + ".id");
     const std::shared_ptr<const StoredResponse> response = store_.Find("resp_" + parts[1]);
     if (response == nullptr) return Gone(name + ".id");
-    if ((bytes_ += response->output.size()) > kMaxReferencedBytes) {
+    bytes_ += response->output.size();
+    if (bytes_ > kMaxReferencedBytes) {
       return ParameterError(name, "refers to more than 64 MiB of responses, with those before it");
     }
     ASSIGN_OR_RETURN(Json output, ParseJsonValue(response->output, "the response"));

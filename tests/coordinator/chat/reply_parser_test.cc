@@ -64,6 +64,8 @@ std::string Typed(const std::string& name, const std::string& value) {
   return json.substr(name.size() + 4, json.size() - name.size() - 5);
 }
 
+// The replies read best as sums of their parts, some of them over several lines.
+// NOLINTBEGIN(performance-inefficient-string-concatenation,bugprone-suspicious-missing-comma)
 TEST(ReplyParser, SeparatesReasoningFromText) {
   const ReplyFormat in_reasoning = {.opening = Opening::kInReasoning};
   EXPECT_EQ(Parse(ReplyFormat(), {"<think>\nA <b>.\n</think>\n\nC </think>\n"}),
@@ -474,6 +476,8 @@ TEST(ReplyParser, KeepsUpWithALongReply) {
     EXPECT_LT(time_of(40'000), 30 * time_of(4'000)) << start;
   }
 }
+
+// NOLINTEND(performance-inefficient-string-concatenation,bugprone-suspicious-missing-comma)
 
 }  // namespace
 }  // namespace yoke
