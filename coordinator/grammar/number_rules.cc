@@ -219,8 +219,7 @@ Rule PositiveMultiples(int modulus, Grammar& grammar) {
   const auto digits_after = [&](int remainder, int least) {
     std::vector<Sequence> next;
     for (int digit = least; digit <= 9; ++digit) {
-      next.push_back(
-          {grammar.Literal(std::to_string(digit)), remainders[(remainder * 10 + digit) % modulus]});
+      next.push_back({Text(std::to_string(digit)), remainders[(remainder * 10 + digit) % modulus]});
     }
     return next;
   };

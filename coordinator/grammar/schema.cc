@@ -33,7 +33,7 @@ bool NumberRange::Contains(long double value) const {
          (!high || (high->is_exclusive ? value < high->value : value <= high->value));
 }
 
-std::vector<const Schema*> Schema::SchemasOfProperty(std::string_view name) const {
+std::vector<const Schema*> Schema::ObjectKeywords::SchemasOf(std::string_view name) const {
   std::vector<const Schema*> schemas;
   const auto name_at = [&](int index) { return properties[index].first; };
   const auto found = std::ranges::lower_bound(properties_by_name, name, {}, name_at);

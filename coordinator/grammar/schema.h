@@ -54,10 +54,62 @@ struct NumberRange {
   std::optional<NumberBound> low, high;
 };
 
+// A value that takes no memory while it has its default. A document may have tens of thousands of
+// subschemas, and most use the keywords of one type or none.
+template <typename T>
+class Sparse {
+ public:
+  const T* operator->() const {
+    static const T kDefault;
+    return value_ != nullptr ? value_.get() : &kDefault;
+  }
+
+  T& Edit() {
+    if (value_ == nullptr) value_ = std::make_unique<T>();
+    return *value_;
+  }
+
+  size_t heap_bytes() const { return value_ != nullptr ? sizeof(T) : 0; }
+
+ private:
+  std::unique_ptr<T> value_;
+};
+
 // One subschema. A null pointer stands for an absent keyword.
 struct Schema {
   using Json = nlohmann::ordered_json;
   using Property = std::pair<std::string_view, const Schema*>;
+
+  struct NumberKeywords {
+    NumberRange range;
+    double multiple_of = 0;
+  };
+
+  struct StringKeywords {
+    CountRange length;
+    const Pattern *pattern = nullptr, *format = nullptr;
+  };
+
+  struct ArrayKeywords {
+    CountRange item_count;
+    std::vector<const Schema*> prefix_items;
+    const Schema* items = nullptr;
+    bool unique_items = false;
+  };
+
+  struct ObjectKeywords {
+    // What `properties`, `patternProperties` and `additionalProperties` demand of this property.
+    std::vector<const Schema*> SchemasOf(std::string_view name) const;
+
+    CountRange property_count;
+    std::vector<Property> properties;  // In the schema's order.
+    std::vector<int> properties_by_name;
+    bool has_properties = false;  // Even if the keyword lists none.
+    std::vector<std::string_view> required;
+    std::vector<std::pair<const Pattern*, const Schema*>> pattern_properties;
+    const Schema *additional_properties = nullptr, *unevaluated_properties = nullptr;
+    const Schema* property_names = nullptr;
+  };
 
   // Keywords that the grammar ignores, and that most subschemas lack.
   struct Conditions {
@@ -68,9 +120,6 @@ struct Schema {
     std::vector<std::pair<std::string_view, std::string_view>> dependent_required;
     bool is_spelt_dependencies = false;  // As both were before draft 2019-09.
   };
-
-  // What `properties`, `patternProperties` and `additionalProperties` demand of this property.
-  std::vector<const Schema*> SchemasOfProperty(std::string_view name) const;
 
   int id = 0;              // Unique in its document, and the same each time that it is read.
   bool is_shared = false;  // Whether a $ref leads here.
@@ -86,26 +135,10 @@ struct Schema {
   std::optional<std::span<const Json>> constants;
   bool is_const = false;  // Rather than an enum.
 
-  NumberRange range;
-  double multiple_of = 0;
-
-  CountRange length;
-  const Pattern *pattern = nullptr, *format = nullptr;
-
-  CountRange item_count;
-  std::vector<const Schema*> prefix_items;
-  const Schema* items = nullptr;
-  bool unique_items = false;
-
-  CountRange property_count;
-  std::vector<Property> properties;  // In the schema's order.
-  std::vector<int> properties_by_name;
-  bool has_properties = false;  // Even if the keyword lists none.
-  std::vector<std::string_view> required;
-  std::vector<std::pair<const Pattern*, const Schema*>> pattern_properties;
-  const Schema *additional_properties = nullptr, *unevaluated_properties = nullptr;
-  const Schema* property_names = nullptr;
-
+  Sparse<NumberKeywords> number;
+  Sparse<StringKeywords> string;
+  Sparse<ArrayKeywords> array;
+  Sparse<ObjectKeywords> object;
   std::unique_ptr<Conditions> conditions;
 };
 

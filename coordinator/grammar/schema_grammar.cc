@@ -69,22 +69,24 @@ uint8_t TypesOfValues(const Shape& shape) {
 }
 
 bool MentionsUnlisted(const Schema* schema) {
-  return schema->additional_properties != nullptr || schema->unevaluated_properties != nullptr ||
-         !schema->pattern_properties.empty();
+  return schema->object->additional_properties != nullptr ||
+         schema->object->unevaluated_properties != nullptr ||
+         !schema->object->pattern_properties.empty();
 }
 
 // The demands on an unlisted property. Its name matches a pattern of `owner`, unless that is null.
 Conjunction OfUnlisted(const Shape& shape, const Schema* owner) {
   Conjunction value;
   for (const Schema* part : shape.parts) {
-    const bool may_match = owner != nullptr && !part->pattern_properties.empty();
-    if (!may_match) value.push_back(part->additional_properties);
+    const bool may_match = owner != nullptr && !part->object->pattern_properties.empty();
+    if (!may_match) value.push_back(part->object->additional_properties);
   }
   std::erase(value, nullptr);
   if (!value.empty() || owner != nullptr) return value;
   for (const Schema* part : shape.parts) {
     if (part->conditions != nullptr) return {};  // They may evaluate further properties.
-    if (part->unevaluated_properties != nullptr) value.push_back(part->unevaluated_properties);
+    if (part->object->unevaluated_properties != nullptr)
+      value.push_back(part->object->unevaluated_properties);
   }
   return value.size() == 1 ? value : Conjunction();
 }
@@ -329,12 +331,12 @@ Rule SchemaGrammar::Object(const Shape& shape, bool is_tagged) {
     cost += std::ssize(name) * (freedom_.has_unlisted ? 8 : 1) + 16;
   };
   for (const Schema* part : shape.parts) {
-    for (const auto& [name, value] : part->properties) add_name(name);
-    required.insert(part->required.begin(), part->required.end());
+    for (const auto& [name, value] : part->object->properties) add_name(name);
+    required.insert(part->object->required.begin(), part->object->required.end());
   }
   std::ranges::for_each(required, add_name);
   for (const Schema* part : shape.parts) {
-    budget_.Spend(std::ssize(names) * (1 + std::ssize(part->pattern_properties)));
+    budget_.Spend(std::ssize(names) * (1 + std::ssize(part->object->pattern_properties)));
   }
   if (!names.empty() && !Affords(cost)) return Object(OfTypes(kObject), is_tagged);
 
@@ -385,8 +387,9 @@ std::vector<Rule> SchemaGrammar::UnlistedMembers(const Shape& shape,
   std::vector<Rule> members;
   Conjunction name_schemas;
   for (const Schema* part : shape.parts) {
-    if (part->property_names != nullptr) name_schemas.push_back(part->property_names);
-    for (const auto& [pattern, schema] : part->pattern_properties) {
+    if (part->object->property_names != nullptr)
+      name_schemas.push_back(part->object->property_names);
+    for (const auto& [pattern, schema] : part->object->pattern_properties) {
       const std::optional<Rule> name =
           !is_tagged && Affords(0) ? json_strings_.Matching(*pattern, {}) : std::nullopt;
       if (!name) return {Member(OtherName(listed, is_tagged), {}, is_tagged)};

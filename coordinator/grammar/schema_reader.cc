@@ -77,7 +77,12 @@ class SchemaDocument::Reader {
     }
     RETURN_IF_ERROR(failure_);
     if (HasInPlaceCycle(document_.schemas_)) return Invalid("has a $ref that only leads to itself");
-    document_.size_bytes_ += document_.schemas_.size() * sizeof(Schema) + pattern_bytes_;
+    document_.size_bytes_ += pattern_bytes_;
+    for (const Schema& schema : document_.schemas_) {
+      document_.size_bytes_ += sizeof(Schema) + schema.number.heap_bytes() +
+                               schema.string.heap_bytes() + schema.array.heap_bytes() +
+                               schema.object.heap_bytes();
+    }
     return absl::OkStatus();
   }
 
@@ -121,7 +126,7 @@ class SchemaDocument::Reader {
     }
     // Zod gives both, and its pattern may allow more than the format, such as a time without
     // seconds.
-    if (schema.pattern != nullptr) schema.format = nullptr;
+    if (schema.string->pattern != nullptr) schema.string.Edit().format = nullptr;
   }
 
   // Makes `outer` allow null or what the result allows, which is OpenAPI's `nullable`.
@@ -157,13 +162,15 @@ class SchemaDocument::Reader {
     if (is_exclusive && value.is_boolean()) return true;
     if (keyword_ == "minimum" || keyword_ == "exclusiveMinimum") {
       const bool flag = MemberOf(json, "exclusiveMinimum") == true;
-      schema.range.Intersect({.low = NumberBound{Number(value), is_exclusive || flag}});
+      schema.number.Edit().range.Intersect(
+          {.low = NumberBound{Number(value), is_exclusive || flag}});
     } else if (keyword_ == "maximum" || keyword_ == "exclusiveMaximum") {
       const bool flag = MemberOf(json, "exclusiveMaximum") == true;
-      schema.range.Intersect({.high = NumberBound{Number(value), is_exclusive || flag}});
+      schema.number.Edit().range.Intersect(
+          {.high = NumberBound{Number(value), is_exclusive || flag}});
     } else if (keyword_ == "multipleOf") {
-      schema.multiple_of = static_cast<double>(Number(value));
-      Expect(schema.multiple_of > 0);
+      schema.number.Edit().multiple_of = static_cast<double>(Number(value));
+      Expect(schema.number->multiple_of > 0);
     } else {
       return false;
     }
@@ -172,55 +179,62 @@ class SchemaDocument::Reader {
 
   bool ReadString(const Json& value, Schema& schema) {
     if (keyword_ == "pattern") {
-      schema.pattern = Compile(String(value));
+      schema.string.Edit().pattern = Compile(String(value));
     } else if (keyword_ == "format") {
-      schema.format = FormatPattern(String(value));
+      schema.string.Edit().format = FormatPattern(String(value));
+    } else if (IsCountOf("Length")) {
+      ReadCount(value, schema.string.Edit().length);
     } else {
-      return ReadCount("Length", value, schema.length);
+      return false;
     }
     return true;
   }
 
   bool ReadArray(const Json& json, const Json& value, Schema& schema) {
     if (keyword_ == "prefixItems" || (keyword_ == "items" && value.is_array())) {
-      schema.prefix_items = Subschemas(value);
+      schema.array.Edit().prefix_items = Subschemas(value);
     } else if (keyword_ == "items" ||
                (keyword_ == "additionalItems" && MemberOf(json, "items").is_array())) {
-      schema.items = Subschema(value);
+      schema.array.Edit().items = Subschema(value);
     } else if (keyword_ == "uniqueItems") {
-      schema.unique_items = Expect(value.is_boolean()) && value == true;
+      schema.array.Edit().unique_items = Expect(value.is_boolean()) && value == true;
+    } else if (IsCountOf("Items")) {
+      ReadCount(value, schema.array.Edit().item_count);
     } else {
-      return ReadCount("Items", value, schema.item_count);
+      return false;
     }
     return true;
   }
 
   bool ReadObject(const Json& value, Schema& schema) {
     if (keyword_ == "properties") {
-      schema.has_properties = true;
+      Schema::ObjectKeywords& object = schema.object.Edit();
+      object.has_properties = true;
       for (const auto& [name, child] : Members(value)) {
-        schema.properties.emplace_back(name, Subschema(child));
+        object.properties.emplace_back(name, Subschema(child));
       }
-      schema.properties_by_name.resize(schema.properties.size());
-      std::iota(schema.properties_by_name.begin(), schema.properties_by_name.end(), 0);
-      std::ranges::sort(schema.properties_by_name, {},
-                        [&](int index) { return schema.properties[index].first; });
+      object.properties_by_name.resize(object.properties.size());
+      std::iota(object.properties_by_name.begin(), object.properties_by_name.end(), 0);
+      std::ranges::sort(object.properties_by_name, {},
+                        [&](int index) { return object.properties[index].first; });
     } else if (keyword_ == "required" && !value.is_boolean()) {  // Draft 3's flag is ignored.
-      for (const Json& name : List(value)) schema.required.push_back(String(name));
+      for (const Json& name : List(value)) schema.object.Edit().required.push_back(String(name));
     } else if (keyword_ == "patternProperties") {
       for (const auto& [source, child] : Members(value)) {
-        schema.pattern_properties.emplace_back(Compile(source), Subschema(child));
+        schema.object.Edit().pattern_properties.emplace_back(Compile(source), Subschema(child));
         if (++name_patterns_ <= kMaxNamePatterns) continue;
         failure_.Update(Invalid("has more than %d patternProperties", kMaxNamePatterns));
       }
     } else if (keyword_ == "additionalProperties") {
-      schema.additional_properties = Subschema(value);
+      schema.object.Edit().additional_properties = Subschema(value);
     } else if (keyword_ == "unevaluatedProperties") {
-      schema.unevaluated_properties = Subschema(value);
+      schema.object.Edit().unevaluated_properties = Subschema(value);
     } else if (keyword_ == "propertyNames") {
-      schema.property_names = Subschema(value);
+      schema.object.Edit().property_names = Subschema(value);
+    } else if (IsCountOf("Properties")) {
+      ReadCount(value, schema.object.Edit().property_count);
     } else {
-      return ReadCount("Properties", value, schema.property_count);
+      return false;
     }
     return true;
   }
@@ -260,7 +274,7 @@ class SchemaDocument::Reader {
     for (const auto& [keyword, field] : kSubschemas) {
       if (keyword_ == keyword) conditions().*field = Subschema(value);
     }
-    if (keyword_.ends_with("Contains")) ReadCount("Contains", value, conditions().contains_count);
+    if (IsCountOf("Contains")) ReadCount(value, conditions().contains_count);
     if (keyword_ != "dependencies" && keyword_ != "dependentRequired" &&
         keyword_ != "dependentSchemas") {
       return;
@@ -278,15 +292,17 @@ class SchemaDocument::Reader {
   }
 
   // Reads "min" or "max" and `noun`.
-  bool ReadCount(std::string_view noun, const Json& value, CountRange& range) {
-    const bool is_min = keyword_.starts_with("min");
-    if (!(is_min || keyword_.starts_with("max")) || keyword_.substr(3) != noun) return false;
+  bool IsCountOf(std::string_view noun) const {
+    return (keyword_.starts_with("min") || keyword_.starts_with("max")) &&
+           keyword_.substr(3) == noun;
+  }
+
+  void ReadCount(const Json& value, CountRange& range) {
     const long double count = Number(value);
     if (Expect(count >= 0 && std::trunc(count) == count)) {
-      (is_min ? range.min : range.max) =
+      (keyword_.starts_with("min") ? range.min : range.max) =
           static_cast<int64_t>(std::min<long double>(count, CountRange::kUnbounded));
     }
-    return true;
   }
 
   // A new member of `schema.all_of`.

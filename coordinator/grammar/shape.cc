@@ -69,17 +69,17 @@ Shape::Shape(Conjunction conjunction) : parts(std::move(conjunction)) {
   const Pattern* format = nullptr;
   for (const Schema* part : parts) {
     types &= part->types;
-    if (part->has_properties) implied_types |= kObject;
-    if (part->items != nullptr) implied_types |= kArray;
+    if (part->object->has_properties) implied_types |= kObject;
+    if (part->array->items != nullptr) implied_types |= kArray;
     if (part->constants) enumerated = part;
-    number.range.Intersect(part->range);
-    number.multiple_of = std::max(number.multiple_of, part->multiple_of);
-    length.Intersect(part->length);
-    item_count.Intersect(part->item_count);
-    property_count.Intersect(part->property_count);
-    if (part->pattern != nullptr) pattern = part->pattern;
-    if (part->format != nullptr) format = part->format;
-    prefix_items = std::max(prefix_items, part->prefix_items.size());
+    number.range.Intersect(part->number->range);
+    number.multiple_of = std::max(number.multiple_of, part->number->multiple_of);
+    length.Intersect(part->string->length);
+    item_count.Intersect(part->array->item_count);
+    property_count.Intersect(part->object->property_count);
+    if (part->string->pattern != nullptr) pattern = part->string->pattern;
+    if (part->string->format != nullptr) format = part->string->format;
+    prefix_items = std::max(prefix_items, part->array->prefix_items.size());
   }
   // A schema with properties or items but no type surely means that kind of value.
   if (types == kAnyType && implied_types != 0 && enumerated == nullptr) types = implied_types;
@@ -90,7 +90,8 @@ Shape::Shape(Conjunction conjunction) : parts(std::move(conjunction)) {
 Conjunction Shape::OfItem(size_t index) const {
   Conjunction item;
   for (const Schema* part : parts) {
-    item.push_back(index < part->prefix_items.size() ? part->prefix_items[index] : part->items);
+    item.push_back(index < part->array->prefix_items.size() ? part->array->prefix_items[index]
+                                                            : part->array->items);
   }
   std::erase(item, nullptr);
   return item;
@@ -99,7 +100,7 @@ Conjunction Shape::OfItem(size_t index) const {
 Conjunction Shape::OfProperty(std::string_view name) const {
   Conjunction value;
   for (const Schema* part : parts) {
-    std::ranges::copy(part->SchemasOfProperty(name), std::back_inserter(value));
+    std::ranges::copy(part->object->SchemasOf(name), std::back_inserter(value));
   }
   return value;
 }

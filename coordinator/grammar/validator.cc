@@ -64,14 +64,14 @@ Verdict CheckCount(int64_t count, CountRange range, const char* min_keyword,
 }
 
 Verdict CheckNumber(const Schema& schema, const Json& value) {
-  const auto& [low, high] = schema.range;
+  const auto& [low, high] = schema.number->range;
   if (!NumberRange{.low = low}.Contains(value.get<long double>())) {
     return Violation{low->is_exclusive ? "exclusiveMinimum" : "minimum", &value};
   }
   if (!NumberRange{.high = high}.Contains(value.get<long double>())) {
     return Violation{high->is_exclusive ? "exclusiveMaximum" : "maximum", &value};
   }
-  if (schema.multiple_of > 0 && !IsMultiple(value, schema.multiple_of)) {
+  if (schema.number->multiple_of > 0 && !IsMultiple(value, schema.number->multiple_of)) {
     return Violation{"multipleOf", &value};
   }
   return std::nullopt;
@@ -79,12 +79,13 @@ Verdict CheckNumber(const Schema& schema, const Json& value) {
 
 Verdict CheckString(const Schema& schema, const Json& value) {
   const auto& text = value.get_ref<const std::string&>();
-  if (schema.pattern != nullptr && !schema.pattern->Finds(text))
+  if (schema.string->pattern != nullptr && !schema.string->pattern->Finds(text))
     return Violation{"pattern", &value};
-  if (schema.format != nullptr && !schema.format->Finds(text)) return Violation{"format", &value};
+  if (schema.string->format != nullptr && !schema.string->format->Finds(text))
+    return Violation{"format", &value};
   const auto starts_character = [](char byte) { return (byte & 0xC0) != 0x80; };
-  return CheckCount(std::ranges::count_if(text, starts_character), schema.length, "minLength",
-                    "maxLength", value);
+  return CheckCount(std::ranges::count_if(text, starts_character), schema.string->length,
+                    "minLength", "maxLength", value);
 }
 
 bool IsListed(std::span<const Json> constants, const Json& value) {
@@ -180,35 +181,37 @@ class Validator {
 
   Verdict CheckArray(const Schema& schema, const Json& value) {
     for (size_t i = 0; i < value.size(); ++i) {
-      const Schema* item = i < schema.prefix_items.size() ? schema.prefix_items[i] : schema.items;
+      const Schema* item = i < schema.array->prefix_items.size() ? schema.array->prefix_items[i]
+                                                                 : schema.array->items;
       if (const Verdict verdict = CheckChild("items", item, value[i])) return verdict;
     }
-    if (std::unordered_set<std::string> seen; schema.unique_items) {
+    if (std::unordered_set<std::string> seen; schema.array->unique_items) {
       for (const Json& item : value) {
         if (!seen.insert(Canonical(item)).second) return Violation{"uniqueItems", &value};
       }
     }
-    return CheckCount(std::ssize(value), schema.item_count, "minItems", "maxItems", value);
+    return CheckCount(std::ssize(value), schema.array->item_count, "minItems", "maxItems", value);
   }
 
   Verdict CheckObject(const Schema& schema, const Json& value) {
     std::unordered_set<std::string_view> names;
     for (const auto& [name, child] : value.get_ref<const Json::object_t&>()) {
       names.insert(name);
-      for (const Schema* demand : schema.SchemasOfProperty(name)) {
+      for (const Schema* demand : schema.object->SchemasOf(name)) {
         const char* keyword =
-            demand == schema.additional_properties ? "additionalProperties" : "properties";
+            demand == schema.object->additional_properties ? "additionalProperties" : "properties";
         if (const Verdict verdict = CheckChild(keyword, demand, child)) return verdict;
       }
-      if (schema.property_names != nullptr && !IsValidName(*schema.property_names, name)) {
+      if (schema.object->property_names != nullptr &&
+          !IsValidName(*schema.object->property_names, name)) {
         return Violation{"propertyNames", &child};
       }
     }
-    for (const std::string_view name : schema.required) {
+    for (const std::string_view name : schema.object->required) {
       if (!names.contains(name)) return Violation{"required", &value};
     }
-    return CheckCount(std::ssize(value), schema.property_count, "minProperties", "maxProperties",
-                      value);
+    return CheckCount(std::ssize(value), schema.object->property_count, "minProperties",
+                      "maxProperties", value);
   }
 
   // Verdicts are remembered by address, so those on a temporary value are kept apart.
@@ -252,7 +255,7 @@ class Validator {
   }
 
   static const Schema* UnevaluatedOf(const Schema& schema, const Json& value) {
-    if (value.is_object()) return schema.unevaluated_properties;
+    if (value.is_object()) return schema.object->unevaluated_properties;
     return value.is_array() && schema.conditions ? schema.conditions->unevaluated_items : nullptr;
   }
 
@@ -301,10 +304,11 @@ class Validator {
   void AddEvaluated(const Schema& schema, const Json& value, Evaluated& evaluated) {
     const Schema* contains = schema.conditions ? schema.conditions->contains : nullptr;
     for (size_t index = 0; const auto& [name, child] : value.items()) {
-      const bool is_evaluated =
-          value.is_object() ? !schema.SchemasOfProperty(name).empty()
-                            : index++ < schema.prefix_items.size() || schema.items != nullptr ||
-                                  (contains != nullptr && Passes(*contains, child));
+      const bool is_evaluated = value.is_object()
+                                    ? !schema.object->SchemasOf(name).empty()
+                                    : index++ < schema.array->prefix_items.size() ||
+                                          schema.array->items != nullptr ||
+                                          (contains != nullptr && Passes(*contains, child));
       if (is_evaluated) evaluated.insert(&child);
     }
   }

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import resource
 import signal
 import socket
 import subprocess
@@ -76,6 +77,22 @@ def frozen(pid):
         yield
     finally:
         os.kill(pid, signal.SIGCONT)
+
+
+@contextlib.contextmanager
+def sparing(server, mib):
+    """Leaves the coordinator this much memory, and checks that it still serves afterwards."""
+    pid, limit = server.process.pid, resource.RLIMIT_DATA
+    short = {"prompt": [2], "max_tokens": 4}
+    server.complete(**short)  # Threads still start after "ready", and their stacks count as data.
+    most = int((memory_mib(pid, "VmData") + mib) * 2**20)
+    resource.prlimit(pid, limit, (most, resource.RLIM_INFINITY))
+    try:
+        yield
+        server.complete(**short)
+    finally:
+        assert server.process.poll() is None, server.log[-2000:]
+        resource.prlimit(pid, limit, (resource.RLIM_INFINITY,) * 2)
 
 
 def send(server, body):

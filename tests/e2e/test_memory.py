@@ -5,7 +5,6 @@ import contextlib
 import http.client
 import json
 import os
-import resource
 import signal
 import struct
 import zlib
@@ -20,6 +19,7 @@ from harness import (
     Server,
     memory_mib,
     send,
+    sparing,
 )
 
 grpc = pytest.importorskip("grpc")
@@ -30,19 +30,6 @@ SHORT = {"prompt": [2], "max_tokens": 4, "ignore_eos": True}
 WORDY = {"messages": HELLO, "ignore_eos": True, "logprobs": True, "top_logprobs": 20, "seed": 1}
 CHAT, TEXT, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/messages"
 IMAGES = ROOT / "tests/data/images"
-
-
-@contextlib.contextmanager
-def sparing(server, mib):
-    pid, limit = server.process.pid, resource.RLIMIT_DATA
-    most = int((memory_mib(pid, "VmData") + mib) * MIB)
-    resource.prlimit(pid, limit, (most, resource.RLIM_INFINITY))
-    try:
-        yield
-        assert server.post(SHORT).status_code == 200
-    finally:
-        assert server.process.poll() is None, server.log[-2000:]
-        resource.prlimit(pid, limit, (resource.RLIM_INFINITY,) * 2)
 
 
 def zeros(count):

@@ -1,7 +1,6 @@
 """Replies of a given form, from a model with random weights, which left alone writes nonsense."""
 
 import json
-import resource
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +16,7 @@ from families import (
     cue,
     reasoning_of,
 )
-from harness import CPU, HELLO, TINY, Server, memory_mib, send
+from harness import CPU, HELLO, TINY, Server, send, sparing
 from reciter import write_reciter
 from scoring import score
 
@@ -208,9 +207,7 @@ LARGEST = {
 
 @pytest.mark.parametrize("name", LARGEST)
 def test_the_largest_schemas_fit_in_100_mib(name):
-    with Server(TINY, *CPU, "--ranks", 1, "--context", 512) as server:
-        limit = int((memory_mib(server.process.pid, "VmData") + 100) * 2**20)
-        resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (limit, resource.RLIM_INFINITY))
+    with Server(TINY, *CPU, "--ranks", 1, "--context", 512) as server, sparing(server, 100):
         options = {"response_format": form(LARGEST[name]), "n": 128, "max_tokens": 2}
         assert len(server.complete(messages=HELLO, **options)["choices"]) == 128
 
