@@ -98,7 +98,8 @@ bool CallScanner::ReadPossibleCall(std::string_view& rest, ReplyEnd end, ReplyPa
   }
   size_t read_bytes = std::max<size_t>(in.position(), 1);
   in.Rewind(0);
-  if (call && (IsIndentedCode(rest.substr(0, read_bytes)) || IsInlineCode(in))) {
+  if (call &&
+      (IsIndentedCode(rest.substr(0, read_bytes)) || IsInlineCode(in) || IsPartOfSentence(in))) {
     call.reset();
     read_bytes = std::max(read_bytes, in.position());
   }
@@ -147,12 +148,27 @@ bool CallScanner::IsInlineCode(Cursor& in) {
   return false;
 }
 
+// Stops after the objects that the sentence quotes.
+bool CallScanner::IsPartOfSentence(Cursor& in) const {
+  if (dialect_.layout.open != "{" || follows_call_ || code_.AtLineStart()) return false;
+  in.Rewind(0);
+  size_t end = 0;
+  while (in.Sees("{")) {
+    if (!SkipJsonValue(in)) return false;
+    end = in.position();
+    in.SkipAll(kLeftovers);
+  }
+  const bool goes_on = !in.SeesEnd();
+  in.Rewind(end);
+  return goes_on;
+}
+
 bool CallScanner::HoldsEndOfCall(std::string_view text) const {
-  const auto holds = [text](std::string_view end) {
-    return text.find(end) != std::string_view::npos;
-  };
-  const TagSyntax* tags = dialect_.tags;
-  return tags == nullptr ? holds("}}") : holds(tags->block_end) || holds(tags->call_end);
+  if (const TagSyntax* tags = dialect_.tags) {
+    return std::min(text.find(tags->block_end), text.find(tags->call_end)) < text.size();
+  }
+  Cursor in(text, /*is_complete=*/true);
+  return in.SkipToAnyOf("{") && SkipJsonValue(in);
 }
 
 // `in` is at something that is no call. Returns how much of it is markup all the same.

@@ -20,6 +20,7 @@ struct CallRules {
 
 // What the parts join to does not depend on how the text is divided, and the time is linear in it.
 // - A call that is quoted as Markdown code, or inside another call, is text.
+// - A call without tags that starts within a sentence is text, unless only calls follow it.
 // - A call that lacks only its closing tags when the turn ends is complete.
 // - Tags that belong to no call are dropped, unless prose mentions them.
 // - White space is dropped between calls, and where only calls precede or follow it.
@@ -57,6 +58,7 @@ class CallScanner {
   bool LooksForCalls() const;
   bool IsIndentedCode(std::string_view opening) const;
   bool IsInlineCode(Cursor& in);
+  bool IsPartOfSentence(Cursor& in) const;
   bool HoldsEndOfCall(std::string_view text) const;
   size_t StrayTagBytes(Cursor& in);
   void AddProse(size_t bytes, std::string_view& rest, ReplyParts& parts);

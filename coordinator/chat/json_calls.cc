@@ -148,6 +148,8 @@ std::optional<OpenedCall> OpenJsonCall(Cursor& in, const Toolbox& tools) {
   return Open(in, "", &tools);
 }
 
+bool SkipJsonValue(Cursor& in) { return ReadValue(in).has_value(); }
+
 std::unique_ptr<CallReader> MakeJsonArgumentsReader(std::string_view closing_tag) {
   return std::make_unique<StreamedArguments>(closing_tag, /*is_in_object=*/false);
 }

@@ -18,6 +18,9 @@ namespace yoke {
 std::optional<OpenedCall> OpenJsonCall(Cursor& in, std::string_view closing_tag);
 std::optional<OpenedCall> OpenJsonCall(Cursor& in, const Toolbox& tools);
 
+// Moves past the JSON value that comes next, and says whether there was a whole one.
+bool SkipJsonValue(Cursor& in);
+
 // Reads an object of arguments from after its opening brace.
 std::unique_ptr<CallReader> MakeJsonArgumentsReader(std::string_view closing_tag);
 

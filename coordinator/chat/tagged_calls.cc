@@ -2,13 +2,37 @@
 
 #include <algorithm>
 #include <memory>
+#include <utility>
 
+#include "absl/strings/ascii.h"
 #include "coordinator/chat/json_calls.h"
 
 namespace yoke {
 namespace {
 
 using enum Tag::Kind;
+
+// Follows whether the last line of a text has opened a quotation, as a string literal does.
+class OpenQuote {
+ public:
+  void Push(std::string_view text) {
+    for (const char byte : text) {
+      const char before = std::exchange(last_byte_, byte);
+      if (byte == '\n' || (byte == quote_ && before != '\\')) {
+        quote_ = 0;
+      } else if (quote_ == 0 &&
+                 (byte == '"' || byte == '`' || (byte == '\'' && !absl::ascii_isalnum(before)))) {
+        quote_ = byte;
+      }
+    }
+  }
+
+  bool is_open() const { return quote_ != 0; }
+
+ private:
+  char quote_ = 0;
+  char last_byte_ = 0;
+};
 
 // Nothing is escaped in a value, and models leave closing tags out. So a tag in a value ends it
 // only if the rest of a call follows, and if it does not close something that the value has opened.
@@ -20,8 +44,8 @@ class ValueReader {
         is_padded_(is_padded),
         at_line_start_(is_padded) {}
 
-  // Returns true once it has removed the value and its closing tags from `text`.
-  bool Read(std::string_view& text, ReplyEnd end, ArgumentWriter& arguments) {
+  // Returns kComplete once it has removed the value and its closing tags from `text`.
+  Progress Read(std::string_view& text, ReplyEnd end, ArgumentWriter& arguments) {
     const bool turn_ended = end == ReplyEnd::kTurnEnded;
     while (true) {
       // A line break waits, since it may belong to the tag after it.
@@ -30,20 +54,23 @@ class ValueReader {
       const bool has_line_break = plain.ends_with('\n');
       if (has_line_break) plain.remove_suffix(1);
       PassOn(plain.size(), text, arguments);
-      if (!has_tag) return turn_ended;
+      if (!has_tag && !turn_ended) return Progress::kOpen;
+      // A turn that ends within quotes was ended by a token that the model meant to spell out.
+      if (!has_tag)
+        return quote_.is_open() && !has_line_break ? Progress::kBroken : Progress::kComplete;
 
       Cursor in(text, turn_ended);
       in.Advance(has_line_break ? 1 : 0);
       Nesting nesting = nesting_;
       const Verdict verdict = EndsValue(in, has_line_break || at_line_start_, arguments, nesting);
       if (in.undecided() && !(end == ReplyEnd::kCutOff && verdict == Verdict::kClosed))
-        return false;
+        return Progress::kOpen;
       nesting_ = nesting;
       if (verdict != Verdict::kText) {
         const bool is_closed = in.position() > 1;
         if (has_line_break && is_closed && !syntax_.pads_values) arguments.Append("\n");
         text = in.Rest();
-        return true;
+        return Progress::kComplete;
       }
       PassOn(in.position(), text, arguments);
     }
@@ -64,6 +91,7 @@ class ValueReader {
 
   void PassOn(size_t bytes, std::string_view& text, ArgumentWriter& arguments) {
     if (bytes > 0) at_line_start_ = false;
+    quote_.Push(text.substr(0, bytes));
     arguments.Append(text.substr(0, bytes));
     text.remove_prefix(bytes);
   }
@@ -76,6 +104,9 @@ class ValueReader {
     const bool is_outermost = nesting.calls == 0 && nesting.parameters == 0;
     const bool closed = syntax_.Read(in, kParameterEnd) || (is_outermost && TakeNamedCloser(in));
     while (closed && is_outermost && syntax_.Read(in, kParameterEnd)) continue;
+    if (closed && is_outermost && (at_line_start || !syntax_.pads_values)) {
+      SkipTextBeforeParameter(in, arguments);
+    }
     const size_t value_end = in.position();
     Verdict verdict = EndsCall(in, closed, at_line_start || !is_padded_, nesting);
     if (verdict == Verdict::kText && in.position() == value_end && nesting.calls == 0 &&
@@ -97,6 +128,17 @@ class ValueReader {
     if (next && (next->kind == kParameter || next->kind == kCallEnd)) return true;
     in.Rewind(start);
     return false;
+  }
+
+  // Models leave a word between two parameters. The other reading, that the value quotes its
+  // closing tag and also lacks the real one, takes two slips.
+  void SkipTextBeforeParameter(Cursor& in, const ArgumentWriter& arguments) const {
+    const size_t start = in.position();
+    const std::optional<Tag> next = in.SkipToAnyOf("<") ? PeekTag(in) : std::nullopt;
+    const bool is_parameter = next && next->kind == kParameter && !arguments.Has(next->name) &&
+                              arguments.schema().Names(next->name) &&
+                              !IsQuotedParameter(in, arguments);
+    if (!is_parameter) in.Rewind(start);
   }
 
   // Reads the closing tags of a call and its block, and says whether they are this call's.
@@ -195,6 +237,7 @@ class ValueReader {
   const bool is_padded_;            // Whether this value began on a line of its own.
   bool at_line_start_;
   Nesting nesting_;
+  OpenQuote quote_;
 };
 
 class ParameterReader final : public CallReader {
@@ -205,7 +248,8 @@ class ParameterReader final : public CallReader {
   Progress Read(std::string_view& text, ReplyEnd end, ArgumentWriter& arguments) override {
     while (true) {
       if (value_) {
-        if (!value_->Read(text, end, arguments)) return Progress::kOpen;
+        const Progress progress = value_->Read(text, end, arguments);
+        if (progress != Progress::kComplete) return progress;
         arguments.End();
         value_.reset();
       }

@@ -102,8 +102,12 @@ TEST(ReplyParser, ReadsCallsAmongProse) {
 }
 
 TEST(ReplyParser, ACallThatIsQuotedAsCodeIsText) {
+  std::vector<std::pair<const ChatDialect*, std::string>> calls = {
+      {&kLlama3, Json::parse(Shell(kLlama3, "rm -r out")).dump(2)}};
   for (const ChatDialect* dialect : kInlineDialects) {
-    const std::string call = Shell(*dialect, "rm -r out");
+    calls.emplace_back(dialect, Shell(*dialect, "rm -r out"));
+  }
+  for (const auto& [dialect, call] : calls) {
     for (const std::string& quotation : {
              "Like this:\n```xml\n" + call + "\n```\nI have not run it.",
              "~~~\n```\n" + call + "\n~~~",
@@ -130,6 +134,19 @@ TEST(ReplyParser, ACallThatIsQuotedAsCodeIsText) {
   }
   const std::string indented = "So:\n\n    <tool_call>\n    <function=f>\n    </function>";
   EXPECT_EQ(Parse(kQwenTags, indented), (ReplyParts{"", indented}));
+}
+
+TEST(ReplyParser, ACallWithoutTagsInASentenceIsText) {
+  const std::string call = Shell(kLlama3, "rm -r out");
+  for (const std::string& text :
+       {"Use " + call + " to delete. I did not.", "Never send " + call + ".",
+        "Either " + call + ", " + call + "\nwould do."}) {
+    EXPECT_EQ(Parse(kLlama3, text), (ReplyParts{"", text}));
+    EXPECT_EQ(Parse(kLlama3, text + "\n" + Shell(kLlama3)),
+              (ReplyParts{"", text, {Ls(text.size())}}));
+  }
+  EXPECT_EQ(Parse(kLlama3, "So: " + Shell(kLlama3) + "; " + Shell(kLlama3) + "\n"),
+            (ReplyParts{"", "So:", {Ls(3), Ls(3)}}));
 }
 
 TEST(ReplyParser, StrayBackticksHideNoCall) {
@@ -200,6 +217,34 @@ TEST(ReplyParser, ACallThatLacksOnlyClosingTagsIsACall) {
         EXPECT_EQ(Parse(*dialect, start), OnlyLs()) << start;
       }
     }
+  }
+}
+
+TEST(ReplyParser, AValueWhoseTurnEndsWithinQuotesIsCutOff) {
+  for (const ChatDialect* dialect : {&kQwenTags, &kDsml, &kGlm}) {
+    for (const auto& [value, is_complete] : std::vector<std::pair<std::string, bool>>{
+             {"a = 1\nEND = \"", false},
+             {"stops = ['a', '", false},
+             {R"(turn = f"\"{text}\")", false},
+             {"It ends in `", false},
+             {"echo \"it's\" 'a'", true},
+             {"say \"\nit's done", true},
+         }) {
+      const std::string call = Shell(*dialect, value);
+      const ReplyParts parts = Parse(*dialect, call.substr(0, call.find(value) + value.size()));
+      ASSERT_EQ(parts.calls.size(), 1);
+      EXPECT_EQ(parts.calls[0].is_complete, is_complete) << value;
+      EXPECT_EQ(ArgumentsIn(*dialect, call), AsJson({{"command", value}}));
+    }
+  }
+}
+
+TEST(ReplyParser, DropsTextBetweenParameters) {
+  for (const ChatDialect* dialect : {&kQwenTags, &kDsml, &kGlm}) {
+    const Arguments arguments = {{"path", "a"}, {"text", "b"}};
+    std::string call = Write(*dialect, "save", arguments);
+    call.insert(call.rfind(dialect->layout.tags->before_name), "and\n");
+    EXPECT_EQ(ArgumentsIn(*dialect, call), AsJson(arguments)) << call;
   }
 }
 
