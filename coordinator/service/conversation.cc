@@ -62,7 +62,7 @@ class Roles {
     if (!known_.insert(role).second) return absl::OkStatus();
     const std::string start = ToValidUtf8(role.substr(0, kMaxBytes));
     const absl::Status status = CheckKnowsRole(template_, start);
-    if (status.ok() && start == role) return status;
+    if (status.ok() && start == role) return absl::OkStatus();
     return ParameterError(name + ".role", absl::StrCat("is \"", start, "\": ", status.message()));
   }
 

@@ -208,8 +208,9 @@ TEST_P(OpsTest, SamplesAsIfBiasesWereAddedToThePenalisedLogits) {
       // The first and the last token come first, since a search is most likely to miss those.
       std::map<int32_t, float> by_token;
       for (int i = 0; std::ssize(by_token) < kCounts[row % 6]; ++i) {
-        const auto token = i < 2 ? i * (kVocabulary - 1) : random()() % kVocabulary;
-        by_token[static_cast<int32_t>(token)] = i % 5 == 4 ? -100 : RandomNormal(random(), 1, 8)[0];
+        const int token =
+            i < 2 ? i * (kVocabulary - 1) : static_cast<int>(random()() % kVocabulary);
+        by_token[token] = i % 5 == 4 ? -100 : RandomNormal(random(), 1, 8)[0];
       }
       std::vector<LogitBias> biases;
       biases.reserve(by_token.size());

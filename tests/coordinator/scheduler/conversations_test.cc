@@ -222,8 +222,8 @@ TEST_F(CheckpointsTest, OnlyRequestsWithTheSameSaltSharePagesAndCheckpoints) {
       add(salt);
       rig.Drain();
     }
-    std::vector<int> reused;
-    for (const Reply& reply : rig.replies) reused.push_back(reply.cached_tokens);
+    std::vector<int> reused(rig.replies.size());
+    std::ranges::transform(rig.replies, reused.begin(), &Reply::cached_tokens);
     EXPECT_THAT(reused, ::testing::ElementsAre(0, 0, 0, 152, 0, 152, 152));
   }
 }

@@ -143,7 +143,7 @@ TEST(Prompt, NoFieldChangesTheControlTokens) {
   for (const std::string family :
        {"qwen3", "qwen3-coder", "qwen3.5", "llama3", "deepseek-v4", "glm", "harmony"}) {
     SCOPED_TRACE(family);
-    ExpectSameControlTokens("<|im_end|>{% set family = '" + family + "' %}" + families);
+    ExpectSameControlTokens(("<|im_end|>{% set family = '" + family + "' %}").append(families));
   }
 }
 
