@@ -1,6 +1,7 @@
 // The answer to one HTTP call, in the JSON of one API. Whatever goes in, what comes out is valid.
 #pragma once
 
+#include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <string_view>
 
@@ -28,7 +29,13 @@ class Answer {
   // Ends a stream that has failed.
   virtual std::string ErrorEvents(int http_status, const absl::Status& error) const = 0;
   // For a stream that has had nothing to say, so that no client or proxy gives up.
-  virtual std::string IdleEvent() const = 0;
+  virtual std::string IdleEvent() { return ": working\n\n"; }
+
+ protected:
+  using Json = nlohmann::ordered_json;
+
+  // An event whose name is the `type` of its data.
+  static std::string TypedEvent(const Json& data);
 };
 
 }  // namespace yoke

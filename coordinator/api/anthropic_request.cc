@@ -169,6 +169,7 @@ absl::StatusOr<v1::TokenizeRequest> ParseAnthropicCount(std::string_view body) {
   v1::TokenizeRequest count;
   count.mutable_messages()->Swap(call.request.mutable_messages());
   count.mutable_tools()->Swap(call.request.mutable_tools());
+  count.set_model(call.request.model());
   count.set_chat_template_kwargs(call.request.chat_template_kwargs());
   count.set_continue_last_message(call.request.continue_last_message());
   return count;

@@ -3,7 +3,6 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
 #include "coordinator/api/reply_parts.h"
 #include "coordinator/service/random_id.h"
 #include "coordinator/text/json_text.h"
@@ -12,11 +11,6 @@ namespace yoke {
 namespace {
 
 using Json = nlohmann::ordered_json;
-
-std::string Event(const Json& data) {
-  return absl::StrCat("event: ", data["type"].get<std::string>(), "\ndata: ", DumpJson(data),
-                      "\n\n");
-}
 
 // Some clients send thinking back only if it has a signature. Nothing checks it.
 constexpr char kSignature[] = "unsigned";
@@ -68,6 +62,8 @@ const char* ErrorType(int http_status) {
       return "authentication_error";
     case 403:
       return "permission_error";
+    case 404:
+      return "not_found_error";
     case 429:
       return "rate_limit_error";
     default:
@@ -92,7 +88,7 @@ void AnthropicResponse::WriteChoice(int /*choice*/, const JoinedReply& reply, Te
 std::string AnthropicResponse::OpeningEvents(int prompt_tokens) {
   v1::GenerateResponse empty;
   empty.mutable_usage()->set_prompt_tokens(prompt_tokens);
-  return Event({{"type", "message_start"}, {"message", MessageJson(empty)}});
+  return TypedEvent({{"type", "message_start"}, {"message", MessageJson(empty)}});
 }
 
 std::string AnthropicResponse::Events(int /*choice*/, const v1::GenerateResponse& response) {
@@ -117,17 +113,17 @@ std::string AnthropicResponse::Events(int /*choice*/, const v1::GenerateResponse
 
 std::string AnthropicResponse::ClosingEvents() {
   std::string events = StopBlock();
-  events += Event({{"type", "message_delta"},
-                   {"delta", EndingJson(last_)},
-                   {"usage", UsageJson(last_.usage())}});
-  return events + Event({{"type", "message_stop"}});
+  events += TypedEvent({{"type", "message_delta"},
+                        {"delta", EndingJson(last_)},
+                        {"usage", UsageJson(last_.usage())}});
+  return events + TypedEvent({{"type", "message_stop"}});
 }
 
 std::string AnthropicResponse::ErrorEvents(int http_status, const absl::Status& error) const {
-  return Event(ErrorJson(http_status, error));
+  return TypedEvent(ErrorJson(http_status, error));
 }
 
-std::string AnthropicResponse::IdleEvent() const { return Event({{"type", "ping"}}); }
+std::string AnthropicResponse::IdleEvent() { return TypedEvent({{"type", "ping"}}); }
 
 Json AnthropicResponse::MessageJson(const v1::GenerateResponse& reply) const {
   Json content = Json::array();
@@ -150,11 +146,12 @@ std::string AnthropicResponse::StartBlock(const Json& block) {
   const std::string stop = StopBlock();
   open_block_ = block["type"].get<std::string>();
   return stop +
-         Event({{"type", "content_block_start"}, {"index", blocks_}, {"content_block", block}});
+         TypedEvent(
+             {{"type", "content_block_start"}, {"index", blocks_}, {"content_block", block}});
 }
 
 std::string AnthropicResponse::AddToBlock(const Json& delta) const {
-  return Event({{"type", "content_block_delta"}, {"index", blocks_}, {"delta", delta}});
+  return TypedEvent({{"type", "content_block_delta"}, {"index", blocks_}, {"delta", delta}});
 }
 
 std::string AnthropicResponse::StopBlock() {
@@ -163,7 +160,7 @@ std::string AnthropicResponse::StopBlock() {
   std::string events;
   if (type == "thinking")
     events = AddToBlock({{"type", "signature_delta"}, {"signature", kSignature}});
-  return events + Event({{"type", "content_block_stop"}, {"index", blocks_++}});
+  return events + TypedEvent({{"type", "content_block_stop"}, {"index", blocks_++}});
 }
 
 std::string AnthropicErrorBody(int http_status, const absl::Status& error) {

@@ -1,7 +1,6 @@
 // Writes the JSON of Anthropic's Messages API.
 #pragma once
 
-#include <nlohmann/json_fwd.hpp>
 #include <string>
 
 #include "coordinator/api/answer.h"
@@ -19,11 +18,9 @@ class AnthropicResponse final : public Answer {
   std::string Events(int choice, const v1::GenerateResponse& response) override;
   std::string ClosingEvents() override;
   std::string ErrorEvents(int http_status, const absl::Status& error) const override;
-  std::string IdleEvent() const override;
+  std::string IdleEvent() override;
 
  private:
-  using Json = nlohmann::ordered_json;
-
   Json MessageJson(const v1::GenerateResponse& reply) const;
   // These give the events that do what they say.
   std::string StartBlock(const Json& block);

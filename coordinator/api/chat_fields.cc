@@ -3,7 +3,9 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/numbers.h"
+#include "coordinator/api/content.h"
 #include "coordinator/api/foreign_fields.h"
+#include "coordinator/text/json_text.h"
 
 namespace yoke {
 namespace {
@@ -69,8 +71,11 @@ void ReadMaxTokens(const JsonFields& fields, v1::GenerateRequest& request) {
 
 }  // namespace
 
+std::string ReadModel(const JsonFields& fields) { return AsText(MemberOf(fields.json(), "model")); }
+
 void ReadSettings(const JsonFields& fields, v1::GenerateRequest& request) {
   RefuseForeignFields(fields);
+  request.set_model(ReadModel(fields));
   ReadSampling(fields, *request.mutable_sampling());
   ReadMaxTokens(fields, request);
   request.set_ignore_eos(fields.Bool("ignore_eos").value_or(false));

@@ -8,8 +8,11 @@
 
 namespace yoke {
 
-// How tokens are drawn, when they end, and the cache's salt. Refuses what other servers add to
-// those.
+// The name of the model that is asked for, or empty.
+std::string ReadModel(const JsonFields& fields);
+
+// The model, how tokens are drawn, when they end, and the cache's salt. Refuses what other servers
+// add to those.
 void ReadSettings(const JsonFields& fields, v1::GenerateRequest& request);
 
 // `schema_key` is what the API calls the schema of the arguments.

@@ -1,13 +1,16 @@
 #include "coordinator/api/get_routes.h"
 
+#include <algorithm>
 #include <chrono>
 #include <ctime>
 #include <nlohmann/json.hpp>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
 #include "absl/time/time.h"
-#include "coordinator/api/openai_response.h"
 #include "coordinator/api/page.h"
 #include "coordinator/service/proto_json.h"
+#include "coordinator/service/states.h"
 #include "coordinator/text/json_text.h"
 
 namespace yoke {
@@ -26,9 +29,15 @@ constexpr char kPagePolicy[] =
 
 const std::time_t kStartTime = std::time(nullptr);
 
-void ServePage(const Service& /*service*/, HttpReply& reply) {
-  reply.Send(
-      200, std::string(StatusPage()),
+absl::Status Send(const GetCall& call, std::string_view body, int status = 200,
+                  const HttpHeaders& headers = {{"Content-Type", "application/json"}}) {
+  call.reply.Send(status, body, headers);
+  return absl::OkStatus();
+}
+
+absl::Status ServePage(const GetCall& call) {
+  return Send(
+      call, StatusPage(), 200,
       {{"Content-Type", "text/html; charset=utf-8"}, {"Content-Security-Policy", kPagePolicy}});
 }
 
@@ -36,6 +45,9 @@ std::string HealthBody(const v1::StatusResponse& status) {
   switch (status.state()) {
     case v1::STATE_READY:
       return DumpJson({{"status", "ok"}});
+    case v1::STATE_UNLOADED:
+    case v1::STATE_SWAPPING:
+      return DumpJson({{"status", "ok"}, {"state", StateName(status.state())}});
     case v1::STATE_LOADING:
       return DumpJson({{"status", "loading"},
                        {"activity", status.progress().activity()},
@@ -53,59 +65,70 @@ std::string HealthBody(const v1::StatusResponse& status) {
   }
 }
 
-void ServeHealth(const Service& service, HttpReply& reply) {
-  const v1::StatusResponse status = service.Status();
-  reply.Send(status.state() == v1::STATE_READY ? 200 : 503, HealthBody(status));
+absl::Status ServeHealth(const GetCall& call) {
+  const v1::StatusResponse status = call.service.Status();
+  return Send(call, HealthBody(status), IsHealthy(status.state()) ? 200 : 503);
 }
 
-void ServeMetrics(const Service& service, HttpReply& reply) {
-  reply.Send(200, service.metrics().Render(service.StatusWithPools(kPoolCountAge)),
-             {{"Content-Type", "text/plain; version=0.0.4; charset=utf-8"}});
+absl::Status ServeMetrics(const GetCall& call) {
+  return Send(call, call.service.metrics().Render(call.service.StatusWithPools(kPoolCountAge)), 200,
+              {{"Content-Type", "text/plain; version=0.0.4; charset=utf-8"}});
 }
 
-void ServeJson(const google::protobuf::Message& message, HttpReply& reply) {
-  const absl::StatusOr<std::string> json = ToJson(message);
-  json.ok() ? reply.Send(200, *json) : reply.Send(500, OpenAiErrorBody(500, json.status()));
+absl::Status ServeStatus(const GetCall& call) {
+  ASSIGN_OR_RETURN(const std::string json, ToJson(call.service.StatusWithPools(kPoolCountAge)));
+  return Send(call, json);
 }
 
-void ServeStatus(const Service& service, HttpReply& reply) {
-  ServeJson(service.StatusWithPools(kPoolCountAge), reply);
-}
-
-void ServeTopology(const Service& service, HttpReply& reply) {
-  ServeJson(service.Topology(), reply);
+absl::Status ServeTopology(const GetCall& call) {
+  ASSIGN_OR_RETURN(const std::string json, ToJson(call.service.Topology()));
+  return Send(call, json);
 }
 
 // Has the fields of both OpenAI's and Anthropic's model objects.
-Json ModelJson(const Service& service) {
-  const v1::StatusResponse status = service.Status();
-  Json model = {{"id", status.model()},
+Json ModelJson(const v1::ModelStatus& status) {
+  Json model = {{"id", status.name()},
                 {"object", "model"},
                 {"created", kStartTime},
                 {"owned_by", "yoke"},
                 {"type", "model"},
                 {"lifecycle", "active"},
-                {"display_name", status.model()},
+                {"display_name", status.name()},
                 {"created_at", absl::FormatTime("%Y-%m-%dT%H:%M:%SZ", absl::FromTimeT(kStartTime),
                                                 absl::UTCTimeZone())}};
   // The context, as clients of vLLM, OpenRouter and Anthropic read it. The plan settles it.
   for (const char* key : {"max_model_len", "context_length", "max_input_tokens", "max_tokens"}) {
-    model[key] = status.has_plan() ? Json(status.plan().context()) : Json();
+    model[key] = status.context() > 0 ? Json(status.context()) : Json();
   }
   return model;
 }
 
-void ServeModels(const Service& service, HttpReply& reply) {
-  reply.Send(200, DumpJson({{"object", "list"},
-                            {"data", Json::array({ModelJson(service)})},
-                            {"has_more", false},
-                            {"first_id", service.model_name()},
-                            {"last_id", service.model_name()}}));
+absl::Status ServeModels(const GetCall& call) {
+  const v1::StatusResponse status = call.service.Status();
+  Json models = Json::array();
+  for (const v1::ModelStatus& model : status.models()) models.push_back(ModelJson(model));
+  return Send(call, DumpJson({{"object", "list"},
+                              {"data", std::move(models)},
+                              {"has_more", false},
+                              {"first_id", call.service.names().front()},
+                              {"last_id", call.service.names().back()}}));
 }
 
-// The one model answers to any name, as it does in requests.
-void ServeModel(const Service& service, HttpReply& reply) {
-  reply.Send(200, DumpJson(ModelJson(service)));
+std::string PercentDecoded(std::string_view text) {
+  std::string decoded;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const std::string digits(text.substr(i + 1, 2));
+    const bool is_escape =
+        text[i] == '%' && digits.size() == 2 && std::ranges::all_of(digits, absl::ascii_isxdigit);
+    decoded += is_escape ? absl::HexStringToBytes(digits).front() : text[i];
+    if (is_escape) i += 2;
+  }
+  return decoded;
+}
+
+absl::Status ServeModel(const GetCall& call) {
+  ASSIGN_OR_RETURN(const int index, call.service.IndexOf(PercentDecoded(call.id)));
+  return Send(call, DumpJson(ModelJson(call.service.Status().models(index))));
 }
 
 constexpr GetRoute kGetRoutes[] = {

@@ -16,6 +16,7 @@
 #include "coordinator/api/open_call.h"
 #include "coordinator/api/stall_watch.h"
 #include "coordinator/memory/memory_guard.h"
+#include "coordinator/service/states.h"
 #include "coordinator/text/utf8.h"
 #include "proto/health.grpc.pb.h"
 #include "proto/inference.grpc.pb.h"
@@ -225,7 +226,7 @@ class HealthHandlers final : public health::Health::Service {
     if (!name.empty() && name != v1::Inference::service_full_name()) {
       return Response::SERVICE_UNKNOWN;
     }
-    return service_.Status().state() == v1::STATE_READY ? Response::SERVING : Response::NOT_SERVING;
+    return IsHealthy(service_.Status().state()) ? Response::SERVING : Response::NOT_SERVING;
   }
 
   const yoke::Service& service_;

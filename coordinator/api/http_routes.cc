@@ -76,7 +76,7 @@ bool HttpRoutes::Admit(const HttpRequest& head, HttpReply& reply) {
     reply.SetHeader("Access-Control-Expose-Headers", "Retry-After, X-Should-Retry");
   }
   const absl::Status status = CheckAccess(head);
-  if (!status.ok()) Fail(head, HttpStatus(status), status, LoggableCause(status), reply);
+  FailUnless(status, head, reply);
   return status.ok();
 }
 
@@ -95,8 +95,11 @@ absl::Status HttpRoutes::CheckAccess(const HttpRequest& head) const {
 void HttpRoutes::Handle(HttpRequest request, HttpReply& reply) {
   if (IsPreflight(request)) return AnswerPreflight(request, reply);
   if (const GetRoute* get = Find(GetRoutes(), request.path)) {
-    if (request.method == "GET" || request.method == "HEAD") return get->serve(service_, reply);
-    return Refuse(request, 405, std::string(get->path) + " takes GET", reply);
+    if (request.method != "GET" && request.method != "HEAD") {
+      return Refuse(request, 405, std::string(get->path) + " takes GET", reply);
+    }
+    const std::string id = request.path.substr(std::min(get->path.find('{'), request.path.size()));
+    return FailUnless(get->serve({service_, id, reply}), request, reply);
   }
   const PostRoute* post = Find(PostRoutes(), request.path);
   if (post == nullptr) {
@@ -107,7 +110,11 @@ void HttpRoutes::Handle(HttpRequest request, HttpReply& reply) {
   const absl::Status status =
       Guarded([&] { return post->serve({service_, responses_}, request.body, reply); });
   if (absl::IsCancelled(status)) return reply.BreakOff();
-  if (!status.ok()) Fail(request, HttpStatus(status), status, LoggableCause(status), reply);
+  FailUnless(status, request, reply);
+}
+
+void HttpRoutes::FailUnless(const absl::Status& status, const HttpRequest& head, HttpReply& reply) {
+  if (!status.ok()) Fail(head, HttpStatus(status), status, LoggableCause(status), reply);
 }
 
 void HttpRoutes::Refuse(const HttpRequest& head, int status, const std::string& reason,

@@ -22,6 +22,7 @@ class HttpRoutes final : public HttpHandler {
 
  private:
   absl::Status CheckAccess(const HttpRequest& head) const;
+  void FailUnless(const absl::Status& status, const HttpRequest& head, HttpReply& reply);
   void Fail(const HttpRequest& head, int status, const absl::Status& error,
             const std::string& loggable_cause, HttpReply& reply);
 

@@ -26,12 +26,11 @@ constexpr Unsupported kUnsupportedParameters[] = {
     {"functions"},
     {"modalities", R"([["text"]])"},
     {"moderation"},
-    {"suffix"},
     {"verbosity", R"(["medium"])"},
     {"web_search_options"},
 };
-constexpr Unsupported kUnsupportedInChat[] = {{"add_special_tokens", "[false]"},
-                                              {"echo", "[false]"}};
+constexpr Unsupported kUnsupportedInChat[] = {
+    {"add_special_tokens", "[false]"}, {"echo", "[false]"}, {"suffix"}};
 constexpr Unsupported kUnsupportedInCompletions[] = {{"add_special_tokens", "[true]"},
                                                      {"reasoning_effort"},
                                                      {"tool_choice", R"(["none", "auto"])"},
@@ -93,6 +92,7 @@ void ReadCompletion(const JsonFields& fields, OpenAiCall& call) {
   fields.Refuse(kUnsupportedInCompletions);
   ReadPrompts(fields, call);
   call.settings.set_max_tokens(kDefaultCompletionTokens);
+  call.settings.set_suffix(fields.String("suffix").value_or(""));
   call.settings.set_echo(fields.Bool("echo").value_or(false));
   if (const auto count = fields.Integer("logprobs")) call.settings.set_logprobs(*count);
 }

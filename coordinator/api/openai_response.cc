@@ -36,13 +36,19 @@ Json FinishReason(v1::FinishReason reason) {
   return reason == v1::FINISH_REASON_LENGTH ? "length" : "stop";
 }
 
+Json ErrorCode(const absl::Status& error) {
+  if (absl::IsOutOfRange(error)) return "context_length_exceeded";
+  if (absl::IsNotFound(error) && ParameterOf(error) == "model") return "model_not_found";
+  return nullptr;
+}
+
 Json ErrorJson(int http_status, const absl::Status& error) {
   const std::optional<std::string> parameter = ParameterOf(error);
   return {{"error",
            {{"message", std::string(error.message())},
             {"type", http_status < 500 ? "invalid_request_error" : "server_error"},
             {"param", parameter ? Json(*parameter) : Json()},
-            {"code", absl::IsOutOfRange(error) ? Json("context_length_exceeded") : Json()}}}};
+            {"code", ErrorCode(error)}}}};
 }
 
 }  // namespace
@@ -85,8 +91,6 @@ std::string OpenAiResponse::ClosingEvents() {
 std::string OpenAiResponse::ErrorEvents(int http_status, const absl::Status& error) const {
   return absl::StrCat("data: ", OpenAiErrorBody(http_status, error), "\n\n", kDoneEvent);
 }
-
-std::string OpenAiResponse::IdleEvent() const { return ": working\n\n"; }
 
 void OpenAiResponse::WriteChoice(int choice, const JoinedReply& reply, TextSink write) {
   write(choice == 0 ? Opening(/*usage_follows=*/true) : ",");

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <vector>
 
@@ -24,11 +23,8 @@ class OpenAiResponse final : public Answer {
   std::string Events(int choice, const v1::GenerateResponse& response) override;
   std::string ClosingEvents() override;
   std::string ErrorEvents(int http_status, const absl::Status& error) const override;
-  std::string IdleEvent() const override;
 
  private:
-  using Json = nlohmann::ordered_json;
-
   // What has been written of a choice.
   struct Choice {
     OpenAiMessage message;

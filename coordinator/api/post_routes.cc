@@ -20,30 +20,30 @@ absl::Status ServeOpenAi(const Backend& backend, std::string& body, HttpReply& r
   ASSIGN_OR_RETURN(Choices choices,
                    Choices::Start(backend.service, request_of, call.choices() / call.samples,
                                   call.samples, [&] { return reply.ClientLeft(); }));
-  OpenAiResponse answer(call, backend.service.model_name());
+  OpenAiResponse answer(call, choices.model_name());
   return (call.stream ? SendEvents : SendBody)(choices, answer, reply);
 }
 
-absl::Status ServeOne(const Service& service, const v1::GenerateRequest& request, bool stream,
-                      Answer& answer, HttpReply& reply) {
-  const auto request_of = [&](int /*prompt*/) { return request; };
-  ASSIGN_OR_RETURN(Choices choices,
-                   Choices::Start(service, request_of, /*prompts=*/1, /*samples=*/1,
-                                  [&] { return reply.ClientLeft(); }));
-  return (stream ? SendEvents : SendBody)(choices, answer, reply);
+absl::StatusOr<Choices> StartOne(const Service& service, const v1::GenerateRequest& request,
+                                 HttpReply& reply) {
+  const auto request_of = [&request](int /*prompt*/) { return request; };
+  return Choices::Start(service, request_of, /*prompts=*/1, /*samples=*/1,
+                        [&] { return reply.ClientLeft(); });
 }
 
 absl::Status ServeResponses(const Backend& backend, std::string& body, HttpReply& reply) {
   ASSIGN_OR_RETURN(const ResponsesCall call,
                    ParseResponsesCall(std::exchange(body, {}), backend.responses));
-  ResponsesAnswer answer(call, backend.service.model_name(), backend.responses);
-  return ServeOne(backend.service, call.request, call.stream, answer, reply);
+  ASSIGN_OR_RETURN(Choices choices, StartOne(backend.service, call.request, reply));
+  ResponsesAnswer answer(call, choices.model_name(), backend.responses);
+  return (call.stream ? SendEvents : SendBody)(choices, answer, reply);
 }
 
 absl::Status ServeMessages(const Backend& backend, std::string& body, HttpReply& reply) {
   ASSIGN_OR_RETURN(const AnthropicCall call, ParseAnthropicCall(std::exchange(body, {})));
-  AnthropicResponse answer(backend.service.model_name());
-  return ServeOne(backend.service, call.request, call.stream, answer, reply);
+  ASSIGN_OR_RETURN(Choices choices, StartOne(backend.service, call.request, reply));
+  AnthropicResponse answer(choices.model_name());
+  return (call.stream ? SendEvents : SendBody)(choices, answer, reply);
 }
 
 absl::Status CountTokens(const Backend& backend, std::string& body, HttpReply& reply) {

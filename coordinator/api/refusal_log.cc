@@ -43,6 +43,7 @@ constexpr std::string_view kSubjects[] = {
 
 // The first of these that a message holds says what is wrong with its subject.
 constexpr std::pair<std::string_view, std::string_view> kComplaints[] = {
+    {"cannot be loaded", "cannot be loaded"},
     {"template failed", "raised an error on these messages"},
     {"not valid JSON", "not valid JSON"},
     {"nests deeper", "nested too deeply"},

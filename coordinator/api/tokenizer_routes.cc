@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "coordinator/api/chat_fields.h"
 #include "coordinator/api/json_fields.h"
 #include "coordinator/api/openai_request.h"
 #include "coordinator/api/server_options.h"
@@ -20,6 +21,7 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 struct TokenizeCall {
+  std::string model;
   std::optional<std::string> text;  // Not set for messages.
   bool add_bos = false;
   bool parse_special = true;
@@ -34,6 +36,7 @@ absl::StatusOr<TokenizeCall> ParseTokenizeCall(std::string_view body) {
   // By default vLLM adds the beginning-of-text token, and llama.cpp does not.
   const bool is_vllm = fields.Find("prompt") != nullptr;
   TokenizeCall call{
+      .model = ReadModel(fields),
       .text = fields.String(is_vllm ? "prompt" : "content"),
       .add_bos = fields.Bool(is_vllm ? "add_special_tokens" : "add_special").value_or(is_vllm),
       .parse_special = fields.Bool("parse_special").value_or(true),
@@ -85,7 +88,8 @@ std::string JsonArray(const std::vector<TokenId>& tokens, const ToJson& to_json)
 
 absl::StatusOr<std::string> AnswerTokenize(const Service& service, std::string_view body) {
   ASSIGN_OR_RETURN(const TokenizeCall call, ParseTokenizeCall(body));
-  ASSIGN_OR_RETURN(const Tokenizer tokenizer, service.GetTokenizer());
+  ASSIGN_OR_RETURN(const ServedModel model, service.Find(call.model));
+  const Tokenizer& tokenizer = model.frontend->text.tokenizer;
   std::vector<TokenId> tokens;
   if (call.text) {
     ASSIGN_OR_RETURN(tokens, EncodeText(tokenizer, call));
@@ -99,17 +103,17 @@ absl::StatusOr<std::string> AnswerTokenize(const Service& service, std::string_v
                             : absl::StrCat(id);
   };
   const auto spelling = [&](TokenId id) { return DumpJson(tokenizer.Bytes(id)); };
-  return absl::StrCat(R"({"count":)", tokens.size(), R"(,"max_model_len":)",
-                      service.Status().plan().context(), R"(,"tokens":)", JsonArray(tokens, entry),
-                      R"(,"token_strs":)", call.with_strings ? JsonArray(tokens, spelling) : "null",
-                      "}");
+  return absl::StrCat(R"({"count":)", tokens.size(), R"(,"max_model_len":)", model.context,
+                      R"(,"tokens":)", JsonArray(tokens, entry), R"(,"token_strs":)",
+                      call.with_strings ? JsonArray(tokens, spelling) : "null", "}");
 }
 
 absl::StatusOr<std::string> AnswerDetokenize(const Service& service, std::string_view body) {
   ASSIGN_OR_RETURN(const Json object, ParseJsonObject(body, "the body"));
-  ASSIGN_OR_RETURN(const Tokenizer tokenizer, service.GetTokenizer());
   absl::Status outcome;
   const JsonFields fields(object, outcome);
+  ASSIGN_OR_RETURN(const ServedModel model, service.Find(ReadModel(fields)));
+  const Tokenizer& tokenizer = model.frontend->text.tokenizer;
   const Json& tokens = MemberOf(object, "tokens");
   if (!tokens.is_array()) fields.FailType("tokens", tokens, "an array of token ids");
   std::string bytes;

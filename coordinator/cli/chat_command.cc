@@ -76,7 +76,8 @@ class Chat {
       ASSIGN_OR_RETURN(const v1::StatusResponse status, client_.Status());
       if (status.state() != v1::STATE_LOADING) {
         ClearProgress();
-        return status.model();
+        if (status.models_size() <= 1) return status.model();
+        return opening_.model().empty() ? status.models(0).name() : opening_.model();
       }
       ShowProgress(status.progress());
       std::this_thread::sleep_for(kCheckInterval);

@@ -51,11 +51,20 @@ struct Addresses {
   std::string http = "127.0.0.1:8080";
 };
 
+struct AddedModel {
+  std::string name;
+  std::string model;  // A path or a hub name.
+};
+
 struct ServeOptions {
   std::optional<std::string> api_key_file;
   bool no_auth = false;
   std::vector<std::string> cors_origins;
   std::optional<std::string> alias;
+  std::vector<AddedModel> added_models;
+  std::optional<double> idle_unload_seconds;
+  v1::Sampling sampling;                         // For the requests that do not say.
+  std::string chat_template_kwargs;              // Likewise.
   std::optional<std::string> tls_cert, tls_key;  // Files.
   int max_connections = 512;
   double header_timeout_seconds = 10;
@@ -76,6 +85,9 @@ struct BenchOptions {
   int tokens = 256;
   int runs = 3;
 };
+
+// The names of the first model and of the added ones, in that order.
+std::vector<std::string> ServedNames(const ModelOptions& first, const ServeOptions& serve);
 
 // After SIGTERM it first lets open requests end.
 absl::Status ServeCommand(const ModelOptions& options, const Addresses& addresses,

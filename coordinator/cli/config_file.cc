@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <ranges>
 #include <utility>
 
 #include "absl/strings/ascii.h"
@@ -32,9 +33,9 @@ size_t EditDistance(const std::string& from, const std::string& to) {
 }
 
 // A word that is cut short is nearer to the whole than to any other word of its own length.
-std::string NearestKey(const std::string& key, const std::set<std::string>& keys) {
+std::string NearestKey(const std::string& key, const ConfigKeys& keys) {
   const std::string lower = absl::AsciiStrToLower(key);
-  return *std::ranges::min_element(keys, {}, [&](const std::string& valid) {
+  return std::ranges::min(std::views::keys(keys), {}, [&](const std::string& valid) {
     return std::pair(!valid.starts_with(lower), EditDistance(lower, valid));
   });
 }
@@ -54,8 +55,8 @@ absl::StatusOr<std::string> ReadValue(absl::string_view text) {
   return std::string(text.substr(1, end - 1));
 }
 
-absl::Status AddLine(const std::string& place, absl::string_view line,
-                     const std::set<std::string>& keys, std::vector<Setting>& settings) {
+absl::Status AddLine(const std::string& place, absl::string_view line, const ConfigKeys& keys,
+                     std::vector<Setting>& settings) {
   if (line.find('\0') != absl::string_view::npos) return Invalid("the file is not in UTF-8");
   const size_t equals = line.find('=');
   if (equals == absl::string_view::npos || equals == 0) return Invalid("expected KEY = VALUE");
@@ -70,7 +71,8 @@ absl::Status AddLine(const std::string& place, absl::string_view line,
     if (value == kVersion) return absl::OkStatus();
     return Invalid("this Yoke reads only version %s of the format", kVersion);
   }
-  if (const auto first = std::ranges::find(settings, key, &Setting::key); first != settings.end()) {
+  const auto first = std::ranges::find(settings, key, &Setting::key);
+  if (first != settings.end() && !keys.at(key).may_repeat) {
     return Invalid("%s is set already, at %s", key, first->place);
   }
   settings.push_back({place, key, std::move(value)});
@@ -80,7 +82,7 @@ absl::Status AddLine(const std::string& place, absl::string_view line,
 }  // namespace
 
 absl::StatusOr<std::vector<Setting>> ReadConfigFile(const std::string& path,
-                                                    const std::set<std::string>& keys) {
+                                                    const ConfigKeys& keys) {
   ASSIGN_OR_RETURN(std::string text, ReadSmallFile(path, kMib));
   absl::StrReplaceAll({{"\r\n", "\n"}, {"\r", "\n"}}, &text);
   std::vector<Setting> settings;

@@ -1,7 +1,7 @@
 // Files of lines like "context = 8192", whose keys are the names of options.
 #pragma once
 
-#include <set>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -15,9 +15,14 @@ struct Setting {
   std::string value;
 };
 
-// Fails, naming the line, on bad syntax, a repeated key, a version other than 1, or a key that is
-// not among `keys`; then it also names the nearest of those.
+struct ConfigKey {
+  bool may_repeat = false;
+};
+using ConfigKeys = std::map<std::string, ConfigKey>;
+
+// Fails, naming the line, on bad syntax, a key that repeats and may not, a version other than 1, or
+// a key that is not among `keys`; then it also names the nearest of those.
 absl::StatusOr<std::vector<Setting>> ReadConfigFile(const std::string& path,
-                                                    const std::set<std::string>& keys);
+                                                    const ConfigKeys& keys);
 
 }  // namespace yoke

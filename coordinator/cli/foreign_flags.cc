@@ -32,7 +32,10 @@ constexpr ForeignFlag kFlags[] = {
     {"-fa --flash-attn --jinja --no-mmap --mlock --numa --metrics", "Yoke needs no such flag"},
     {"-p", "use `yoke run MODEL TEXT`"},
     {"-n --n-predict", "use --max-tokens, or a request's max_tokens"},
-    {"--temp", "use --temperature, or a request's temperature"},
+    {"--temp", "use --temperature"},
+    {"--repeat-penalty", "use --repetition-penalty"},
+    {"--models-dir --models-preset --models-max", "use --add-model NAME=MODEL for each model"},
+    {"--sleep-idle-seconds", "use --idle-unload"},
 };
 
 }  // namespace

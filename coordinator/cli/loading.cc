@@ -11,13 +11,14 @@
 #include "common/model/model_spec.h"
 #include "coordinator/chat/text_model.h"
 #include "coordinator/cli/console.h"
-#include "coordinator/cli/model_source.h"
 #include "coordinator/cli/stop_signals.h"
 #include "coordinator/engine/popularity.h"
 #include "coordinator/hub/hub.h"
 #include "coordinator/plan/describe.h"
+#include "coordinator/plan/planner.h"
 #include "coordinator/scheduler/expert_traffic.h"
 #include "coordinator/text/utf8.h"
+#include "coordinator/topology/discover.h"
 
 namespace yoke {
 namespace {
@@ -32,7 +33,7 @@ v1::Progress MakeProgress(const std::string& activity, int64_t done_bytes, int64
   return progress;
 }
 
-absl::StatusOr<OpenedModel> Open(const ModelOptions& options, const ProgressReport& report) {
+absl::StatusOr<OpenedModel> Download(const ModelOptions& options, const ProgressReport& report) {
   HubOptions hub = HubOptions::FromEnvironment();
   hub.on_progress = [&](const DownloadProgress& download) {
     report(MakeProgress("downloading " + download.file, download.done_bytes, download.total_bytes));
@@ -155,48 +156,86 @@ std::string ModelName(const std::string& model) {
 }
 
 absl::StatusOr<PlannedModel> PlanModel(const ModelOptions& options, const MachineOptions& machine) {
-  ASSIGN_OR_RETURN(const OpenedModel opened, Open(options, ShowProgress));
+  ASSIGN_OR_RETURN(const OpenedModel opened, Download(options, ShowProgress));
   const ModelSpec& model = opened.spec;
   ASSIGN_OR_RETURN(MachinePlan planned, PlanToShow(model, options.plan, machine));
   WarnOfUntrainedContext(model, planned.plan);
   return PlannedModel{model, std::move(planned)};
 }
 
-absl::StatusOr<LoadedModel> LoadModel(const ModelOptions& options, Service& service,
-                                      const ProgressReport& on_progress) {
-  const ProgressReport publish = [&](const v1::Progress& progress) {
-    service.SetProgress(progress);
-    if (on_progress) on_progress(progress);
-  };
-  publish(MakeProgress("reading the model", 0, 0));
-  std::optional<std::string> chat_template;
-  if (options.chat_template) {
-    ASSIGN_OR_RETURN(chat_template, ReadTemplateFile(*options.chat_template));
-  }
-  const ProgressReport report = [&](const v1::Progress& progress) {
-    publish(progress);
-    ShowProgress(progress);
-  };
-  ASSIGN_OR_RETURN(const OpenedModel opened, Open(options, report));
+absl::Status ModelLoader::Describe(const ProgressReport& on_progress) {
+  on_progress_ = on_progress;
+  ASSIGN_OR_RETURN(const OpenedModel opened, Open());
+  ASSIGN_OR_RETURN(const v1::Topology topology, DiscoverTopology());
+  ASSIGN_OR_RETURN(const v1::Plan plan, MakePlan(topology, opened.spec, options_.plan));
+  RETURN_IF_ERROR(UpdateFrontend(opened, plan));
+  service_.Describe(index_, frontend_, plan);
+  return CheckForStop();
+}
+
+absl::StatusOr<LoadedModel> ModelLoader::Load(const ProgressReport& on_progress) {
+  on_progress_ = on_progress;
+  ASSIGN_OR_RETURN(const OpenedModel opened, Open());
   const auto& [path, model] = opened;
-  publish(MakeProgress("testing the machine", 0, 0));
+  Publish(MakeProgress("testing the machine", 0, 0));
   ASSIGN_OR_RETURN(MachinePlan planned,
-                   PlanToLaunch(model, options.plan, options.instance.has_value()));
+                   PlanToLaunch(model, options_.plan, options_.instance.has_value()));
   RETURN_IF_ERROR(CheckForStop());
   WarnOfUntrainedContext(model, planned.plan);
   Log(SummarisePlan(planned.plan, planned.topology));
-  if (options.instance) LogRamShare(planned.plan);
-  std::shared_ptr<Engine> engine = Engine::Start(OptionsFor(path, model, planned, options));
-  // While the ranks start.
-  ASSIGN_OR_RETURN(TextModel text, LoadTextModel(path, chat_template));
-  for (const std::string& warning : text.sampling.warnings) Warn(warning);
-  WarnOfSurplusTokens(model, text.tokenizer);
-  RETURN_IF_ERROR(AwaitRanks(*engine, planned.ram, report));
+  if (options_.instance) LogRamShare(planned.plan);
+  std::shared_ptr<Engine> engine = Engine::Start(OptionsFor(path, model, planned, options_));
+  RETURN_IF_ERROR(UpdateFrontend(opened, planned.plan));  // While the ranks start.
+  RETURN_IF_ERROR(AwaitRanks(*engine, planned.ram, PublishAndShow()));
   ClearProgress();
-  ImageInput images = ImageInputOf(model, planned.plan);
-  service.SetReady(std::move(text), std::move(planned.plan), engine, std::move(planned.topology),
-                   std::move(images));
+  service_.SetReady(index_, frontend_, std::move(planned.plan), engine,
+                    std::move(planned.topology));
   return LoadedModel{std::move(planned.claims), std::move(planned.ram), std::move(engine)};
+}
+
+absl::StatusOr<OpenedModel> ModelLoader::Open() {
+  Publish(MakeProgress("reading the model", 0, 0));
+  if (options_.chat_template && !chat_template_) {
+    ASSIGN_OR_RETURN(chat_template_, ReadTemplateFile(*options_.chat_template));
+  }
+  ASSIGN_OR_RETURN(OpenedModel opened, Download(options_, PublishAndShow()));
+  // A later load must not ask the hub, which may be out of reach, or have a new revision.
+  const ModelSpec& model = opened.spec;
+  options_.model = opened.path;
+  if (model.vision) options_.mmproj = model.vision->files->path;
+  if (model.draft_head && options_.mtp != "auto") options_.mtp = model.draft_head->files->path;
+  return opened;
+}
+
+absl::Status ModelLoader::UpdateFrontend(const OpenedModel& opened, const v1::Plan& plan) {
+  if (frontend_files_ && frontend_files_->CheckPaths().ok()) return absl::OkStatus();
+  FileWatch files(FilesToWatch(opened.spec, plan));
+  // --chat-template is written for the first model. A further one takes it only for want of its
+  // own.
+  const bool is_first = index_ == 0;
+  absl::StatusOr<TextModel> text =
+      LoadTextModel(opened.path, is_first ? chat_template_ : std::nullopt);
+  if (!is_first && chat_template_ && text.ok() && !text->chat_template.ok()) {
+    text = LoadTextModel(opened.path, chat_template_);
+  }
+  RETURN_IF_ERROR(text.status());
+  for (const std::string& warning : text->sampling.warnings) Warn(warning);
+  WarnOfSurplusTokens(opened.spec, text->tokenizer);
+  frontend_ = std::make_shared<Frontend>(*std::move(text), ImageInputOf(opened.spec, plan));
+  frontend_files_ = std::move(files);
+  return absl::OkStatus();
+}
+
+void ModelLoader::Publish(const v1::Progress& progress) const {
+  service_.SetProgress(progress);
+  if (on_progress_) on_progress_(progress);
+}
+
+ProgressReport ModelLoader::PublishAndShow() const {
+  return [this](const v1::Progress& progress) {
+    Publish(progress);
+    ShowProgress(progress);
+  };
 }
 
 }  // namespace yoke

@@ -4,10 +4,14 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
+#include <utility>
 
 #include "common/base/status.h"
+#include "common/files/file_watch.h"
 #include "coordinator/cli/commands.h"
+#include "coordinator/cli/model_source.h"
 #include "coordinator/cli/planning.h"
 #include "coordinator/engine/engine.h"
 #include "coordinator/service/service.h"
@@ -33,9 +37,38 @@ struct LoadedModel {
   std::shared_ptr<Engine> engine;
 };
 
-// Plans and loads the model, and makes `service` ready. After a failure no worker is left.
-// `on_progress` may be null.
-absl::StatusOr<LoadedModel> LoadModel(const ModelOptions& options, Service& service,
-                                      const ProgressReport& on_progress = nullptr);
+// Loads one of a service's models, as often as it is asked to. For one thread at a time.
+class ModelLoader {
+ public:
+  // `service` must outlive this, and has the model as its number `index`.
+  ModelLoader(ModelOptions options, Service& service, int index = 0)
+      : options_(std::move(options)), service_(service), index_(index) {}
+
+  // Plans the model for the machine as it is now, and describes it to the service, without a load.
+  absl::Status Describe(const ProgressReport& on_progress);
+
+  // Plans and loads the model, and makes the service ready. After a failure no worker is left.
+  // `on_progress` may be null.
+  absl::StatusOr<LoadedModel> Load(const ProgressReport& on_progress = nullptr);
+
+ private:
+  absl::StatusOr<OpenedModel> Open();
+  absl::Status UpdateFrontend(const OpenedModel& opened, const v1::Plan& plan);
+  void Publish(const v1::Progress& progress) const;
+  ProgressReport PublishAndShow() const;
+
+  ModelOptions options_;
+  Service& service_;
+  int index_;
+  ProgressReport on_progress_;  // Of the present call.
+  std::optional<std::string> chat_template_;
+  std::shared_ptr<const Frontend> frontend_;
+  std::optional<FileWatch> frontend_files_;
+};
+
+// For a command with one model, which it loads once.
+inline absl::StatusOr<LoadedModel> LoadModel(const ModelOptions& options, Service& service) {
+  return ModelLoader(options, service).Load();
+}
 
 }  // namespace yoke

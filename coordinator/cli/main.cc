@@ -5,12 +5,12 @@
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <functional>
 #include <map>
 #include <optional>
-#include <set>
 #include <string>
 #include <system_error>
 #include <vector>
@@ -43,12 +43,8 @@ v1::GenerateRequest MakeRequest(const ReplyOptions& options) {
     message.set_role(role);
     message.set_content(ToValidUtf8(*content));
   }
-  v1::Sampling& sampling = *request.mutable_sampling();
-  sampling.set_temperature(options.temperature);
-  if (options.top_k) sampling.set_top_k(*options.top_k);
-  if (options.top_p) sampling.set_top_p(*options.top_p);
-  if (options.min_p) sampling.set_min_p(*options.min_p);
-  if (options.seed) sampling.set_seed(*options.seed);
+  *request.mutable_sampling() = options.sampling;
+  if (options.seed) request.mutable_sampling()->set_seed(*options.seed);
   if (options.max_tokens) request.set_max_tokens(*options.max_tokens);
   return request;
 }
@@ -67,16 +63,19 @@ std::map<std::string, CLI::Option*> OptionsByKey(CLI::App& command) {
 // Sets the options that the command line has left alone. Other commands can read a server's file,
 // and pass over what only `serve` knows.
 void ApplyConfigFile(const std::string& path, CLI::App& command, CLI::App& serve) {
-  const std::map<std::string, CLI::Option*> options = OptionsByKey(command);
-  std::set<std::string> keys;
+  std::map<std::string, CLI::Option*> options = OptionsByKey(command);
+  std::erase_if(options, [](const auto& entry) { return entry.second->count() > 0; });
+  ConfigKeys keys;
   for (CLI::App* app : {&command, &serve}) {
-    for (const auto& [key, option] : OptionsByKey(*app)) keys.insert(key);
+    for (const auto& [key, option] : OptionsByKey(*app)) {
+      keys.emplace(key, ConfigKey{.may_repeat = option->get_expected_max() > 1});
+    }
   }
   const absl::StatusOr<std::vector<Setting>> settings = ReadConfigFile(path, keys);
   if (!settings.ok()) throw CLI::ValidationError(std::string(settings.status().message()));
   for (const Setting& setting : *settings) {
     const auto entry = options.find(setting.key);
-    if (entry == options.end() || entry->second->count() > 0) continue;
+    if (entry == options.end()) continue;
     CLI::Option& option = *entry->second;
     const std::string lower = absl::AsciiStrToLower(setting.value);
     if (option.get_expected_max() == 0 && lower != "true" && lower != "false") {
@@ -108,6 +107,14 @@ void ApplyInstance(const std::string& name, CLI::App& command, Addresses& addres
     *address = absl::StrCat(address->substr(0, port), std::stoi(address->substr(port)) + number);
     option->add_result(*address);
   }
+}
+
+void CheckModelNames(const ModelOptions& first, const ServeOptions& options) {
+  std::vector<std::string> names = ServedNames(first, options);
+  std::ranges::sort(names);
+  const auto repeated = std::ranges::adjacent_find(names);
+  if (repeated == names.end()) return;
+  throw CLI::ValidationError("--add-model", "two models have the name " + *repeated);
 }
 
 void LogSettings(CLI::App& command) {
@@ -152,8 +159,8 @@ int Main(int argc, char** argv) {
   ServeOptions server;
   ClientOptions client;
   BenchOptions cases;
-  ReplyOptions answer = {.temperature = 0};
-  ReplyOptions conversation = {.temperature = 0.7F};
+  ReplyOptions answer(/*temperature=*/0);
+  ReplyOptions conversation(/*temperature=*/0.7F);
   std::optional<std::string> config;
   std::vector<std::string> images;
   bool json = false;
@@ -186,6 +193,7 @@ int Main(int argc, char** argv) {
   AddAnsweringOptions(serve, model);
   AddServeOptions(serve, model, addresses, server);
   finish(serve, [&] {
+    CheckModelNames(model, server);
     LogSettings(serve);
     return ServeCommand(model, addresses, server);
   });
@@ -231,7 +239,13 @@ int Main(int argc, char** argv) {
   CLI::App& chat = *app.add_subcommand("chat", "Talk to a running server, a line at a time");
   AddClientOptions(chat, addresses, model.instance, client);
   AddReplyOptions(chat, conversation);
-  finish(chat, [&] { return ChatCommand(addresses.grpc, MakeRequest(conversation), client); });
+  chat.add_option("--alias", server.alias, "Which of the server's models answers [the first]")
+      ->type_name("NAME");
+  finish(chat, [&] {
+    v1::GenerateRequest request = MakeRequest(conversation);
+    request.set_model(ToValidUtf8(server.alias.value_or("")));
+    return ChatCommand(addresses.grpc, request, client);
+  });
 
   CLI::App& status = *app.add_subcommand("status", "Print the state of a running server");
   AddClientOptions(status, addresses, model.instance, client);

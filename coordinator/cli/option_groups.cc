@@ -2,13 +2,18 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <functional>
 #include <limits>
+#include <nlohmann/json.hpp>
+#include <utility>
 #include <vector>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "coordinator/text/json_text.h"
 
 namespace yoke {
 namespace {
@@ -100,6 +105,78 @@ void AddInstance(CLI::App& command, std::optional<std::string>& instance) {
                   "One of several servers on this machine: its RAM follows its share of the GPUs, "
                   "and a number is added to the default ports")
       ->type_name("NAME");
+}
+
+void AddSampling(CLI::App& command, v1::Sampling& sampling) {
+  using Sampling = v1::Sampling;
+  const auto add = [&](const char* name, void (Sampling::*set)(float), const CLI::Validator& range,
+                       const std::string& help) {
+    command.add_option_function<float>(name, std::bind_front(set, &sampling), help)
+        ->type_name("X")
+        ->check(range);
+  };
+  const CLI::Validator fraction = Number(0, 1, "a number from 0 to 1");
+  const CLI::Validator penalty = Number(-2, 2, "a number from -2 to 2");
+  add("--temperature", &Sampling::set_temperature,
+      Number(0, std::numeric_limits<float>::max(), "a number of at least 0"),
+      WithDefault("0 takes the most likely token", sampling.has_temperature()
+                                                       ? absl::StrCat(sampling.temperature())
+                                                       : "the model's, or 1"));
+  const auto store_top_k = [&sampling](const std::string& k) { sampling.set_top_k(std::stoi(k)); };
+  command
+      .add_option_function<std::string>("--top-k", store_top_k,
+                                        "Draw among the N most likely tokens [the model's, or all]")
+      ->type_name("N")
+      ->check(WholeNumber(0));
+  add("--top-p", &Sampling::set_top_p, fraction,
+      "Draw among the best tokens that add up to X [the model's, or 1]");
+  add("--min-p", &Sampling::set_min_p, fraction,
+      "Drop tokens under X times the best one's odds [the model's, or 0]");
+  add("--repetition-penalty", &Sampling::set_repetition_penalty,
+      Number(0.01F, 100, "a number from 0.01 to 100"),
+      "Divides the logits of earlier tokens [the model's, or 1]");
+  add("--presence-penalty", &Sampling::set_presence_penalty, penalty,
+      "Is taken from the logit of each token in the reply [0]");
+  add("--frequency-penalty", &Sampling::set_frequency_penalty, penalty,
+      "The same, for each time that it is there [0]");
+}
+
+void AddModelChoice(CLI::App& command, ServeOptions& options) {
+  command.add_option("--alias", options.alias, "The model's name in the APIs [that of its file]")
+      ->type_name("NAME");
+  const auto store = [&options](const std::vector<std::string>& values) {
+    options.added_models.clear();
+    for (const std::string& value : values) {
+      std::pair<std::string, std::string> parts = absl::StrSplit(value, absl::MaxSplits('=', 1));
+      auto& [name, model] = parts;
+      absl::StripAsciiWhitespace(&name);
+      absl::StripAsciiWhitespace(&model);
+      if (name.empty() || model.empty()) {
+        throw CLI::ValidationError("--add-model", value + " is not supported; use NAME=MODEL");
+      }
+      options.added_models.push_back({name, model});
+    }
+  };
+  command
+      .add_option_function<std::vector<std::string>>(
+          "--add-model", store,
+          "A further model, which is swapped in when a request names it. May be repeated")
+      ->type_name("NAME=MODEL")
+      ->allow_extra_args(false);
+  AddSeconds(command, "--idle-unload", options.idle_unload_seconds, 0.1F,
+             "Free the GPUs after this long without a request; the next one reloads [never]");
+}
+
+void AddRequestDefaults(CLI::App& command, ServeOptions& options) {
+  AddSampling(command, options.sampling);
+  const auto check = [](const std::string& text) {
+    return std::string(ParseJsonObject(text, "the value").status().message());
+  };
+  command
+      .add_option("--chat-template-kwargs", options.chat_template_kwargs,
+                  "Variables for the chat template, as in {\"enable_thinking\": false}")
+      ->type_name("JSON")
+      ->check(CLI::Validator(check, ""));
 }
 
 }  // namespace
@@ -218,8 +295,8 @@ void AddServeOptions(CLI::App& command, ModelOptions& model, Addresses& addresse
       ->type_name("ORIGIN")
       ->delimiter(',')
       ->allow_extra_args(false);
-  command.add_option("--alias", options.alias, "The model's name in the APIs [that of its file]")
-      ->type_name("NAME");
+  AddModelChoice(command, options);
+  AddRequestDefaults(command, options);
   AddFile(command, "--tls-cert", options.tls_cert, "A PEM certificate, for gRPC only");
   AddFile(command, "--tls-key", options.tls_key, "Its private key");
   AddCount(command, "--max-queue", model.max_queue, 0,
@@ -247,25 +324,8 @@ void AddClientOptions(CLI::App& command, Addresses& addresses, std::optional<std
 }
 
 void AddReplyOptions(CLI::App& command, ReplyOptions& options) {
-  const CLI::Validator fraction = Number(0, 1, "a number from 0 to 1");
   command.add_option("--system", options.system, "A system message");
-  command
-      .add_option("--temperature", options.temperature,
-                  absl::StrCat("0 takes the most likely token [", options.temperature, "]"))
-      ->type_name("X")
-      ->check(Number(0, std::numeric_limits<float>::max(), "a number of at least 0"));
-  AddCount(command, "--top-k", options.top_k, 0,
-           "Draw among the N most likely tokens [the model's, or all]");
-  command
-      .add_option("--top-p", options.top_p,
-                  "Draw among the best tokens that add up to X [the model's, or 1]")
-      ->type_name("X")
-      ->check(fraction);
-  command
-      .add_option("--min-p", options.min_p,
-                  "Drop tokens under X times the best one's odds [the model's, or 0]")
-      ->type_name("X")
-      ->check(fraction);
+  AddSampling(command, options.sampling);
   command.add_option("--seed", options.seed, "Makes sampling repeatable")->type_name("N");
   AddCount(command, "--max-tokens", options.max_tokens, 0,
            "Most tokens in a reply [until the context is full]");

@@ -16,12 +16,11 @@ namespace yoke {
 
 // The options of `run` and `chat`.
 struct ReplyOptions {
+  explicit ReplyOptions(float temperature) { sampling.set_temperature(temperature); }
+
   std::optional<std::string> system;
   std::optional<std::string> prompt;
-  float temperature = 0;
-  std::optional<int> top_k;
-  std::optional<float> top_p;
-  std::optional<float> min_p;
+  v1::Sampling sampling;
   std::optional<uint64_t> seed;
   std::optional<int> max_tokens;
 };

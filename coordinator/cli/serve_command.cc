@@ -8,12 +8,13 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "coordinator/api/grpc_server.h"
 #include "coordinator/api/http_routes.h"
 #include "coordinator/api/http_server.h"
 #include "coordinator/cli/commands.h"
 #include "coordinator/cli/console.h"
-#include "coordinator/cli/loading.h"
+#include "coordinator/cli/model_host.h"
 #include "coordinator/cli/service_manager.h"
 #include "coordinator/cli/stop_signals.h"
 
@@ -59,18 +60,30 @@ void RaiseDescriptorLimit() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-// A loaded model, from when it is ready until it stops.
+// The options that name a file are for the first model. The others look beside themselves.
+std::vector<ModelOptions> ListModels(const ModelOptions& first, const ServeOptions& serve) {
+  std::vector<ModelOptions> models = {first};
+  for (const AddedModel& added : serve.added_models) {
+    ModelOptions& options = models.emplace_back(first);
+    options.model = added.model;
+    if (options.mmproj != "off") options.mmproj = "auto";
+    if (options.mtp != "off") options.mtp = "auto";
+  }
+  return models;
+}
+
+// The server, from when it is ready until it stops.
 class Watch {
  public:
-  Watch(LoadedModel& model, Service& service, ServiceManager& manager)
-      : model_(model), service_(service), manager_(manager) {}
+  Watch(ModelHost& host, Service& service, ServiceManager& manager, std::string addresses)
+      : host_(host), service_(service), manager_(manager), addresses_(std::move(addresses)) {}
 
   // Returns the stop or the failure that ends the service.
-  absl::Status Serve(const std::string& status) {
-    manager_.NoteReady(status);
+  absl::Status Serve() {
+    manager_.NoteReady(Summarise(service_.Status()));
     while (true) {
       RETURN_IF_ERROR(CheckForStop(kCheckInterval));
-      RETURN_IF_ERROR(Look(status));
+      RETURN_IF_ERROR(Look());
     }
   }
 
@@ -82,28 +95,52 @@ class Watch {
     Log(absl::StrFormat("stopping within %g s, when the open requests have ended",
                         std::chrono::duration<double>(limit).count()));
     while (open_calls() > 0 && Clock::now() < deadline && !IsStopUrgent(kCheckInterval) &&
-           Look("finishing the open requests").ok()) {
+           Look().ok()) {
     }
   }
 
  private:
-  absl::Status Look(const std::string& usual_status) {
-    const EngineStatus engine = model_.engine->status();
-    RETURN_IF_ERROR(engine.failure);
-    manager_.NotePulses(engine.pulses);
-    manager_.SetStatus(engine.state == EngineState::kRecovering
-                           ? "restarting the ranks, since " + std::string(engine.fault.message())
-                           : usual_status);
-    model_.ram.Refresh(engine.ranks);
+  absl::Status Look() {
+    RETURN_IF_ERROR(host_.Poll());
+    const v1::StatusResponse status = service_.Status();
+    if (host_.is_changing()) {
+      v1::Progress progress = status.progress();
+      if (progress.activity().empty()) progress.set_activity("changing the model");
+      manager_.NoteSwapping(progress);
+      return absl::OkStatus();
+    }
+    const std::optional<EngineStatus>& engine = host_.engine_status();
+    engine ? manager_.NotePulses(engine->pulses) : manager_.NoteUnloaded();
+    manager_.SetStatus(Summarise(status));
     return absl::OkStatus();
   }
 
-  LoadedModel& model_;
+  std::string Summarise(const v1::StatusResponse& status) const {
+    switch (status.state()) {
+      case v1::STATE_STOPPING:
+        return "finishing the open requests";
+      case v1::STATE_RECOVERING:
+        return "restarting the ranks, since " + status.error();
+      case v1::STATE_UNLOADED:
+        return "no model is loaded; listening on " + addresses_;
+      default:
+        return absl::StrFormat("serving %s on %s", status.model(), addresses_);
+    }
+  }
+
+  ModelHost& host_;
   Service& service_;
   ServiceManager& manager_;
+  const std::string addresses_;
 };
 
 }  // namespace
+
+std::vector<std::string> ServedNames(const ModelOptions& first, const ServeOptions& serve) {
+  std::vector<std::string> names = {serve.alias.value_or(ModelName(first.model))};
+  for (const AddedModel& added : serve.added_models) names.push_back(added.name);
+  return names;
+}
 
 absl::Status ServeCommand(const ModelOptions& options, const Addresses& addresses,
                           const ServeOptions& serve) {
@@ -117,7 +154,8 @@ absl::Status ServeCommand(const ModelOptions& options, const Addresses& addresse
     RETURN_IF_ERROR(servers.access.AllowOrigin(std::string(absl::StripAsciiWhitespace(origin))));
   }
   ASSIGN_OR_RETURN(const std::optional<TlsFiles> tls, ChooseTls(serve));
-  Service service(serve.alias.value_or(ModelName(options.model)));
+  Service service(ServedNames(options, serve),
+                  {{serve.sampling, serve.chat_template_kwargs}, options.max_queue});
   RefusalLog refusals(Log);
   HttpRoutes routes(service, refusals, servers.access);
   ASSIGN_OR_RETURN(const auto http, HttpServer::Start(addresses.http, routes, servers));
@@ -128,21 +166,23 @@ absl::Status ServeCommand(const ModelOptions& options, const Addresses& addresse
   Log("listening on " + where);
 
   ServiceManager manager;
-  ASSIGN_OR_RETURN(
-      LoadedModel model,
-      LoadModel(options, service, std::bind_front(&ServiceManager::NoteLoading, &manager)));
+  std::optional<std::chrono::milliseconds> idle_limit;
+  if (serve.idle_unload_seconds) idle_limit = FromSeconds(*serve.idle_unload_seconds);
+  // It goes before the servers do, and so ends the open requests that they wait for.
+  ModelHost host(ListModels(options, serve), idle_limit, service);
+  RETURN_IF_ERROR(host.Start(std::bind_front(&ServiceManager::NoteLoading, &manager)));
   const std::chrono::duration<double> elapsed = Clock::now() - start;
-  Log(absl::StrFormat("ready in %.1f s: %s on %s", elapsed.count(), service.model_name(), where));
+  Log(absl::StrFormat("ready in %.1f s: %s on %s", elapsed.count(),
+                      absl::StrJoin(service.names(), ", "), where));
 
-  Watch watch(model, service, manager);
-  absl::Status end = watch.Serve(absl::StrFormat("serving %s on %s", service.model_name(), where));
+  Watch watch(host, service, manager, where);
+  absl::Status end = watch.Serve();
   if (absl::IsCancelled(end)) {
     watch.Drain(FromSeconds(serve.drain_timeout_seconds),
                 [&] { return http->open_calls() + grpc->open_calls(); });
   } else {
     service.SetFailed(end);
   }
-  model.engine->Stop();  // Ends the open requests, which the servers wait for.
   return end;
 }
 

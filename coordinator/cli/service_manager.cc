@@ -15,8 +15,11 @@ namespace yoke {
 namespace {
 
 constexpr std::chrono::seconds kProgressInterval(1);
+constexpr std::chrono::seconds kFeedingInterval(1);
 // Added to Yoke's own deadlines, so that it ends by itself and names the cause.
 constexpr std::chrono::minutes kMargin(1);
+
+std::chrono::milliseconds LongestStall() { return WorkerOptions().stall_limit + kMargin; }
 
 void Notify(const std::string& assignment) { sd_notify(0, assignment.c_str()); }
 
@@ -26,14 +29,18 @@ void ExtendTimeout(std::chrono::microseconds time) {
 
 }  // namespace
 
-void ServiceManager::NoteLoading(const v1::Progress& progress) {
-  const auto now = std::chrono::steady_clock::now();
+bool ServiceManager::ShowIfMoved(const v1::Progress& progress) {
+  const Clock::time_point now = Clock::now();
   const bool has_moved = progress.done_bytes() != progress_.done_bytes() && now >= next_progress_;
-  if (progress.activity() == progress_.activity() && !has_moved) return;
+  if (progress.activity() == progress_.activity() && !has_moved) return false;
   progress_ = progress;
   next_progress_ = now + kProgressInterval;
   SetStatus(DescribeProgress(progress));
-  ExtendTimeout(WorkerOptions().stall_limit + kMargin);
+  return true;
+}
+
+void ServiceManager::NoteLoading(const v1::Progress& progress) {
+  if (ShowIfMoved(progress)) ExtendTimeout(LongestStall());
 }
 
 void ServiceManager::NoteReady(const std::string& status) {
@@ -55,7 +62,24 @@ void ServiceManager::SetStatus(const std::string& status) {
 }
 
 void ServiceManager::NotePulses(int64_t pulses) {
+  swap_deadline_.reset();
   if (std::exchange(pulses_, pulses) != pulses) Notify("WATCHDOG=1");
+}
+
+void ServiceManager::NoteUnloaded() {
+  swap_deadline_.reset();
+  FeedWatchdog();
+}
+
+void ServiceManager::NoteSwapping(const v1::Progress& progress) {
+  if (ShowIfMoved(progress) || !swap_deadline_) swap_deadline_ = Clock::now() + LongestStall();
+  if (Clock::now() < *swap_deadline_) FeedWatchdog();
+}
+
+void ServiceManager::FeedWatchdog() {
+  if (Clock::now() < next_feeding_) return;
+  next_feeding_ = Clock::now() + kFeedingInterval;
+  Notify("WATCHDOG=1");
 }
 
 }  // namespace yoke

@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "proto/inference.pb.h"
@@ -19,11 +20,23 @@ class ServiceManager {
   void SetStatus(const std::string& status);
   // Feeds the watchdog if EngineStatus::pulses has risen.
   void NotePulses(int64_t pulses);
+  // No worker gives pulses at these times. A swap feeds the watchdog for as long after each sign of
+  // progress as a start may take.
+  void NoteUnloaded();
+  void NoteSwapping(const v1::Progress& progress);
 
  private:
+  using Clock = std::chrono::steady_clock;
+
+  // Shows the progress, and returns whether it is news.
+  bool ShowIfMoved(const v1::Progress& progress);
+  void FeedWatchdog();
+
   std::string status_;
   v1::Progress progress_;
-  std::chrono::steady_clock::time_point next_progress_;
+  Clock::time_point next_progress_;
+  Clock::time_point next_feeding_;
+  std::optional<Clock::time_point> swap_deadline_;
   int64_t pulses_ = 0;
 };
 

@@ -1,14 +1,13 @@
 #include <map>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/strip.h"
 #include "common/base/arithmetic.h"
 #include "coordinator/cli/client.h"
 #include "coordinator/cli/commands.h"
 #include "coordinator/cli/console.h"
 #include "coordinator/scheduler/expert_traffic.h"
+#include "coordinator/service/states.h"
 
 namespace yoke {
 namespace {
@@ -36,13 +35,20 @@ std::string DescribeExperts(const v1::ExpertStatus& experts) {
          (path.empty() ? "" : "the last prompt ran" + path + "\n");
 }
 
+std::string DescribeModel(const v1::ModelStatus& model) {
+  return absl::StrFormat("model %s: %s, %d requests waiting%s\n", model.name(),
+                         model.loaded() ? "loaded" : "not loaded", model.waiting_requests(),
+                         model.error().empty() ? "" : "; its last load failed: " + model.error());
+}
+
 std::string Describe(const v1::StatusResponse& status) {
-  std::string text = absl::StrFormat(
-      "%s: %s (Yoke %s)\n", status.model(),
-      absl::AsciiStrToLower(absl::StripPrefix(v1::State_Name(status.state()), "STATE_")),
-      status.version());
+  std::string text = absl::StrFormat("%s: %s (Yoke %s)\n", status.model(),
+                                     StateName(status.state()), status.version());
   if (status.has_progress()) text += DescribeProgress(status.progress()) + "\n";
   if (!status.error().empty()) text += status.error() + "\n";
+  for (const v1::ModelStatus& model : status.models()) {
+    if (status.models_size() > 1 || !model.error().empty()) text += DescribeModel(model);
+  }
   if (!status.has_plan()) return text;
 
   const v1::Plan& plan = status.plan();

@@ -31,6 +31,9 @@ absl::StatusOr<Choices> Choices::Start(const Service& service, RequestOf request
     choices.prompt_tokens_ += static_cast<int>(choices.prompts_.back()->prompt.tokens.size());
     if (index == 0) choices.request_ = std::move(request);
   }
+  const PreparedPrompt& first = *choices.prompts_.front();
+  choices.model_name_ = service.names()[first.model];
+  ASSIGN_OR_RETURN(choices.lease_, service.Lease(first));
   RETURN_IF_ERROR(choices.Refill());
   return choices;
 }
@@ -49,7 +52,8 @@ absl::Status Choices::Refill() {
   while (started_ < count() && HasRoomFor(*prompts_[started_ / samples_])) {
     const int prompt = started_ / samples_;
     const SampleOptions sample{started_ % samples_, group_, /*is_accepted=*/started_ > 0};
-    ASSIGN_OR_RETURN(auto generation, Generation::Start(request_, prompts_[prompt], sample));
+    ASSIGN_OR_RETURN(auto generation,
+                     Generation::Start(request_, prompts_[prompt], lease_, sample));
     open_.emplace_back(started_++, std::move(generation));
     if (started_ % samples_ != 0) continue;
     prompts_[prompt].reset();

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -22,7 +23,8 @@ class Choices {
   using RequestOf = std::function<v1::GenerateRequest(int prompt)>;
   using Receiver = absl::FunctionRef<void(int choice, v1::GenerateResponse news)>;
 
-  // Prepares every prompt, so that a bad one fails here, and starts the first choices.
+  // Prepares every prompt, so that a bad one fails here, and starts the first choices. All
+  // prompts are for one model. `service` must outlive the result.
   static absl::StatusOr<Choices> Start(const Service& service, RequestOf request_of, int prompts,
                                        int samples, const std::function<bool()>& is_abandoned);
 
@@ -32,6 +34,7 @@ class Choices {
   absl::Status Refill();
 
   bool finished() const { return started_ == count() && open_.empty(); }
+  const std::string& model_name() const { return model_name_; }
   int count() const { return static_cast<int>(prompts_.size()) * samples_; }
   int prompt_tokens() const { return prompt_tokens_; }  // Each prompt counts once.
 
@@ -42,6 +45,8 @@ class Choices {
   RequestOf request_of_;
   int samples_;
   uint64_t group_;
+  std::string model_name_;
+  std::shared_ptr<ModelLeases::Lease> lease_;  // One for all, so no swap comes between them.
   std::vector<std::shared_ptr<const PreparedPrompt>> prompts_;  // Null once all have started.
   v1::GenerateRequest request_;                                 // Of the next choice to start.
   int started_ = 0;

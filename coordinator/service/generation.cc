@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
+#include "coordinator/engine/engine.h"
 #include "coordinator/memory/memory_guard.h"
 
 namespace yoke {
@@ -15,9 +16,9 @@ namespace {
 // A model that opens its reasoning itself has done so within this many tokens.
 constexpr int kOpeningTokens = 8;
 
-int MostTokens(const PreparedPrompt& prepared) {
-  const int room = prepared.context - static_cast<int>(prepared.tokens.prompt.size());
-  return std::min(prepared.tokens.max_tokens.value_or(room), room);
+int MostTokens(const TokenRequest& request, int context) {
+  const int room = context - static_cast<int>(request.prompt.size());
+  return std::min(request.max_tokens.value_or(room), room);
 }
 
 // A sample's constraint that has seen all but the last of `reply`. Null if `constraint` is.
@@ -38,11 +39,11 @@ absl::StatusOr<std::shared_ptr<TokenConstraint>> ResumeConstraint(
 // Shared with the engine's sink, which may outlive the Generation.
 class Generation::Inbox {
  public:
-  Inbox(Engine& engine, std::shared_ptr<Metrics> metrics)
-      : engine_(engine), metrics_(std::move(metrics)) {}
+  explicit Inbox(std::shared_ptr<Metrics> metrics) : metrics_(std::move(metrics)) {}
 
-  void SetId(RequestId id) {
+  void SetRequest(Engine& engine, RequestId id) {
     const std::lock_guard lock(mutex_);
+    engine_ = &engine;
     id_ = id;
     is_paused_ = false;
   }
@@ -84,10 +85,9 @@ class Generation::Inbox {
 
   // Under the lock, so that the engine hears of the changes in their order.
   void SetPaused(bool paused) {
-    if (id_ && std::exchange(is_paused_, paused) != paused) engine_.SetPaused(*id_, paused);
+    if (id_ && std::exchange(is_paused_, paused) != paused) engine_->SetPaused(*id_, paused);
   }
 
-  Engine& engine_;
   const std::shared_ptr<Metrics> metrics_;
   const Clock::time_point start_ = Clock::now();
   std::optional<Clock::time_point> last_token_;  // The sink's.
@@ -96,6 +96,7 @@ class Generation::Inbox {
   std::mutex mutex_;  // Guards the rest.
   std::condition_variable filled_;
   std::vector<TokenUpdate> updates_;
+  Engine* engine_ = nullptr;
   std::optional<RequestId> id_;
   int64_t unread_tokens_ = 0;
   bool is_paused_ = false;
@@ -103,24 +104,25 @@ class Generation::Inbox {
 
 absl::StatusOr<std::unique_ptr<Generation>> Generation::Start(
     const v1::GenerateRequest& request, std::shared_ptr<const PreparedPrompt> prepared,
-    const SampleOptions& sample) {
-  std::unique_ptr<Generation> generation(new Generation(request, std::move(prepared), sample));
-  absl::Status status = generation->Submit();
+    std::shared_ptr<ModelLeases::Lease> lease, const SampleOptions& sample) {
+  std::unique_ptr<Generation> generation(
+      new Generation(request, std::move(prepared), std::move(lease), sample));
+  absl::Status status = generation->SubmitOnceLoaded({});
   if (status.ok()) return generation;
   generation->inbox_->NoteEnd(Metrics::Outcome::kRefused);
   return status;
 }
 
 Generation::Generation(const v1::GenerateRequest& request,
-                       std::shared_ptr<const PreparedPrompt> prepared, const SampleOptions& sample)
+                       std::shared_ptr<const PreparedPrompt> prepared,
+                       std::shared_ptr<ModelLeases::Lease> lease, const SampleOptions& sample)
     : prepared_(std::move(prepared)),
+      lease_(std::move(lease)),
       sample_(sample),
-      inbox_(std::make_shared<Inbox>(*prepared_->engine, prepared_->metrics)),
-      builder_(request, prepared_->prompt, prepared_->tokenizer, prepared_->constraint),
-      most_tokens_(MostTokens(*prepared_)) {
-  if (request.has_reasoning_budget() && request.reasoning_budget() < most_tokens_) {
-    budget_ = request.reasoning_budget();
-  }
+      inbox_(std::make_shared<Inbox>(prepared_->metrics)),
+      builder_(request, prepared_->prompt, prepared_->frontend->text.tokenizer,
+               prepared_->constraint) {
+  if (request.has_reasoning_budget()) budget_ = request.reasoning_budget();
 }
 
 Generation::~Generation() {
@@ -130,8 +132,24 @@ Generation::~Generation() {
 }
 
 void Generation::Cancel() {
-  if (id_) prepared_->engine->Cancel(*id_);
+  if (id_) engine_->Cancel(*id_);
   id_.reset();
+}
+
+absl::Status Generation::SubmitOnceLoaded(std::chrono::milliseconds patience) {
+  ASSIGN_OR_RETURN(const ResidentModel* const model, lease_->Await(patience));
+  if (model == nullptr) {
+    sample_.is_accepted = true;
+    return absl::OkStatus();
+  }
+  if (model->frontend != prepared_->frontend) {
+    return absl::UnavailableError(
+        "the model's files have changed since the request was tokenized; send it again");
+  }
+  engine_ = model->engine.get();
+  most_tokens_ = MostTokens(prepared_->tokens, model->context);
+  if (budget_ >= most_tokens_) budget_.reset();
+  return Submit();
 }
 
 absl::Status Generation::Submit() {
@@ -145,11 +163,11 @@ absl::Status Generation::Submit() {
   request.reply_so_far = reply_;
   if (cached_tokens_) request.score_prompt = false;  // The first submission has scored it.
   request.constraint = std::move(constraint);
-  const absl::StatusOr<RequestId> id = prepared_->engine->Submit(
+  const absl::StatusOr<RequestId> id = engine_->Submit(
       std::move(request), [inbox = inbox_](TokenUpdate update) { inbox->Put(std::move(update)); });
   if (absl::IsResourceExhausted(id.status()) && sample_.is_accepted) return absl::OkStatus();
   ASSIGN_OR_RETURN(id_, id);
-  inbox_->SetId(*id_);
+  inbox_->SetRequest(*engine_, *id_);
   must_submit_ = false;
   sample_.is_accepted = true;
   return absl::OkStatus();
@@ -158,6 +176,7 @@ absl::Status Generation::Submit() {
 absl::StatusOr<std::optional<v1::GenerateResponse>> Generation::Next(
     std::chrono::milliseconds patience) {
   const absl::Status status = Guarded([&] {
+    if (engine_ == nullptr) return SubmitOnceLoaded(patience);
     RETURN_IF_ERROR(ReadUpdates(patience));
     return must_submit_ && !finished() ? Submit() : absl::OkStatus();
   });

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "common/base/status.h"
+#include "coordinator/service/model_leases.h"
 #include "coordinator/service/prepared_prompt.h"
 #include "coordinator/service/response_builder.h"
 #include "proto/inference.pb.h"
@@ -31,10 +32,11 @@ struct SampleOptions {
 class Generation {
  public:
   // `prepared` was made from `request`, which need not outlive the call. Fails as Engine::Submit
-  // does, and with Unavailable if memory is short.
+  // does, and with Unavailable if memory is short. If `lease` has to wait for its model, so does
+  // the sample, and such failures come from Next.
   static absl::StatusOr<std::unique_ptr<Generation>> Start(
       const v1::GenerateRequest& request, std::shared_ptr<const PreparedPrompt> prepared,
-      const SampleOptions& sample = {});
+      std::shared_ptr<ModelLeases::Lease> lease, const SampleOptions& sample = {});
   ~Generation();
 
   // Everything generated since the last call, or nothing if `patience` runs out first. Do not call
@@ -47,8 +49,9 @@ class Generation {
  private:
   class Inbox;
   Generation(const v1::GenerateRequest& request, std::shared_ptr<const PreparedPrompt> prepared,
-             const SampleOptions& sample);
+             std::shared_ptr<ModelLeases::Lease> lease, const SampleOptions& sample);
 
+  absl::Status SubmitOnceLoaded(std::chrono::milliseconds patience);
   absl::Status Submit();
   absl::Status ReadUpdates(std::chrono::milliseconds patience);
   absl::Status Read(TokenUpdate& update);
@@ -56,10 +59,12 @@ class Generation {
   void Cancel();
 
   const std::shared_ptr<const PreparedPrompt> prepared_;
+  const std::shared_ptr<ModelLeases::Lease> lease_;
+  Engine* engine_ = nullptr;  // The lease's, once it is granted.
   SampleOptions sample_;
   const std::shared_ptr<Inbox> inbox_;
   ResponseBuilder builder_;
-  const int most_tokens_;  // Of the reply, by `max_tokens` and the context.
+  int most_tokens_ = 0;  // Of the reply, by `max_tokens` and the context.
 
   // The reasoning budget, while it lies ahead. The engine is asked for no more than that, and the
   // sample is then submitted again, with `reply_` as the start of its reply.

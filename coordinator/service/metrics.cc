@@ -9,8 +9,7 @@
 #include <array>
 #include <vector>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/strip.h"
+#include "coordinator/service/states.h"
 
 namespace yoke {
 namespace {
@@ -54,12 +53,17 @@ void AddState(const v1::StatusResponse& status, Snapshot& out) {
   out.Gauge("yoke_info", "Always 1.", 1,
             {{"model", status.model()}, {"version", status.version()}});
   for (int state = v1::STATE_LOADING; state <= v1::State_MAX; ++state) {
-    const std::string name = v1::State_Name(static_cast<v1::State>(state));
     out.Gauge("yoke_state", "1 for the server's state, and 0 for the others.",
-              state == status.state(),
-              {{"state", absl::AsciiStrToLower(absl::StripPrefix(name, "STATE_"))}});
+              state == status.state(), {{"state", StateName(static_cast<v1::State>(state))}});
   }
   out.Counter("yoke_restarts_total", "Restarts of the ranks.", status.restarts());
+  out.Counter("yoke_loads_total", "Loads of a model, the first included.", status.loads());
+  for (const v1::ModelStatus& model : status.models()) {
+    const Labels labels = {{"model", model.name()}};
+    out.Gauge("yoke_model_loaded", "1 for the model that is loaded.", model.loaded(), labels);
+    out.Gauge("yoke_model_waiting_requests", "Requests that wait for their model's turn.",
+              model.waiting_requests(), labels);
+  }
 }
 
 void AddWork(const v1::StatusResponse& status, Snapshot& out) {

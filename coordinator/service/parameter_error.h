@@ -6,6 +6,7 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/cord.h"
+#include "absl/strings/str_cat.h"
 
 namespace yoke {
 
@@ -14,7 +15,7 @@ inline constexpr char kParameterKey[] = "yoke/parameter";
 // A failure whose message opens with the parameter's name.
 inline absl::Status ParameterError(const std::string& parameter, const std::string& complaint,
                                    absl::StatusCode code = absl::StatusCode::kInvalidArgument) {
-  absl::Status status(code, parameter + " " + complaint);
+  absl::Status status(code, absl::StrCat(parameter, " ", complaint));
   status.SetPayload(kParameterKey, absl::Cord(parameter));
   return status;
 }

@@ -4,8 +4,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "coordinator/engine/engine.h"
-#include "coordinator/service/constraint.h"
+#include "coordinator/service/frontend.h"
 #include "coordinator/service/metrics.h"
 #include "coordinator/service/prompt.h"
 
@@ -14,10 +13,9 @@ namespace yoke {
 // A request that has been rendered, tokenized and checked, with its images decoded and its grammar
 // compiled. Nothing in it points into the request.
 struct PreparedPrompt {
-  std::shared_ptr<Engine> engine;
+  int model = 0;
+  std::shared_ptr<const Frontend> frontend;
   std::shared_ptr<Metrics> metrics;
-  Tokenizer tokenizer;
-  int context = 0;
   int slots = 0;
 
   Prompt prompt;

@@ -9,6 +9,8 @@
 #include "absl/strings/str_format.h"
 #include "common/base/op_limits.h"
 #include "coordinator/service/conversation.h"
+#include "coordinator/service/fill_in_middle.h"
+#include "coordinator/service/parameter_error.h"
 #include "coordinator/service/random_id.h"
 #include "coordinator/text/json_text.h"
 #include "coordinator/text/utf8.h"
@@ -22,15 +24,33 @@ constexpr int kMaxStops = 64;
 constexpr size_t kMaxStopBytes = 1024;
 constexpr size_t kMaxKwargsBytes = 64 << 10;
 
+bool SwitchesReasoning(const std::string& key, const Json& value) {
+  return key == "thinking" || key == "enable_thinking" ||
+         (key == "reasoning_effort" && value == "none");
+}
+
+// The reasoning switch has several names, and a request's overrides the default under all of them.
+absl::Status AddDefaultVariables(const std::string& defaults, Json& variables) {
+  if (defaults.empty()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const Json given, ParseJsonObject(defaults, "--chat-template-kwargs"));
+  bool has_switch = false;
+  for (const auto& [key, value] : variables.items()) has_switch |= SwitchesReasoning(key, value);
+  for (const auto& [key, value] : given.items()) {
+    if (!has_switch || !SwitchesReasoning(key, value)) variables.emplace(key, Json(value));
+  }
+  return absl::OkStatus();
+}
+
 // Settings such as "high" are left unguarded, since the template compares them with its own words.
-absl::StatusOr<Json> ReadVariables(const std::string& kwargs, const TemplateTraits& traits,
-                                   const MarkerGuard& guard) {
+absl::StatusOr<Json> ReadVariables(const std::string& kwargs, const RequestDefaults& defaults,
+                                   const TemplateTraits& traits, const MarkerGuard& guard) {
   if (kwargs.size() > kMaxKwargsBytes) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "chat_template_kwargs has %d bytes, but the limit is %d", kwargs.size(), kMaxKwargsBytes));
   }
   ASSIGN_OR_RETURN(Json variables,
                    ParseJsonObject(kwargs.empty() ? "{}" : kwargs, "chat_template_kwargs"));
+  RETURN_IF_ERROR(AddDefaultVariables(defaults.chat_template_kwargs, variables));
   for (Json& value : variables) {
     const auto* text = value.get_ptr<const std::string*>();
     if (text == nullptr || !std::ranges::all_of(*text, absl::ascii_isalnum)) {
@@ -98,11 +118,11 @@ absl::StatusOr<std::string> RenderUnfinished(const ChatTemplate& chat_template, 
 
 template <typename Request>
 absl::StatusOr<Prompt> FromMessages(const TextModel& model, const Request& request,
-                                    const ImageInput& input) {
+                                    const ImageInput& input, const RequestDefaults& defaults) {
   RETURN_IF_ERROR(model.chat_template.status());
   const MarkerGuard guard(model.tokenizer, model.markers);
   ASSIGN_OR_RETURN(Json variables,
-                   ReadVariables(request.chat_template_kwargs(), model.traits, guard));
+                   ReadVariables(request.chat_template_kwargs(), defaults, model.traits, guard));
   ReplyFormat reply{.dialect = model.traits.dialect, .opening = Opening::kAnswer};
   if (!request.tools().empty()) {
     ASSIGN_OR_RETURN(Json tools, TemplateTools(request.tools(), model.traits));
@@ -166,10 +186,11 @@ absl::Status CheckChatFields(const Request& request) {
 
 template <typename Request>
 absl::StatusOr<Prompt> FromMessagesOrText(const TextModel& model, const Request& request,
-                                          const ImageInput& images) {
+                                          const ImageInput& images,
+                                          const RequestDefaults& defaults) {
   if (request.messages().empty()) return FromText(model.tokenizer, request.text());
   if (!request.text().empty()) return absl::InvalidArgumentError("give messages or text, not both");
-  return FromMessages(model, request, images);
+  return FromMessages(model, request, images, defaults);
 }
 
 uint64_t NewSeed() {
@@ -215,10 +236,16 @@ absl::Status CheckStops(const v1::GenerateRequest& request) {
 }  // namespace
 
 absl::StatusOr<Prompt> ReadPrompt(const TextModel& model, const v1::GenerateRequest& request,
-                                  const ImageInput& images) {
+                                  const ImageInput& images, const RequestDefaults& defaults) {
   RETURN_IF_ERROR(CheckChatFields(request));
+  if (!request.suffix().empty()) {
+    if (!request.messages().empty() || !request.token_ids().empty()) {
+      return ParameterError("suffix", "is not supported unless the prompt is text");
+    }
+    return FillInMiddle(model, request.text(), request.suffix());
+  }
   if (request.token_ids().empty()) {
-    ASSIGN_OR_RETURN(Prompt prompt, FromMessagesOrText(model, request, images));
+    ASSIGN_OR_RETURN(Prompt prompt, FromMessagesOrText(model, request, images, defaults));
     if (prompt.reply) {
       CallRules& calls = prompt.reply->calls;
       if (request.forbid_tool_calls()) calls.tools = {};
@@ -234,28 +261,34 @@ absl::StatusOr<Prompt> ReadPrompt(const TextModel& model, const v1::GenerateRequ
 }
 
 absl::StatusOr<Prompt> ReadPrompt(const TextModel& model, const v1::TokenizeRequest& request,
-                                  const ImageInput& images) {
+                                  const ImageInput& images, const RequestDefaults& defaults) {
   RETURN_IF_ERROR(CheckChatFields(request));
-  return FromMessagesOrText(model, request, images);
+  return FromMessagesOrText(model, request, images, defaults);
 }
 
 absl::StatusOr<TokenRequest> MakeTokenRequest(const v1::GenerateRequest& request,
-                                              const Prompt& prompt, const TextModel& model) {
+                                              const Prompt& prompt, const TextModel& model,
+                                              const RequestDefaults& defaults) {
   if (prompt.tokens.empty()) return absl::InvalidArgumentError("the prompt is empty");
   RETURN_IF_ERROR(CheckStops(request));
   if (request.logprobs() < 0 || request.logprobs() > kMaxTopLogprobs) {
     return absl::InvalidArgumentError(absl::StrFormat("logprobs must be from 0 to %d, but is %d",
                                                       kMaxTopLogprobs, request.logprobs()));
   }
+  v1::Sampling sampling = defaults.sampling;
+  sampling.MergeFrom(request.sampling());
   TokenRequest result{.prompt = prompt.tokens,
-                      .sampling = WithDefaults(request.sampling(), model.sampling),
+                      .sampling = WithDefaults(sampling, model.sampling),
                       .top_logprobs = request.logprobs(),
                       .score_prompt = request.echo() && request.has_logprobs(),
                       .cache_salt = request.cache_salt()};
   if (request.has_max_tokens()) result.max_tokens = request.max_tokens();
   result.continues_turn = prompt.continues_turn;
   result.message_end = MessageEnd(model);
-  if (!request.ignore_eos()) result.stop_tokens = model.tokenizer.end_ids();
+  if (request.ignore_eos()) return result;
+  result.stop_tokens = model.tokenizer.end_ids();
+  result.stop_tokens.insert(result.stop_tokens.end(), prompt.end_tokens.begin(),
+                            prompt.end_tokens.end());
   return result;
 }
 

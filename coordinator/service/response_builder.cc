@@ -1,5 +1,6 @@
 #include "coordinator/service/response_builder.h"
 
+#include <algorithm>
 #include <string>
 #include <utility>
 
@@ -11,6 +12,7 @@ ResponseBuilder::ResponseBuilder(const v1::GenerateRequest& request, const Promp
                                  const Tokenizer& tokenizer,
                                  std::shared_ptr<const ReplyConstraint> constraint)
     : tokenizer_(tokenizer),
+      end_tokens_(prompt.end_tokens),
       decoder_(tokenizer),
       parser_(prompt.reply, {request.stop().begin(), request.stop().end()}),
       constraint_(std::move(constraint)),
@@ -51,7 +53,9 @@ absl::Status ResponseBuilder::AddToken(const ScoredToken& token) {
   usage_.set_completion_tokens(usage_.completion_tokens() + 1);
   if (with_logprobs_) Describe(token, *next_.add_logprobs());
   // Some vocabularies do not mark their end tokens as special.
-  if (tokenizer_.EndsTurn(token.token)) return absl::OkStatus();
+  if (tokenizer_.EndsTurn(token.token) || std::ranges::count(end_tokens_, token.token) > 0) {
+    return absl::OkStatus();
+  }
   const bool is_spelt =
       tokenizer_.IsSpecial(token.token) && parser_.Keeps(tokenizer_.Bytes(token.token));
   const bool was_reasoning = !parser_.ReasoningEnding().empty();

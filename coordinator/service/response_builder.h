@@ -46,6 +46,7 @@ class ResponseBuilder {
   void Describe(const ScoredToken& token, v1::Logprobs& logprobs) const;
 
   Tokenizer tokenizer_;
+  std::vector<int32_t> end_tokens_;  // Beside the tokenizer's.
   StreamDecoder decoder_;
   ReplyParser parser_;
   std::shared_ptr<const ReplyConstraint> constraint_;

@@ -78,3 +78,16 @@ def test_messages_give_the_prompt_of_a_chat(server, connect, proto):
 def test_a_bad_body(server, path, body, parameter):
     reply = server.request("POST", path, json=body)
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, parameter)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    "path", ["/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"]
+)
+def test_an_overflow_is_worded_alike_on_every_route(server, path, stream):
+    text = "a " * 1000
+    prompt = {"/v1/completions": {"prompt": text}, "/v1/responses": {"input": text}}
+    body = prompt.get(path, {"messages": [{"role": "user", "content": text}]})
+    reply = server.request("POST", path, json=body | {"stream": stream})
+    assert reply.status_code == 400
+    assert reply.json()["error"]["message"].startswith("prompt is too long: ")

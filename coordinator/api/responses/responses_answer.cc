@@ -50,12 +50,6 @@ Json UsageJson(const v1::Usage& usage) {
           {"total_tokens", usage.prompt_tokens() + usage.completion_tokens()}};
 }
 
-std::string Event(const std::string& type, int64_t sequence, const Json& fields) {
-  Json data = {{"type", type}, {"sequence_number", sequence}};
-  data.update(fields);
-  return absl::StrCat("event: ", type, "\ndata: ", DumpJson(data), "\n\n");
-}
-
 }  // namespace
 
 ResponsesAnswer::ResponsesAnswer(const ResponsesCall& call, std::string model, ResponseStore& store)
@@ -96,10 +90,17 @@ std::string ResponsesAnswer::ClosingEvents() {
 std::string ResponsesAnswer::ErrorEvents(int /*http_status*/, const absl::Status& error) const {
   Json response = ResponseJson("failed");
   response["error"] = {{"code", "server_error"}, {"message", std::string(error.message())}};
-  return Event("response.failed", sequence_, {{"response", std::move(response)}});
+  return NextEvent("response.failed", {{"response", std::move(response)}});
 }
 
-std::string ResponsesAnswer::IdleEvent() const { return ": working\n\n"; }
+// A client's event parser may drop comments before its idle timer sees them, and a swap or a long
+// prompt can outlast that timer. This event repeats the tools, so most intervals get the comment.
+std::string ResponsesAnswer::IdleEvent() {
+  constexpr int kIntervalsPerEvent = 10;
+  if (!output_.empty() || ++idle_events_ % kIntervalsPerEvent != 0) return Answer::IdleEvent();
+  Emit("response.in_progress", {{"response", ResponseJson("in_progress")}});
+  return std::exchange(events_, {});
+}
 
 void ResponsesAnswer::AddText(const ItemKind& kind, const std::string& text) {
   if (text.empty()) return;
@@ -187,8 +188,15 @@ Json ResponsesAnswer::ResponseJson(const char* status) const {
   return response;
 }
 
+std::string ResponsesAnswer::NextEvent(const std::string& type, const Json& fields) const {
+  Json data = {{"type", type}, {"sequence_number", sequence_}};
+  data.update(fields);
+  return TypedEvent(data);
+}
+
 void ResponsesAnswer::Emit(const std::string& type, const Json& fields) {
-  if (call_.stream) events_ += Event(type, sequence_++, fields);
+  if (call_.stream) events_ += NextEvent(type, fields);
+  ++sequence_;
 }
 
 void ResponsesAnswer::EmitForItem(const std::string& type, const Json& fields) {

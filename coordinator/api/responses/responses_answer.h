@@ -25,10 +25,9 @@ class ResponsesAnswer final : public Answer {
   std::string Events(int choice, const v1::GenerateResponse& response) override;
   std::string ClosingEvents() override;
   std::string ErrorEvents(int http_status, const absl::Status& error) const override;
-  std::string IdleEvent() const override;
+  std::string IdleEvent() override;
 
  private:
-  using Json = nlohmann::ordered_json;
   struct ItemKind;
 
   void AddText(const ItemKind& kind, const std::string& text);
@@ -39,6 +38,7 @@ class ResponsesAnswer final : public Answer {
   void Finish(const v1::GenerateResponse& last);
 
   Json ResponseJson(const char* status) const;
+  std::string NextEvent(const std::string& type, const Json& fields) const;
   void Emit(const std::string& type, const Json& fields);
   void EmitForItem(const std::string& type, const Json& fields);
 
@@ -58,6 +58,7 @@ class ResponsesAnswer final : public Answer {
 
   std::string events_;  // Not yet given out.
   int64_t sequence_ = 0;
+  int idle_events_ = 0;
 };
 
 }  // namespace yoke

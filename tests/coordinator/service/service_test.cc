@@ -71,7 +71,7 @@ std::vector<ScoredToken> Spell(const std::string& bytes) {
 class ServiceTest : public ::testing::Test {
  protected:
   ServiceTest() {
-    service_.SetReady(MakeTextModel(), MakePlan(), engine_);
+    service_.SetReady(0, std::make_shared<Frontend>(MakeTextModel()), MakePlan(), engine_);
     request_.set_text("ab");
   }
 
