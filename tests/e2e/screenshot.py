@@ -12,7 +12,7 @@ if __name__ == "__main__":
         try:
             browser.open(sys.argv[1])
             browser.submit("prompt", sys.argv[2])
-            wait_until(lambda: len(browser.text("reply")) > 300, 300)
+            wait_until(lambda: len(browser.text("conversation")) > 300, 300)
             (ROOT / "docs/page.png").write_bytes(browser.screenshot(width=1080))
         finally:
             browser.close()

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import time
 
 import pytest
 from browser import Browser
@@ -63,25 +64,136 @@ def test_it_draws_gpus(browser, server):
     assert "not used" in drawn[1] and drawn[2] == "GPUs 0 and 1: 4 NVLinks"
 
 
-def test_text_stays_text(browser, tmp_path):
-    model, template = tmp_path / f"{MARKUP}.gguf", ROOT / "tests/data/templates/tagged_tools.jinja"
-    write_reciter(model, {"markup": f"<think>\n{MARKUP}\n</think>\n\n{REPLY}"})
-    with Server(model, *CPU, "--chat-template", template) as server:
+@pytest.fixture(scope="module")
+def chat(tmp_path_factory):
+    model = tmp_path_factory.mktemp("model") / f"{MARKUP}.gguf"
+    write_reciter(model, {"markup": f"<think>\n{MARKUP}\n</think>\n\n{REPLY}", "next": "**Next**"})
+    options = ["--chat-template", ROOT / "tests/data/templates/tagged_tools.jinja"]
+    with Server(model, *CPU, *options) as server:
+        yield server
+
+
+def contents(browser, selector):
+    query = f"document.querySelectorAll('{selector}')"
+    return browser.evaluate(f"[...{query}].map((element) => element.textContent)")
+
+
+def say(browser, text, outcome=" out, in "):
+    browser.submit("prompt", text)
+    browser.await_text("summary", outcome)
+
+
+def last_request(browser):
+    requests = [event["request"] for event in browser.heard("Network.requestWillBeSent")]
+    return json.loads([request for request in requests if "postData" in request][-1]["postData"])
+
+
+def test_text_stays_text(browser, chat):
+    browser.open(chat.url)
+    say(browser, f"{MARKUP}[[markup]]")
+    shown = contents(browser, "#model, .question, .reasoning, .answer")
+    assert shown == [MARKUP, f"{MARKUP}[[markup]]", MARKUP, REPLY]
+    assert browser.evaluate("document.querySelectorAll('img, script').length") == 1
+
+
+def test_a_conversation(browser, chat):
+    browser.open(chat.url)
+    say(browser, "[[markup]]")
+    say(browser, "long " * 1700, "context length is")
+    assert browser.evaluate("document.getElementById('prompt').value") == "long " * 1700
+    say(browser, "[[next]]")
+    assert last_request(browser)["messages"] == [
+        {"role": "user", "content": "[[markup]]"},
+        {"role": "assistant", "content": REPLY, "reasoning_content": MARKUP},
+        {"role": "user", "content": "[[next]]"},
+    ]
+    assert contents(browser, ".question, .answer strong") == ["[[markup]]", "[[next]]", "Next"]
+    browser.evaluate("document.getElementById('clear').click()")
+    say(browser, "[[next]]")
+    assert len(last_request(browser)["messages"]) == len(contents(browser, ".reply")) == 1
+
+
+def test_the_stop_button_cancels_the_request_and_keeps_the_text(browser, reciter):
+    with Server(reciter, *CPU, "--context", 200_000, "--parallel", 1) as server:
         browser.open(server.url)
-        browser.submit("prompt", f"{MARKUP}[[markup]]")
-        browser.await_text("summary", " out, in ")
-        shown = [browser.text(name) for name in ("model", "reasoning", "reply")]
-        assert shown == [MARKUP, MARKUP, REPLY]
-        assert browser.evaluate("document.querySelectorAll('img, script').length") == 1
-        browser.submit("prompt", "long " * 9000)
-        browser.await_text("summary", "context length is")
+        # This makes the reply go on for minutes.
+        browser.evaluate("""fetch = ((send) => (path, options) =>
+            send(path, {...options, body: options.body?.replace("{", '{"ignore_eos": true, ')})
+        )(fetch)""")
+        browser.submit("prompt", "[[answer]]")
+        browser.await_text("conversation", "21 °C")
+        browser.evaluate("document.getElementById('stop').click()")
+        browser.await_text("summary", "Stopped.")
+        server.await_requests(running=0)
+        assert 'outcome="cancelled"} 1' in server.request("GET", "/metrics").text
+        assert "21 °C" in browser.text("conversation") and browser.text("send")
+
+
+def test_it_picks_a_model_and_wakes_an_idle_server(browser, reciter):
+    with Server(TINY, *CPU, "--add-model", f"b={reciter}", "--idle-unload", 0.1) as server:
+        browser.open(server.url)
+        browser.await_text("state", "unloaded")
+        assert contents(browser, "option") == ["qwen3moe", "b"] and not browser.text("machine")
+        browser.evaluate("document.getElementById('models').value = 'b'")
+        say(browser, "[[answer]]")
+        assert "21 °C" in browser.text("conversation")
+
+
+MARKDOWN = {
+    "# A *b*\ntext\nmore\n\n---": "<h1>A <em>b</em></h1><p>text\nmore</p><hr>",
+    "**a *b*** ~~c~~ __d__ \\*e\\*": (
+        "<p><strong>a <em>b</em></strong> <del>c</del> <strong>d</strong> *e*</p>"
+    ),
+    "snake_case_name, 2 * 3 * 4, **open": "<p>snake_case_name, 2 * 3 * 4, **open</p>",
+    "`<b>*a*` ``a`b`` `": "<p><code>&lt;b&gt;*a*</code> <code>a`b</code> `</p>",
+    "````md\n```\n# a\n````\n```\n<open": (
+        "<pre><code>```\n# a</code></pre><pre><code>&lt;open</code></pre>"
+    ),
+    "3. a\n   - b\n\n4. c\n> d": (
+        '<ol start="3"><li><p>a</p><ul><li><p>b</p></li></ul></li><li><p>c</p></li></ol>'
+        "<blockquote><p>d</p></blockquote>"
+    ),
+    "| a | b |\n|:--|--|\n| `c` | d\\|e |": (
+        "<table><tr><th>a</th><th>b</th></tr><tr><td><code>c</code></td><td>d|e</td></tr></table>"
+    ),
+    "[a](javascript:alert(1)) [b](data:text/html,c) [d](/status)": (
+        "<p>[a](javascript:alert(1)) [b](data:text/html,c) [d](/status)</p>"
+    ),
+    '![a](https://b.example/"c)': (
+        '<p><a href="https://b.example/&quot;c" title="https://b.example/&quot;c" target="_blank" '
+        'rel="noreferrer">a</a></p>'
+    ),
+}
+
+
+def render(browser, texts):
+    """The HTML after each of these JavaScript strings has been shown in the same element."""
+    return browser.evaluate(
+        f"((element) => ({texts}).map((text) => (showMarkdown(element, text), element.innerHTML)))"
+        "(document.createElement('div'))"
+    )
+
+
+def test_markdown(browser, chat):
+    browser.open(chat.url)
+    for text, html in MARKDOWN.items():
+        streamed = [text[:end] for end in range(len(text) + 1)]
+        assert render(browser, json.dumps(streamed))[-1] == html
+
+
+@pytest.mark.parametrize("unit", ["[", "[a](", "*a ", "*a* ", "> ", "- ", "`a``", "|-\n", " "])
+def test_a_reply_that_loops_does_not_hang_the_page(browser, chat, unit):
+    browser.open(chat.url)
+    start = time.monotonic()
+    (html,) = render(browser, f"[{json.dumps(unit)}.repeat(50000) + 'end']")
+    assert "end" in html[-400:] and time.monotonic() - start < 20
 
 
 def test_a_model_without_a_template_continues_the_text(browser, reciter):
     with Server(reciter, *CPU) as server:
         browser.open(server.url)
         browser.submit("prompt", "[[answer]]")
-        browser.await_text("reply", "21 °C")
+        browser.await_text("conversation", "21 °C")
 
 
 def test_it_asks_for_the_key(browser, tmp_path):

@@ -4,7 +4,6 @@
 const POLL_MILLISECONDS = 1000;
 const HISTORY_POINTS = 60;
 const PAGE_BYTES = 4096;
-const MOST_REPLY_TOKENS = 2048;
 
 const byId = (id) => document.getElementById(id);
 const show = (id, text) => { byId(id).textContent = text; };
@@ -134,16 +133,26 @@ function describeTrouble({ progress, error }) {
   return [error, progress && progress.activity + share].filter(Boolean).join("; ");
 }
 
+function listModels(models) {
+  const list = byId("models");
+  const names = models.map((model) => model.name);
+  list.hidden = names.length < 2;
+  if (names.join() === [...list.options].map((option) => option.value).join()) return;
+  list.replaceChildren(...names.map((name) => new Option(name, name)));
+}
+
 async function refresh() {
   try {
     const status = await (await call("status")).json();
     byId("login").hidden = true;
     show("model", status.model);
     showState(status.state.replace("STATE_", "").toLowerCase(), describeTrouble(status));
-    byId("main").hidden = !status.plan;
-    if (!status.plan) return;
-    topology ??= await (await call("topology")).json();
+    byId("main").hidden = status.loads === "0";
+    byId("hardware").hidden = !status.plan;
+    listModels(status.models);
     showFigures(status);
+    if (!status.plan) return;
+    if (topology?.loads !== status.loads) topology = { ...await (await call("topology")).json(), loads: status.loads };
     drawMachine(status, topology);
   } catch (error) {
     earlier = topology = null;
@@ -156,62 +165,6 @@ async function poll() {
   await refresh();
   setTimeout(poll, POLL_MILLISECONDS);
 }
-
-// The prompt
-
-async function* readEvents(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let piece; !(piece = await reader.read()).done;) {
-    const events = (rest + piece.value).split("\n\n");
-    rest = events.pop();
-    for (const event of events) {
-      if (event.startsWith("data: {")) yield JSON.parse(event.slice("data: ".length));
-    }
-  }
-}
-
-// A model without a chat template can still continue the text.
-async function startReply(prompt, signal) {
-  const settings = { stream: true, stream_options: { include_usage: true }, max_tokens: MOST_REPLY_TOKENS };
-  const post = (path, body) => call(path, { method: "POST", body: JSON.stringify({ ...settings, ...body }), signal });
-  try {
-    return await post("v1/chat/completions", { messages: [{ role: "user", content: prompt }] });
-  } catch (error) {
-    if (!error.message.includes("but not chat")) throw error;
-    return post("v1/completions", { prompt });
-  }
-}
-
-async function ask(prompt, signal) {
-  const start = performance.now();
-  let ending = "";
-  for await (const { error, choices, usage } of readEvents(await startReply(prompt, signal))) {
-    if (error) throw new Error(error.message);
-    for (const { delta, text, finish_reason: reason } of choices) {
-      if (delta?.reasoning_content) byId("reasoning").append(delta.reasoning_content);
-      if (delta?.content || text) byId("reply").append(delta?.content ?? text);
-      if (reason === "length") ending = ", cut off at the length limit";
-    }
-    const seconds = ((performance.now() - start) / 1000).toFixed(1);
-    if (usage) show("summary", `${usage.prompt_tokens} tokens in and ${usage.completion_tokens} out, in ${seconds} s${ending}`);
-  }
-}
-
-byId("ask").onsubmit = async (event) => {
-  event.preventDefault();
-  const setBusy = (busy) => { [byId("send").hidden, byId("stop").hidden] = [busy, !busy]; };
-  const controller = new AbortController();
-  byId("stop").onclick = () => controller.abort();
-  for (const id of ["reasoning", "reply", "summary"]) show(id, "");
-  setBusy(true);
-  try {
-    await ask(byId("prompt").value, controller.signal);
-  } catch (error) {
-    show("summary", controller.signal.aborted ? "Stopped." : error.message);
-  }
-  setBusy(false);
-};
 
 byId("login").onsubmit = (event) => {
   event.preventDefault();
