@@ -1,4 +1,4 @@
-// A device: its memory, its queue of work, and its implementation of the ops.
+// A device: its memory, its stream of work, and its implementation of the ops.
 #pragma once
 
 #include <cstddef>
@@ -15,7 +15,7 @@ namespace yoke {
 // Frees itself, and must not outlive its back end.
 using Buffer = std::unique_ptr<std::byte[], std::function<void(std::byte*)>>;
 
-// A point in a back end's queue.
+// A point in a back end's stream, like a CUDA event.
 class Fence {
  public:
   virtual ~Fence() = default;
@@ -28,11 +28,11 @@ class Fence {
   virtual absl::Status Wait() = 0;
 };
 
-// Copies from page-locked RAM that run beside the back end's queue. All of a back end's conveyors
-// take their turns in the order of the calls.
-class Conveyor {
+// Host-to-device copies from page-locked RAM that overlap the compute stream. All of a back end's
+// copy streams take their turns in the order of the calls.
+class CopyStream {
  public:
-  virtual ~Conveyor() = default;
+  virtual ~CopyStream() = default;
 
   // Copies `bytes` as they are for each of `moves`, once the work queued so far is done.
   virtual void Start(std::span<const Fetch> moves, int64_t bytes) = 0;
@@ -44,15 +44,15 @@ class Conveyor {
   virtual void Wait() = 0;
 };
 
-// Copies and ops share one queue. One thread makes all calls.
+// Copies and ops run in order in one stream. One thread makes all calls.
 class Backend : public Ops {
  public:
-  // Allocates the ops' working memory. Call it once, before the first op.
+  // Allocates the ops' scratch memory. Call it once, before the first op.
   virtual absl::Status Reserve(const OpLimits& limits) = 0;
 
-  // Makes the ops from now on work in `memory`, which is zeroed and has the scratch bytes of
+  // Gives later ops `memory` as their scratch, which is zeroed and has the scratch bytes of
   // `limits`. Null returns them to the memory and the limits of Reserve.
-  virtual void WorkIn(std::byte* memory, const OpLimits& limits) = 0;
+  virtual void UseScratch(std::byte* memory, const OpLimits& limits) = 0;
 
   // Zeroed memory at a multiple of kAlignmentBytes, or ResourceExhausted with the sizes. `bytes`
   // may be 0.
@@ -61,9 +61,9 @@ class Backend : public Ops {
   // Page-locked host memory, which ops can read and which copies reach without blocking.
   virtual absl::StatusOr<Buffer> AllocateHost(int64_t bytes) = 0;
 
-  // Makes whole pages of the caller's memory as good as that, for as long as the result lives. Ops
-  // must read them where the result points, which may be another address; copies take the caller's.
-  // One copy must not span two such ranges.
+  // Page-locks (pins) whole pages of the caller's memory, for as long as the result lives. Ops must
+  // read them where the result points, which may be another address; copies take the caller's. One
+  // copy must not span two such ranges.
   virtual absl::StatusOr<Buffer> PageLock(std::byte* memory, int64_t bytes) = 0;
 
   // Stores `source` in WeightBytes(type, rows * columns) bytes at `destination`, a multiple of
@@ -71,31 +71,30 @@ class Backend : public Ops {
   virtual Matrix LoadMatrix(const HostMatrix& source, std::byte* destination) = 0;
 
   // Host memory from AllocateHost is in use until a later fence has passed; any other is done with
-  // on return, which may wait for the queue.
+  // on return, which may wait for the stream.
   virtual void CopyIn(const void* host, void* device, int64_t bytes) = 0;
   virtual void CopyOut(const void* device, void* host, int64_t bytes) = 0;
   virtual void Copy(const void* from, void* to, int64_t bytes) = 0;
   virtual void Clear(void* device, int64_t bytes) = 0;
 
-  // Queues what `work` queues. A back end may call `work` only the first time that it sees `key`,
-  // and from then on repeat the same calls with the same arguments as one launch.
-  virtual void Replay(int key, const std::function<void()>& work) = 0;
+  // Queues what `work` queues, as a CUDA graph: a back end may call `work` only the first time that
+  // it sees `key`, to capture it, and from then on launch the same calls with the same arguments.
+  virtual void LaunchGraph(int key, const std::function<void()>& work) = 0;
 
-  // Sends later work to queue 0, the usual one, or to queue 1, which runs beside it in memory of
-  // its own. No Operand or Routing outlives this. Where calls finish before they return, these two
-  // have nothing to do.
-  virtual void UseQueue(int /*queue*/) {}
-  // Makes the other queue's later work wait for this one's so far.
-  virtual void HoldOtherQueue() {}
+  // Sends later work to compute stream 0, the usual one, or to stream 1, which overlaps it and has
+  // scratch memory of its own. No Operand or Routing outlives this. On a synchronous back end,
+  // these two have nothing to do.
+  virtual void UseStream(int /*stream*/) {}
+  // Makes the other compute stream's later work wait for this one's so far.
+  virtual void SignalOtherStream() {}
 
   virtual std::unique_ptr<Fence> MakeFence() = 0;
-  virtual std::unique_ptr<Conveyor> MakeConveyor() = 0;
+  virtual std::unique_ptr<CopyStream> MakeCopyStream() = 0;
 
-  // The queue, for libraries that add to it: a cudaStream_t, or null where calls finish before
-  // they return.
+  // For libraries such as NCCL: a cudaStream_t, or null on a synchronous back end.
   virtual void* stream() = 0;
 
-  // Blocks until the queue is empty.
+  // Blocks until the stream is idle.
   absl::Status Finish() {
     const std::unique_ptr<Fence> fence = MakeFence();
     fence->Record();

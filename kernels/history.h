@@ -1,4 +1,4 @@
-// What a slot keeps of its sequence, beside pages.
+// What a slot keeps of its sequence beside the KV cache: recurrent state and ring buffers.
 #pragma once
 
 #include "kernels/operands.h"
@@ -37,8 +37,8 @@ struct BatchRow {
 };
 
 // `width` values at each of a sequence's last `length` positions: in `rows` for this batch's, and
-// in a ring for earlier ones. The op Remember moves them there once the batch is done with the
-// ring.
+// in a ring buffer for earlier ones. rowwise::SaveHistory moves them there once the batch has read
+// the ring.
 struct History {
   Rows rows;
   int width = 0;

@@ -23,7 +23,7 @@ struct ImageGrid {
 };
 
 // The queries, keys and values of all of an image's patches, as float16 in pages of kPageTokens
-// patches. Each head is padded to kPatchHeadWidth, so `data` must start out zeroed. It may then
+// patches. Each head is padded to kPatchHeadDim, so `data` must start out zeroed. It may then
 // serve image after image.
 struct PatchHeads {
   enum Kind : uint8_t { kQueries, kKeys, kValues, kKinds };
@@ -35,10 +35,9 @@ struct PatchHeads {
 
   YOKE_PORTABLE int pages() const { return (patches + kPageTokens - 1) / kPageTokens; }
 
-  // [kPageTokens][kPatchHeadWidth], but keys are transposed.
+  // [kPageTokens][kPatchHeadDim], but keys are transposed.
   YOKE_PORTABLE uint16_t* Page(int kind, int head, int page) const {
-    return data +
-           ((int64_t{head} * pages() + page) * kKinds + kind) * kPageTokens * kPatchHeadWidth;
+    return data + ((int64_t{head} * pages() + page) * kKinds + kind) * kPageTokens * kPatchHeadDim;
   }
 
   YOKE_PORTABLE uint16_t& At(int kind, int head, int patch, int index) const {
@@ -46,11 +45,11 @@ struct PatchHeads {
     return Page(
         kind, head,
         patch /
-            kPageTokens)[kind == kKeys ? index * kPageTokens + row : row * kPatchHeadWidth + index];
+            kPageTokens)[kind == kKeys ? index * kPageTokens + row : row * kPatchHeadDim + index];
   }
 };
 
-// Where RoPE takes a token to be. For text, all three are equal.
+// A token's position for M-RoPE. For text, all three are equal.
 struct Coordinates {
   int time = 0;
   int row = 0;

@@ -18,8 +18,9 @@ struct Rows {
   int width = 0;
 };
 
-// Activations that one op hands to the next, in the back end's own layout and working memory.
-// Valid until the next op that returns an Operand of the same kind (attention or feed-forward).
+// A GEMM's input, which one op hands to the next in the back end's own precision and scratch
+// memory. Valid until the next op that returns an Operand of the same kind (attention or
+// feed-forward).
 struct Operand {
   void* data = nullptr;
   int width = 0;
@@ -34,7 +35,7 @@ struct Normed {
 };
 
 // Where a block's output goes: rows = (keep ? rows : 0) + scale * output. When one rank keeps the
-// residual and the others do not, a sum over the ranks also completes the residual addition.
+// residual and the others do not, the all-reduce also completes the residual addition.
 struct Sum {
   Rows rows;
   bool keep = true;
@@ -66,30 +67,33 @@ struct RowPlace {
   int32_t position = 0;
 };
 
-// Consecutive positions of one sequence, in consecutive rows.
-struct Run {
+// Two or more consecutive positions of one sequence, in consecutive rows. The kernels treat a
+// verify batch as one too.
+struct PrefillChunk {
   int first_row = 0;
   int rows = 0;
   RowPlace first;
 };
 
-// After this row of a run, its sequence's state is also left in `slot`, which has no row.
-struct Mark {
+// After this row of a prefill chunk, its sequence's recurrent state is also saved in `slot`, which
+// has no row in the batch.
+struct StateCheckpoint {
   int row = 0;
   int slot = 0;
 };
 
-// The rows of one step: first `single_rows` rows of one sequence each, then the runs. A batch
-// without runs is described by device memory alone, so Backend::Replay can repeat it.
+// The rows of one step: first `decode_rows` rows of one sequence each, then the prefill chunks. A
+// batch of decode rows alone is described by device memory, so Backend::LaunchGraph can repeat it.
 struct Batch {
   int rows = 0;
-  int single_rows = 0;
-  const RowPlace* places = nullptr;  // [rows]
-  std::span<const Run> runs;         // Host.
-  std::span<const Mark> marks;       // Host, by row.
-  // If set, the batch has no single rows, runs or marks, and is a window: up to kMostWindowRows
-  // consecutive positions of one sequence, or padding. This has each row's Mark::slot, or -1.
-  const int32_t* window_marks = nullptr;
+  int decode_rows = 0;
+  const RowPlace* places = nullptr;              // [rows]
+  std::span<const PrefillChunk> prefills;        // Host.
+  std::span<const StateCheckpoint> checkpoints;  // Host, by row.
+  // If set, this is a verify batch that a graph can repeat: up to kMaxVerifyRows consecutive
+  // positions of one sequence, or padding, and no `decode_rows`, `prefills` or `checkpoints`. It
+  // has each row's StateCheckpoint::slot, or -1.
+  const int32_t* verify_checkpoints = nullptr;
 };
 
 // Every slot's tokens by position: the prompt, then what was sampled.
@@ -100,7 +104,7 @@ struct TokenTable {
 
 // One layer's keys and values. Position p of slot s lies in page
 // page_table[s * slot_stride + p / kPageTokens], which starts at base + page * page_stride_bytes
-// and gives this layer 2 * KV heads * KvBytes(type, kPageTokens, head width), in an order that is
+// and gives this layer 2 * KV heads * KvBytes(type, kPageTokens, head_dim), in an order that is
 // the back end's own. Pages start out zeroed, and are reused without being cleared.
 struct KvLayer {
   std::byte* base = nullptr;
@@ -112,19 +116,19 @@ struct KvLayer {
   KvType type = KvType::kF16;
 };
 
-// A rank's share of grouped-query attention. Local query head h reads local KV head
-// (h + first_in_group) / group_size, so a share may begin or end inside a group.
+// A rank's shard of grouped-query attention. Local query head h reads local KV head
+// (h + first_in_group) / group_size, so a shard may begin or end inside a group.
 struct Attention {
   int heads = 0;
   int kv_heads = 0;
-  int head_width = 0;  // One of kHeadWidths.
+  int head_dim = 0;  // One of kHeadDims.
   int group_size = 1;
   int first_in_group = 0;
   float scale = 1;                     // Of the scores.
-  const float* query_norm = nullptr;   // [head_width] weights of an RMS norm, or null for none.
+  const float* query_norm = nullptr;   // [head_dim] weights of an RMS norm, or null for none.
   const float* key_norm = nullptr;     // Likewise.
   float epsilon = 0;                   // Of those norms.
-  const float* frequencies = nullptr;  // [head_width / 2] radians per position.
+  const float* frequencies = nullptr;  // [head_dim / 2] radians per position.
   RopePairs pairs = RopePairs::kHalves;
   std::span<const std::byte>
       next_weights;  // Of the op that follows. A back end may read them ahead.
@@ -164,7 +168,7 @@ struct Choice {
 struct ExpertPart {
   int64_t offset_bytes = 0;  // A multiple of kAlignmentBytes.
   WeightType type = WeightType::kF32;
-  // If set, expert e adds the values from biases[e * bias_stride] on to its product. They lie
+  // If set, expert e adds the values from biases[e * bias_stride] on to its output. They lie
   // outside the slots, and on a GPU each expert's start at a multiple of 16 bytes.
   const float* biases = nullptr;
   int bias_stride = 0;
@@ -182,20 +186,20 @@ struct Fetch {
   std::byte* to;
 };
 
-// A rank's share of a layer's experts. Ops find an expert only through `slots`, so the table can
+// A rank's shard of a layer's experts. Ops find an expert only through `slots`, so the table can
 // change between steps. An expert whose slot is null adds nothing on this rank.
 struct Experts {
   const std::byte* const* slots = nullptr;  // [the layer's experts]
   ExpertPart gate, up, down;  // gate and up are width x hidden; down is hidden x width.
   int width = 0;
-  // Nor does one with an id outside this wave.
+  // Nor does one with an id outside this range, which is the present wave of a streamed layer.
   int first = 0;
   int end = kMaxExperts;
   SwiGluForm activation;
 
   // Only for the CPU back end, and indexed by id.
   const HostExpert* hosted = nullptr;  // Stands in for `slots`, if set.
-  int32_t* uses = nullptr;             // If set, ExpertsUp adds each expert's number of rows.
+  int32_t* uses = nullptr;             // If set, MoeGateUp adds each expert's number of rows.
 };
 
 struct LogitBias {
@@ -212,7 +216,7 @@ struct Sampling {
   float frequency_penalty = 0;
   float temperature = 1;  // 0 takes the largest logit, ties to the lowest token.
   int32_t top_k = 0;      // Keeps the k best, ties to the lowest token; 0 keeps all.
-  float top_p = 1;        // Of those, keeps the fewest best whose share reaches top_p.
+  float top_p = 1;        // Of those, keeps the fewest best whose probability reaches top_p.
   float min_p = 0;        // Of those, keeps each with at least min_p times the best's probability.
   int32_t prompt_length = 0;
   int32_t top_logprobs = 0;  // Alternatives to report, at most kMaxTopLogprobs.

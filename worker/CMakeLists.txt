@@ -1,5 +1,5 @@
 pkg_check_modules(numa REQUIRED IMPORTED_TARGET GLOBAL numa)
-set(folders . collectives runner tiers)
+set(folders . cache collectives offload runner)
 set(libraries yoke_model yoke_cpu_kernels PkgConfig::numa)
 if(YOKE_CUDA)
   list(APPEND folders collectives/nccl)
@@ -7,7 +7,7 @@ if(YOKE_CUDA)
 endif()
 yoke_library(yoke_worker FOLDERS ${folders} USES ${libraries})
 # At -O2 the compiler leaves the loops that sum the ranks, read RAM and age scores scalar.
-set_source_files_properties(collectives/shared_memory.cc rates.cc tiers/expert_cache.cc
+set_source_files_properties(collectives/shared_memory.cc rates.cc offload/expert_cache.cc
                             PROPERTIES COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
 
 add_subdirectory(rpc)

@@ -3,7 +3,7 @@
 #include <array>
 
 #include "proto/step.pb.h"
-#include "worker/replay_keys.h"
+#include "worker/graph_keys.h"
 
 namespace yoke {
 
@@ -31,25 +31,25 @@ void DraftRunner::Follow(const Batch& batch) const {
 }
 
 // Drafting advances the head's recurrent state, which is put back afterwards.
-void DraftRunner::Draft(const internal::Drafting& drafting, Staging& staging) {
+void DraftRunner::Draft(const internal::DraftRequest& draft, Staging& staging) {
   if (!rank_.layout.draft) return;
   const DraftPrograms& head = *rank_.layout.draft;
   Backend& backend = rank_.context.backend;
-  std::byte* state = StateOf(drafting.slot(), head);
+  std::byte* state = StateOf(draft.slot(), head);
   auto* kept = rank_.Activation<std::byte>(&ActivationsLayout::kept_state);
   places_.clear();
-  for (int i = 0; i < drafting.count(); ++i) {
-    places_.push_back({drafting.slot(), drafting.position() + i});
+  for (int i = 0; i < draft.count(); ++i) {
+    places_.push_back({draft.slot(), draft.position() + i});
   }
   staging.Upload<RowPlace>(places_, rank_.places());
-  rank_.sequences.SetTokens(places_.front(), std::array{drafting.token()}, staging);
+  rank_.sequences.SetTokens(places_.front(), std::array{draft.token()}, staging);
   backend.Copy(state, kept, head.state_bytes);
-  for (int depth = 0; depth < drafting.count(); ++depth) LaunchPrediction(head.predict, depth);
+  for (int depth = 0; depth < draft.count(); ++depth) LaunchPrediction(head.predict, depth);
   backend.Copy(kept, state, head.state_bytes);
 }
 
 void DraftRunner::LaunchPrediction(const Program& program, int depth) const {
-  rank_.context.backend.Replay(DraftKey(depth), [&] { Predict(program, depth); });
+  rank_.context.backend.LaunchGraph(DraftKey(depth), [&] { Predict(program, depth); });
 }
 
 // A draft token is sampled with the noise that the model's will have, so it is accepted more often.

@@ -19,12 +19,12 @@ class DraftRunner {
   // Starts the head's state in a slot that has just got a sequence, unless a checkpoint does.
   void Admit(int slot) const;
 
-  // Brings the head's cache up to date with a batch that the model has just run, within its pass.
-  // It spoils the residual.
+  // Brings the head's KV cache up to date with a batch that the model has just run, within its
+  // pass. It overwrites the residual.
   void Follow(const Batch& batch) const;
 
   // Between passes, leaves the draft tokens in LoadedRank::sampled() and in their sequence.
-  void Draft(const internal::Drafting& drafting, Staging& staging);
+  void Draft(const internal::DraftRequest& draft, Staging& staging);
 
  private:
   std::byte* StateOf(int slot, const DraftPrograms& head) const;

@@ -5,7 +5,7 @@
 
 #include "proto/plan.pb.h"
 #include "proto/step.pb.h"
-#include "worker/replay_keys.h"
+#include "worker/graph_keys.h"
 #include "worker/step_checker.h"
 
 namespace yoke {
@@ -31,11 +31,11 @@ Executor::Executor(std::unique_ptr<LoadedRank> rank, const ModelSpec& model, con
 
 absl::Status Executor::CaptureDecoding() {
   const auto& [backend, collectives, rank] = rank_->context;
-  const int verify_rows = std::min(step_rows_, kMostWindowRows);
+  const int verify_rows = std::min(step_rows_, kMaxVerifyRows);
   const std::vector<RowPlace> padding(std::max(parallel_, verify_rows));
   backend.CopyIn(padding.data(), rank_->places(), std::ssize(padding) * kRowPlaceBytes);
-  model_.CaptureStaggered();
-  drafter_.Capture(std::min(verify_rows, kMaxMarks));
+  model_.CaptureOverlapped();
+  drafter_.Capture(std::min(verify_rows, kMaxStepCheckpoints));
   for (int rows = 1; rows <= parallel_; ++rows) {
     if (PaddedRows(rows, parallel_) != rows) continue;
     const auto run = [&](void (Executor::*decode)(int, bool), bool withholds_tokens) {
@@ -57,12 +57,12 @@ absl::StatusOr<std::shared_future<v1::ExpertTraffic>> Executor::Queue(const inte
                                                                       Staging& staging) {
   rank_->sequences.Update(step, staging);
   for (const internal::Admission& admission : step.admissions()) drafter_.Admit(admission.slot());
-  if (step.has_drafting()) drafter_.Draft(step.drafting(), staging);
+  if (step.has_draft()) drafter_.Draft(step.draft(), staging);
   if (step.chunks().empty()) return std::shared_future<v1::ExpertTraffic>();
   step_.Arrange(step);
   ASSIGN_OR_RETURN(const std::span<const float> looked_up, model_.LookUp(step_.places));
   const bool only_decodes = OnlyDecodes(step);
-  if (only_decodes) step_.places.resize(PaddedRows(step_.single_rows, parallel_));
+  if (only_decodes) step_.places.resize(PaddedRows(step_.decode_rows, parallel_));
   const auto rows = static_cast<int>(step_.places.size());
   staging.Upload<RowPlace>(step_.places, rank_->places());
   const Batch batch = model_.BeginPass(PathOf(step, rows), step_, staging);
@@ -72,14 +72,15 @@ absl::StatusOr<std::shared_future<v1::ExpertTraffic>> Executor::Queue(const inte
   } else {
     model_.Forward(batch, step_.images);
     sampler_.SampleOutputs(step_, step.withholds_tokens(), staging);
-    drafter_.Follow({rows, step_.single_rows, rank_->places(), step_.runs, step_.marks});
+    drafter_.Follow({rows, step_.decode_rows, rank_->places(), step_.prefills, step_.checkpoints});
   }
   return model_.EndPass();
 }
 
 void Executor::LaunchDecode(int rows, bool withholds_tokens) {
-  rank_->context.backend.Replay(DecodeKey(rows, withholds_tokens),
-                                [this, rows, withholds_tokens] { Decode(rows, withholds_tokens); });
+  rank_->context.backend.LaunchGraph(
+      DecodeKey(rows, withholds_tokens),
+      [this, rows, withholds_tokens] { Decode(rows, withholds_tokens); });
 }
 
 void Executor::Decode(int rows, bool withholds_tokens) {

@@ -13,18 +13,18 @@ class Executor {
  public:
   Executor(std::unique_ptr<LoadedRank> rank, const ModelSpec& model, const v1::Plan& plan);
 
-  // Captures a graph for every size of decode batch and of staggered verify batch, and for every
-  // draft token.
+  // Captures a CUDA graph for every size of decode batch and of overlapped verify batch, and for
+  // every draft token.
   absl::Status CaptureDecoding();
 
   // Queues a step that StepChecker has accepted. Its outputs will be at sampled(), in its order,
-  // if this rank samples. The result is valid if the step reads experts from tiers.
+  // if this rank samples. The result is valid if the step reads offloaded experts.
   absl::StatusOr<std::shared_future<v1::ExpertTraffic>> Queue(const internal::Step& step,
                                                               Staging& staging);
 
   bool samples() const { return sampler_.samples(); }
   const SampledToken* sampled() const { return rank_->sampled(); }
-  ExpertTiers* tiers() const { return rank_->tiers.get(); }  // May be null.
+  ExpertOffload* offload() const { return rank_->offload.get(); }  // May be null.
   const HostPools& pools() const { return *rank_->pools; }
 
  private:

@@ -35,16 +35,16 @@ absl::StatusOr<std::unique_ptr<LoadedRank>> LoadRank(const RankContext& context,
     ASSIGN_OR_RETURN(rank->ngrams, NgramTable::Open(model, setting.cpus));
   }
   if (model.vision && layout.vision) {
-    ASSIGN_OR_RETURN(rank->images, ImageRows::Load(backend, {rank->weights.get()}, *model.vision,
-                                                   *layout.vision));
-    backend.WorkIn(nullptr, layout.limits);
+    ASSIGN_OR_RETURN(rank->images, EncoderCache::Load(backend, {rank->weights.get()}, *model.vision,
+                                                      *layout.vision));
+    backend.UseScratch(nullptr, layout.limits);
   }
   if (own.has_tiers()) {
-    const auto load = tiers.has_cache() ? LoadCachedTiers : LoadPooledTiers;
-    ASSIGN_OR_RETURN(rank->tiers,
+    const auto load = tiers.has_cache() ? LoadCachedOffload : LoadPooledOffload;
+    ASSIGN_OR_RETURN(rank->offload,
                      load({backend, *rank->pools, loader, model, plan, own, layout, setting.cpus,
                            setting.popularity, rank->sequences.shareable()}));
-    if (tiers.has_cache()) rank->sequences.ShareWith(rank->tiers.get());
+    if (tiers.has_cache()) rank->sequences.ShareWith(rank->offload.get());
   }
   RETURN_IF_ERROR(backend.Finish());
   loader.Finish();

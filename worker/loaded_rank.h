@@ -5,10 +5,10 @@
 #include <memory>
 #include <vector>
 
-#include "worker/image_rows.h"
+#include "worker/cache/encoder_cache.h"
+#include "worker/cache/sequences.h"
 #include "worker/ngram_table.h"
-#include "worker/sequences.h"
-#include "worker/tiers/tiers.h"
+#include "worker/offload/expert_offload.h"
 
 namespace yoke {
 
@@ -28,8 +28,8 @@ struct LoadedRank {
   Buffer weights, host_weights, activations;
   Sequences sequences;
   // These three may be null.
-  std::unique_ptr<ExpertTiers> tiers;
-  std::unique_ptr<ImageRows> images;
+  std::unique_ptr<ExpertOffload> offload;
+  std::unique_ptr<EncoderCache> images;
   std::unique_ptr<NgramTable> ngrams;
 
   // A part of the activations.

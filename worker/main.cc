@@ -16,5 +16,5 @@ int main(int argc, char** argv) {
     std::fputs("yoke-worker is started by `yoke serve` and `yoke run`, and not by hand.\n", stderr);
     return 2;
   }
-  yoke::ServeRank(argv[1], rank, yoke::TakeSeat(*cpus, numa_node));
+  yoke::ServeRank(argv[1], rank, yoke::SetAffinity(*cpus, numa_node));
 }

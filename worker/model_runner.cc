@@ -6,7 +6,7 @@
 namespace yoke {
 
 ModelRunner::ModelRunner(LoadedRank& rank, const Flow& flow)
-    : rank_(rank), staggering_(Staggering::For(flow, rank.context.rank)) {
+    : rank_(rank), overlap_(DualBatchOverlap::For(flow, rank.context.rank)) {
   activations_.output = {rank.Activation<float>(&ActivationsLayout::logits),
                          layout_.limits.vocabulary};
   UseOwnMemory();
@@ -24,28 +24,29 @@ void ModelRunner::UseMemory(std::byte* memory, const PassLayout& layout) {
 void ModelRunner::UseOwnMemory() {
   UseMemory(rank_.activations.get(), layout_.activations.pass);
   scratch_ = nullptr;
-  backend_.WorkIn(nullptr, layout_.limits);
+  backend_.UseScratch(nullptr, layout_.limits);
 }
 
-bool ModelRunner::CanStagger(int rows) const {
-  return staggering_ && has_captured_ && rows <= 2 * layout_.limits.side_rows &&
-         std::ranges::count(Staggering::kRows, rows) != 0;
+bool ModelRunner::CanOverlap(int rows) const {
+  return overlap_ && has_captured_ && rows <= 2 * layout_.limits.micro_batch_rows &&
+         std::ranges::count(DualBatchOverlap::kRows, rows) != 0;
 }
 
-Batch ModelRunner::StaggeredBatch(int rows) const {
+Batch ModelRunner::OverlappedBatch(int rows) const {
   return {.rows = rows,
           .places = rank_.places(),
-          .window_marks = rank_.Activation<int32_t>(&ActivationsLayout::window_marks)};
+          .verify_checkpoints = rank_.Activation<int32_t>(&ActivationsLayout::verify_checkpoints)};
 }
 
-void ModelRunner::CaptureStaggered() {
+void ModelRunner::CaptureOverlapped() {
   has_captured_ = true;
-  const std::vector<int32_t> no_marks(kMostWindowRows, -1);
-  for (const int rows : Staggering::kRows) {
-    if (!staggering_ || !CanStagger(rows)) continue;
-    backend_.CopyIn(no_marks.data(), rank_.Activation<int32_t>(&ActivationsLayout::window_marks),
+  const std::vector<int32_t> no_checkpoints(kMaxVerifyRows, -1);
+  for (const int rows : DualBatchOverlap::kRows) {
+    if (!overlap_ || !CanOverlap(rows)) continue;
+    backend_.CopyIn(no_checkpoints.data(),
+                    rank_.Activation<int32_t>(&ActivationsLayout::verify_checkpoints),
                     rows * int64_t{sizeof(int32_t)});
-    staggering_->Prepare(layout_.forward, Bind(StaggeredBatch(rows)));
+    overlap_->Prepare(layout_.forward, Bind(OverlappedBatch(rows)));
   }
 }
 
@@ -54,7 +55,7 @@ absl::StatusOr<std::span<const float>> ModelRunner::LookUp(std::span<const RowPl
   if (rank_.ngrams == nullptr) return std::span<const float>();
   row_tokens_.resize(places.size());
   for (size_t row = places.size(); row-- > 0;) {
-    // Waiting for the stream spins, on a core that computing the misses has a better use for.
+    // Waiting for the stream would spin on a core that the CPU's experts need.
     if (!rank_.sequences.KnowsToken(places[row]) && last_traffic_.valid()) last_traffic_.wait();
     row_tokens_[row] = rank_.sequences.TokensUpTo(places[row]);
   }
@@ -63,37 +64,38 @@ absl::StatusOr<std::span<const float>> ModelRunner::LookUp(std::span<const RowPl
 
 void ModelRunner::BeginPass(v1::PromptPath path, int rows) {
   if (path == v1::PROMPT_PATH_SHARED && layout_.shared_forward) program_ = &*layout_.shared_forward;
-  if (rank_.tiers == nullptr) return;
+  if (rank_.offload == nullptr) return;
   const LoanLayout loan = LayOutLoan(layout_, rows);
-  std::byte* memory = rank_.tiers->BeginPass(path, rows, loan.bytes);
+  std::byte* memory = rank_.offload->BeginPass(path, rows, loan.bytes);
   if (loan.bytes == 0) return;
   UseMemory(memory, loan.pass);
   scratch_ = memory + loan.scratch;
   scratch_limits_ = loan.limits;
-  backend_.WorkIn(scratch_, scratch_limits_);
+  backend_.UseScratch(scratch_, scratch_limits_);
 }
 
 Batch ModelRunner::BeginPass(v1::PromptPath path, const StepBatch& step, Staging& staging) {
   const auto rows = static_cast<int>(step.places.size());
-  const Batch whole = {rows, step.single_rows, rank_.places(), step.runs, step.marks};
-  if (step.runs.size() != 1 || step.single_rows > 0 || path != v1::PROMPT_PATH_CPU ||
-      !CanStagger(rows)) {
+  const Batch whole = {rows, step.decode_rows, rank_.places(), step.prefills, step.checkpoints};
+  if (step.prefills.size() != 1 || step.decode_rows > 0 || path != v1::PROMPT_PATH_CPU ||
+      !CanOverlap(rows)) {
     BeginPass(path, rows);
     return whole;
   }
-  if (!rank_.tiers->BeginWindow(rows)) return whole;
-  std::array<int32_t, kMostWindowRows> slots;
+  if (!rank_.offload->BeginVerifyBatch(rows)) return whole;
+  std::array<int32_t, kMaxVerifyRows> slots;
   slots.fill(-1);
-  for (const Mark& mark : step.marks) slots[mark.row] = mark.slot;
-  staging.Upload<int32_t>(slots, rank_.Activation<int32_t>(&ActivationsLayout::window_marks));
-  return StaggeredBatch(rows);
+  for (const StateCheckpoint& checkpoint : step.checkpoints)
+    slots[checkpoint.row] = checkpoint.slot;
+  staging.Upload<int32_t>(slots, rank_.Activation<int32_t>(&ActivationsLayout::verify_checkpoints));
+  return OverlappedBatch(rows);
 }
 
 std::shared_future<v1::ExpertTraffic> ModelRunner::EndPass() {
   program_ = &layout_.forward;
-  if (rank_.tiers == nullptr) return {};
+  if (rank_.offload == nullptr) return {};
   UseOwnMemory();
-  return last_traffic_ = rank_.tiers->EndPass();
+  return last_traffic_ = rank_.offload->EndPass();
 }
 
 Pass ModelRunner::Bind(const Batch& batch) const {
@@ -106,19 +108,19 @@ Pass ModelRunner::Bind(const Batch& batch) const {
           .kv = sequences.kv(),
           .state = sequences.state(),
           .images = sequences.images(),
-          .tiers = rank_.tiers.get()};
+          .offload = rank_.offload.get()};
 }
 
 void ModelRunner::Forward(const Batch& batch, std::span<const StepBatch::ImageChunk> images) {
-  rank_.sequences.Halt(batch.single_rows, rank_.places());
+  rank_.sequences.Halt(batch.decode_rows, rank_.places());
   Pass pass = Bind(batch);
   pass.insert_images = [this, &images](Rows embeddings) {
     for (const auto& [chunk, row] : images) {
       rank_.images->Insert(*chunk, {RowOf(embeddings, row), embeddings.width});
-      backend_.WorkIn(scratch_, scratch_limits_);
+      backend_.UseScratch(scratch_, scratch_limits_);
     }
   };
-  if (staggering_ && batch.window_marks != nullptr) return staggering_->Run(*program_, pass);
+  if (overlap_ && batch.verify_checkpoints != nullptr) return overlap_->Run(*program_, pass);
   RunOps(program_->ops, pass);
 }
 

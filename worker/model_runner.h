@@ -4,8 +4,8 @@
 #include <optional>
 #include <span>
 
+#include "worker/dual_batch_overlap.h"
 #include "worker/loaded_rank.h"
-#include "worker/staggering.h"
 #include "worker/step_batch.h"
 
 namespace yoke {
@@ -15,8 +15,8 @@ class ModelRunner {
   // `rank` must outlive the runner.
   ModelRunner(LoadedRank& rank, const Flow& flow);
 
-  // Captures each size of staggered verify batch. The rank's places must be padding.
-  void CaptureStaggered();
+  // Captures each size of overlapped verify batch. The rank's places must be padding.
+  void CaptureOverlapped();
 
   // Reads the n-gram embeddings of the rows, if the rank needs any. Valid until the next call.
   absl::StatusOr<std::span<const float>> LookUp(std::span<const RowPlace> places);
@@ -24,9 +24,9 @@ class ModelRunner {
   // BeginPass and EndPass surround each Forward, also one that a graph launch repeats, and all
   // that reads its result. A large batch borrows its activations from the expert cache.
   void BeginPass(v1::PromptPath path, int rows);
-  // Likewise, but a lone short chunk may be staggered. Returns the batch to run.
+  // Likewise, but a lone verify batch may run as two micro-batches. Returns the batch to run.
   Batch BeginPass(v1::PromptPath path, const StepBatch& step, Staging& staging);
-  // The result is valid if the pass read experts from tiers.
+  // The result is valid if the pass read offloaded experts.
   std::shared_future<v1::ExpertTraffic> EndPass();
 
   // Leaves the last layer's output in the residual.
@@ -37,15 +37,15 @@ class ModelRunner {
   const Activations& activations() const { return activations_; }
 
  private:
-  bool CanStagger(int rows) const;
-  Batch StaggeredBatch(int rows) const;
+  bool CanOverlap(int rows) const;
+  Batch OverlappedBatch(int rows) const;
   void UseMemory(std::byte* memory, const PassLayout& layout);
   void UseOwnMemory();
 
   LoadedRank& rank_;
   const RankLayout& layout_ = rank_.layout;
   Backend& backend_ = rank_.context.backend;
-  std::optional<Staggering> staggering_;
+  std::optional<DualBatchOverlap> overlap_;
   bool has_captured_ = false;
 
   // Of the pass being queued.

@@ -68,7 +68,7 @@ class Stopwatch {
     ++graphs_;
     for (int run = 0; run < kRuns; ++run) {
       const Clock::time_point start = Clock::now();
-      context_.backend.Replay(graphs_, work);
+      context_.backend.LaunchGraph(graphs_, work);
       RETURN_IF_ERROR(context_.backend.Finish());
       best_seconds = std::min(best_seconds, SecondsSince(start));
     }

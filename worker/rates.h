@@ -11,7 +11,7 @@
 namespace yoke {
 
 // Gives this rank's GPU, its RAM as threads on `cpus` read it (-1 for one that is not pinned), and
-// the sum over all ranks, where each exists. All ranks call it at the same time, so each sees the
+// the all-reduce, where each exists. All ranks call it at the same time, so each sees the
 // part of a shared bus that it would get in use. Takes a fraction of a second. The back end must
 // not be used for a model afterwards.
 absl::StatusOr<v1::Rates> MeasureRates(const RankContext& context, const v1::Plan& plan,

@@ -1,4 +1,5 @@
-// Host memory through which one step's data reaches the device and comes back without waiting.
+// A page-locked staging buffer, through which one step's inputs reach the device and its tokens
+// come back without blocking.
 #pragma once
 
 #include <cstring>
@@ -15,7 +16,7 @@ class Staging {
   Staging(Backend& backend, std::byte* memory, const StagingLayout& layout)
       : backend_(backend), memory_(memory), upload_bytes_(layout.upload_bytes) {}
 
-  // `values` may change once this returns. If they do not fit, it may wait for the queue.
+  // `values` may change once this returns. If they do not fit, it may wait for the stream.
   template <typename T>
   void Upload(std::span<const T> values, T* device) {
     const auto bytes = static_cast<int64_t>(values.size_bytes());

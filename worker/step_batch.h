@@ -23,9 +23,9 @@ struct StepBatch {
   void Arrange(const internal::Step& step);
 
   std::vector<RowPlace> places;  // By row.
-  int single_rows = 0;
-  std::vector<Run> runs;
-  std::vector<Mark> marks;
+  int decode_rows = 0;
+  std::vector<PrefillChunk> prefills;
+  std::vector<StateCheckpoint> checkpoints;
   std::vector<ImageChunk> images;
   // The rows that need logits, in the step's order.
   std::vector<RowPlace> output_places;

@@ -21,7 +21,7 @@ absl::Status CheckWithin(const char* what, T value, std::type_identity_t<T> leas
   return Invalid("%s is %.9g, outside %.9g to %.9g", what, value, least, most);
 }
 
-absl::Status CheckSampling(const internal::SamplingRule& rule, int vocabulary) {
+absl::Status CheckSampling(const internal::SamplingParams& rule, int vocabulary) {
   constexpr float kHuge = std::numeric_limits<float>::max();
   constexpr float kTiny = std::numeric_limits<float>::denorm_min();
   RETURN_IF_ERROR(CheckWithin("repetition_penalty", rule.repetition_penalty(), kTiny, kHuge));
@@ -48,15 +48,15 @@ absl::Status CheckTokens(const google::protobuf::RepeatedField<int32_t>& tokens,
 
 // Of pages, or of states.
 template <typename Copies, typename Numbers>
-absl::Status CheckStore(const Copies& copies, const Numbers& freed, int count, int parked_count) {
+absl::Status CheckStore(const Copies& copies, const Numbers& freed, int count, int swap_blocks) {
   for (const internal::PageCopy& copy : copies) {
-    const auto last = [&](internal::PageCopy::Kind parked) {
-      return (copy.kind() == parked ? parked_count : count) - 1;
+    const auto last = [&](internal::PageCopy::Kind swapping) {
+      return (copy.kind() == swapping ? swap_blocks : count) - 1;
     };
     RETURN_IF_ERROR(
-        CheckWithin("a copy's source", copy.from(), 0, last(internal::PageCopy::FROM_PARKED)));
+        CheckWithin("a copy's source", copy.from(), 0, last(internal::PageCopy::SWAP_IN)));
     RETURN_IF_ERROR(
-        CheckWithin("a copy's target", copy.to(), 0, last(internal::PageCopy::TO_PARKED)));
+        CheckWithin("a copy's target", copy.to(), 0, last(internal::PageCopy::SWAP_OUT)));
   }
   for (const int number : freed)
     RETURN_IF_ERROR(CheckWithin("what is freed", number, 0, count - 1));
@@ -87,8 +87,8 @@ StepChecker::StepChecker(const v1::Plan& plan, const ModelSpec& model)
                                                     : own_rows_),
       last_path_(SharedFlowOf(plan) ? v1::PROMPT_PATH_SHARED : v1::PROMPT_PATH_BORROWED),
       kv_pages_(plan.kv_pages()),
-      parked_pages_(plan.parked_pages()),
-      parked_states_(plan.parked_states()),
+      swap_pages_(plan.parked_pages()),
+      swap_states_(plan.parked_states()),
       spare_slots_(SpareSlots(plan)),
       most_drafted_(plan.draft_head().empty() ? 0 : step_rows_),
       slots_(plan.parallel()) {}
@@ -114,9 +114,9 @@ absl::Status StepChecker::Apply(const internal::Step& step) {
   RETURN_IF_ERROR(apply_each(step.admissions()));
   RETURN_IF_ERROR(apply_each(step.grants()));
   RETURN_IF_ERROR(apply_each(step.chunks()));
-  if (step.has_drafting()) {
+  if (step.has_draft()) {
     if (!step.chunks().empty()) return Invalid("it has both chunks and drafting");
-    RETURN_IF_ERROR(apply_each(std::span(&step.drafting(), 1)));
+    RETURN_IF_ERROR(apply_each(std::span(&step.draft(), 1)));
   }
   int64_t rows = 0;
   for (const internal::Chunk& chunk : step.chunks()) {
@@ -135,19 +135,21 @@ absl::Status StepChecker::Apply(const internal::Step& step) {
 
 absl::Status StepChecker::CheckStores(const internal::Step& step) const {
   const auto slots = static_cast<int>(slots_.size());
-  RETURN_IF_ERROR(CheckStore(step.copies(), step.freed_pages(), kv_pages_, parked_pages_));
+  RETURN_IF_ERROR(CheckStore(step.page_copies(), step.freed_pages(), kv_pages_, swap_pages_));
   RETURN_IF_ERROR(
-      CheckStore(step.state_copies(), step.freed_slots(), slots + spare_slots_, parked_states_));
-  int marks = 0;
+      CheckStore(step.state_copies(), step.freed_slots(), slots + spare_slots_, swap_states_));
+  int checkpoints = 0;
   for (const internal::Chunk& chunk : step.chunks()) {
-    for (int before = 0; const internal::Mark& mark : chunk.marks()) {
-      RETURN_IF_ERROR(CheckWithin("a mark's rows", mark.rows(), before + 1, chunk.rows() - 1));
-      RETURN_IF_ERROR(CheckWithin("a mark's slot", mark.slot(), slots, slots + spare_slots_ - 1));
-      before = mark.rows();
-      ++marks;
+    for (int before = 0; const internal::Checkpoint& checkpoint : chunk.checkpoints()) {
+      RETURN_IF_ERROR(
+          CheckWithin("a checkpoint's rows", checkpoint.rows(), before + 1, chunk.rows() - 1));
+      RETURN_IF_ERROR(
+          CheckWithin("a checkpoint's slot", checkpoint.slot(), slots, slots + spare_slots_ - 1));
+      before = checkpoint.rows();
+      ++checkpoints;
     }
   }
-  return CheckWithin("the number of marks", marks, 0, spare_slots_);
+  return CheckWithin("the number of checkpoints", checkpoints, 0, spare_slots_);
 }
 
 absl::Status StepChecker::Apply(const internal::Admission& admission) {
@@ -183,8 +185,8 @@ absl::Status StepChecker::Apply(const internal::Chunk& chunk) {
   RETURN_IF_ERROR(CheckWithin("a chunk's number of outputs", chunk.outputs(), 0, chunk.rows()));
   RETURN_IF_ERROR(CheckWithin("a chunk's number of tokens", chunk.tokens_size(), 0, chunk.rows()));
   RETURN_IF_ERROR(CheckTokens(chunk.tokens(), vocabulary_));
-  if (const int words = DivideUp(vocabulary_, 32); !chunk.allowed().empty()) {
-    RETURN_IF_ERROR(CheckWithin("the length of a mask", chunk.allowed_size(), words, words));
+  if (const int words = DivideUp(vocabulary_, 32); !chunk.token_mask().empty()) {
+    RETURN_IF_ERROR(CheckWithin("the length of a mask", chunk.token_mask_size(), words, words));
   }
   if (chunk.position() <= slot.tokens) {
     slot.tokens = std::max(slot.tokens, chunk.position() + chunk.tokens_size());
@@ -228,13 +230,13 @@ absl::Status StepChecker::CheckImages(const internal::Chunk& chunk) const {
   return absl::OkStatus();
 }
 
-absl::Status StepChecker::Apply(const internal::Drafting& drafting) {
-  const Slot& slot = next_[drafting.slot()];
+absl::Status StepChecker::Apply(const internal::DraftRequest& draft) {
+  const Slot& slot = next_[draft.slot()];
   const int room = std::min(context_, slot.pages * kPageTokens);
-  RETURN_IF_ERROR(CheckWithin("a draft's position", drafting.position(), 0, slot.tokens));
-  RETURN_IF_ERROR(CheckWithin("a token", drafting.token(), 0, vocabulary_ - 1));
-  return CheckWithin("a draft's length", drafting.count(), 1,
-                     std::min(most_drafted_, room - drafting.position()));
+  RETURN_IF_ERROR(CheckWithin("a draft's position", draft.position(), 0, slot.tokens));
+  RETURN_IF_ERROR(CheckWithin("a token", draft.token(), 0, vocabulary_ - 1));
+  return CheckWithin("a draft's length", draft.count(), 1,
+                     std::min(most_drafted_, room - draft.position()));
 }
 
 }  // namespace yoke

@@ -39,7 +39,7 @@ class StepChecker {
   absl::Status Apply(const internal::Admission& admission);
   absl::Status Apply(const internal::PageGrant& grant);
   absl::Status Apply(const internal::Chunk& chunk);
-  absl::Status Apply(const internal::Drafting& drafting);
+  absl::Status Apply(const internal::DraftRequest& draft);
   absl::StatusOr<int> CheckImage(const internal::Image& image) const;  // Returns its end.
   absl::Status CheckImages(const internal::Admission& admission) const;
   absl::Status CheckImages(const internal::Chunk& chunk) const;
@@ -53,8 +53,8 @@ class StepChecker {
   int cpu_rows_;
   v1::PromptPath last_path_;
   int kv_pages_;
-  int parked_pages_;
-  int parked_states_;
+  int swap_pages_;
+  int swap_states_;
   int spare_slots_;
   int most_drafted_;
   std::vector<Slot> slots_;

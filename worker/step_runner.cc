@@ -58,7 +58,7 @@ class RingRunner final : public StepRunner {
     if (setting.await_peers) setting.await_peers();
     RETURN_IF_ERROR(WarmUpPrompts(plan));
     checker_ = StepChecker(plan, model);
-    if (executor_->tiers() != nullptr) executor_->tiers()->uses().Forget();
+    if (executor_->offload() != nullptr) executor_->offload()->uses().Forget();
     return executor_->CaptureDecoding();
   }
 
@@ -75,7 +75,7 @@ class RingRunner final : public StepRunner {
                                   checker_.top_logprobs(slot));
     };
     for (const internal::Chunk& chunk : step.chunks()) expect(chunk.slot(), chunk.outputs());
-    expect(step.drafting().slot(), step.drafting().count());
+    expect(step.draft().slot(), step.draft().count());
     Staging staging(*backend_, flight->staging.get(), staging_layout_);
     ASSIGN_OR_RETURN(flight->traffic, executor_->Queue(step, staging));
     flight->outputs = staging.Download(executor_->sampled(), std::ssize(flight->top_logprobs));
@@ -87,11 +87,11 @@ class RingRunner final : public StepRunner {
   absl::StatusOr<internal::StepReport> NextReport() override {
     ASSIGN_OR_RETURN(const Flight* flight,
                      AwaitFlight(reported_, [&] { return reported_ < submitted_; }));
-    // Waiting for a fence spins, on a core that computing the misses has a better use for.
+    // Waiting for a fence would spin on a core that the CPU's experts need.
     constexpr std::chrono::seconds kPatience{2};
     if (flight->traffic.valid()) flight->traffic.wait_for(kPatience);
     RETURN_IF_ERROR(flight->done->Wait());
-    if (executor_->tiers() != nullptr) RETURN_IF_ERROR(executor_->tiers()->status());
+    if (executor_->offload() != nullptr) RETURN_IF_ERROR(executor_->offload()->status());
     if (collectives_) RETURN_IF_ERROR(collectives_->status());
     internal::StepReport report = ReportOf(*flight);
     const Clock::time_point start = std::max(flight->arrival, last_end_);
@@ -109,14 +109,14 @@ class RingRunner final : public StepRunner {
     }
     changed_.notify_all();
     if (collectives_) collectives_->Abort();
-    if (executor_->tiers() != nullptr) executor_->tiers()->Abort();
+    if (executor_->offload() != nullptr) executor_->offload()->Abort();
   }
 
   const HostPools& pools() const override { return executor_->pools(); }
 
   std::vector<int64_t> TakeExpertUses() override {
-    ExpertTiers* tiers = executor_->tiers();
-    return tiers != nullptr ? tiers->uses().Totals() : std::vector<int64_t>();
+    ExpertOffload* offload = executor_->offload();
+    return offload != nullptr ? offload->uses().Totals() : std::vector<int64_t>();
   }
 
  private:

@@ -1,4 +1,4 @@
-// One rank: its share of a model, and the steps that run on it.
+// One rank: its shard of a model, and the steps that run on it.
 #pragma once
 
 #include <memory>
@@ -32,12 +32,12 @@ class StepRunner {
   // thread may call it. A broken GPU may never let go, so exit at a deadline.
   virtual void Abort() = 0;
 
-  // Any thread may call these two. The second is ExpertUses::Totals, or empty without tiers.
+  // Any thread may call these two. The second is ExpertUses::Totals, or empty without offloading.
   virtual const HostPools& pools() const = 0;
   virtual std::vector<int64_t> TakeExpertUses() = 0;
 };
 
-// Checks the plan, allocates what LayOutRank says, loads the share of
+// Checks the plan, allocates what LayOutRank says, loads the shard of
 // plan.ranks(rank), and warms up. All ranks must call it at the same time. `backend` is new, and
 // `collectives` is null if the plan has one rank. `model` is not needed afterwards.
 absl::StatusOr<std::unique_ptr<StepRunner>> StartRank(const ModelSpec& model, const v1::Plan& plan,

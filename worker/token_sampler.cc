@@ -40,7 +40,7 @@ void TokenSampler::SampleOutputs(const StepBatch& step, bool withholds_tokens,
   for (int first = 0; first < outputs; first += most_rows) {
     const int rows = std::min(most_rows, outputs - first);
     if (!rank_.layout.head.ops.empty()) {
-      rank_.context.backend.PickRows(rows, indices + first, residual, picked);
+      rank_.context.backend.GatherRows(rows, indices + first, residual, picked);
     }
     Sample(rows, picked, places + first, rank_.sampled() + first, withholds_tokens);
   }

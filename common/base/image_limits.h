@@ -17,11 +17,11 @@ inline constexpr int kTokenSidePatches = 2;
 inline constexpr int kTokenPatches = kTokenSidePatches * kTokenSidePatches;
 
 // The room for each of the encoder's heads, and so the widest that it may have.
-inline constexpr int kPatchHeadWidth = 128;
+inline constexpr int kPatchHeadDim = 128;
 
 // The sizes of PatchHeads' memory and of a slot's ImageSpans, in kernels/images.h.
 constexpr int64_t PatchHeadsBytes(int patches, int heads) {
-  return int64_t{RoundUp(patches, kPageTokens)} * heads * 3 * kPatchHeadWidth * 2;
+  return int64_t{RoundUp(patches, kPageTokens)} * heads * 3 * kPatchHeadDim * 2;
 }
 inline constexpr int64_t kImageSpansBytes = 16 * (kMaxImages + int64_t{1});
 

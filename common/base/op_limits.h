@@ -13,16 +13,16 @@ inline constexpr int kPageTokens = 64;
 inline constexpr int64_t kAlignmentBytes = 256;
 
 // What the kernels are built for. Models beyond these are refused when they are opened.
-inline constexpr int kHeadWidths[] = {64, 128};                // Of Ops::Attend, Recur and Select.
-inline constexpr int kGatheredWidths[] = {64, 128, 256, 512};  // Of Ops::AttendEntries.
-inline constexpr int kMaxStreams = 4;
-inline constexpr int kMaxTaps = 8;  // Of a convolution.
+inline constexpr int kHeadDims[] = {64, 128};  // Of FusedAttention, GatedDeltaRule and the indexer.
+inline constexpr int kSparseHeadDims[] = {64, 128, 256, 512};  // Of SparseAttention.
+inline constexpr int kMaxResidualStreams = 4;                  // Of hyper-connections.
+inline constexpr int kMaxTaps = 8;                             // Of a convolution.
 inline constexpr int kMaxExperts = 512;
 inline constexpr int kMaxExpertsPerRow = 16;
 inline constexpr int kMaxTopLogprobs = 20;
 inline constexpr int kMaxLogitBiases = 1024;  // Of one sequence.
 
-// A batch of more rows than this can take a layer's experts in several waves.
+// A batch of more rows than this can run a layer's experts in several waves, each a range of ids.
 inline constexpr int kMostRowsWithoutWaves = 4;
 
 // How paged keys and values are stored. In 8 bits, each group has a float16 scale.
@@ -35,44 +35,46 @@ constexpr int64_t KvBytes(KvType type, int64_t count, int width) {
   return type == KvType::kF16 ? 2 * values : (values + values / kKvGroupValues * 2 + 15) / 16 * 16;
 }
 
-// The room that a page has for entries that each stand for `ratio` tokens.
+// How many compressed KV entries fit in a page, if each stands for `ratio` tokens.
 constexpr int PageEntries(int ratio) { return (kPageTokens + ratio - 1) / ratio; }
 
-// The most tokens at which a slot can halt, and the most marks in a step. See kernels/operands.h.
+// The most stop tokens that the device checks for a slot.
 inline constexpr int kMaxHaltingTokens = 7;
-inline constexpr int kMaxMarks = 7;
-inline constexpr int kMaxPromptMarks = 4;
+// The most checkpoints of recurrent state that a step saves, and the most of those in prompts.
+inline constexpr int kMaxStepCheckpoints = 7;
+inline constexpr int kMaxPromptCheckpoints = 4;
 
-// A window is a sequence's last token and a draft, with a mark after each row but the last.
-inline constexpr int kMostWindowRows = kMaxMarks + 1;
+// A verify batch is a sequence's last token and its draft tokens, with a checkpoint after each row
+// but the last.
+inline constexpr int kMaxVerifyRows = kMaxStepCheckpoints + 1;
 
-// A back end's queues. The halves of a window can run side by side in them.
-inline constexpr int kQueues = 2;
+// A back end's compute streams. The two micro-batches of a verify batch can overlap in them.
+inline constexpr int kComputeStreams = 2;
 
-// Room for the Mailbox of kernels/mailbox.h, or for a device's copy of one.
-inline constexpr int64_t kMailboxBytes = 16384;
+// Room for the MissChannel of kernels/miss_channel.h, or for a device's copy of one.
+inline constexpr int64_t kMissChannelBytes = 16384;
 
-// Each field is the maximum over the rank's layers, of the rank's share.
+// Each field is the maximum over the rank's shards of all layers.
 struct OpLimits {
   int rows = 0;          // Tokens in a step.
-  int sampled_rows = 0;  // Rows in one call of Sample, and single rows in a batch.
+  int sampled_rows = 0;  // Rows in one call of Sample, and decode rows in a batch.
   int hidden = 0;
   int heads = 0;
-  int head_width = 0;
+  int head_dim = 0;
   int dense_width = 0;
   int experts = 0;  // Of the whole layer.
   int experts_per_row = 0;
   int expert_width = 0;
-  int vocabulary = 0;  // Of the whole model, or 0 on a rank with no share of the head.
+  int vocabulary = 0;  // Of the whole model, or 0 on a rank with no shard of the head.
 
-  int normed_width = 0;     // Of the input of Project, where that is wider than `hidden`.
+  int normed_width = 0;     // Of NormGemm's input, where that is wider than `hidden`.
   int operand_width = 0;    // Of all that NewOperand gives for one row.
-  int gathering_heads = 0;  // Of AttendEntries, `head_width` wide.
-  int index_entries = 0;    // That Select chooses among,
-  int chosen_entries = 0;   // and how many it chooses.
-  int recurrent_heads = 0;  // The value heads of Recur,
-  int recurrent_width = 0;  // and their width.
-  int side_rows = 0;        // Of a window in the second queue, or 0 if that is not used.
+  int sparse_heads = 0;     // Of SparseAttention, `head_dim` wide.
+  int indexer_keys = 0;     // That IndexerTopK chooses among,
+  int indexer_top_k = 0;    // and how many it chooses.
+  int recurrent_heads = 0;  // The value heads of GatedDeltaRule.
+  int recurrent_head_dim = 0;
+  int micro_batch_rows = 0;  // In the second compute stream, or 0 if that is not used.
 };
 
 // The working memory that each back end allocates in Backend::Reserve.

@@ -10,27 +10,30 @@
 namespace yoke {
 namespace {
 
-// The rank's own bays are lost to decoding, so they are small.
-constexpr int kExpertsPerOwnBaySlot = 20;
-constexpr int64_t kMostOwnBayBytes = 32 * kMib;
-constexpr int64_t kMostStagingBytes = 128 * kMib;
+// Dedicated staging buffers take VRAM from the expert cache, so keep them small.
+constexpr int kExpertsPerStagingSlot = 20;
+constexpr int64_t kMostStagingBytes = 32 * kMib;
+constexpr int64_t kMostBounceBytes = 128 * kMib;
 
-// Bays must keep the bus busy while attention runs. From this many rows on they hold a layer.
+// Staging buffers must keep PCIe busy while attention runs. From this many rows on they hold a
+// whole layer.
 constexpr int64_t kRowsForWholeLayer = 4096;
 
 }  // namespace
 
-int CacheLayout::BorrowedBaySlots(int rows, int64_t spare_bytes) const {
+int CacheLayout::BorrowedStagingSlots(int rows, int64_t spare_bytes) const {
   const int64_t experts = layer_experts * std::min<int64_t>(rows, kRowsForWholeLayer);
-  const int64_t wanted =
-      std::max(DivideUp(experts, kBays * kRowsForWholeLayer), int64_t{2} * bay_slots);
-  const auto slots = static_cast<int>(std::min(wanted, spare_bytes / (kBays * slot_bytes)));
-  return slots > bay_slots ? slots : 0;
+  const int64_t wanted = std::max(DivideUp(experts, kStagingBuffers * kRowsForWholeLayer),
+                                  int64_t{2} * staging_buffer_slots);
+  const auto slots =
+      static_cast<int>(std::min(wanted, spare_bytes / (kStagingBuffers * slot_bytes)));
+  return slots > staging_buffer_slots ? slots : 0;
 }
 
 int64_t CacheLayout::WantedLoanBytes(const RankLayout& layout, int rows) const {
   return LayOutLoan(layout, rows).bytes +
-         kBays * slot_bytes * BorrowedBaySlots(rows, std::numeric_limits<int64_t>::max());
+         kStagingBuffers * slot_bytes *
+             BorrowedStagingSlots(rows, std::numeric_limits<int64_t>::max());
 }
 
 int MostExactRows(const v1::Plan& plan) { return std::max(plan.parallel(), kMostRowsWithoutWaves); }
@@ -56,25 +59,27 @@ CacheLayout LayOutCache(const RankLayout& layout, const v1::Plan& plan) {
   const auto slots_within = [&](int64_t bytes, int most) {
     return std::max(static_cast<int>(std::min<int64_t>(bytes / cache.slot_bytes, most)), 1);
   };
-  cache.bay_slots = slots_within(kMostOwnBayBytes, cache.layer_experts / kExpertsPerOwnBaySlot);
-  cache.staging_slots =
-      std::max(2 * slots_within(kMostStagingBytes / 2, DivideUp(cache.layer_experts, kBays)),
-               cache.least_slots);
+  cache.staging_buffer_slots =
+      slots_within(kMostStagingBytes, cache.layer_experts / kExpertsPerStagingSlot);
+  cache.bounce_slots = std::max(
+      2 * slots_within(kMostBounceBytes / 2, DivideUp(cache.layer_experts, kStagingBuffers)),
+      cache.least_slots);
 
   Packer device;
-  cache.tables = device.Take(kQueues * std::ssize(layout.weights.experts) * limits.experts *
+  cache.tables = device.Take(kComputeStreams * std::ssize(layout.weights.experts) * limits.experts *
                              int64_t{sizeof(void*)});
-  cache.bays = device.Take(cache.slot_bytes * kBays * cache.bay_slots);
+  cache.staging_buffers =
+      device.Take(cache.slot_bytes * kStagingBuffers * cache.staging_buffer_slots);
   cache.device_bytes = device.bytes();
 
   const int64_t row_bytes = limits.hidden * int64_t{sizeof(float)};
   Packer host;
-  cache.mailboxes = host.Take(kQueues * kMailboxBytes);
+  cache.miss_channels = host.Take(kComputeStreams * kMissChannelBytes);
   cache.choices = host.Take(kChoiceBytes * limits.rows * limits.experts_per_row);
   cache.inputs = host.Take(row_bytes * limits.rows);
   cache.outputs = host.Take(row_bytes * limits.rows);
-  cache.forecast = host.Take(int64_t{sizeof(float)} * kMostWindowRows * limits.experts);
-  cache.staging = host.Take(cache.slot_bytes * cache.staging_slots);
+  cache.forecast = host.Take(int64_t{sizeof(float)} * kMaxVerifyRows * limits.experts);
+  cache.bounce_buffers = host.Take(cache.slot_bytes * cache.bounce_slots);
   cache.host_bytes = host.bytes();
 
   cache.host_limits = {.rows = limits.rows,

@@ -188,7 +188,7 @@ DraftPrograms EmitDraftHead(ProgramBuilder& builder, const ModelSpec& model, con
   DraftPrograms programs = {.state_offset_bytes = builder.state_bytes(),
                             .is_checkpointed = model.HasState()};
   // Each pipeline stage can have a verify batch in flight.
-  const int kept_rows = programs.is_checkpointed ? 2 : flow.stages * kMostWindowRows;
+  const int kept_rows = programs.is_checkpointed ? 2 : flow.stages * kMaxVerifyRows;
   const auto hidden = [&] {
     return builder.History("hidden state", residual, residual.width, kept_rows);
   };

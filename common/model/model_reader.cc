@@ -113,7 +113,7 @@ int ModelReader::HeadWidth(std::string_view key, std::span<const int> widths,
 
 int ModelReader::HeadDim(int hidden) {
   const int usual = gguf() ? 0 : family_.hugging_face.default_head_dim;
-  return HeadWidth("attention.key_length", kGatheredWidths,
+  return HeadWidth("attention.key_length", kSparseHeadDims,
                    usual != 0 ? usual : hidden / Count("attention.head_count", kMaxHeads));
 }
 

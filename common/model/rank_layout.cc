@@ -84,8 +84,8 @@ void SetLimits(const ModelSpec& model, const v1::Plan& plan, const v1::RankPlan&
   OpLimits& limits = layout.limits = {};
   limits.rows = rank.tiers().has_cache() ? plan.own_rows() : plan.step_rows();
   limits.sampled_rows = std::clamp(kLeastSampledRows, plan.parallel(), limits.rows);
-  const bool staggers = rank.tiers().has_cache() && plan.speculate() != "off" && !plan.exact();
-  limits.side_rows = staggers ? std::min(limits.rows, kMostWindowRows) / 2 : 0;
+  const bool overlaps = rank.tiers().has_cache() && plan.speculate() != "off" && !plan.exact();
+  limits.micro_batch_rows = overlaps ? std::min(limits.rows, kMaxVerifyRows) / 2 : 0;
   limits.hidden = model.hidden;
   limits.experts = model.experts;
   limits.experts_per_row = model.experts_per_row;
@@ -118,7 +118,7 @@ ActivationsLayout PlaceActivations(const RankLayout& layout, int step_rows) {
           .picked = memory.Take(kWordBytes * limits.sampled_rows * widths.residual),
           .logits = memory.Take(kWordBytes * limits.sampled_rows * limits.vocabulary),
           .places = memory.Take(kRowPlaceBytes * step_rows),
-          .window_marks = memory.Take(kWordBytes * kMostWindowRows),
+          .verify_checkpoints = memory.Take(kWordBytes * kMaxVerifyRows),
           .output_places = memory.Take(kRowPlaceBytes * step_rows),
           .output_rows = memory.Take(kWordBytes * step_rows),
           .sampled = memory.Take(kSampledTokenBytes * step_rows),
@@ -155,7 +155,7 @@ StagingLayout PlaceStaging(const v1::Plan& plan, const RankLayout& layout) {
   Packer memory;
   memory.Take((kHaltsBytes + kWordBytes * layout.widths.looked_up) * plan.parallel());
   memory.Take(sequences.has_images ? kImageSpansBytes * plan.parallel() : 0);
-  memory.Take((2 * kRowPlaceBytes + kWordBytes) * plan.step_rows() + kWordBytes * kMostWindowRows);
+  memory.Take((2 * kRowPlaceBytes + kWordBytes) * plan.step_rows() + kWordBytes * kMaxVerifyRows);
   memory.Take(kWordBytes * (sequences.tokens_per_slot + sequences.pages_per_slot));
   memory.Take((kSamplingBytes + (2 + sequences.mask_words) * kWordBytes) * plan.parallel());
   memory.Take(kLogitBiasBytes * sequences.biases_per_slot);
@@ -173,14 +173,14 @@ absl::StatusOr<int> CountThreads(const v1::RankPlan& rank) {
 }  // namespace
 
 int SpareSlots(const v1::Plan& plan) {
-  return plan.speculate() == "off" ? kMaxPromptMarks : kMaxMarks;
+  return plan.speculate() == "off" ? kMaxPromptCheckpoints : kMaxStepCheckpoints;
 }
 
 LoanLayout LayOutLoan(const RankLayout& layout, int rows) {
   if (rows <= layout.limits.rows) return {layout.limits};
   OpLimits limits = layout.limits;
   limits.rows = rows;
-  limits.side_rows = 0;
+  limits.micro_batch_rows = 0;
   Packer memory;
   return {.limits = limits,
           .pass = PlacePass(layout.widths, rows, memory),

@@ -48,15 +48,15 @@ struct PassLayout {
 
 // Offsets in the allocation of a step's activations.
 struct ActivationsLayout {
-  PassLayout pass;            // For the rank's own rows.
-  int64_t picked = 0;         // [sampled_rows] residuals
-  int64_t logits = 0;         // [sampled_rows, vocabulary]
-  int64_t places = 0;         // [rows] RowPlace
-  int64_t window_marks = 0;   // [kMostWindowRows] slots
-  int64_t output_places = 0;  // [rows] RowPlace
-  int64_t output_rows = 0;    // [rows] int32
-  int64_t sampled = 0;        // [rows] SampledToken
-  int64_t kept_state = 0;     // A draft head's, while it drafts.
+  PassLayout pass;                 // For the rank's own rows.
+  int64_t picked = 0;              // [sampled_rows] residuals
+  int64_t logits = 0;              // [sampled_rows, vocabulary]
+  int64_t places = 0;              // [rows] RowPlace
+  int64_t verify_checkpoints = 0;  // [kMaxVerifyRows] slots
+  int64_t output_places = 0;       // [rows] RowPlace
+  int64_t output_rows = 0;         // [rows] int32
+  int64_t sampled = 0;             // [rows] SampledToken
+  int64_t kept_state = 0;          // A draft head's, while it drafts.
   int64_t bytes = 0;
 };
 
@@ -100,7 +100,7 @@ struct RankLayout {
   int64_t page_bytes = 0;  // kPageTokens tokens in all layers; 0 if the rank has no heads.
   KvType kv_type = KvType::kF16;
   int64_t state_bytes = 0;  // Of one slot.
-  int state_slots = 0;      // The plan's, and then those for marks.
+  int state_slots = 0;      // The plan's, and then those for checkpoints.
   // Activations, tables, state, the encoder's and the back end's own, and staging on a CPU rank.
   int64_t working_bytes = 0;
   int64_t lookup_bytes = 0;  // In RAM: the n-gram table's row cache, and a step's rows.
@@ -114,7 +114,7 @@ struct LoanLayout {
   int64_t bytes = 0;  // 0 if the rank's own memory is enough.
 };
 
-// The slots for marks, which follow the plan's.
+// The slots for checkpoints, which follow the plan's.
 int SpareSlots(const v1::Plan& plan);
 
 LoanLayout LayOutLoan(const RankLayout& layout, int rows);

@@ -62,9 +62,9 @@ VisionShape ReadShape(ModelReader& reader, const ModelSpec& model) {
   reader.Require(side % 8 == 0, "%s is %d, but must be a multiple of 8",
                  reader.Key("vision.patch_size"), side);
   reader.Require(
-      shape.hidden % (4 * shape.heads) == 0 && shape.hidden / shape.heads <= kPatchHeadWidth,
+      shape.hidden % (4 * shape.heads) == 0 && shape.hidden / shape.heads <= kPatchHeadDim,
       "%d heads share a width of %d, but each must have a multiple of 4, up to %d", shape.heads,
-      shape.hidden, kPatchHeadWidth);
+      shape.hidden, kPatchHeadDim);
   ReadColours(reader, shape);
   return shape;
 }

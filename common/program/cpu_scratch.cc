@@ -11,7 +11,7 @@ cpu::ScratchLayout cpu::LayOutScratch(const OpLimits& limits, int threads) {
   constexpr int64_t kFloat = sizeof(float);
   const int64_t rows = limits.rows;
   const int64_t choices = rows * limits.experts_per_row;
-  const int attention_width = std::max(limits.heads * limits.head_width, limits.operand_width);
+  const int attention_width = std::max(limits.heads * limits.head_dim, limits.operand_width);
   const int normed_width = std::max(limits.hidden, limits.normed_width);
   const int dense_input = std::max({normed_width, attention_width, limits.dense_width});
   const int widest_input = std::max(dense_input, limits.expert_width);
@@ -34,8 +34,8 @@ cpu::ScratchLayout cpu::LayOutScratch(const OpLimits& limits, int threads) {
   layout.stretches = take(rows * kEntryBytes);
   layout.partials =
       take(std::min<int64_t>(rows, kMaxSplitRows) * limits.heads * kMaxSplits * kPartialBytes);
-  layout.chosen = take(rows * limits.chosen_entries * int64_t{sizeof(int32_t)});
-  layout.ranking_bytes = limits.index_entries * int64_t{sizeof(uint64_t)};
+  layout.chosen = take(rows * limits.indexer_top_k * int64_t{sizeof(int32_t)});
+  layout.ranking_bytes = limits.indexer_keys * int64_t{sizeof(uint64_t)};
   layout.rankings = take(threads * layout.ranking_bytes);
   layout.tile_bytes = kTileOutputs * kFloat * RoundUp(widest_input, kSpanWeights);
   layout.tiles = take(threads * layout.tile_bytes);

@@ -17,19 +17,19 @@ struct LimitRaiser {
   }
 
   void operator()(const op::Attention& attention) const {
-    Raise(limits.head_width, attention.head_dim);
+    Raise(limits.head_dim, attention.head_dim);
     if (attention.IsFused()) return Raise(limits.heads, attention.queries.count);
-    Raise(limits.gathering_heads, attention.queries.count);
+    Raise(limits.sparse_heads, attention.queries.count);
     Fit(attention.out);
     const op::Indexer& indexer = attention.indexer;
     if (indexer.top_k == 0) return;
-    Raise(limits.index_entries, context / indexer.cache.ratio);
-    Raise(limits.chosen_entries, indexer.top_k);
+    Raise(limits.indexer_keys, context / indexer.cache.ratio);
+    Raise(limits.indexer_top_k, indexer.top_k);
   }
 
   void operator()(const op::GatedDeltaRule& rule) const {
     Raise(limits.recurrent_heads, rule.value_heads);
-    Raise(limits.recurrent_width, rule.head_dim);
+    Raise(limits.recurrent_head_dim, rule.head_dim);
     Fit(rule.out);
   }
 
@@ -53,7 +53,7 @@ bool op::Attention::IsFused() const {
   const bool is_plain = values.count > 0 && sliding_window.length + window.length == 0 &&
                         sinks.empty() && gates.empty() && indexer.top_k == 0 &&
                         rope.row_pairs + rope.column_pairs == 0;
-  return is_plain && rope.rotary_dim == head_dim && std::ranges::count(kHeadWidths, head_dim) > 0;
+  return is_plain && rope.rotary_dim == head_dim && std::ranges::count(kHeadDims, head_dim) > 0;
 }
 
 void RaiseLimits(const Program& program, int context, OpLimits& limits) {

@@ -52,11 +52,12 @@ double TierCosts::MissSeconds(const ExpertShard& shard, const Demand& demand) co
 }
 
 TierCosts::Loan TierCosts::LoanFor(v1::PromptPath path, int rows) const {
-  if (path < v1::PROMPT_PATH_BORROWED || !rank_.tiers().has_cache()) return {0, cache_.bay_slots};
+  if (path < v1::PROMPT_PATH_BORROWED || !rank_.tiers().has_cache())
+    return {0, cache_.staging_buffer_slots};
   const int64_t bytes = LayOutLoan(layout_, rows).bytes;
-  const int slots = cache_.BorrowedBaySlots(rows, rank_.tiers().cache().bytes() - bytes);
-  return {static_cast<double>(bytes + kBays * cache_.slot_bytes * slots),
-          std::max(slots, cache_.bay_slots)};
+  const int slots = cache_.BorrowedStagingSlots(rows, rank_.tiers().cache().bytes() - bytes);
+  return {static_cast<double>(bytes + kStagingBuffers * cache_.slot_bytes * slots),
+          std::max(slots, cache_.staging_buffer_slots)};
 }
 
 double TierCosts::StreamSeconds(const ExpertShard& shard, const Demand& demand) const {
@@ -74,10 +75,11 @@ double TierCosts::StreamSeconds(const ExpertShard& shard, const Demand& demand) 
 
   const double transfer = slot_bytes * std::max(absent / rate, on_disk / kFileBytesPerSecond);
   const double handling =
-      kWaveSeconds * std::ceil(absent / loan.bay_slots) +
+      kWaveSeconds * std::ceil(absent / loan.staging_buffer_slots) +
       kRepackPasses * absent * slot_bytes / speed_.weight_bytes_per_second.value;
-  const double hidden = demand.experts_seconds +
-                        std::min(demand.attention_seconds, 2 * loan.bay_slots * slot_bytes / rate);
+  const double hidden =
+      demand.experts_seconds +
+      std::min(demand.attention_seconds, 2 * loan.staging_buffer_slots * slot_bytes / rate);
   return std::max(transfer - hidden, handling);
 }
 

@@ -30,7 +30,7 @@ class TierCosts {
  private:
   struct Loan {
     double bytes = 0;
-    int bay_slots = 0;
+    int staging_buffer_slots = 0;
   };
 
   Loan LoanFor(v1::PromptPath path, int rows) const;

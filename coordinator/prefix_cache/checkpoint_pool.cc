@@ -12,7 +12,7 @@ namespace yoke {
 namespace {
 
 // A turn leaves up to so many checkpoints, any of which the next turn may need.
-constexpr int kTurnCheckpoints = kMaxPromptMarks + 1;
+constexpr int kTurnCheckpoints = kMaxPromptCheckpoints + 1;
 
 }  // namespace
 

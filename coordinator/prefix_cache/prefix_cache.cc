@@ -59,7 +59,7 @@ void PrefixCache::Acquire(SaltedPrefix prefix, int slot, PageTable& table) {
 
   const auto copy_to_new_page = [&](const PrefixNode& page) {
     const int copy = AllocatePage();
-    *next_step_.add_copies() = CopyBetween(page.location, {Place::kVram, copy});
+    *next_step_.add_page_copies() = CopyBetween(page.location, {Place::kVram, copy});
     return copy;
   };
   for (PrefixNode* page : path.full_pages) {
@@ -181,7 +181,7 @@ void PrefixCache::FreePage(int page) {
 int PrefixCache::SwapOutOldest() {
   PrefixNode& oldest = *vram_.idle.front();
   const Location left = std::exchange(oldest.location, {Place::kRam, TakeFrom(ram_.free)});
-  *next_step_.add_copies() = CopyBetween(left, oldest.location);
+  *next_step_.add_page_copies() = CopyBetween(left, oldest.location);
   ram_.idle.splice(ram_.idle.end(), vram_.idle, oldest.lru_entry);
   return left.index;
 }

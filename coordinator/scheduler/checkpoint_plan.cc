@@ -10,7 +10,7 @@ namespace yoke {
 
 std::vector<PlannedCheckpoint> PlanCheckpoints(const TokenRequest& request,
                                                const PrefixCache::Match& match) {
-  constexpr size_t kMostBoundaries = kMaxPromptMarks - 1;
+  constexpr size_t kMostBoundaries = kMaxPromptCheckpoints - 1;
   const std::vector<int32_t> keys = WithImageKeys(request.prompt, request.images);
   const int last = static_cast<int>(keys.size()) - 1;
   std::map<int, bool> opens_turn = {{last, false}};

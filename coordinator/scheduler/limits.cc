@@ -33,10 +33,10 @@ SchedulerLimits SchedulerLimits::For(const v1::Plan& plan) {
   limits.reuses_prefixes = !plan.exact() || (!on_gpus && plan.own_rows() == 0);
   if (plan.speculate() == "on" || plan.speculate() == "auto") {
     // Two verify batches in flight share the spare slots.
-    const int rows = limits.has_state && limits.stages > 1 ? kMostWindowRows / 2 : kMostWindowRows;
+    const int rows = limits.has_state && limits.stages > 1 ? kMaxVerifyRows / 2 : kMaxVerifyRows;
     const int step_rows = plan.own_rows() > 0 ? plan.own_rows() : plan.step_rows();
     limits.drafts = {std::min(rows, step_rows) - 1, plan.speculate() == "on",
-                     !plan.draft_head().empty() && step_rows >= kMostWindowRows};
+                     !plan.draft_head().empty() && step_rows >= kMaxVerifyRows};
   }
   return limits;
 }

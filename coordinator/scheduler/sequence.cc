@@ -16,10 +16,10 @@ namespace {
 // Below this, sampling is greedy in all but name, and logit / temperature could overflow.
 constexpr float kLowestTemperature = 1e-5F;
 
-internal::SamplingRule MakeRule(const TokenRequest& request, int vocabulary) {
+internal::SamplingParams MakeRule(const TokenRequest& request, int vocabulary) {
   const SamplingOptions& options = request.sampling;
   const bool greedy = options.temperature < kLowestTemperature || options.top_p == 0;
-  internal::SamplingRule rule;
+  internal::SamplingParams rule;
   rule.set_repetition_penalty(options.repetition_penalty);
   rule.set_presence_penalty(options.presence_penalty);
   rule.set_frequency_penalty(options.frequency_penalty);
@@ -131,7 +131,7 @@ internal::Chunk Sequence::NextChunk(int slot, int rows) {
   chunk.set_outputs(std::max(rows_sent_ + 1 - (next_output_ + outputs_in_flight_), 0));
   outputs_in_flight_ += chunk.outputs();
   if (mask_ && rows_sent_ >= std::ssize(tokens_)) {
-    chunk.mutable_allowed()->Add(mask_->begin(), mask_->end());
+    chunk.mutable_token_mask()->Add(mask_->begin(), mask_->end());
   }
   return chunk;
 }

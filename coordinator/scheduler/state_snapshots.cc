@@ -9,7 +9,7 @@ namespace yoke {
 
 std::optional<int> StateSnapshots::Capture(int rows, internal::Chunk& chunk) {
   if (rows == chunk.rows()) return chunk.slot();
-  if (captures_ == kMaxPromptMarks) return std::nullopt;
+  if (captures_ == kMaxPromptCheckpoints) return std::nullopt;
   Mark(rows, first_ + captures_, chunk);
   return first_ + captures_++;
 }
@@ -27,7 +27,7 @@ void StateSnapshots::CaptureEachRow(internal::Chunk& batch, bool follows) {
   }
   for (int rows = 1; rows < batch.rows(); ++rows) Mark(rows, SlotFor(position + rows - 1), batch);
   const int captured = position + batch.rows() - 1 - first_verified_position_;
-  verification_slots_ = std::clamp(captured, verification_slots_, kMaxMarks);
+  verification_slots_ = std::clamp(captured, verification_slots_, kMaxStepCheckpoints);
 }
 
 void StateSnapshots::RollBack(int slot, int position) { Copy(SlotFor(position), slot); }
@@ -37,11 +37,11 @@ void StateSnapshots::EndVerification() {
 }
 
 int StateSnapshots::SlotFor(int position) const {
-  return first_ + (position - first_verified_position_) % kMaxMarks;
+  return first_ + (position - first_verified_position_) % kMaxStepCheckpoints;
 }
 
 void StateSnapshots::Mark(int rows, int slot, internal::Chunk& chunk) {
-  internal::Mark& mark = *chunk.add_marks();
+  internal::Checkpoint& mark = *chunk.add_checkpoints();
   mark.set_rows(rows);
   mark.set_slot(slot);
   freed_.erase(slot);

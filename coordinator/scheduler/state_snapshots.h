@@ -22,7 +22,7 @@ class StateSnapshots {
   void EndCaptures();
 
   // Keeps the state after each row of a verify batch but the last, and if it `follows` another, the
-  // state before it too. Of those, the last kMaxMarks stay until EndVerification.
+  // state before it too. Of those, the last kMaxStepCheckpoints stay until EndVerification.
   void CaptureEachRow(internal::Chunk& batch, bool follows);
   // Gives `slot` the state after the row at `position`, which is one of those.
   void RollBack(int slot, int position);

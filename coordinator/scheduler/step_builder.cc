@@ -92,7 +92,7 @@ const internal::Chunk& StepBuilder::AddChunk(OpenRequest& request, internal::Chu
 }
 
 void StepBuilder::AddMtpDraft(OpenRequest& request, int tokens) {
-  internal::Drafting& drafting = *next_step_.mutable_drafting();
+  internal::DraftRequest& drafting = *next_step_.mutable_draft();
   drafting.set_slot(request.allocation.slot);
   drafting.set_position(request.sequence.rows_sent());
   drafting.set_token(request.sequence.tokens().back());

@@ -22,7 +22,7 @@ OptimisticAverage Cost(double prior) { return {prior, 0.5, 32}; }
 
 DraftSizer::DraftSizer(bool takes_whole_drafts)
     : takes_whole_drafts_(takes_whole_drafts), drafting_cost_(Cost(kPriorCostOfDrafting)) {
-  for (int rows = 0; rows <= kMostWindowRows; ++rows) {
+  for (int rows = 0; rows <= kMaxVerifyRows; ++rows) {
     costs_.push_back(Cost(1 + kPriorCostOfRow * (rows - 1)));
     costs_.back().Add(1 + kFirstCostOfRow * (rows - 1));
   }

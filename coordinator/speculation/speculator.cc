@@ -40,14 +40,14 @@ bool Speculator::IsLikely(std::span<const double> chances) const {
 // In a pipeline, the head drafts for the follow-up too.
 int Speculator::MtpTokens(const Target& target, int verified_tokens) const {
   if (stages_ == 1 || !IsLikely(mtp_.ExpectedChances(verified_tokens + 1))) return verified_tokens;
-  return std::min({2 * verified_tokens + 1, kMostWindowRows - 1, target.most_rows - 1});
+  return std::min({2 * verified_tokens + 1, kMaxVerifyRows - 1, target.most_rows - 1});
 }
 
 std::vector<int32_t> Speculator::ProposeFollowUp(const Target& target) {
   const std::span<const int32_t> sent = target.unverified;
   const int rows_in_flight = static_cast<int>(sent.size()) + 1;
   int rows = std::min(limits_.tokens + 1, target.most_rows);
-  if (has_state_) rows = std::min(rows, kMostWindowRows - rows_in_flight);
+  if (has_state_) rows = std::min(rows, kMaxVerifyRows - rows_in_flight);
   const int count = rows_in_flight - 1 + rows;
   const Draft draft = follows_mtp_ ? mtp_.Propose(target.tokens, count)
                                    : target.ngrams.Propose(target.tokens, count);

@@ -17,7 +17,7 @@ class PassedFence final : public Fence {
   absl::Status Wait() override { return absl::OkStatus(); }
 };
 
-class InstantConveyor final : public Conveyor {
+class InstantCopyStream final : public CopyStream {
  public:
   void Start(std::span<const Fetch> moves, int64_t bytes) override {
     for (const Fetch& move : moves) std::copy_n(move.from, bytes, move.to);
@@ -36,11 +36,11 @@ class CpuBackend final : public CpuOps {
   absl::Status Reserve(const OpLimits& limits) override {
     reserved_limits_ = limits;
     ASSIGN_OR_RETURN(reserved_, MapHugePages(CpuScratchBytes(limits, work_.pool->threads())));
-    WorkIn(nullptr, limits);
+    UseScratch(nullptr, limits);
     return absl::OkStatus();
   }
 
-  void WorkIn(std::byte* memory, const OpLimits& limits) override {
+  void UseScratch(std::byte* memory, const OpLimits& limits) override {
     work_.limits = memory != nullptr ? limits : reserved_limits_;
     work_.layout = LayOutScratch(work_.limits, work_.pool->threads());
     work_.scratch = memory != nullptr ? memory : reserved_.get();
@@ -76,9 +76,11 @@ class CpuBackend final : public CpuOps {
     if (bytes > 0) memset(device, 0, bytes);
   }
 
-  void Replay(int /*key*/, const std::function<void()>& work) override { work(); }
+  void LaunchGraph(int /*key*/, const std::function<void()>& work) override { work(); }
   std::unique_ptr<Fence> MakeFence() override { return std::make_unique<PassedFence>(); }
-  std::unique_ptr<Conveyor> MakeConveyor() override { return std::make_unique<InstantConveyor>(); }
+  std::unique_ptr<CopyStream> MakeCopyStream() override {
+    return std::make_unique<InstantCopyStream>();
+  }
   void* stream() override { return nullptr; }
 
  private:

@@ -13,7 +13,7 @@ namespace yoke {
 // A CPU back end can also compute experts that another device has chosen.
 class HostBackend : public Backend {
  public:
-  // Stands in for Route. `normed` must stay as it is until ExpertsUp has run.
+  // Stands in for Route. `normed` must stay as it is until MoeGateUp has run.
   virtual Routing RouteAs(std::span<const Choice> choices, Rows normed, int experts,
                           int experts_per_row) = 0;
 };

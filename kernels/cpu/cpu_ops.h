@@ -27,7 +27,7 @@ struct Workspace {
     return reinterpret_cast<T*>(scratch + offset);
   }
 
-  // Calls work(row) for each row. Light work on a few rows is done sooner than it is shared.
+  // Calls work(row) for each row. A few rows are one task, since waking threads would cost more.
   template <class Work>
   void ForEachRow(int rows, const Work& work) const {
     constexpr int kTaskRows = 8;
@@ -48,47 +48,47 @@ class CpuOps : public HostBackend {
   // tokens.cc
   void Embed(const Batch& batch, const TokenTable& tokens, const Matrix& table, int first_token,
              float scale, Rows out) override;
-  void PickRows(int rows, const int32_t* indices, Rows input, Rows out) override;
+  void GatherRows(int rows, const int32_t* indices, Rows input, Rows out) override;
   void AppendTokens(int rows, const RowPlace* places, const SampledToken* sampled,
                     const TokenTable& tokens) override;
 
   // dense.cc
-  void Project(int rows, const Normed& input, std::span<const Matrix> matrices, Rows out) override;
-  void ProjectInto(int rows, const Operand& input, const Matrix& matrix, const Sum& sum) override;
-  void ProjectEach(int rows, const Operand& first, std::span<const Matrix> matrices,
+  void NormGemm(int rows, const Normed& input, std::span<const Matrix> matrices, Rows out) override;
+  void Gemm(int rows, const Operand& input, const Matrix& matrix, const Sum& sum) override;
+  void BatchedGemm(int rows, const Operand& first, std::span<const Matrix> matrices,
                    Rows out) override;
-  Operand GatedUp(int rows, const Normed& input, const Matrix& gate, const Matrix& up,
-                  float limit) override;
+  Operand GateUpGemm(int rows, const Normed& input, const Matrix& gate, const Matrix& up,
+                     float limit) override;
 
   // attention.cc
-  Operand Attend(const Batch& batch, Rows qkv, const Attention& attention,
-                 const KvLayer& kv) override;
+  Operand FusedAttention(const Batch& batch, Rows qkv, const Attention& attention,
+                         const KvLayer& kv) override;
 
   // rowwise.cc
   void Apply(const Batch& batch, const RowOp& op) override;
   Operand NewOperand(int width) override;
-  void Recur(const Batch& batch, const DeltaRule& rule) override;
+  void GatedDeltaRule(const Batch& batch, const DeltaRule& rule) override;
 
-  // entries.cc
-  Selection Select(const Batch& batch, const IndexSearch& search) override;
-  void AttendEntries(const Batch& batch, const EntryAttention& attention) override;
+  // sparse_attention.cc
+  TopKIndices IndexerTopK(const Batch& batch, const IndexerProblem& indexer) override;
+  void SparseAttention(const Batch& batch, const SparseAttentionProblem& attention) override;
 
-  // patch_attention.cc
+  // vision_attention.cc
   Operand AttendPatches(const PatchHeads& heads, int first, int rows) override;
 
   // experts.cc
   Routing Route(const Batch& batch, const Normed& input, const Router& router) override;
   Routing RouteAs(std::span<const Choice> choices, Rows normed, int experts,
                   int experts_per_row) override;
-  Operand ExpertsUp(const Batch& batch, const Routing& routing, const Experts& experts) override;
-  void ExpertsDown(const Batch& batch, const Routing& routing, const Operand& input,
-                   const Experts& experts, const Sum& sum) override;
+  Operand MoeGateUp(const Batch& batch, const Routing& routing, const Experts& experts) override;
+  void MoeDown(const Batch& batch, const Routing& routing, const Operand& input,
+               const Experts& experts, const Sum& sum) override;
 
-  // mail.cc
+  // miss_request.cc
   void FetchExperts(std::span<const Fetch> fetches, const Experts& shape, int hidden) override;
-  void AskForExperts(const Batch& batch, const Normed& input, const Routing& routing,
-                     const Experts& experts, const Mail& mail) override;
-  void AddHostExperts(int rows, const Mail& mail, float scale, Rows sum) override;
+  void RequestExperts(const Batch& batch, const Normed& input, const Routing& routing,
+                      const Experts& experts, const MissRequest& request) override;
+  void AddHostExperts(int rows, const MissRequest& request, float scale, Rows sum) override;
 
   // sampling.cc
   void Sample(int rows, const RowPlace* places, Rows logits, const TokenTable& tokens,
@@ -96,8 +96,8 @@ class CpuOps : public HostBackend {
 
  protected:
   Workspace work_;
-  int bundle_count_ = 0;  // Left by the last Route.
-  Answer answer_ = {};    // To the last AskForExperts.
+  int bundle_count_ = 0;        // Left by the last Route.
+  MissResponse response_ = {};  // To the last RequestExperts.
 };
 
 }  // namespace yoke::cpu

@@ -18,7 +18,7 @@
 
 HWY_BEFORE_NAMESPACE();
 #include "kernels/cpu/float_rows_inl.h"
-#include "kernels/cpu/gemm/float_product_inl.h"
+#include "kernels/cpu/gemm/float_gemm_inl.h"
 #include "kernels/cpu/attention/float_attention_inl.h"
 HWY_AFTER_NAMESPACE();
 // clang-format on

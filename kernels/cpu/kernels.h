@@ -3,17 +3,17 @@
 
 #include <cstdint>
 
-#include "kernels/cpu/gemm/product.h"
+#include "kernels/cpu/gemm/gemm_task.h"
 #include "kernels/cpu/instruction_set.h"
 
 namespace yoke::cpu {
 
-inline constexpr int kMaxHeadWidth = 128;
+inline constexpr int kMaxHeadDim = 128;
 inline constexpr int kMaxPageQueries = 32;
 
-// One query's attention over some of the positions: the result is values / total.
+// One query's online softmax over a split of the context: the result is values / total.
 struct alignas(64) Partial {
-  float values[kMaxHeadWidth];
+  float values[kMaxHeadDim];
   float max_score;
   float total;  // Of exp(score - max_score).
 };
@@ -22,12 +22,12 @@ static_assert(sizeof(Partial) == kPartialBytes);
 
 // One KV head of one page, and the queries that attend to it.
 struct PageVisit {
-  const uint16_t* keys = nullptr;       // [head_width][kPageTokens] float16.
-  const uint16_t* values = nullptr;     // [kPageTokens][head_width] float16.
+  const uint16_t* keys = nullptr;       // [head_dim][kPageTokens] float16.
+  const uint16_t* values = nullptr;     // [kPageTokens][head_dim] float16.
   const uint16_t* next_keys = nullptr;  // To prefetch.
-  int head_width = 0;
-  int queries = 0;                                // At most kMaxPageQueries.
-  const float (*query)[kMaxHeadWidth] = nullptr;  // Already scaled.
+  int head_dim = 0;
+  int queries = 0;                              // At most kMaxPageQueries.
+  const float (*query)[kMaxHeadDim] = nullptr;  // Already scaled.
   const int* visible = nullptr;  // Tokens that each query sees: 1 or more, never decreasing.
   Partial* partials = nullptr;   // Updated.
 };

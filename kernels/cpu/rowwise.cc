@@ -71,25 +71,26 @@ Operand CpuOps::NewOperand(int width) {
 }
 
 // A task takes some values of one head through all rows, so their state stays in the cache.
-void CpuOps::Recur(const Batch& batch, const DeltaRule& rule) {
+void CpuOps::GatedDeltaRule(const Batch& batch, const DeltaRule& rule) {
   constexpr int kTaskValues = 32;
   const rowwise::StepDelta step = {rule};
   work_.pool->Run(step.parts() / kTaskValues, [&](int task, int /*thread*/) {
     const int first = task * kTaskValues;
     const auto state_of = [&](int slot) {
-      return rule.StateOf(slot, first / rule.width, first % rule.width);
+      return rule.StateOf(slot, first / rule.head_dim, first % rule.head_dim);
     };
-    auto mark = batch.marks.begin();
+    auto checkpoint = batch.checkpoints.begin();
     for (int row = 0; row < batch.rows; ++row) {
       for (int part = first; part < first + kTaskValues; ++part) {
         step(OneThread(), {row, batch.rows, batch.places}, part);
       }
       const auto copy_to = [&](int slot) {
-        std::copy_n(state_of(batch.places[row].slot), kTaskValues * rule.width, state_of(slot));
+        std::copy_n(state_of(batch.places[row].slot), kTaskValues * rule.head_dim, state_of(slot));
       };
-      for (; mark != batch.marks.end() && mark->row == row; ++mark) copy_to(mark->slot);
-      if (batch.window_marks != nullptr && batch.window_marks[row] >= 0) {
-        copy_to(batch.window_marks[row]);
+      for (; checkpoint != batch.checkpoints.end() && checkpoint->row == row; ++checkpoint)
+        copy_to(checkpoint->slot);
+      if (batch.verify_checkpoints != nullptr && batch.verify_checkpoints[row] >= 0) {
+        copy_to(batch.verify_checkpoints[row]);
       }
     }
   });

@@ -95,7 +95,7 @@ void ThreadPool::RunJob(int tasks, Job job) {
 
 void ThreadPool::RunTask(const Job& job, int task, int thread) const {
   job.call(job.work, task, thread);
-  if (thread == 0 && errand_) errand_();
+  if (thread == 0 && poll_hook_) poll_hook_();
 }
 
 // A thread that comes late may find the tasks of a later job here. That is harmless, because it

@@ -14,9 +14,9 @@
 
 namespace yoke::cpu {
 
-// Each thread starts on its own consecutive share of a job's tasks, which keeps its reads
-// sequential, and then helps with the others' shares. A job ends when its tasks are done, so a
-// thread that is asleep or has lost its core delays nobody. Idle threads spin briefly, then sleep.
+// A work-stealing pool. Each thread starts on its own consecutive share of a job's tasks, which
+// keeps its reads sequential, and then steals from the others. A job ends when its tasks are done,
+// so a thread that is asleep or descheduled delays nobody. Idle threads spin briefly, then sleep.
 class ThreadPool {
  public:
   // Longer than the serial work between two ops, and far shorter than a time slice.
@@ -38,11 +38,11 @@ class ThreadPool {
                    }});
   }
 
-  // Has thread 0 call `errand` after each of its tasks, unless it is null. It must not call Run.
-  void SetErrand(std::function<void()> errand) { errand_ = std::move(errand); }
+  // Has thread 0 call `hook` after each of its tasks, unless it is null. It must not call Run.
+  void SetPollHook(std::function<void()> hook) { poll_hook_ = std::move(hook); }
 
  private:
-  // Two lines, because processors fetch them in pairs.
+  // Two cache lines, because processors fetch them in pairs.
   static constexpr int kApartBytes = 128;
 
   struct Job {
@@ -82,7 +82,7 @@ class ThreadPool {
   const std::chrono::microseconds spin_;
   std::vector<Share> shares_;
   std::vector<std::thread> helpers_;
-  alignas(kApartBytes) std::function<void()> errand_;
+  alignas(kApartBytes) std::function<void()> poll_hook_;
 };
 
 }  // namespace yoke::cpu

@@ -29,7 +29,7 @@ void CpuOps::Embed(const Batch& batch, const TokenTable& tokens, const Matrix& t
   });
 }
 
-void CpuOps::PickRows(int rows, const int32_t* indices, Rows input, Rows out) {
+void CpuOps::GatherRows(int rows, const int32_t* indices, Rows input, Rows out) {
   for (int row = 0; row < rows; ++row) {
     std::copy_n(RowOf(input, indices[row]), input.width, RowOf(out, row));
   }

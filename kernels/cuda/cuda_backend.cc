@@ -17,44 +17,44 @@ namespace {
 
 class EventFence final : public Fence {
  public:
-  EventFence(Queue& queue, int device) : queue_(queue), device_(device) {
-    queue_.Check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "creating an event");
+  EventFence(Launcher& launcher, int device) : launcher_(launcher), device_(device) {
+    launcher_.Check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "creating an event");
   }
   ~EventFence() override { cudaEventDestroy(event_); }
 
   void Record() override {
-    queue_.Check(cudaEventRecord(event_, queue_.stream()), "recording an event");
-    queue_.ForbidOverlap();
+    launcher_.Check(cudaEventRecord(event_, launcher_.stream()), "recording an event");
+    launcher_.ForbidOverlap();
   }
 
   absl::Status Wait() override {
     // A new thread would otherwise open a context on the first GPU.
-    queue_.Check(cudaSetDevice(device_), "selecting the device");
-    queue_.Check(cudaEventSynchronize(event_), "running a step");
-    return queue_.status();
+    launcher_.Check(cudaSetDevice(device_), "selecting the device");
+    launcher_.Check(cudaEventSynchronize(event_), "running a step");
+    return launcher_.status();
   }
 
  private:
-  Queue& queue_;
+  Launcher& launcher_;
   int device_;
   cudaEvent_t event_ = nullptr;
 };
 
-class StreamConveyor final : public Conveyor {
+class CudaCopyStream final : public CopyStream {
  public:
-  StreamConveyor(Queue& queue, cudaStream_t side) : queue_(queue), side_(side) {
+  CudaCopyStream(Launcher& launcher, cudaStream_t side) : launcher_(launcher), side_(side) {
     for (cudaEvent_t* event : {&ready_, &done_}) {
       Check(cudaEventCreateWithFlags(event, cudaEventDisableTiming));
     }
   }
-  ~StreamConveyor() override {
+  ~CudaCopyStream() override {
     cudaEventDestroy(ready_);
     cudaEventDestroy(done_);
   }
 
   void Start(std::span<const Fetch> moves, int64_t bytes) override {
-    Check(cudaEventRecord(ready_, queue_.stream()));
-    queue_.ForbidOverlap();
+    Check(cudaEventRecord(ready_, launcher_.stream()));
+    launcher_.ForbidOverlap();
     Check(cudaStreamWaitEvent(side_, ready_));
     for (const Fetch& move : moves) {
       Check(cudaMemcpyAsync(move.to, move.from, bytes, cudaMemcpyHostToDevice, side_));
@@ -63,16 +63,16 @@ class StreamConveyor final : public Conveyor {
   }
 
   void Join() override {
-    Check(cudaStreamWaitEvent(queue_.stream(), done_));
-    queue_.ForbidOverlap();
+    Check(cudaStreamWaitEvent(launcher_.stream(), done_));
+    launcher_.ForbidOverlap();
   }
 
   void Wait() override { Check(cudaEventSynchronize(done_)); }
 
  private:
-  void Check(cudaError_t result) { queue_.Check(result, "copying from RAM"); }
+  void Check(cudaError_t result) { launcher_.Check(result, "copying from RAM"); }
 
-  Queue& queue_;
+  Launcher& launcher_;
   cudaStream_t side_;
   cudaEvent_t ready_ = nullptr;
   cudaEvent_t done_ = nullptr;
@@ -87,7 +87,7 @@ absl::Status LockFailure(int64_t bytes, cudaError_t result) {
 class CudaBackend final : public CudaOps {
  public:
   CudaBackend(int device, cudaStream_t stream, const DeviceTraits& traits)
-      : CudaOps(stream, traits), device_(device), loader_(queue_) {}
+      : CudaOps(stream, traits), device_(device), loader_(launcher_) {}
 
   ~CudaBackend() override {
     for (const auto& [key, graph] : graphs_) cudaGraphExecDestroy(graph);
@@ -107,7 +107,7 @@ class CudaBackend final : public CudaOps {
           absl::StrFormat("cannot allocate %d MiB of VRAM with %d MiB free: %s",
                           DivideUp(bytes, kMib), free / kMib, cudaGetErrorString(result)));
     }
-    queue_.Clear(memory, bytes);
+    launcher_.Clear(memory, bytes);
     return Buffer(static_cast<std::byte*>(memory), [](std::byte* data) { cudaFree(data); });
   }
 
@@ -136,55 +136,56 @@ class CudaBackend final : public CudaOps {
   }
 
   void CopyIn(const void* host, void* device, int64_t bytes) override {
-    queue_.Copy(host, device, bytes, cudaMemcpyHostToDevice);
+    launcher_.Copy(host, device, bytes, cudaMemcpyHostToDevice);
   }
 
   void CopyOut(const void* device, void* host, int64_t bytes) override {
-    queue_.Copy(device, host, bytes, cudaMemcpyDeviceToHost);
+    launcher_.Copy(device, host, bytes, cudaMemcpyDeviceToHost);
   }
 
   void Copy(const void* from, void* to, int64_t bytes) override {
-    queue_.Copy(from, to, bytes, cudaMemcpyDeviceToDevice);
+    launcher_.Copy(from, to, bytes, cudaMemcpyDeviceToDevice);
   }
 
-  void Clear(void* device, int64_t bytes) override { queue_.Clear(device, bytes); }
+  void Clear(void* device, int64_t bytes) override { launcher_.Clear(device, bytes); }
 
-  void Replay(int key, const std::function<void()>& work) override {
+  void LaunchGraph(int key, const std::function<void()>& work) override {
     const auto [entry, is_new] = graphs_.try_emplace(key, nullptr);
     if (is_new) entry->second = Capture(work);
-    queue_.Check(cudaGraphLaunch(entry->second, queue_.stream()), "launching a graph");
-    queue_.ForbidOverlap();
+    launcher_.Check(cudaGraphLaunch(entry->second, launcher_.stream()), "launching a graph");
+    launcher_.ForbidOverlap();
   }
 
   std::unique_ptr<Fence> MakeFence() override {
-    return std::make_unique<EventFence>(queue_, device_);
+    return std::make_unique<EventFence>(launcher_, device_);
   }
 
-  std::unique_ptr<Conveyor> MakeConveyor() override {
+  std::unique_ptr<CopyStream> MakeCopyStream() override {
     if (side_stream_ == nullptr) {
-      queue_.Check(cudaStreamCreateWithFlags(&side_stream_, cudaStreamNonBlocking),
-                   "creating a stream");
+      launcher_.Check(cudaStreamCreateWithFlags(&side_stream_, cudaStreamNonBlocking),
+                      "creating a stream");
     }
-    return std::make_unique<StreamConveyor>(queue_, side_stream_);
+    return std::make_unique<CudaCopyStream>(launcher_, side_stream_);
   }
 
-  // What the caller adds to the stream knows nothing of overlapping launches.
+  // What the caller adds to the stream does not follow the rules of PDL.
   void* stream() override {
-    queue_.ForbidOverlap();
-    return queue_.stream();
+    launcher_.ForbidOverlap();
+    return launcher_.stream();
   }
 
  private:
   cudaGraphExec_t Capture(const std::function<void()>& work) {
     constexpr const char* kAction = "capturing a graph";
-    queue_.ForbidOverlap();
-    queue_.Check(cudaStreamBeginCapture(queue_.stream(), cudaStreamCaptureModeRelaxed), kAction);
+    launcher_.ForbidOverlap();
+    launcher_.Check(cudaStreamBeginCapture(launcher_.stream(), cudaStreamCaptureModeRelaxed),
+                    kAction);
     work();
     cudaGraph_t graph = nullptr;
     cudaGraphExec_t executable = nullptr;
-    queue_.Check(cudaStreamEndCapture(queue_.stream(), &graph), kAction);
+    launcher_.Check(cudaStreamEndCapture(launcher_.stream(), &graph), kAction);
     if (graph == nullptr) return nullptr;
-    queue_.Check(cudaGraphInstantiateWithFlags(&executable, graph, 0), kAction);
+    launcher_.Check(cudaGraphInstantiateWithFlags(&executable, graph, 0), kAction);
     cudaGraphDestroy(graph);
     return executable;
   }
@@ -212,9 +213,9 @@ absl::StatusOr<int> FindDevice(const std::string& uuid) {
 }
 
 // Code for an older architecture keeps to the shared memory of its cards, so that a newer card runs
-// the same launch shapes as they would. Without warpgroups, Hopper's code is that of an RTX 50.
+// the same launch shapes as they would. Without wgmma, Hopper's code is that of an RTX 50.
 int SharedBytesOf(const DeviceTraits& code, int card_bytes) {
-  if (code.has_warpgroups) return card_bytes;
+  if (code.has_wgmma) return card_bytes;
   switch (code.architecture) {
     case 70:
       return std::min(card_bytes, 96 * 1024);

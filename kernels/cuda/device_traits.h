@@ -13,10 +13,10 @@ struct DeviceTraits {
   // The compute capability that the running code was compiled for, as in 86. It can be older than
   // the card's.
   int architecture = 0;
-  // Whether that code has Hopper's warpgroup products, which only the target 90a allows.
-  bool has_warpgroups = false;
+  // Whether that code has Hopper's wgmma, which only the target 90a allows.
+  bool has_wgmma = false;
 
-  // Whether a kernel starts while the one before it still runs.
+  // Whether a kernel starts while the one before it still runs (PDL).
   bool overlaps_kernels() const { return architecture >= 90; }
 };
 

@@ -1,6 +1,6 @@
-// Marks where kernels load weights or KV, and where they use the tensor cores. The marks compile to
-// nothing, except in a test build that slows the card down to another one's rates: see "Profiles"
-// in docs/performance.md.
+// Hooks at the places where kernels load weights or KV, and where they use the tensor cores. They
+// compile to nothing, except in a test build that slows the card down to another one's rates: see
+// "Profiles" in docs/performance.md.
 #pragma once
 
 #include <cstdint>
@@ -33,10 +33,10 @@ class PacedReads {
                                                   ByteRange /*range*/) {}
 };
 
-// Follows each 16 x 8 x 16 product of float16 values, or 16 x 8 x 32 product of int8 values. The
-// sums are a lane's float[4], uint32_t[2] of float16 pairs, or int[4], and keep their values.
+// Follows each m16n8k16 MMA of float16 values, or m16n8k32 MMA of int8 values. The accumulators are
+// a lane's float[4], uint32_t[2] of float16 pairs, or int[4], and keep their values.
 template <typename Sums>
-__device__ __forceinline__ void PadProduct(Sums& /*sums*/) {}
+__device__ __forceinline__ void PadMma(Sums& /*sums*/) {}
 
 }  // namespace yoke::cuda
 #endif

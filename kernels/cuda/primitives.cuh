@@ -31,7 +31,7 @@ YOKE_DEVICE uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// See Queue for the rules of these two.
+// Programmatic dependent launch. See Launcher for the rules of these two.
 YOKE_DEVICE void AwaitPrevious() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -45,7 +45,7 @@ YOKE_DEVICE void AllowNext() {
 }
 
 // A kernel's arguments come from memory when they are first read, which takes microseconds while
-// weights fill the bus. This reads them all now.
+// weights saturate the bandwidth. This reads them all now.
 template <typename Args>
 YOKE_DEVICE void FetchArguments(const Args& args) {
   constexpr int kLineBytes = 32;

@@ -1,5 +1,5 @@
-// What the test of the hardware asks of a GPU. The kernels exist only to be timed, and each joins
-// the queue of a CUDA back end.
+// What worker/rates.h needs to measure a GPU. The kernels exist only to be timed, and each runs in
+// the stream of a CUDA back end.
 #pragma once
 
 #include <cstddef>

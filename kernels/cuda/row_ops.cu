@@ -1,16 +1,16 @@
 #include "kernels/cuda/gemm/planes.cuh"
 #include "kernels/cuda/row_ops.h"
-#include "kernels/cuda/warpgroups.cuh"
+#include "kernels/cuda/wgmma.cuh"
 
 namespace yoke::cuda {
 namespace {
 
 constexpr int kThreads = 256;
 
-#ifdef YOKE_WARPGROUPS
-__device__ bool has_warpgroups = true;
+#ifdef YOKE_WGMMA
+__device__ bool has_wgmma = true;
 #else
-__device__ bool has_warpgroups = false;
+__device__ bool has_wgmma = false;
 #endif
 
 YOKE_DEVICE float4* RowOf(Rows rows, int64_t row) {
@@ -44,12 +44,12 @@ __global__ void __launch_bounds__(kThreads) EmbedRow(EmbedArgs args) {
   }
 }
 
-struct PickArgs {
+struct GatherRowArgs {
   const int32_t* indices;
   Rows input, out;
 };
 
-__global__ void __launch_bounds__(kThreads) PickRow(PickArgs args) {
+__global__ void __launch_bounds__(kThreads) GatherRow(GatherRowArgs args) {
   AwaitPrevious();
   AllowNext();
   const float* source = args.input.data + int64_t{args.indices[blockIdx.x]} * args.input.width;
@@ -77,26 +77,26 @@ __global__ void __launch_bounds__(kThreads) NormaliseRow(NormaliseArgs args) {
 
 }  // namespace
 
-void Embed(Queue& queue, const Batch& batch, const TokenTable& tokens, const Matrix& table,
+void Embed(Launcher& launcher, const Batch& batch, const TokenTable& tokens, const Matrix& table,
            int first_token, float scale, Rows out) {
-  queue.Launch(EmbedRow, {dim3(batch.rows), kThreads},
-               {batch.places, tokens, table, first_token, scale, out});
+  launcher.Launch(EmbedRow, {dim3(batch.rows), kThreads},
+                  {batch.places, tokens, table, first_token, scale, out});
 }
 
-void PickRows(Queue& queue, int rows, const int32_t* indices, Rows input, Rows out) {
-  queue.Launch(PickRow, {dim3(rows), kThreads}, {indices, input, out});
+void GatherRows(Launcher& launcher, int rows, const int32_t* indices, Rows input, Rows out) {
+  launcher.Launch(GatherRow, {dim3(rows), kThreads}, {indices, input, out});
 }
 
-void Normalise(Queue& queue, int rows, const Normed& input, void* out) {
-  queue.Launch(NormaliseRow, {dim3(rows), kThreads}, {input, static_cast<uint2*>(out)});
+void Normalise(Launcher& launcher, int rows, const Normed& input, void* out) {
+  launcher.Launch(NormaliseRow, {dim3(rows), kThreads}, {input, static_cast<uint2*>(out)});
 }
 
 absl::StatusOr<DeviceTraits> TraitsOfRunningCode() {
   DeviceTraits traits;
   cudaFuncAttributes attributes;
-  cudaError_t result = cudaFuncGetAttributes(&attributes, PickRow);
+  cudaError_t result = cudaFuncGetAttributes(&attributes, GatherRow);
   if (result == cudaSuccess) {
-    result = cudaMemcpyFromSymbol(&traits.has_warpgroups, has_warpgroups, sizeof(bool));
+    result = cudaMemcpyFromSymbol(&traits.has_wgmma, has_wgmma, sizeof(bool));
   }
   if (result != cudaSuccess) return absl::FailedPreconditionError(cudaGetErrorString(result));
   traits.architecture = attributes.ptxVersion;

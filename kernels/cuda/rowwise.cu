@@ -92,12 +92,12 @@ __global__ void __launch_bounds__(kThreads) ApplyOp(const __grid_constant__ Appl
 
 }  // namespace
 
-void Apply(Queue& queue, const Batch& batch, const RowOp& op) {
+void Apply(Launcher& launcher, const Batch& batch, const RowOp& op) {
   std::visit(
       [&]<class Op>(const Op& each) {
         const int blocks = DivideUp(batch.rows * each.parts(), kThreads / Op::kLanes);
-        queue.Launch(ApplyOp<Op>, {dim3(blocks), kThreads, 0, Cache::kSmallest},
-                     {each, batch.rows, each.parts(), batch.places});
+        launcher.Launch(ApplyOp<Op>, {dim3(blocks), kThreads, 0, Cache::kSmallest},
+                        {each, batch.rows, each.parts(), batch.places});
       },
       op.op);
 }

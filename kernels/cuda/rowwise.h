@@ -1,7 +1,7 @@
 // Runs the ops of kernels/rowwise, with a warp or a block for a team.
 #pragma once
 
-#include "kernels/cuda/queue.h"
+#include "kernels/cuda/launcher.h"
 #include "kernels/operands.h"
 
 namespace yoke {
@@ -11,6 +11,6 @@ struct RowOp;
 namespace yoke::cuda {
 
 // Operands are float16 rows.
-void Apply(Queue& queue, const Batch& batch, const RowOp& op);
+void Apply(Launcher& launcher, const Batch& batch, const RowOp& op);
 
 }  // namespace yoke::cuda

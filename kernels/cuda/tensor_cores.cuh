@@ -1,4 +1,4 @@
-// A warp's 16 x 8 x 16 product of float16 values. With g = lane / 4 and t = lane % 4, a lane holds:
+// A warp's m16n8k16 MMA of float16 values. With g = lane / 4 and t = lane % 4, a lane holds:
 //
 //   a[0] = A[g][2t, 2t + 1]        a[2] = A[g][2t + 8, 2t + 9]
 //   a[1] = A[g + 8][2t, 2t + 1]    a[3] = A[g + 8][2t + 8, 2t + 9]
@@ -32,11 +32,11 @@ YOKE_DEVICE void Mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 #endif
-  PadProduct(c);
+  PadMma(c);
 }
 
-// Loads four 8 x 8 tiles from shared memory. Lane i points to row i % 8 of tile i / 8, and gets
-// [g][2t, 2t + 1] of each tile.
+// ldmatrix: loads four 8 x 8 tiles from shared memory. Lane i points to row i % 8 of tile i / 8,
+// and gets [g][2t, 2t + 1] of each tile.
 YOKE_DEVICE void LoadTiles(uint32_t (&tiles)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(tiles[0]), "=r"(tiles[1]), "=r"(tiles[2]), "=r"(tiles[3])
@@ -51,14 +51,14 @@ YOKE_DEVICE void LoadTransposedTiles(uint32_t (&tiles)[4], const void* row) {
 }
 
 #else
-// Volta has neither of those products nor their loads, so lanes pass operands to each other. Unlike
-// __shfl_sync, this lets the compiler do so once for an operand that several products use.
+// Volta has neither those MMA shapes nor ldmatrix, so lanes shuffle their fragments. Unlike
+// __shfl_sync, this lets the compiler do so once for a fragment that several MMAs use.
 YOKE_DEVICE uint32_t FromLane(uint32_t value, int lane) {
   asm("shfl.sync.idx.b32 %0, %0, %1, 31, -1;" : "+r"(value) : "r"(lane));
   return value;
 }
 
-// The eight lanes with g = i and g = i + 4 share an 8 x 8 x 4 product, to which each gives a row of
+// The eight lanes with g = i and g = i + 4 share an m8n8k4 MMA, to which each gives a row of
 // A and a column of B. They give their own four rows twice, in an order that brings each lane its
 // four results and those of its neighbour.
 YOKE_DEVICE void Mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {

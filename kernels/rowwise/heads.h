@@ -1,21 +1,22 @@
-// Row ops on the heads that go into Ops::Select and AttendEntries, and on those that come out.
+// Row ops before and after Ops::IndexerTopK and SparseAttention: norms, RoPE, KV writes and gates.
 #pragma once
 
-#include "kernels/entries.h"
 #include "kernels/images.h"
 #include "kernels/kv_codes.h"
 #include "kernels/rowwise/team.h"
+#include "kernels/sparse_attention.h"
 
 namespace yoke::rowwise {
 
-// Turns 2 * `count` values of a head, from `first` on.
+// Rotates 2 * `count` values of a head (its rotary_dim), from `first` on.
 struct Rope {
   const float* frequencies = nullptr;  // [count] radians per position.
   int count = 0;
   int first = 0;
   RopePairs pairs = RopePairs::kHalves;
   float magnitude = 1;
-  // Pairs take turns to go by the time, the row and the column, until the last two have this many.
+  // Interleaved M-RoPE: pairs follow the time, the row and the column in turn, until the last two
+  // have this many.
   int row_pairs = 0;
   int column_pairs = 0;
 
@@ -25,7 +26,7 @@ struct Rope {
   }
 
   template <class Team>
-  YOKE_PORTABLE void Turn(Team team, float* head, const Coordinates& at) const {
+  YOKE_PORTABLE void Rotate(Team team, float* head, const Coordinates& at) const {
     const bool adjacent = pairs == RopePairs::kAdjacent;
     team.Sync();
     team.Each(count, [&](int i) {
@@ -55,8 +56,8 @@ struct Heads {
   }
 };
 
-// Gives heads an RMS norm and RoPE, in place, and stores those that have `entries`. An entry is
-// made at the last position of its block, and turned as at the first.
+// Gives heads an RMS norm and RoPE, in place, and writes those that have `entries` to the KV cache.
+// A compressed entry is made at the last position of its block, and rotated as at the first.
 struct PrepareHeads {
   static constexpr int kLanes = kWarpLanes;
   static constexpr int kMaxSets = 5;
@@ -66,7 +67,7 @@ struct PrepareHeads {
     bool has_norm = false;
     const float* norm = nullptr;  // Null for ones.
     Rope rope;
-    Entries entries;
+    KvEntries entries;
     int first_table = 0;
   };
 
@@ -88,7 +89,7 @@ struct PrepareHeads {
     const Set* set = sets;
     while (index >= set->heads.count) index -= (set++)->heads.count;
     const auto [slot, position] = row.place();
-    const Entries& entries = set->entries;
+    const KvEntries& entries = set->entries;
     if (slot < 0 || (position + 1) % entries.ratio != 0) return;
     const Coordinates at = images.At(slot, position + 1 - entries.ratio);
     const int width = set->heads.width;
@@ -99,7 +100,7 @@ struct PrepareHeads {
       Fill(team, head, width,
            [&](int i) { return head[i] * scale * (norm != nullptr ? norm[i] : 1); });
     }
-    set->rope.Turn(team, head, at);
+    set->rope.Rotate(team, head, at);
     if (entries.empty()) return;
     Store(team, head, width, entries.At(row, position / entries.ratio, set->first_table + index));
   }
@@ -124,8 +125,8 @@ struct PrepareHeads {
   }
 };
 
-// At the last row of each block of `ratio` tokens, writes the block's weighted mean. For each value
-// the weights are a softmax of gate + bias, or equal if there is no bias.
+// KV compression. At the last row of each block of `ratio` tokens, writes the block's weighted
+// mean. For each value the weights are a softmax of gate + bias, or equal if there is no bias.
 //
 // A row of `input` has values and then as many gates, from column `first` on. If blocks overlap,
 // there are twice as many as `out` takes, and the mean also spans the block before: that gives its
@@ -187,8 +188,8 @@ struct PoolBlocks {
   }
 };
 
-// Makes operands of heads: turns them back by the row's position, gives them an RMS norm, and
-// multiplies them by their activated gates, each as far as that is given.
+// Makes the output projection's operand of heads: undoes RoPE at the row's position, gives them an
+// RMS norm, and multiplies them by their activated gates, each as far as that is given.
 struct FinishHeads {
   static constexpr int kLanes = kWarpLanes;
   Heads heads;
@@ -205,7 +206,7 @@ struct FinishHeads {
   template <class Team>
   YOKE_PORTABLE void operator()(Team team, const BatchRow& row, int index) const {
     float* head = heads.At(row.index, index);
-    if (rope.count > 0) rope.Turn(team, head, {.time = -row.place().position});
+    if (rope.count > 0) rope.Rotate(team, head, {.time = -row.place().position});
     const float scale = norm != nullptr ? InverseRms(team, head, heads.width, epsilon) : 1;
     const int column = index * heads.width;
     const int64_t first =

@@ -4,23 +4,23 @@
 #include <variant>
 
 #include "kernels/rowwise/convolution.h"
-#include "kernels/rowwise/delta.h"
-#include "kernels/rowwise/drafting.h"
+#include "kernels/rowwise/gated_delta_rule.h"
 #include "kernels/rowwise/heads.h"
+#include "kernels/rowwise/hyper_connections.h"
+#include "kernels/rowwise/mtp.h"
 #include "kernels/rowwise/plain.h"
 #include "kernels/rowwise/routing.h"
 #include "kernels/rowwise/sequences.h"
-#include "kernels/rowwise/streams.h"
 #include "kernels/rowwise/vision.h"
 
 namespace yoke {
 namespace rowwise {
 
 using AnyOp =
-    std::variant<Normalise, Pack, GateOperand, Remember, RememberMarks, Halt, Rescore, NormStreams,
-                 GateStreams, WeighStreams, WriteStreams, AddLookup, AddConvolution, PrepareDelta,
-                 StepDelta, PrepareHeads, PoolBlocks, FinishHeads, JoinWithPrevious, CutPatches,
-                 PlacePatches, AddBiases, LayerNorm, Gelu, StorePatchHeads, RepeatRows>;
+    std::variant<Normalise, Pack, GateOperand, SaveHistory, CheckpointHistory, Halt, Rescore,
+                 NormStreams, GateStreams, WeighStreams, WriteStreams, AddNgrams, AddConvolution,
+                 PrepareDelta, StepDelta, PrepareHeads, PoolBlocks, FinishHeads, JoinWithPrevious,
+                 CutPatches, PlacePatches, AddBiases, LayerNorm, Gelu, StorePatchHeads, RepeatRows>;
 
 }  // namespace rowwise
 

@@ -5,8 +5,8 @@
 
 namespace yoke::rowwise {
 
-// Moves the batch's last rows of each sequence into the ring.
-struct Remember {
+// Moves the batch's last rows of each sequence into the ring buffer.
+struct SaveHistory {
   static constexpr int kLanes = kBlockLanes;
   static constexpr int kParts = 4;
   History history;
@@ -24,37 +24,41 @@ struct Remember {
   }
 };
 
-// Fills the rings of the marks' slots. It comes before Remember, and is applied to one row.
-struct RememberMarks {
+// Fills the ring buffers of the batch's checkpoints. It comes before SaveHistory, and is applied to
+// one row.
+struct CheckpointHistory {
   static constexpr int kLanes = kBlockLanes;
   History history;
   int count = 0;
-  Mark marks[kMaxMarks];
-  const int32_t* window_marks = nullptr;  // Stands in for `marks`, if set.
+  StateCheckpoint checkpoints[kMaxStepCheckpoints];
+  const int32_t* verify_checkpoints = nullptr;  // Stands in for `checkpoints`, if set.
 
   YOKE_PORTABLE int parts() const { return count * history.length; }
 
   template <class Team>
   YOKE_PORTABLE void operator()(Team team, const BatchRow& any, int part) const {
     const int index = part / history.length;
-    const Mark mark = window_marks != nullptr ? Mark{index, window_marks[index]} : marks[index];
+    const StateCheckpoint checkpoint = verify_checkpoints != nullptr
+                                           ? StateCheckpoint{index, verify_checkpoints[index]}
+                                           : checkpoints[index];
     const int back = part % history.length;
-    const BatchRow row = {mark.row, mark.row + 1, any.places};
-    if (mark.slot < 0 || back > row.place().position) return;
+    const BatchRow row = {checkpoint.row, checkpoint.row + 1, any.places};
+    if (checkpoint.slot < 0 || back > row.place().position) return;
     const float* from = history.At(row, back);
-    Fill(team, history.InRing(mark.slot, row.place().position - back), history.width,
+    Fill(team, history.InRing(checkpoint.slot, row.place().position - back), history.width,
          [&](int i) { return from[i]; });
   }
 };
 
-// The tokens that end a slot's reply, and whether one has come.
+// A slot's stop tokens, and whether one has come.
 struct Halts {
   int32_t tokens[kMaxHaltingTokens];  // The rest are -1.
   int32_t has_halted;
 };
 
-// State cannot be rewound, so steps that were sent before a reply's end was known must not advance
-// it. This turns the row of a halting token after the prompt, and all later ones, into padding.
+// Recurrent state cannot be rewound, so steps that were sent before a reply's end was known must
+// not advance it. This turns the row of a stop token after the prompt, and all later ones, into
+// padding.
 struct Halt {
   static constexpr int kLanes = kWarpLanes;
   RowPlace* places = nullptr;

@@ -116,9 +116,10 @@ struct Gelu {
   }
 };
 
-// Each row of `qkv` holds its queries, then its keys, then its values. Adds their biases, turns the
-// first two, and stores all three. Value i of a head pairs with value i + width / 2. Half of the
-// pairs turn by the patch's row and half by its column, each with RoPE's usual frequencies.
+// Each row of `qkv` holds its queries, then its keys, then its values. Adds their biases, applies
+// 2-D RoPE to the first two, and stores all three. Value i of a head pairs with value i + head_dim
+// / 2. Half of the pairs rotate by the patch's row and half by its column, each with RoPE's usual
+// frequencies.
 struct StorePatchHeads {
   static constexpr int kLanes = kWarpLanes;
   static constexpr float kBase = 10000;

@@ -2,7 +2,7 @@
 //
 // Layer/rows/context/ops gives the time of a layer's first `ops` ops, so the differences are what
 // each op adds with its neighbours' overlap included. Format/type gives the matrix-vector kernel's
-// rate on a matrix of the output head's size. Mixing/rows times the product that mixes
+// rate on a matrix of the output head's size. Mixing/rows times the GEMM that mixes
 // DeepSeek-V4's hyper-connections.
 //
 // With --multiprocessors=N, only so many of the card's run the kernels. A profile's build imitates
@@ -66,7 +66,7 @@ class Bench {
     std::vector<RowPlace> places(rows);
     for (int i = 0; i < rows; ++i)
       places[i] = decodes ? RowPlace{i, context} : RowPlace{0, context + i};
-    const Run run = {0, rows, places[0]};
+    const PrefillChunk run = {0, rows, places[0]};
     const Batch batch = {rows, decodes ? rows : 0, Upload(places), {&run, decodes ? 0U : 1U}};
     Time(state, kLayers, [&] {
       for (const Layer& layer : layers_) RunLayer(layer, batch, ops);
@@ -78,7 +78,7 @@ class Bench {
   void RunHead(benchmark::State& state, WeightType type, int rows) {
     const Matrix head = Load(type, kVocabulary, kHidden);
     Time(state, 4, [&] {
-      for (int i = 0; i < 4; ++i) gpu_->Project(rows, input_, {&head, 1}, logits_);
+      for (int i = 0; i < 4; ++i) gpu_->NormGemm(rows, input_, {&head, 1}, logits_);
     });
     state.counters["bytes"] = Bytes(type, kVocabulary, kHidden);
     state.SetLabel(FormatOf(type).name);
@@ -90,7 +90,7 @@ class Bench {
     for (Matrix& matrix : matrices) matrix = Load(WeightType::kF32, kMixes, kStreamsWidth);
     const Normed streams = {{input_.rows.data, kStreamsWidth}, nullptr, 1e-6F};
     Time(state, kLayers, [&] {
-      for (const Matrix& matrix : matrices) gpu_->Project(rows, streams, {&matrix, 1}, qkv_);
+      for (const Matrix& matrix : matrices) gpu_->NormGemm(rows, streams, {&matrix, 1}, qkv_);
     });
     state.counters["bytes"] = Bytes(WeightType::kF32, kMixes, kStreamsWidth);
   }
@@ -166,27 +166,27 @@ class Bench {
   }
 
   void RunLayer(const Layer& layer, const Batch& batch, int ops) {
-    gpu_->Project(batch.rows, input_, layer.qkv, qkv_);
+    gpu_->NormGemm(batch.rows, input_, layer.qkv, qkv_);
     if (ops == 1) return;
-    const Operand attended = gpu_->Attend(batch, qkv_, attention_, layer.kv);
+    const Operand attended = gpu_->FusedAttention(batch, qkv_, attention_, layer.kv);
     if (ops == 2) return;
-    gpu_->ProjectInto(batch.rows, attended, layer.output, sum_);
+    gpu_->Gemm(batch.rows, attended, layer.output, sum_);
     if (ops == 3) return;
     const Routing routing = gpu_->Route(batch, input_, layer.router);
     if (ops == 4) return;
-    const Operand gated = gpu_->ExpertsUp(batch, routing, layer.experts);
+    const Operand gated = gpu_->MoeGateUp(batch, routing, layer.experts);
     if (ops == 5) return;
-    gpu_->ExpertsDown(batch, routing, gated, layer.experts, sum_);
+    gpu_->MoeDown(batch, routing, gated, layer.experts, sum_);
   }
 
   // `work` is `count` iterations. Several launches are in flight, as they are in the server.
   void Time(benchmark::State& state, int count, const std::function<void()>& work) {
     const int key = ++graphs_;
-    gpu_->Replay(key, work);
+    gpu_->LaunchGraph(key, work);
     YOKE_CHECK(gpu_->Finish().ok());
     constexpr int kLaunches = 4;
     while (state.KeepRunningBatch(int64_t{kLaunches} * count)) {
-      for (int i = 0; i < kLaunches; ++i) gpu_->Replay(key, work);
+      for (int i = 0; i < kLaunches; ++i) gpu_->LaunchGraph(key, work);
       YOKE_CHECK(gpu_->Finish().ok());
     }
   }

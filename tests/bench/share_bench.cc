@@ -1,4 +1,4 @@
-// Times the decode steps of one rank's share of a `tensor` split, alone on one device:
+// Times the decode steps of one rank's shard of a `tensor` split, alone on one device:
 //
 //   share_bench MODEL RANKS RANK [gpu|cpu] [PROMPT_TOKENS]
 //
@@ -60,7 +60,7 @@ absl::StatusOr<Options> ParseOptions(std::span<char*> words) {
   return options;
 }
 
-// The timed share becomes rank 0, which keeps the residual and samples. Any other rank would soon
+// The timed shard becomes rank 0, which keeps the residual and samples. Any other rank would soon
 // hold only zeros, and route every token to the same experts.
 absl::StatusOr<v1::Plan> PlanShare(const ModelSpec& model, const Options& options) {
   v1::Plan plan;

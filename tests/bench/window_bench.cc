@@ -1,4 +1,4 @@
-// Times drafting with the head and verifying windows of each size, for make_model.py's models:
+// Times drafting with the head and verify batches of each size, for make_model.py's models:
 //
 //   yoke plan MODEL --json --speculate on | window_bench MODEL
 //
@@ -64,7 +64,7 @@ absl::Status TimeReply(StepRunner& runner, const v1::Plan& plan, std::mt19937& r
     if (sent.empty()) return absl::OkStatus();
     ASSIGN_OR_RETURN(const internal::StepReport report, runner.NextReport());
     RETURN_IF_ERROR(scheduler.Report(report));
-    const bool drafts = sent.front().has_drafting();
+    const bool drafts = sent.front().has_draft();
     if (report.number() == 0 || report.outputs_size() != times.rows - (drafts ? 1 : 0)) continue;
     Mean& mean = drafts ? times.drafting : times.verifying;
     mean = {mean.seconds + report.seconds() + report.idle_seconds(), mean.count + 1};

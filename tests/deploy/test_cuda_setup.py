@@ -172,9 +172,7 @@ def test_the_build_refuses_an_nccl_that_fails_on_blackwell(nvcc_for_blackwell, t
 def test_bulk_copies_need_no_help_from_the_driver_on_an_rtx_50(nvcc_for_blackwell):
     """tests/gpu.sh checks all kernels, and for more cards."""
     env = {**os.environ, "NVCC": nvcc_for_blackwell, "TARGETS": "sm_120"}
-    subprocess.run(
-        ["tests/cubins.sh", "kernels/cuda/gemm/matvec.cu"], cwd=ROOT, env=env, check=True
-    )
+    subprocess.run(["tests/cubins.sh", "kernels/cuda/gemm/gemv.cu"], cwd=ROOT, env=env, check=True)
 
 
 def test_the_runtime_does_not_come_from_the_toolkit_that_has_nccl(nvcc, tmp_path):

@@ -1,4 +1,4 @@
-// Attend, whose operand is read back through a product.
+// FusedAttention, whose operand is read back through a GEMM.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -13,7 +13,7 @@ namespace {
 constexpr int kSlots = 20;
 
 struct Shape {
-  int heads, kv_heads, head_width, group_size;
+  int heads, kv_heads, head_dim, group_size;
   int first_in_group = 0;
   RopePairs pairs = RopePairs::kHalves;
   bool norms = true;
@@ -32,7 +32,7 @@ class Sequences {
  public:
   Sequences(Device& device, Random& random, double rounding, const Shape& shape, int context)
       : device_(device), random_(random), rounding_(rounding), shape_(shape), reference_(kSlots) {
-    const int width = shape.head_width;
+    const int width = shape.head_dim;
     query_norm_ = RandomNormal(random, width, 1, 0.2F);
     key_norm_ = RandomNormal(random, width, 1, 0.2F);
     for (int i = 0; i < width / 2; ++i) {
@@ -63,15 +63,15 @@ class Sequences {
     output_matrix_ = device.Load(output_);
   }
 
-  // Checks one batch. A single row's slot may be -1, for padding.
-  void Step(const std::vector<int>& singles, const std::vector<Piece>& runs = {}) {
+  // Checks one batch. A decode row's slot may be -1, for padding.
+  void Step(const std::vector<int>& decodes, const std::vector<Piece>& prefills = {}) {
     std::vector<RowPlace> places;
     std::string name;
-    for (const int slot : singles) {
+    for (const int slot : decodes) {
       places.push_back({slot, slot < 0 ? 0 : reference_[slot].length()});
       name += absl::StrFormat(" %d", slot < 0 ? -1 : places.back().position);
     }
-    for (const auto [slot, rows] : runs) {
+    for (const auto [slot, rows] : prefills) {
       const int first = reference_[slot].length();
       for (int i = 0; i < rows; ++i) places.push_back({slot, first + i});
       name += absl::StrFormat(" %d-%d", first, first + rows - 1);
@@ -79,14 +79,14 @@ class Sequences {
     const int rows = static_cast<int>(places.size());
     Table expected(rows);
     const Operand result =
-        Attend(places, static_cast<int>(singles.size()), shape_.heads, &expected);
+        Attend(places, static_cast<int>(decodes.size()), shape_.heads, &expected);
     const Rows out = device_.FilledRows(rows, output_.rows, NAN);
-    device_->ProjectInto(rows, result, output_matrix_, {out, false, 1});
+    device_->Gemm(rows, result, output_matrix_, {out, false, 1});
     EXPECT_TABLE(
         device_.Download(out, rows), out.width, Projected(expected),
         absl::StrFormat("%d+%d heads of %d, groups of %d from %d, pairs %d, norms %d, into "
                         "%s, positions%s",
-                        shape_.heads, shape_.kv_heads, shape_.head_width, shape_.group_size,
+                        shape_.heads, shape_.kv_heads, shape_.head_dim, shape_.group_size,
                         shape_.first_in_group, static_cast<int>(shape_.pairs), shape_.norms,
                         FormatOf(shape_.output).name, name));
   }
@@ -124,7 +124,7 @@ class Sequences {
     std::iota(table.begin(), table.end(), 0);
     std::ranges::shuffle(table, random_);
     const int64_t stride =
-        kGapBytes + 2 * KvBytes(shape_.kv_type, kPageTokens, shape_.head_width) * shape_.kv_heads;
+        kGapBytes + 2 * KvBytes(shape_.kv_type, kPageTokens, shape_.head_dim) * shape_.kv_heads;
     kv_ = {device_.Allocate(pages_ * stride) + kGapBytes,
            stride,
            device_.Upload(table),
@@ -133,7 +133,7 @@ class Sequences {
            shape_.kv_type};
   }
 
-  Operand Attend(const std::vector<RowPlace>& places, int single_rows, int heads, Table* expected) {
+  Operand Attend(const std::vector<RowPlace>& places, int decode_rows, int heads, Table* expected) {
     Attention host = host_;
     Attention attention = attention_;
     if (heads != shape_.heads) {
@@ -141,7 +141,7 @@ class Sequences {
       attention.group_size = 1;
       attention.first_in_group = 0;
     }
-    const int width = (heads + 2 * shape_.kv_heads) * shape_.head_width;
+    const int width = (heads + 2 * shape_.kv_heads) * shape_.head_dim;
     std::vector<float> qkv = RandomNormal(random_, std::ssize(places) * width);
     for (size_t row = 0; row < places.size(); ++row) {
       const std::span own(&qkv[row * width], width);
@@ -153,8 +153,8 @@ class Sequences {
       sequence.Append(host, own, shape_.kv_type);
       if (expected != nullptr) (*expected)[row] = sequence.Attend(host, own);
     }
-    return device_->Attend(device_.MakeBatch(places, single_rows), {device_.Upload(qkv), width},
-                           attention, kv_);
+    return device_->FusedAttention(device_.MakeBatch(places, decode_rows),
+                                   {device_.Upload(qkv), width}, attention, kv_);
   }
 
   Table Projected(Table results) const {
@@ -203,7 +203,7 @@ TEST_P(OpsTest, AttendsWithEveryGroupSize) {
   }
 }
 
-TEST_P(OpsTest, AttendsWithSharesThatCutGroups) {
+TEST_P(OpsTest, AttendsWithShardsThatCutGroups) {
   for (const Shape& shape : {Shape{4, 2, 64, 3, 2}, Shape{5, 2, 64, 3, 0}, Shape{5, 3, 128, 3, 2},
                              Shape{3, 1, 128, 8, 4}, Shape{7, 2, 64, 20, 17}}) {
     CheckShortContexts(device(), random(), rounding(), shape);
@@ -211,7 +211,7 @@ TEST_P(OpsTest, AttendsWithSharesThatCutGroups) {
 }
 
 TEST_P(OpsTest, AttendsWithEitherPairingAndWithoutNorms) {
-  for (const int width : kHeadWidths) {
+  for (const int width : kHeadDims) {
     CheckShortContexts(device(), random(), rounding(),
                        {2, 1, width, 2, 0, RopePairs::kAdjacent, true});
     CheckShortContexts(device(), random(), rounding(),
@@ -221,7 +221,7 @@ TEST_P(OpsTest, AttendsWithEitherPairingAndWithoutNorms) {
   }
 }
 
-TEST_P(OpsTest, AttendsIntoQuantisedProducts) {
+TEST_P(OpsTest, AttendsIntoQuantisedGemms) {
   CheckShortContexts(device(), random(), rounding(),
                      {32, 4, 128, 8, 0, RopePairs::kHalves, true, WeightType::kQ4_K});
   CheckShortContexts(device(), random(), rounding(),
@@ -240,7 +240,7 @@ TEST_P(OpsTest, AttendsToKeysAndValuesIn8Bits) {
   }
 }
 
-TEST_P(OpsTest, AttendsToShortRunsAfterUnlikeContexts) {
+TEST_P(OpsTest, AttendsToShortChunksAfterUnlikeContexts) {
   for (const Shape& shape : {Shape{16, 2, 128, 8}, Shape{5, 2, 64, 3}}) {
     Sequences sequences(device(), random(), rounding(), shape, 1100);
     sequences.Fill(0, 1020);
@@ -251,7 +251,7 @@ TEST_P(OpsTest, AttendsToShortRunsAfterUnlikeContexts) {
   }
 }
 
-TEST_P(OpsTest, AttendsToALongRun) {
+TEST_P(OpsTest, AttendsToALongChunk) {
   Sequences sequences(device(), random(), rounding(), {4, 1, 128, 4}, 640);
   sequences.Step({}, {{0, 300}});
   sequences.Step({1}, {{0, 257}});

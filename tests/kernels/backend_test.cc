@@ -1,4 +1,4 @@
-// Memory, Replay, and what a whole step promises.
+// Memory, LaunchGraph, and what a whole step promises.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -19,7 +19,7 @@ constexpr OpLimits kSmallLimits = {.rows = 300,
                                    .sampled_rows = 2,
                                    .hidden = kHidden,
                                    .heads = 3,
-                                   .head_width = 64,
+                                   .head_dim = 64,
                                    .dense_width = 96,
                                    .experts = 6,
                                    .experts_per_row = 3,
@@ -50,7 +50,7 @@ class SmallModel {
                  kEpsilon};
     attention_ = {.heads = 3,
                   .kv_heads = 1,
-                  .head_width = 64,
+                  .head_dim = 64,
                   .group_size = 3,
                   .scale = 0.125F,
                   .frequencies = device.Upload(RandomNormal(random, 32))};
@@ -73,16 +73,15 @@ class SmallModel {
   void Forward(const Batch& batch) {
     const Sum sum = {residual_.rows};
     device_->Embed(batch, tokens_, embedding_, 0, 16, residual_.rows);
-    device_->Project(batch.rows, residual_, qkv_, projected_);
-    device_->ProjectInto(batch.rows, device_->Attend(batch, projected_, attention_, kv_), output_,
-                         sum);
-    device_->ProjectInto(batch.rows,
-                         device_->GatedUp(batch.rows, residual_, dense_[0], dense_[1], kNoLimit),
-                         dense_[2], sum);
+    device_->NormGemm(batch.rows, residual_, qkv_, projected_);
+    device_->Gemm(batch.rows, device_->FusedAttention(batch, projected_, attention_, kv_), output_,
+                  sum);
+    device_->Gemm(batch.rows,
+                  device_->GateUpGemm(batch.rows, residual_, dense_[0], dense_[1], kNoLimit),
+                  dense_[2], sum);
     const Routing routing = device_->Route(batch, residual_, router_);
-    device_->ExpertsDown(batch, routing, device_->ExpertsUp(batch, routing, experts_), experts_,
-                         sum);
-    device_->Project(batch.rows, residual_, {&embedding_, 1}, logits_);
+    device_->MoeDown(batch, routing, device_->MoeGateUp(batch, routing, experts_), experts_, sum);
+    device_->NormGemm(batch.rows, residual_, {&embedding_, 1}, logits_);
   }
 
   void Decode(const Batch& batch) {
@@ -109,14 +108,14 @@ class SmallModel {
 };
 
 // The logits of `steps` decoding steps of both slots, after which places change only on the device.
-std::vector<float> DecodeBoth(Device& device, int steps, bool replay) {
+std::vector<float> DecodeBoth(Device& device, int steps, bool uses_graph) {
   SmallModel model(device);
   RowPlace* places = device.Upload(std::vector<RowPlace>(2));
   std::vector<float> all;
   for (int step = 0; step < steps; ++step) {
     device.Write<RowPlace>({{step % 2, step}, {1 - step % 2, step}}, places);
     const auto work = [&] { model.Decode({2, 2, places}); };
-    replay ? device->Replay(2, work) : work();
+    uses_graph ? device->LaunchGraph(2, work) : work();
     const std::vector<float> logits = model.Logits(2);
     all.insert(all.end(), logits.begin(), logits.end());
   }
@@ -169,7 +168,7 @@ TEST_P(OpsTest, CopiesAndClearsInOrder) {
   EXPECT_EQ(std::string(reinterpret_cast<char*>(host.get() + 4), 4), std::string("\7\0\0\7", 4));
 }
 
-TEST_P(OpsTest, ReplaysAStepAtNewPlaces) {
+TEST_P(OpsTest, AGraphRepeatsAStepAtNewPlaces) {
   Open(kSmallLimits, 2);
   const std::vector<float> direct = DecodeBoth(device(), 140, false);
   EXPECT_EQ(FirstDifference(DecodeBoth(device(), 140, true), direct), -1);

@@ -1,9 +1,8 @@
-// Recur, against the rule taken token by token in double precision.
-#include "kernels/rowwise/delta.h"
-
+// GatedDeltaRule, against the rule taken token by token in double precision.
 #include <cmath>
 #include <numeric>
 
+#include "kernels/rowwise/gated_delta_rule.h"
 #include "tests/kernels/ops_fixture.h"
 
 namespace yoke::testing {
@@ -15,17 +14,17 @@ class Sequences {
  public:
   Sequences(Device& device, Random& random, double rounding, DeltaRule shape)
       : device_(device), random_(random), rounding_(rounding), rule_(shape), states_(kSlots) {
-    const int floats = shape.value_heads * shape.width * shape.width;
+    const int floats = shape.value_heads * shape.head_dim * shape.head_dim;
     rule_.state = {reinterpret_cast<std::byte*>(device.FilledRows(kSlots, floats, NAN).data),
                    floats * int64_t{sizeof(float)}};
   }
 
-  void Step(const std::vector<int>& singles, const std::vector<std::pair<int, int>>& runs = {},
-            const std::vector<Mark>& marks = {}) {
-    std::vector<int> slots = singles;
-    for (const auto& [slot, count] : runs) slots.insert(slots.end(), count, slot);
+  void Step(const std::vector<int>& decodes, const std::vector<std::pair<int, int>>& prefills = {},
+            const std::vector<StateCheckpoint>& checkpoints = {}) {
+    std::vector<int> slots = decodes;
+    for (const auto& [slot, count] : prefills) slots.insert(slots.end(), count, slot);
     const int rows = static_cast<int>(slots.size());
-    const int gates = (2 * rule_.key_heads + rule_.value_heads) * rule_.width;
+    const int gates = (2 * rule_.key_heads + rule_.value_heads) * rule_.head_dim;
     const int width = gates + 4 * rule_.value_heads;
     std::vector<float> values = RandomNormal(random_, int64_t{rows} * width);
     DeltaRule host = rule_;
@@ -38,15 +37,15 @@ class Sequences {
     for (int row = 0; const int slot : slots) {
       places.push_back({slot, slot < 0 ? 0 : states_[slot].position});
       if (slot >= 0) Advance(host, row, states_[slot]);
-      for (const Mark& mark : marks) {
-        if (mark.row == row) states_[mark.slot] = states_[slot];
+      for (const StateCheckpoint& checkpoint : checkpoints) {
+        if (checkpoint.row == row) states_[checkpoint.slot] = states_[slot];
       }
       ++row;
     }
 
-    Batch batch = device_.MakeBatch(places, static_cast<int>(singles.size()));
-    batch.marks = marks;
-    device_->Recur(batch, rule_);
+    Batch batch = device_.MakeBatch(places, static_cast<int>(decodes.size()));
+    batch.checkpoints = checkpoints;
+    device_->GatedDeltaRule(batch, rule_);
     const std::vector<float> actual = device_.Download(rule_.heads, rows);
     // Values have a deviation of 1, and keys and queries a length of 1. A result passes through a
     // few rounded products, and the decay keeps older errors from piling up.
@@ -54,8 +53,8 @@ class Sequences {
     const auto wrong = std::ranges::mismatch(
         actual, values, [&](float a, float b) { return std::abs(a - b) <= tolerance; });
     EXPECT_TRUE(wrong.in1 == actual.end())
-        << "width " << rule_.width << ", row " << (wrong.in1 - actual.begin()) / width << " of "
-        << rows << ": " << *wrong.in1 << " is not " << *wrong.in2;
+        << "head_dim " << rule_.head_dim << ", row " << (wrong.in1 - actual.begin()) / width
+        << " of " << rows << ": " << *wrong.in1 << " is not " << *wrong.in2;
   }
 
   void Restart(int slot) { states_[slot] = {}; }
@@ -69,8 +68,8 @@ class Sequences {
   // Keys lean the same way, so that the tokens of a chunk correct each other.
   static void Shape(const DeltaRule& rule, int row) {
     for (int head = 0; head < 2 * rule.key_heads; ++head) {
-      const std::span<float> vector(RowOf(rule.heads, row) + int64_t{head} * rule.width,
-                                    rule.width);
+      const std::span<float> vector(RowOf(rule.heads, row) + int64_t{head} * rule.head_dim,
+                                    rule.head_dim);
       for (float& value : vector) value += 0.7F;
       const float length =
           std::sqrt(std::inner_product(vector.begin(), vector.end(), vector.begin(), 0.0F));
@@ -84,7 +83,7 @@ class Sequences {
   }
 
   static void Advance(const DeltaRule& rule, int row, State& state) {
-    const size_t width = rule.width;
+    const size_t width = rule.head_dim;
     state.values.resize(rule.value_heads * width * width);
     ++state.position;
     for (size_t line = 0; line < rule.value_heads * width; ++line) {
@@ -108,10 +107,10 @@ class Sequences {
   std::vector<State> states_;
 };
 
-TEST_P(OpsTest, FollowsTheDeltaRuleThroughRunsAndMarks) {
-  Open({.rows = 320, .recurrent_heads = 12, .recurrent_width = 128}, 3);
-  for (const DeltaRule& shape : {DeltaRule{.key_heads = 2, .value_heads = 6, .width = 128},
-                                 DeltaRule{.key_heads = 2, .value_heads = 12, .width = 64}}) {
+TEST_P(OpsTest, FollowsTheDeltaRuleThroughChunksAndCheckpoints) {
+  Open({.rows = 320, .recurrent_heads = 12, .recurrent_head_dim = 128}, 3);
+  for (const DeltaRule& shape : {DeltaRule{.key_heads = 2, .value_heads = 6, .head_dim = 128},
+                                 DeltaRule{.key_heads = 2, .value_heads = 12, .head_dim = 64}}) {
     Sequences sequences(device(), random(), rounding(), shape);
     sequences.Step({0});
     sequences.Step({-1, 0}, {{1, 16}, {2, 3}});

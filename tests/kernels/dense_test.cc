@@ -1,4 +1,4 @@
-// Embed, Project, ProjectEach, GatedUp and ProjectInto.
+// Embed, NormGemm, BatchedGemm, GateUpGemm and Gemm.
 #include <algorithm>
 #include <cmath>
 
@@ -46,8 +46,8 @@ Table FirstRows(const Table& expected, int rows, const Row& before) {
   return table;
 }
 
-void CheckProject(Device& device, Random& random, double rounding, int width,
-                  const std::vector<Shape>& shapes, std::span<const int> batches) {
+void CheckNormGemm(Device& device, Random& random, double rounding, int width,
+                   const std::vector<Shape>& shapes, std::span<const int> batches) {
   const Input input(device, random, batches.back(), width);
   std::vector<Matrix> matrices;
   Table expected(batches.back());
@@ -64,10 +64,10 @@ void CheckProject(Device& device, Random& random, double rounding, int width,
   for (const int rows : batches) {
     const int stride = static_cast<int>(expected[0].size()) + 8;
     const Rows out = device.FilledRows(rows + 1, stride, kUntouched);
-    device->Project(rows, input.normed, matrices, out);
+    device->NormGemm(rows, input.normed, matrices, out);
     EXPECT_TABLE(device.Download(out, rows + 1), stride,
                  FirstRows(expected, rows, Row(stride, {kUntouched, 0})),
-                 absl::StrFormat("Project, %d rows, %d ->%s", rows, width, name));
+                 absl::StrFormat("NormGemm, %d rows, %d ->%s", rows, width, name));
   }
   device.Release();
 }
@@ -86,20 +86,21 @@ void CheckFeedForward(Device& device, Random& random, double rounding, const Fee
   const Weights down = RandomWeights(random, f.down, f.outputs, f.width);
   const Matrix matrices[] = {device.Load(gate), device.Load(up), device.Load(down)};
   const Table output =
-      Multiply(down, GatedUp(gate, up, input.expected, rounding, f.limit), rounding);
+      Multiply(down, GateUpGemm(gate, up, input.expected, rounding, f.limit), rounding);
   const std::vector<float> before = RandomNormal(random, (batches.back() + 1L) * f.outputs);
   const Table residual = Exactly(before, f.outputs);
   for (const int rows : batches) {
     for (const bool keep : {true, false}) {
       const Sum sum = {{device.Upload(before), f.outputs}, keep, keep ? 0.5F : 1};
       if (!keep) device.Write(std::vector<float>(size_t{1} * rows * f.outputs, NAN), sum.rows.data);
-      const Operand gated = device->GatedUp(rows, input.normed, matrices[0], matrices[1], f.limit);
-      device->ProjectInto(rows, gated, matrices[2], sum);
+      const Operand gated =
+          device->GateUpGemm(rows, input.normed, matrices[0], matrices[1], f.limit);
+      device->Gemm(rows, gated, matrices[2], sum);
       EXPECT_TABLE(
           device.Download(sum.rows, rows + 1), f.outputs,
           FirstRows(AddTo(residual, {output.begin(), output.begin() + rows}, keep, sum.scale), rows,
                     residual[rows]),
-          absl::StrFormat("GatedUp %s, %s and ProjectInto %s, %d rows, %d -> %d -> %d, keep %d",
+          absl::StrFormat("GateUpGemm %s, %s and Gemm %s, %d rows, %d -> %d -> %d, keep %d",
                           FormatOf(f.gate).name, FormatOf(f.up).name, FormatOf(f.down).name, rows,
                           f.hidden, f.width, f.outputs, keep));
     }
@@ -136,45 +137,45 @@ TEST_P(OpsTest, EmbedsEveryFormat) {
   }
 }
 
-TEST_P(OpsTest, ProjectsEveryFormat) {
+TEST_P(OpsTest, NormGemmTakesEveryFormat) {
   for (const WeightFormat& format : kWeightFormats) {
     for (const int width : WidthsFor(format.type)) {
-      CheckProject(device(), random(), rounding(), width, {{format.type, width > 256 ? 37 : 150}},
-                   batches());
+      CheckNormGemm(device(), random(), rounding(), width, {{format.type, width > 256 ? 37 : 150}},
+                    batches());
     }
   }
 }
 
-TEST_P(OpsTest, ProjectsMixedFormatsSideBySide) {
-  CheckProject(device(), random(), rounding(), 512, {{kQ4_K, 128}, {kQ4_K, 64}, {kQ6_K, 64}},
-               kBatchSizes);
-  CheckProject(device(), random(), rounding(), 256, {{kBF16, 70}, {kIQ3_S, 1}, {kQ8_0, 45}},
-               kBatchSizes);
-  CheckProject(device(), random(), rounding(), 96, {{kQ5_0, 19}, {kF32, 130}}, kBatchSizes);
-  CheckProject(device(), random(), rounding(), 576, {{kBF16, 576}, {kBF16, 192}, {kF16, 192}},
-               kBatchSizes);
+TEST_P(OpsTest, NormGemmTakesMixedFormatsSideBySide) {
+  CheckNormGemm(device(), random(), rounding(), 512, {{kQ4_K, 128}, {kQ4_K, 64}, {kQ6_K, 64}},
+                kBatchSizes);
+  CheckNormGemm(device(), random(), rounding(), 256, {{kBF16, 70}, {kIQ3_S, 1}, {kQ8_0, 45}},
+                kBatchSizes);
+  CheckNormGemm(device(), random(), rounding(), 96, {{kQ5_0, 19}, {kF32, 130}}, kBatchSizes);
+  CheckNormGemm(device(), random(), rounding(), 576, {{kBF16, 576}, {kBF16, 192}, {kF16, 192}},
+                kBatchSizes);
 }
 
-TEST_P(OpsTest, ProjectsRealShapes) {
+TEST_P(OpsTest, NormGemmTakesRealShapes) {
   const std::span sizes(kBatchSizes, is_slow() ? 2 : 8);
-  CheckProject(device(), random(), rounding(), 2048, {{kQ4_K, 4096}, {kQ4_K, 512}, {kQ6_K, 512}},
-               sizes);
-  CheckProject(device(), random(), rounding(), 256, {{kQ6_K, 151936}}, std::array{1, 5});
+  CheckNormGemm(device(), random(), rounding(), 2048, {{kQ4_K, 4096}, {kQ4_K, 512}, {kQ6_K, 512}},
+                sizes);
+  CheckNormGemm(device(), random(), rounding(), 256, {{kQ6_K, 151936}}, std::array{1, 5});
 }
 
 // The first is how DeepSeek-V4 mixes its hyper-connections. A GPU has no room to stage such rows,
 // and must still keep the precision of float32.
-TEST_P(OpsTest, ProjectsVeryWideFloatMatricesInFloat32) {
+TEST_P(OpsTest, NormGemmTakesVeryWideFloatMatricesInFloat32) {
   constexpr int kWidth = 16384;
   Open({.rows = 16, .hidden = kWidth, .dense_width = kWidth}, 3);
-  CheckProject(device(), random(), kFloat32Rounding, kWidth, {{kF32, 24}}, std::array{1, 4, 16});
-  CheckProject(device(), random(), kFloat32Rounding, kWidth - 32, {{kBF16, 3}, {kF16, 5}},
-               std::array{1, 2, 16});
+  CheckNormGemm(device(), random(), kFloat32Rounding, kWidth, {{kF32, 24}}, std::array{1, 4, 16});
+  CheckNormGemm(device(), random(), kFloat32Rounding, kWidth - 32, {{kBF16, 3}, {kF16, 5}},
+                std::array{1, 2, 16});
   CheckFeedForward(device(), random(), rounding(), {kF32, kF32, kBF16, 32, 10240, 20},
                    std::array{1, 3, 16});
 }
 
-TEST_P(OpsTest, ProjectsEachOperandByItsOwnMatrix) {
+TEST_P(OpsTest, BatchedGemmGivesEachOperandItsOwnMatrix) {
   constexpr int kWidth = 256;
   constexpr int kOutputs = 36;
   constexpr std::array kTypes = {kQ8_0, kQ8_0, kQ4_K, kQ8_0, kQ6_K, kBF16, kQ8_0};
@@ -198,42 +199,42 @@ TEST_P(OpsTest, ProjectsEachOperandByItsOwnMatrix) {
     device()->Apply({kCount * rows},
                     rowwise::Pack{{device().Upload(inputs), kWidth}, kWidth, 0, first});
     const Rows out = device().FilledRows(rows + 1, kCount * kOutputs, kUntouched);
-    device()->ProjectEach(rows, first, matrices, out);
+    device()->BatchedGemm(rows, first, matrices, out);
     EXPECT_TABLE(device().Download(out, rows + 1), out.width,
                  FirstRows(expected, rows, Row(out.width, {kUntouched, 0})),
-                 absl::StrFormat("ProjectEach, %d rows", rows));
+                 absl::StrFormat("BatchedGemm, %d rows", rows));
   }
 }
 
-TEST_P(OpsTest, ProjectsZeroRowsToZero) {
+TEST_P(OpsTest, NormGemmKeepsZeroRowsZero) {
   for (const WeightType type : {kQ4_K, kQ8_0, kF16}) {
     for (const int rows : {1, 5, 70}) {
       const Matrix matrix = device().Load(RandomWeights(random(), type, 16, 256));
       const Normed input = {device().FilledRows(rows, 256, 0), device().FilledRows(1, 256, 1).data,
                             kEpsilon};
       const Rows out = device().FilledRows(rows, 16, NAN);
-      device()->Project(rows, input, {&matrix, 1}, out);
+      device()->NormGemm(rows, input, {&matrix, 1}, out);
       EXPECT_TABLE(device().Download(out, rows), 16, Table(rows, Row(16)),
                    absl::StrFormat("%s, %d rows", FormatOf(type).name, rows));
     }
   }
 }
 
-TEST_P(OpsTest, LoadsAnUnalignedWindowOfAMatrix) {
+TEST_P(OpsTest, LoadsAnUnalignedViewOfAMatrix) {
   for (const WeightType type : {kQ6_K, kMXFP4, kBF16}) {
-    const Weights window = RandomWeights(random(), type, 21, 512);
+    const Weights view = RandomWeights(random(), type, 21, 512);
     const int64_t row_bytes = WeightBytes(type, 512);
     const int64_t stride = WeightBytes(type, 768);
     std::vector<std::byte> file(1 + 21 * stride, std::byte{0xFF});
     for (int row = 0; row < 21; ++row) {
-      std::copy_n(&window.bytes[row * row_bytes], row_bytes, &file[1 + row * stride]);
+      std::copy_n(&view.bytes[row * row_bytes], row_bytes, &file[1 + row * stride]);
     }
     const Matrix matrix =
         device()->LoadMatrix({&file[1], stride, type, 21, 512}, device().Allocate(21 * row_bytes));
     const Input input(device(), random(), 1, 512);
     const Rows out = device().FilledRows(1, 21, NAN);
-    device()->Project(1, input.normed, {&matrix, 1}, out);
-    EXPECT_TABLE(device().Download(out, 1), 21, Multiply(window, input.expected, rounding()),
+    device()->NormGemm(1, input.normed, {&matrix, 1}, out);
+    EXPECT_TABLE(device().Download(out, 1), 21, Multiply(view, input.expected, rounding()),
                  FormatOf(type).name);
   }
 }
@@ -246,7 +247,7 @@ TEST_P(OpsTest, GatesEveryFormat) {
   }
 }
 
-TEST_P(OpsTest, ProjectsEveryFormatIntoASum) {
+TEST_P(OpsTest, GemmAccumulatesEveryFormat) {
   for (const WeightFormat& format : kWeightFormats) {
     for (const int width : {WidthsFor(format.type)[0], CutWeights(format.type) < 256 ? 576 : 768}) {
       CheckFeedForward(device(), random(), rounding(), {kF32, kF32, format.type, 32, width, 44},

@@ -1,4 +1,4 @@
-// Route, ExpertsUp and ExpertsDown.
+// Route, MoeGateUp and MoeDown.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -63,7 +63,7 @@ class LayerCheck {
       normed.push_back(row_normed[0]);
       logits.push_back(row_logits);
     }
-    output_ = MixExperts(normed, logits, experts, layer.per_row, rounding);
+    output_ = RunMoe(normed, logits, experts, layer.per_row, rounding);
     experts_ = device.Load(experts);
     router_ = {device.Load(router), {layer.per_row}};
     norm_ = device.Upload(norm);
@@ -71,9 +71,9 @@ class LayerCheck {
 
   // As in a model, the sum goes to the rows that were the input.
   void Check(int rows, bool keep) {
-    const int single_rows = rows <= 16 ? rows : 3;
+    const int decode_rows = rows <= 16 ? rows : 3;
     std::vector<RowPlace> places(rows);
-    for (int row = 0; row < rows; ++row) places[row] = {std::min(row, single_rows), row};
+    for (int row = 0; row < rows; ++row) places[row] = {std::min(row, decode_rows), row};
     std::vector<float> input(input_.begin(), input_.begin() + int64_t{rows} * layer_.hidden);
     const float scale = keep ? 0.5F : 1;
     Table expected = AddTo(Exactly(input, layer_.hidden), {output_.begin(), output_.begin() + rows},
@@ -83,11 +83,11 @@ class LayerCheck {
       std::fill_n(input.begin() + layer_.hidden, layer_.hidden, NAN);
       expected[1].clear();
     }
-    const Batch batch = device_.MakeBatch(places, single_rows);
+    const Batch batch = device_.MakeBatch(places, decode_rows);
     const Rows residual = {device_.Upload(input), layer_.hidden};
     const Routing routing = device_->Route(batch, {residual, norm_, kEpsilon}, router_);
-    const Operand gated = device_->ExpertsUp(batch, routing, experts_);
-    device_->ExpertsDown(batch, routing, gated, experts_, {residual, keep, scale});
+    const Operand gated = device_->MoeGateUp(batch, routing, experts_);
+    device_->MoeDown(batch, routing, gated, experts_, {residual, keep, scale});
     EXPECT_TABLE(
         device_.Download(residual, rows), layer_.hidden, expected,
         absl::StrFormat("%d of %d experts %s, %s, %s, router %s, %d rows, %d -> %d, keep %d",
@@ -114,7 +114,7 @@ class LayerCheck {
     Experts wave = experts_;
     for (const int end : ends) {
       wave.end = end;
-      MixExperts(*device_, batch, routing, wave, {residual, true, 0.7F});
+      RunMoe(*device_, batch, routing, wave, {residual, true, 0.7F});
       wave.first = end;
     }
     return device_.Download(residual, rows);
@@ -232,7 +232,7 @@ TEST_P(OpsTest, ANanInAnyMatrixOfAnExpertReachesTheSum) {
       const Batch batch = device().MakeBatch(std::vector<RowPlace>(rows, {0, 0}), 0);
       const Rows residual = {device().Upload(input), kWidth};
       const Routing routing = device()->Route(batch, {residual, nullptr, kEpsilon}, router);
-      MixExperts(*device(), batch, routing, experts, {residual});
+      RunMoe(*device(), batch, routing, experts, {residual});
       EXPECT_TRUE(std::isnan(device().Download(residual, rows)[0])) << rows << " rows";
     }
   }

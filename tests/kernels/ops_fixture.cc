@@ -72,16 +72,16 @@ Experts Device::Load(std::span<const Expert> experts) {
   return loaded;
 }
 
-Batch Device::MakeBatch(const std::vector<RowPlace>& places, int single_rows) {
+Batch Device::MakeBatch(const std::vector<RowPlace>& places, int decode_rows) {
   const int rows = static_cast<int>(places.size());
-  runs_.clear();
-  for (int row = single_rows; row < rows; ++row) {
-    if (runs_.empty() || runs_.back().first.slot != places[row].slot) {
-      runs_.push_back({row, 0, places[row]});
+  prefills_.clear();
+  for (int row = decode_rows; row < rows; ++row) {
+    if (prefills_.empty() || prefills_.back().first.slot != places[row].slot) {
+      prefills_.push_back({row, 0, places[row]});
     }
-    ++runs_.back().rows;
+    ++prefills_.back().rows;
   }
-  return {rows, single_rows, Upload(places), runs_};
+  return {rows, decode_rows, Upload(places), prefills_};
 }
 
 void Device::Finish() {

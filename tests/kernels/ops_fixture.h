@@ -29,7 +29,7 @@ inline constexpr OpLimits kTestLimits = {.rows = 320,
                                          .sampled_rows = 64,
                                          .hidden = 2048,
                                          .heads = 32,
-                                         .head_width = 128,
+                                         .head_dim = 128,
                                          .dense_width = 6144,
                                          .experts = kMaxExperts,
                                          .experts_per_row = kMaxExpertsPerRow,
@@ -77,9 +77,9 @@ class Device {
   Matrix Load(const Weights& weights);
   Experts Load(std::span<const Expert> experts);
 
-  // The first `single_rows` of `places` are single rows, and the rest are gathered into runs, which
+  // The first `decode_rows` of `places` are decode rows, and the rest form prefill chunks, which
   // stay valid until the next call.
-  Batch MakeBatch(const std::vector<RowPlace>& places, int single_rows);
+  Batch MakeBatch(const std::vector<RowPlace>& places, int decode_rows);
 
   // Frees all the memory, and fails the test if anything wrote past the end of some.
   void Release();
@@ -99,7 +99,7 @@ class Device {
 
   std::unique_ptr<Backend> backend_;
   std::vector<Allocation> allocations_;
-  std::vector<Run> runs_;
+  std::vector<PrefillChunk> prefills_;
 };
 
 inline const std::string kBackends[] = {"Portable", "Avx2", "Avx512", "Cuda"};
@@ -120,7 +120,7 @@ class OpsTest : public ::testing::TestWithParam<std::string> {
   Device& device() { return *device_; }
   Random& random() { return random_; }
 
-  // What the back end rounds the operands of a product to.
+  // What the back end rounds the operands of a GEMM to.
   static double rounding() { return GetParam() == "Cuda" ? kFloat16Rounding : kFloat32Rounding; }
 
   // The batch sizes to try with every format. The CPU has no other kernels for larger ones.

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "kernels/cpu/instruction_set.h"
-#include "tests/kernels/reference/direct_product.h"
+#include "tests/kernels/reference/direct_gemm.h"
 
 namespace yoke::testing {
 namespace {
@@ -20,10 +20,10 @@ void CheckAnyRowsAndStride(InstructionSet set) {
     if (IsFloat(format.type)) continue;
     for (const int columns : {3 * cpu::kSpanWeights, 11 * cpu::kSpanWeights}) {
       const Weights weights = RandomWeights(random, format.type, kOutputs, columns);
-      DirectProduct product(set, random, kRows, columns);
+      DirectGemm gemm(set, random, kRows, columns);
       std::vector<std::vector<float>> alone;
       for (int row = 0; row < kRows; ++row) {
-        const float* results = product.Run(weights.View(), row, 1)[0];
+        const float* results = gemm.Run(weights.View(), row, 1)[0];
         alone.emplace_back(results, results + kOutputs);
       }
 
@@ -37,7 +37,7 @@ void CheckAnyRowsAndStride(InstructionSet set) {
       }
       shard.data = file.data();
       for (int rows = 1; rows <= kRows; ++rows) {
-        const cpu::Results& results = product.Run(shard, 0, rows);
+        const cpu::Results& results = gemm.Run(shard, 0, rows);
         for (int row = 0; row < rows; ++row) {
           EXPECT_EQ(std::vector<float>(results[row], results[row] + kOutputs), alone[row])
               << format.name << ", " << columns << " columns, row " << row << " of " << rows;
@@ -47,11 +47,11 @@ void CheckAnyRowsAndStride(InstructionSet set) {
   }
 }
 
-TEST(QuantisedProduct, GivesTheSameBitsForAnyRowsAndStrideOnAvx2) {
+TEST(QuantisedGemm, GivesTheSameBitsForAnyRowsAndStrideOnAvx2) {
   CheckAnyRowsAndStride(InstructionSet::kAvx2);
 }
 
-TEST(QuantisedProduct, GivesTheSameBitsForAnyRowsAndStrideOnAvx512) {
+TEST(QuantisedGemm, GivesTheSameBitsForAnyRowsAndStrideOnAvx512) {
   CheckAnyRowsAndStride(InstructionSet::kAvx512);
 }
 

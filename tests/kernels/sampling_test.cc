@@ -1,4 +1,4 @@
-// Sample, AppendTokens and PickRows.
+// Sample, AppendTokens and GatherRows.
 #include <algorithm>
 #include <cmath>
 #include <map>
@@ -341,7 +341,7 @@ TEST_P(OpsTest, PicksRows) {
   const std::vector<float> input = RandomNormal(random(), 5L * 576);
   const Table all = Exactly(input, 576);
   const Rows out = device().FilledRows(3, 576, NAN);
-  device()->PickRows(3, device().Upload<int32_t>({4, 0, 4}), {device().Upload(input), 576}, out);
+  device()->GatherRows(3, device().Upload<int32_t>({4, 0, 4}), {device().Upload(input), 576}, out);
   EXPECT_TABLE(device().Download(out, 3), 576, (Table{all[4], all[0], all[4]}), "PickRows");
 }
 

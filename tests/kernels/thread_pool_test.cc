@@ -18,9 +18,9 @@ TEST(ThreadPool, RunsEachTaskOnceWithMoreThreadsThanCores) {
   const size_t threads = std::thread::hardware_concurrency() + 5;
   ASSERT_OK_AND_ASSIGN(const auto pool, ThreadPool::Create(std::vector<int>(threads, -1)));
   for (int job = 0; job < 5000; ++job) {
-    std::vector<int> runs(job % 70);
-    pool->Run(job % 70, [&](int task, int /*thread*/) { ++runs[task]; });
-    ASSERT_EQ(runs, std::vector<int>(job % 70, 1)) << "job " << job;
+    std::vector<int> prefills(job % 70);
+    pool->Run(job % 70, [&](int task, int /*thread*/) { ++prefills[task]; });
+    ASSERT_EQ(prefills, std::vector<int>(job % 70, 1)) << "job " << job;
   }
 }
 
@@ -66,10 +66,10 @@ TEST(ThreadPool, OnlyTheCallerRunsTheErrandAfterEachOfItsTasks) {
     const auto count = [&](int /*task*/, int thread) {
       if (thread == 0) ++tasks;
     };
-    pool->SetErrand([&] { EXPECT_EQ(++errands, tasks); });
+    pool->SetPollHook([&] { EXPECT_EQ(++errands, tasks); });
     for (const int size : {1, 1000}) pool->Run(size, count);
     EXPECT_EQ(errands, tasks);
-    pool->SetErrand(nullptr);
+    pool->SetPollHook(nullptr);
     pool->Run(1, count);
     EXPECT_EQ(errands, tasks - 1);
   }

@@ -36,7 +36,7 @@ class UnlikeCudaCardsTest : public ::testing::Test {
     const Matrix matrix = device.Load(RandomWeights(random, type, outputs, width));
     const Rows input = {device.Upload(RandomActivations(random, rows, width)), width};
     const Rows out = device.FilledRows(rows, outputs, 0);
-    device->Project(rows, {input, nullptr, kEpsilon}, {&matrix, 1}, out);
+    device->NormGemm(rows, {input, nullptr, kEpsilon}, {&matrix, 1}, out);
     return device.Download(out, rows);
   }
 
@@ -55,16 +55,16 @@ class UnlikeCudaCardsTest : public ::testing::Test {
     const Normed input = {
         {device.Upload(RandomActivations(random, rows, width)), width}, nullptr, kEpsilon};
 
-    Mailbox box = {};
-    box.answer.number = 1;  // The first question is answered ahead.
-    const Mail mail = {device.Upload(std::vector{box}),
-                       device.Upload(std::vector<Choice>(size_t{1} * rows * kPerRow)),
-                       device.FilledRows(rows, width, 0)};
+    MissChannel channel = {};
+    channel.response.number = 1;  // The first request has its response already.
+    const MissRequest request = {device.Upload(std::vector{channel}),
+                                 device.Upload(std::vector<Choice>(size_t{1} * rows * kPerRow)),
+                                 device.FilledRows(rows, width, 0)};
     const Batch batch = device.MakeBatch(std::vector<RowPlace>(rows, {0, 0}), 0);
-    device->AskForExperts(batch, input, device->Route(batch, input, {logits, kPerRow}),
-                          {.width = 32}, mail);
+    device->RequestExperts(batch, input, device->Route(batch, input, {logits, kPerRow}),
+                           {.width = 32}, request);
     std::vector<float> found;
-    for (const Choice choice : device.Download(mail.choices, int64_t{rows} * kPerRow)) {
+    for (const Choice choice : device.Download(request.choices, int64_t{rows} * kPerRow)) {
       found.insert(found.end(), {static_cast<float>(choice.expert), choice.weight});
     }
     return found;

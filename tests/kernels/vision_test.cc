@@ -31,8 +31,7 @@ class VisionTest : public OpsTest {
 
   Rows Unpack(const Operand& operand, int rows) {
     const Rows out = device().FilledRows(rows, operand.width, NAN);
-    device()->ProjectInto(rows, operand, device().Load(IdentityWeights(operand.width)),
-                          {out, false});
+    device()->Gemm(rows, operand, device().Load(IdentityWeights(operand.width)), {out, false});
     return out;
   }
 

@@ -1,4 +1,4 @@
-// What the marks of kernels/cuda/pacing.cuh do under a profile; that header states their contracts.
+// What the hooks of kernels/cuda/pacing.cuh do under a profile; that header states their contracts.
 // The compiler includes this one first in every CUDA source.
 #pragma once
 
@@ -6,7 +6,7 @@
 #include <initializer_list>
 
 #include "tests/profile/memory_model.cuh"
-#include "tests/profile/products.cuh"
+#include "tests/profile/mma_padding.cuh"
 
 #define YOKE_PROFILE
 
@@ -61,6 +61,6 @@ class PacedReads {
   profile::Ticks arrival_ = 0;
 };
 
-using profile::PadProduct;
+using profile::PadMma;
 
 }  // namespace yoke::cuda

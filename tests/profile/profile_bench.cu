@@ -31,8 +31,8 @@ YOKE_DEVICE void Multiply(float (&sums)[4], uint32_t x) { cuda::Mma(sums, {x, x,
 // No kernel has the other two kinds yet.
 template <typename Sums>
 YOKE_DEVICE void Multiply(Sums& sums, uint32_t x) {
-  WholeProduct(sums, x);
-  cuda::PadProduct(sums);
+  WholeMma(sums, x);
+  cuda::PadMma(sums);
 }
 
 struct Results {

@@ -107,7 +107,7 @@ class SilentLink final : public Collectives {
 TEST(CheckCollectivesTest, CatchesALinkThatGivesWrongNumbers) {
   SilentLink link;
   EXPECT_THAT(CheckCollectives(link, *OneCpuThread().value(), 0, 2),
-              FailsWith("a test sum gave rank 0 1 instead of 3"));
+              FailsWith("a test all-reduce gave rank 0 1 instead of 3"));
 }
 
 }  // namespace

@@ -97,7 +97,7 @@ class DraftHeadTest : public ::testing::TestWithParam<std::tuple<std::string, Ra
 };
 
 // Each draft also shows that those before it have left no trace.
-TEST_P(DraftHeadTest, MatchesAfterSingleRowsWindowsAndLongChunks) {
+TEST_P(DraftHeadTest, MatchesAfterDecodeRowsVerifyBatchesAndLongChunks) {
   Script script(plan_);
   std::vector<nlohmann::json> cases[3];
   for (int slot = 0; slot < 3; ++slot) {
@@ -118,13 +118,17 @@ TEST_P(DraftHeadTest, MatchesAfterSingleRowsWindowsAndLongChunks) {
   }
 }
 
-TEST_P(DraftHeadTest, GoesOnFromAMark) {
-  if (!model_.HasState()) GTEST_SKIP() << "only recurrent state is marked";
+TEST_P(DraftHeadTest, GoesOnFromACheckpoint) {
+  if (!model_.HasState()) GTEST_SKIP() << "only recurrent state has checkpoints";
   const nlohmann::json& middle = cases_[cases_.size() / 2];
   const int position = middle["position"];
   Script script(plan_);
   script.Step().Admit(0, tokens_).Chunk(0, position - 2, 0);
-  script.Step().Chunk(0, kMostWindowRows, 0).Mark(1, 1).Mark(2, 0).Mark(3, 2);
+  script.Step()
+      .Chunk(0, kMaxVerifyRows, 0)
+      .CheckpointAfter(1, 1)
+      .CheckpointAfter(2, 0)
+      .CheckpointAfter(3, 2);
   script.Step().Admit(1, tokens_).Resume(0, position, 0).Draft(1, tokens_[position], kDepth);
   ASSERT_OK_AND_ASSIGN(const auto slots, RunScript(model_, plan_, script, make_backend_));
   ExpectDrafts(slots[1], {middle});
@@ -142,7 +146,7 @@ TEST_P(StatelessDraftHeadTest, GoesOnAfterRejectedRows) {
     const int end = each["position"];
     if (position < end - 1) script.Step().Chunk(0, end - 1 - position, 0);
     for (int stage = 0; stage < FlowOf(plan_).stages; ++stage) {
-      script.Step().Chunk(0, kMostWindowRows, 0);
+      script.Step().Chunk(0, kMaxVerifyRows, 0);
     }
     script.Step().Rewind(0, end).Draft(0, tokens_[end], kDepth);
     position = end;
@@ -159,7 +163,7 @@ TEST_P(StatelessDraftHeadTest, GoesOnFromCachedPagesAtAnyPosition) {
     const int end = each["position"];
     script.Step().Admit(1, tokens_).Resume(end - 1, 0).Chunk(1, 1, 0);
     script.Step().Draft(1, tokens_[end], kDepth);
-    script.Step().Chunk(1, kMostWindowRows, 0);
+    script.Step().Chunk(1, kMaxVerifyRows, 0);
   }
   ASSERT_OK_AND_ASSIGN(const auto slots, RunScript(model_, plan_, script, make_backend_));
   ExpectDrafts(slots[1], cases_, "resumed");

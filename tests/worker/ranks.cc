@@ -35,7 +35,7 @@ absl::Status Collect(StepRunner& runner, const Script& script, bool has_outputs,
       }
     };
     for (const internal::Chunk& chunk : step.chunks()) take(chunk.slot(), chunk.outputs());
-    take(step.drafting().slot(), step.drafting().count());
+    take(step.draft().slot(), step.draft().count());
     YOKE_CHECK(next == report.outputs_size());
   }
   return absl::OkStatus();
@@ -64,7 +64,7 @@ Script& Script::Step() {
   steps_.emplace_back();
   steps_.back().set_number(std::ssize(steps_));
   if (!plan_.prompt_options().empty()) steps_.back().set_path(plan_.prompt_options(0).path());
-  for (const auto& [slot, checkpoint] : std::exchange(marks_, {})) Save(slot, checkpoint);
+  for (const auto& [slot, checkpoint] : std::exchange(checkpoints_, {})) Save(slot, checkpoint);
   return *this;
 }
 
@@ -83,7 +83,7 @@ Script& Script::Admit(int slot, const std::vector<int>& prompt) {
   return *this;
 }
 
-internal::SamplingRule& Script::last_sampling() {
+internal::SamplingParams& Script::last_sampling() {
   return *steps_.back().mutable_admissions()->rbegin()->mutable_sampling();
 }
 
@@ -91,23 +91,23 @@ int Script::PageOf(int slot, int index) const {
   return (DivideUp(plan_.context(), kPageTokens) - 1 - index) * plan_.parallel() + slot;
 }
 
-Script& Script::Mark(int rows, int checkpoint) {
-  internal::Mark& mark = *steps_.back().mutable_chunks()->rbegin()->add_marks();
-  mark.set_rows(rows);
-  mark.set_slot(plan_.parallel() + static_cast<int>(marks_.size()));
-  marks_.emplace_back(mark.slot(), checkpoint);
+Script& Script::CheckpointAfter(int rows, int checkpoint) {
+  internal::Checkpoint& saved = *steps_.back().mutable_chunks()->rbegin()->add_checkpoints();
+  saved.set_rows(rows);
+  saved.set_slot(plan_.parallel() + static_cast<int>(checkpoints_.size()));
+  checkpoints_.emplace_back(saved.slot(), checkpoint);
   return *this;
 }
 
 Script& Script::Save(int slot, int checkpoint) {
-  *steps_.back().add_state_copies() = CopyOf(internal::PageCopy::TO_PARKED, slot, checkpoint);
+  *steps_.back().add_state_copies() = CopyOf(internal::PageCopy::SWAP_OUT, slot, checkpoint);
   return *this;
 }
 
 Script& Script::Resume(int checkpoint, int position, int from_slot) {
   internal::Step& step = steps_.back();
   const int slot = step.admissions().rbegin()->slot();
-  *step.add_state_copies() = CopyOf(internal::PageCopy::FROM_PARKED, checkpoint, slot);
+  *step.add_state_copies() = CopyOf(internal::PageCopy::SWAP_IN, checkpoint, slot);
   return Resume(position, from_slot);
 }
 
@@ -115,7 +115,8 @@ Script& Script::Resume(int position, int from_slot) {
   internal::Step& step = steps_.back();
   const int slot = step.admissions().rbegin()->slot();
   for (int i = 0; i < DivideUp(position, kPageTokens); ++i) {
-    *step.add_copies() = CopyOf(internal::PageCopy::WITHIN, PageOf(from_slot, i), PageOf(slot, i));
+    *step.add_page_copies() =
+        CopyOf(internal::PageCopy::ON_DEVICE, PageOf(from_slot, i), PageOf(slot, i));
   }
   positions_[slot] = position;
   return *this;
@@ -127,7 +128,7 @@ Script& Script::HaltAt(int token) {
 }
 
 Script& Script::Draft(int slot, int token, int count) {
-  internal::Drafting& drafting = *steps_.back().mutable_drafting();
+  internal::DraftRequest& drafting = *steps_.back().mutable_draft();
   drafting.set_slot(slot);
   drafting.set_position(positions_[slot]);
   drafting.set_token(token);

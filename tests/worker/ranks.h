@@ -21,13 +21,13 @@ class Script {
 
   // Admits a prompt for greedy sampling, and grants pages that are neither adjacent nor in order.
   Script& Admit(int slot, const std::vector<int>& prompt);
-  internal::SamplingRule& last_sampling();
+  internal::SamplingParams& last_sampling();
 
   // Runs the slot's next `rows` positions.
   Script& Chunk(int slot, int rows, int outputs);
 
-  // Marks the last chunk after `rows` of its rows, and keeps that state from the next step on.
-  Script& Mark(int rows, int checkpoint);
+  // Saves a checkpoint after `rows` of the last chunk's rows, and keeps it from the next step on.
+  Script& CheckpointAfter(int rows, int checkpoint);
   // Has the slot that was last admitted go on from a checkpoint, and from another slot's pages.
   Script& Resume(int checkpoint, int position, int from_slot);
   // Likewise from the pages alone, for a model without recurrent state.
@@ -52,7 +52,8 @@ class Script {
   int PageOf(int slot, int index) const;
 
   const v1::Plan& plan_;
-  std::vector<std::pair<int, int>> marks_;  // Of the last step: a spare slot and a checkpoint.
+  std::vector<std::pair<int, int>>
+      checkpoints_;  // Of the last step: a spare slot and a checkpoint.
   std::vector<internal::Step> steps_;
   std::vector<int> positions_ = std::vector<int>(plan_.parallel());
 };

@@ -125,7 +125,7 @@ const Ranks kSequenceRanks[] = {
 
 constexpr Tiering kHalfOnCpu = {.slots = 8, .path = v1::PROMPT_PATH_CPU, .hot = 0.8};
 
-const Ranks kWindowRanks[] = {
+const Ranks kVerifyRanks[] = {
     {.name = "Cpu1FewSlots", .weights = {1}, .tiering = kFewOnCpu},
     {.name = "Cpu1InPages", .weights = {1}, .tiering = kInPages},
     {.name = "Cpu2Layer", .weights = {1, 1}, .split = "layer", .tiering = kHalfOnCpu},
@@ -254,7 +254,7 @@ class SequenceTest : public ReferenceTest {};
 
 TEST_P(SequenceTest, GoesOnFromMarksWithinAChunk) {
   script_.Step().Admit(0, expected_.tokens).Chunk(0, 10, 10);
-  script_.Step().Chunk(0, kTokens - 10, kTokens - 10).Mark(1, 0).Mark(121, 1);
+  script_.Step().Chunk(0, kTokens - 10, kTokens - 10).CheckpointAfter(1, 0).CheckpointAfter(121, 1);
   const int positions[] = {11, 131};
   for (int i = 0; i < 2; ++i) {
     const int rows = kTokens - positions[i];
@@ -298,22 +298,22 @@ TEST_P(SequenceTest, MatchesWithKeysAndValuesIn8Bits) {
   ExpectScores(slots[0], rounded);
 }
 
-// The first windows of each size are staggered and whole in turn.
-class WindowTest : public ReferenceTest {};
+// The first verify batches of each size are overlapped and whole in turn.
+class VerifyBatchTest : public ReferenceTest {};
 
-TEST_P(WindowTest, MatchesInWindowsOfEachSize) {
+TEST_P(VerifyBatchTest, MatchesInEachSize) {
   Score(script_, 0, expected_.tokens, {2, 4, 1, 8, 3});
   ASSERT_OK_AND_ASSIGN(const std::vector<Outputs> slots, Play());
   ExpectScores(slots[0], expected_);
 }
 
-TEST_P(WindowTest, GoesOnFromEachRowOfAStaggeredWindow) {
-  constexpr int kBefore = 125;  // Windows then cross the end of a page, and of a 128:1 entry.
-  plan_.set_parked_states(kMaxMarks);
-  for (const int rows : Staggering::kRows) {
+TEST_P(VerifyBatchTest, GoesOnFromEachRowOfAnOverlappedBatch) {
+  constexpr int kBefore = 125;  // Batches then cross the end of a page, and of a 128:1 entry.
+  plan_.set_parked_states(kMaxStepCheckpoints);
+  for (const int rows : DualBatchOverlap::kRows) {
     Script script(plan_);
     script.Step().Admit(0, expected_.tokens).Chunk(0, kBefore, kBefore).Step().Chunk(0, rows, rows);
-    for (int kept = 1; kept < rows; ++kept) script.Mark(kept, kept - 1);
+    for (int kept = 1; kept < rows; ++kept) script.CheckpointAfter(kept, kept - 1);
     for (int kept = 1; kept < rows; ++kept) {
       const int rest = kTokens - kBefore - kept;
       script.Step().Admit(1, expected_.tokens).Resume(kept - 1, kBefore + kept, 0);
@@ -370,10 +370,10 @@ INSTANTIATE_TEST_SUITE_P(Models, SequenceTest,
                                             ::testing::ValuesIn(kSequenceRanks)),
                          NameOf);
 
-INSTANTIATE_TEST_SUITE_P(Tiers, WindowTest,
+INSTANTIATE_TEST_SUITE_P(Tiers, VerifyBatchTest,
                          ::testing::Combine(::testing::Values("qwen3moe", "qwen35moe", "qwen4exp",
                                                               "deepseek4", "glm4moe", "gpt-oss"),
-                                            ::testing::ValuesIn(kWindowRanks)),
+                                            ::testing::ValuesIn(kVerifyRanks)),
                          NameOf);
 
 class LayoutTest : public ::testing::Test {
@@ -474,7 +474,7 @@ TEST(SamplingTest, ASeedGivesTheSameTokensInAnySlotAndAfterReadmission) {
   const ModelSpec model = OpenModel(ReferencePath("llama")).value();
   const v1::Plan plan = DividedPlan(model, {1, 2});
   const auto admit = [](Script& script, int slot, const std::vector<int>& tokens, uint64_t seed) {
-    internal::SamplingRule& rule = script.Step().Admit(slot, tokens).last_sampling();
+    internal::SamplingParams& rule = script.Step().Admit(slot, tokens).last_sampling();
     rule.set_temperature(2);
     rule.set_top_logprobs(slot);
     rule.set_seed(seed);

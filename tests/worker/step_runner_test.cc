@@ -4,26 +4,26 @@
 
 #include "common/model/rank_layout.h"
 #include "coordinator/plan/splits.h"
-#include "kernels/entries.h"
+#include "kernels/sparse_attention.h"
 #include "tests/common/models/test_model.h"
 #include "tests/common/models/test_plan.h"
 #include "tests/support/status_matchers.h"
 #include "tests/worker/ranks.h"
 #include "tests/worker/tiered_plan.h"
-#include "worker/replay_keys.h"
+#include "worker/graph_keys.h"
 
 namespace yoke::testing {
 namespace {
 
 using namespace std::chrono_literals;
 
-struct Ledger {
+struct CallLog {
   int64_t allocated_bytes = 0;
   int64_t host_bytes = 0;
   int64_t lockable_bytes = 0;
   OpLimits limits;
   std::map<const std::byte*, int64_t> matrices;  // Where each was loaded, and its bytes.
-  std::vector<int> replays;
+  std::vector<int> graphs;
   int copies_in = 0;
   int copies_out = 0;
   int ops = 0;
@@ -32,65 +32,70 @@ struct Ledger {
 // Notes what it is asked to do, and computes nothing.
 class NotingBackend final : public Backend {
  public:
-  explicit NotingBackend(Ledger& ledger) : ledger_(ledger) {}
+  explicit NotingBackend(CallLog& log) : log_(log) {}
 
   absl::Status Reserve(const OpLimits& limits) override {
-    ledger_.limits = limits;
+    log_.limits = limits;
     return absl::OkStatus();
   }
-  void WorkIn(std::byte*, const OpLimits&) override {}
+  void UseScratch(std::byte*, const OpLimits&) override {}
   absl::StatusOr<Buffer> Allocate(int64_t bytes) override {
-    ledger_.allocated_bytes += bytes;
+    log_.allocated_bytes += bytes;
     return memory_->Allocate(bytes);
   }
   absl::StatusOr<Buffer> AllocateHost(int64_t bytes) override {
-    ledger_.host_bytes += bytes;
+    log_.host_bytes += bytes;
     return memory_->AllocateHost(bytes);
   }
   absl::StatusOr<Buffer> PageLock(std::byte* memory, int64_t bytes) override {
-    if (bytes > ledger_.lockable_bytes) return absl::ResourceExhaustedError("cannot page-lock");
-    ledger_.lockable_bytes -= bytes;
+    if (bytes > log_.lockable_bytes) return absl::ResourceExhaustedError("cannot page-lock");
+    log_.lockable_bytes -= bytes;
     return memory_->PageLock(memory, bytes);
   }
   Matrix LoadMatrix(const HostMatrix& source, std::byte* destination) override {
-    ledger_.matrices[destination] = source.rows * WeightBytes(source.type, source.columns);
+    log_.matrices[destination] = source.rows * WeightBytes(source.type, source.columns);
     return {destination, source.type, source.rows, source.columns};
   }
-  void CopyIn(const void*, void*, int64_t) override { ++ledger_.copies_in; }
-  void CopyOut(const void*, void*, int64_t) override { ++ledger_.copies_out; }
+  void CopyIn(const void*, void*, int64_t) override { ++log_.copies_in; }
+  void CopyOut(const void*, void*, int64_t) override { ++log_.copies_out; }
   void Copy(const void*, void*, int64_t) override { Op(); }
   void Clear(void*, int64_t) override { Op(); }
-  void Replay(int key, const std::function<void()>&) override { ledger_.replays.push_back(key); }
+  void LaunchGraph(int key, const std::function<void()>&) override { log_.graphs.push_back(key); }
   std::unique_ptr<Fence> MakeFence() override { return memory_->MakeFence(); }
-  std::unique_ptr<Conveyor> MakeConveyor() override { return memory_->MakeConveyor(); }
+  std::unique_ptr<CopyStream> MakeCopyStream() override { return memory_->MakeCopyStream(); }
   void* stream() override { return nullptr; }
 
   void Embed(const Batch&, const TokenTable&, const Matrix&, int, float, Rows) override { Op(); }
-  void Project(int, const Normed&, std::span<const Matrix>, Rows) override { Op(); }
-  void ProjectInto(int, const Operand&, const Matrix&, const Sum&) override { Op(); }
-  void ProjectEach(int, const Operand&, std::span<const Matrix>, Rows) override { Op(); }
-  Operand Attend(const Batch&, Rows, const Attention&, const KvLayer&) override { return Op(); }
-  Operand GatedUp(int, const Normed&, const Matrix&, const Matrix&, float) override { return Op(); }
+  void NormGemm(int, const Normed&, std::span<const Matrix>, Rows) override { Op(); }
+  void Gemm(int, const Operand&, const Matrix&, const Sum&) override { Op(); }
+  void BatchedGemm(int, const Operand&, std::span<const Matrix>, Rows) override { Op(); }
+  Operand FusedAttention(const Batch&, Rows, const Attention&, const KvLayer&) override {
+    return Op();
+  }
+  Operand GateUpGemm(int, const Normed&, const Matrix&, const Matrix&, float) override {
+    return Op();
+  }
   void Apply(const Batch&, const RowOp&) override { Op(); }
   Operand NewOperand(int) override { return {}; }
-  void Recur(const Batch&, const DeltaRule&) override { Op(); }
-  Selection Select(const Batch&, const IndexSearch&) override { return Op(), Selection(); }
-  void AttendEntries(const Batch&, const EntryAttention&) override { Op(); }
+  void GatedDeltaRule(const Batch&, const DeltaRule&) override { Op(); }
+  TopKIndices IndexerTopK(const Batch&, const IndexerProblem&) override {
+    return Op(), TopKIndices();
+  }
+  void SparseAttention(const Batch&, const SparseAttentionProblem&) override { Op(); }
   Operand AttendPatches(const PatchHeads&, int, int) override { return Op(); }
   Routing Route(const Batch&, const Normed&, const Router&) override { return {Op()}; }
-  Operand ExpertsUp(const Batch&, const Routing&, const Experts&) override { return Op(); }
-  void ExpertsDown(const Batch&, const Routing&, const Operand&, const Experts&,
-                   const Sum&) override {
+  Operand MoeGateUp(const Batch&, const Routing&, const Experts&) override { return Op(); }
+  void MoeDown(const Batch&, const Routing&, const Operand&, const Experts&, const Sum&) override {
     Op();
   }
   void FetchExperts(std::span<const Fetch>, const Experts&, int) override { Op(); }
-  void AskForExperts(const Batch&, const Normed&, const Routing&, const Experts&,
-                     const Mail& mail) override {
-    std::atomic_ref(mail.box->closed).store(1);  // So that the host expects no questions.
+  void RequestExperts(const Batch&, const Normed&, const Routing&, const Experts&,
+                      const MissRequest& request) override {
+    std::atomic_ref(request.channel->closed).store(1);  // So that the host expects no requests.
     Op();
   }
-  void AddHostExperts(int, const Mail&, float, Rows) override { Op(); }
-  void PickRows(int, const int32_t*, Rows, Rows) override { Op(); }
+  void AddHostExperts(int, const MissRequest&, float, Rows) override { Op(); }
+  void GatherRows(int, const int32_t*, Rows, Rows) override { Op(); }
   void Sample(int, const RowPlace*, Rows, const TokenTable&, const Sampling*,
               SampledToken*) override {
     Op();
@@ -99,21 +104,21 @@ class NotingBackend final : public Backend {
 
  private:
   Operand Op() {
-    ++ledger_.ops;
+    ++log_.ops;
     return {};
   }
 
-  Ledger& ledger_;
+  CallLog& log_;
   std::unique_ptr<Backend> memory_ = OneCpuThread().value();
 };
 
 class StepRunnerTest : public ::testing::Test {
  protected:
   void SetUp() override {
-    ASSERT_OK_AND_ASSIGN(
-        runner_,
-        StartRank(model_, plan_, 0, std::make_unique<NotingBackend>(ledger_), nullptr,
-                  [&](int64_t loaded, int64_t total) { progress_.emplace_back(loaded, total); }));
+    ASSERT_OK_AND_ASSIGN(runner_, StartRank(model_, plan_, 0, std::make_unique<NotingBackend>(log_),
+                                            nullptr, [&](int64_t loaded, int64_t total) {
+                                              progress_.emplace_back(loaded, total);
+                                            }));
   }
 
   absl::Status RunLastStep() {
@@ -125,7 +130,7 @@ class StepRunnerTest : public ::testing::Test {
   const v1::Plan plan_ = DividedPlan(model_, {1});
   const RankLayout layout_ = LayOutRank(model_, plan_, 0).value();
   Script script_{plan_};
-  Ledger ledger_;
+  CallLog log_;
   std::vector<std::pair<int64_t, int64_t>> progress_;
   std::unique_ptr<StepRunner> runner_;
 };
@@ -136,8 +141,8 @@ TEST_F(StepRunnerTest, GoesOnWithOneWarningIfPageLockingIsRefused) {
   std::vector<std::string> warnings;
   const RankSetting setting = {.warn = [&](const std::string& text) { warnings.push_back(text); }};
   plan.mutable_ranks(0)->set_numa_node(-1);
-  EXPECT_OK(StartRank(model_, plan, 0, std::make_unique<NotingBackend>(ledger_), nullptr, nullptr,
-                      setting));
+  EXPECT_OK(
+      StartRank(model_, plan, 0, std::make_unique<NotingBackend>(log_), nullptr, nullptr, setting));
   EXPECT_THAT(warnings,
               ::testing::ElementsAre(::testing::HasSubstr("rank 0 has page-locked 0 MiB")));
 }
@@ -147,17 +152,17 @@ TEST_F(StepRunnerTest, LocksInPiecesAndSoUsesAQuotaThatIsTooSmallForThePool) {
   AddTiers(model_, {}, plan);
   plan.mutable_ranks(0)->set_numa_node(-1);
   const int64_t quota_bytes = layout_.weights.ExpertBytes() * 9 / 10;
-  ledger_.lockable_bytes = quota_bytes;
+  log_.lockable_bytes = quota_bytes;
   ASSERT_OK_AND_ASSIGN(const auto runner,
-                       StartRank(model_, plan, 0, std::make_unique<NotingBackend>(ledger_), nullptr,
+                       StartRank(model_, plan, 0, std::make_unique<NotingBackend>(log_), nullptr,
                                  nullptr, RankSetting()));
   EXPECT_GT(runner->pools().locked_bytes(), 0);
-  EXPECT_EQ(runner->pools().locked_bytes(), quota_bytes - ledger_.lockable_bytes);
+  EXPECT_EQ(runner->pools().locked_bytes(), quota_bytes - log_.lockable_bytes);
 }
 
 TEST_F(StepRunnerTest, ARefusedLockNamesTheRankAndWhatItHasLocked) {
-  ledger_.lockable_bytes = 3 * kMib;
-  NotingBackend backend(ledger_);
+  log_.lockable_bytes = 3 * kMib;
+  NotingBackend backend(log_);
   std::string warnings;
   HostPools pools(backend, 5, [&](const std::string& text) { warnings += text; });
   std::byte* data = pools.Map("hot", 5 * kMib, -1).value().data;
@@ -170,59 +175,59 @@ TEST_F(StepRunnerTest, ARefusedLockNamesTheRankAndWhatItHasLocked) {
 
 TEST_F(StepRunnerTest, AllocatesExactlyWhatThePlannerCounts) {
   const int64_t fixed_bytes = layout_.weights.bytes + layout_.page_bytes * plan_.kv_pages();
-  EXPECT_EQ(ledger_.allocated_bytes + ledger_.host_bytes + CpuScratchBytes(ledger_.limits, 1),
+  EXPECT_EQ(log_.allocated_bytes + log_.host_bytes + CpuScratchBytes(log_.limits, 1),
             fixed_bytes + layout_.working_bytes);
   v1::Plan gpu = plan_;
   gpu.mutable_ranks(0)->set_gpu(0);
-  EXPECT_EQ(ledger_.allocated_bytes + CudaScratchBytes(ledger_.limits),
+  EXPECT_EQ(log_.allocated_bytes + CudaScratchBytes(log_.limits),
             fixed_bytes + LayOutRank(model_, gpu, 0)->working_bytes);
 }
 
 TEST_F(StepRunnerTest, LoadsMatricesAlignedApartAndWithProgress) {
-  const std::byte* start = ledger_.matrices.begin()->first;
+  const std::byte* start = log_.matrices.begin()->first;
   const std::byte* end = start;
-  for (const auto& [data, bytes] : ledger_.matrices) {
+  for (const auto& [data, bytes] : log_.matrices) {
     EXPECT_EQ((data - start) % kAlignmentBytes, 0);
     EXPECT_GE(data, end);
     end = data + bytes;
   }
   EXPECT_LE(end - start, layout_.weights.bytes);
-  EXPECT_GE(progress_.size(), ledger_.matrices.size());
+  EXPECT_GE(progress_.size(), log_.matrices.size());
   EXPECT_TRUE(std::ranges::is_sorted(progress_));
   EXPECT_EQ(progress_.back(), std::pair(layout_.weights.bytes, layout_.weights.bytes));
 }
 
-TEST_F(StepRunnerTest, ADecodeStepIsOneCopyInOneReplayAndOneCopyOut) {
-  EXPECT_THAT(ledger_.replays, ::testing::ElementsAre(1, 2, 3, 4, 7));
+TEST_F(StepRunnerTest, ADecodeStepIsOneCopyInOneGraphAndOneCopyOut) {
+  EXPECT_THAT(log_.graphs, ::testing::ElementsAre(1, 2, 3, 4, 7));
   script_.Step();
   for (int slot = 0; slot < 5; ++slot) script_.Admit(slot, {1, 2}).Chunk(slot, 2, 1);
   ASSERT_OK(RunLastStep());
-  ledger_ = {};
+  log_ = {};
   script_.Step();
   for (int slot = 0; slot < 5; ++slot) script_.Chunk(slot, 1, 1);
   ASSERT_OK(RunLastStep());
-  EXPECT_THAT(ledger_.replays, ::testing::ElementsAre(7));
-  EXPECT_EQ(std::tuple(ledger_.copies_in, ledger_.copies_out, ledger_.ops), std::tuple(1, 1, 0));
+  EXPECT_THAT(log_.graphs, ::testing::ElementsAre(7));
+  EXPECT_EQ(std::tuple(log_.copies_in, log_.copies_out, log_.ops), std::tuple(1, 1, 0));
 }
 
-TEST_F(StepRunnerTest, TheFirstWindowsAreStaggeredAndWholeInTurnUnlessNothingDrafts) {
+TEST_F(StepRunnerTest, TheFirstVerifyBatchesAreOverlappedAndWholeInTurnUnlessNothingDrafts) {
   for (const std::string speculate : {"auto", "off"}) {
     v1::Plan plan = plan_;
     plan.set_speculate(speculate);
     AddTiers(model_, {.slots = 8, .path = v1::PROMPT_PATH_CPU}, plan);
     ASSERT_OK_AND_ASSIGN(
         const auto runner,
-        StartRank(model_, plan, 0, std::make_unique<NotingBackend>(ledger_), nullptr, nullptr));
+        StartRank(model_, plan, 0, std::make_unique<NotingBackend>(log_), nullptr, nullptr));
     Script script(plan);
-    std::vector<int> staggered;
+    std::vector<int> overlapped;
     for (const int rows : {2, 2, 2, 4, 3, 8, 8}) {
-      ledger_.replays.clear();
+      log_.graphs.clear();
       ASSERT_OK(runner->Submit(
           script.Step().Admit(0, std::vector(rows, 7)).Chunk(0, rows, 1).steps().back()));
       ASSERT_OK(runner->NextReport());
-      if (ledger_.replays == std::vector{StaggeredKey(rows)}) staggered.push_back(rows);
+      if (log_.graphs == std::vector{OverlapKey(rows)}) overlapped.push_back(rows);
     }
-    EXPECT_EQ(staggered, speculate == "off" ? std::vector<int>() : (std::vector{2, 2, 4, 8}));
+    EXPECT_EQ(overlapped, speculate == "off" ? std::vector<int>() : (std::vector{2, 2, 4, 8}));
   }
 }
 
@@ -253,12 +258,12 @@ TEST_F(StepRunnerTest, RefusesABadStepAndQueuesNothingOfIt) {
       {[](Step& s) { *s.add_chunks() = s.chunks(0); }, "slot 1 has two chunks"},
       {[](Step& s) { s.mutable_chunks(0)->add_tokens(512); }, "a token is 512"},
       {[](Step& s) { s.mutable_chunks(0)->mutable_tokens()->Resize(4, 0); }, "of tokens is 4"},
-      {[](Step& s) { s.mutable_drafting(); }, "both chunks and drafting"},
-      {[](Step& s) { s.clear_chunks(), s.mutable_drafting()->set_count(1); }, "length is 1"},
+      {[](Step& s) { s.mutable_draft(); }, "both chunks and drafting"},
+      {[](Step& s) { s.clear_chunks(), s.mutable_draft()->set_count(1); }, "length is 1"},
       {[](Step& s) { s.clear_grants(); }, "pages for 0"},
       {[](Step& s) { s.clear_admissions(); }, "slot 1 has 0 tokens"},
   };
-  ledger_ = {};
+  log_ = {};
   for (const auto& [spoil, message] : faults) {
     Step step = good;
     spoil(step);
@@ -266,7 +271,7 @@ TEST_F(StepRunnerTest, RefusesABadStepAndQueuesNothingOfIt) {
   }
   script_.Step().Admit(2, std::vector<int>(256)).Chunk(2, 225, 0);
   EXPECT_THAT(RunLastStep(), FailsWith("number of rows is 225, outside 0 to 224"));
-  EXPECT_EQ(ledger_.copies_in + ledger_.ops, 0);
+  EXPECT_EQ(log_.copies_in + log_.ops, 0);
   EXPECT_OK(runner_->Submit(good));
 }
 
@@ -304,9 +309,8 @@ class ImageStepTest : public ::testing::Test {
   void SetUp() override {
     ASSERT_OK_AND_ASSIGN(model_.vision, OpenVision("tests/data/images/mmproj-F16.gguf", model_));
     plan_.set_image_tokens(kTokens);
-    ASSERT_OK_AND_ASSIGN(
-        runner_,
-        StartRank(model_, plan_, 0, std::make_unique<NotingBackend>(ledger_), nullptr, nullptr));
+    ASSERT_OK_AND_ASSIGN(runner_, StartRank(model_, plan_, 0, std::make_unique<NotingBackend>(log_),
+                                            nullptr, nullptr));
   }
 
   // Admits a prompt with an image from position 1 on, and runs some of its rows.
@@ -325,22 +329,22 @@ class ImageStepTest : public ::testing::Test {
   }
 
   int OpsOf(const internal::Step& step) {
-    ledger_.ops = 0;
+    log_.ops = 0;
     EXPECT_OK(runner_->Submit(step));
     EXPECT_OK(runner_->NextReport());
-    return ledger_.ops;
+    return log_.ops;
   }
 
   ModelSpec model_ = OpenModel("tests/data/images/qwen35moe.gguf").value();
   v1::Plan plan_ = DividedPlan(model_, {1});
   Script script_{plan_};
-  Ledger ledger_;
+  CallLog log_;
   std::unique_ptr<StepRunner> runner_;
 };
 
 TEST_F(ImageStepTest, AllocatesExactlyWhatThePlannerCounts) {
   const RankLayout layout = LayOutRank(model_, plan_, 0).value();
-  EXPECT_EQ(ledger_.allocated_bytes + ledger_.host_bytes + CpuScratchBytes(ledger_.limits, 1),
+  EXPECT_EQ(log_.allocated_bytes + log_.host_bytes + CpuScratchBytes(log_.limits, 1),
             layout.weights.bytes + layout.page_bytes * plan_.kv_pages() + layout.working_bytes);
 }
 
@@ -364,9 +368,9 @@ TEST_F(ImageStepTest, AnImageUnderWayIsEncodedOnceWhileOthersPass) {
 }
 
 TEST_F(ImageStepTest, ALoneRowOfAnImageIsNoDecodeStep) {
-  ledger_.replays.clear();
+  log_.graphs.clear();
   EXPECT_GT(OpsOf(ImageStep(-1, 6, 1)), 0);
-  EXPECT_THAT(ledger_.replays, ::testing::IsEmpty());
+  EXPECT_THAT(log_.graphs, ::testing::IsEmpty());
 }
 
 TEST_F(ImageStepTest, RefusesImagesThatDoNotFit) {

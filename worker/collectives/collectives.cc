@@ -79,9 +79,9 @@ class Checker {
 
 absl::Status CheckCollectives(Collectives& collectives, Backend& backend, int rank, int ranks) {
   Checker checker(collectives, backend, rank, ranks);
-  RETURN_IF_ERROR(checker.Check("sum", {Kind::kAllReduce}, kFewFloats));
-  RETURN_IF_ERROR(checker.Check("sum", {Kind::kAllReduce}, kManyFloats));
-  RETURN_IF_ERROR(checker.Check("sum", {Kind::kReduce}, kFewFloats));
+  RETURN_IF_ERROR(checker.Check("all-reduce", {Kind::kAllReduce}, kFewFloats));
+  RETURN_IF_ERROR(checker.Check("all-reduce", {Kind::kAllReduce}, kManyFloats));
+  RETURN_IF_ERROR(checker.Check("reduce", {Kind::kReduce}, kFewFloats));
   RETURN_IF_ERROR(checker.Check("broadcast", {Kind::kBroadcast}, kFewFloats));
   for (int from = 0; from < ranks; ++from) {
     RETURN_IF_ERROR(checker.Check("send", {Kind::kSend, from, (from + 1) % ranks}, kManyFloats));

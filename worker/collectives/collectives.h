@@ -1,4 +1,4 @@
-// How ranks exchange activations.
+// The collectives by which ranks exchange activations: all-reduce, reduce, broadcast, send, gather.
 #pragma once
 
 #include <cstdint>
@@ -12,13 +12,14 @@
 namespace yoke {
 
 // The ranks that exchanges involve call them in one order, from the thread that calls their back
-// end. Exchanges work in place on the back end's memory, join its queue, and may be part of a
-// Replay. After a failure they leave their data unspecified, and status() tells why.
+// end. Exchanges work in place on the back end's memory, run in its stream, and may be captured in
+// a CUDA graph. After a failure they leave their data unspecified, and status() tells why.
 class Collectives {
  public:
   virtual ~Collectives() = default;
 
-  // `exchange` must involve this rank. A sum is of floats, and equal to the bit on all that get it.
+  // `exchange` must involve this rank. An all-reduce or a reduce sums floats, and gives the same
+  // bits to all that get the result.
   virtual void Run(const Exchange& exchange, void* data, int64_t bytes) = 0;
 
   // Copies columns[r] of rank r's `matrix` into rank `to`'s, for every r. Involves all ranks.

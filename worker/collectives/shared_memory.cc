@@ -22,7 +22,7 @@ constexpr int64_t kPieceBytes = int64_t{256} * 1024;
 constexpr int64_t kFloatBytes = sizeof(float);
 constexpr int64_t kPieceFloats = kPieceBytes / kFloatBytes;
 constexpr int64_t kHeaderBytes = 4096;
-constexpr int64_t kBoxesPerRank = 3;
+constexpr int64_t kBuffersPerRank = 3;
 constexpr int kMostRanks = 32;
 
 // Tens of microseconds: enough for ranks on their own cores to meet without the kernel, and little
@@ -51,18 +51,18 @@ struct alignas(64) Signal {
 struct Header {
   std::atomic<bool> aborted;
   Signal arrivals;  // At all barriers so far. It wraps around.
-  // For each sender, 1 + the rank that its parcel is for, or 0 while it has none.
-  Signal addressees[kMostRanks];
+  // For each sender, 1 + the rank that its send buffer is for, or 0 while that is empty.
+  Signal receivers[kMostRanks];
 };
 static_assert(sizeof(Header) <= kHeaderBytes);
 
-// Data moves in pieces. For each, the ranks fill their own mailboxes, meet at a barrier, and read
-// the others'. Every rank has two mailboxes, used in turn, so a piece needs only that one barrier:
-// nobody can refill a mailbox before all have passed the barrier that follows their reading it.
-// A send must not hold up the other ranks, so it goes through a third box, the sender's parcel.
+// Data moves in pieces. For each, the ranks fill their own buffers, pass a barrier, and read the
+// others'. Every rank is double-buffered, so a piece needs only that one barrier: nobody can refill
+// a buffer before all have passed the barrier that follows their reading it. A send must not hold
+// up the other ranks, so it goes through a third buffer of the sender's.
 class SharedMemoryCollectives final : public Collectives {
  public:
-  static int64_t Bytes(int ranks) { return kHeaderBytes + kBoxesPerRank * kPieceBytes * ranks; }
+  static int64_t Bytes(int ranks) { return kHeaderBytes + kBuffersPerRank * kPieceBytes * ranks; }
 
   SharedMemoryCollectives(void* memory, int rank, int ranks)
       : memory_(static_cast<std::byte*>(memory)),
@@ -80,7 +80,7 @@ class SharedMemoryCollectives final : public Collectives {
       std::byte* piece = static_cast<std::byte*>(data) + first;
       const int64_t piece_bytes = std::min(kPieceBytes, bytes - first);
       if (exchange.sums()) {
-        SumPiece(exchange, reinterpret_cast<float*>(piece), piece_bytes / kFloatBytes);
+        ReducePiece(exchange, reinterpret_cast<float*>(piece), piece_bytes / kFloatBytes);
       } else if (exchange.kind == Exchange::Kind::kBroadcast) {
         BroadcastPiece(exchange.from, piece, piece_bytes);
       } else {
@@ -106,38 +106,38 @@ class SharedMemoryCollectives final : public Collectives {
   void Abort() override {
     header_.aborted = true;
     header_.arrivals.WakeAll();
-    for (Signal& addressee : header_.addressees) addressee.WakeAll();
+    for (Signal& receiver : header_.receivers) receiver.WakeAll();
   }
 
  private:
-  void SumPiece(const Exchange& exchange, float* piece, int64_t floats) {
-    std::copy_n(piece, floats, Outbox());
-    if (!Meet() || (exchange.kind == Exchange::Kind::kReduce && rank_ != exchange.to)) return;
-    if (rank_ != 0) std::copy_n(Inbox(0), floats, piece);
+  void ReducePiece(const Exchange& exchange, float* piece, int64_t floats) {
+    std::copy_n(piece, floats, NextBuffer());
+    if (!Barrier() || (exchange.kind == Exchange::Kind::kReduce && rank_ != exchange.to)) return;
+    if (rank_ != 0) std::copy_n(FilledBuffer(0), floats, piece);
     for (int from = 1; from < ranks_; ++from) {
-      const float* term = Inbox(from);
+      const float* term = FilledBuffer(from);
       for (int64_t i = 0; i < floats; ++i) piece[i] += term[i];
     }
   }
 
   void BroadcastPiece(int from, std::byte* piece, int64_t bytes) {
-    if (rank_ == from) std::memcpy(Outbox(), piece, bytes);
-    if (Meet() && rank_ != from) std::memcpy(piece, Inbox(from), bytes);
+    if (rank_ == from) std::memcpy(NextBuffer(), piece, bytes);
+    if (Barrier() && rank_ != from) std::memcpy(piece, FilledBuffer(from), bytes);
   }
 
   void SendPiece(const Exchange& send, std::byte* piece, int64_t bytes) {
-    Signal& addressee = header_.addressees[send.from];
-    float* parcel = Box(send.from, kBoxesPerRank - 1);
+    Signal& receiver = header_.receivers[send.from];
+    float* buffer = SharedBuffer(send.from, kBuffersPerRank - 1);
     const bool sends = rank_ == send.from;
     const uint32_t full = send.to + 1;
-    if (!Await(addressee, [&](uint32_t value) { return value == (sends ? 0 : full); })) return;
+    if (!Await(receiver, [&](uint32_t value) { return value == (sends ? 0 : full); })) return;
     if (sends) {
-      std::memcpy(parcel, piece, bytes);
+      std::memcpy(buffer, piece, bytes);
     } else {
-      std::memcpy(piece, parcel, bytes);
+      std::memcpy(piece, buffer, bytes);
     }
-    addressee.value = sends ? full : 0;
-    addressee.WakeAll();
+    receiver.value = sends ? full : 0;
+    receiver.WakeAll();
   }
 
   // Gathers one piece of each rank's columns of `row`, from their column `first` on.
@@ -146,23 +146,23 @@ class SharedMemoryCollectives final : public Collectives {
       const int64_t begin = std::min<int64_t>(columns[rank].begin + first, columns[rank].end);
       return std::span(row + begin, std::min(kPieceFloats, columns[rank].end - begin));
     };
-    if (rank_ != to) std::ranges::copy(piece_of(rank_), Outbox());
-    if (!Meet() || rank_ != to) return;
+    if (rank_ != to) std::ranges::copy(piece_of(rank_), NextBuffer());
+    if (!Barrier() || rank_ != to) return;
     for (int from = 0; from < ranks_; ++from) {
       const std::span<float> piece = piece_of(from);
-      if (from != to) std::copy_n(Inbox(from), piece.size(), piece.begin());
+      if (from != to) std::copy_n(FilledBuffer(from), piece.size(), piece.begin());
     }
   }
 
-  float* Box(int rank, int64_t box) const {
-    const int64_t index = kBoxesPerRank * rank + box;
+  float* SharedBuffer(int rank, int64_t index_in_rank) const {
+    const int64_t index = kBuffersPerRank * rank + index_in_rank;
     return reinterpret_cast<float*>(memory_ + kHeaderBytes + index * kPieceBytes);
   }
-  float* Outbox() const { return Box(rank_, (barriers_ + 1) % 2); }
-  const float* Inbox(int from) const { return Box(from, barriers_ % 2); }
+  float* NextBuffer() const { return SharedBuffer(rank_, (barriers_ + 1) % 2); }
+  const float* FilledBuffer(int from) const { return SharedBuffer(from, barriers_ % 2); }
 
   // Waits for all ranks. Returns false if that is aborted.
-  bool Meet() {
+  bool Barrier() {
     if (header_.aborted) return Fail();
     const uint32_t goal = ++barriers_ * ranks_;
     if (++header_.arrivals.value == goal) header_.arrivals.WakeAll();

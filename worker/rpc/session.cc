@@ -40,11 +40,12 @@ constexpr std::chrono::milliseconds kTimeToLetGo{50};
 // the kernel runs them ahead of compute threads that spin.
 class Session {
  public:
-  Session(CoordinatorStream& stream, int rank, const Seat& seat, internal::Assignment assignment)
-      : stream_(stream), rank_(rank), seat_(seat), assignment_(std::move(assignment)) {}
+  Session(CoordinatorStream& stream, int rank, const Affinity& affinity,
+          internal::Assignment assignment)
+      : stream_(stream), rank_(rank), affinity_(affinity), assignment_(std::move(assignment)) {}
 
   [[noreturn]] void Run() {
-    for (const std::string& warning : seat_.warnings) SendWarning(warning);
+    for (const std::string& warning : affinity_.warnings) SendWarning(warning);
     std::thread([this] { Beat(); }).detach();
     std::thread([this] { SendFailure(ReportSteps()); }).detach();
     std::thread([this] { SendFailure(RunSteps()); }).detach();
@@ -80,7 +81,7 @@ class Session {
 #endif
 
   absl::StatusOr<std::unique_ptr<Backend>> OpenDevice() {
-    if (!on_gpu()) return MakeCpuBackend(seat_.cpus);
+    if (!on_gpu()) return MakeCpuBackend(affinity_.cpus);
 #ifdef YOKE_CUDA
     return MakeCudaBackend(plan().ranks(rank_).gpu_uuid());
 #else
@@ -119,8 +120,8 @@ class Session {
 
   absl::Status Measure(v1::Rates& rates) {
     return OpenDeviceAndLinks([&]() -> absl::Status {
-      ASSIGN_OR_RETURN(rates,
-                       MeasureRates({*backend_, collectives_.get(), rank_}, plan(), seat_.cpus));
+      ASSIGN_OR_RETURN(
+          rates, MeasureRates({*backend_, collectives_.get(), rank_}, plan(), affinity_.cpus));
       return absl::OkStatus();
     });
   }
@@ -144,7 +145,7 @@ class Session {
       loaded_bytes_ = loaded_bytes;
     };
     const RankSetting setting = {
-        .cpus = seat_.cpus,
+        .cpus = affinity_.cpus,
         .popularity = {assignment_.popularity().begin(), assignment_.popularity().end()},
         .warn = [this](const std::string& warning) { SendWarning(warning); },
         .await_peers = [this] { AwaitPeers(); }};
@@ -219,7 +220,7 @@ class Session {
 
   CoordinatorStream& stream_;
   const int rank_;
-  const Seat& seat_;
+  const Affinity& affinity_;
   const internal::Assignment assignment_;
   BlockingQueue<internal::Step> steps_;
   BlockingQueue<std::string> nccl_ids_;
@@ -244,7 +245,7 @@ void RemoveSocketFolder(const std::string& address) {
 
 }  // namespace
 
-void ServeRank(const std::string& address, int rank, const Seat& seat) {
+void ServeRank(const std::string& address, int rank, const Affinity& affinity) {
   const std::unique_ptr<CoordinatorStream> stream = CoordinatorStream::Open(address, rank);
   std::optional<internal::Command> first = stream->Read();
   if (!first || !first->has_assignment()) {
@@ -254,7 +255,7 @@ void ServeRank(const std::string& address, int rank, const Seat& seat) {
   }
   // The stream's end already makes a worker exit, but this reaches one that is stopped too.
   prctl(PR_SET_PDEATHSIG, SIGKILL);
-  Session(*stream, rank, seat, std::move(*first->mutable_assignment())).Run();
+  Session(*stream, rank, affinity, std::move(*first->mutable_assignment())).Run();
 }
 
 }  // namespace yoke

@@ -47,7 +47,7 @@ class Binding {
 
   Sum operator()(const op::Sum& sum) const { return {(*this)(sum.rows), sum.keep, sum.scale}; }
 
-  Entries operator()(const op::PagedCache& cache) const {
+  KvEntries operator()(const op::PagedCache& cache) const {
     KvLayer layer = pass_.kv;
     layer.base = cache.empty() ? nullptr : layer.base + cache.offset_bytes;
     return {layer, cache.width, cache.ratio};

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "worker/offload/expert_offload.h"
 #include "worker/runner/binding.h"
-#include "worker/tiers/tiers.h"
 
 namespace yoke {
 namespace {
@@ -31,15 +31,17 @@ class Runner {
 
   // Also leaves the ring buffer as it was at each checkpoint of the batch.
   void Save(const History& history) const {
-    const int marks =
-        batch_.window_marks != nullptr ? batch_.rows : static_cast<int>(batch_.marks.size());
-    if (marks > 0) {
-      rowwise::RememberMarks op = {
-          .history = history, .count = marks, .window_marks = batch_.window_marks};
-      std::ranges::copy(batch_.marks, op.marks);
+    const int checkpoints = batch_.verify_checkpoints != nullptr
+                                ? batch_.rows
+                                : static_cast<int>(batch_.checkpoints.size());
+    if (checkpoints > 0) {
+      rowwise::CheckpointHistory op = {.history = history,
+                                       .count = checkpoints,
+                                       .verify_checkpoints = batch_.verify_checkpoints};
+      std::ranges::copy(batch_.checkpoints, op.checkpoints);
       backend_.Apply({.rows = 1, .places = batch_.places}, op);
     }
-    Apply(rowwise::Remember{history});
+    Apply(rowwise::SaveHistory{history});
   }
 
   void Run(const op::Embed& op) const {
@@ -62,17 +64,17 @@ class Runner {
   }
 
   void Run(const op::NormGemm& op) const {
-    backend_.Project(batch_.rows, bind_(op.input), bind_(op.matrices), bind_(op.out));
+    backend_.NormGemm(batch_.rows, bind_(op.input), bind_(op.matrices), bind_(op.out));
     AddBias(bind_(op.out), op.bias);
   }
 
   void Run(const op::Gemm& op) const {
-    backend_.ProjectInto(batch_.rows, packed_, bind_(op.matrix), bind_(op.out));
+    backend_.Gemm(batch_.rows, packed_, bind_(op.matrix), bind_(op.out));
     AddBias(bind_(op.out.rows), op.bias);
   }
 
   void Run(const op::BatchedGemm& op) const {
-    backend_.ProjectEach(batch_.rows, packed_, bind_(op.matrices), bind_(op.out));
+    backend_.BatchedGemm(batch_.rows, packed_, bind_(op.matrices), bind_(op.out));
   }
 
   void Run(const op::Pack& op) {
@@ -100,7 +102,7 @@ class Runner {
   void RunFused(const op::Attention& op) {
     Attention attention = {.heads = op.queries.count,
                            .kv_heads = op.keys.count,
-                           .head_width = op.head_dim,
+                           .head_dim = op.head_dim,
                            .group_size = op.group_size,
                            .first_in_group = op.first_in_group,
                            // RoPE rotates whole heads, so its magnitude only scales the scores.
@@ -114,14 +116,14 @@ class Runner {
       attention.next_weights = {bind_(gemm->matrix).data,
                                 static_cast<size_t>(gemm->matrix.bytes())};
     }
-    Entries cache = bind_(op.cache);
+    KvEntries cache = bind_(op.cache);
     const int64_t layer_bytes = op.cache.tables * cache.table_bytes();
     cache.kv.has_next_layer = op.cache.offset_bytes + 2 * layer_bytes <= cache.kv.page_stride_bytes;
-    packed_ = backend_.Attend(batch_, bind_(op.queries.rows), attention, cache.kv);
+    packed_ = backend_.FusedAttention(batch_, bind_(op.queries.rows), attention, cache.kv);
   }
 
-  Entries EntriesOf(const op::Attention& op) const {
-    Entries entries = bind_(op.cache);
+  KvEntries EntriesOf(const op::Attention& op) const {
+    KvEntries entries = bind_(op.cache);
     entries.width = op.head_dim;
     entries.sliding_window = bind_(op.sliding_window);
     return entries;
@@ -130,7 +132,7 @@ class Runner {
   // One launch norms, rotates and stores all heads.
   void PrepareHeads(const op::Attention& op) const {
     rowwise::PrepareHeads prepare = {.epsilon = op.epsilon, .images = pass_.images};
-    const auto add = [&](const op::Heads& heads, int head_dim, const Entries& entries) {
+    const auto add = [&](const op::Heads& heads, int head_dim, const KvEntries& entries) {
       if (heads.count == 0) return;
       prepare.Add({bind_(heads, head_dim), heads.is_normed, bind_(heads.norm),
                    bind_(op.rope, head_dim), entries});
@@ -151,23 +153,23 @@ class Runner {
   }
 
   void Attend(const op::Attention& op) const {
-    EntryAttention attention = {.queries = bind_(op.queries.rows),
-                                .query_stride = op.queries.stride,
-                                .heads = op.queries.count,
-                                .kv_heads = std::max(op.keys.count, 1),
-                                .group_size = op.group_size,
-                                .first_in_group = op.first_in_group,
-                                .scale = op.scale,
-                                .sinks = bind_(op.sinks),
-                                .entries = EntriesOf(op),
-                                .keys_are_values = op.values.count == 0,
-                                .window = bind_(op.window)};
+    SparseAttentionProblem attention = {.queries = bind_(op.queries.rows),
+                                        .query_stride = op.queries.stride,
+                                        .heads = op.queries.count,
+                                        .kv_heads = std::max(op.keys.count, 1),
+                                        .group_size = op.group_size,
+                                        .first_in_group = op.first_in_group,
+                                        .scale = op.scale,
+                                        .sinks = bind_(op.sinks),
+                                        .entries = EntriesOf(op),
+                                        .keys_are_values = op.values.count == 0,
+                                        .window = bind_(op.window)};
     if (const op::Indexer& indexer = op.indexer; indexer.top_k > 0) {
-      attention.selection =
-          backend_.Select(batch_, {bind_(indexer.queries.rows), indexer.queries.count,
-                                   bind_(indexer.weights), bind_(indexer.cache), indexer.top_k});
+      attention.selection = backend_.IndexerTopK(
+          batch_, {bind_(indexer.queries.rows), indexer.queries.count, bind_(indexer.weights),
+                   bind_(indexer.cache), indexer.top_k});
     }
-    backend_.AttendEntries(batch_, attention);
+    backend_.SparseAttention(batch_, attention);
   }
 
   void Run(const op::PoolBlocks& op) const {
@@ -181,7 +183,7 @@ class Runner {
     Apply(rowwise::PrepareDelta{rule, bind_(op.convolution), bind_(op.decay_rates),
                                 bind_(op.alpha_bias)});
     Save(bind_(op.convolution.input));
-    backend_.Recur(batch_, rule);
+    backend_.GatedDeltaRule(batch_, rule);
     const Rows values = ColumnsOf(rule.heads, 2 * op.key_heads * op.head_dim);
     Apply(rowwise::FinishHeads{.heads = {values, op.value_heads, op.head_dim},
                                .norm = bind_(op.norm),
@@ -193,7 +195,7 @@ class Runner {
 
   void Run(const op::SwiGlu& op) {
     const Normed input = bind_(op.input);
-    packed_ = backend_.GatedUp(batch_.rows, input, bind_(op.gate), bind_(op.up), op.limit);
+    packed_ = backend_.GateUpGemm(batch_.rows, input, bind_(op.gate), bind_(op.up), op.limit);
     if (op.output_gate.empty()) return;
     Apply(rowwise::GateOperand{input.rows, bind_(op.output_gate), packed_});
   }
@@ -206,10 +208,10 @@ class Runner {
   }
 
   void Run(const op::ForecastRouting& op) const {
-    const Rows forecast = pass_.tiers->forecast();
+    const Rows forecast = pass_.offload->forecast();
     if (forecast.data == nullptr) return;
     const Matrix logits = bind_(op.logits);
-    backend_.Project(batch_.rows, bind_(op.input), {&logits, 1}, forecast);
+    backend_.NormGemm(batch_.rows, bind_(op.input), {&logits, 1}, forecast);
   }
 
   void Run(const op::Experts& op) const {
@@ -222,13 +224,14 @@ class Runner {
     add_biases(experts.up, op.biases.up, op.slot.up);
     add_biases(experts.down, op.biases.down, op.slot.down);
     if (op.table.empty()) {
-      return pass_.tiers->Mix(op.layer, batch_, bind_(op.input), routing_, experts, bind_(op.out));
+      return pass_.offload->RunExperts(op.layer, batch_, bind_(op.input), routing_, experts,
+                                       bind_(op.out));
     }
     experts.slots = bind_.Table<const std::byte*>(op.table);
-    MixExperts(backend_, batch_, routing_, experts, bind_(op.out));
+    RunMoe(backend_, batch_, routing_, experts, bind_(op.out));
   }
 
-  void Run(const op::AwaitExperts& op) const { pass_.tiers->FinishMix(batch_, bind_(op.out)); }
+  void Run(const op::AwaitExperts& op) const { pass_.offload->AwaitExperts(batch_, bind_(op.out)); }
 
   void Run(const op::NormStreams& op) {
     Apply(rowwise::NormStreams{bind_(op.streams), bind_(op.weights), op.epsilon,
@@ -253,7 +256,7 @@ class Runner {
 
   void Run(const op::AddNgrams& op) const {
     const rowwise::Convolution convolution = bind_(op.convolution);
-    Apply(rowwise::AddLookup{bind_(op.streams), bind_(op.keys_and_value), bind_(op.key_norm),
+    Apply(rowwise::AddNgrams{bind_(op.streams), bind_(op.keys_and_value), bind_(op.key_norm),
                              bind_(op.stream_norm), bind_(op.convolution_norm), op.epsilon,
                              convolution.input.rows});
     Apply(rowwise::AddConvolution{convolution, bind_(op.streams.rows)});

@@ -12,7 +12,7 @@
 
 namespace yoke {
 
-class ExpertTiers;
+class ExpertOffload;
 
 // The memory at `offset_bytes` in `buffer`.
 template <typename T>
@@ -61,7 +61,7 @@ struct Pass {
   SlotState state;  // and of the first slot's state.
   ImageSpans images;
 
-  ExpertTiers* tiers = nullptr;
+  ExpertOffload* offload = nullptr;
   std::function<void(Rows embeddings)> insert_images;
   PatchBand band;
 };

@@ -5,7 +5,7 @@
 namespace yoke {
 
 void VisionEncoder::Encode(ImageGrid grid, std::string_view pixels, Rows out) const {
-  backend_.WorkIn(At<std::byte>(layout_.scratch), layout_.limits);
+  backend_.UseScratch(At<std::byte>(layout_.scratch), layout_.limits);
   backend_.CopyIn(pixels.data(), At<std::byte>(layout_.pixels), std::ssize(pixels));
   for (size_t segment = 0; segment < layout_.layers.segments.size(); ++segment) {
     RunInBands(layout_.layers.OpsOf(segment), 1, grid, {});

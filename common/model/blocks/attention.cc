@@ -170,7 +170,7 @@ IndexerShape ReadIndexerShape(const LayerReader& layer) {
   constexpr const char* kDimKey = "attention.indexer.key_length";
   ModelReader& file = layer.file;
   const IndexerShape shape = {file.Count("attention.indexer.head_count", kMaxHeads),
-                              file.HeadWidth(kDimKey, kHeadWidths),
+                              file.HeadWidth(kDimKey, kHeadDims),
                               file.Count("attention.indexer.top_k", kMaxWidth)};
   const int rotary_dim = layer.model.rope.rotary_dim();
   file.Require(shape.head_dim >= rotary_dim, "%s is %d, but RoPE turns %d values",

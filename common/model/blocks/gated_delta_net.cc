@@ -12,7 +12,7 @@ class DeltaNet final : public Mixer {
   DeltaNet(const LayerReader& layer, OutputGate gate)
       : key_heads_(layer.file.Count("ssm.group_count", kMaxHeads)),
         value_heads_(layer.file.Count("ssm.time_step_rank", kMaxHeads)),
-        head_dim_(layer.file.HeadWidth("ssm.state_size", kHeadWidths)),
+        head_dim_(layer.file.HeadWidth("ssm.state_size", kHeadDims)),
         epsilon_(layer.model.norm_epsilon),
         gate_(gate) {
     ModelReader& file = layer.file;

@@ -93,7 +93,7 @@ class Sinkhorn final : public HyperConnection {
 }  // namespace
 
 void ReadStreamCount(ModelReader& file, ModelSpec& model) {
-  model.streams = file.Within("hyper_connection.count", 2, kMaxStreams);
+  model.streams = file.Within("hyper_connection.count", 2, kMaxResidualStreams);
 }
 
 std::shared_ptr<const HyperConnection> GatedHyperConnection(const LayerReader& layer,

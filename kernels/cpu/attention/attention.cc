@@ -1,4 +1,4 @@
-// Attention over paged keys and values.
+// Paged attention with split-KV.
 //
 // A context is cut into splits by its number of pages alone, and their results are merged in order.
 // So a row gets the same bits whether threads share its splits or one thread takes them in turn.
@@ -7,14 +7,14 @@
 
 #include "kernels/cpu/attention/kv_page.h"
 #include "kernels/cpu/cpu_ops.h"
-#include "kernels/entries.h"
+#include "kernels/sparse_attention.h"
 
 namespace yoke::cpu {
 namespace {
 
 constexpr int kStretchRows = 16;
 static_assert(kPageTokens % kStretchRows == 0);
-static_assert(std::ranges::max(kHeadWidths) <= kMaxHeadWidth);
+static_assert(std::ranges::max(kHeadDims) <= kMaxHeadDim);
 
 // Consecutive rows of one sequence that lie in one page, and so share all their splits.
 struct Stretch {
@@ -26,7 +26,7 @@ static_assert(sizeof(Stretch) <= kEntryBytes);
 
 // Some queries of a stretch that read one KV head, numbered by row and then by head.
 struct QueryBlock {
-  alignas(64) float query[kMaxPageQueries][kMaxHeadWidth];
+  alignas(64) float query[kMaxPageQueries][kMaxHeadDim];
   int rows[kMaxPageQueries];
   int heads[kMaxPageQueries];
   int count;
@@ -48,7 +48,7 @@ void Merge(const Partial& part, int width, Partial& whole) {
   whole.max_score = max_score;
 }
 
-// One call of Attend.
+// One call of FusedAttention.
 class Attender {
  public:
   Attender(const Workspace& work, const Batch& batch, Rows qkv, const Attention& attention,
@@ -91,17 +91,17 @@ class Attender {
   }
 
   float* HeadOf(Rows rows, int row, int head) const {
-    return RowOf(rows, row) + int64_t{head} * a_.head_width;
+    return RowOf(rows, row) + int64_t{head} * a_.head_dim;
   }
 
   KvPage PageOf(int slot, int page, int kv_head) const {
-    return {kv_, a_.head_width, slot, page, kv_head};
+    return {kv_, a_.head_dim, slot, page, kv_head};
   }
 
   void NormAndRotate(float* head, const float* norm, const float* cosines,
                      const float* sines) const {
-    if (norm != nullptr) work_.kernels.rms_norm(head, norm, a_.epsilon, a_.head_width, head);
-    const int pairs = a_.head_width / 2;
+    if (norm != nullptr) work_.kernels.rms_norm(head, norm, a_.epsilon, a_.head_dim, head);
+    const int pairs = a_.head_dim / 2;
     const ptrdiff_t step = a_.pairs == RopePairs::kAdjacent ? 2 : 1;
     float* partner = head + (a_.pairs == RopePairs::kAdjacent ? 1 : pairs);
     for (int i = 0; i < pairs; ++i) {
@@ -115,9 +115,9 @@ class Attender {
   // Finishes one KV head's queries in place, and stores its key and value.
   void PrepareRow(int row, int kv_head) const {
     const RowPlace place = batch_.places[row];
-    float cosines[kMaxHeadWidth / 2];
-    float sines[kMaxHeadWidth / 2];
-    for (int i = 0; i < a_.head_width / 2; ++i) {
+    float cosines[kMaxHeadDim / 2];
+    float sines[kMaxHeadDim / 2];
+    for (int i = 0; i < a_.head_dim / 2; ++i) {
       sincosf(static_cast<float>(place.position) * a_.frequencies[i], &sines[i], &cosines[i]);
     }
     const HeadGroup heads(a_, kv_head);
@@ -144,7 +144,7 @@ class Attender {
         block.rows[i] = stretch.first_row + (first + i) / heads.count;
         block.heads[i] = heads.first + (first + i) % heads.count;
         const float* query = HeadOf(qkv_, block.rows[i], block.heads[i]);
-        for (int j = 0; j < a_.head_width; ++j) block.query[i][j] = query[j] * a_.scale;
+        for (int j = 0; j < a_.head_dim; ++j) block.query[i][j] = query[j] * a_.scale;
       }
       visit(block);
     }
@@ -166,9 +166,9 @@ class Attender {
       const uint16_t* keys = PageOf(place.slot, page, block.kv_head).Read(work_.kernels, room);
       work_.kernels.visit_page(
           {.keys = keys,
-           .values = keys + int64_t{kPageTokens} * a_.head_width,
+           .values = keys + int64_t{kPageTokens} * a_.head_dim,
            .next_keys = PageOf(place.slot, std::min(page + 1, last_page), block.kv_head).data(),
-           .head_width = a_.head_width,
+           .head_dim = a_.head_dim,
            .queries = block.count,
            .query = block.query,
            .visible = visible,
@@ -179,7 +179,7 @@ class Attender {
   void Finish(const Partial& whole, int row, int head) const {
     float* out = HeadOf(out_, row, head);
     const float factor = 1 / whole.total;
-    for (int i = 0; i < a_.head_width; ++i) out[i] = whole.values[i] * factor;
+    for (int i = 0; i < a_.head_dim; ++i) out[i] = whole.values[i] * factor;
   }
 
   void AttendWhole(const Stretch& stretch, int kv_head) const {
@@ -189,7 +189,7 @@ class Attender {
       AttendSplit(block, 0, wholes);
       for (int split = 1; split < SplitsOf(batch_.places[stretch.first_row]); ++split) {
         AttendSplit(block, split, parts);
-        for (int i = 0; i < block.count; ++i) Merge(parts[i], a_.head_width, wholes[i]);
+        for (int i = 0; i < block.count; ++i) Merge(parts[i], a_.head_dim, wholes[i]);
       }
       for (int i = 0; i < block.count; ++i) Finish(wholes[i], block.rows[i], block.heads[i]);
     });
@@ -223,7 +223,7 @@ class Attender {
       if (batch_.places[row].slot < 0) return;
       Partial* parts = SplitResults(row, query % a_.heads);
       for (int split = 1; split < SplitsOf(batch_.places[row]); ++split) {
-        Merge(parts[split], a_.head_width, parts[0]);
+        Merge(parts[split], a_.head_dim, parts[0]);
       }
       Finish(parts[0], row, query % a_.heads);
     });
@@ -239,12 +239,12 @@ class Attender {
 
 }  // namespace
 
-Operand CpuOps::Attend(const Batch& batch, Rows qkv, const Attention& attention,
-                       const KvLayer& kv) {
+Operand CpuOps::FusedAttention(const Batch& batch, Rows qkv, const Attention& attention,
+                               const KvLayer& kv) {
   const OpLimits& limits = work_.limits;
   YOKE_CHECK(batch.rows <= limits.rows && attention.heads <= limits.heads &&
-             attention.head_width <= limits.head_width);
-  const Rows out = {work_.At<float>(work_.layout.attended), attention.heads * attention.head_width};
+             attention.head_dim <= limits.head_dim);
+  const Rows out = {work_.At<float>(work_.layout.attended), attention.heads * attention.head_dim};
   Attender(work_, batch, qkv, attention, kv, out).Run();
   return {out.data, out.width};
 }

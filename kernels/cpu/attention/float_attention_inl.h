@@ -1,13 +1,13 @@
 // Attention over one page. kernels.cc includes this once for each instruction set.
 //
-// Keys are stored transposed, so scores and weighted values are the same kind of product, in which
+// Keys are stored transposed, so scores and weighted values are the same kind of GEMM, in which
 // every result has a lane of its own and is summed in one order.
 
 namespace yoke::cpu::HWY_NAMESPACE {
 namespace {
 
 // out[row][column] += the sum over k < depth of factors[row][k] * halves[k][column].
-struct PageProduct {
+struct PageGemm {
   const float* factors;
   ptrdiff_t factor_stride;
   const hwy::float16_t* halves;
@@ -19,7 +19,7 @@ struct PageProduct {
 };
 
 template <int kRows, int kVectors>
-HWY_INLINE void MultiplyStrip(const PageProduct& p, int first_row, ptrdiff_t column) {
+HWY_INLINE void MultiplyStrip(const PageGemm& p, int first_row, ptrdiff_t column) {
   const float* factors = p.factors + first_row * p.factor_stride;
   float* out = p.out + first_row * p.out_stride + column;
   Floats totals[kRows][kVectors];
@@ -54,7 +54,7 @@ HWY_INLINE void MultiplyStrip(const PageProduct& p, int first_row, ptrdiff_t col
 
 // Multiplies the rows from `first_row` on, `kRows` at a time and then fewer.
 template <int kRows = 4>
-void MultiplyPage(const PageProduct& p, int rows, int first_row = 0) {
+void MultiplyPage(const PageGemm& p, int rows, int first_row = 0) {
   constexpr int kVectors = kLanes == 16 || kRows <= 2 ? 4 : 2;
   for (; first_row + kRows <= rows; first_row += kRows) {
     for (ptrdiff_t column = 0; column < p.columns; column += kVectors * kLanes) {
@@ -65,7 +65,7 @@ void MultiplyPage(const PageProduct& p, int rows, int first_row = 0) {
 }
 
 // Turns scores into weights, and brings `partial` to their scale.
-HWY_INLINE void Weigh(float* scores, int visible, int head_width, Partial& partial) {
+HWY_INLINE void OnlineSoftmax(float* scores, int visible, int head_dim, Partial& partial) {
   std::fill(scores + visible, scores + kPageTokens, -INFINITY);
   Floats largest = hn::Set(kFloats, partial.max_score);
   for (ptrdiff_t i = 0; i < kPageTokens; i += kLanes) {
@@ -74,7 +74,7 @@ HWY_INLINE void Weigh(float* scores, int visible, int head_width, Partial& parti
   largest = hn::MaxOfLanes(kFloats, largest);
   if (hn::GetLane(largest) != partial.max_score) {
     const Floats factor = Exp(hn::Set(kFloats, partial.max_score) - largest);
-    for (ptrdiff_t i = 0; i < head_width; i += kLanes) {
+    for (ptrdiff_t i = 0; i < head_dim; i += kLanes) {
       hn::StoreU(LoadFloats(partial.values + i) * factor, kFloats, partial.values + i);
     }
     partial.total *= hn::GetLane(factor);
@@ -93,16 +93,16 @@ void VisitPage(const PageVisit& visit) {
   alignas(64) float scores[kMaxPageQueries][kPageTokens];
   memset(scores, 0, visit.queries * sizeof(scores[0]));
   MultiplyPage({.factors = visit.query[0],
-                .factor_stride = kMaxHeadWidth,
+                .factor_stride = kMaxHeadDim,
                 .halves = reinterpret_cast<const hwy::float16_t*>(visit.keys),
                 .upcoming = visit.values,
-                .depth = visit.head_width,
+                .depth = visit.head_dim,
                 .columns = kPageTokens,
                 .out = scores[0],
                 .out_stride = kPageTokens},
                visit.queries);
   for (int i = 0; i < visit.queries; ++i) {
-    Weigh(scores[i], visit.visible[i], visit.head_width, visit.partials[i]);
+    OnlineSoftmax(scores[i], visit.visible[i], visit.head_dim, visit.partials[i]);
   }
   // The depth stops short of stale values, which might not be finite.
   MultiplyPage({.factors = scores[0],
@@ -110,7 +110,7 @@ void VisitPage(const PageVisit& visit) {
                 .halves = reinterpret_cast<const hwy::float16_t*>(visit.values),
                 .upcoming = visit.next_keys,
                 .depth = visit.visible[visit.queries - 1],
-                .columns = visit.head_width,
+                .columns = visit.head_dim,
                 .out = visit.partials[0].values,
                 .out_stride = sizeof(Partial) / sizeof(float)},
                visit.queries);

@@ -4,10 +4,10 @@
 
 namespace yoke::cpu {
 
-KvPage::KvPage(const KvLayer& kv, int head_width, int slot, int page, int kv_head)
-    : type_(kv.type), width_(head_width) {
+KvPage::KvPage(const KvLayer& kv, int head_dim, int slot, int page, int kv_head)
+    : type_(kv.type), width_(head_dim) {
   const int64_t index = kv.page_table[int64_t{slot} * kv.slot_stride + page];
-  const int64_t table_bytes = KvBytes(type_, kPageTokens, head_width);
+  const int64_t table_bytes = KvBytes(type_, kPageTokens, head_dim);
   keys_ = kv.base + index * kv.page_stride_bytes + 2 * table_bytes * kv_head;
   values_ = keys_ + table_bytes;
 }
@@ -19,7 +19,7 @@ KvPage::Codes KvPage::CodesAt(std::byte* table) const {
 
 void KvPage::Store(const Kernels& kernels, int token, const float* key, const float* value) const {
   if (type_ == KvType::kF16) {
-    uint16_t halves[kMaxHeadWidth];
+    uint16_t halves[kMaxHeadDim];
     kernels.to_halves(key, static_cast<int>(width_), halves);
     auto* keys = reinterpret_cast<uint16_t*>(keys_);
     for (ptrdiff_t i = 0; i < width_; ++i) keys[i * kPageTokens + token] = halves[i];
@@ -45,7 +45,7 @@ const uint16_t* KvPage::Read(const Kernels& kernels, Halves& room) const {
   if (type_ == KvType::kF16) return data();
   const ptrdiff_t count = kPageTokens * width_;
   const auto expand = [&](const Codes& table, uint16_t* out, const auto& scale_of) {
-    float scales[kPageTokens * kMaxHeadWidth / kKvGroupValues];
+    float scales[kPageTokens * kMaxHeadDim / kKvGroupValues];
     kernels.from_halves(table.scales, static_cast<int>(count / kKvGroupValues), scales);
     for (ptrdiff_t first = 0; first < count; first += kKvGroupValues) {
       float group[kKvGroupValues];

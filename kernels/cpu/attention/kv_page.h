@@ -1,4 +1,4 @@
-// One KV head's keys and values in one page, for Ops::Attend.
+// One KV head's keys and values in one page, for Ops::FusedAttention.
 #pragma once
 
 #include "kernels/cpu/kernels.h"
@@ -9,10 +9,10 @@ namespace yoke::cpu {
 class KvPage {
  public:
   struct Halves {
-    alignas(64) uint16_t values[2 * kPageTokens * kMaxHeadWidth];
+    alignas(64) uint16_t values[2 * kPageTokens * kMaxHeadDim];
   };
 
-  KvPage(const KvLayer& kv, int head_width, int slot, int page, int kv_head);
+  KvPage(const KvLayer& kv, int head_dim, int slot, int page, int kv_head);
 
   const uint16_t* data() const { return reinterpret_cast<const uint16_t*>(keys_); }
 

@@ -3,14 +3,14 @@
 
 HWY_PUSH_ATTRIBUTES("avx2,fma,f16c,bmi2")
 
+#define YOKE_TARGET avx2
+#define YOKE_VECTOR __m256i
+#define YOKE_HALF_VECTOR __m128i
+#define YOKE_INTRINSIC(name) _mm256_##name
+#include "kernels/cpu/gemm/vectors_inl.h"
+
 namespace yoke::cpu::avx2 {
 namespace {
-
-using Words = uint32_t __attribute__((vector_size(32)));
-using Floats = float __attribute__((vector_size(32)));
-
-HWY_INLINE __m256i Raw(Words words) { return reinterpret_cast<__m256i>(words); }
-HWY_INLINE Words AsWords(__m256i raw) { return reinterpret_cast<Words>(raw); }
 
 // The span's lanes that vector `part` holds.
 HWY_INLINE Words Lanes(int part) { return Words{0, 1, 2, 3, 4, 5, 6, 7} + 8U * part; }
@@ -46,24 +46,6 @@ HWY_INLINE __m128i BroadcastShort(const uint8_t* bytes) {
   return _mm_set1_epi16(static_cast<int16_t>(formats::ReadWord<2>(bytes)));
 }
 
-HWY_INLINE Words WidenShorts(__m128i shorts) { return AsWords(_mm256_cvtepu16_epi32(shorts)); }
-HWY_INLINE Floats WidenHalves(__m128i halves) { return _mm256_cvtph_ps(halves); }
-HWY_INLINE Floats ToFloats(Words integers) { return _mm256_cvtepi32_ps(Raw(integers)); }
-HWY_INLINE Floats MulAdd(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-
-// These three work within each 16 bytes.
-HWY_INLINE Words LookUp(Words table, Words indices) {
-  return AsWords(_mm256_shuffle_epi8(Raw(table), Raw(indices)));
-}
-HWY_INLINE void Interleave32(Words a, Words b, Words& low, Words& high) {
-  low = AsWords(_mm256_unpacklo_epi32(Raw(a), Raw(b)));
-  high = AsWords(_mm256_unpackhi_epi32(Raw(a), Raw(b)));
-}
-HWY_INLINE void Interleave64(Words a, Words b, Words& low, Words& high) {
-  low = AsWords(_mm256_unpacklo_epi64(Raw(a), Raw(b)));
-  high = AsWords(_mm256_unpackhi_epi64(Raw(a), Raw(b)));
-}
-
 HWY_INLINE __m256 FoldToEight(Floats floats) { return floats; }
 
 // Each lane's exact sum of 16 products. The instruction multiplies unsigned by signed bytes and
@@ -89,7 +71,6 @@ HWY_INLINE Floats DotLanes(const Words (&weights)[4], const Words (&input)[4], F
 }  // namespace
 }  // namespace yoke::cpu::avx2
 
-#define YOKE_TARGET avx2
 #include "kernels/cpu/gemm/iq3_avx2_inl.h"
 #include "kernels/cpu/gemm/quantised_inl.h"
 

@@ -4,14 +4,14 @@
 
 HWY_PUSH_ATTRIBUTES("avx2,fma,f16c,bmi2,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 
+#define YOKE_TARGET avx512
+#define YOKE_VECTOR __m512i
+#define YOKE_HALF_VECTOR __m256i
+#define YOKE_INTRINSIC(name) _mm512_##name
+#include "kernels/cpu/gemm/vectors_inl.h"
+
 namespace yoke::cpu::avx512 {
 namespace {
-
-using Words = uint32_t __attribute__((vector_size(64)));
-using Floats = float __attribute__((vector_size(64)));
-
-HWY_INLINE __m512i Raw(Words words) { return reinterpret_cast<__m512i>(words); }
-HWY_INLINE Words AsWords(__m512i raw) { return reinterpret_cast<Words>(raw); }
 
 HWY_INLINE Words Lanes(int /*part*/) {
   return Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -51,23 +51,6 @@ HWY_INLINE __m256i BroadcastShort(const uint8_t* bytes) {
   return _mm256_set1_epi16(static_cast<int16_t>(formats::ReadWord<2>(bytes)));
 }
 
-HWY_INLINE Words WidenShorts(__m256i shorts) { return AsWords(_mm512_cvtepu16_epi32(shorts)); }
-HWY_INLINE Floats WidenHalves(__m256i halves) { return _mm512_cvtph_ps(halves); }
-HWY_INLINE Floats ToFloats(Words integers) { return _mm512_cvtepi32_ps(Raw(integers)); }
-HWY_INLINE Floats MulAdd(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-
-HWY_INLINE Words LookUp(Words table, Words indices) {
-  return AsWords(_mm512_shuffle_epi8(Raw(table), Raw(indices)));
-}
-HWY_INLINE void Interleave32(Words a, Words b, Words& low, Words& high) {
-  low = AsWords(_mm512_unpacklo_epi32(Raw(a), Raw(b)));
-  high = AsWords(_mm512_unpackhi_epi32(Raw(a), Raw(b)));
-}
-HWY_INLINE void Interleave64(Words a, Words b, Words& low, Words& high) {
-  low = AsWords(_mm512_unpacklo_epi64(Raw(a), Raw(b)));
-  high = AsWords(_mm512_unpackhi_epi64(Raw(a), Raw(b)));
-}
-
 HWY_INLINE __m256 FoldToEight(Floats floats) {
   return _mm256_add_ps(_mm512_castps512_ps256(floats), _mm512_extractf32x8_ps(floats, 1));
 }
@@ -90,7 +73,6 @@ HWY_INLINE Floats DotLanes(const Words (&weights)[4], const Words (&input)[4], F
 }  // namespace
 }  // namespace yoke::cpu::avx512
 
-#define YOKE_TARGET avx512
 #include "kernels/cpu/gemm/iq3_avx512_inl.h"
 #include "kernels/cpu/gemm/quantised_inl.h"
 

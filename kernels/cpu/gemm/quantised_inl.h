@@ -1,5 +1,5 @@
-// The quantised products, written once for any vector width. The including file defines YOKE_TARGET
-// and, in that namespace, the vector operations and the IQ3 unpackers.
+// The quantised GEMV and GEMM, written once for any vector width. The including file defines
+// YOKE_TARGET and, in that namespace, the vector operations and the IQ3 unpackers.
 #pragma once
 
 #include "kernels/cpu/gemm/codebook_unpackers_inl.h"
@@ -67,18 +67,18 @@ HWY_INLINE void StoreTotals(const Floats (&totals)[kTileOutputs], float* results
                 _mm_add_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps(halves, 1)));
 }
 
-// Decoding: weights go from memory through registers, in the order in which they lie.
+// GEMV, for decode: weights go from memory through registers, in the order in which they lie.
 template <class Format, int kRows>
-void MultiplyFewRows(const Product& product) {
+void MultiplyFewRows(const GemmTask& task) {
   ReaderScratch<Format> scratch;
-  SpanReader<Format> reader(product.matrix, scratch);
-  const int spans = DivideUp(product.matrix.columns, kSpanWeights);
+  SpanReader<Format> reader(task.matrix, scratch);
+  const int spans = DivideUp(task.matrix.columns, kSpanWeights);
   const InputSpan* inputs[kRows];
-  for (int r = 0; r < kRows; ++r) inputs[r] = static_cast<const InputSpan*>(product.inputs[r]);
-  for (int first = 0; first < product.outputs; first += kTileOutputs) {
+  for (int r = 0; r < kRows; ++r) inputs[r] = static_cast<const InputSpan*>(task.inputs[r]);
+  for (int first = 0; first < task.outputs; first += kTileOutputs) {
     Floats totals[kRows][kTileOutputs] = {};
-    for (int output = 0; output < std::min(kTileOutputs, product.outputs - first); ++output) {
-      const int row = product.first_output + first + output;
+    for (int output = 0; output < std::min(kTileOutputs, task.outputs - first); ++output) {
+      const int row = task.first_output + first + output;
       Floats running[kRows] = {};
       for (int span = 0; span < spans; ++span) {
         reader.Seek(row, span);
@@ -95,18 +95,18 @@ void MultiplyFewRows(const Product& product) {
       YOKE_CPU_UNROLL
       for (int r = 0; r < kRows; ++r) totals[r][output] = running[r];
     }
-    for (int r = 0; r < kRows; ++r) StoreTotals(totals[r], product.results[r] + first);
+    for (int r = 0; r < kRows; ++r) StoreTotals(totals[r], task.results[r] + first);
   }
 }
 
-// Unpacks kTileOutputs rows from output `first` on. The product's last row fills any gap.
+// Unpacks kTileOutputs rows from output `first` on. The task's last row fills any gap.
 template <class Format>
-void UnpackTileOf(const Product& product, int first, WeightSpan* HWY_RESTRICT tile) {
+void UnpackTileOf(const GemmTask& task, int first, WeightSpan* HWY_RESTRICT tile) {
   ReaderScratch<Format> scratch;
-  SpanReader<Format> reader(product.matrix, scratch);
-  const int spans = DivideUp(product.matrix.columns, kSpanWeights);
+  SpanReader<Format> reader(task.matrix, scratch);
+  const int spans = DivideUp(task.matrix.columns, kSpanWeights);
   for (int output = first; output < first + kTileOutputs; ++output) {
-    const int row = product.first_output + std::min(output, product.outputs - 1);
+    const int row = task.first_output + std::min(output, task.outputs - 1);
     for (int span = 0; span < spans; ++span, ++tile) {
       reader.Seek(row, span);
       YOKE_CPU_UNROLL
@@ -139,52 +139,53 @@ HWY_INLINE void MultiplyTile(const WeightSpan* tile, ptrdiff_t spans, const Inpu
   StoreTotals(totals, results);
 }
 
-using UnpackTile = void (*)(const Product& product, int first, WeightSpan* tile);
+using UnpackTile = void (*)(const GemmTask& task, int first, WeightSpan* tile);
 
-// Prompts: a few rows of weights are unpacked into the nearest cache, and serve every input row.
+// GEMM, for prefill: a few rows of weights are unpacked into the L1 cache, and serve every input
+// row.
 template <Codes kCodes>
-void MultiplyRows(const Product& product, UnpackTile unpack) {
-  const ptrdiff_t spans = DivideUp(product.matrix.columns, kSpanWeights);
-  auto* tile = static_cast<WeightSpan*>(product.tile);
-  for (int first = 0; first < product.outputs; first += kTileOutputs) {
-    unpack(product, first, tile);
-    for (int row = 0; row < product.rows; ++row) {
-      MultiplyTile<kCodes>(tile, spans, static_cast<const InputSpan*>(product.inputs[row]),
-                           product.results[row] + first);
+void MultiplyRows(const GemmTask& task, UnpackTile unpack) {
+  const ptrdiff_t spans = DivideUp(task.matrix.columns, kSpanWeights);
+  auto* tile = static_cast<WeightSpan*>(task.weight_tile);
+  for (int first = 0; first < task.outputs; first += kTileOutputs) {
+    unpack(task, first, tile);
+    for (int row = 0; row < task.rows; ++row) {
+      MultiplyTile<kCodes>(tile, spans, static_cast<const InputSpan*>(task.inputs[row]),
+                           task.results[row] + first);
     }
   }
 }
 
 // Uses the first of the unpackers that fits, so that a new format works before it has one.
 template <class Format, class... Others>
-void MultiplyWith(const Product& product) {
-  if (product.matrix.type == Format::kType) {
-    if (product.rows == 1) return MultiplyFewRows<Format, 1>(product);
+void MultiplyWith(const GemmTask& task) {
+  if (task.matrix.type == Format::kType) {
+    if (task.rows == 1) return MultiplyFewRows<Format, 1>(task);
     // Codebook lookups leave the vector units idle enough to multiply more rows meanwhile.
     if constexpr (kPrepares<Format>) {
-      if (product.rows == 2) return MultiplyFewRows<Format, 2>(product);
-      if (product.rows == 3) return MultiplyFewRows<Format, 3>(product);
-      if (product.rows == 4) return MultiplyFewRows<Format, 4>(product);
+      if (task.rows == 2) return MultiplyFewRows<Format, 2>(task);
+      if (task.rows == 3) return MultiplyFewRows<Format, 3>(task);
+      if (task.rows == 4) return MultiplyFewRows<Format, 4>(task);
     }
-    return MultiplyRows<Format::kCodes>(product, UnpackTileOf<Format>);
+    return MultiplyRows<Format::kCodes>(task, UnpackTileOf<Format>);
   }
   if constexpr (sizeof...(Others) > 0) {
-    MultiplyWith<Others...>(product);
+    MultiplyWith<Others...>(task);
   } else {
-    portable::MultiplyQuantised(product);
+    portable::MultiplyQuantised(task);
   }
 }
 
 }  // namespace
 
-void MultiplyQuantised(const Product& product) {  // NOLINT(misc-definitions-in-headers)
+void MultiplyQuantised(const GemmTask& task) {  // NOLINT(misc-definitions-in-headers)
   using enum WeightType;
   MultiplyWith<NibbleKUnpacker<kQ4_K, 4>, NibbleKUnpacker<kQ5_K, 5>, Q6_KUnpacker, Q8_0Unpacker,
                Q2_KUnpacker, Q3_KUnpacker, NibbleUnpacker<kQ4_0, 4, false>,
                NibbleUnpacker<kQ4_1, 4, true>, NibbleUnpacker<kQ5_0, 5, false>,
                NibbleUnpacker<kQ5_1, 5, true>, IQ4_NLUnpacker, IQ4_XSUnpacker, MXFP4Unpacker,
                Q2_0Unpacker, IQ1_SUnpacker, IQ1_MUnpacker, IQ2_XXSUnpacker, IQ2_XSUnpacker,
-               IQ2_SUnpacker, IQ3_XXSUnpacker, IQ3_SUnpacker>(product);
+               IQ2_SUnpacker, IQ3_XXSUnpacker, IQ3_SUnpacker>(task);
 }
 
 }  // namespace yoke::cpu::YOKE_TARGET

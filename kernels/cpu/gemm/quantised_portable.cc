@@ -64,14 +64,14 @@ void UnpackRow(const HostMatrix& matrix, int row, WeightSpan* spans) {
 
 }  // namespace
 
-void portable::MultiplyQuantised(const Product& product) {
-  auto* weights = static_cast<WeightSpan*>(product.tile);
-  const int spans = DivideUp(product.matrix.columns, kSpanWeights);
-  for (int output = 0; output < product.outputs; ++output) {
-    UnpackRow(product.matrix, product.first_output + output, weights);
-    for (int row = 0; row < product.rows; ++row) {
-      product.results[row][output] =
-          Dot(weights, static_cast<const InputSpan*>(product.inputs[row]), spans);
+void portable::MultiplyQuantised(const GemmTask& task) {
+  auto* weights = static_cast<WeightSpan*>(task.weight_tile);
+  const int spans = DivideUp(task.matrix.columns, kSpanWeights);
+  for (int output = 0; output < task.outputs; ++output) {
+    UnpackRow(task.matrix, task.first_output + output, weights);
+    for (int row = 0; row < task.rows; ++row) {
+      task.results[row][output] =
+          Dot(weights, static_cast<const InputSpan*>(task.inputs[row]), spans);
     }
   }
 }

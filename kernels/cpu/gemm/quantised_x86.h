@@ -1,5 +1,5 @@
-// What the AVX2 and AVX-512 builds of the quantised products share. Everything that those files
-// need is included here, before they change the target, so that no library code is compiled for it.
+// What the AVX2 and AVX-512 builds of the quantised GEMM share. Everything that those files need is
+// included here, before they change the target, so that no library code is compiled for it.
 #pragma once
 
 // GCC 12 warns about the deliberately undefined vectors inside its own intrinsics.

@@ -1,11 +1,11 @@
-// Routing, and the products of experts. Rows are sorted by expert, so that the rows of a prompt
-// share each expert's unpacked weights.
+// Routing, and the experts' grouped GEMM. Rows are sorted by expert, so that the rows of a prefill
+// chunk share each expert's unpacked weights.
 #include <array>
 #include <cmath>
 #include <functional>
 
 #include "kernels/cpu/cpu_ops.h"
-#include "kernels/cpu/patch.h"
+#include "kernels/cpu/gemm/tiling.h"
 #include "kernels/rowwise/row_op.h"
 #include "kernels/sampling_math.h"
 
@@ -18,7 +18,7 @@ struct Pair {
   float weight;
 };
 
-// Consecutive sorted pairs of one expert, few enough for a patch.
+// Consecutive sorted pairs of one expert, few enough for an output tile.
 struct Bundle {
   int32_t expert;
   int32_t first;
@@ -53,7 +53,7 @@ int SortByExpert(std::span<const Choice> choices, int experts, int per_row, Pair
     const int end = first + next[expert];
     next[expert] = first;
     for (; first < end; first += bundles[bundle_count++].count) {
-      bundles[bundle_count] = {expert, first, std::min(kMaxProductRows, end - first)};
+      bundles[bundle_count] = {expert, first, std::min(kMaxTaskRows, end - first)};
     }
   }
   for (int i = 0; i < std::ssize(choices); ++i) {
@@ -114,7 +114,7 @@ Routing CpuOps::RouteAs(std::span<const Choice> choices, Rows normed, int expert
 }
 
 // The operand has a row for each sorted pair.
-Operand CpuOps::ExpertsUp(const Batch& batch, const Routing& routing, const Experts& experts) {
+Operand CpuOps::MoeGateUp(const Batch& batch, const Routing& routing, const Experts& experts) {
   YOKE_CHECK(experts.width <= work_.limits.expert_width);
   const Activations input = Prepare(work_, batch.rows, RowsOf(routing.input),
                                     !IsFloat(experts.gate.type) || !IsFloat(experts.up.type));
@@ -124,53 +124,53 @@ Operand CpuOps::ExpertsUp(const Batch& batch, const Routing& routing, const Expe
     experts.uses[bundles[i].expert] += bundles[i].count;
   }
   const Rows out = {work_.At<float>(work_.layout.gated), experts.width};
-  const int width = PatchOutputs(work_, int64_t{bundle_count_} * experts.width);
+  const int width = ChooseTileWidth(work_, int64_t{bundle_count_} * experts.width);
   const int across = DivideUp(experts.width, width);
   work_.pool->Run(bundle_count_ * across, [&](int task, int thread) {
     const Bundle& bundle = bundles[task / across];
     const HostExpert expert = Locate(experts, bundle.expert, routing.input.width);
     if (expert.gate.rows == 0) return;
-    Patch patch;
-    patch.rows = bundle.count;
-    for (int i = 0; i < patch.rows; ++i) patch.input_rows[i] = sorted[bundle.first + i].row;
-    patch.first_output = task % across * width;
-    patch.outputs = std::min(width, experts.width - patch.first_output);
-    GatePatch(work_, thread, expert.gate, expert.up,
-              {experts.activation, experts.gate, experts.up, bundle.expert}, input, patch, out,
-              bundle.first);
+    OutputTile tile;
+    tile.rows = bundle.count;
+    for (int i = 0; i < tile.rows; ++i) tile.input_rows[i] = sorted[bundle.first + i].row;
+    tile.first_output = task % across * width;
+    tile.outputs = std::min(width, experts.width - tile.first_output);
+    GateUpTile(work_, thread, expert.gate, expert.up,
+               {experts.activation, experts.gate, experts.up, bundle.expert}, input, tile, out,
+               bundle.first);
   });
   return {out.data, out.width};
 }
 
 // A task owns some columns of every row, and adds the experts to them in the order of their ids.
-void CpuOps::ExpertsDown(const Batch& batch, const Routing& routing, const Operand& input,
-                         const Experts& experts, const Sum& sum) {
+void CpuOps::MoeDown(const Batch& batch, const Routing& routing, const Operand& input,
+                     const Experts& experts, const Sum& sum) {
   const auto* sorted = work_.At<Pair>(work_.layout.sorted_choices);
   const std::span bundles(work_.At<const Bundle>(work_.layout.bundles), bundle_count_);
   const int pairs = bundles.empty() ? 0 : bundles.back().first + bundles.back().count;
   const Activations gated = Prepare(work_, pairs, RowsOf(input), !IsFloat(experts.down.type));
   const int hidden = routing.input.width;
-  const int width = PatchOutputs(work_, hidden);
+  const int width = ChooseTileWidth(work_, hidden);
   work_.pool->Run(DivideUp(hidden, width), [&](int task, int thread) {
-    Patch patch;
-    patch.first_output = task * width;
-    patch.outputs = std::min(width, hidden - patch.first_output);
+    OutputTile tile;
+    tile.first_output = task * width;
+    tile.outputs = std::min(width, hidden - tile.first_output);
     for (int row = 0; row < batch.rows && !sum.keep; ++row) {
-      std::fill_n(RowOf(sum.rows, row) + patch.first_output, patch.outputs, 0.0F);
+      std::fill_n(RowOf(sum.rows, row) + tile.first_output, tile.outputs, 0.0F);
     }
     for (const Bundle& bundle : bundles) {
       const HostMatrix down = Locate(experts, bundle.expert, hidden).down;
       if (down.rows == 0) continue;
-      patch.rows = bundle.count;
-      for (int i = 0; i < patch.rows; ++i) patch.input_rows[i] = bundle.first + i;
+      tile.rows = bundle.count;
+      for (int i = 0; i < tile.rows; ++i) tile.input_rows[i] = bundle.first + i;
       alignas(64) Results results;
-      MultiplyPatch(work_, thread, down, gated, patch, results);
-      AddBias(experts.down, bundle.expert, patch, results);
-      for (int i = 0; i < patch.rows; ++i) {
+      GemmTile(work_, thread, down, gated, tile, results);
+      AddBias(experts.down, bundle.expert, tile, results);
+      for (int i = 0; i < tile.rows; ++i) {
         const Pair& pair = sorted[bundle.first + i];
         const float factor = sum.scale * pair.weight;
-        float* out = RowOf(sum.rows, pair.row) + patch.first_output;
-        for (int j = 0; j < patch.outputs; ++j) out[j] += factor * results[i][j];
+        float* out = RowOf(sum.rows, pair.row) + tile.first_output;
+        for (int j = 0; j < tile.outputs; ++j) out[j] += factor * results[i][j];
       }
     }
   });

@@ -1,9 +1,9 @@
-// Attention over paged KV. A page holds, for each KV head, its keys and then its values, as
-// [kPageTokens][head width] float16, or codes and then their scales. Queries and keys are stored
-// with the two values that RoPE turns together side by side.
+// Paged attention. A page holds, for each KV head, its keys and then its values, as
+// [kPageTokens][head_dim] float16, or 8-bit codes and then their scales. Queries and keys are
+// stored with the two values of each RoPE pair side by side.
 #pragma once
 
-#include "kernels/cuda/queue.h"
+#include "kernels/cuda/launcher.h"
 #include "kernels/operands.h"
 
 namespace yoke::cuda {
@@ -13,20 +13,20 @@ struct AttentionProblem {
   Attention attention;
   KvLayer kv;
   const RowPlace* places = nullptr;
-  void* out = nullptr;  // float16 [rows][heads][head width]
+  void* out = nullptr;  // float16 [rows][heads][head_dim]
 };
 
 // For the first `rows` rows, which have a sequence each. `split_counts` is zero between calls.
-void AttendSingleRows(Queue& queue, const AttentionProblem& problem, int rows, float* split_results,
-                      int32_t* split_counts);
+void DecodeAttention(Launcher& launcher, const AttentionProblem& problem, int rows,
+                     float* split_results, int32_t* split_counts);
 
-// Likewise for the rows of a window, with room for one.
-void AttendWindow(Queue& queue, AttentionProblem problem, int rows, float* split_results,
-                  int32_t* split_counts);
+// Likewise for the rows of a verify batch, one after another. The scratch need hold only one row.
+void VerifyAttention(Launcher& launcher, AttentionProblem problem, int rows, float* split_results,
+                     int32_t* split_counts);
 
-// For runs, which must lie in consecutive rows. Long contexts are faster with enough `spare`
-// memory.
-void AttendRuns(Queue& queue, const AttentionProblem& problem, std::span<const Run> runs,
-                std::span<std::byte> spare);
+// For prefill chunks, which must lie in consecutive rows. Long contexts are faster with enough
+// `spare` memory.
+void PrefillAttention(Launcher& launcher, const AttentionProblem& problem,
+                      std::span<const PrefillChunk> prefills, std::span<std::byte> spare);
 
 }  // namespace yoke::cuda

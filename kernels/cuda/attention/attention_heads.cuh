@@ -1,10 +1,10 @@
-// What both attention kernels do to a single head: find it, normalise it, turn it and store it.
+// What decode and prefill attention do to one head: QK-norm, RoPE and the KV cache's addressing.
 #pragma once
 
 #include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/primitives.cuh"
-#include "kernels/entries.h"
 #include "kernels/kv_codes.h"
+#include "kernels/sparse_attention.h"
 
 namespace yoke::cuda {
 
@@ -12,11 +12,11 @@ namespace yoke::cuda {
 inline constexpr float kNoScore = -1e30F;
 
 // A key or a value in a page. Those of the page's later tokens follow it.
-template <int kWidth, KvType kType>
+template <int kHeadDim, KvType kType>
 struct PagedHead {
-  static constexpr int kBytes = kType == KvType::kF16 ? 2 * kWidth : kWidth;
-  static constexpr int kGroups = kWidth / kKvGroupValues;
-  static constexpr int kTableBytes = KvBytes(kType, kPageTokens, kWidth);
+  static constexpr int kBytes = kType == KvType::kF16 ? 2 * kHeadDim : kHeadDim;
+  static constexpr int kGroups = kHeadDim / kKvGroupValues;
+  static constexpr int kTableBytes = KvBytes(kType, kPageTokens, kHeadDim);
 
   std::byte* data;
   uint16_t* scales;  // Only in 8 bits.
@@ -31,10 +31,10 @@ struct PagedHead {
 };
 
 // One sequence's keys of one KV head.
-template <int kWidth, KvType kType>
+template <int kHeadDim, KvType kType>
 class PagedKeys {
  public:
-  using Head = PagedHead<kWidth, kType>;
+  using Head = PagedHead<kHeadDim, kType>;
 
   YOKE_DEVICE PagedKeys(const KvLayer& kv, int slot, int kv_head)
       : base_(kv.base + kv_head * 2 * Head::kTableBytes),
@@ -44,7 +44,7 @@ class PagedKeys {
   YOKE_DEVICE int PageOf(uint32_t position) const { return pages_[position / kPageTokens]; }
   YOKE_DEVICE Head In(int page, uint32_t position) const {
     std::byte* table = base_ + page * page_stride_bytes_;
-    return Head{table, reinterpret_cast<uint16_t*>(table + kPageTokens * kWidth)}.Later(
+    return Head{table, reinterpret_cast<uint16_t*>(table + kPageTokens * kHeadDim)}.Later(
         position % kPageTokens);
   }
   YOKE_DEVICE Head At(int position) const { return In(PageOf(position), position); }
@@ -56,9 +56,9 @@ class PagedKeys {
 };
 
 // A head spread over a warp: a lane has pairs Lane(), Lane() + 32 and so on.
-template <int kWidth>
+template <int kHeadDim>
 struct WarpHead {
-  static constexpr int kPairs = kWidth / 2 / kWarp;
+  static constexpr int kPairs = kHeadDim / 2 / kWarp;
   float2 pairs[kPairs];
 
   static YOKE_DEVICE WarpHead Load(const float* head, RopePairs order) {
@@ -68,7 +68,7 @@ struct WarpHead {
       const int pair = i * kWarp + Lane();
       const bool halves = order == RopePairs::kHalves;
       result.pairs[i] = {head[halves ? pair : 2 * pair],
-                         head[halves ? pair + kWidth / 2 : 2 * pair + 1]};
+                         head[halves ? pair + kHeadDim / 2 : 2 * pair + 1]};
     }
     return result;
   }
@@ -110,14 +110,14 @@ struct WarpHead {
   }
 
   YOKE_DEVICE void Normalise(const WarpHead& weights, float epsilon) {
-    const float scale = rsqrtf(Dot(*this) / kWidth + epsilon);
+    const float scale = rsqrtf(Dot(*this) / kHeadDim + epsilon);
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       pairs[i] = {pairs[i].x * scale * weights.pairs[i].x, pairs[i].y * scale * weights.pairs[i].y};
     }
   }
 
-  YOKE_DEVICE void Turn(const WarpHead& angles) {
+  YOKE_DEVICE void Rotate(const WarpHead& angles) {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       const auto [x, y] = pairs[i];
@@ -134,11 +134,11 @@ struct WarpHead {
     }
   }
 
-  YOKE_DEVICE void Store(PagedHead<kWidth, KvType::kF16> head) const {
+  YOKE_DEVICE void Store(PagedHead<kHeadDim, KvType::kF16> head) const {
     Store(reinterpret_cast<half*>(head.data));
   }
 
-  YOKE_DEVICE void Store(PagedHead<kWidth, KvType::kInt8> head) const {
+  YOKE_DEVICE void Store(PagedHead<kHeadDim, KvType::kInt8> head) const {
     constexpr int kGroupLanes = kKvGroupValues / 2;
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
@@ -152,10 +152,10 @@ struct WarpHead {
 };
 
 // Reads one row's heads from the projection's output, ready for attention.
-template <int kWidth>
+template <int kHeadDim>
 class RowHeads {
  public:
-  using Head = WarpHead<kWidth>;
+  using Head = WarpHead<kHeadDim>;
 
   // Reads nothing that the projection writes.
   YOKE_DEVICE RowHeads(const AttentionProblem& problem, int row, int position)
@@ -166,23 +166,23 @@ class RowHeads {
         key_norm_(Head::Load(attention_.key_norm, attention_.pairs)) {}
 
   YOKE_DEVICE Head RawQuery(int head) const {
-    return Head::Load(row_ + head * kWidth, attention_.pairs);
+    return Head::Load(row_ + head * kHeadDim, attention_.pairs);
   }
   YOKE_DEVICE Head RawKey(int kv_head) const { return RawQuery(attention_.heads + kv_head); }
   YOKE_DEVICE Head Value(int kv_head) const {
-    return Head::Load(row_ + (attention_.heads + attention_.kv_heads + kv_head) * kWidth,
+    return Head::Load(row_ + (attention_.heads + attention_.kv_heads + kv_head) * kHeadDim,
                       RopePairs::kAdjacent);
   }
 
   YOKE_DEVICE Head Query(Head raw) const {
     if (attention_.query_norm != nullptr) raw.Normalise(query_norm_, attention_.epsilon);
-    raw.Turn(angles_);
+    raw.Rotate(angles_);
     return raw;
   }
 
   YOKE_DEVICE Head Key(Head raw) const {
     if (attention_.key_norm != nullptr) raw.Normalise(key_norm_, attention_.epsilon);
-    raw.Turn(angles_);
+    raw.Rotate(angles_);
     return raw;
   }
 
@@ -192,20 +192,20 @@ class RowHeads {
   Head angles_, query_norm_, key_norm_;
 };
 
-// Returns f(std::integral_constant<int, width>).
+// Returns f(std::integral_constant<int, head_dim>).
 template <typename F>
-void WithHeadWidth(int width, F f) {
-  static_assert(std::size(kHeadWidths) == 2);
-  width == kHeadWidths[0] ? f(std::integral_constant<int, kHeadWidths[0]>())
-                          : f(std::integral_constant<int, kHeadWidths[1]>());
+void WithHeadDim(int head_dim, F f) {
+  static_assert(std::size(kHeadDims) == 2);
+  head_dim == kHeadDims[0] ? f(std::integral_constant<int, kHeadDims[0]>())
+                           : f(std::integral_constant<int, kHeadDims[1]>());
 }
 
-// Likewise f(width, type), for the problem's cache.
+// Likewise f(head_dim, type), for the problem's cache.
 template <typename F>
 void WithKvShape(const AttentionProblem& problem, F f) {
-  WithHeadWidth(problem.attention.head_width, [&](auto width) {
-    problem.kv.type == KvType::kF16 ? f(width, std::integral_constant<KvType, KvType::kF16>())
-                                    : f(width, std::integral_constant<KvType, KvType::kInt8>());
+  WithHeadDim(problem.attention.head_dim, [&](auto head_dim) {
+    problem.kv.type == KvType::kF16 ? f(head_dim, std::integral_constant<KvType, KvType::kF16>())
+                                    : f(head_dim, std::integral_constant<KvType, KvType::kInt8>());
   });
 }
 

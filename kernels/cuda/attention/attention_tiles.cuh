@@ -1,22 +1,22 @@
-// The inner steps of flash attention: tiles of 64 query rows against a page of keys and values.
+// The inner steps of FlashAttention: tiles of 64 query rows against a page of keys and values.
 #pragma once
 
 #include "kernels/cuda/attention/kv_codes.cuh"
 #include "kernels/cuda/attention/partial_head.cuh"
 #include "kernels/cuda/tensor_cores.cuh"
-#include "kernels/cuda/warpgroups.cuh"
+#include "kernels/cuda/wgmma.cuh"
 
 namespace yoke::cuda {
 
-inline constexpr int kRunWarps = 4;
-inline constexpr int kRunThreads = kRunWarps * kWarp;
+inline constexpr int kPrefillWarps = 4;
+inline constexpr int kPrefillThreads = kPrefillWarps * kWarp;
 
 // 64 heads in shared memory, as 16-byte pieces: the first eight pieces of each, then the next
 // eight. Eight consecutive rows keep a piece in different banks.
-template <int kWidth>
+template <int kHeadDim>
 struct SharedHeads {
   static constexpr int kRows = kPageTokens;
-  static constexpr int kPieces = kWidth / 8;
+  static constexpr int kPieces = kHeadDim / 8;
   uint4* data;
 
   // The start of the 128 bytes that hold `piece` of `row`.
@@ -29,16 +29,16 @@ struct SharedHeads {
     return data + Line(row, piece) + (piece % 8 ^ row % 8);
   }
 
-  YOKE_DEVICE void RequestPage(PagedHead<kWidth, KvType::kF16> source) const {
+  YOKE_DEVICE void RequestPage(PagedHead<kHeadDim, KvType::kF16> source) const {
     uint4* target = At(threadIdx.x / kPieces, threadIdx.x % kPieces);
 #pragma unroll
-    for (int row = 0; row < kRows; row += kRunThreads / kPieces) {
+    for (int row = 0; row < kRows; row += kPrefillThreads / kPieces) {
       CopyAsync(target + Line(row, 0),
                 reinterpret_cast<const uint4*>(source.data) + threadIdx.x + row * kPieces);
     }
   }
 
-  YOKE_DEVICE void RequestPage(PagedHead<kWidth, KvType::kInt8> source) const {
+  YOKE_DEVICE void RequestPage(PagedHead<kHeadDim, KvType::kInt8> source) const {
     ForEachSixteen(source.scales, [&](const SixteenCodes& codes, int i) {
       codes.Request(reinterpret_cast<const uint4*>(source.data) + i);
     });
@@ -46,13 +46,13 @@ struct SharedHeads {
 
   // A barrier for the whole block, after which the page is there as float16.
   template <KvType kType>
-  YOKE_DEVICE void AwaitPage(PagedHead<kWidth, kType> source) const {
+  YOKE_DEVICE void AwaitPage(PagedHead<kHeadDim, kType> source) const {
     AwaitOwnCopies();
     if constexpr (kType == KvType::kInt8) {
       ForEachSixteen(source.scales, [](const SixteenCodes& codes, int /*i*/) { codes.Expand(); });
     }
-#ifdef YOKE_WARPGROUPS
-    PublishToProducts();
+#ifdef YOKE_WGMMA
+    FenceAsyncProxy();
 #endif
     __syncthreads();
   }
@@ -60,7 +60,7 @@ struct SharedHeads {
   template <typename Visit>
   YOKE_DEVICE void ForEachSixteen(const uint16_t* scales, Visit visit) const {
 #pragma unroll
-    for (int first = 0; first < kRows * kPieces / 2; first += kRunThreads) {
+    for (int first = 0; first < kRows * kPieces / 2; first += kPrefillThreads) {
       const int i = first + threadIdx.x;
       const int row = 2 * i / kPieces;
       visit(SixteenCodes{At(row, 2 * i % kPieces), At(row, 2 * i % kPieces + 1), scales + i / 2},
@@ -70,10 +70,10 @@ struct SharedHeads {
 };
 
 // A warp's 16 rows of each of kTiles tiles of 64 query rows. A lane has rows g and g + 8 of those.
-template <int kWidth, int kTiles>
+template <int kHeadDim, int kTiles>
 class WarpQueries {
  public:
-  using Heads = SharedHeads<kWidth>;
+  using Heads = SharedHeads<kHeadDim>;
 
   YOKE_DEVICE WarpQueries() {
 #pragma unroll
@@ -83,19 +83,19 @@ class WarpQueries {
   static YOKE_DEVICE int FirstRow(int tile) { return tile * Heads::kRows + Warp() * 16; }
 
   YOKE_DEVICE void Score(Heads queries, Heads keys) {
-#ifdef YOKE_WARPGROUPS
-    BeginProducts();
+#ifdef YOKE_WGMMA
+    WgmmaFence();
 #pragma unroll
     for (int i = 0; i < kTiles * Heads::kPieces / 2; ++i) {
       const int tile = i % kTiles;
       const int piece = i / kTiles * 2;
       const int offset = Heads::Line(0, piece) + piece % 8;
-      StartProduct([&](int eight) { return scores_[tile][eight]; },
-                   SharedOperand(queries.Next(tile).data).After(offset),
-                   SharedOperand(keys.data).After(offset), piece > 0);
+      Wgmma([&](int eight) { return scores_[tile][eight]; },
+            SharedOperand(queries.Next(tile).data).After(offset),
+            SharedOperand(keys.data).After(offset), piece > 0);
     }
-    EndProducts();
-    AwaitProducts<0>();
+    WgmmaCommit();
+    WgmmaWait<0>();
     Pin(scores_);
 #else
 #pragma unroll
@@ -137,7 +137,7 @@ class WarpQueries {
   }
 
   // Turns scores into weights. `scale` leads from a score to its exponent in base 2.
-  YOKE_DEVICE void Weigh(float scale) {
+  YOKE_DEVICE void OnlineSoftmax(float scale) {
 #pragma unroll
     for (int i = 0; i < 2 * kTiles; ++i) {
       const int tile = i / 2;
@@ -169,23 +169,22 @@ class WarpQueries {
   }
 
   YOKE_DEVICE void AddValues(Heads values) {
-#ifdef YOKE_WARPGROUPS
+#ifdef YOKE_WGMMA
     Pin(sums_);
     Pin(weights_);
-    BeginProducts();
+    WgmmaFence();
 #pragma unroll
     for (int step = 0; step < kEights / 2; ++step) {
 #pragma unroll
       for (int i = 0; i < kTiles * Heads::kPieces / 8; ++i) {
         const int tile = i % kTiles;
         const int piece = i / kTiles * 8;
-        StartProduct<true>([&](int eight) { return sums_[tile][piece + eight]; },
-                           weights_[tile][step],
-                           SharedOperand(values.data).After(Heads::Line(step * 16, piece)));
+        Wgmma<true>([&](int eight) { return sums_[tile][piece + eight]; }, weights_[tile][step],
+                    SharedOperand(values.data).After(Heads::Line(step * 16, piece)));
       }
     }
-    EndProducts();
-    AwaitProducts<0>();
+    WgmmaCommit();
+    WgmmaWait<0>();
     Pin(sums_);
 #else
 #pragma unroll
@@ -231,10 +230,11 @@ class WarpQueries {
 #pragma unroll
       for (int piece = 0; piece < Heads::kPieces; ++piece) {
         const float* sums = sums_[i / 2][piece] + i % 2 * 2;
-        PartialHead<kWidth>::SentPair(stored, piece * 4 + LaneColumn()) =
+        PartialHead<kHeadDim>::SentPair(stored, piece * 4 + LaneColumn()) =
             PackActivations(sums[0] * inverse, sums[1] * inverse);
       }
-      if (LaneColumn() == 0) PartialHead<kWidth>::SentWeight(stored) = {best_[i / 2][i % 2], total};
+      if (LaneColumn() == 0)
+        PartialHead<kHeadDim>::SentWeight(stored) = {best_[i / 2][i % 2], total};
     }
   }
 

@@ -1,16 +1,16 @@
-// One head's attention over a part of the context, and how such parts are merged.
+// One head's attention over a split of the context, and how such splits are merged.
 #pragma once
 
 #include "kernels/cuda/attention/attention_heads.cuh"
 
 namespace yoke::cuda {
 
-// A softmax-weighted sum of values, before the division: scores are in base 2, and `sum` and
-// `total` are relative to `best`.
-template <int kWidth>
+// The state of an online softmax, before the division: scores are in base 2, and `sum` and `total`
+// are relative to `best`, the running maximum.
+template <int kHeadDim>
 struct PartialHead {
-  using Head = WarpHead<kWidth>;
-  static constexpr int kFloats = kWidth + 4;  // When stored: the sum, best, total.
+  using Head = WarpHead<kHeadDim>;
+  static constexpr int kFloats = kHeadDim + 4;  // When stored: the sum, best, total.
   Head sum = {};
   float best = kNoScore;
   float total = 0;
@@ -21,7 +21,7 @@ struct PartialHead {
     const auto pairs_of = [&](int i) {
       return reinterpret_cast<const float2*>(stored + i * stride);
     };
-    const float2 own = pairs_of(min(Lane() % 16, kCount - 1))[kWidth / 2];
+    const float2 own = pairs_of(min(Lane() % 16, kCount - 1))[kHeadDim / 2];
     PartialHead merged = {.best = MaxLanes<16>(own.x)};
     const float weight = Lane() % 16 < kCount ? Exp2(own.x - merged.best) : 0;
     merged.total = SumLanes<16>(own.y * weight);
@@ -35,8 +35,8 @@ struct PartialHead {
     return merged;
   }
 
-  // Between blocks a head travels divided by its total, as float16, so that a warp has registers to
-  // fetch 32 at once.
+  // Between blocks a split's result is stored divided by its total, as float16, so that a warp has
+  // registers to fetch 32 at once.
   using Packed = std::conditional_t<Head::kPairs == 1, uint32_t, uint2>;
 
   static YOKE_DEVICE uint32_t& SentPair(float* stored, int pair) {
@@ -44,7 +44,7 @@ struct PartialHead {
   }
   // Its best and its total.
   static YOKE_DEVICE float2& SentWeight(float* stored) {
-    return reinterpret_cast<float2*>(stored)[kWidth / 4];
+    return reinterpret_cast<float2*>(stored)[kHeadDim / 4];
   }
 
   YOKE_DEVICE void Send(float* stored) const {
@@ -64,7 +64,7 @@ struct PartialHead {
 #pragma unroll 1
     for (int first = 0; first < count; first += kWarp) {
       const float* mine = stored + min(first + Lane(), count - 1) * kFloats;
-      const float2 own = __ldcg(reinterpret_cast<const float2*>(mine) + kWidth / 4);
+      const float2 own = __ldcg(reinterpret_cast<const float2*>(mine) + kHeadDim / 4);
       Packed packed[kWarp];
 #pragma unroll
       for (int i = 0; i < kWarp; ++i) {
@@ -94,7 +94,7 @@ struct PartialHead {
     auto* pairs = reinterpret_cast<float2*>(stored);
 #pragma unroll
     for (int i = 0; i < Head::kPairs; ++i) pairs[i * kWarp + Lane()] = sum.pairs[i];
-    if (Lane() == 0) pairs[kWidth / 2] = {best, total};
+    if (Lane() == 0) pairs[kHeadDim / 2] = {best, total};
   }
 
   YOKE_DEVICE void Finish(half* out) {

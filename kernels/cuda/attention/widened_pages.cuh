@@ -17,19 +17,20 @@ struct WidenArgs {
 inline constexpr int kWidenThreads = 256;
 
 // The grid is (pages, tables of keys and of values).
-template <int kWidth>
+template <int kHeadDim>
 __global__ void __launch_bounds__(kWidenThreads)
     WidenTable(const __grid_constant__ WidenArgs args) {
   const int page = blockIdx.x;
-  const auto from = PagedKeys<kWidth, KvType::kInt8>(args.from, args.slot, 0)
+  const auto from = PagedKeys<kHeadDim, KvType::kInt8>(args.from, args.slot, 0)
                         .At(page * kPageTokens)
                         .NextTable(blockIdx.y);
-  const auto to = PagedKeys<kWidth, KvType::kF16>(args.to, 0, 0).In(page, 0).NextTable(blockIdx.y);
+  const auto to =
+      PagedKeys<kHeadDim, KvType::kF16>(args.to, 0, 0).In(page, 0).NextTable(blockIdx.y);
   AwaitPrevious();
   AllowNext();
   if (blockIdx.y == 0 && threadIdx.x == 0) args.page_table[page] = page;
 #pragma unroll
-  for (int first = 0; first < kPageTokens * kWidth / 8; first += kWidenThreads) {
+  for (int first = 0; first < kPageTokens * kHeadDim / 8; first += kWidenThreads) {
     const int piece = first + threadIdx.x;
     const half scale = __ushort_as_half(__ldcs(from.scales + piece * 8 / kKvGroupValues));
     reinterpret_cast<uint4*>(to.data)[piece] =
@@ -37,14 +38,14 @@ __global__ void __launch_bounds__(kWidenThreads)
   }
 }
 
-// The pages that a run attends to, in order, and then their table.
-template <int kWidth>
+// The pages that a prefill chunk attends to, in order, and then their table.
+template <int kHeadDim>
 class WidenedPages {
  public:
-  WidenedPages(const AttentionProblem& problem, const Run& run, std::byte* memory)
+  WidenedPages(const AttentionProblem& problem, const PrefillChunk& prefill, std::byte* memory)
       : from_(problem.kv),
-        slot_(run.first.slot),
-        pages_(DivideUp(run.first.position + run.rows, kPageTokens)),
+        slot_(prefill.first.slot),
+        pages_(DivideUp(prefill.first.position + prefill.rows, kPageTokens)),
         tables_(2 * problem.attention.kv_heads),
         memory_(memory) {}
 
@@ -53,16 +54,16 @@ class WidenedPages {
   }
 
   // Every slot of the result has these pages.
-  KvLayer Fill(Queue& queue) const {
+  KvLayer Fill(Launcher& launcher) const {
     auto* table = reinterpret_cast<int32_t*>(memory_ + pages_ * page_bytes());
     const KvLayer to = {.base = memory_, .page_stride_bytes = page_bytes(), .page_table = table};
-    queue.Launch(WidenTable<kWidth>, {dim3(pages_, tables_), kWidenThreads},
-                 {from_, slot_, to, table});
+    launcher.Launch(WidenTable<kHeadDim>, {dim3(pages_, tables_), kWidenThreads},
+                    {from_, slot_, to, table});
     return to;
   }
 
  private:
-  int64_t page_bytes() const { return tables_ * KvBytes(KvType::kF16, kPageTokens, kWidth); }
+  int64_t page_bytes() const { return tables_ * KvBytes(KvType::kF16, kPageTokens, kHeadDim); }
 
   KvLayer from_;
   int slot_;

@@ -13,11 +13,11 @@ constexpr int64_t kStageBytes = 4 * kMib;
 
 }  // namespace
 
-MatrixLoader::MatrixLoader(Queue& queue) : queue_(queue) {
+MatrixLoader::MatrixLoader(Launcher& launcher) : launcher_(launcher) {
   constexpr const char* kAction = "allocating buffers for loading";
   for (Stage& stage : stages_) {
-    queue_.Check(cudaMallocHost(&stage.host, kStageBytes), kAction);
-    queue_.Check(cudaEventCreateWithFlags(&stage.drained, cudaEventDisableTiming), kAction);
+    launcher_.Check(cudaMallocHost(&stage.host, kStageBytes), kAction);
+    launcher_.Check(cudaEventCreateWithFlags(&stage.drained, cudaEventDisableTiming), kAction);
   }
 }
 
@@ -39,13 +39,13 @@ Matrix MatrixLoader::Load(const HostMatrix& source, std::byte* destination) {
   for (int first = 0; first < source.rows; first += stage_rows) {
     const int rows = std::min(stage_rows, source.rows - first);
     const Stage& stage = stages_[next_stage_++ % stages_.size()];
-    queue_.Check(cudaEventSynchronize(stage.drained), kAction);
+    launcher_.Check(cudaEventSynchronize(stage.drained), kAction);
     for (int row = 0; row < rows; ++row) {
       std::memcpy(static_cast<std::byte*>(stage.host) + row * row_bytes,
                   source.data + (first + row) * source.row_stride_bytes, row_bytes);
     }
-    RepackRows(queue_, stage.host, matrix, first, rows);
-    queue_.Check(cudaEventRecord(stage.drained, queue_.stream()), kAction);
+    RepackRows(launcher_, stage.host, matrix, first, rows);
+    launcher_.Check(cudaEventRecord(stage.drained, launcher_.stream()), kAction);
   }
   return matrix;
 }

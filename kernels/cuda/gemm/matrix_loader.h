@@ -3,15 +3,15 @@
 
 #include <array>
 
-#include "kernels/cuda/queue.h"
+#include "kernels/cuda/launcher.h"
 #include "kernels/operands.h"
 
 namespace yoke::cuda {
 
 class MatrixLoader {
  public:
-  // Failures are recorded in `queue`, which must outlive the loader.
-  explicit MatrixLoader(Queue& queue);
+  // Failures are recorded in `launcher`, which must outlive the loader.
+  explicit MatrixLoader(Launcher& launcher);
   ~MatrixLoader();
   MatrixLoader(const MatrixLoader&) = delete;
   MatrixLoader& operator=(const MatrixLoader&) = delete;
@@ -26,7 +26,7 @@ class MatrixLoader {
     cudaEvent_t drained = nullptr;
   };
 
-  Queue& queue_;
+  Launcher& launcher_;
   std::array<Stage, 2> stages_;
   size_t next_stage_ = 0;
 };

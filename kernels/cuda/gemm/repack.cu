@@ -156,39 +156,42 @@ RepackArgs ArgsForExperts(const Experts& shape, int hidden) {
   return args;
 }
 
-void Launch(Queue& queue, int blocks, const RepackArgs& args) {
-  queue.Launch(Repack, {dim3(blocks), kThreads, 0, Cache::kSmallest}, args);
+void Launch(Launcher& launcher, int blocks, const RepackArgs& args) {
+  launcher.Launch(Repack, {dim3(blocks), kThreads, 0, Cache::kSmallest}, args);
 }
 
-// Kernels read weights before they wait for the previous one.
-void LaunchAlone(Queue& queue, const RepackArgs& args) {
-  Launch(queue, std::min(args.count * args.tiles, 8 * queue.traits().multiprocessors), args);
-  queue.ForbidOverlap();
+// Under PDL, kernels read weights before they wait for the previous kernel, so none may overlap
+// this.
+void LaunchAlone(Launcher& launcher, const RepackArgs& args) {
+  Launch(launcher, std::min(args.count * args.tiles, 8 * launcher.traits().multiprocessors), args);
+  launcher.ForbidOverlap();
 }
 
 }  // namespace
 
-void RepackRows(Queue& queue, const void* blocks, const Matrix& matrix, int first_row, int rows) {
+void RepackRows(Launcher& launcher, const void* blocks, const Matrix& matrix, int first_row,
+                int rows) {
   const Tiling tiling = TilingOf(matrix.type, matrix.rows, matrix.columns, first_row, rows);
   const Fetch fetch = {static_cast<const std::byte*>(blocks), const_cast<std::byte*>(matrix.data)};
-  LaunchAlone(queue, {.parts = {tiling}, .tiles = tiling.tiles, .count = 1, .fetches = {fetch}});
+  LaunchAlone(launcher, {.parts = {tiling}, .tiles = tiling.tiles, .count = 1, .fetches = {fetch}});
 }
 
-void FetchExperts(Queue& queue, std::span<const Fetch> fetches, const Experts& shape, int hidden) {
+void FetchExperts(Launcher& launcher, std::span<const Fetch> fetches, const Experts& shape,
+                  int hidden) {
   RepackArgs args = ArgsForExperts(shape, hidden);
   for (; !fetches.empty(); fetches = fetches.subspan(args.count)) {
     args.count = std::min(static_cast<int>(fetches.size()), kLaunchFetches);
     std::copy_n(fetches.begin(), args.count, args.fetches);
-    LaunchAlone(queue, args);
+    LaunchAlone(launcher, args);
   }
 }
 
-void FetchListedExperts(Queue& queue, int blocks, const int* count, const Fetch* fetches,
+void FetchListedExperts(Launcher& launcher, int blocks, const int* count, const Fetch* fetches,
                         const Experts& shape, int hidden) {
   RepackArgs args = ArgsForExperts(shape, hidden);
   args.listed_count = count;
   args.listed = fetches;
-  Launch(queue, blocks, args);
+  Launch(launcher, blocks, args);
 }
 
 PlaneWidths PlaneWidthsOf(WeightType type) {

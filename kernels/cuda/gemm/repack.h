@@ -4,19 +4,21 @@
 
 #include <span>
 
-#include "kernels/cuda/queue.h"
+#include "kernels/cuda/launcher.h"
 #include "kernels/operands.h"
 
 namespace yoke::cuda {
 
 // Fills `rows` rows of `matrix`, from `first_row` on.
-void RepackRows(Queue& queue, const void* blocks, const Matrix& matrix, int first_row, int rows);
+void RepackRows(Launcher& launcher, const void* blocks, const Matrix& matrix, int first_row,
+                int rows);
 
 // See Ops::FetchExperts.
-void FetchExperts(Queue& queue, std::span<const Fetch> fetches, const Experts& shape, int hidden);
+void FetchExperts(Launcher& launcher, std::span<const Fetch> fetches, const Experts& shape,
+                  int hidden);
 
 // The same, for a list that the previous kernel leaves in VRAM.
-void FetchListedExperts(Queue& queue, int blocks, const int* count, const Fetch* fetches,
+void FetchListedExperts(Launcher& launcher, int blocks, const int* count, const Fetch* fetches,
                         const Experts& shape, int hidden);
 
 }  // namespace yoke::cuda

@@ -1,7 +1,7 @@
 // Four float16 values that share a power of two, which gives them the range of float32.
 //
 // In trained models, a few of an expert's outputs exceed float16's range, and float32 would double
-// the largest buffer of a prompt and its traffic.
+// the largest buffer of prefill and its traffic.
 #pragma once
 
 #include "kernels/cuda/primitives.cuh"

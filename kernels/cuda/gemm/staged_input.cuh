@@ -1,28 +1,27 @@
-// Brings the input of a matrix-vector product into shared memory: as floats for float weights, and
-// in 8 bits with a scale for each group for quantised ones.
+// Brings a GEMV's input into shared memory: as floats for float weights, and for quantised ones in
+// 8 bits with a scale for each group.
 #pragma once
 
-#include "kernels/cuda/gemm/matvec_shape.h"
+#include "kernels/cuda/gemm/gemv_shape.h"
 #include "kernels/cuda/primitives.cuh"
 
 namespace yoke::cuda {
 
-// The last to get a piece of the input.
-inline constexpr int kIdlestWarp = kMatVecThreads / kWarp - 1;
+// The warp with the least of the input to load, which gets the block's serial work.
+inline constexpr int kIdlestWarp = kGemvThreads / kWarp - 1;
 
 // Normalised rows if `halves` is null, and otherwise float16 values.
-struct MatVecInput {
+struct GemvInput {
   Normed normed;
   const half* halves;
 };
 
-// A thread takes pieces of 8 values. The division by the RMS is left to the end of the product,
-// which saves a barrier.
+// A thread takes pieces of 8 values. The division by the RMS is left to the epilogue, which saves a
+// barrier.
 class StagedInput {
  public:
   // For `vectors` consecutive vectors from number `first` on. Reads only the norm's weights.
-  YOKE_DEVICE StagedInput(const MatVecShape& shape, const MatVecInput& input, int first,
-                          int vectors)
+  YOKE_DEVICE StagedInput(const GemvShape& shape, const GemvInput& input, int first, int vectors)
       : shape_(shape),
         input_(input),
         groups_(vectors * shape.groups),
@@ -30,23 +29,23 @@ class StagedInput {
     if (input.halves == nullptr) weights_ = ReadWeights(threadIdx.x);
   }
 
-  // Whole warps go round together, since neighbouring lanes exchange their maxima.
+  // Whole warps iterate together, since neighbouring lanes exchange their maxima.
   YOKE_DEVICE void Load() {
     if (input_.halves != nullptr) {
       uint4 next = ReadHalves(threadIdx.x);
 #pragma unroll 1
-      for (int piece = threadIdx.x; piece - Lane() < 4 * groups_; piece += kMatVecThreads) {
+      for (int piece = threadIdx.x; piece - Lane() < 4 * groups_; piece += kGemvThreads) {
         const uint4 bits = next;
-        next = ReadHalves(piece + kMatVecThreads);
+        next = ReadHalves(piece + kGemvThreads);
         Store(piece, {UnpackHalves(uint2{bits.x, bits.y}), UnpackHalves(uint2{bits.z, bits.w})});
       }
       return;
     }
     float squares = 0;
 #pragma unroll 1
-    for (int piece = threadIdx.x; piece - Lane() < 4 * groups_; piece += kMatVecThreads) {
+    for (int piece = threadIdx.x; piece - Lane() < 4 * groups_; piece += kGemvThreads) {
       const Piece values = ReadFloats(input_.normed.rows.data, first_piece_, piece);
-      if (piece >= kMatVecThreads) weights_ = ReadWeights(piece);
+      if (piece >= kGemvThreads) weights_ = ReadWeights(piece);
       squares += AddDot(0, values.low, values.low) + AddDot(0, values.high, values.high);
       Store(piece, {values.low * weights_.low, values.high * weights_.high});
     }
@@ -58,7 +57,7 @@ class StagedInput {
     if (Warp() != kIdlestWarp || input_.halves != nullptr) return;
     float4 sums = {};
 #pragma unroll
-    for (int i = 0; i < kMatVecThreads / 4; i += kWarp) {
+    for (int i = 0; i < kGemvThreads / 4; i += kWarp) {
       sums = sums + reinterpret_cast<const float4*>(Squares())[i + Lane()];
     }
     const float squares = SumLanes(sums.x + sums.y + (sums.z + sums.w));
@@ -67,7 +66,7 @@ class StagedInput {
       Scale() = normed.divides ? InverseRms(squares, normed.rows.width, normed.epsilon) : 1;
   }
 
-  // What products with this input must be multiplied by.
+  // What dot products with this input must be multiplied by.
   YOKE_DEVICE float scale() const { return input_.halves != nullptr ? 1 : Scale(); }
 
   YOKE_DEVICE const float4* floats() const { return Shared<float4>(shape_.floats); }
@@ -82,7 +81,7 @@ class StagedInput {
   };
 
   static YOKE_DEVICE float* Squares() {
-    __shared__ __align__(16) float squares[kMatVecThreads];
+    __shared__ __align__(16) float squares[kGemvThreads];
     return squares;
   }
 
@@ -140,8 +139,8 @@ class StagedInput {
                            scale;
   }
 
-  const MatVecShape& shape_;
-  const MatVecInput& input_;
+  const GemvShape& shape_;
+  const GemvInput& input_;
   const int groups_;
   const int first_piece_;
   Piece weights_;

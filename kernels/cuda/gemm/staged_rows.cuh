@@ -1,7 +1,7 @@
 // Brings some rows of a matrix into shared memory, with all of their bytes in flight at once.
 #pragma once
 
-#include "kernels/cuda/gemm/matvec_shape.h"
+#include "kernels/cuda/gemm/gemv_shape.h"
 #include "kernels/cuda/gemm/planes.cuh"
 
 // For sm_120, a bulk copy into `shared::cluster` compiles to a call into the driver, whose first
@@ -15,28 +15,29 @@
 namespace yoke::cuda {
 
 // A matrix, or the offset of one in each expert's slot.
-struct MatVecWeights {
+struct GemvWeights {
   int64_t address;
   int rows;
   WeightType type;
   PlaneWidths widths;
 };
 
-// Hopper's copy engine fetches the side bytes, the heads, and then the words in chunks of rows,
-// each with a barrier of its own, so that the first rows are multiplied while the last are on their
-// way. On older cards the threads of a stream copy, and the block waits once.
+// On Hopper, bulk copies (TMA) fetch the three planes of plane_widths.h: the side bytes, the heads,
+// and then the words in chunks of rows, each with an mbarrier of its own, so that the first rows
+// are multiplied while the last are on their way. On older cards the threads of a branch copy, and
+// the block waits once.
 class StagedRows {
  public:
-  // `thread` counts within `stream`. The block must pass a barrier before the first Request.
-  YOKE_DEVICE StagedRows(const MatVecShape& shape, const MatVecWeights& weights, int first_row,
-                         int stream, int thread)
+  // `thread` counts within `branch`. The block must pass a barrier before the first Request.
+  YOKE_DEVICE StagedRows(const GemvShape& shape, const GemvWeights& weights, int first_row,
+                         int branch, int thread)
       : shape_(shape), thread_(thread), rows_(min(shape.block_rows, weights.rows - first_row)) {
     const PlaneWidths widths = weights.widths;
     const Planes begin = Planes::Of(reinterpret_cast<const void*>(weights.address), widths,
                                     int64_t{weights.rows} * shape.groups)
                              .Skip(widths, int64_t{first_row} * shape.groups);
     const int groups = rows_ * shape.groups;
-    words_ = Cover(begin.words, groups * widths.word_bytes, stream * shape.stream_bytes);
+    words_ = Cover(begin.words, groups * widths.word_bytes, branch * shape.branch_bytes);
     sides_ = Cover(begin.sides, groups * widths.side_bytes, words_.end());
     heads_ = Cover(begin.heads, (groups >> widths.block_shift) * widths.head_bytes, sides_.end());
 #if __CUDA_ARCH__ >= 900
@@ -59,7 +60,7 @@ class StagedRows {
 
   // Starts the copies. `slot` is null for a matrix that lies in none.
   YOKE_DEVICE void Request(const std::byte* slot) {
-    reads_.Add(thread_, shape_.stream_threads, {words_.In(slot), sides_.In(slot), heads_.In(slot)});
+    reads_.Add(thread_, shape_.branch_threads, {words_.In(slot), sides_.In(slot), heads_.In(slot)});
 #if __CUDA_ARCH__ >= 900
     if (mine_.bytes <= 0) return;
     // Weights are read once, and must not push code, activations and keys out of the L2 cache.
@@ -73,7 +74,7 @@ class StagedRows {
 #else
     const auto copy = [&](const Range& range) {
 #pragma unroll 4
-      for (int i = thread_ * 16; i < range.bytes; i += shape_.stream_threads * 16) {
+      for (int i = thread_ * 16; i < range.bytes; i += shape_.branch_threads * 16) {
         CopyAsyncOnce(Shared(range.target + i), slot + range.source + i);
       }
     };
@@ -139,11 +140,11 @@ class StagedRows {
     return SharedAddress(barriers + chunk);
   }
 
-  const MatVecShape& shape_;
+  const GemvShape& shape_;
   const int thread_;
   const int rows_;
   Range words_, sides_, heads_;
-  Range mine_;  // What this thread asks of the copy engine.
+  Range mine_;  // What this thread requests as a bulk copy.
   PacedReads reads_;
 };
 

@@ -1,4 +1,4 @@
-// A warp finds one row's best experts.
+// The router's top-k and softmax, by one warp for each row.
 #pragma once
 
 #include "kernels/cuda/primitives.cuh"
@@ -42,7 +42,7 @@ YOKE_DEVICE uint32_t BestKeys(const float* logits, int experts, int count) {
 
 YOKE_DEVICE int ExpertOf(uint32_t key) { return static_cast<int>(~key & kExpertBits); }
 
-// Gives lane i < count the i-th best expert and its share of a softmax over those.
+// Gives lane i < count the i-th best expert and its weight in a softmax over those.
 YOKE_DEVICE Choice ChooseExperts(const float* logits, int experts, int count) {
   const bool chosen = Lane() < count;
   const int expert = ExpertOf(BestKeys(logits, experts, count));

@@ -11,21 +11,21 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// A block of the router's product. Each half of its threads takes half of a step's columns, and
+// A block of the router's GEMM. Each half of its threads takes half of a step's columns, and
 // each thread four rows and four experts.
 constexpr int kTileRows = 64;
 constexpr int kTileExperts = 32;
 constexpr int kStepColumns = 128;
 constexpr int kRowQuads = kStepColumns / 4 + 1;  // The odd length spreads rows over the banks.
 
-struct ProductArgs {
+struct RouterArgs {
   int rows;
   const half* input;
   Matrix router;
   float* logits;
 };
 
-__global__ void __launch_bounds__(kThreads, 2) MultiplyByRouter(ProductArgs args) {
+__global__ void __launch_bounds__(kThreads, 2) MultiplyByRouter(RouterArgs args) {
   AwaitPrevious();
   AllowNext();
   float4* inputs = Shared<float4>();
@@ -175,27 +175,28 @@ __global__ void __launch_bounds__(kThreads) SumRow(SumArgs args) {
 
 }  // namespace
 
-void RouterProduct(Queue& queue, int rows, const void* input, const Matrix& router, float* logits) {
+void RouterGemm(Launcher& launcher, int rows, const void* input, const Matrix& router,
+                float* logits) {
   const dim3 blocks(DivideUp(router.rows, kTileExperts), DivideUp(rows, kTileRows));
-  queue.Launch(MultiplyByRouter,
-               {blocks, kThreads, (kTileRows + kTileExperts) * kRowQuads * int{sizeof(float4)}},
-               {rows, static_cast<const half*>(input), router, logits});
+  launcher.Launch(MultiplyByRouter,
+                  {blocks, kThreads, (kTileRows + kTileExperts) * kRowQuads * int{sizeof(float4)}},
+                  {rows, static_cast<const half*>(input), router, logits});
 }
 
-void GroupByExpert(Queue& queue, const RowPlace* places, const float* logits, void* choices,
+void GroupByExpert(Launcher& launcher, const RowPlace* places, const float* logits, void* choices,
                    const PairsByExpert& groups) {
   const int block_rows = groups.rows <= kWarp ? groups.rows : kThreads / kWarp;
   const int blocks = DivideUp(groups.rows, block_rows);
-  if (blocks > 1) queue.Clear(groups.counts, (groups.experts + 1) * int64_t{sizeof(int32_t)});
-  queue.Launch(GroupRows, {dim3(blocks), block_rows * kWarp},
-               {places, logits, static_cast<Choice*>(choices), groups});
+  if (blocks > 1) launcher.Clear(groups.counts, (groups.experts + 1) * int64_t{sizeof(int32_t)});
+  launcher.Launch(GroupRows, {dim3(blocks), block_rows * kWarp},
+                  {places, logits, static_cast<Choice*>(choices), groups});
 }
 
-void SumExperts(Queue& queue, int rows, int experts_per_row, const void* choices,
-                const Experts& experts, const MatMulOutput& outputs, const Sum& sum) {
-  queue.Launch(SumRow, {dim3(rows, DivideUp(sum.rows.width / 4, kThreads)), kThreads},
-               {experts_per_row, static_cast<const Choice*>(choices), experts,
-                static_cast<const uint2*>(outputs.data), outputs.exponents, sum});
+void SumExperts(Launcher& launcher, int rows, int experts_per_row, const void* choices,
+                const Experts& experts, const GemmOutput& outputs, const Sum& sum) {
+  launcher.Launch(SumRow, {dim3(rows, DivideUp(sum.rows.width / 4, kThreads)), kThreads},
+                  {experts_per_row, static_cast<const Choice*>(choices), experts,
+                   static_cast<const uint2*>(outputs.data), outputs.exponents, sum});
 }
 
 }  // namespace yoke::cuda

@@ -1,21 +1,22 @@
-// Routing for batches too large for the matrix-vector kernels.
+// Routing for batches too large for the GEMV kernels.
 #pragma once
 
-#include "kernels/cuda/gemm/matmul.h"
+#include "kernels/cuda/gemm/gemm.h"
 
 namespace yoke::cuda {
 
 // logits = input * router, from float16 rows. Tensor cores round differently from one generation to
 // the next, so this uses plain multiply-adds in a fixed order.
-void RouterProduct(Queue& queue, int rows, const void* input, const Matrix& router, float* logits);
+void RouterGemm(Launcher& launcher, int rows, const void* input, const Matrix& router,
+                float* logits);
 
 // Chooses each row's experts into `choices`, and fills `groups`. Padding rows get none.
-void GroupByExpert(Queue& queue, const RowPlace* places, const float* logits, void* choices,
+void GroupByExpert(Launcher& launcher, const RowPlace* places, const float* logits, void* choices,
                    const PairsByExpert& groups);
 
 // Adds each row's pair `outputs`, which are scaled quads, into `sum`: weighted, and in the order of
 // their experts' ids.
-void SumExperts(Queue& queue, int rows, int experts_per_row, const void* choices,
-                const Experts& experts, const MatMulOutput& outputs, const Sum& sum);
+void SumExperts(Launcher& launcher, int rows, int experts_per_row, const void* choices,
+                const Experts& experts, const GemmOutput& outputs, const Sum& sum);
 
 }  // namespace yoke::cuda

@@ -350,18 +350,18 @@ __global__ void __launch_bounds__(kThreads) Append(AppendArgs args) {
 
 }  // namespace
 
-void Sample(Queue& queue, int rows, const SampleProblem& problem) {
+void Sample(Launcher& launcher, int rows, const SampleProblem& problem) {
   constexpr int kCountBlocks = 8;
   const int slices = DivideUp(problem.logits.width, kSliceTokens);
-  queue.Launch(CountTokens, {dim3(kCountBlocks, rows), kThreads}, problem);
-  queue.Launch(SummariseSlices, {dim3(DivideUp(slices, kThreads / kWarp), rows), kThreads},
-               problem);
-  queue.Launch(SampleRow, {dim3(rows), kSelectThreads, slices * int{sizeof(int)}}, problem);
+  launcher.Launch(CountTokens, {dim3(kCountBlocks, rows), kThreads}, problem);
+  launcher.Launch(SummariseSlices, {dim3(DivideUp(slices, kThreads / kWarp), rows), kThreads},
+                  problem);
+  launcher.Launch(SampleRow, {dim3(rows), kSelectThreads, slices * int{sizeof(int)}}, problem);
 }
 
-void AppendTokens(Queue& queue, int rows, const RowPlace* places, const SampledToken* sampled,
+void AppendTokens(Launcher& launcher, int rows, const RowPlace* places, const SampledToken* sampled,
                   const TokenTable& tokens) {
-  queue.Launch(Append, {dim3(1), kThreads}, {rows, places, sampled, tokens});
+  launcher.Launch(Append, {dim3(1), kThreads}, {rows, places, sampled, tokens});
 }
 
 }  // namespace yoke::cuda

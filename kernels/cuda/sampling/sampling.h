@@ -1,7 +1,7 @@
 // Sampling on the device. These have the contracts of Ops::Sample and Ops::AppendTokens.
 #pragma once
 
-#include "kernels/cuda/queue.h"
+#include "kernels/cuda/launcher.h"
 #include "kernels/operands.h"
 
 namespace yoke::cuda {
@@ -16,9 +16,9 @@ struct SampleProblem {
   void* slices = nullptr;          // Working memory.
 };
 
-void Sample(Queue& queue, int rows, const SampleProblem& problem);
+void Sample(Launcher& launcher, int rows, const SampleProblem& problem);
 
-void AppendTokens(Queue& queue, int rows, const RowPlace* places, const SampledToken* sampled,
+void AppendTokens(Launcher& launcher, int rows, const RowPlace* places, const SampledToken* sampled,
                   const TokenTable& tokens);
 
 }  // namespace yoke::cuda

@@ -40,7 +40,7 @@ TEST(NgramDrafterTest, LearnsFromGuessesThatWereNeverDrafted) {
 
 // Tokens a second, where every guess is right and a plain step takes a second.
 double SpeedOfCopying(DraftSizer& sizer, double row_seconds) {
-  const std::vector<double> chances(kMostWindowRows - 1, 1);
+  const std::vector<double> chances(kMaxVerifyRows - 1, 1);
   double tokens = 0;
   double seconds = 0;
   for (int step = 0; step < 20000; ++step) {
@@ -67,7 +67,7 @@ TEST(DraftSizerTest, FollowsTheChancesAndShrugsOffAnInterruption) {
   DraftSizer sizer(false);
   SpeedOfCopying(sizer, 0.25);
   sizer.Learn(1, 1);
-  sizer.Learn(kMostWindowRows, 1000);
+  sizer.Learn(kMaxVerifyRows, 1000);
   EXPECT_EQ(sizer.Choose(std::vector(7, 1.0)).tokens, 0) << "all steps may have slowed down";
   sizer.Learn(1, 1);
   EXPECT_EQ(sizer.Choose(std::vector(7, 1.0)).tokens, 7);
@@ -82,7 +82,7 @@ TEST(DraftSizerTest, KeepsItsSizeWhenAllStepsChangeTogether) {
     for (int step = 0; step < 200; ++step) {
       const int rows = 1 + sizer.Choose(std::vector(7, 0.95)).tokens;
       sizer.Learn(rows, factor * (1 + 0.3 * (rows - 1)));
-      whole += rows == kMostWindowRows ? 1 : 0;
+      whole += rows == kMaxVerifyRows ? 1 : 0;
     }
     EXPECT_GT(whole, 185) << factor;
     EXPECT_NEAR(sizer.plain_seconds(), factor, 1e-9);

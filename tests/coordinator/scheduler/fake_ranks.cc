@@ -28,20 +28,20 @@ FakeRanks::FakeRanks(const SchedulerLimits& limits)
       slots_(limits.slots),
       kv_(static_cast<size_t>(limits.kv_pages) * kPageTokens),
       parked_(static_cast<size_t>(limits.ram_pages) * kPageTokens),
-      states_(limits.slots + kMaxMarks),
+      states_(limits.slots + kMaxStepCheckpoints),
       parked_states_(limits.checkpoints) {}
 
 internal::StepReport FakeRanks::Run(const internal::Step& step) {
-  for (const internal::PageCopy& copy : step.copies()) {
-    const auto& from = copy.kind() == internal::PageCopy::FROM_PARKED ? parked_ : kv_;
-    auto& to = copy.kind() == internal::PageCopy::TO_PARKED ? parked_ : kv_;
+  for (const internal::PageCopy& copy : step.page_copies()) {
+    const auto& from = copy.kind() == internal::PageCopy::SWAP_IN ? parked_ : kv_;
+    auto& to = copy.kind() == internal::PageCopy::SWAP_OUT ? parked_ : kv_;
     for (int i = 0; i < kPageTokens; ++i) {
       to.at(copy.to() * kPageTokens + i) = from.at(copy.from() * kPageTokens + i);
     }
   }
   for (const internal::PageCopy& copy : step.state_copies()) {
-    const auto& from = copy.kind() == internal::PageCopy::FROM_PARKED ? parked_states_ : states_;
-    auto& to = copy.kind() == internal::PageCopy::TO_PARKED ? parked_states_ : states_;
+    const auto& from = copy.kind() == internal::PageCopy::SWAP_IN ? parked_states_ : states_;
+    auto& to = copy.kind() == internal::PageCopy::SWAP_OUT ? parked_states_ : states_;
     to.at(copy.to()) = from.at(copy.from());
   }
   for (const int slot : step.freed_slots()) states_.at(slot) = {-1};
@@ -77,14 +77,14 @@ internal::StepReport FakeRanks::Run(const internal::Step& step) {
   }
   EXPECT_LE(rows, limits_.step_rows);
   report.set_seconds(1 + row_seconds * (rows - 1));
-  if (step.has_drafting()) {
+  if (step.has_draft()) {
     EXPECT_TRUE(limits_.drafts.has_head && rows == 0);
-    Draft(step.drafting(), report);
+    Draft(step.draft(), report);
   }
   return report;
 }
 
-void FakeRanks::Draft(const internal::Drafting& drafting, internal::StepReport& report) {
+void FakeRanks::Draft(const internal::DraftRequest& drafting, internal::StepReport& report) {
   const Slot& slot = slots_.at(drafting.slot());
   std::vector<int32_t> seen(drafting.position());
   for (int i = 0; i < drafting.position(); ++i) seen[i] = Kv(slot, i);
@@ -137,10 +137,10 @@ void FakeRanks::RunChunk(const internal::Chunk& chunk, bool withholds,
       ASSERT_TRUE(slot.drafted > 0 || position == std::ssize(slot.tokens)) << "drawn twice";
       std::vector<int32_t> seen(position);
       for (int i = 0; i < position; ++i) seen[i] = Kv(slot, i);
-      EXPECT_EQ(slot.admission.sampling().masked(), !chunk.allowed().empty());
+      EXPECT_EQ(slot.admission.sampling().masked(), !chunk.token_mask().empty());
       const int32_t token =
           FakeNextToken(seen, slot.admission.sampling().seed(), limits_.vocabulary);
-      output.set_token(UnderMask(token, {chunk.allowed().begin(), chunk.allowed().end()}));
+      output.set_token(UnderMask(token, {chunk.token_mask().begin(), chunk.token_mask().end()}));
       if (!withholds) slot.tokens.push_back(output.token());
     }
     output.set_logprob(static_cast<float>(-position));
@@ -159,7 +159,8 @@ void FakeRanks::AdvanceState(const internal::Chunk& chunk) {
   EXPECT_TRUE(chunk.position() == 0 || states_.at(chunk.slot()) == first(0))
       << "slot " << chunk.slot() << " has another state at " << chunk.position();
   states_.at(chunk.slot()) = first(chunk.rows());
-  for (const internal::Mark& mark : chunk.marks()) states_.at(mark.slot()) = first(mark.rows());
+  for (const internal::Checkpoint& mark : chunk.checkpoints())
+    states_.at(mark.slot()) = first(mark.rows());
 }
 
 int32_t& FakeRanks::Kv(const Slot& slot, int position) {

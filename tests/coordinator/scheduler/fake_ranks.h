@@ -43,7 +43,7 @@ class FakeRanks {
   };
 
   void RunChunk(const internal::Chunk& chunk, bool withholds, internal::StepReport& report);
-  void Draft(const internal::Drafting& drafting, internal::StepReport& report);
+  void Draft(const internal::DraftRequest& drafting, internal::StepReport& report);
   void AdvanceState(const internal::Chunk& chunk);
   int32_t& Kv(const Slot& slot, int position);
 

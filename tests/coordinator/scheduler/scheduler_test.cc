@@ -171,7 +171,7 @@ TEST(SchedulerTest, EveryRequestGetsExactlyItsTokensUnderRandomLoad) {
     limits.has_state = seed % 3 == 0;
     limits.checkpoints = limits.has_state ? draw(0, 12) : 0;
     if (seed >= 900) {
-      limits.drafts = {std::min(draw(1, kMaxMarks), limits.step_rows - 1), seed % 5 != 0,
+      limits.drafts = {std::min(draw(1, kMaxStepCheckpoints), limits.step_rows - 1), seed % 5 != 0,
                        seed % 7 < 3};
     }
     const bool has_extras = seed >= 2000;

@@ -6,7 +6,7 @@
 #include "common/base/affinity.h"
 #include "common/base/arithmetic.h"
 #include "kernels/cpu/cpu_backend.h"
-#include "tests/kernels/reference/direct_product.h"
+#include "tests/kernels/reference/direct_gemm.h"
 #include "tests/kernels/reference/random_data.h"
 
 namespace yoke::testing {
@@ -29,7 +29,7 @@ Backend& TheBackend() {
                               .sampled_rows = 1,
                               .hidden = kHidden,
                               .heads = 32,
-                              .head_width = 128,
+                              .head_dim = 128,
                               .vocabulary = kVocabulary})
                    .ok());
     return made;
@@ -52,7 +52,7 @@ struct RandomRows {
 };
 
 // Goes round `total_bytes` of matrices, which can be more than the caches hold.
-void Project(benchmark::State& state, WeightType type, int rows, int64_t total_bytes) {
+void NormGemm(benchmark::State& state, WeightType type, int rows, int64_t total_bytes) {
   constexpr int kOutputs = 4096;
   Backend& backend = TheBackend();
   Random random;
@@ -67,8 +67,8 @@ void Project(benchmark::State& state, WeightType type, int rows, int64_t total_b
   const RandomRows out(rows, kOutputs);
   size_t next = 0;
   while (state.KeepRunning()) {
-    backend.Project(rows, {input.rows, input.rows.data, 1e-6F},
-                    {&matrices[next++ % matrices.size()], 1}, out.rows);
+    backend.NormGemm(rows, {input.rows, input.rows.data, 1e-6F},
+                     {&matrices[next++ % matrices.size()], 1}, out.rows);
   }
   constexpr auto kRate = benchmark::Counter::kIsIterationInvariantRate;
   state.counters["weight_bytes"] = {static_cast<double>(bytes), kRate};
@@ -104,10 +104,10 @@ void Misses(benchmark::State& state, WeightType type, InstructionSet set) {
   std::vector<Choice> choices(count);
   for (int next = 0; state.KeepRunning(); next = (next + count) % (kExperts * kLayers)) {
     for (int i = 0; i < count; ++i) choices[i] = {(next + i) * 37 % kExperts, 0.1F};
-    MixExperts(
-        *backend, {.rows = 1}, backend->RouteAs(choices, {input.data(), kHidden}, kExperts, count),
-        {&slots[next - next % kExperts], {0, type}, {bytes, type}, {2 * bytes, type}, kWidth},
-        {.rows = {out.data(), kHidden}, .keep = false});
+    RunMoe(*backend, {.rows = 1},
+           backend->RouteAs(choices, {input.data(), kHidden}, kExperts, count),
+           {&slots[next - next % kExperts], {0, type}, {bytes, type}, {2 * bytes, type}, kWidth},
+           {.rows = {out.data(), kHidden}, .keep = false});
   }
   state.counters["weight_bytes"] = {static_cast<double>(bytes * 3 * count),
                                     benchmark::Counter::kIsIterationInvariantRate};
@@ -117,9 +117,9 @@ void Misses(benchmark::State& state, WeightType type, InstructionSet set) {
 void OneCore(benchmark::State& state, WeightType type, InstructionSet set) {
   const auto rows = static_cast<int>(state.range(0));
   Random random;
-  const Weights weights = RandomWeights(random, type, cpu::kMaxProductOutputs, kHidden);
-  DirectProduct product(set, random, rows, kHidden);
-  while (state.KeepRunning()) product.Run(weights.View(), 0, rows);
+  const Weights weights = RandomWeights(random, type, cpu::kMaxTaskOutputs, kHidden);
+  DirectGemm gemm(set, random, rows, kHidden);
+  while (state.KeepRunning()) gemm.Run(weights.View(), 0, rows);
   state.counters["weight_bytes"] = {static_cast<double>(weights.bytes.size()),
                                     benchmark::Counter::kIsIterationInvariantRate};
 }
@@ -150,17 +150,17 @@ void Attend(benchmark::State& state) {
   TheBackend().Clear(kv.get(), std::ssize(pages) * kPageBytes);
   std::vector<RowPlace> places(rows);
   for (int row = 0; row < rows; ++row) places[row] = {0, context + row};
-  const Run run = {0, rows, places[0]};
+  const PrefillChunk run = {0, rows, places[0]};
   const RandomRows qkv(rows, 40 * 128);
   const RandomRows frequencies(1, 64);
   while (state.KeepRunning()) {
-    TheBackend().Attend({rows, 0, places.data(), {&run, 1}}, qkv.rows,
-                        {.heads = 32,
-                         .kv_heads = 4,
-                         .head_width = 128,
-                         .group_size = 8,
-                         .frequencies = frequencies.rows.data},
-                        {kv.get(), kPageBytes, pages.data(), 0});
+    TheBackend().FusedAttention({rows, 0, places.data(), {&run, 1}}, qkv.rows,
+                                {.heads = 32,
+                                 .kv_heads = 4,
+                                 .head_dim = 128,
+                                 .group_size = 8,
+                                 .frequencies = frequencies.rows.data},
+                                {kv.get(), kPageBytes, pages.data(), 0});
   }
   state.counters["multiply_adds"] = {2.0 * 32 * 128 * rows * (context + rows / 2.0),
                                      benchmark::Counter::kIsIterationInvariantRate};
@@ -181,9 +181,9 @@ BENCHMARK_CAPTURE(Sample, unfiltered, {});
 BENCHMARK_CAPTURE(Sample, top_p, {.top_p = 0.9F});
 BENCHMARK_CAPTURE(Sample, top_k, {.top_k = 20, .top_p = 0.9F});
 
-void RegisterProducts(const std::string& name, int rows, int64_t total_bytes) {
+void RegisterGemms(const std::string& name, int rows, int64_t total_bytes) {
   for (const WeightFormat& format : kWeightFormats) {
-    benchmark::RegisterBenchmark((name + "/" + format.name).c_str(), Project, format.type, rows,
+    benchmark::RegisterBenchmark((name + "/" + format.name).c_str(), NormGemm, format.type, rows,
                                  total_bytes)
         ->UseRealTime();
   }
@@ -193,9 +193,9 @@ void RegisterProducts(const std::string& name, int rows, int64_t total_bytes) {
 }  // namespace yoke::testing
 
 int main(int argc, char** argv) {
-  yoke::testing::RegisterProducts("Decode", 1, 512 * yoke::kMib);
-  yoke::testing::RegisterProducts("DecodeFromCache", 1, 1);
-  yoke::testing::RegisterProducts("Prompt", yoke::testing::kPromptRows, 64 * yoke::kMib);
+  yoke::testing::RegisterGemms("Decode", 1, 512 * yoke::kMib);
+  yoke::testing::RegisterGemms("DecodeFromCache", 1, 1);
+  yoke::testing::RegisterGemms("Prompt", yoke::testing::kPromptRows, 64 * yoke::kMib);
   yoke::testing::RegisterFor("Avx2", yoke::InstructionSet::kAvx2);
   yoke::testing::RegisterFor("Avx512", yoke::InstructionSet::kAvx512);
   benchmark::SetDefaultTimeUnit(benchmark::kMicrosecond);

@@ -12,7 +12,7 @@ constexpr double kHalfVariance = kFloat16Rounding * kFloat16Rounding / 3;
 double Square(double x) { return x * x; }
 
 Row HeadOf(const Attention& a, std::span<const float> qkv, size_t head) {
-  return Exactly(qkv.subspan(head * a.head_width, a.head_width), a.head_width)[0];
+  return Exactly(qkv.subspan(head * a.head_dim, a.head_dim), a.head_dim)[0];
 }
 
 Row NormAndRotate(const Attention& a, Row head, const float* norm, int position) {
@@ -84,10 +84,10 @@ Row ReferenceSequence::Attend(const Attention& a, std::span<const float> qkv) co
   Row out;
   for (int head = 0; head < a.heads; ++head) {
     const size_t kv_head = (head + a.first_in_group) / a.group_size;
-    const size_t first = kv_head * a.head_width;
+    const size_t first = kv_head * a.head_dim;
     const Row query = NormAndRotate(a, HeadOf(a, qkv, head), a.query_norm, length() - 1);
     const Row p = Probabilities(query, keys_, first, a.scale);
-    Row result(a.head_width);
+    Row result(a.head_dim);
     for (size_t t = 0; t < p.size(); ++t) {
       for (size_t i = 0; i < result.size(); ++i) {
         result[i].value += p[t].value * values_[t][first + i].value;

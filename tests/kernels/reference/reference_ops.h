@@ -40,8 +40,8 @@ Table RmsNorm(const Table& input, std::span<const float> weights, double epsilon
 
 // `rounding` is that of the operands of a product: both its input and its weights.
 Table Multiply(const Weights& weights, const Table& input, double rounding);
-Table GatedUp(const Weights& gate, const Weights& up, const Table& input, double rounding,
-              float limit = kNoLimit);
+Table GateUpGemm(const Weights& gate, const Weights& up, const Table& input, double rounding,
+                 float limit = kNoLimit);
 
 // (keep ? residual : 0) + scale * output.
 Table AddTo(const Table& residual, const Table& output, bool keep, double scale);
@@ -58,8 +58,8 @@ std::vector<int> BestExperts(const Row& logits, int count);
 bool IsNearTie(const Row& logits, int count);
 
 // The weighted sum of each row's experts.
-Table MixExperts(const Table& input, const Table& logits, std::span<const Expert> experts,
-                 int experts_per_row, double rounding);
+Table RunMoe(const Table& input, const Table& logits, std::span<const Expert> experts,
+             int experts_per_row, double rounding);
 
 // The keys and values of one sequence. The pointers in an Attention are host pointers here.
 class ReferenceSequence {

@@ -34,7 +34,7 @@ class NcclCollectives final : public Collectives {
   }
 
   void Run(const Exchange& exchange, void* data, int64_t bytes) override {
-    Call("exchanging", [&] { return Queue(exchange, data, bytes); });
+    Call("exchanging", [&] { return Enqueue(exchange, data, bytes); });
   }
 
   void GatherColumns(int to, int rows, Rows matrix, std::span<const Interval> columns) override {
@@ -79,10 +79,10 @@ class NcclCollectives final : public Collectives {
   }
 
  private:
-  // Asked for at each exchange, so that the back end knows of what joins its queue.
+  // Asked for at each exchange, so that the back end does not overlap its next kernel with NCCL's.
   cudaStream_t Stream() { return static_cast<cudaStream_t>(backend_.stream()); }
 
-  // They are all equal if their variance is zero.
+  // One all-reduce gives the variance of the compute capabilities, which is zero if all are equal.
   absl::Status CompareCapabilities(int ranks) {
     int device = 0;
     cudaDeviceProp card = {};
@@ -101,7 +101,7 @@ class NcclCollectives final : public Collectives {
     return absl::OkStatus();
   }
 
-  ncclResult_t Queue(const Exchange& exchange, void* data, size_t bytes) {
+  ncclResult_t Enqueue(const Exchange& exchange, void* data, size_t bytes) {
     const size_t floats = bytes / sizeof(float);
     switch (exchange.kind) {
       case Exchange::Kind::kSend:
@@ -126,7 +126,7 @@ class NcclCollectives final : public Collectives {
       const Exchange send{Exchange::Kind::kSend, from, to};
       if (from == to || columns[from].empty() || !send.involves(rank_)) continue;
       const ncclResult_t result =
-          Queue(send, row + columns[from].begin, columns[from].size() * sizeof(float));
+          Enqueue(send, row + columns[from].begin, columns[from].size() * sizeof(float));
       if (result != ncclSuccess) return result;
     }
     return ncclSuccess;

@@ -1,4 +1,4 @@
-// Exchanges between GPUs. Built only with YOKE_CUDA.
+// Collectives between GPUs, through NCCL. Built only with YOKE_CUDA.
 #pragma once
 
 #include <memory>

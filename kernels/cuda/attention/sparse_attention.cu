@@ -1,0 +1,418 @@
+// Sparse attention: FlashAttention over a gathered list of keys, for a head_dim of up to 512.
+//
+// A block has some tiles of 16 queries that share one list of keys, which passes through shared
+// memory 16 keys at a time. A warp takes a slice of the head_dim of one tile: it adds its part of
+// the scores to the other slices', and keeps its own columns of the result.
+#include <algorithm>
+
+#include "common/base/arithmetic.h"
+#include "common/program/cuda_scratch.h"
+#include "kernels/cuda/attention/attention_heads.cuh"
+#include "kernels/cuda/attention/kv_codes.cuh"
+#include "kernels/cuda/attention/sparse_attention.h"
+#include "kernels/cuda/tensor_cores.cuh"
+
+namespace yoke::cuda {
+namespace {
+
+constexpr int kMostWarps = 8;
+constexpr int kTile = 16;  // Queries, and keys.
+// Finding a key takes two dependent reads, so this many are found at once.
+constexpr int kStretchKeys = 256;
+constexpr int kFewestSplitKeys = 2 * kTile;
+
+struct GatherArgs {
+  SparseAttentionProblem attention;
+  BatchRow first;  // The launch takes the rows from this one up to `end_row`.
+  int end_row;
+  int block_rows;   // More than one only where each row's list starts with the one before.
+  int head_blocks;  // For each KV head.
+  int slices;
+  int tiles;
+  float* split_results;
+
+  __host__ __device__ int row_pieces() const { return attention.entries.width / 8 + 1; }
+  __host__ __device__ int tables() const { return attention.keys_are_values ? 1 : 2; }
+  __host__ __device__ int stage_pieces() const { return tables() * kTile * row_pieces(); }
+};
+
+// Brings tiles of keys, and their values, into two stages of shared memory as float16.
+class KeyStages {
+ public:
+  YOKE_DEVICE KeyStages(const GatherArgs& args, const StoredVector* found)
+      : args_(args),
+        found_(found),
+        sixteens_(args.attention.entries.width / 16),
+        value_offset_bytes_(args.attention.value_offset_bytes()) {}
+
+  YOKE_DEVICE uint4* Keys(int tile) const {
+    return Shared<uint4>() + tile % 2 * args_.stage_pieces();
+  }
+  YOKE_DEVICE uint4* Values(int tile) const {
+    return Keys(tile) + (args_.tables() - 1) * kTile * args_.row_pieces();
+  }
+
+  YOKE_DEVICE void Request(int tile) {
+    ForEachSixteen(tile, [&](const StoredVector& vector, uint4* row, int i) {
+      const auto* pieces = reinterpret_cast<const uint4*>(vector.values);
+      if (vector.form == StoredVector::Form::kHalves) {
+        CopyAsync(row + i, pieces + i);
+        CopyAsync(row + sixteens_ + i, pieces + sixteens_ + i);
+      } else if (vector.form == StoredVector::Form::kCodes) {
+        CodesOf(vector, row, i).Request(pieces + i);
+      } else {
+        float4 quads[4];
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          quads[j] = reinterpret_cast<const float4*>(pieces)[j * sixteens_ + i];
+        }
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          reinterpret_cast<uint2*>(row)[j * sixteens_ + i] = PackActivations(quads[j]);
+        }
+      }
+    });
+    if (threadIdx.x >= args_.tables() * kTile) return;
+    const KvEntries& entries = args_.attention.entries;
+    reads_.Add(0, 1,
+               {{VectorOf(tile, threadIdx.x).values, KvBytes(entries.kv.type, 1, entries.width)}});
+  }
+
+  // A barrier for the whole block.
+  YOKE_DEVICE void Await(int tile) const {
+    reads_.Await();
+    AwaitOwnCopies();
+    if (args_.attention.entries.kv.type == KvType::kInt8) {
+      ForEachSixteen(tile, [&](const StoredVector& vector, uint4* row, int i) {
+        if (vector.form == StoredVector::Form::kCodes) CodesOf(vector, row, i).Expand();
+      });
+    }
+    __syncthreads();
+  }
+
+ private:
+  static YOKE_DEVICE SixteenCodes CodesOf(const StoredVector& vector, uint4* row, int i) {
+    return {row + 2 * i, row + 2 * i + 1, vector.scales + i / 2};
+  }
+
+  // The tile's keys, and then its values.
+  YOKE_DEVICE StoredVector VectorOf(int tile, int row) const {
+    return found_[tile * kTile + row % kTile].After(row < kTile ? 0 : value_offset_bytes_);
+  }
+
+  template <typename Visit>
+  YOKE_DEVICE void ForEachSixteen(int tile, Visit visit) const {
+    const int shift = __ffs(sixteens_) - 1;
+#pragma unroll 1
+    for (int row = threadIdx.x >> shift; row < args_.tables() * kTile; row += blockDim.x >> shift) {
+      visit(VectorOf(tile, row), Keys(tile) + row * args_.row_pieces(),
+            threadIdx.x & (sixteens_ - 1));
+    }
+  }
+
+  const GatherArgs& args_;
+  const StoredVector* found_;
+  const int sixteens_;  // In a key.
+  const int64_t value_offset_bytes_;
+  PacedReads reads_;
+};
+
+// One of a lane's two queries.
+struct Query {
+  bool exists;
+  int row;
+  int head;
+  int keys;  // In its list.
+  float best = kNoScore;
+  float total = 0;
+};
+
+YOKE_DEVICE Query FindQuery(const GatherArgs& args, int index) {
+  const SparseAttentionProblem& attention = args.attention;
+  const HeadGroup group(attention, blockIdx.y / args.head_blocks);
+  const int row_heads = min(attention.group_size, attention.heads);
+  index += blockIdx.y % args.head_blocks * args.tiles * kTile;
+  const int first_row = args.first.index + blockIdx.x * args.block_rows;
+  const int last_row = min(first_row + args.block_rows, args.end_row) - 1;
+  const int row = first_row + index / row_heads;
+  Query query = {row <= last_row && index % row_heads < group.count, min(row, last_row),
+                 group.first + min(index % row_heads, group.count - 1)};
+  query.keys = KeyList(attention, {query.row, args.first.rows, args.first.places}).size();
+  if (attention.sinks != nullptr && blockIdx.z == 0) {
+    query.best = attention.sinks[query.head] * kLog2E;
+    query.total = LaneColumn() == 0 ? 1 : 0;
+  }
+  return query;
+}
+
+YOKE_DEVICE float* HeadOf(const SparseAttentionProblem& attention, int row, int head) {
+  return RowOf(attention.queries, row) + head * attention.query_stride;
+}
+
+// A result before the division, then its best score and its total weight.
+YOKE_DEVICE float* SplitResult(const GatherArgs& args, int row, int head, int split, int splits) {
+  const int index = ((row - args.first.index) * args.attention.heads + head) * splits + split;
+  return args.split_results + int64_t{index} * (args.attention.entries.width + 4);
+}
+
+template <int kSlice>
+class WarpSlice {
+ public:
+  YOKE_DEVICE explicit WarpSlice(const GatherArgs& args)
+      : args_(args), first_column_(Warp() % args.slices * kSlice) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      queries_[i] = FindQuery(args, Warp() / args.slices * kTile + 8 * i + LaneRow());
+      const float2* pairs = PairsOf(HeadOf(args.attention, queries_[i].row, queries_[i].head));
+#pragma unroll
+      for (int piece = 0; piece < kPieces; ++piece) {
+        const float2 pair = queries_[i].exists ? pairs[4 * piece] : float2{};
+        operands_[piece / 2][piece % 2 * 2 + i] = PackActivations(pair.x, pair.y);
+      }
+    }
+  }
+
+  // Every warp of the block calls this. `first` is the place of the tile's keys in the list.
+  YOKE_DEVICE void Attend(const uint4* keys, const uint4* values, int first) {
+    float scores[2][4] = {};
+    keys +=
+        (Lane() / 16 * 8 + Lane() % 8) * args_.row_pieces() + first_column_ / 8 + Lane() / 8 % 2;
+#pragma unroll
+    for (int step = 0; step < kPieces / 2; ++step) {
+      uint32_t k[4];
+      LoadTiles(k, keys + 2 * step);
+      Mma(scores[0], operands_[step], k[0], k[1]);
+      Mma(scores[1], operands_[step], k[2], k[3]);
+    }
+    if (args_.slices > 1) AddOtherSlices(scores);
+    uint32_t weights[4];
+    OnlineSoftmax(scores, first, weights);
+    values += Lane() % 16 * args_.row_pieces() + first_column_ / 8 + Lane() / 16;
+#pragma unroll
+    for (int piece = 0; piece < kPieces; piece += 2) {
+      uint32_t v[4];
+      LoadTransposedTiles(v, values + piece);
+      Mma(sums_[piece], weights, v[0], v[1]);
+      Mma(sums_[piece + 1], weights, v[2], v[3]);
+    }
+  }
+
+  YOKE_DEVICE void Finish() const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const Query& query = queries_[i];
+      const float total = SumLanes<4>(query.total);
+      if (!query.exists) continue;
+      const bool is_whole = gridDim.z == 1;
+      float* out = is_whole ? HeadOf(args_.attention, query.row, query.head)
+                            : SplitResult(args_, query.row, query.head, blockIdx.z, gridDim.z);
+      const float scale = is_whole ? 1 / total : 1;
+#pragma unroll
+      for (int piece = 0; piece < kPieces; ++piece) {
+        PairsOf(out)[4 * piece] = {sums_[piece][2 * i] * scale, sums_[piece][2 * i + 1] * scale};
+      }
+      if (is_whole || first_column_ > 0 || LaneColumn() > 0) continue;
+      *reinterpret_cast<float2*>(out + args_.attention.entries.width) = {query.best, total};
+    }
+  }
+
+ private:
+  static constexpr int kPieces = kSlice / 8;
+
+  YOKE_DEVICE float2* PairsOf(float* head) const {
+    return reinterpret_cast<float2*>(head + first_column_) + LaneColumn();
+  }
+
+  YOKE_DEVICE void AddOtherSlices(float (&scores)[2][4]) const {
+    float4* parts = Shared<float4>() + 2 * args_.stage_pieces() + Lane();
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      parts[(2 * Warp() + i) * kWarp] = {scores[i][0], scores[i][1], scores[i][2], scores[i][3]};
+    }
+    __syncthreads();
+    const int first_warp = Warp() - first_column_ / kSlice;
+    float4 sums[2] = {};
+#pragma unroll 2
+    for (int warp = first_warp; warp < first_warp + args_.slices; ++warp) {
+      sums[0] = sums[0] + parts[2 * warp * kWarp];
+      sums[1] = sums[1] + parts[(2 * warp + 1) * kWarp];
+    }
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      scores[i][0] = sums[i].x, scores[i][1] = sums[i].y;
+      scores[i][2] = sums[i].z, scores[i][3] = sums[i].w;
+    }
+  }
+
+  YOKE_DEVICE void OnlineSoftmax(const float (&scores)[2][4], int first, uint32_t (&weights)[4]) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      Query& query = queries_[i];
+      float own[4];
+      float best = kNoScore;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const bool is_visible = first + j / 2 * 8 + 2 * LaneColumn() + j % 2 < query.keys;
+        own[j] =
+            is_visible ? scores[j / 2][2 * i + j % 2] * (args_.attention.scale * kLog2E) : kNoScore;
+        best = fmaxf(best, own[j]);
+      }
+      best = fmaxf(MaxLanes<4>(best), query.best);
+      // The sums are rescaled only when a weight would pass 2^8.
+      if (__any_sync(kAllLanes, best > query.best + 8)) {
+        const float decay = Exp2(query.best - best);
+        query.best = best;
+        query.total *= decay;
+#pragma unroll
+        for (auto& sums : sums_) sums[2 * i] *= decay, sums[2 * i + 1] *= decay;
+      }
+#pragma unroll
+      for (float& score : own) query.total += score = Exp2(score - query.best);
+      weights[i] = PackHalves(own[0], own[1]);
+      weights[2 + i] = PackHalves(own[2], own[3]);
+    }
+  }
+
+  const GatherArgs& args_;
+  const int first_column_;
+  Query queries_[2];
+  uint32_t operands_[kPieces / 2][4];
+  float sums_[kPieces][4] = {};
+};
+
+YOKE_DEVICE int SplitKeys(int keys, int splits) {
+  return max(((keys + splits - 1) / splits + kTile - 1) / kTile * kTile, kFewestSplitKeys);
+}
+
+// The grid is (blocks of rows, KV heads * head blocks, splits).
+template <int kSlice>
+__global__ void __launch_bounds__(kMostWarps* kWarp)
+    Gather(const __grid_constant__ GatherArgs args) {
+  FetchArguments(args);
+  AwaitPrevious();
+  AllowNext();
+  const BatchRow last = {
+      min(args.first.index + static_cast<int>(blockIdx.x + 1) * args.block_rows, args.end_row) - 1,
+      args.first.rows, args.first.places};
+  if (last.place().slot < 0) return;
+  const KeyList list(args.attention, last);
+  const int begin = blockIdx.z * SplitKeys(list.size(), gridDim.z);
+  const int end = min(begin + SplitKeys(list.size(), gridDim.z), list.size());
+  if (begin >= end) return;
+
+  auto* found =
+      reinterpret_cast<StoredVector*>(Shared<uint4>() + 2 * args.stage_pieces() + 2 * blockDim.x);
+  KeyStages stages(args, found);
+  WarpSlice<kSlice> warp(args);
+#pragma unroll 1
+  for (int first = begin; first < end; first += kStretchKeys) {
+    const int tiles = (min(kStretchKeys, end - first) + kTile - 1) / kTile;
+    for (int i = threadIdx.x; i < tiles * kTile; i += blockDim.x) {
+      found[i] = list.At(min(first + i, end - 1), blockIdx.y / args.head_blocks);
+    }
+    __syncthreads();
+    stages.Request(0);
+#pragma unroll 1
+    for (int tile = 0; tile < tiles; ++tile) {
+      stages.Await(tile);
+      if (tile + 1 < tiles) stages.Request(tile + 1);
+      warp.Attend(stages.Keys(tile), stages.Values(tile), first + tile * kTile);
+    }
+  }
+  warp.Finish();
+}
+
+struct MergeArgs {
+  GatherArgs gather;
+  int splits;
+};
+
+// The grid is (rows, heads), with a thread for each column.
+__global__ void MergeSplits(const __grid_constant__ MergeArgs args) {
+  __shared__ float factors[kGatherSplits];
+  FetchArguments(args);
+  AwaitPrevious();
+  AllowNext();
+  const GatherArgs& gather = args.gather;
+  const BatchRow row = {gather.first.index + static_cast<int>(blockIdx.x), gather.first.rows,
+                        gather.first.places};
+  if (row.place().slot < 0) return;
+  const int keys = KeyList(gather.attention, row).size();
+  const int used = (keys - 1) / SplitKeys(keys, args.splits) + 1;
+  const int stride = blockDim.x + 4;
+  const float* results = SplitResult(gather, row.index, blockIdx.y, 0, args.splits);
+  if (Warp() == 0) {
+    float2 own[kGatherSplits / kWarp];
+    float best = kNoScore;
+#pragma unroll
+    for (int i = 0; i < kGatherSplits / kWarp; ++i) {
+      const int split = i * kWarp + Lane();
+      own[i] = split < used
+                   ? *reinterpret_cast<const float2*>(results + split * stride + blockDim.x)
+                   : float2{kNoScore, 0};
+      best = fmaxf(best, own[i].x);
+    }
+    best = MaxLanes(best);
+    float total = 0;
+#pragma unroll
+    for (float2& split : own) total += (split.x = Exp2(split.x - best)) * split.y;
+    total = SumLanes(total);
+#pragma unroll
+    for (int i = 0; i < kGatherSplits / kWarp; ++i) factors[i * kWarp + Lane()] = own[i].x / total;
+  }
+  __syncthreads();
+  float sum = 0;
+#pragma unroll 16
+  for (int split = 0; split < used; ++split)
+    sum += factors[split] * results[split * stride + threadIdx.x];
+  HeadOf(gather.attention, row.index, blockIdx.y)[threadIdx.x] = sum;
+}
+
+void LaunchGather(Launcher& launcher, GatherArgs args, int first_row, int rows, bool shares_lists) {
+  const SparseAttentionProblem& attention = args.attention;
+  const int width = attention.entries.width;
+  const int slice = std::min(width, 128);
+  const int row_heads = std::min(attention.group_size, attention.heads);
+  args.first.index = first_row;
+  args.end_row = first_row + rows;
+  args.slices = width / slice;
+  args.tiles =
+      std::min(kMostWarps / args.slices, DivideUp(row_heads * (shares_lists ? rows : 1), kTile));
+  args.block_rows = shares_lists ? std::max(args.tiles * kTile / row_heads, 1) : 1;
+  args.head_blocks = DivideUp(row_heads, args.tiles * kTile);
+  const int splits = shares_lists ? 1 : std::max(kGatherSplits / rows, 1);
+  const int threads = args.tiles * args.slices * kWarp;
+  const int shared_bytes = (2 * args.stage_pieces() + 2 * threads) * int{sizeof(uint4)} +
+                           kStretchKeys * int{sizeof(StoredVector)};
+  launcher.Launch(
+      slice == 128 ? Gather<128> : Gather<64>,
+      {dim3(DivideUp(rows, args.block_rows), attention.kv_heads * args.head_blocks, splits),
+       threads, shared_bytes, Cache::kSmallest},
+      args);
+  if (splits == 1) return;
+  launcher.Launch(MergeSplits, {dim3(rows, attention.heads), width, 0, Cache::kSmallest},
+                  {args, splits});
+}
+
+}  // namespace
+
+void SparseAttention(Launcher& launcher, const Batch& batch,
+                     const SparseAttentionProblem& attention, float* split_results) {
+  const GatherArgs args = {.attention = attention,
+                           .first = {0, batch.rows, batch.places},
+                           .split_results = split_results};
+  // A short chunk after a long context needs splits more than it needs to share its keys.
+  constexpr int kMostSplitRows = kGatherSplits / 4;
+  static_assert(kMaxVerifyRows <= kMostSplitRows);
+  const bool is_dense =
+      attention.selection.count == 0 && attention.window.length == 0 && !attention.entries.slides();
+  if (!is_dense || batch.rows <= kMostSplitRows) {
+    return LaunchGather(launcher, args, 0, batch.rows, false);
+  }
+  if (batch.decode_rows > 0) LaunchGather(launcher, args, 0, batch.decode_rows, false);
+  for (const PrefillChunk& prefill : batch.prefills) {
+    LaunchGather(launcher, args, prefill.first_row, prefill.rows, prefill.rows > kMostSplitRows);
+  }
+}
+
+}  // namespace yoke::cuda

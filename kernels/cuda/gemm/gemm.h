@@ -1,0 +1,73 @@
+// GEMM on tensor cores, for prefill and large decode batches, and grouped GEMM for experts. Weights
+// are dequantised to float16 in registers, and never pass through shared memory.
+#pragma once
+
+#include "kernels/cuda/launcher.h"
+#include "kernels/operands.h"
+
+namespace yoke::cuda {
+
+// The M of a block's tile. The small-M kernel splits K among its warps.
+inline constexpr int kSmallMTileRows = 16;
+inline constexpr int kLargeMTileRows = 128;
+
+struct ExpertTile {
+  int32_t expert;
+  int32_t first;  // In the expert's list of pairs.
+};
+
+// A batch's (row, expert) pairs, sorted by expert. Pair p is row p / experts_per_row with one of
+// its experts.
+struct PairsByExpert {
+  int32_t* counts = nullptr;  // [experts] pairs, then the number of tiles.
+  int32_t* pairs = nullptr;   // [experts][rows]
+  ExpertTile* tiles = nullptr;
+  int experts = 0;
+  int experts_per_row = 0;
+  int rows = 0;
+  int tile_rows = 0;
+};
+
+enum class Epilogue : uint8_t {
+  kSum,          // float32 out = (keep ? out : 0) + scale * product
+  kHalves,       // float16 out = product
+  kGate,         // float16 out = SiLU(out) * product
+  kScaledQuads,  // out = product, as the halves of scaled_quad.cuh
+};
+
+struct GemmOutput {
+  void* data = nullptr;
+  int row_stride = 0;
+  Epilogue epilogue = Epilogue::kSum;
+  bool keep = false;
+  float scale = 1;
+  SwiGluForm activation;         // Of kGate.
+  uint8_t* exponents = nullptr;  // Of kScaledQuads: one for every four elements of `data`.
+  // Added to the product. Only for a grouped GEMM, where they are ExpertPart's.
+  const float* biases = nullptr;
+};
+
+struct GemmProblem {
+  const void* input = nullptr;  // float16 rows of matrix.columns.
+  int rows = 0;
+  // With `slots`, the GEMM is grouped: matrix.data is unused, each pair is multiplied by the
+  // matrix at `slot_offset_bytes` in its expert's slot, and pair p writes row p.
+  Matrix matrix;
+  const std::byte* const* slots = nullptr;
+  int64_t slot_offset_bytes = 0;
+  int first_expert = 0;  // Only these experts' pairs are multiplied.
+  int end_expert = 0;
+  int bias_stride = 0;
+  PairsByExpert groups;
+  int pairs_per_input_row = 1;
+  GemmOutput out;
+  // The previous kernel was a GEMM that had this input too, so the two may run side by side.
+  bool shares_input = false;
+};
+
+// The tile height for matrices that each get `rows` rows on average.
+int ChooseTileRows(int rows);
+
+void LaunchGemm(Launcher& launcher, const GemmProblem& problem);
+
+}  // namespace yoke::cuda

@@ -1,0 +1,53 @@
+// Divides a GEMV among blocks, and lays out a block's shared memory.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "kernels/cuda/device_traits.h"
+#include "kernels/operands.h"
+
+namespace yoke::cuda {
+
+inline constexpr int kGemvThreads = 512;
+// A team of this many lanes multiplies a span of as many groups, in kTeamRows rows at once.
+inline constexpr int kTeamLanes = 8;
+inline constexpr int kTeamRows = 4;
+// A block's rows arrive in at most this many chunks.
+inline constexpr int kMostChunks = 4;
+
+// A block computes the same rows of `branches` matrices: one for a projection, gate and up for a
+// gated one, and the down projections of all of a row's experts.
+struct GemvProblem {
+  std::span<const Matrix> matrices;  // Only their types and sizes count. All have one width.
+  bool side_by_side = false;         // Each of `matrices` has blocks of its own.
+  int branches = 1;
+  int inputs = 1;  // Vectors that a block reads.
+  int copies = 1;  // How many times the whole problem occurs in the grid.
+};
+
+struct GemvShape {
+  int block_rows = 0;  // 1, or a multiple of kTeamRows.
+  int groups = 0;      // In a row.
+  int spans = 0;       // In a row.
+  int branch_threads = 0;
+  int chunk_shift = 0;      // A chunk has kTeamRows << chunk_shift rows.
+  int quad_row_groups = 0;  // From one of a team's rows to the next: 0 if the block has only one.
+  int branch_partials = 0;  // Sums of spans: room for those of one branch's row,
+  int row_partials = 0;     // and of all branches'.
+
+  // Offsets in shared memory. The weights come first, branch after branch.
+  int branch_bytes = 0;
+  int codes = -1;   // The input in 8 bits, if a matrix is quantised.
+  int floats = -1;  // The input as floats, if a matrix is not.
+  int partials = 0;
+  int shared_bytes = 0;
+};
+
+// Whether one row of each of `matrices` fits in the shared memory of every card.
+bool FitsEveryCard(std::span<const Matrix> matrices);
+
+// Empty if not even one row fits in shared memory.
+std::optional<GemvShape> ChooseGemvShape(const GemvProblem& problem, const DeviceTraits& traits);
+
+}  // namespace yoke::cuda

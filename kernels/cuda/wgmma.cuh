@@ -1,0 +1,88 @@
+// Hopper's wgmma: an asynchronous m64n64k16 MMA of float16 values, by a warpgroup of four warps.
+// Each warp has 16 rows of A and of C, laid out as in tensor_cores.cuh, with C's 64 columns as
+// eight fragments.
+#pragma once
+
+#include "kernels/cuda/primitives.cuh"
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define YOKE_WGMMA
+
+namespace yoke::cuda {
+
+// A matrix descriptor with the 128-byte swizzle: rows of 128 bytes from a multiple of 1024 on, in
+// which 16-byte piece p of row r lies at piece p ^ r % 8. An offset within the first row selects
+// the inner 16 columns.
+class SharedOperand {
+ public:
+  YOKE_DEVICE explicit SharedOperand(const void* first)
+      : low_(SharedAddress(first) / 16 | kEightRows << 16) {}
+
+  YOKE_DEVICE uint64_t After(int pieces) const {
+    constexpr uint64_t kSwizzle = uint64_t{1} << 62;
+    return kSwizzle | uint64_t{kEightRows} << 32 | (low_ + pieces);
+  }
+
+ private:
+  static constexpr uint32_t kEightRows = 64;  // In pieces.
+  uint32_t low_;
+};
+
+#define YOKE_C_LIST                                                                             \
+  "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, " \
+  "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}"
+#define YOKE_C_OPERAND(i) "+f"(c(i)[0]), "+f"(c(i)[1]), "+f"(c(i)[2]), "+f"(c(i)[3])
+#define YOKE_C_OPERANDS                                                                          \
+  YOKE_C_OPERAND(0), YOKE_C_OPERAND(1), YOKE_C_OPERAND(2), YOKE_C_OPERAND(3), YOKE_C_OPERAND(4), \
+      YOKE_C_OPERAND(5), YOKE_C_OPERAND(6), YOKE_C_OPERAND(7)
+
+// Starts C += A B, where c(i) is the i-th operand of C. The rows of `b` are B's columns, or its
+// rows if kRowsAreInner.
+template <bool kRowsAreInner = false, typename C>
+YOKE_DEVICE void Wgmma(C c, const uint32_t (&a)[4], uint64_t b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 " YOKE_C_LIST
+               ", {%32, %33, %34, %35}, %36, 1, 1, 1, %37;"
+               : YOKE_C_OPERANDS
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kRowsAreInner}));
+}
+
+// Likewise with A in shared memory, and starting from zero unless `add`.
+template <typename C>
+YOKE_DEVICE void Wgmma(C c, uint64_t a, uint64_t b, bool add) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %34, 0;\n"
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 " YOKE_C_LIST
+      ", %32, %33, p, 1, 1, 0, 0; }"
+      : YOKE_C_OPERANDS
+      : "l"(a), "l"(b), "r"(int{add}));
+}
+
+#undef YOKE_C_OPERANDS
+#undef YOKE_C_OPERAND
+#undef YOKE_C_LIST
+
+// Wgmma calls come in batches between these two.
+YOKE_DEVICE void WgmmaFence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+YOKE_DEVICE void WgmmaCommit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits for all but the last kLeft batches.
+template <int kLeft>
+YOKE_DEVICE void WgmmaWait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLeft) : "memory");
+}
+
+// The compiler does not know that a wgmma outlasts its instruction. This keeps it from moving any
+// use of `values` across the present place.
+YOKE_DEVICE void Pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+YOKE_DEVICE void Pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+template <typename T, int kCount>
+YOKE_DEVICE void Pin(T (&values)[kCount]) {
+#pragma unroll
+  for (T& value : values) Pin(value);
+}
+
+// Lets wgmma see what this thread wrote to shared memory, once a barrier has followed.
+YOKE_DEVICE void FenceAsyncProxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+}  // namespace yoke::cuda
+#endif

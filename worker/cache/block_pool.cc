@@ -1,0 +1,58 @@
+#include "worker/cache/block_pool.h"
+
+#include "proto/step.pb.h"
+#include "worker/offload/expert_offload.h"
+
+namespace yoke {
+
+BlockPool::BlockPool(Backend& backend, std::byte* memory, int64_t block_bytes, int blocks,
+                     SwapSpace swap_space)
+    : backend_(backend),
+      memory_(memory),
+      block_bytes_(block_bytes),
+      swap_space_(std::move(swap_space)),
+      copy_stream_(backend.MakeCopyStream()),
+      is_taken_(blocks) {}
+
+bool BlockPool::SetTaken(int block, bool is_taken) {
+  if (offload_ == nullptr || block_bytes_ == 0 || is_taken_[block] == is_taken) return false;
+  is_taken_[block] = is_taken;
+  offload_->Reserve({Block(block), static_cast<size_t>(block_bytes_)}, is_taken);
+  return true;
+}
+
+// Attention reads a page's stale values too, which must be finite, unlike an expert's bytes.
+void BlockPool::Take(int block) {
+  if (SetTaken(block, true)) backend_.Clear(Block(block), block_bytes_);
+}
+
+void BlockPool::Free(int block) { SetTaken(block, false); }
+
+void BlockPool::Copy(const google::protobuf::RepeatedPtrField<internal::PageCopy>& copies) {
+  using internal::PageCopy;
+  if (block_bytes_ == 0) return;
+  const PageCopy* swap_in = nullptr;
+  for (const PageCopy& copy : copies) {
+    const bool is_swap_out = copy.kind() == PageCopy::SWAP_OUT;
+    if (swap_in != nullptr &&
+        (!is_swap_out || copy.from() == swap_in->to() || copy.to() == swap_in->from())) {
+      copy_stream_->Join();
+      swap_in = nullptr;
+    }
+    if (is_swap_out) {
+      backend_.CopyOut(Block(copy.from()), swap_space_.Block(copy.to()), block_bytes_);
+      continue;
+    }
+    SetTaken(copy.to(), true);
+    if (copy.kind() == PageCopy::SWAP_IN) {
+      const Fetch move = {swap_space_.Block(copy.from()), Block(copy.to())};
+      copy_stream_->Start({&move, 1}, block_bytes_);
+      swap_in = &copy;
+    } else {
+      backend_.Copy(Block(copy.from()), Block(copy.to()), block_bytes_);
+    }
+  }
+  if (swap_in != nullptr) copy_stream_->Join();
+}
+
+}  // namespace yoke

@@ -1,0 +1,12 @@
+// The keys of a rank's CUDA graphs, for Backend::LaunchGraph.
+#pragma once
+
+namespace yoke {
+
+inline constexpr int kKeysOfAKind = 1 << 20;  // More than a step has rows.
+
+constexpr int DecodeKey(int rows, bool withholds_tokens) { return withholds_tokens ? -rows : rows; }
+constexpr int OverlapKey(int rows) { return kKeysOfAKind + rows; }
+constexpr int DraftKey(int depth) { return 2 * kKeysOfAKind + depth; }
+
+}  // namespace yoke

@@ -1,0 +1,200 @@
+#include "worker/offload/host_expert_store.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+#include <tuple>
+
+#include "common/base/arithmetic.h"
+
+namespace yoke {
+namespace {
+
+int64_t RowBytes(const HostMatrix& matrix) { return WeightBytes(matrix.type, matrix.columns); }
+
+// Calls visit(matrix, its offset in a slot) for each of the three.
+template <typename Expert, typename Visit>
+void ForEachPart(Expert& expert, const Experts& shape, const Visit& visit) {
+  visit(expert.gate, shape.gate.offset_bytes);
+  visit(expert.up, shape.up.offset_bytes);
+  visit(expert.down, shape.down.offset_bytes);
+}
+
+// With the biases where they lie in the file.
+Experts ShapeOnHost(const ExpertShard& shard) {
+  Experts shape = ShapeOfExperts(shard.slot, shard.activation);
+  const auto add_biases = [](ExpertPart& part, const TensorView& table) {
+    part.biases = reinterpret_cast<const float*>(table.data);
+    part.bias_stride = static_cast<int>(table.row_stride_bytes / sizeof(float));
+  };
+  add_biases(shape.gate, shard.biases.gate);
+  add_biases(shape.up, shard.biases.up);
+  add_biases(shape.down, shard.biases.down);
+  return shape;
+}
+
+}  // namespace
+
+void CountBytes(Tier tier, int64_t bytes, v1::ExpertTraffic& traffic) {
+  switch (tier) {
+    case Tier::kVram:
+      return traffic.set_vram_bytes(traffic.vram_bytes() + bytes);
+    case Tier::kHot:
+      return traffic.set_hot_bytes(traffic.hot_bytes() + bytes);
+    case Tier::kCold:
+      return traffic.set_cold_bytes(traffic.cold_bytes() + bytes);
+    case Tier::kFile:
+      return traffic.set_file_bytes(traffic.file_bytes() + bytes);
+  }
+}
+
+absl::StatusOr<HostExpertStore> HostExpertStore::Load(const OffloadSource& source,
+                                                      std::shared_ptr<cpu::ThreadPool> threads) {
+  HostExpertStore store(source, std::move(threads));
+  store.Rank(source.popularity);
+  store.Assign(source.rank.tiers());
+  RETURN_IF_ERROR(store.FillPool(source, Tier::kHot, "hot", source.rank.numa_node()));
+  RETURN_IF_ERROR(store.FillPool(source, Tier::kCold, "cold", source.rank.cold_node()));
+  return store;
+}
+
+HostExpertStore::HostExpertStore(const OffloadSource& source,
+                                 std::shared_ptr<cpu::ThreadPool> threads)
+    : files_(source.model.files),
+      threads_(std::move(threads)),
+      hidden_(source.model.hidden),
+      layer_experts_(source.model.experts),
+      popularity_(source.model.layers.size() * layer_experts_),
+      tiers_(popularity_.size(), Tier::kFile),
+      weights_(popularity_.size()),
+      locked_(popularity_.size()) {
+  for (const ExpertShard& shard : source.layout.weights.experts) {
+    const int first_id = static_cast<int>(layers_.size()) * layer_experts_;
+    layers_.push_back({shard.held, shard.shared, first_id, shard.slot.bytes, ShapeOnHost(shard)});
+    for (const Interval range : {shard.held, shard.shared}) {
+      for (int expert = range.begin; expert < range.end; ++expert) {
+        const auto [gate, up, down] = shard.all[expert].Cut(shard.columns);
+        weights_[first_id + expert] = {ToHostMatrix(gate), ToHostMatrix(up), ToHostMatrix(down)};
+      }
+    }
+  }
+}
+
+// Equally popular experts take turns by layer, so that every layer gets its part of each tier.
+void HostExpertStore::Rank(std::span<const int64_t> uses) {
+  for (const Layer& layer : layers_) {
+    for (int expert = layer.held.begin; expert < layer.held.end; ++expert) {
+      ranking_.push_back(layer.first_id + expert);
+    }
+    if (uses.size() != popularity_.size()) continue;
+    const std::span<const int64_t> own = uses.subspan(layer.first_id, layer_experts_);
+    const auto all = static_cast<float>(std::max<int64_t>(std::reduce(own.begin(), own.end()), 1));
+    std::ranges::transform(own, popularity_.begin() + layer.first_id,
+                           [=](int64_t rows) { return static_cast<float>(rows) / all; });
+  }
+  std::ranges::sort(ranking_, {}, [&](int id) {
+    return std::tuple(-popularity_[id], id % layer_experts_ - LayerOf(id).held.begin, id);
+  });
+}
+
+void HostExpertStore::Assign(const v1::ExpertTiers& sizes) {
+  std::array room = {sizes.cache().resident_bytes(), sizes.hot_bytes(), sizes.cold_bytes()};
+  for (const int id : ranking_) {
+    const int64_t bytes = LayerOf(id).slot_bytes;
+    auto* tier = std::ranges::find_if(room, [=](int64_t left) { return left >= bytes; });
+    tiers_[id] = static_cast<Tier>(tier - room.begin());
+    if (tier != room.end()) *tier -= bytes;
+  }
+}
+
+// Each layer's experts are page-locked separately.
+absl::Status HostExpertStore::FillPool(const OffloadSource& source, Tier tier,
+                                       const std::string& name, int node) {
+  std::vector<std::vector<int>> members(layers_.size());
+  for (int id = 0; id < ids(); ++id) {
+    if (tiers_[id] == tier) members[id / layer_experts_].push_back(id);
+  }
+  const auto bytes_of = [&](const std::vector<int>& ids) {
+    return ids.empty()
+               ? 0
+               : RoundUp(std::ssize(ids) * LayerOf(ids[0]).slot_bytes, HostPools::kPageBytes);
+  };
+  const int64_t bytes =
+      std::transform_reduce(members.begin(), members.end(), int64_t{0}, std::plus(), bytes_of);
+  ASSIGN_OR_RETURN(const HostPools::Pool pool, source.pools.Map(name, bytes, node));
+  if (tier == Tier::kCold && !pool.is_bound) {  // It would crowd the rank's own node.
+    std::ranges::replace(tiers_, Tier::kCold, Tier::kFile);
+    return absl::OkStatus();
+  }
+
+  std::byte* piece = pool.data;
+  for (const std::vector<int>& ids : members) {
+    if (ids.empty()) continue;
+    const Layer& layer = LayerOf(ids[0]);
+    std::vector<std::byte*> slots(ids.size());
+    for (size_t i = 0; i < ids.size(); ++i) slots[i] = piece + i * layer.slot_bytes;
+    Copy(ids, slots);
+    source.loader.NoteLoaded(bytes_of(ids));
+    const std::byte* locked = source.pools.Lock(piece, bytes_of(ids));
+    for (size_t i = 0; i < ids.size(); ++i) {
+      ForEachPart(weights_[ids[i]], layer.shape, [&](HostMatrix& matrix, int64_t offset_bytes) {
+        matrix.data = slots[i] + offset_bytes;
+        matrix.row_stride_bytes = RowBytes(matrix);
+      });
+      if (locked != nullptr) locked_[ids[i]] = locked + i * layer.slot_bytes;
+    }
+    piece += bytes_of(ids);
+  }
+  return absl::OkStatus();
+}
+
+Experts HostExpertStore::Hosted(const Layer& layer) const {
+  Experts experts = layer.shape;
+  experts.hosted = &weights_[layer.first_id];
+  return experts;
+}
+
+void HostExpertStore::Copy(std::span<const int> ids, std::span<std::byte* const> slots) const {
+  constexpr int kBands = 4;  // Of an expert's rows, so that few experts still occupy many threads.
+  threads_->Run(kBands * static_cast<int>(ids.size()), [&](int task, int /*thread*/) {
+    const int id = ids[task / kBands];
+    const int band = task % kBands;
+    ForEachPart(weights_[id], LayerOf(id).shape, [&](const HostMatrix& matrix, int64_t offset) {
+      const int64_t row_bytes = RowBytes(matrix);
+      const int end = matrix.rows * (band + 1) / kBands;
+      const int step = row_bytes == matrix.row_stride_bytes ? end : 1;
+      for (int row = matrix.rows * band / kBands; row < end; row += step) {
+        std::copy_n(matrix.data + row * matrix.row_stride_bytes,
+                    std::min(step, end - row) * row_bytes,
+                    slots[task / kBands] + offset + row * row_bytes);
+      }
+    });
+  });
+}
+
+void HostExpertStore::LoadSlot(Backend& backend, int id, std::byte* slot) const {
+  ForEachPart(weights_[id], LayerOf(id).shape, [&](const HostMatrix& matrix, int64_t offset) {
+    backend.LoadMatrix(matrix, slot + offset);
+  });
+}
+
+void HostExpertStore::ReadAheadAfter(const Layer& layer, int choices) const {
+  const size_t next = layer.first_id / layer_experts_ + 1;
+  if (choices <= layer_experts_ || next == layers_.size()) return;
+  ReadAhead(layers_[next], layers_[next].held);
+}
+
+void HostExpertStore::ReadAhead(const Layer& layer, Interval range) const {
+  for (int id = layer.first_id + range.begin; id < layer.first_id + range.end; ++id) {
+    if (tiers_[id] != Tier::kFile) continue;
+    ForEachPart(weights_[id], layer.shape, [](const HostMatrix& matrix, int64_t /*offset*/) {
+      const size_t skew = reinterpret_cast<uintptr_t>(matrix.data) % HostPools::kPageBytes;
+      madvise(const_cast<std::byte*>(matrix.data) - skew,
+              skew + (matrix.rows - 1) * matrix.row_stride_bytes + RowBytes(matrix), MADV_WILLNEED);
+    });
+  }
+}
+
+}  // namespace yoke
