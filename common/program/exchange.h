@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "common/program/tensor_view.h"
+
 namespace yoke {
 
 struct Exchange {
@@ -17,10 +19,17 @@ struct Exchange {
   Kind kind = Kind::kNone;
   int from = 0;
   int to = 0;
+  // If these are set, each is the ranks of one host, and takes the place of "all": the terms come
+  // from `sources`, and the result goes to `targets`. Other hosts may run ahead.
+  Interval sources, targets;
 
   bool sums() const { return kind == Kind::kReduce || kind == Kind::kAllReduce; }
+  bool spreads() const { return kind == Kind::kBroadcast || kind == Kind::kAllReduce; }
+  bool has_groups() const { return !sources.empty(); }
   bool involves(int rank) const {
-    return kind == Kind::kSend ? rank == from || rank == to : kind != Kind::kNone;
+    if (kind != Kind::kSend && !has_groups()) return kind != Kind::kNone;
+    const auto is_in = [rank](Interval group) { return group.begin <= rank && rank < group.end; };
+    return (sums() ? is_in(sources) : rank == from) || (spreads() ? is_in(targets) : rank == to);
   }
   bool operator==(const Exchange&) const = default;
 };

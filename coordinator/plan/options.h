@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace yoke {
 
@@ -12,9 +13,15 @@ inline constexpr int kMaxParallel = 128;
 inline constexpr int kMaxContext = 1 << 24;
 inline constexpr int64_t kMaxMib = int64_t{1} << 30;
 
+struct HostOptions {
+  std::string name;
+  std::string devices;
+};
+
 // The planner chooses whatever is not set, and checks the range of whatever is.
 struct PlanOptions {
   std::string devices;  // "cpu", or GPUs by index or UUID, as in "0,2". May repeat a GPU.
+  std::vector<HostOptions> hosts;  // Empty, or this host and those that have joined it.
   std::optional<int> ranks;
   bool auto_ranks = false;  // --ranks auto.
   std::optional<int> subset;

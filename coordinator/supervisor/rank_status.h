@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <string>
 #include <utility>
 #include <vector>
@@ -16,6 +17,16 @@ struct LinkWorkarounds {
   // The host buffers between cards then lie in /dev/shm, and do not come from the driver's cuMem
   // API.
   bool cumem_host_off = false;
+};
+
+class RemoteHosts;
+
+// A host's end of the network that joins the hosts.
+struct NetworkInterface {
+  std::string name;     // As in "eth0".
+  std::string address;  // Numeric.
+
+  bool is_ipv6() const { return address.find(':') != std::string::npos; }
 };
 
 struct WorkerOptions {
@@ -38,6 +49,9 @@ struct WorkerOptions {
   // makes the calls.
   std::function<std::vector<int64_t>()> earlier_expert_uses;
   std::function<void(const std::vector<int64_t>&)> on_expert_uses;
+  // These two are set if the plan has several hosts.
+  std::shared_ptr<RemoteHosts> hosts;
+  NetworkInterface network;
 };
 
 // A mapping in a worker's address space.
@@ -48,13 +62,24 @@ struct PoolRange {
 };
 
 struct RankStatus {
-  int pid = 0;  // 0 when the worker is not running.
+  int pid = 0;  // 0 when the worker is not running, or runs on another host.
   bool ready = false;
   int64_t loaded_bytes = 0;
   int64_t total_bytes = 0;
   std::vector<PoolRange> pools;
   int64_t locked_bytes = 0;
+  std::string absent_host;  // The name of the rank's host, while the ranks wait for it.
 };
+
+// As in "waiting for host 1 (box2 at 10.0.0.2)". Empty if no host is absent.
+inline std::string DescribeAbsentHosts(const std::vector<RankStatus>& ranks) {
+  std::string text;
+  for (const RankStatus& rank : ranks) {
+    if (text.ends_with(rank.absent_host)) continue;
+    text += (text.empty() ? "waiting for " : " and ") + rank.absent_host;
+  }
+  return text;
+}
 
 inline std::pair<int64_t, int64_t> LoadedAndTotalBytes(const std::vector<RankStatus>& ranks) {
   std::pair<int64_t, int64_t> sums;
