@@ -26,8 +26,9 @@ def missing_gpu():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and missing_gpu():
         pytest.skip(missing_gpu())
-    if item.get_closest_marker("large") and "large" not in item.config.getoption("markexpr"):
-        pytest.skip("runs only with -m large")
+    for marker in ("large", "clients"):
+        if item.get_closest_marker(marker) and marker not in item.config.getoption("markexpr"):
+            pytest.skip(f"runs only with -m {marker}")
 
 
 @pytest.fixture(scope="session", autouse=True)
