@@ -89,8 +89,10 @@ std::optional<ModelLeases::Change> Service::TakeChange(
 }
 
 void Service::SetUnloaded() {
+  std::shared_ptr<Engine> engine;  // Its destructor writes files, so it runs after the lock's.
   const std::lock_guard lock(mutex_);
-  if (const auto engine = std::exchange(engine_, nullptr)) AddTotals(engine->status(), totals_);
+  engine.swap(engine_);
+  if (engine != nullptr) AddTotals(engine->status(), totals_);
   MoveTo(v1::STATE_UNLOADED);
 }
 

@@ -301,7 +301,7 @@ def test_swaps_under_four_clients_lose_nothing_and_leak_nothing(connect, proto):
         assert scrape(server)["yoke_requests_total", "finished"] == sum(served) + rounds
         assert status["restarts"] == "0" and len(server.members()) == 3
         wait_until(lambda: count_descriptors(pid) <= figures[0][0])
-        assert figures[-1][2] <= figures[1][2] + 4
+        assert figures[-1][2] <= figures[1][2] + 2
 
 
 @pytest.mark.gpu
