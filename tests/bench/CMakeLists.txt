@@ -5,8 +5,8 @@ if(YOKE_CUDA)
                                           yoke_stand_in_card benchmark::benchmark)
 endif()
 
-add_executable(share_bench share_bench.cc)
-target_link_libraries(share_bench PRIVATE yoke_worker yoke_plan)
+add_executable(shard_bench shard_bench.cc)
+target_link_libraries(shard_bench PRIVATE yoke_worker yoke_plan)
 
-add_executable(window_bench window_bench.cc)
-target_link_libraries(window_bench PRIVATE yoke_worker yoke_scheduler)
+add_executable(verify_bench verify_bench.cc)
+target_link_libraries(verify_bench PRIVATE yoke_worker yoke_scheduler)

@@ -2,8 +2,8 @@
 """Measures drafting.
 
 drafts (a trained model): an edited copy of a file, and new prose, with each --speculate.
-misses (make_model.py's qwen3-30b, on GPU 0): what auto costs where guesses fail.
-head (its flash-next with --draft-head, on GPU 0): windows of each size, in 22 GiB.
+misses (make_model.py's qwen3-30b, on GPU 0): what auto costs where drafts are rejected.
+head (its flash-next with --draft-head, on GPU 0): verify batches of each size, in 22 GiB.
 """
 
 import contextlib
@@ -130,17 +130,17 @@ def check_head(program: Path, model: str, write: bool) -> None:
     publish("head", table(heads, [["`decode`", *row, f"{drafts['acceptance_rate']:.0%}"]]), write)
 
     plan = json.dumps(plan_of(program, model, [*flags, "--speculate", "on"]))
-    bench = program.parents[1] / "tests/bin/window_bench"
+    bench = program.parents[1] / "tests/bin/verify_bench"
     lines = subprocess.check_output([bench, model], input=plan, text=True).splitlines()
     rows = []
     for size in map(json.loads, lines):
-        tokens = sum(acceptance**guesses for guesses in range(size["rows"]))
+        tokens = sum(acceptance**depth for depth in range(size["rows"]))
         times = size["drafting_ms"], size["verifying_ms"]
         gain = 1000 * tokens / sum(times) / speeds["off"]
         figures = (f"{n:.2f}" for n in (*times, tokens, gain))
         rows.append([str(size["rows"]), f"{size['missed_mb']:,.0f}", *figures])
     heads = ["Rows", "Missed MB", "Drafting, ms", "Verifying, ms", "Tokens at 80%"]
-    publish("windows", table([*heads, "Calculated gain"], rows), write)
+    publish("verify", table([*heads, "Calculated gain"], rows), write)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ def time_share(build: Path, model: str, machine: dict[str, Any], ranks: int) -> 
     options = ["--devices", ",".join("0" * ranks), "--split", "tensor", "--topology", "/dev/stdin"]
     plan = plan_of(build / "bin/yoke", model, options + CONTEXT, json.dumps(machine))
     predicted = 1e3 * plan["prediction"]["decode_steps"][0]["compute_seconds"][0]
-    output = subprocess.check_output([build / "tests/bin/share_bench", model, str(ranks), "0"])
+    output = subprocess.check_output([build / "tests/bin/shard_bench", model, str(ranks), "0"])
     (measured,) = re.findall(r"measured (\S+) ms", output.decode())
     return f"Decode step of one rank of {ranks}, ms", predicted, float(measured), 0.2
 

@@ -21,7 +21,7 @@ constexpr double kBusTolerance = 0.03;
 // The padding comes in whole instructions.
 constexpr double kTensorTolerance = 0.10;
 
-// Enough warps to fill the tensor cores in whatever order the compiler puts a warp's products.
+// Enough warps to fill the tensor cores in whatever order the compiler puts a warp's MMAs.
 constexpr int kThreads = 1024;
 constexpr int kChains = 4;
 constexpr int kRounds = 512;
@@ -42,7 +42,7 @@ struct Results {
 };
 
 template <typename Sum, int kCount>
-__global__ void __launch_bounds__(kThreads) TimeProducts(Results* results) {
+__global__ void __launch_bounds__(kThreads) TimeMmas(Results* results) {
   Sum sums[kChains][kCount];
 #pragma unroll
   for (int i = 0; i < kChains * kCount; ++i) sums[i / kCount][i % kCount] = i;
@@ -72,12 +72,12 @@ class Bench {
     Report("Resident blocks of 30 KiB", card.multiprocessors * (card.shared_kib / 31),
            ResidentBlocks(30 * 1024), 0);
     MeasureBuses(card);
-    Report("Operations a clock, fp16 with fp32 sums", kFloatSumOperations,
-           OperationsPerClock(TimeProducts<float, 4>, 16), kTensorTolerance);
-    Report("Operations a clock, fp16 with fp16 sums", kHalfSumOperations,
-           OperationsPerClock(TimeProducts<uint32_t, 2>, 16), kTensorTolerance);
+    Report("Operations a clock, fp16 with fp32 accumulation", kFloatSumOperations,
+           OperationsPerClock(TimeMmas<float, 4>, 16), kTensorTolerance);
+    Report("Operations a clock, fp16 with fp16 accumulation", kHalfSumOperations,
+           OperationsPerClock(TimeMmas<uint32_t, 2>, 16), kTensorTolerance);
     Report("Operations a clock, int8", kIntegerSumOperations,
-           OperationsPerClock(TimeProducts<int, 4>, 32), kTensorTolerance);
+           OperationsPerClock(TimeMmas<int, 4>, 32), kTensorTolerance);
     Report("AVX-512", 0, IsSupported(InstructionSet::kAvx512), 0);
     std::printf("\nCPUs: %s\n", FormatCpuList(AllowedCpus()).c_str());
     return agrees_;
@@ -135,8 +135,8 @@ class Bench {
   }
 
   double OperationsPerClock(void (*kernel)(Results*), int depth) {
-    const double products = kThreads / cuda::kWarp * kChains * kRounds;
-    return products * 2 * 16 * 8 * depth / Launch(kernel, 1, kThreads, 0).clocks;
+    const double mmas = kThreads / cuda::kWarp * kChains * kRounds;
+    return mmas * 2 * 16 * 8 * depth / Launch(kernel, 1, kThreads, 0).clocks;
   }
 
   void Report(const char* name, double target, double measured, double tolerance) {

@@ -1,6 +1,6 @@
 // Times drafting with the head and verify batches of each size, for make_model.py's models:
 //
-//   yoke plan MODEL --json --speculate on | window_bench MODEL
+//   yoke plan MODEL --json --speculate on | verify_bench MODEL
 //
 // The scheduler drives the plan's one rank within this process. Prints a JSON line for each size.
 #include <google/protobuf/util/json_util.h>
@@ -90,7 +90,7 @@ absl::Status Bench(std::span<char*> words) {
   const std::string json(std::istreambuf_iterator<char>(std::cin), {});
   if (words.size() != 1 || !google::protobuf::util::JsonStringToMessage(json, &plan).ok() ||
       plan.ranks_size() != 1 || plan.draft_head().empty()) {
-    return Invalid("usage: window_bench MODEL, with a plan of one rank and a draft head as input");
+    return Invalid("usage: verify_bench MODEL, with a plan of one rank and a draft head as input");
   }
   ASSIGN_OR_RETURN(const std::unique_ptr<StepRunner> runner, Start(words[0], plan));
   std::mt19937 random(std::random_device{}());
@@ -113,6 +113,6 @@ absl::Status Bench(std::span<char*> words) {
 
 int main(int argc, char** argv) {
   const absl::Status status = yoke::Bench({argv + 1, argv + argc});
-  if (!status.ok()) std::fprintf(stderr, "window_bench: %s\n", status.ToString().c_str());
+  if (!status.ok()) std::fprintf(stderr, "verify_bench: %s\n", status.ToString().c_str());
   return status.ok() ? 0 : 1;
 }

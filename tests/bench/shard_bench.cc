@@ -1,6 +1,6 @@
 // Times the decode steps of one rank's shard of a `tensor` split, alone on one device:
 //
-//   share_bench MODEL RANKS RANK [gpu|cpu] [PROMPT_TOKENS]
+//   shard_bench MODEL RANKS RANK [gpu|cpu] [PROMPT_TOKENS]
 //
 // Exchanges are left out, so the time is a lower bound for the real split, and the tokens are
 // meaningless.
@@ -53,7 +53,7 @@ absl::StatusOr<Options> ParseOptions(std::span<char*> words) {
       !absl::SimpleAtoi(words[2], &options.rank) || (device != "gpu" && device != "cpu") ||
       (words.size() > 4 && !absl::SimpleAtoi(words[4], &options.prompt_tokens)) ||
       options.rank < 0 || options.rank >= options.ranks || options.prompt_tokens < 1) {
-    return Invalid("usage: share_bench MODEL RANKS RANK [gpu|cpu] [PROMPT_TOKENS]");
+    return Invalid("usage: shard_bench MODEL RANKS RANK [gpu|cpu] [PROMPT_TOKENS]");
   }
   options.model = words[0];
   options.on_gpu = device == "gpu";
@@ -62,7 +62,7 @@ absl::StatusOr<Options> ParseOptions(std::span<char*> words) {
 
 // The timed shard becomes rank 0, which keeps the residual and samples. Any other rank would soon
 // hold only zeros, and route every token to the same experts.
-absl::StatusOr<v1::Plan> PlanShare(const ModelSpec& model, const Options& options) {
+absl::StatusOr<v1::Plan> PlanShard(const ModelSpec& model, const Options& options) {
   v1::Plan plan;
   plan.set_context(options.prompt_tokens + kRounds * kRoundSteps);
   plan.set_parallel(1);
@@ -83,7 +83,7 @@ absl::StatusOr<std::unique_ptr<Backend>> OpenDevice(bool on_gpu) {
 #ifdef YOKE_CUDA
   return MakeCudaBackend("");
 #else
-  return absl::FailedPreconditionError("share_bench was built without CUDA");
+  return absl::FailedPreconditionError("shard_bench was built without CUDA");
 #endif
 }
 
@@ -139,7 +139,7 @@ absl::StatusOr<double> SecondsPerStep(StepRunner& runner, int position) {
 absl::Status Bench(std::span<char*> words) {
   ASSIGN_OR_RETURN(const Options options, ParseOptions(words));
   ASSIGN_OR_RETURN(const ModelSpec model, OpenModel(options.model));
-  ASSIGN_OR_RETURN(const v1::Plan plan, PlanShare(model, options));
+  ASSIGN_OR_RETURN(const v1::Plan plan, PlanShard(model, options));
   ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, OpenDevice(options.on_gpu));
   ASSIGN_OR_RETURN(
       const std::unique_ptr<StepRunner> runner,
@@ -163,6 +163,6 @@ absl::Status Bench(std::span<char*> words) {
 
 int main(int argc, char** argv) {
   const absl::Status status = yoke::Bench({argv + 1, argv + argc});
-  if (!status.ok()) std::fprintf(stderr, "share_bench: %s\n", status.ToString().c_str());
+  if (!status.ok()) std::fprintf(stderr, "shard_bench: %s\n", status.ToString().c_str());
   return status.ok() ? 0 : 1;
 }
