@@ -26,7 +26,7 @@ Executor::Executor(std::unique_ptr<LoadedRank> rank, const ModelSpec& model, con
       step_rows_(plan.step_rows()),
       flow_(FlowOf(plan)),
       model_(*rank_, flow_),
-      sampler_(*rank_, model_, plan, flow_, model.HasState()),
+      sampler_(*rank_, model_, plan, flow_, model.has_state),
       drafter_(*rank_, model_) {}
 
 absl::Status Executor::CaptureDecoding() {

@@ -2,11 +2,8 @@
 
 #include <algorithm>
 
-#include "absl/functional/function_ref.h"
-#include "common/base/op_limits.h"
 #include "common/model/blocks/feed_forward.h"
 #include "common/model/blocks/ngram_embedding.h"
-#include "common/model/sharding.h"
 #include "proto/plan.pb.h"
 
 namespace yoke {
@@ -33,10 +30,12 @@ class Decoder {
   }
 
   void EmitMixer(const Layer& layer, int index, const Block& block, Interval heads) const {
-    builder_.BeginSegment(layer.mixer->sharding().kind, index);
-    if (block.IsOwnedBy(rank_)) AddNgrams(layer);
+    builder_.BeginSegment(layer.mixer.kind, index);
+    if (layer.ngrams != nullptr && block.IsOwnedBy(rank_)) {  // Each to its copy of the streams.
+      builder_.Scoped([&] { layer.ngrams->emit(builder_, streams()); });
+    }
     AddBlock(layer.mixer_residual, block, false, [&](const op::Normed& input, const op::Sum& out) {
-      layer.mixer->Emit(builder_, heads, input, out);
+      layer.mixer.emit(builder_, heads, input, out);
     });
   }
 
@@ -50,7 +49,7 @@ class Decoder {
 
   void EmitWholeLayer(const Layer& layer, int index) const {
     const Block alone = {.owners = {rank_}};
-    EmitMixer(layer, index, alone, {0, layer.mixer->sharding().heads});
+    EmitMixer(layer, index, alone, {0, layer.mixer.heads});
     EmitFfn(layer, index, alone,
             {.dense_columns = {0, layer.ffn.dense_width()},
              .experts = {0, layer.ffn.expert_count()},
@@ -59,8 +58,8 @@ class Decoder {
 
   // Only as much of the layer as later positions need.
   void EmitCacheUpdate(const Layer& layer, int index) const {
-    builder_.BeginSegment(layer.mixer->sharding().kind, index);
-    layer.mixer->Emit(builder_, {0, layer.mixer->sharding().heads}, Read(layer.mixer_residual), {});
+    builder_.BeginSegment(layer.mixer.kind, index);
+    layer.mixer.emit(builder_, {0, layer.mixer.heads}, Read(layer.mixer_residual), {});
   }
 
   // The head is linear, so scaling its input scales the logits at no cost.
@@ -72,23 +71,18 @@ class Decoder {
  private:
   op::Streams streams() const { return {residual(), model_.streams}; }
 
-  // Each owner of the mixer does all of this to its own copy of the streams.
-  void AddNgrams(const Layer& layer) const {
-    if (layer.ngrams != nullptr) layer.ngrams->Emit(builder_, streams());
-  }
-
-  op::Normed Read(const Residual& link, float scale = 1, op::Rows factors = {}) const {
-    if (link.hyper_connection == nullptr) return Norm(residual(), link.norm, scale);
-    if (factors.empty()) factors = builder_.Rows(op::kStreamFactorFloats);
+  op::Normed Read(const Residual& link, float scale = 1, op::StreamFactors factors = {}) const {
+    if (link.blend == nullptr) return Norm(residual(), link.norm, scale);
+    if (factors.rows.empty()) factors = {builder_.Rows(op::StreamFactors::kFloats)};
     const op::Rows blend = builder_.Rows(model_.hidden);
-    link.hyper_connection->Read(builder_, streams(), factors, blend);
+    builder_.Scoped([&] { link.blend(builder_, streams(), factors, blend); });
     return Norm(blend, link.norm, scale);
   }
 
   // Only the first owner keeps the residual in its term, so the all-reduce is also the residual
   // addition.
   void AddBlock(const Residual& link, const Block& block, bool routes, EmitBlock emit) const {
-    if (link.hyper_connection != nullptr) return AddToStreams(link, block, routes, emit);
+    if (link.blend != nullptr) return AddToStreams(link, block, routes, emit);
     if (block.IsOwnedBy(rank_)) {
       emit(Read(link), {residual(), block.owners.front() == rank_, model_.residual_scale});
     }
@@ -100,7 +94,7 @@ class Decoder {
   void AddToStreams(const Residual& link, const Block& block, bool routes, EmitBlock emit) const {
     const bool is_owner = block.IsOwnedBy(rank_);
     const op::Rows output = builder_.Rows(model_.hidden);
-    const op::Rows factors = builder_.Rows(op::kStreamFactorFloats);
+    const op::StreamFactors factors = {builder_.Rows(op::StreamFactors::kFloats)};
     const op::Normed input = is_owner ? Read(link, 1, factors) : op::Normed{output};
     // Each owner blends its own copy of the streams, and near a tie, rounding decides the routing.
     if (routes && block.owners.size() > 1) {
@@ -111,7 +105,7 @@ class Decoder {
     if (!is_owner) return HandOn(block, block.owners_go_on ? output : residual());
     emit(input, {output, false});
     if (block.owners_go_on) HandOn(block, output);
-    builder_.Emit(op::WriteStreams{streams(), output, factors, link.hyper_connection->mixes(),
+    builder_.Emit(op::WriteStreams{streams(), output, factors, link.mixes_streams,
                                    block.owners_go_on || block.owners.front() == rank_});
     if (!block.owners_go_on) HandOn(block, residual());
   }
@@ -186,7 +180,7 @@ DraftPrograms EmitDraftHead(ProgramBuilder& builder, const ModelSpec& model, con
   const int norm_copies = residual.width / (head.hidden_norm.rows * head.hidden_norm.columns);
 
   DraftPrograms programs = {.state_offset_bytes = builder.state_bytes(),
-                            .is_checkpointed = model.HasState()};
+                            .is_checkpointed = model.has_state};
   // Each pipeline stage can have a verify batch in flight.
   const int kept_rows = programs.is_checkpointed ? 2 : flow.stages * kMaxVerifyRows;
   const auto hidden = [&] {
@@ -202,7 +196,7 @@ DraftPrograms EmitDraftHead(ProgramBuilder& builder, const ModelSpec& model, con
     builder.Emit(op::Embed{.table = embedding, .out = embeddings});
     builder.Emit(op::JoinWithPrevious{
         embeddings, builder.Vector(head.embedding_norm), hidden(),
-        builder.Vector(WeightSource::JoinRows(std::vector(norm_copies, head.hidden_norm))),
+        builder.Vector(WeightSource::Join(Axis::kRows, std::vector(norm_copies, head.hidden_norm))),
         model.norm_epsilon, joined});
   };
   const op::BatchedGemm project = {

@@ -2,14 +2,8 @@
 #pragma once
 
 #include "common/model/flow.h"
-#include "common/model/model_spec.h"
-#include "common/program/builder.h"
 
 namespace yoke {
-
-namespace v1 {
-class RankPlan;
-}
 
 // The rank's columns of the logits, from rows of the residual. Empty if it has none.
 Program EmitHead(ProgramBuilder& builder, const ModelSpec& model, const v1::RankPlan& rank);

@@ -22,13 +22,13 @@ DraftHead ReadBlock(const LayerReader& block) {
   const auto table = [&](const char* name, const TensorView& usual) {
     return block.Has(name) ? block.Matrix(name, model.vocabulary, model.hidden) : usual;
   };
-  const std::string hidden_norm = block("nextn.hnorm.weight");
-  const int norms = block.file.RowsOf(hidden_norm) == model.hidden ? 1 : model.streams;
+  const int norms =
+      block.file.RowsOf(block("nextn.hnorm.weight")) == model.hidden ? 1 : model.streams;
   DraftHead head = {
       .embedding = table("nextn.embed_tokens.weight", model.embedding),
       .head = table("nextn.shared_head_head.weight", model.head),
       .embedding_norm = block.Vector("nextn.enorm.weight", model.hidden),
-      .hidden_norm = block.file.Vectors(hidden_norm, norms, model.hidden),
+      .hidden_norm = block.Vectors("nextn.hnorm.weight", norms),
       .projection = block.Matrix("nextn.eh_proj.weight", model.hidden, 2 * model.hidden),
       .layer = model.family->read_layer(block),
       .output = model.family->read_output(block)};
@@ -40,12 +40,10 @@ DraftHead ReadBlock(const LayerReader& block) {
 
 absl::StatusOr<DraftHead> ReadHead(const ModelSpec& model,
                                    std::shared_ptr<const ModelFiles> files) {
+  if (!model.family->has_draft_head) return Invalid("this model cannot have a draft head");
   ASSIGN_OR_RETURN(const Family* family, FindFamily(*files));
   if (family != model.family) {
     return Invalid("it is for the architecture %s", std::string(family->architecture));
-  }
-  if (!family->has_draft_head) {
-    return Invalid("Yoke knows no draft head for the architecture %s", model.architecture);
   }
   ModelReader reader(*model.files, *files, *family);
   DraftHead head = ReadBlock({reader, model, static_cast<int>(model.layers.size()), true});
@@ -54,7 +52,7 @@ absl::StatusOr<DraftHead> ReadHead(const ModelSpec& model,
     reader.RequireAllTensorsRead();
   }
   RETURN_IF_ERROR(reader.status());
-  if (MeasureLayer(model, head.layer).state_bytes > 0 && !model.HasState()) {
+  if (MeasureLayer(model, head.layer).state_bytes > 0 && !model.has_state) {
     return Invalid("the draft head's layer has recurrent state, but the model has none");
   }
   head.files = std::move(files);
@@ -86,8 +84,6 @@ std::string DraftHeadName(const ModelSpec& model) {
 }
 
 absl::Status AddDraftHeadFile(ModelSpec& model, const std::string& path) {
-  if (!model.family->has_draft_head)
-    return InFile(path, Invalid("this model cannot have a draft head"));
   std::error_code error;
   const std::string name =
       std::filesystem::absolute(path, error).lexically_normal().lexically_relative(FolderOf(model));
@@ -100,7 +96,7 @@ absl::Status AddDraftHeadFile(ModelSpec& model, const std::string& path) {
 std::vector<std::string> FindDraftHead(ModelSpec& model, const std::vector<std::string>& paths) {
   if (!model.family->has_draft_head) return {};
   if (model.files->tensors.contains(
-          Prefix().Numbered("blk.", model.layers.size())("nextn.eh_proj.weight"))) {
+          absl::StrFormat("blk.%d.nextn.eh_proj.weight", model.layers.size()))) {
     const absl::Status status = AddDraftHead(model, kOwnDraftHead);
     if (status.ok()) return {};
     return {std::string(status.message())};

@@ -34,7 +34,7 @@ struct Family {
   Residual (*read_output)(const LayerReader& end) = OutputNorm;
 
   bool has_draft_head = false;  // The last two then also read the layer and the output of MTP.
-  bool takes_images = false;    // With the encoder of vision_spec.h.
+  bool takes_images = false;    // With the encoder of blocks/vision_encoder.h.
 };
 
 // Fails with the name of an unknown architecture, and those of the known ones.

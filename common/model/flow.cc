@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <functional>
 
-#include "common/model/sharding.h"
 #include "proto/plan.pb.h"
 
 namespace yoke {
@@ -45,21 +44,17 @@ int CountStages(const std::vector<Block>& blocks) {
   return stages;
 }
 
-bool HasFeedForward(const v1::LayerShare& share) {
-  return Has(share.dense_columns()) || HasExperts(share);
-}
-
-bool HasSharedPathFeedForward(const v1::LayerShare& share) {
-  return Has(share.dense_columns()) || Has(share.shared_experts());
-}
-
-Flow FlowWhere(const v1::Plan& plan, bool (*has_feed_forward)(const v1::LayerShare&)) {
+Flow FlowOn(const v1::Plan& plan, bool is_shared_path) {
   Flow flow;
   const auto add_block = [&](const auto& holds) { flow.blocks.push_back({Owners(plan, holds)}); };
   add_block([](const v1::RankPlan& rank) { return Has(EmbeddingRows(rank)); });
   for (int layer = 0; layer < plan.ranks(0).layers_size(); ++layer) {
     add_block([=](const v1::RankPlan& rank) { return Has(rank.layers(layer).heads()); });
-    add_block([=](const v1::RankPlan& rank) { return has_feed_forward(rank.layers(layer)); });
+    add_block([=](const v1::RankPlan& rank) {
+      const v1::LayerShare& share = rank.layers(layer);
+      return Has(share.dense_columns()) ||
+             (is_shared_path ? Has(share.shared_experts()) : HasExperts(share));
+    });
   }
   flow.head_owners = Owners(plan, [](const v1::RankPlan& rank) { return Has(rank.vocabulary()); });
 
@@ -77,7 +72,7 @@ Flow FlowWhere(const v1::Plan& plan, bool (*has_feed_forward)(const v1::LayerSha
 
 }  // namespace
 
-Flow FlowOf(const v1::Plan& plan) { return FlowWhere(plan, HasFeedForward); }
+Flow FlowOf(const v1::Plan& plan) { return FlowOn(plan, false); }
 
 std::vector<int> ReportingRanks(const v1::Plan& plan) {
   const v1::RankPlan* sampler = &plan.ranks(FlowOf(plan).sampler());
@@ -86,8 +81,7 @@ std::vector<int> ReportingRanks(const v1::Plan& plan) {
 }
 
 std::optional<Flow> SharedFlowOf(const v1::Plan& plan) {
-  return HasSharedPath(plan) ? std::optional(FlowWhere(plan, HasSharedPathFeedForward))
-                             : std::nullopt;
+  return HasSharedPath(plan) ? std::optional(FlowOn(plan, true)) : std::nullopt;
 }
 
 }  // namespace yoke

@@ -6,13 +6,9 @@
 #include <optional>
 #include <vector>
 
-#include "common/program/exchange.h"
+#include "common/model/sharding.h"
 
 namespace yoke {
-
-namespace v1 {
-class Plan;
-}
 
 // A part of the model that writes the residual.
 struct Block {

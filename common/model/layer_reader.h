@@ -16,10 +16,15 @@ struct LayerReader {
   const ModelSpec& model;  // With its settings, and as many layers as it will have.
   int index = 0;           // That of the MTP head's layer follows the model's last.
   bool is_draft = false;
+  std::string prefix = file.LayerPrefix(index);  // Of its tensors' names.
 
   // The full name of one of the layer's tensors.
   std::string operator()(std::string_view name) const {
-    return file.LayerPrefix(index)(file.Local(name));
+    return prefix + std::string(file.Local(name));
+  }
+  // Reads the tensors whose full names start with `start`.
+  LayerReader Under(std::string start) const {
+    return {file, model, index, is_draft, std::move(start)};
   }
 
   bool Has(std::string_view name) const { return file.Find((*this)(name)) != nullptr; }
@@ -27,15 +32,29 @@ struct LayerReader {
     return file.Vector((*this)(name), size);
   }
   TensorView Matrix(std::string_view name, int rows, int columns) const {
-    return file.Matrix((*this)(name), rows, columns);
+    return file.Read((*this)(name), {rows, columns});
+  }
+  // A vector of the hidden width for each of `count` streams, with or without a dimension for them.
+  TensorView Vectors(std::string_view name, int count) const {
+    return file.ShapeOf((*this)(name)).size() == 2 ? Matrix(name, count, model.hidden)
+                                                   : Vector(name, count * model.hidden);
   }
 
-  // See ModelReader::JoinedMatrices.
+  // Matrices with the same input, by name and rows. Some files stack them in the tensor `joined`.
   template <size_t kCount>
   std::array<TensorView, kCount> Matrices(std::string_view joined,
-                                          ModelReader::Part (&&parts)[kCount], int columns) const {
-    for (ModelReader::Part& part : parts) part.name = (*this)(part.name);
-    return file.JoinedMatrices((*this)(joined), parts, columns);
+                                          const std::pair<std::string, int> (&parts)[kCount],
+                                          int columns) const {
+    std::array<Interval, kCount> ranges;
+    for (size_t i = 0; i < kCount; ++i) {
+      ranges[i] = Interval{0, parts[i].second} + (i > 0 ? ranges[i - 1].end : 0);
+    }
+    std::array<TensorView, kCount> views;
+    for (size_t i = 0; i < kCount; ++i) {
+      views[i] = Has(joined) ? Matrix(joined, ranges.back().end, columns).CutRows(ranges[i])
+                             : Matrix(parts[i].first, parts[i].second, columns);
+    }
+    return views;
   }
 
   // The layer's member of a setting that is listed by layer. The MTP head gets the last layer's.

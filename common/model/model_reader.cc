@@ -77,19 +77,15 @@ bool ModelReader::Has(std::string_view key) const {
   return !key.empty() && settings_.metadata.Has(Key(key));
 }
 
-int64_t ModelReader::Integer(std::string_view key, std::optional<int> fallback, int otherwise) {
-  const auto list = settings_.metadata.Integers(Use(key));
-  if (!list.ok() || list->empty()) {
-    return ValueOr<int64_t>(settings_.metadata.Integer(Key(key), fallback), otherwise);
-  }
-  const auto [least, most] = std::ranges::minmax(*list);
-  Require(least == most, "%s holds both %d and %d, but Yoke needs one value for all layers",
-          Key(key), least, most);
-  return most;
-}
-
 int ModelReader::Within(std::string_view key, int least, int most, std::optional<int> fallback) {
-  const int64_t value = Integer(key, fallback, least);
+  const auto list = settings_.metadata.Integers(Use(key)).value_or(std::span<const int64_t>());
+  const int64_t value =
+      list.empty() ? ValueOr<int64_t>(settings_.metadata.Integer(Key(key), fallback), least)
+                   : list.front();
+  for (const int64_t other : list) {
+    Require(other == value, "%s holds both %d and %d, but Yoke needs one value for all layers",
+            Key(key), value, other);
+  }
   const bool fits = value >= least && value <= most;
   Require(fits, "%s is %d, but Yoke supports %d to %d", Key(key), value, least, most);
   return fits ? static_cast<int>(value) : least;
@@ -178,14 +174,14 @@ const Tensor* ModelReader::Find(std::string_view name) const {
   return found == files_.tensors.end() ? nullptr : &found->second;
 }
 
-int ModelReader::RowsOf(std::string_view name) const {
-  const int64_t rows = DimensionsOf(name) > 0 ? Find(name)->shape[0] : 1;
-  return static_cast<int>(std::min<int64_t>(rows, std::numeric_limits<int>::max()));
+std::span<const int64_t> ModelReader::ShapeOf(std::string_view name) const {
+  const Tensor* tensor = Find(name);
+  return tensor == nullptr ? std::span<const int64_t>() : tensor->shape;
 }
 
-size_t ModelReader::DimensionsOf(std::string_view name) const {
-  const Tensor* tensor = Find(name);
-  return tensor == nullptr ? 0 : tensor->shape.size();
+int ModelReader::RowsOf(std::string_view name) const {
+  const int64_t rows = ShapeOf(name).empty() ? 1 : ShapeOf(name).front();
+  return static_cast<int>(std::min<int64_t>(rows, std::numeric_limits<int>::max()));
 }
 
 TensorView ModelReader::Read(std::string_view name, const std::vector<int64_t>& shape,
@@ -194,17 +190,13 @@ TensorView ModelReader::Read(std::string_view name, const std::vector<int64_t>& 
   const Tensor* tensor = Find(name);
   if (tensor == nullptr) {
     status_ = Invalid("tensor %s is missing", Quoted(name));
-    return {};
-  }
-  if (tensor->holds_integers != integers) {
+  } else if (tensor->holds_integers != integers) {
     status_ = Invalid("tensor %s must %shold integers (I32)", Quoted(name), integers ? "" : "not ");
-    return {};
-  }
-  if (tensor->shape != shape) {
+  } else if (tensor->shape != shape) {
     status_ = Invalid("tensor %s has the shape %s, but the model's settings call for %s",
                       Quoted(name), ShapeText(tensor->shape), ShapeText(shape));
-    return {};
   }
+  if (!status_.ok()) return {};
   read_.insert(tensor);
   const int64_t row_bytes = WeightBytes(tensor->type, shape.back());
   return {tensor->bytes.data(), row_bytes, tensor->type,
@@ -216,43 +208,6 @@ TensorView ModelReader::Vector(std::string_view name, int size) {
   RequireOfTensors(IsFloat(vector.type), "tensor %s is %s, but a vector must be F32, F16 or BF16",
                    Quoted(name), FormatOf(vector.type).name);
   return vector;
-}
-
-TensorView ModelReader::Matrix(std::string_view name, int rows, int columns) {
-  return Read(name, {rows, columns});
-}
-
-TensorView ModelReader::Stack(std::string_view name, int count, int rows, int columns) {
-  return Read(name, {count, rows, columns});
-}
-
-TensorView ModelReader::Filters(std::string_view name, int count, int channels, int side) {
-  const TensorView lines = Read(name, {count, channels, side, side});
-  if (lines.empty()) return lines;
-  return {lines.data, lines.row_stride_bytes * channels * side, lines.type, count,
-          channels * side * side};
-}
-
-void ModelReader::ReadJoined(std::string_view joined, std::span<const Part> parts, int columns,
-                             std::span<TensorView> views) {
-  int rows = 0;
-  for (const Part& part : parts) rows += part.rows;
-  const bool is_joined = Find(joined) != nullptr;
-  const TensorView all = is_joined ? Matrix(joined, rows, columns) : TensorView();
-  int first = 0;
-  for (size_t i = 0; i < parts.size(); first += parts[i++].rows) {
-    views[i] = is_joined ? all.CutRows({first, first + parts[i].rows})
-                         : Matrix(parts[i].name, parts[i].rows, columns);
-  }
-}
-
-TensorView ModelReader::Vectors(std::string_view name, int count, int size) {
-  return DimensionsOf(name) == 2 ? Matrix(name, count, size) : Vector(name, count * size);
-}
-
-TensorView ModelReader::Matrices(std::string_view name, int count, int rows, int columns) {
-  return DimensionsOf(name) == 3 ? Stack(name, count, rows, columns)
-                                 : Matrix(name, count * rows, columns);
 }
 
 TensorView ModelReader::Indices(std::string_view name, int rows, int columns, int end) {
@@ -270,9 +225,9 @@ void ModelReader::Ignore(std::string_view name) {
   if (const Tensor* tensor = Find(name)) read_.insert(tensor);
 }
 
-bool ModelReader::HasTensors(const Prefix& prefix) const {
-  return std::ranges::any_of(
-      files_.tensors, [&](const auto& tensor) { return tensor.first.starts_with(prefix.text); });
+bool ModelReader::HasTensors(std::string_view prefix) const {
+  return std::ranges::any_of(files_.tensors,
+                             [&](const auto& tensor) { return tensor.first.starts_with(prefix); });
 }
 
 void ModelReader::RequireAllTensorsRead() {

@@ -1,7 +1,6 @@
 // Checked access to a model's settings and tensors.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <optional>
 #include <set>
@@ -22,16 +21,6 @@ struct Family;
 // Far beyond any real model, and small enough that no product of them overflows.
 inline constexpr int kMaxHeads = 1024;
 inline constexpr int kMaxWidth = 1 << 18;
-
-// The common start of some tensors' names.
-struct Prefix {
-  std::string text;
-
-  std::string operator()(std::string_view name) const { return text + std::string(name); }
-  Prefix Numbered(std::string_view name, size_t number) const {
-    return {(*this)(name) + std::to_string(number) + "."};
-  }
-};
 
 // Remembers its first failure, so that a description reads straight through and checks status() at
 // the end. After a failure, results are harmless but meaningless.
@@ -61,7 +50,9 @@ class ModelReader {
   std::string_view Local(std::string_view name) const;
   // The full name of the setting `key`.
   std::string Key(std::string_view key) const { return keys_.prefix + std::string(Local(key)); }
-  Prefix LayerPrefix(size_t index) const { return Prefix().Numbered(Local("blk."), index); }
+  std::string LayerPrefix(size_t index) const {
+    return std::string(Local("blk.")) + std::to_string(index) + ".";
+  }
 
   // Settings. Those without a fallback must be present. Whoever reads one must follow it or fail.
   bool Has(std::string_view key) const;
@@ -92,37 +83,19 @@ class ModelReader {
 
   // Null if the model has no such tensor.
   const Tensor* Find(std::string_view name) const;
+  // Outermost dimension first, or empty if there is no such tensor.
+  std::span<const int64_t> ShapeOf(std::string_view name) const;
   // A matrix's rows, or 1 if there is no such tensor.
   int RowsOf(std::string_view name) const;
 
-  // Tensors, which must be present and have the given shape.
+  // Tensors, which must be present and have the given shape. Its last dimension gives the columns,
+  // and the others together the rows.
+  TensorView Read(std::string_view name, const std::vector<int64_t>& shape, bool integers = false);
   TensorView Vector(std::string_view name, int size);
-  TensorView Matrix(std::string_view name, int rows, int columns);
-  // `count` matrices, as the rows of one.
-  TensorView Stack(std::string_view name, int count, int rows, int columns);
-  // Square filters, each as a row.
-  TensorView Filters(std::string_view name, int count, int channels, int side);
-
-  struct Part {
-    std::string name;
-    int rows;
-  };
-  // Matrices with the same input, which some files store as the rows of the one tensor `joined`.
-  template <size_t kCount>
-  std::array<TensorView, kCount> JoinedMatrices(std::string_view joined,
-                                                const Part (&parts)[kCount], int columns) {
-    std::array<TensorView, kCount> views;
-    ReadJoined(joined, parts, columns, views);
-    return views;
-  }
-
-  // These two take a tensor with or without a dimension for `count`.
-  TensorView Vectors(std::string_view name, int count, int size);
-  TensorView Matrices(std::string_view name, int count, int rows, int columns);
   // Rows of int32 values, each from 0 to `end` - 1.
   TensorView Indices(std::string_view name, int rows, int columns, int end);
 
-  bool HasTensors(const Prefix& prefix) const;
+  bool HasTensors(std::string_view prefix) const;
   bool WasRead(const Tensor& tensor) const { return read_.contains(&tensor); }
   // Accepts a tensor, if there is one, that Yoke knows and has no use for.
   void Ignore(std::string_view name);
@@ -135,11 +108,6 @@ class ModelReader {
   T ValueOr(absl::StatusOr<T> result, T otherwise);
   // Key(key), which from now on counts as read.
   const std::string& Use(std::string_view key) { return *keys_.names.insert(Key(key)).first; }
-  int64_t Integer(std::string_view key, std::optional<int> fallback, int otherwise);
-  TensorView Read(std::string_view name, const std::vector<int64_t>& shape, bool integers = false);
-  void ReadJoined(std::string_view joined, std::span<const Part> parts, int columns,
-                  std::span<TensorView> views);
-  size_t DimensionsOf(std::string_view name) const;
 
   const ModelFiles& settings_;
   const ModelFiles& files_;

@@ -12,7 +12,6 @@ namespace {
 // Far beyond any real model, and small enough that no product of them overflows.
 constexpr int kMaxLayers = 1024;
 constexpr int kMaxVocabulary = 1 << 21;
-constexpr int kMaxContext = 1 << 25;
 
 // These come first, since a model of another kind may also have sizes that Yoke would refuse.
 void RefuseOtherHuggingFaceLayers(ModelReader& file) {
@@ -35,9 +34,9 @@ void RefuseOtherHuggingFaceLayers(ModelReader& file) {
 void ReadLayerCount(ModelReader& file, ModelSpec& model) {
   const int blocks = file.Count("block_count", kMaxLayers);
   const int drafting = file.gguf() ? file.Within("nextn_predict_layers", 0, blocks - 1, 0) : 0;
-  const Prefix first = file.LayerPrefix(blocks - drafting);
+  const std::string first = file.LayerPrefix(blocks - drafting);
   const bool is_layer =
-      file.Find(first("nextn.eh_proj.weight")) == nullptr && file.HasTensors(first);
+      file.Find(first + "nextn.eh_proj.weight") == nullptr && file.HasTensors(first);
   model.drafting_blocks = is_layer ? 0 : drafting;
   model.layers.resize(blocks - model.drafting_blocks);
 }
@@ -45,7 +44,7 @@ void ReadLayerCount(ModelReader& file, ModelSpec& model) {
 void ReadSettings(ModelReader& file, ModelSpec& model) {
   if (!file.gguf()) RefuseOtherHuggingFaceLayers(file);
   ReadLayerCount(file, model);
-  const int context = file.Count("context_length", kMaxContext);
+  const int context = file.Count("context_length", kMaxModelContext);
   // Many GGUF files leave the vocabulary's size to the embedding.
   model.vocabulary =
       file.Count("vocab_size", kMaxVocabulary, file.RowsOf(file.Local("token_embd.weight")));
@@ -53,32 +52,31 @@ void ReadSettings(ModelReader& file, ModelSpec& model) {
   model.norm_epsilon = static_cast<float>(file.Positive("attention.layer_norm_rms_epsilon"));
   model.rope = ReadRope(file, file.HeadDim(model.hidden));
   model.trained_context =
-      static_cast<int>(std::clamp<double>(model.rope.context, context, kMaxContext));
+      static_cast<int>(std::clamp<double>(model.rope.context, context, kMaxModelContext));
   if (model.family->read_settings != nullptr) model.family->read_settings(file, model);
   if (model.streams == 1) file.RefuseOtherThan("embedding_length_out", model.hidden);
 }
 
 // The blocks after the last layer predict further tokens. Each is a layer with a few more tensors.
 void IgnoreDraftingBlocks(ModelReader& file, const ModelSpec& model) {
-  static constexpr std::string_view kOwnNames[] = {
-      "eh_proj",          "enorm",        "hnorm",        "embed_tokens", "shared_head_head",
-      "shared_head_norm", "hc_head_norm", "hc_head_down", "hc_head_up"};
   constexpr std::string_view kLayer = "blk.";
   for (int i = 0; i < model.drafting_blocks; ++i) {
-    const Prefix block = file.LayerPrefix(model.layers.size() + i);
-    for (const std::string_view name : kOwnNames) {
-      file.Ignore(block("nextn.") + std::string(name) + ".weight");
+    const std::string block = file.LayerPrefix(model.layers.size() + i);
+    for (const char* name : {"eh_proj", "enorm", "hnorm", "embed_tokens", "shared_head_head",
+                             "shared_head_norm", "hc_head_norm", "hc_head_down", "hc_head_up"}) {
+      file.Ignore(block + "nextn." + name + ".weight");
     }
     for (const auto& [name, tensor] : model.files->tensors) {
       if (!file.WasRead(tensor) || !name.starts_with(kLayer)) continue;
-      file.Ignore(block(name.substr(name.find('.', kLayer.size()) + 1)));
+      file.Ignore(block + name.substr(name.find('.', kLayer.size()) + 1));
     }
   }
 }
 
 void ReadBlocks(ModelReader& file, ModelSpec& model) {
   const auto layers = static_cast<int>(model.layers.size());
-  model.embedding = file.Matrix(file.Local("token_embd.weight"), model.vocabulary, model.hidden);
+  const LayerReader top = {file, model, layers, false, ""};
+  model.embedding = top.Matrix("token_embd.weight", model.vocabulary, model.hidden);
   for (int index = 0; index < layers; ++index) {
     const Layer& layer = model.layers[index] = model.family->read_layer({file, model, index});
     model.experts = std::max(model.experts, layer.ffn.expert_count());
@@ -87,11 +85,10 @@ void ReadBlocks(ModelReader& file, ModelSpec& model) {
   file.Require(model.experts > 0 || file.Number("expert_count", 0) == 0,
                "the architecture %s is not supported with experts", model.architecture);
   model.output = model.family->read_output({file, model, layers});
-  const std::string_view head = file.Local("output.weight");
   const bool may_be_tied = file.gguf() || file.Flag("tie_word_embeddings", false);
-  model.head = may_be_tied && file.Find(head) == nullptr
+  model.head = may_be_tied && !top.Has("output.weight")
                    ? model.embedding
-                   : file.Matrix(head, model.vocabulary, model.hidden);
+                   : top.Matrix("output.weight", model.vocabulary, model.hidden);
   IgnoreDraftingBlocks(file, model);
 }
 
@@ -110,13 +107,7 @@ ModelSpec Read(ModelReader& file, std::shared_ptr<const ModelFiles> files, const
 }  // namespace
 
 Residual OutputNorm(const LayerReader& end) {
-  if (end.is_draft) return {.norm = end.model.output.norm};
-  return {.norm = end.file.Vector(end.file.Local("output_norm.weight"), end.model.hidden)};
-}
-
-bool ModelSpec::HasState() const {
-  return std::ranges::any_of(
-      layers, [&](const Layer& layer) { return MeasureLayer(*this, layer).state_bytes > 0; });
+  return end.is_draft ? end.model.output : PreNorm(end.Under(""), "output_norm.weight");
 }
 
 absl::StatusOr<ModelSpec> DescribeModel(std::shared_ptr<const ModelFiles> files) {
@@ -124,6 +115,9 @@ absl::StatusOr<ModelSpec> DescribeModel(std::shared_ptr<const ModelFiles> files)
   ModelReader file(*files, *files, *family);
   ModelSpec model = Read(file, std::move(files), *family);
   RETURN_IF_ERROR(InFile(model.files->path, file.status()));
+  for (const Layer& layer : model.layers) {
+    model.has_state = model.has_state || MeasureLayer(model, layer).state_bytes > 0;
+  }
   return model;
 }
 

@@ -9,13 +9,15 @@
 
 #include "common/base/status.h"
 #include "common/files/model_files.h"
+#include "common/model/blocks/vision_encoder.h"
 #include "common/model/layer.h"
 #include "common/model/rope.h"
-#include "common/model/vision_spec.h"
 
 namespace yoke {
 
 struct Family;
+
+inline constexpr int kMaxModelContext = 1 << 25;  // Small enough that sizes cannot overflow.
 
 // A head for multi-token prediction (MTP). See draft_head.h.
 struct DraftHead {
@@ -41,6 +43,8 @@ struct ModelSpec {
   // In each layer that has experts, or 0 in a dense model.
   int experts = 0;
   int experts_per_row = 0;
+  // Whether a sequence has recurrent state beside its pages, and so cannot resume at any position.
+  bool has_state = false;
 
   float norm_epsilon = 0;
   float embedding_scale = 1;
@@ -59,8 +63,6 @@ struct ModelSpec {
   std::shared_ptr<const DraftHead> draft_head;
 
   int residual_width() const { return streams * hidden; }
-  // Whether a sequence has recurrent state beside its pages, and so cannot resume at any position.
-  bool HasState() const;
 };
 
 // Reads no weights beyond RoPE and routing tables. Fails, naming the thing, on an unknown

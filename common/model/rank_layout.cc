@@ -3,17 +3,12 @@
 #include <algorithm>
 
 #include "common/base/affinity.h"
-#include "common/base/arithmetic.h"
 #include "common/files/errors.h"
 #include "common/model/blocks/ngram_embedding.h"
-#include "common/model/sharding.h"
-#include "common/program/packer.h"
 #include "proto/plan.pb.h"
 
 namespace yoke {
 namespace {
-
-constexpr int64_t kWordBytes = 4;  // Of a float or an int32_t.
 
 // Pages and states are page-locked one by one when they are parked.
 constexpr int64_t kLockedBytes = 4096;
@@ -23,7 +18,6 @@ constexpr int kLeastSampledRows = 16;
 
 // Small enough that sizes cannot overflow.
 constexpr int kMaxStepRows = 1 << 16;
-constexpr int kMaxContext = 1 << 25;
 
 absl::Status CheckRank(const ModelSpec& model, const v1::Plan& plan, const v1::RankPlan& rank) {
   if (plan.parallel() < 1 || plan.parallel() > plan.step_rows() ||
@@ -36,8 +30,8 @@ absl::Status CheckRank(const ModelSpec& model, const v1::Plan& plan, const v1::R
     return Invalid("an expert cache needs parallel <= own_rows <= step_rows, but has %d, %d and %d",
                    plan.parallel(), plan.own_rows(), plan.step_rows());
   }
-  if (plan.context() < 1 || plan.context() > kMaxContext) {
-    return Invalid("a context of %d tokens is outside 1 to %d", plan.context(), kMaxContext);
+  if (plan.context() < 1 || plan.context() > kMaxModelContext) {
+    return Invalid("a context of %d tokens is outside 1 to %d", plan.context(), kMaxModelContext);
   }
   if (!plan.draft_head().empty() && model.draft_head == nullptr) {
     return Invalid("the plan has a draft head, but the model has none");
@@ -69,9 +63,10 @@ void EmitPrograms(const ModelSpec& model, const v1::Plan& plan, int rank, RankLa
   }
   const bool drafts = !plan.draft_head().empty() && rank == flow.sampler();
   if (drafts) layout.draft = EmitDraftHead(builder, model, flow, own.gpu() >= 0);
-  if (model.vision && encodes) layout.vision = EmitVision(builder, *model.vision);
+  if (encodes) layout.vision = *EmitVision(builder, *model.vision);
   layout.page_bytes = RoundUp(builder.page_bytes(), kLockedBytes);
   layout.state_bytes = RoundUp(builder.state_bytes(), kLockedBytes);
+  layout.kept = builder.kept();
   layout.weights = builder.TakeWeights();
   std::vector<ExpertShard>& experts = layout.weights.experts;
   if (experts.size() > model.layers.size()) layout.weights.draft_experts = experts.back();
@@ -102,51 +97,6 @@ void SetLimits(const ModelSpec& model, const v1::Plan& plan, const v1::RankPlan&
     fit(layout.draft->follow);
     fit(layout.draft->predict);
   }
-}
-
-PassLayout PlacePass(const PassWidths& widths, int rows, Packer& memory) {
-  return {memory.Take(kWordBytes * rows * widths.residual),
-          memory.Take(kWordBytes * rows * widths.working),
-          memory.Take(kWordBytes * rows * widths.looked_up)};
-}
-
-ActivationsLayout PlaceActivations(const RankLayout& layout, int step_rows) {
-  const OpLimits& limits = layout.limits;
-  const PassWidths& widths = layout.widths;
-  Packer memory;
-  return {.pass = PlacePass(widths, limits.rows, memory),
-          .picked = memory.Take(kWordBytes * limits.sampled_rows * widths.residual),
-          .logits = memory.Take(kWordBytes * limits.sampled_rows * limits.vocabulary),
-          .places = memory.Take(kRowPlaceBytes * step_rows),
-          .verify_checkpoints = memory.Take(kWordBytes * kMaxVerifyRows),
-          .output_places = memory.Take(kRowPlaceBytes * step_rows),
-          .output_rows = memory.Take(kWordBytes * step_rows),
-          .sampled = memory.Take(kSampledTokenBytes * step_rows),
-          .kept_state = memory.Take(layout.draft ? layout.draft->state_bytes : 0),
-          .bytes = memory.bytes()};
-}
-
-SequencesLayout PlaceSequences(const v1::Plan& plan, const OpLimits& limits) {
-  // The token drawn after a full context is stored too.
-  const int tokens = plan.context() + 1;
-  const int pages = DivideUp(plan.context(), kPageTokens);
-  const int mask_words = DivideUp(limits.vocabulary, 32);
-  const int biases = limits.vocabulary > 0 ? kMaxLogitBiases : 0;
-  const bool has_images = plan.image_tokens() > 0;
-  Packer memory;
-  return {.tokens_per_slot = tokens,
-          .pages_per_slot = pages,
-          .mask_words = mask_words,
-          .biases_per_slot = biases,
-          .tokens = memory.Take(kWordBytes * plan.parallel() * tokens),
-          .pages = memory.Take(kWordBytes * plan.parallel() * pages),
-          .sampling = memory.Take(kSamplingBytes * plan.parallel()),
-          .masks = memory.Take(kWordBytes * plan.parallel() * mask_words),
-          .biases = memory.Take(kLogitBiasBytes * plan.parallel() * biases),
-          .halts = memory.Take(kHaltsBytes * plan.parallel()),
-          .has_images = has_images,
-          .images = memory.Take(has_images ? kImageSpansBytes * plan.parallel() : 0),
-          .bytes = memory.bytes()};
 }
 
 // Has room for a step's rows and one prompt of full length. Uploads beyond that wait for the queue.
@@ -181,11 +131,9 @@ LoanLayout LayOutLoan(const RankLayout& layout, int rows) {
   OpLimits limits = layout.limits;
   limits.rows = rows;
   limits.micro_batch_rows = 0;
-  Packer memory;
-  return {.limits = limits,
-          .pass = PlacePass(layout.widths, rows, memory),
-          .scratch = memory.Take(ScratchBytes(limits, layout.threads)),
-          .bytes = memory.bytes()};
+  const PassLayout pass = {layout.widths, rows};
+  Packer memory = pass.memory;
+  return {limits, pass, memory.Take(ScratchBytes(limits, layout.threads)), memory.bytes()};
 }
 
 absl::StatusOr<RankLayout> LayOutRank(const ModelSpec& model, const v1::Plan& plan, int rank) {
@@ -205,8 +153,12 @@ void ResizeRank(const ModelSpec& model, const v1::Plan& plan, int rank, RankLayo
     SizeVision(model.vision->shape, std::min(plan.image_tokens(), plan.context()), layout.threads,
                *layout.vision);
   }
-  layout.activations = PlaceActivations(layout, plan.step_rows());
-  layout.sequences = PlaceSequences(plan, layout.limits);
+  const OpLimits& limits = layout.limits;
+  layout.activations = {{layout.widths, limits.rows},
+                        limits,
+                        plan.step_rows(),
+                        layout.draft ? layout.draft->state_bytes : 0};
+  layout.sequences = {plan.parallel(), plan.context(), limits.vocabulary, plan.image_tokens() > 0};
   layout.staging = PlaceStaging(plan, layout);
   layout.working_bytes =
       layout.activations.bytes + layout.sequences.bytes + layout.state_slots * layout.state_bytes +

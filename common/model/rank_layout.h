@@ -6,17 +6,9 @@
 #include <optional>
 #include <vector>
 
-#include "common/base/op_limits.h"
-#include "common/base/status.h"
 #include "common/model/decoder.h"
-#include "common/model/vision_layout.h"
 
 namespace yoke {
-
-namespace v1 {
-class Plan;
-class RankPlan;
-}  // namespace v1
 
 // The most steps that a rank holds between receiving and reporting them.
 inline constexpr int kStepsInFlight = 4;
@@ -39,42 +31,57 @@ struct PassWidths {
   int looked_up = 0;  // What the host supplies.
 };
 
-// Their offsets.
+// In the layouts that follow, give the members before `memory`. The others follow from them.
+
 struct PassLayout {
-  int64_t residual = 0;
-  int64_t working = 0;
-  int64_t looked_up = 0;
+  PassWidths widths;
+  int rows = 0;
+
+  Packer memory;
+  int64_t residual = memory.Take(kWordBytes * rows * widths.residual);
+  int64_t working = memory.Take(kWordBytes * rows * widths.working);
+  int64_t looked_up = memory.Take(kWordBytes * rows * widths.looked_up);
 };
 
-// Offsets in the allocation of a step's activations.
+// A step's activations.
 struct ActivationsLayout {
-  PassLayout pass;                 // For the rank's own rows.
-  int64_t picked = 0;              // [sampled_rows] residuals
-  int64_t logits = 0;              // [sampled_rows, vocabulary]
-  int64_t places = 0;              // [rows] RowPlace
-  int64_t verify_checkpoints = 0;  // [kMaxVerifyRows] slots
-  int64_t output_places = 0;       // [rows] RowPlace
-  int64_t output_rows = 0;         // [rows] int32
-  int64_t sampled = 0;             // [rows] SampledToken
-  int64_t kept_state = 0;          // A draft head's, while it drafts.
-  int64_t bytes = 0;
+  PassLayout pass;  // For the rank's own rows, at the start.
+  OpLimits limits;
+  int step_rows = 0;
+  int64_t draft_state_bytes = 0;
+
+  Packer memory = pass.memory;
+  int64_t picked = memory.Take(kWordBytes * limits.sampled_rows * pass.widths.residual);
+  int64_t logits = memory.Take(kWordBytes * limits.sampled_rows * limits.vocabulary);
+  int64_t places = memory.Take(kRowPlaceBytes * step_rows);
+  int64_t verify_checkpoints = memory.Take(kWordBytes * kMaxVerifyRows);  // Their slots.
+  int64_t output_places = memory.Take(kRowPlaceBytes * step_rows);
+  int64_t output_rows = memory.Take(kWordBytes * step_rows);
+  int64_t sampled = memory.Take(kSampledTokenBytes * step_rows);
+  int64_t kept_state = memory.Take(draft_state_bytes);  // A draft head's, while it drafts.
+  int64_t bytes = memory.bytes();
 };
 
-// Offsets in the allocation of the tables that have a row for each slot.
+// The tables that have a row for each slot.
 struct SequencesLayout {
-  int tokens_per_slot = 0;
-  int pages_per_slot = 0;
-  int mask_words = 0;
-  int biases_per_slot = 0;
-  int64_t tokens = 0;
-  int64_t pages = 0;
-  int64_t sampling = 0;
-  int64_t masks = 0;
-  int64_t biases = 0;
-  int64_t halts = 0;
+  int slots = 0;
+  int context = 0;
+  int vocabulary = 0;  // 0 on a rank that cannot sample.
   bool has_images = false;
-  int64_t images = 0;
-  int64_t bytes = 0;
+
+  Packer memory;
+  int tokens_per_slot = context + 1;  // The token drawn after a full context is stored too.
+  int pages_per_slot = DivideUp(context, kPageTokens);
+  int mask_words = DivideUp(vocabulary, 32);
+  int biases_per_slot = vocabulary > 0 ? kMaxLogitBiases : 0;
+  int64_t tokens = memory.Take(kWordBytes * slots * tokens_per_slot);
+  int64_t pages = memory.Take(kWordBytes * slots * pages_per_slot);
+  int64_t sampling = memory.Take(kSamplingBytes * slots);
+  int64_t masks = memory.Take(kWordBytes * slots * mask_words);
+  int64_t biases = memory.Take(kLogitBiasBytes * slots * biases_per_slot);
+  int64_t halts = memory.Take(kHaltsBytes * slots);
+  int64_t images = memory.Take(has_images ? kImageSpansBytes * slots : 0);
+  int64_t bytes = memory.bytes();
 };
 
 // Host memory for one step in flight: what it uploads, then what it samples.
@@ -99,8 +106,9 @@ struct RankLayout {
   std::optional<VisionLayout> vision;  // On the rank that embeds the images' placeholder.
   int64_t page_bytes = 0;  // kPageTokens tokens in all layers; 0 if the rank has no heads.
   KvType kv_type = KvType::kF16;
-  int64_t state_bytes = 0;  // Of one slot.
-  int state_slots = 0;      // The plan's, and then those for checkpoints.
+  std::vector<KeptTensor> kept;  // What pages and states consist of.
+  int64_t state_bytes = 0;       // Of one slot.
+  int state_slots = 0;           // The plan's, and then those for checkpoints.
   // Activations, tables, state, the encoder's and the back end's own, and staging on a CPU rank.
   int64_t working_bytes = 0;
   int64_t lookup_bytes = 0;  // In RAM: the n-gram table's row cache, and a step's rows.

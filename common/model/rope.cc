@@ -4,9 +4,6 @@
 #include <cmath>
 #include <numbers>
 
-#include "common/model/model_reader.h"
-#include "common/program/builder.h"
-
 namespace yoke {
 namespace {
 
@@ -32,12 +29,6 @@ struct Spectrum {
   }
 };
 
-// The keys of YaRN's settings, which all follow `group`.
-struct YarnNames {
-  std::string group, context, many_turns, few_turns, magnitude, truncate;
-  std::vector<const char*> unsupported;
-};
-
 double ReadOriginalContext(ModelReader& reader, const std::string& key,
                            std::optional<double> fallback = {}) {
   // In Transformers, this key prevails over the one among RoPE's settings.
@@ -48,24 +39,27 @@ double ReadOriginalContext(ModelReader& reader, const std::string& key,
 
 // YaRN (Peng et al., 2023) keeps the frequencies that make many turns within the original context,
 // slows those that make few, and blends those between by their index.
-void ScaleAsYarn(ModelReader& reader, const YarnNames& names, Spectrum& rope) {
-  const std::string& group = names.group;
-  for (const char* key : names.unsupported) {
-    reader.Require(!reader.Has(group + key), "YaRN with %s is not supported",
-                   reader.Key(group + key));
+void ScaleAsYarn(ModelReader& reader, const std::string& group, Spectrum& rope) {
+  const auto key = [&](const char* gguf, const char* hugging_face) {
+    return group + (reader.gguf() ? gguf : hugging_face);
+  };
+  for (const char* name : {"mscale", "mscale_all_dim"}) {
+    reader.Require(!reader.Has(group + name), "YaRN with %s is not supported",
+                   reader.Key(group + name));
   }
   const double factor = reader.Positive(group + "factor");
-  const double context =
-      ReadOriginalContext(reader, group + names.context, reader.Positive("context_length"));
+  const double context = ReadOriginalContext(
+      reader, key("original_context_length", "original_max_position_embeddings"),
+      reader.Positive("context_length"));
   reader.Require(rope.base > 1, "YaRN needs a RoPE base above 1, but it is %g", rope.base);
   if (!reader.settings_status().ok()) return;
   const auto pairs = static_cast<double>(rope.frequencies.size());
   const auto index_with = [&](double turns) {
     return pairs * std::log(context / (turns * 2 * std::numbers::pi)) / std::log(rope.base);
   };
-  const bool truncates = reader.Flag(group + names.truncate, rope.truncates);
-  const double first = index_with(reader.Positive(group + names.many_turns, 32));
-  const double last = index_with(reader.Positive(group + names.few_turns, 1));
+  const bool truncates = reader.Flag(key("yarn_truncate", "truncate"), rope.truncates);
+  const double first = index_with(reader.Positive(key("yarn_beta_fast", "beta_fast"), 32));
+  const double last = index_with(reader.Positive(key("yarn_beta_slow", "beta_slow"), 1));
   const double low = std::max(truncates ? std::floor(first) : first, 0.0);
   const double high = std::min(truncates ? std::ceil(last) : last, 2 * pairs - 1);
   for (double index = 0; double& frequency : rope.frequencies) {
@@ -73,7 +67,7 @@ void ScaleAsYarn(ModelReader& reader, const YarnNames& names, Spectrum& rope) {
     frequency *= 1 - slowed + slowed / factor;
   }
   const double usual = 1 + 0.1 * std::log(std::max(factor, 1.0));
-  rope.magnitude = reader.Positive(group + names.magnitude, usual);
+  rope.magnitude = reader.Positive(key("yarn_attn_factor", "attention_factor"), usual);
   // The converter stores vLLM's attn_factor under the same key. DeepSeek's Qwen3 distillation has
   // one that is the usual magnitude's inverse, which Transformers and llama.cpp both ignore.
   if (reader.gguf() && std::abs(rope.magnitude * usual - 1) < 1e-4) rope.magnitude = usual;
@@ -82,13 +76,7 @@ void ScaleAsYarn(ModelReader& reader, const YarnNames& names, Spectrum& rope) {
 
 void ScaleAsGgufSays(ModelReader& reader, Spectrum& rope) {
   const std::string type = reader.Text("rope.scaling.type", "");
-  if (type == "yarn") {
-    ScaleAsYarn(reader,
-                {"rope.scaling.", "original_context_length", "yarn_beta_fast", "yarn_beta_slow",
-                 "yarn_attn_factor", "yarn_truncate"},
-                rope);
-    return;
-  }
+  if (type == "yarn") return ScaleAsYarn(reader, "rope.scaling.", rope);
   const double factor = reader.Number("rope.scaling.factor", reader.Number("rope.scale_linear", 1));
   const bool scales = factor != 0 && factor != 1;
   reader.Require(type == "none" || ((type.empty() || type == "linear") && !scales),
@@ -141,17 +129,7 @@ void ScaleAsHuggingFaceSays(ModelReader& reader, Spectrum& rope) {
                  turned);
   const std::string type = reader.Text(group + "rope_type", reader.Text(group + "type", "default"));
   if (type == "llama3") return ScaleAsLlama3(reader, group, rope.frequencies);
-  if (type == "yarn") {
-    return ScaleAsYarn(reader,
-                       {group,
-                        "original_max_position_embeddings",
-                        "beta_fast",
-                        "beta_slow",
-                        "attention_factor",
-                        "truncate",
-                        {"mscale", "mscale_all_dim"}},
-                       rope);
-  }
+  if (type == "yarn") return ScaleAsYarn(reader, group, rope);
   reader.Require(type == "default", "RoPE scaling %s (%srope_type) is not supported", Quoted(type),
                  group);
 }
@@ -192,7 +170,7 @@ void ReadMropeSections(ModelReader& reader, Rope& rope) {
   rope.column_pairs = static_cast<int>(std::clamp<int64_t>(sections[2], 0, rope.rotary_dim()));
 }
 
-op::Rope Rope::Place(ProgramBuilder& builder) const {
+op::Rope Rope::Place(ProgramBuilder& builder, RopePairs pairs) const {
   return {.frequencies = builder.Constants(frequencies),
           .rotary_dim = rotary_dim(),
           .pairs = pairs,

@@ -3,22 +3,19 @@
 
 #include <vector>
 
-#include "common/program/operands.h"
+#include "common/model/model_reader.h"
+#include "common/program/builder.h"
 
 namespace yoke {
 
-class ModelReader;
-class ProgramBuilder;
-
 struct Rope {
-  std::vector<float> frequencies;  // Radians per position, scaled: one for each rotated pair.
-  float magnitude = 1;             // Of the rotated values.
-  double context = 0;              // That YaRN extends the model to.
-  RopePairs pairs = RopePairs::kHalves;
+  std::vector<float> frequencies;       // Radians per position, scaled: one for each rotated pair.
+  float magnitude = 1;                  // Of the rotated values.
+  double context = 0;                   // That YaRN extends the model to.
   int row_pairs = 0, column_pairs = 0;  // See op::Rope.
 
   int rotary_dim() const { return 2 * static_cast<int>(frequencies.size()); }
-  op::Rope Place(ProgramBuilder& builder) const;
+  op::Rope Place(ProgramBuilder& builder, RopePairs pairs) const;
 };
 
 // As the settings describe it. What Yoke cannot run fails the reader. `truncates` is whether YaRN's

@@ -8,8 +8,12 @@
 namespace yoke {
 namespace {
 
-// Fails unless `parts`, less the empty ones, lie end to end from 0 to `whole`.
-absl::Status CheckTiling(std::vector<Interval> parts, int whole, const std::string& what) {
+// Fails unless the ranks' parts, less the empty ones, lie end to end from 0 to `whole`.
+absl::Status CheckTiling(const v1::Plan& plan,
+                         absl::FunctionRef<v1::Range(const v1::RankPlan&)> part_of, int whole,
+                         const std::string& what) {
+  std::vector<Interval> parts;
+  for (const v1::RankPlan& rank : plan.ranks()) parts.push_back(ToInterval(part_of(rank)));
   std::erase_if(parts, [](Interval part) { return part.begin >= part.end; });
   std::ranges::sort(parts, {}, &Interval::begin);
   parts.push_back({whole, whole});
@@ -25,32 +29,43 @@ absl::Status CheckTiling(std::vector<Interval> parts, int whole, const std::stri
   return absl::OkStatus();
 }
 
-absl::Status CheckLayerCoverage(const ModelSpec& model, const v1::Plan& plan, int layer) {
-  const FeedForward& ffn = model.layers[layer].ffn;
-  const int all_heads = model.layers[layer].mixer->sharding().heads;
-  std::vector<Interval> heads;
-  std::vector<Interval> dense;
-  std::vector<Interval> shared;
-  std::vector<std::vector<Interval>> columns(ffn.expert_count());
-  for (const v1::RankPlan& rank : plan.ranks()) {
-    const v1::LayerShare& share = rank.layers(layer);
-    heads.push_back(ToInterval(share.heads()));
-    dense.push_back(ToInterval(share.dense_columns()));
-    shared.push_back(ToInterval(share.shared_experts()));
-    const Interval experts = ToInterval(share.experts());
-    for (int i = std::max(experts.begin, 0); i < std::min(experts.end, ffn.expert_count()); ++i) {
-      columns[i].push_back(ToInterval(share.expert_columns()));
-    }
+// One way in which ranks divide a layer.
+struct Dimension {
+  const char* name;
+  const v1::Range& (v1::LayerShare::*range)() const;
+  int whole;
+  int cut;
+  bool is_tiled;  // Whether the ranks' ranges must cover it exactly once.
+};
+
+// Experts and their columns are covered only together.
+std::array<Dimension, 5> DimensionsOf(const Layer& layer, bool has_shared_path) {
+  using Share = v1::LayerShare;
+  const LayerCuts cuts = LegalCuts(layer);
+  const FeedForward& ffn = layer.ffn;
+  return {
+      {{"heads", &Share::heads, layer.mixer.heads, layer.mixer.cut, true},
+       {"dense columns", &Share::dense_columns, ffn.dense_width(), cuts.dense_columns, true},
+       {"experts", &Share::experts, ffn.expert_count(), 1, false},
+       {"shared experts", &Share::shared_experts, ffn.expert_count(), 1, has_shared_path},
+       {"expert columns", &Share::expert_columns, ffn.expert_width(), cuts.expert_columns, false}}};
+}
+
+absl::Status CheckLayerCoverage(const Layer& layer, const v1::Plan& plan, int index) {
+  for (const auto& [name, range, whole, cut, is_tiled] : DimensionsOf(layer, HasSharedPath(plan))) {
+    if (!is_tiled) continue;
+    const auto part = [&](const v1::RankPlan& rank) { return (rank.layers(index).*range)(); };
+    RETURN_IF_ERROR(CheckTiling(plan, part, whole, absl::StrFormat("%s of layer %d", name, index)));
   }
-  const std::string where = " of layer " + std::to_string(layer);
-  RETURN_IF_ERROR(CheckTiling(heads, all_heads, "heads" + where));
-  RETURN_IF_ERROR(CheckTiling(dense, ffn.dense_width(), "dense columns" + where));
-  if (HasSharedPath(plan)) {
-    RETURN_IF_ERROR(CheckTiling(shared, ffn.expert_count(), "shared experts" + where));
-  }
-  for (int i = 0; i < ffn.expert_count(); ++i) {
-    RETURN_IF_ERROR(CheckTiling(columns[i], ffn.expert_width(),
-                                "columns of expert " + std::to_string(i) + where));
+  for (int expert = 0; expert < layer.ffn.expert_count(); ++expert) {
+    const auto part = [&](const v1::RankPlan& rank) {
+      const v1::LayerShare& share = rank.layers(index);
+      const bool holds = expert >= share.experts().begin() && expert < share.experts().end();
+      return holds ? share.expert_columns() : v1::Range();
+    };
+    RETURN_IF_ERROR(
+        CheckTiling(plan, part, layer.ffn.expert_width(),
+                    absl::StrFormat("columns of expert %d of layer %d", expert, index)));
   }
   return absl::OkStatus();
 }
@@ -60,23 +75,9 @@ absl::Status CheckRange(const v1::Range& range, int whole, int cut, const char* 
     return Invalid("%s %d to %d do not lie within 0 to %d", what, range.begin(), range.end(),
                    whole);
   }
-  if (range.begin() % cut != 0 || range.end() % cut != 0) {
-    return Invalid("%s %d to %d are not cut at multiples of %d", what, range.begin(), range.end(),
-                   cut);
-  }
-  return absl::OkStatus();
-}
-
-absl::Status CheckShare(const Layer& layer, const v1::LayerShare& share) {
-  const LayerCuts cuts = LegalCuts(layer);
-  const FeedForward& ffn = layer.ffn;
-  RETURN_IF_ERROR(CheckRange(share.heads(), layer.mixer->sharding().heads, cuts.heads, "heads"));
-  RETURN_IF_ERROR(
-      CheckRange(share.dense_columns(), ffn.dense_width(), cuts.dense_columns, "dense columns"));
-  RETURN_IF_ERROR(CheckRange(share.experts(), ffn.expert_count(), 1, "experts"));
-  RETURN_IF_ERROR(CheckRange(share.shared_experts(), ffn.expert_count(), 1, "shared experts"));
-  return CheckRange(share.expert_columns(), ffn.expert_width(), cuts.expert_columns,
-                    "expert columns");
+  if (range.begin() % cut == 0 && range.end() % cut == 0) return absl::OkStatus();
+  return Invalid("%s %d to %d are not cut at multiples of %d", what, range.begin(), range.end(),
+                 cut);
 }
 
 absl::Status CheckLayerCount(const ModelSpec& model, const v1::RankPlan& rank) {
@@ -103,7 +104,7 @@ bool HasSharedPath(const v1::Plan& plan) {
 
 LayerCuts LegalCuts(const Layer& layer) {
   const FeedForward& ffn = layer.ffn;
-  LayerCuts cuts{.heads = layer.mixer->sharding().cut};
+  LayerCuts cuts{.heads = layer.mixer.cut};
   if (ffn.dense_width() > 0) cuts.dense_columns = CutWeights(ffn.dense.down.type);
   if (!ffn.experts.empty()) cuts.expert_columns = CutWeights(ffn.experts.front().down.type);
   return cuts;
@@ -112,26 +113,24 @@ LayerCuts LegalCuts(const Layer& layer) {
 absl::Status CheckRanges(const ModelSpec& model, const v1::RankPlan& rank) {
   RETURN_IF_ERROR(CheckLayerCount(model, rank));
   for (int layer = 0; layer < rank.layers_size(); ++layer) {
-    const absl::Status status = CheckShare(model.layers[layer], rank.layers(layer));
-    if (!status.ok()) return Invalid("in layer %d of the plan, %s", layer, status.message());
+    for (const auto& [name, range, whole, cut, is_tiled] :
+         DimensionsOf(model.layers[layer], true)) {
+      const absl::Status status = CheckRange((rank.layers(layer).*range)(), whole, cut, name);
+      if (!status.ok()) return Invalid("in layer %d of the plan, %s", layer, status.message());
+    }
   }
   RETURN_IF_ERROR(CheckRange(rank.vocabulary(), model.vocabulary, 1, "vocabulary rows"));
   return CheckRange(EmbeddingRows(rank), model.vocabulary, 1, "embedding rows");
 }
 
 absl::Status CheckCoverage(const ModelSpec& model, const v1::Plan& plan) {
-  const auto layers = static_cast<int>(model.layers.size());
-  std::vector<Interval> vocabulary;
-  std::vector<Interval> embedding;
-  for (const v1::RankPlan& rank : plan.ranks()) {
-    RETURN_IF_ERROR(CheckLayerCount(model, rank));
-    vocabulary.push_back(ToInterval(rank.vocabulary()));
-    embedding.push_back(ToInterval(EmbeddingRows(rank)));
-  }
-  RETURN_IF_ERROR(CheckTiling(vocabulary, model.vocabulary, "rows of the vocabulary"));
-  RETURN_IF_ERROR(CheckTiling(embedding, model.vocabulary, "rows of the embedding"));
-  for (int layer = 0; layer < layers; ++layer) {
-    RETURN_IF_ERROR(CheckLayerCoverage(model, plan, layer));
+  for (const v1::RankPlan& rank : plan.ranks()) RETURN_IF_ERROR(CheckLayerCount(model, rank));
+  const int rows = model.vocabulary;
+  RETURN_IF_ERROR(
+      CheckTiling(plan, std::mem_fn(&v1::RankPlan::vocabulary), rows, "rows of the vocabulary"));
+  RETURN_IF_ERROR(CheckTiling(plan, EmbeddingRows, rows, "rows of the embedding"));
+  for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
+    RETURN_IF_ERROR(CheckLayerCoverage(model.layers[layer], plan, layer));
   }
   return absl::OkStatus();
 }

@@ -7,8 +7,6 @@ namespace {
 
 using Form = WeightLoad::Form;
 
-constexpr int64_t kFloatBytes = 4;
-
 op::Matrix MatrixAt(int64_t offset_bytes, const TensorView& shape) {
   return {offset_bytes, shape.rows, shape.columns, shape.type};
 }
@@ -20,8 +18,6 @@ void ProgramBuilder::BeginSegment(const char* name, int layer) {
   layer_ = layer;
   working_ = 0;
 }
-
-Program ProgramBuilder::Finish() { return std::exchange(program_, {}); }
 
 int64_t ProgramBuilder::Place(WeightLoad load, int64_t bytes) {
   const TensorView& whole = load.source.whole;
@@ -41,17 +37,8 @@ op::Matrix ProgramBuilder::Matrix(WeightSource source) {
   return MatrixAt(Place({std::move(source), Form::kMatrix}, shape.bytes()), shape);
 }
 
-std::vector<op::Matrix> ProgramBuilder::Matrices(std::initializer_list<WeightSource> sources) {
-  std::vector<op::Matrix> matrices;
-  matrices.reserve(sources.size());
-  for (const WeightSource& source : sources) {
-    if (!source.whole.empty()) matrices.push_back(Matrix(source));
-  }
-  return matrices;
-}
-
 op::Vector ProgramBuilder::Vector(WeightSource source, float scale) {
-  const int64_t bytes = kFloatBytes * source.whole.rows * source.whole.columns;
+  const int64_t bytes = kWordBytes * source.whole.rows * source.whole.columns;
   if (bytes == 0) return {};
   return {Place({std::move(source), Form::kFloats, scale}, bytes)};
 }
@@ -96,19 +83,24 @@ const ExpertShard& ProgramBuilder::Experts(ExpertShard shard, bool is_offloaded)
   return placed = shard;
 }
 
-int64_t ProgramBuilder::Keep(std::string_view name, Packer& memory, int64_t bytes) {
-  const auto [place, is_new] = kept_.try_emplace({layer_, name});
-  if (is_new) place->second = memory.Take(bytes);
-  return place->second;
+std::vector<KeptTensor>::iterator ProgramBuilder::Kept(std::string_view name) {
+  return std::ranges::find_if(
+      kept_, [&](const KeptTensor& each) { return each.layer == layer_ && each.name == name; });
+}
+
+int64_t ProgramBuilder::Keep(std::string_view name, bool is_paged, int64_t bytes) {
+  if (const auto known = Kept(name); known != kept_.end()) return known->offset_bytes;
+  kept_.push_back({layer_, name, is_paged, (is_paged ? page_ : state_).Take(bytes), bytes});
+  return kept_.back().offset_bytes;
 }
 
 op::PagedCache ProgramBuilder::PagedCache(std::string_view name, int tables, int width, int ratio) {
   const int64_t bytes = tables * KvBytes(kv_type_, PageEntries(ratio), width);
-  return {Keep(name, page_, bytes), tables, width, ratio};
+  return {Keep(name, true, bytes), tables, width, ratio};
 }
 
 op::State ProgramBuilder::State(std::string_view name, int64_t floats) {
-  return {Keep(name, state_, kFloatBytes * floats)};
+  return {Keep(name, false, kWordBytes * floats)};
 }
 
 op::History ProgramBuilder::History(std::string_view name, op::Rows rows, int width, int length) {
@@ -118,7 +110,7 @@ op::History ProgramBuilder::History(std::string_view name, op::Rows rows, int wi
 op::History ProgramBuilder::SlidingWindow(std::string_view name, int tables, int width,
                                           int length) {
   // A history is only ever copied, so its floats can carry halves or codes.
-  const auto floats = static_cast<int>(tables * KvBytes(kv_type_, 1, width) / kFloatBytes);
+  const auto floats = static_cast<int>(tables * KvBytes(kv_type_, 1, width) / kWordBytes);
   return History(name, Rows(floats), floats, length);
 }
 
@@ -129,17 +121,21 @@ op::Rows ProgramBuilder::UnpaddedRows(int width) {
   return rows;
 }
 
-op::Rows ProgramBuilder::LookedUp(int width) {
-  program_.looked_up_width = width;
-  return {op::Buffer::kLookedUp, width};
+void ProgramBuilder::Scoped(absl::FunctionRef<void()> emit) {
+  const int before = working_;
+  emit();
+  working_ = before;
 }
 
 op::Rows ProgramBuilder::Project(const op::Normed& input,
                                  std::initializer_list<WeightSource> matrices, op::Vector bias) {
+  std::vector<op::Matrix> placed;
   int width = 0;
-  for (const WeightSource& matrix : matrices) width += matrix.whole.rows;
+  for (const WeightSource& matrix : matrices) {
+    if (!matrix.whole.empty()) width += placed.emplace_back(Matrix(matrix)).rows;
+  }
   const op::Rows out = Rows(width);
-  Emit(op::NormGemm{input, Matrices(matrices), out, bias});
+  Emit(op::NormGemm{input, std::move(placed), out, bias});
   return out;
 }
 

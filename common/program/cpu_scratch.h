@@ -1,9 +1,9 @@
 // How the CPU back end divides its working memory.
 #pragma once
 
-#include <cstdint>
+#include <algorithm>
 
-#include "common/base/op_limits.h"
+#include "common/program/packer.h"
 
 namespace yoke::cpu {
 
@@ -26,30 +26,43 @@ inline constexpr int kEntryBytes = 12;
 // The bytes that sampling a row needs for each token of the vocabulary.
 inline constexpr int kSamplerTokenBytes = 20;
 
-// Offsets in bytes, each a multiple of kAlignmentBytes.
+// Give the first two members, and the others follow.
 struct ScratchLayout {
-  int64_t normed = 0;     // The input of NormGemm and GateUpGemm.
-  int64_t routed = 0;     // The input of the experts.
-  int64_t attended = 0;   // The operand of FusedAttention and NewOperand.
-  int64_t gated = 0;      // The operand of GateUpGemm and MoeGateUp.
-  int64_t quantised = 0;  // The input of the running GEMM.
-  int64_t router_logits = 0;
-  int64_t choices = 0;         // Experts, by row.
-  int64_t sorted_choices = 0;  // Rows, by expert.
-  int64_t bundles = 0;
-  int64_t stretches = 0;
-  int64_t partials = 0;
-  int64_t chosen = 0;    // The result of IndexerTopK.
-  int64_t rankings = 0;  // Its `ranking_bytes` for each thread.
-  int64_t ranking_bytes = 0;
-  int64_t tiles = 0;  // One of `tile_bytes` for each thread.
-  int64_t tile_bytes = 0;
-  int64_t samplers = 0;  // `sampler_count` of `sampler_bytes`.
-  int64_t sampler_bytes = 0;
-  int sampler_count = 0;
-  int64_t total_bytes = 0;
-};
+  OpLimits limits;
+  int threads = 0;
 
-ScratchLayout LayOutScratch(const OpLimits& limits, int threads);
+  int64_t rows = limits.rows;
+  int64_t pairs = rows * limits.experts_per_row;  // Of a row and one of its experts.
+  int normed_width = std::max(limits.hidden, limits.normed_width);
+  int attended_width = std::max(limits.heads * limits.head_dim, limits.operand_width);
+  int dense_input = std::max({normed_width, attended_width, limits.dense_width});
+  int64_t ranking_bytes = limits.indexer_keys * int64_t{sizeof(uint64_t)};
+  int64_t tile_bytes =
+      kTileOutputs * kWordBytes * RoundUp(std::max(dense_input, limits.expert_width), kSpanWeights);
+  int64_t sampler_bytes = RoundUp(int64_t{limits.vocabulary} * kSamplerTokenBytes, kAlignmentBytes);
+  int sampler_count = std::min(threads, limits.sampled_rows);
+
+  // Offsets in bytes. First the inputs of GEMMs: after a norm, routing, attention and SwiGLU.
+  Packer memory;
+  int64_t normed = memory.Take(rows * normed_width * kWordBytes);
+  int64_t routed = memory.Take(limits.experts > 0 ? rows * limits.hidden * kWordBytes : 0);
+  int64_t attended = memory.Take(rows * attended_width * kWordBytes);  // Or any NewOperand.
+  int64_t gated =
+      memory.Take(std::max(rows * limits.dense_width, pairs* limits.expert_width) * kWordBytes);
+  int64_t quantised =  // The input of the running GEMM.
+      memory.Take(kSpanBytes * std::max(rows * DivideUp(dense_input, kSpanWeights),
+                                        pairs* DivideUp(limits.expert_width, kSpanWeights)));
+  int64_t router_logits = memory.Take(rows * limits.experts * kWordBytes);
+  int64_t choices = memory.Take(pairs * kEntryBytes);         // Experts, by row.
+  int64_t sorted_choices = memory.Take(pairs * kEntryBytes);  // Rows, by expert.
+  int64_t bundles = memory.Take(pairs * kEntryBytes);
+  int64_t stretches = memory.Take(rows * kEntryBytes);
+  int64_t partials = memory.Take(std::min<int64_t>(rows, kMaxSplitRows) * limits.heads *
+                                 kMaxSplits * kPartialBytes);
+  int64_t chosen = memory.Take(rows * limits.indexer_top_k * kWordBytes);  // By IndexerTopK.
+  int64_t rankings = memory.Take(threads * ranking_bytes);
+  int64_t tiles = memory.Take(threads * tile_bytes);
+  int64_t samplers = memory.Take(sampler_count * sampler_bytes);
+};
 
 }  // namespace yoke::cpu

@@ -2,9 +2,9 @@
 // because the planner budgets its size.
 #pragma once
 
-#include <cstdint>
+#include <algorithm>
 
-#include "common/base/op_limits.h"
+#include "common/program/packer.h"
 
 namespace yoke {
 
@@ -15,12 +15,13 @@ inline constexpr int kSliceTokens = 128;
 inline constexpr int kSliceSummaryBytes = 32;
 // The fewest rows in a tile of a grouped GEMM.
 inline constexpr int kMinTileRows = 16;
-
-// SparseAttention cuts the lists of a batch's rows into this many pieces in all, if there are few
-// rows.
+// With few rows, SparseAttention cuts their lists of keys into this many pieces in all.
 inline constexpr int kGatherSplits = 128;
+// The indexer scores this many rows at a time, since all of a prompt's scores would grow with the
+// square of its length.
+inline constexpr int64_t kIndexerWaveRows = 256;
 // GatedDeltaRule takes prompts in chunks of this many tokens, and keeps this much of each for a
-// value head.
+// value head, beside its queries and keys in float16.
 inline constexpr int kDeltaChunkRows = 16;
 inline constexpr int kDeltaChunkBytes =
     2 * 2 * kDeltaChunkRows * kDeltaChunkRows + 2 * 4 * kDeltaChunkRows;
@@ -28,32 +29,46 @@ inline constexpr int kDeltaChunkBytes =
 // The second compute stream runs a micro-batch through the layers, and samples nothing.
 OpLimits SideLimits(OpLimits limits);
 
-// Offsets in bytes. A pair is one row with one of its experts.
+// Give the first member, and the others follow.
 struct CudaScratchLayout {
-  explicit CudaScratchLayout(const OpLimits& limits);
+  OpLimits limits;
 
-  int64_t normed;            // float16 [rows][hidden]
-  int64_t attended;          // float16 [rows][heads][head_dim], or any other operand
-  int64_t gated;             // float16 [pairs][expert width], or [rows][dense width]
-  int64_t expert_outputs;    // float16 [pairs][hidden]
-  int64_t expert_exponents;  // uint8 [pairs][hidden / 4], which scale those.
-  int64_t router_logits;     // float32 [rows][experts]
-  int64_t choices;           // An expert and its weight, for each pair.
-  int64_t expert_counts;     // int32 [experts + 1]
-  int64_t expert_pairs;      // int32 [experts][rows]
-  int64_t tiles;             // An expert and an offset in its pairs, for each tile.
-  int64_t split_results;     // float32 [decode rows][heads][splits][head_dim + 4]
-  int64_t split_counts;      // int32 [decode rows][heads]
-  int64_t occurrences;       // int32 [sampled rows][vocabulary]
-  int64_t slices;            // A summary for each slice of each sampled row.
-  int64_t miss_response;     // The device's copy of the last miss response.
-  int64_t gathered;          // float32 [rows * splits][heads][head_dim + 4]
-  int64_t chosen;            // int32 [rows][indexer top-k]
-  int64_t index_scores;      // float32 [index_score_count], for a wave of rows.
-  int64_t delta_chunks;  // For each chunk and value head, the above, and float16 queries and keys.
-  int64_t side;          // All of these again for the second compute stream, by SideLimits.
-  int64_t index_score_count;
-  int64_t total_bytes = 0;
+  int64_t rows = limits.rows;
+  int64_t pairs = rows * limits.experts_per_row;  // Of a row and one of its experts.
+  int64_t decode_rows = limits.sampled_rows;
+  int64_t partial_head_bytes = (limits.head_dim + 4) * kWordBytes;
+  int64_t index_score_count =
+      std::max(decode_rows, std::min(rows, kIndexerWaveRows)) * limits.indexer_keys;
+
+  // Offsets in bytes. The first four hold float16, and the fifth a scale for each four outputs.
+  Packer memory;
+  int64_t normed = memory.Take(rows * std::max(limits.hidden, limits.normed_width) * 2);
+  int64_t attended =  // Or any NewOperand.
+      memory.Take(rows * std::max(limits.heads * limits.head_dim, limits.operand_width) * 2);
+  int64_t gated = memory.Take(std::max(pairs * limits.expert_width, rows* limits.dense_width) * 2);
+  int64_t expert_outputs = memory.Take(pairs * limits.hidden * 2);
+  int64_t expert_exponents = memory.Take(pairs * limits.hidden / 4);
+  int64_t router_logits = memory.Take(rows * limits.experts * kWordBytes);
+  int64_t choices = memory.Take(pairs * 2 * kWordBytes);  // An expert and its weight.
+  int64_t expert_counts = memory.Take((limits.experts + 1) * kWordBytes);
+  int64_t expert_pairs = memory.Take(limits.experts * rows * kWordBytes);
+  // An expert and an offset in its pairs, for each tile of a grouped GEMM.
+  int64_t tiles = memory.Take((pairs / kMinTileRows + limits.experts) * 2 * kWordBytes);
+  int64_t split_results =
+      memory.Take(decode_rows * limits.heads * kMaxKvSplits * partial_head_bytes);
+  int64_t split_counts = memory.Take(decode_rows * limits.heads * kWordBytes);
+  int64_t occurrences = memory.Take(decode_rows * limits.vocabulary * kWordBytes);
+  int64_t slices =
+      memory.Take(decode_rows * DivideUp(limits.vocabulary, kSliceTokens) * kSliceSummaryBytes);
+  int64_t miss_response = memory.Take(kMissChannelBytes);  // The device's copy of the last.
+  int64_t gathered = memory.Take(partial_head_bytes * kGatherSplits * limits.sparse_heads);
+  int64_t chosen = memory.Take(rows * limits.indexer_top_k * kWordBytes);
+  int64_t index_scores = memory.Take(index_score_count * kWordBytes);
+  int64_t delta_chunks =
+      memory.Take(DivideUp(rows, kDeltaChunkRows) * limits.recurrent_heads *
+                  (kDeltaChunkBytes + 2 * 2 * kDeltaChunkRows * limits.recurrent_head_dim));
+  int64_t side =  // All of these again, for the second compute stream.
+      memory.Take(limits.micro_batch_rows > 0 ? CudaScratchBytes(SideLimits(limits)) : 0);
 };
 
 }  // namespace yoke

@@ -77,6 +77,12 @@ struct Streams {
   int count = 0;
 };
 
+// What each row keeps between reading the streams and writing them.
+struct StreamFactors {
+  static constexpr int kFloats = 24;
+  Rows rows;
+};
+
 // Part of each KV page: `tables` tables, each with a vector for every `ratio` tokens.
 struct PagedCache {
   int64_t offset_bytes = 0;

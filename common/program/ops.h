@@ -223,15 +223,12 @@ struct AwaitExperts {
   Sum out;
 };
 
-// Between reading and writing the streams, each row keeps this many floats of factors.
-inline constexpr int kStreamFactorFloats = 24;
-
 struct NormStreams {
   static constexpr const char* kName = "norm streams";
   Streams streams;
   Vector weights;
   float epsilon = 0;
-  Rows factors;
+  StreamFactors factors;
   Packed out;
 };
 
@@ -242,7 +239,7 @@ struct GateStreams {
   Vector weights;
   Rows gates;
   Rows injections;  // Empty if the streams will not be written.
-  Rows factors;
+  StreamFactors factors;
   Rows out;
 };
 
@@ -254,7 +251,7 @@ struct WeighStreams {
   Vector scales, bases;
   int sinkhorn_iterations = 0;
   float epsilon = 0;
-  Rows factors;  // Empty if the streams will not be written.
+  StreamFactors factors;  // Empty if the streams will not be written.
   Rows out;
 };
 
@@ -262,7 +259,7 @@ struct WriteStreams {
   static constexpr const char* kName = "write streams";
   Streams streams;
   Rows output;  // Of the block.
-  Rows factors;
+  StreamFactors factors;
   bool mixes = false;
   bool keep = true;  // As in Sum.
 };

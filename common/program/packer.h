@@ -9,6 +9,8 @@
 
 namespace yoke {
 
+inline constexpr int64_t kWordBytes = 4;  // Of a float or an int32_t.
+
 // Hands out aligned offsets, one after another.
 class Packer {
  public:

@@ -1,6 +1,8 @@
 // What each op needs of a back end's scratch memory.
 #include <algorithm>
 
+#include "common/program/cpu_scratch.h"
+#include "common/program/cuda_scratch.h"
 #include "common/program/program.h"
 
 namespace yoke {
@@ -58,6 +60,21 @@ bool op::Attention::IsFused() const {
 
 void RaiseLimits(const Program& program, int context, OpLimits& limits) {
   for (const Op& op : program.ops) std::visit(LimitRaiser{context, limits}, op);
+}
+
+OpLimits SideLimits(OpLimits limits) {
+  limits.rows = std::exchange(limits.micro_batch_rows, 0);
+  limits.sampled_rows = 1;
+  limits.vocabulary = 0;
+  return limits;
+}
+
+int64_t CpuScratchBytes(const OpLimits& limits, int threads) {
+  return cpu::ScratchLayout{limits, threads}.memory.bytes();
+}
+
+int64_t CudaScratchBytes(const OpLimits& limits) {
+  return CudaScratchLayout{limits}.memory.bytes();
 }
 
 int64_t ScratchBytes(const OpLimits& limits, int threads) {

@@ -5,43 +5,26 @@
 #include "common/base/arithmetic.h"
 
 namespace yoke {
-namespace {
 
-WeightSource Join(std::vector<TensorView> views, int TensorView::* size) {
+WeightSource WeightSource::Join(Axis axis, std::vector<TensorView> views) {
   std::erase_if(views, [](const TensorView& view) { return view.empty(); });
-  if (views.empty()) return TensorView();
-  WeightSource joined = views.front();
-  if (views.size() == 1) return joined;
-  joined.whole.*size = 0;
-  for (const TensorView& view : views) joined.whole.*size += view.*size;
+  WeightSource joined = views.empty() ? TensorView() : views.front();
+  if (views.size() <= 1) return joined;
+  const auto size = axis == Axis::kRows ? &TensorView::rows : &TensorView::columns;
+  for (const TensorView& view : std::span(views).subspan(1)) joined.whole.*size += view.*size;
   joined.pieces = std::move(views);
   return joined;
 }
 
-WeightSource Gather(const TensorView& view, std::span<const Interval> ranges,
-                    TensorView (TensorView::*cut)(Interval) const, int TensorView::* size) {
+WeightSource WeightSource::Gather(Axis axis, const TensorView& view,
+                                  std::span<const Interval> ranges) {
   std::vector<TensorView> pieces;
-  for (const Interval range : ranges) pieces.push_back((view.*cut)(range));
-  WeightSource joined = Join(std::move(pieces), size);
-  return joined.whole.*size == view.*size ? view : joined;
-}
-
-}  // namespace
-
-WeightSource WeightSource::Rows(const TensorView& view, std::span<const Interval> ranges) {
-  return Gather(view, ranges, &TensorView::CutRows, &TensorView::rows);
-}
-
-WeightSource WeightSource::Columns(const TensorView& view, std::span<const Interval> ranges) {
-  return Gather(view, ranges, &TensorView::CutColumns, &TensorView::columns);
-}
-
-WeightSource WeightSource::JoinRows(std::vector<TensorView> views) {
-  return Join(std::move(views), &TensorView::rows);
-}
-
-WeightSource WeightSource::JoinColumns(std::vector<TensorView> views) {
-  return Join(std::move(views), &TensorView::columns);
+  for (size_t i = 0; i < ranges.size();) {
+    Interval run = ranges[i];  // Adjacent ranges load as one piece.
+    while (++i < ranges.size() && ranges[i].begin == run.end) run.end = ranges[i].end;
+    pieces.push_back(axis == Axis::kRows ? view.CutRows(run) : view.CutColumns(run));
+  }
+  return Join(axis, std::move(pieces));
 }
 
 WeightSource WeightSource::Padded(const TensorView& view) {

@@ -10,16 +10,16 @@
 
 namespace yoke {
 
+enum class Axis : uint8_t { kRows, kColumns };
+
 // One tensor view, or several that are joined as they load.
 struct WeightSource {
   WeightSource(const TensorView& view) : whole(view) {}  // NOLINT(google-explicit-constructor)
 
   // The views must have one type. Empty ones count for nothing.
-  static WeightSource JoinRows(std::vector<TensorView> views);
-  static WeightSource JoinColumns(std::vector<TensorView> views);
-  // Some ranges of the rows, or of the columns, of one view. Ranges that cover it must be in order.
-  static WeightSource Rows(const TensorView& view, std::span<const Interval> ranges);
-  static WeightSource Columns(const TensorView& view, std::span<const Interval> ranges);
+  static WeightSource Join(Axis axis, std::vector<TensorView> views);
+  // Some ranges of one view, in the given order.
+  static WeightSource Gather(Axis axis, const TensorView& view, std::span<const Interval> ranges);
   // With zeros, to the whole groups that kernels read. Only a matrix of floats can lack some.
   static WeightSource Padded(const TensorView& view);
 

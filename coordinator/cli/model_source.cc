@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/model/draft_head.h"
+#include "common/model/family.h"
 #include "coordinator/cli/console.h"
 
 namespace yoke {
@@ -42,7 +43,7 @@ void WarnOfUnknown(const ModelFiles& files, std::span<const std::string> keys) {
 }
 
 std::optional<VisionSpec> VisionBeside(const OpenedModel& model) {
-  if (!CanTakeImages(model.spec)) return std::nullopt;
+  if (!model.spec.family->takes_images) return std::nullopt;
   const CompanionPaths paths = FilesBeside(model.path, Companion::kMmproj);
   absl::Status failure;
   for (const std::string& path : paths.likely) {

@@ -153,7 +153,7 @@ absl::StatusOr<v1::Plan> FitModel(const PlanInputs& inputs, v1::Plan placed) {
   placed.set_kv_int8(inputs.options.kv_int8);
   placed.set_speculate(inputs.options.exact ? "off" : inputs.options.speculate);
   placed.set_image_tokens(inputs.model.vision ? inputs.options.image_tokens : 0);
-  placed.set_has_state(inputs.model.HasState());
+  placed.set_has_state(inputs.model.has_state);
   v1::Plan with_cold = placed;
   RETURN_IF_ERROR(ChooseColdNodes(inputs, with_cold));
   if (std::ranges::none_of(with_cold.ranks(), &v1::RankPlan::has_cold_node)) {

@@ -75,7 +75,7 @@ class Dealer {
 };
 
 // Whole groups while every rank can have one, so that no KV head is held twice.
-int HeadUnit(const HeadSharding& mixer, int ranks) {
+int HeadUnit(const Mixer& mixer, int ranks) {
   const int groups = std::lcm(mixer.cut, mixer.group);
   return mixer.heads / groups >= ranks ? groups : mixer.cut;
 }
@@ -92,7 +92,7 @@ void SplitTensors(const ModelSpec& model, const std::vector<double>& weights, v1
   Dealer expert_dealer(weights);
   for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
     const LayerCuts cuts = LegalCuts(model.layers[layer]);
-    const HeadSharding mixer = model.layers[layer].mixer->sharding();
+    const Mixer& mixer = model.layers[layer].mixer;
     const FeedForward& ffn = model.layers[layer].ffn;
     const std::vector all_experts(ranks, MakeRange(0, ffn.expert_count()));
     const std::vector all_columns(ranks, MakeRange(0, ffn.expert_width()));
@@ -137,7 +137,7 @@ void SplitLayers(const ModelSpec& model, const std::vector<double>& weights, v1:
     }
     room_bytes -= bytes;
     v1::LayerShare& share = *plan.mutable_ranks(rank)->mutable_layers(layer);
-    *share.mutable_heads() = MakeRange(0, model.layers[layer].mixer->sharding().heads);
+    *share.mutable_heads() = MakeRange(0, model.layers[layer].mixer.heads);
     *share.mutable_dense_columns() = MakeRange(0, ffn.dense_width());
     *share.mutable_experts() = MakeRange(0, ffn.expert_count());
     *share.mutable_expert_columns() = MakeRange(0, ffn.expert_width());
@@ -154,7 +154,7 @@ void SplitExperts(const ModelSpec& model, const std::vector<double>& weights, v1
   for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
     const FeedForward& ffn = model.layers[layer].ffn;
     v1::LayerShare& first = *plan.mutable_ranks(0)->mutable_layers(layer);
-    *first.mutable_heads() = MakeRange(0, model.layers[layer].mixer->sharding().heads);
+    *first.mutable_heads() = MakeRange(0, model.layers[layer].mixer.heads);
     *first.mutable_dense_columns() = MakeRange(0, ffn.dense_width());
     const std::vector<v1::Range> experts = dealer.Deal(ffn.expert_count(), 1);
     for (int rank = 0; rank < plan.ranks_size(); ++rank) {

@@ -42,7 +42,7 @@ class CpuBackend final : public CpuOps {
 
   void UseScratch(std::byte* memory, const OpLimits& limits) override {
     work_.limits = memory != nullptr ? limits : reserved_limits_;
-    work_.layout = LayOutScratch(work_.limits, work_.pool->threads());
+    work_.layout = {work_.limits, work_.pool->threads()};
     work_.scratch = memory != nullptr ? memory : reserved_.get();
   }
 

@@ -65,7 +65,7 @@ absl::Status CudaOps::Reserve(const OpLimits& limits) {
 }
 
 void CudaOps::UseScratch(std::byte* memory, const OpLimits& limits) {
-  layout_ = CudaScratchLayout(memory != nullptr ? limits : reserved_limits_);
+  layout_ = {memory != nullptr ? limits : reserved_limits_};
   scratch_ = memory != nullptr ? memory : reserved_.get();
 }
 

@@ -67,7 +67,7 @@ class CudaOps : public Backend {
 
   OpLimits reserved_limits_;
   Buffer reserved_;
-  CudaScratchLayout layout_{{}};
+  CudaScratchLayout layout_;
   std::byte* scratch_ = nullptr;
   // The input of the last Route, until that is written out normalised.
   std::optional<Normed> unnormalised_;

@@ -36,7 +36,7 @@ TEST(ModelSpecTest, DescribesAMixture) {
   ASSERT_OK_AND_ASSIGN(const ModelSpec model, OpenModel(ReferencePath("qwen3moe")));
   EXPECT_EQ(model.architecture, "qwen3moe");
   EXPECT_EQ(model.trained_context, 8192);
-  const HeadSharding mixer = model.layers[1].mixer->sharding();
+  const Mixer& mixer = model.layers[1].mixer;
   EXPECT_EQ(std::tuple(model.vocabulary, model.hidden, mixer.heads, mixer.group),
             std::tuple(512, 128, 8, 2));
   const FeedForward& ffn = model.layers[1].ffn;

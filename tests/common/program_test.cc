@@ -102,10 +102,7 @@ TEST(ProgramTest, AScopeFreesItsRowsAndANameKeepsItsPlace) {
   ProgramBuilder builder(KvType::kF16);
   builder.BeginSegment("first", 0);
   builder.Rows(6);
-  {
-    const ProgramBuilder::Scope scope(builder);
-    EXPECT_EQ(builder.Rows(100).offset, 8);
-  }
+  builder.Scoped([&] { EXPECT_EQ(builder.Rows(100).offset, 8); });
   EXPECT_EQ(builder.Rows(4).offset, 8);
   const int64_t place = builder.State("a", 1000).offset_bytes;
   EXPECT_EQ(builder.Finish().working_width, 108);

@@ -119,7 +119,7 @@ TEST_P(DraftHeadTest, MatchesAfterDecodeRowsVerifyBatchesAndLongChunks) {
 }
 
 TEST_P(DraftHeadTest, GoesOnFromACheckpoint) {
-  if (!model_.HasState()) GTEST_SKIP() << "only recurrent state has checkpoints";
+  if (!model_.has_state) GTEST_SKIP() << "only recurrent state has checkpoints";
   const nlohmann::json& middle = cases_[cases_.size() / 2];
   const int position = middle["position"];
   Script script(plan_);

@@ -25,7 +25,7 @@ EncoderCache::EncoderCache(Backend& backend, WeightMemory weights, const VisionS
                            const VisionLayout& layout, Buffer memory)
     : backend_(backend),
       memory_(std::move(memory)),
-      encoder_(backend, weights, vision.shape, layout, memory_.get()) {
+      encoder_{backend, weights, vision.shape, layout, memory_} {
   for (int i = 0; i < kKeptImages; ++i) {
     kept_[i].rows = {At<float>(memory_, layout.kept[i]), vision.shape.output_width};
   }

@@ -84,9 +84,9 @@ class Binding {
             .column_pairs = rope.column_pairs};
   }
 
-  rowwise::StreamFactors* Factors(const op::Rows& rows) const {
-    static_assert(sizeof(rowwise::StreamFactors) == op::kStreamFactorFloats * sizeof(float));
-    return reinterpret_cast<rowwise::StreamFactors*>((*this)(rows).data);
+  rowwise::StreamFactors* operator()(const op::StreamFactors& factors) const {
+    static_assert(sizeof(rowwise::StreamFactors) == op::StreamFactors::kFloats * sizeof(float));
+    return reinterpret_cast<rowwise::StreamFactors*>((*this)(factors.rows).data);
   }
 
  private:

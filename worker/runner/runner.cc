@@ -1,6 +1,7 @@
 #include "worker/runner/runner.h"
 
 #include <algorithm>
+#include <boost/pfr/core.hpp>
 
 #include "worker/offload/expert_offload.h"
 #include "worker/runner/binding.h"
@@ -44,6 +45,34 @@ class Runner {
     Apply(rowwise::SaveHistory{history});
   }
 
+  template <typename Field>
+  auto Argument(const Field& field) {
+    if constexpr (std::is_arithmetic_v<Field>) {
+      return field;
+    } else if constexpr (std::is_same_v<Field, op::Packed>) {
+      return NewOperand(field);
+    } else {
+      return bind_(field);
+    }
+  }
+
+  // For an op whose fields are, in their order, the arguments of one row kernel.
+  template <typename Kernel>
+  void ApplyAs(const auto& op) {
+    std::apply([this](const auto&... fields) { Apply(Kernel{Argument(fields)...}); },
+               boost::pfr::structure_tie(op));
+  }
+
+  void Run(const op::RmsNorm& op) { ApplyAs<rowwise::Normalise>(op); }
+  void Run(const op::Pack& op) { ApplyAs<rowwise::Pack>(op); }
+  void Run(const op::PoolBlocks& op) { ApplyAs<rowwise::PoolBlocks>(op); }
+  void Run(const op::NormStreams& op) { ApplyAs<rowwise::NormStreams>(op); }
+  void Run(const op::GateStreams& op) { ApplyAs<rowwise::GateStreams>(op); }
+  void Run(const op::WeighStreams& op) { ApplyAs<rowwise::WeighStreams>(op); }
+  void Run(const op::WriteStreams& op) { ApplyAs<rowwise::WriteStreams>(op); }
+  void Run(const op::JoinWithPrevious& op) { ApplyAs<rowwise::JoinWithPrevious>(op); }
+  void Run(const op::Gelu& op) { ApplyAs<rowwise::Gelu>(op); }
+
   void Run(const op::Embed& op) const {
     backend_.Embed(batch_, pass_.tokens, bind_(op.table), op.first_token, op.scale, bind_(op.out));
   }
@@ -59,10 +88,6 @@ class Runner {
     collectives.Run(op.exchange, rows.data, bytes);
   }
 
-  void Run(const op::RmsNorm& op) const {
-    Apply(rowwise::Normalise{bind_(op.input), bind_(op.out)});
-  }
-
   void Run(const op::NormGemm& op) const {
     backend_.NormGemm(batch_.rows, bind_(op.input), bind_(op.matrices), bind_(op.out));
     AddBias(bind_(op.out), op.bias);
@@ -75,10 +100,6 @@ class Runner {
 
   void Run(const op::BatchedGemm& op) const {
     backend_.BatchedGemm(batch_.rows, packed_, bind_(op.matrices), bind_(op.out));
-  }
-
-  void Run(const op::Pack& op) {
-    Apply(rowwise::Pack{bind_(op.input), op.width, op.silu_scale, NewOperand(op.out)});
   }
 
   void Run(const op::SaveHistory& op) const { Save(bind_(op.history)); }
@@ -172,11 +193,6 @@ class Runner {
     backend_.SparseAttention(batch_, attention);
   }
 
-  void Run(const op::PoolBlocks& op) const {
-    Apply(rowwise::PoolBlocks{bind_(op.input), op.first, op.ratio, op.overlaps, bind_(op.bias),
-                              bind_(op.out)});
-  }
-
   void Run(const op::GatedDeltaRule& op) {
     const DeltaRule rule = {bind_(op.convolved), bind_(op.beta_alpha), op.key_heads,
                             op.value_heads,      op.head_dim,          bind_(op.state)};
@@ -233,27 +249,6 @@ class Runner {
 
   void Run(const op::AwaitExperts& op) const { pass_.offload->AwaitExperts(batch_, bind_(op.out)); }
 
-  void Run(const op::NormStreams& op) {
-    Apply(rowwise::NormStreams{bind_(op.streams), bind_(op.weights), op.epsilon,
-                               bind_.Factors(op.factors), NewOperand(op.out)});
-  }
-
-  void Run(const op::GateStreams& op) const {
-    Apply(rowwise::GateStreams{bind_(op.streams), bind_(op.weights), bind_(op.gates),
-                               bind_(op.injections), bind_.Factors(op.factors), bind_(op.out)});
-  }
-
-  void Run(const op::WeighStreams& op) const {
-    Apply(rowwise::WeighStreams{bind_(op.streams), bind_(op.mixes), bind_(op.scales),
-                                bind_(op.bases), op.sinkhorn_iterations, op.epsilon,
-                                bind_.Factors(op.factors), bind_(op.out)});
-  }
-
-  void Run(const op::WriteStreams& op) const {
-    Apply(rowwise::WriteStreams{bind_(op.streams), bind_(op.output), bind_.Factors(op.factors),
-                                op.mixes, op.keep});
-  }
-
   void Run(const op::AddNgrams& op) const {
     const rowwise::Convolution convolution = bind_(op.convolution);
     Apply(rowwise::AddNgrams{bind_(op.streams), bind_(op.keys_and_value), bind_(op.key_norm),
@@ -261,12 +256,6 @@ class Runner {
                              convolution.input.rows});
     Apply(rowwise::AddConvolution{convolution, bind_(op.streams.rows)});
     Save(convolution.input);
-  }
-
-  void Run(const op::JoinWithPrevious& op) {
-    Apply(rowwise::JoinWithPrevious{bind_(op.embeddings), bind_(op.embedding_norm),
-                                    bind_(op.streams), bind_(op.stream_norms), op.epsilon,
-                                    NewOperand(op.out)});
   }
 
   void Run(const op::CutPatches& op) {
@@ -289,10 +278,6 @@ class Runner {
     backend_.Apply({batch_.rows * (op.out.width / op.input.width)},
                    rowwise::LayerNorm{bind_(op.input), bind_(op.scales), bind_(op.biases),
                                       op.epsilon, NewOperand(op.out)});
-  }
-
-  void Run(const op::Gelu& op) {
-    Apply(rowwise::Gelu{bind_(op.input), bind_(op.biases), op.is_exact, NewOperand(op.out)});
   }
 
   void Run(const op::StorePatchHeads& op) const {

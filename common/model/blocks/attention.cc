@@ -3,153 +3,138 @@
 #include <cmath>
 #include <numeric>
 
-#include "common/program/builder.h"
-
 namespace yoke {
 namespace {
 
-class Gqa final : public Mixer {
- public:
-  Gqa(const LayerReader& layer, const AttentionOptions& options)
-      : shape_(ReadHeadShape(layer, options.scale)),
-        query_dim_(options.output_gate ? 2 * shape_.head_dim : shape_.head_dim),
-        sliding_window_(options.sliding_window.value_or(0)),
-        epsilon_(layer.model.norm_epsilon),
-        rope_(layer.model.rope) {
-    rope_.pairs = options.rope_pairs;
-    const int hidden = layer.model.hidden;
-    const int queries = shape_.heads * query_dim_;
-    const int keys = shape_.kv_heads * shape_.head_dim;
-    qkv_ = layer.Matrices(
-        "attn_qkv.weight",
-        {{"attn_q.weight", queries}, {"attn_k.weight", keys}, {"attn_v.weight", keys}}, hidden);
-    output_ = layer.Matrix("attn_output.weight", hidden, shape_.heads * shape_.head_dim);
-    if (options.qkv_bias) ReadBiases(layer, queries, keys);
-    if (options.output_bias) output_bias_ = layer.Vector("attn_output.bias", hidden);
-    if (options.sinks) sinks_ = layer.Vector("attn_sinks.weight", shape_.heads);
-    if (options.qk_norm) {
-      query_norm_ = layer.Vector("attn_q_norm.weight", shape_.head_dim);
-      key_norm_ = layer.Vector("attn_k_norm.weight", shape_.head_dim);
-    }
-    if (options.indexer_block > 0) ReadIndexer(layer, options.indexer_block);
-    if (options.sliding_window) return;
-    const double window = layer.file.Number("attention.sliding_window", 0);
-    layer.file.Require(window == 0 || window >= layer.model.trained_context,
-                       "sliding-window attention (%s is %g) is not supported",
-                       layer.file.Key("attention.sliding_window"), window);
+constexpr std::string_view kCache = "keys and values";
+
+// For queries, keys and values, of which some files join the biases as they do the matrices.
+std::array<TensorView, 3> ReadQkvBiases(const LayerReader& layer, int queries, int keys) {
+  if (layer.Has("attn_qkv.bias")) {
+    const TensorView all = layer.Vector("attn_qkv.bias", queries + 2 * keys);
+    const Interval key_part = {queries, queries + keys};
+    return {all.CutColumns({0, queries}), all.CutColumns(key_part),
+            all.CutColumns(key_part + keys)};
   }
+  const std::array biases = {layer.Vector("attn_q.bias", queries),
+                             layer.Vector("attn_k.bias", keys), layer.Vector("attn_v.bias", keys)};
+  layer.file.RequireOfTensors(biases[0].type == biases[1].type && biases[0].type == biases[2].type,
+                              "the tensors %s differ in type", layer("attn_?.bias"));
+  return biases;
+}
 
-  HeadSharding sharding() const override {
-    return {"attention", shape_.heads, UnitsPerCut(output_, shape_.head_dim), group_size()};
-  }
+// Chooses among blocks of tokens by the means of their keys. It has one key head, so each rank runs
+// all of it.
+struct BlockIndexer {
+  IndexerShape shape;
+  int block = 0;
+  TensorView query, key, query_norm, key_norm;
 
-  void Emit(ProgramBuilder& builder, Interval heads, const op::Normed& input,
-            const op::Sum& out) const override {
-    const int dim = shape_.head_dim;
-    const Interval kv_heads = {heads.begin / group_size(), (heads.end - 1) / group_size() + 1};
-    const Interval queries = heads * query_dim_;
-    const Interval keys = kv_heads * dim;
-    const op::Rows projected =
-        builder.Project(input,
-                        {qkv_[0].CutRows(queries), qkv_[1].CutRows(keys), qkv_[2].CutRows(keys),
-                         index_query_, index_key_},
-                        builder.Vector(WeightSource::JoinColumns({biases_[0].CutColumns(queries),
-                                                                  biases_[1].CutColumns(keys),
-                                                                  biases_[2].CutColumns(keys)})));
-    const int tables = 2 * kv_heads.size();
-    const bool slides = sliding_window_ > 0;
-    const bool is_normed = !query_norm_.empty();
-    const op::Attention attention = {
-        .head_dim = dim,
-        .group_size = group_size(),
-        .first_in_group = heads.begin % group_size(),
-        .scale = shape_.scale,
-        .epsilon = epsilon_,
-        .rope = rope_.Place(builder),
-        .queries = {projected, heads.size(), query_dim_, is_normed, builder.Vector(query_norm_)},
-        .keys = {projected.From(queries.size()), kv_heads.size(), dim, is_normed,
-                 builder.Vector(key_norm_)},
-        .values = {projected.From(queries.size() + keys.size()), kv_heads.size(), dim},
-        .cache = slides ? op::PagedCache() : builder.PagedCache("keys and values", tables, dim),
-        .sliding_window =
-            slides ? builder.SlidingWindow("keys and values", tables, dim, sliding_window_)
-                   : op::History(),
-        .sinks = builder.Vector(sinks_.CutColumns(heads)),
-        .gates = query_dim_ > dim ? projected.From(dim) : op::Rows(),
-        .indexer = EmitIndexKeys(builder, projected.From(queries.size() + 2 * keys.size())),
-        .out = {heads.size() * dim},
-        .is_output_used = !out.rows.empty()};
-    builder.Emit(attention);
-    if (!attention.is_output_used) return;
-    // The bias must enter the all-reduce once.
-    builder.Emit(op::Gemm{attention.out, builder.Matrix(output_.CutColumns(heads * dim)), out,
-                          builder.Vector(heads.begin == 0 ? output_bias_ : TensorView())});
-  }
-
- private:
-  int group_size() const { return shape_.heads / shape_.kv_heads; }
-
-  void ReadBiases(const LayerReader& layer, int queries, int keys) {
-    if (layer.Has("attn_qkv.bias")) {
-      const TensorView all = layer.Vector("attn_qkv.bias", queries + 2 * keys);
-      const Interval key_part = {queries, queries + keys};
-      biases_ = {all.CutColumns({0, queries}), all.CutColumns(key_part),
-                 all.CutColumns(key_part + keys)};
-      return;
-    }
-    biases_ = {layer.Vector("attn_q.bias", queries), layer.Vector("attn_k.bias", keys),
-               layer.Vector("attn_v.bias", keys)};
-    layer.file.RequireOfTensors(
-        biases_[0].type == biases_[1].type && biases_[0].type == biases_[2].type,
-        "the tensors %s differ in type", layer("attn_?.bias"));
-  }
-
-  void ReadIndexer(const LayerReader& layer, int block) {
-    indexer_ = ReadIndexerShape(layer);
-    index_block_ = block;
-    layer.file.Require(indexer_.top_k % block == 0,
+  static BlockIndexer Read(const LayerReader& layer, int block) {
+    if (block == 0) return {};
+    const IndexerShape shape = ReadIndexerShape(layer);
+    layer.file.Require(shape.top_k % block == 0,
                        "%s is %d, which is no whole number of blocks of %d",
-                       layer.file.Key("attention.indexer.top_k"), indexer_.top_k, block);
-    const int dim = indexer_.head_dim;
-    index_query_ = layer.Matrix("indexer.q_proj.weight", indexer_.heads * dim, layer.model.hidden);
-    index_key_ = layer.Matrix("indexer.k_proj.weight", dim, layer.model.hidden);
-    index_query_norm_ = layer.Vector("indexer.q_norm.weight", dim);
-    index_key_norm_ = layer.Vector("indexer.k_norm.weight", dim);
+                       layer.file.Key("attention.indexer.top_k"), shape.top_k, block);
+    return {shape,
+            block,
+            layer.Matrix("indexer.q_proj.weight", shape.heads * shape.head_dim, layer.model.hidden),
+            layer.Matrix("indexer.k_proj.weight", shape.head_dim, layer.model.hidden),
+            layer.Vector("indexer.q_norm.weight", shape.head_dim),
+            layer.Vector("indexer.k_norm.weight", shape.head_dim)};
   }
 
-  // A block's key is the mean of its tokens'. The indexer has one key head, so it is not sharded.
-  op::Indexer EmitIndexKeys(ProgramBuilder& builder, op::Rows projected) const {
-    if (index_block_ == 0) return {};
-    const int dim = indexer_.head_dim;
-    const op::History keys =
-        builder.History("open block", projected.From(indexer_.heads * dim), dim, index_block_);
+  op::Indexer Emit(ProgramBuilder& builder, op::Rows projected) const {
+    if (block == 0) return {};
+    const int dim = shape.head_dim;
+    const op::History keys = builder.History("open block", projected.From(query.rows), dim, block);
     const op::Rows pooled = builder.Rows(dim);
-    builder.Emit(op::PoolBlocks{.input = keys, .ratio = index_block_, .out = pooled});
+    builder.Emit(op::PoolBlocks{.input = keys, .ratio = block, .out = pooled});
     builder.Emit(op::SaveHistory{keys});
-    return {.queries = {projected, indexer_.heads, dim, true, builder.Vector(index_query_norm_)},
-            .key = {pooled, 1, dim, true, builder.Vector(index_key_norm_)},
-            .cache = builder.PagedCache("index keys", 1, dim, index_block_),
-            .top_k = indexer_.top_k / index_block_};
+    return {.queries = {projected, shape.heads, dim, true, builder.Vector(query_norm)},
+            .key = {pooled, 1, dim, true, builder.Vector(key_norm)},
+            .cache = builder.PagedCache("index keys", 1, dim, block),
+            .top_k = shape.top_k / block};
   }
-
-  HeadShape shape_;
-  int query_dim_;  // With the gate.
-  int sliding_window_;
-  float epsilon_;
-  Rope rope_;
-  std::array<TensorView, 3> qkv_, biases_;
-  TensorView output_, output_bias_, sinks_, query_norm_, key_norm_;
-
-  IndexerShape indexer_;
-  int index_block_ = 0;
-  TensorView index_query_, index_key_, index_query_norm_, index_key_norm_;
 };
+
+void RefuseSlidingWindow(const LayerReader& layer) {
+  const double window = layer.file.Number("attention.sliding_window", 0);
+  layer.file.Require(window == 0 || window >= layer.model.trained_context,
+                     "sliding-window attention (%s is %g) is not supported",
+                     layer.file.Key("attention.sliding_window"), window);
+}
 
 }  // namespace
 
-std::shared_ptr<const Mixer> GroupedQueryAttention(const LayerReader& layer,
-                                                   const AttentionOptions& options) {
-  return std::make_shared<Gqa>(layer, options);
+Mixer GroupedQueryAttention(const LayerReader& layer, const AttentionOptions& options) {
+  const auto [all_heads, all_kv_heads, dim, scale] = ReadHeadShape(layer, options.scale);
+  const int group = all_heads / all_kv_heads;
+  const int query_dim = options.output_gate ? 2 * dim : dim;
+  const int query_rows = all_heads * query_dim;
+  const int key_rows = all_kv_heads * dim;
+  const int hidden = layer.model.hidden;
+  const auto vector_if = [&](bool is_there, const char* name, int size) {
+    return is_there ? layer.Vector(name, size) : TensorView();
+  };
+  const auto qkv = layer.Matrices(
+      "attn_qkv.weight",
+      {{"attn_q.weight", query_rows}, {"attn_k.weight", key_rows}, {"attn_v.weight", key_rows}},
+      hidden);
+  const TensorView output = layer.Matrix("attn_output.weight", hidden, all_heads * dim);
+  const auto biases =
+      options.qkv_bias ? ReadQkvBiases(layer, query_rows, key_rows) : std::array<TensorView, 3>();
+  const TensorView output_bias = vector_if(options.output_bias, "attn_output.bias", hidden);
+  const TensorView sinks = vector_if(options.sinks, "attn_sinks.weight", all_heads);
+  const TensorView query_norm = vector_if(options.qk_norm, "attn_q_norm.weight", dim);
+  const TensorView key_norm = vector_if(options.qk_norm, "attn_k_norm.weight", dim);
+  const BlockIndexer indexer = BlockIndexer::Read(layer, options.indexer_block);
+  if (!options.sliding_window) RefuseSlidingWindow(layer);
+  const int window = options.sliding_window.value_or(0);
+
+  const auto emit = [=, rope = layer.model.rope, epsilon = layer.model.norm_epsilon](
+                        ProgramBuilder& builder, Interval heads, const op::Normed& input,
+                        const op::Sum& out) {
+    const Interval kv_heads = {heads.begin / group, (heads.end - 1) / group + 1};
+    const Interval queries = heads * query_dim;
+    const Interval keys = kv_heads * dim;
+    const op::Rows projected = builder.Project(
+        input,
+        {qkv[0].CutRows(queries), qkv[1].CutRows(keys), qkv[2].CutRows(keys), indexer.query,
+         indexer.key},
+        builder.Vector(WeightSource::Join(
+            Axis::kColumns, {biases[0].CutColumns(queries), biases[1].CutColumns(keys),
+                             biases[2].CutColumns(keys)})));
+    const int tables = 2 * kv_heads.size();
+    const op::Attention attention = {
+        .head_dim = dim,
+        .group_size = group,
+        .first_in_group = heads.begin % group,
+        .scale = scale,
+        .epsilon = epsilon,
+        .rope = rope.Place(builder, options.rope_pairs),
+        .queries = {projected, heads.size(), query_dim, options.qk_norm,
+                    builder.Vector(query_norm)},
+        .keys = {projected.From(queries.size()), kv_heads.size(), dim, options.qk_norm,
+                 builder.Vector(key_norm)},
+        .values = {projected.From(queries.size() + keys.size()), kv_heads.size(), dim},
+        .cache = window > 0 ? op::PagedCache() : builder.PagedCache(kCache, tables, dim),
+        .sliding_window =
+            window > 0 ? builder.SlidingWindow(kCache, tables, dim, window) : op::History(),
+        .sinks = builder.Vector(sinks.CutColumns(heads)),
+        .gates = options.output_gate ? projected.From(dim) : op::Rows(),
+        .indexer = indexer.Emit(builder, projected.From(queries.size() + 2 * keys.size())),
+        .out = {heads.size() * dim},
+        .is_output_used = !out.rows.empty()};
+    // The fused kernel keeps each head's keys beside its values, and the others all keys first.
+    builder.NoteShard(kCache, {{kv_heads}, attention.IsFused() ? 1 : 2 * std::max(window, 1)});
+    builder.Emit(attention);
+    if (!attention.is_output_used) return;
+    // The bias must enter the all-reduce once.
+    builder.Emit(op::Gemm{attention.out, builder.Matrix(output.CutColumns(heads * dim)), out,
+                          builder.Vector(heads.begin == 0 ? output_bias : TensorView())});
+  };
+  return {"attention", all_heads, UnitsPerCut(output, dim), group, emit};
 }
 
 HeadShape ReadHeadShape(const LayerReader& layer, float scale) {

@@ -21,8 +21,7 @@ struct AttentionOptions {
   int indexer_block = 0;
 };
 
-std::shared_ptr<const Mixer> GroupedQueryAttention(const LayerReader& layer,
-                                                   const AttentionOptions& options);
+Mixer GroupedQueryAttention(const LayerReader& layer, const AttentionOptions& options);
 
 // The rest serves every kind of attention.
 

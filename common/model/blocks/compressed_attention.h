@@ -8,7 +8,6 @@ namespace yoke {
 
 // An entry stands for `ratio` tokens; with 0 there is only the window. If the layer `is_sparse`,
 // blocks overlap and an indexer chooses among the entries.
-std::shared_ptr<const Mixer> CompressedAttention(const LayerReader& layer, int ratio,
-                                                 bool is_sparse);
+Mixer CompressedAttention(const LayerReader& layer, int ratio, bool is_sparse);
 
 }  // namespace yoke

@@ -2,8 +2,6 @@
 
 #include <tuple>
 
-#include "common/program/builder.h"
-
 namespace yoke {
 namespace {
 
@@ -23,13 +21,13 @@ std::vector<FfnWeights> ReadSeparateExperts(const LayerReader& layer, int count,
   };
   std::vector<FfnWeights> experts(count);
   for (int i = 0; i < count; ++i) {
-    const Prefix expert = Prefix().Numbered("mlp.experts.", i);
-    experts[i] = {layer.Matrix(expert("gate_proj.weight"), width, hidden),
-                  layer.Matrix(expert("up_proj.weight"), width, hidden),
-                  layer.Matrix(expert("down_proj.weight"), hidden, width)};
+    const LayerReader expert = layer.Under(layer(absl::StrFormat("mlp.experts.%d.", i)));
+    experts[i] = {expert.Matrix("gate_proj.weight", width, hidden),
+                  expert.Matrix("up_proj.weight", width, hidden),
+                  expert.Matrix("down_proj.weight", hidden, width)};
     layer.file.RequireOfTensors(types(experts[i]) == types(experts[0]),
                                 "the tensors %s* differ in type from the layer's first expert",
-                                layer(expert.text));
+                                expert.prefix);
   }
   return experts;
 }
@@ -43,11 +41,11 @@ std::vector<FfnWeights> ReadExperts(const LayerReader& layer, int count, int wid
   const bool is_fused = layer.Has(kFused) || !layer.file.gguf();
   const int stride = is_fused ? 2 * width : width;
   const auto stack = [&](const char* name) {
-    return layer.file.Stack(layer(is_fused ? kFused : name), count, stride, hidden);
+    return layer.file.Read(layer(is_fused ? kFused : name), {count, stride, hidden});
   };
   const TensorView gates = stack("ffn_gate_exps.weight");
   const TensorView ups = stack("ffn_up_exps.weight");
-  const TensorView downs = layer.file.Stack(layer("ffn_down_exps.weight"), count, hidden, width);
+  const TensorView downs = layer.file.Read(layer("ffn_down_exps.weight"), {count, hidden, width});
   std::vector<FfnWeights> experts(count);
   for (int i = 0; i < count; ++i) {
     const Interval rows = Interval{i, i + 1} * stride;
@@ -104,49 +102,6 @@ int ReadSharedWidth(ModelReader& file, SharedExpert kind, int expert_width) {
   return width;
 }
 
-// `plain` is the block's input before any norm.
-void EmitRouting(ProgramBuilder& builder, const FeedForward& ffn, const Layer* forecast,
-                 op::Normed plain, const op::Normed& input) {
-  if (forecast != nullptr) {
-    plain.weights = builder.Vector(forecast->ffn_residual.norm);
-    builder.Emit(op::ForecastRouting{plain, builder.Matrix(forecast->ffn.router)});
-  }
-  builder.Emit(op::Route{input, builder.Matrix(ffn.router), builder.Vector(ffn.router_bias),
-                         ffn.rule, builder.Vector(ffn.selection_bias),
-                         builder.Integers(ffn.hash_table)});
-}
-
-void EmitExperts(ProgramBuilder& builder, const FeedForward& ffn, const FfnShard& shard,
-                 Interval columns, int count, const op::Normed& input, const op::Sum& out) {
-  // Of the ranks that divide an expert by columns, one adds the bias of its output.
-  const FfnWeights biases = {ffn.expert_biases.gate.CutColumns(columns),
-                             ffn.expert_biases.up.CutColumns(columns),
-                             columns.begin == 0 ? ffn.expert_biases.down : TensorView()};
-  const ExpertShard& placed = builder.Experts(
-      {ffn.experts, shard.experts, shard.shared_path_experts, columns, biases, ffn.activation},
-      shard.is_offloaded);
-  builder.Emit(op::Experts{.layer = builder.layer(),
-                           .input = input,
-                           .slot = placed.slot,
-                           .biases = {builder.Vector(biases.gate), builder.Vector(biases.up),
-                                      builder.Vector(biases.down)},
-                           .activation = ffn.activation,
-                           .count = count,
-                           .total = ffn.expert_count(),
-                           .top_k = ffn.rule.top_k,
-                           .table = placed.table,
-                           .out = out});
-}
-
-void EmitDense(ProgramBuilder& builder, const FeedForward& ffn, Interval columns,
-               const op::Normed& input, const op::Sum& out) {
-  const FfnWeights part = ffn.dense.Cut(columns);
-  const op::Packed inner = {columns.size()};
-  builder.Emit(op::SwiGlu{input, builder.Matrix(part.gate), builder.Matrix(part.up),
-                          ffn.dense_limit, builder.Vector(ffn.dense_gate), inner});
-  builder.Emit(op::Gemm{inner, builder.Matrix(part.down), out});
-}
-
 }  // namespace
 
 FeedForward DenseFfn(const LayerReader& layer) {
@@ -167,7 +122,7 @@ FeedForward Moe(const LayerReader& layer, const MoeOptions& options) {
     ffn.dense = ReadSwiGlu(layer, "_shexp.weight", shared);
   }
   if (options.shared == SharedExpert::kGated) {
-    ffn.dense_gate = file.Vectors(layer("ffn_gate_inp_shexp.weight"), 1, layer.model.hidden);
+    ffn.dense_gate = layer.Vectors("ffn_gate_inp_shexp.weight", 1);
   }
   if (options.choice == ExpertChoice::kByBiasedScore) {
     ffn.selection_bias = layer.Vector("exp_probs_b.bias", count);
@@ -193,11 +148,40 @@ void EmitFeedForward(ProgramBuilder& builder, const FeedForward& ffn, const FfnS
   const bool routes = !computed.empty() && !columns.empty();
   const op::Sum routed = {out.rows, out.keep, out.scale * ffn.routed_scale};
   if (routes) {
-    EmitRouting(builder, ffn, shard.forecast, input, normed);
-    EmitExperts(builder, ffn, shard, columns, computed.size(), normed, routed);
+    if (const Layer* later = shard.forecast) {
+      op::Normed guess = input;
+      guess.weights = builder.Vector(later->ffn_residual.norm);
+      builder.Emit(op::ForecastRouting{guess, builder.Matrix(later->ffn.router)});
+    }
+    builder.Emit(op::Route{normed, builder.Matrix(ffn.router), builder.Vector(ffn.router_bias),
+                           ffn.rule, builder.Vector(ffn.selection_bias),
+                           builder.Integers(ffn.hash_table)});
+    // Of the ranks that divide an expert by columns, one adds the bias of its output.
+    const FfnWeights biases = {ffn.expert_biases.gate.CutColumns(columns),
+                               ffn.expert_biases.up.CutColumns(columns),
+                               columns.begin == 0 ? ffn.expert_biases.down : TensorView()};
+    const ExpertShard& placed = builder.Experts(
+        {ffn.experts, shard.experts, shard.shared_path_experts, columns, biases, ffn.activation},
+        shard.is_offloaded);
+    builder.Emit(op::Experts{.layer = builder.layer(),
+                             .input = normed,
+                             .slot = placed.slot,
+                             .biases = {builder.Vector(biases.gate), builder.Vector(biases.up),
+                                        builder.Vector(biases.down)},
+                             .activation = ffn.activation,
+                             .count = computed.size(),
+                             .total = ffn.expert_count(),
+                             .top_k = ffn.rule.top_k,
+                             .table = placed.table,
+                             .out = routed});
   }
   if (!shard.dense_columns.empty()) {
-    EmitDense(builder, ffn, shard.dense_columns, normed, {out.rows, out.keep || routes, out.scale});
+    const FfnWeights part = ffn.dense.Cut(shard.dense_columns);
+    const op::Packed inner = {part.gate.rows};
+    builder.Emit(op::SwiGlu{normed, builder.Matrix(part.gate), builder.Matrix(part.up),
+                            ffn.dense_limit, builder.Vector(ffn.dense_gate), inner});
+    builder.Emit(
+        op::Gemm{inner, builder.Matrix(part.down), {out.rows, out.keep || routes, out.scale}});
   }
   if (routes && shard.is_offloaded) builder.Emit(op::AwaitExperts{routed});
 }

@@ -8,7 +8,7 @@ namespace yoke {
 
 enum class OutputGate : uint8_t { kSilu, kSigmoid };
 
-std::shared_ptr<const Mixer> GatedDeltaNet(const LayerReader& layer, OutputGate gate);
+Mixer GatedDeltaNet(const LayerReader& layer, OutputGate gate);
 
 // Whether this layer of a hybrid model is recurrent, and not attention.
 bool IsRecurrent(const LayerReader& layer);

@@ -1,111 +1,66 @@
 #include "common/model/blocks/hyper_connections.h"
 
-#include "common/program/builder.h"
-
 namespace yoke {
-namespace {
-
-class Gated final : public HyperConnection {
- public:
-  Gated(const LayerReader& layer, const Prefix& names, StreamUse use)
-      : epsilon_(layer.model.norm_epsilon) {
-    ModelReader& file = layer.file;
-    const int count = layer.model.streams;
-    const int width = layer.model.residual_width();
-    const int rank = file.Count("hyper_connection.low_rank", kMaxWidth);
-    norm_ = file.Vectors(names("norm.weight"), count, layer.model.hidden);
-    up_ = file.Matrix(names("up.weight"), width, rank);
-    if (use == StreamUse::kRead) {
-      down_inject_ = {file.Matrix(names("down.weight"), rank, width)};
-    } else {
-      down_inject_ = file.JoinedMatrices(
-          names("down_inject.weight"),
-          {{names("down.weight"), rank}, {names("inject.weight"), count}}, width);
-    }
-  }
-
-  bool mixes() const override { return false; }
-
-  void Read(ProgramBuilder& builder, const op::Streams& streams, op::Rows factors,
-            op::Rows out) const override {
-    const ProgramBuilder::Scope scope(builder);
-    const auto& [down, inject] = down_inject_;
-    const op::Vector norm = builder.Vector(norm_);
-    const op::Rows low = builder.Rows(down.rows + inject.rows);
-    const op::Rows injections = inject.empty() ? op::Rows() : low.From(down.rows);
-    const op::Rows gates = builder.Rows(streams.rows.width);
-    const op::Packed normed = {streams.rows.width};
-    builder.Emit(op::NormStreams{streams, norm, epsilon_, factors, normed});
-    if (inject.empty() || inject.type == down.type) {
-      builder.Emit(
-          op::Gemm{normed, builder.Matrix(WeightSource::JoinRows({down, inject})), {low, false}});
-    } else {
-      builder.Emit(op::Gemm{normed, builder.Matrix(down), {low, false}});
-      builder.Emit(op::Gemm{normed, builder.Matrix(inject), {injections, false}});
-    }
-    const op::Matrix up = builder.Matrix(WeightSource::Padded(up_));
-    const op::Packed activated = {up.columns};
-    builder.Emit(op::Pack{low, down.rows, 1 / static_cast<float>(streams.count), activated});
-    builder.Emit(op::Gemm{activated, up, {gates, false}});
-    builder.Emit(op::GateStreams{streams, norm, gates, injections, factors, out});
-  }
-
- private:
-  float epsilon_;
-  TensorView norm_, up_;
-  std::array<TensorView, 2> down_inject_;
-};
-
-class Sinkhorn final : public HyperConnection {
- public:
-  Sinkhorn(const LayerReader& layer, const Prefix& names, StreamUse use)
-      : writes_(use == StreamUse::kReadAndWrite),
-        iterations_(layer.file.Count("hyper_connection.sinkhorn_iterations", kMaxIterations)),
-        epsilon_(static_cast<float>(layer.file.Positive("hyper_connection.epsilon"))),
-        norm_epsilon_(layer.model.norm_epsilon) {
-    const int count = layer.model.streams;
-    const int mixes = writes_ ? (2 + count) * count : count;
-    mixes_ = layer.file.Matrix(names("fn.weight"), mixes, layer.model.residual_width());
-    scales_ = layer.file.Vector(names("scale.weight"), writes_ ? 3 : 1);
-    bases_ = layer.file.Vector(names("base.weight"), mixes);
-  }
-
-  bool mixes() const override { return true; }
-
-  void Read(ProgramBuilder& builder, const op::Streams& streams, op::Rows factors,
-            op::Rows out) const override {
-    const ProgramBuilder::Scope scope(builder);
-    const op::Rows mixes = builder.Project({streams.rows, {}, norm_epsilon_}, {mixes_});
-    builder.Emit(op::WeighStreams{streams, mixes, builder.Vector(scales_), builder.Vector(bases_),
-                                  iterations_, epsilon_, writes_ ? factors : op::Rows(), out});
-  }
-
- private:
-  static constexpr int kMaxIterations = 1000;
-
-  bool writes_;
-  int iterations_;
-  float epsilon_;
-  float norm_epsilon_;
-  TensorView mixes_, scales_, bases_;
-};
-
-}  // namespace
 
 void ReadStreamCount(ModelReader& file, ModelSpec& model) {
   model.streams = file.Within("hyper_connection.count", 2, kMaxResidualStreams);
 }
 
-std::shared_ptr<const HyperConnection> GatedHyperConnection(const LayerReader& layer,
-                                                            const std::string& prefix,
-                                                            StreamUse use) {
-  return std::make_shared<Gated>(layer, Prefix{prefix}, use);
+Residual GatedHyperConnection(const LayerReader& part, StreamUse use) {
+  const int count = part.model.streams;
+  const int width = part.model.residual_width();
+  const int rank = part.file.Count("hyper_connection.low_rank", kMaxWidth);
+  const TensorView norms = part.Vectors("norm.weight", count);
+  const TensorView up = part.Matrix("up.weight", width, rank);
+  const auto [down, inject] =
+      use == StreamUse::kRead
+          ? std::array{part.Matrix("down.weight", rank, width), TensorView()}
+          : part.Matrices("down_inject.weight", {{"down.weight", rank}, {"inject.weight", count}},
+                          width);
+  const float epsilon = part.model.norm_epsilon;
+  const auto blend = [=](ProgramBuilder& builder, const op::Streams& streams,
+                         op::StreamFactors factors, op::Rows out) {
+    const op::Vector norm = builder.Vector(norms);
+    const op::Rows low = builder.Rows(rank + inject.rows);
+    const op::Rows injections = inject.empty() ? op::Rows() : low.From(rank);
+    const op::Rows gates = builder.Rows(width);
+    const op::Packed normed = {width};
+    builder.Emit(op::NormStreams{streams, norm, epsilon, factors, normed});
+    if (inject.empty() || inject.type == down.type) {
+      const op::Matrix both = builder.Matrix(WeightSource::Join(Axis::kRows, {down, inject}));
+      builder.Emit(op::Gemm{normed, both, {low, false}});
+    } else {
+      builder.Emit(op::Gemm{normed, builder.Matrix(down), {low, false}});
+      builder.Emit(op::Gemm{normed, builder.Matrix(inject), {injections, false}});
+    }
+    const op::Matrix padded = builder.Matrix(WeightSource::Padded(up));
+    const op::Packed activated = {padded.columns};
+    builder.Emit(op::Pack{low, rank, 1 / static_cast<float>(count), activated});
+    builder.Emit(op::Gemm{activated, padded, {gates, false}});
+    builder.Emit(op::GateStreams{streams, norm, gates, injections, factors, out});
+  };
+  return {.blend = blend};
 }
 
-std::shared_ptr<const HyperConnection> SinkhornHyperConnection(const LayerReader& layer,
-                                                               const std::string& prefix,
-                                                               StreamUse use) {
-  return std::make_shared<Sinkhorn>(layer, Prefix{prefix}, use);
+Residual SinkhornHyperConnection(const LayerReader& part, const TensorView& norm, StreamUse use) {
+  constexpr int kMaxIterations = 1000;
+  const bool writes = use == StreamUse::kReadAndWrite;
+  const int iterations = part.file.Count("hyper_connection.sinkhorn_iterations", kMaxIterations);
+  const auto epsilon = static_cast<float>(part.file.Positive("hyper_connection.epsilon"));
+  const int count = part.model.streams;
+  const int outputs = writes ? (2 + count) * count : count;
+  const TensorView matrix = part.Matrix("fn.weight", outputs, part.model.residual_width());
+  const TensorView scales = part.Vector("scale.weight", writes ? 3 : 1);
+  const TensorView bases = part.Vector("base.weight", outputs);
+  const float norm_epsilon = part.model.norm_epsilon;
+  const auto blend = [=](ProgramBuilder& builder, const op::Streams& streams,
+                         op::StreamFactors factors, op::Rows out) {
+    const op::Rows mixes = builder.Project({streams.rows, {}, norm_epsilon}, {matrix});
+    builder.Emit(op::WeighStreams{streams, mixes, builder.Vector(scales), builder.Vector(bases),
+                                  iterations, epsilon, writes ? factors : op::StreamFactors(),
+                                  out});
+  };
+  return {.norm = norm, .blend = blend, .mixes_streams = true};
 }
 
 }  // namespace yoke

@@ -11,15 +11,12 @@ void ReadStreamCount(ModelReader& file, ModelSpec& model);
 // Before the output head, the streams are only read.
 enum class StreamUse : uint8_t { kReadAndWrite, kRead };
 
-// In both, `prefix` starts the full names of the tensors.
-
 // A gate for each value of each stream, made through a low rank. It includes the block's norm.
-std::shared_ptr<const HyperConnection> GatedHyperConnection(
-    const LayerReader& layer, const std::string& prefix, StreamUse use = StreamUse::kReadAndWrite);
+Residual GatedHyperConnection(const LayerReader& part, StreamUse use = StreamUse::kReadAndWrite);
 
 // Manifold-constrained (mHC): a weight for each stream, and a doubly stochastic matrix that mixes
-// them.
-std::shared_ptr<const HyperConnection> SinkhornHyperConnection(
-    const LayerReader& layer, const std::string& prefix, StreamUse use = StreamUse::kReadAndWrite);
+// them. `norm` is that of the blend.
+Residual SinkhornHyperConnection(const LayerReader& part, const TensorView& norm,
+                                 StreamUse use = StreamUse::kReadAndWrite);
 
 }  // namespace yoke

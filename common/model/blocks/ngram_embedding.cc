@@ -1,7 +1,5 @@
 #include "common/model/blocks/ngram_embedding.h"
 
-#include "common/program/builder.h"
-
 namespace yoke {
 namespace {
 
@@ -13,8 +11,8 @@ NgramTableSpec ReadTable(ModelReader& file, int vocabulary) {
   const int longest = file.Within("ple.ngram_size", 2, kMaxNgram);
   const int rows = file.RowsOf(kTableName);
   NgramTableSpec table = {
-      .rows = file.Matrix(kTableName, rows,
-                          file.Count("embedding_length_per_layer_input", kMaxTableWidth)),
+      .rows = file.Read(kTableName,
+                        {rows, file.Count("embedding_length_per_layer_input", kMaxTableWidth)}),
       .heads_per_ngram = file.Count("ple.heads_per_ngram", kMaxHeads / kMaxNgram),
       .end_token = file.Within("ple.eos_token_id", 0, vocabulary - 1)};
   for (const int64_t multiplier : file.List<int64_t>("ple.layer_multipliers", longest)) {
@@ -37,26 +35,6 @@ NgramTableSpec ReadTable(ModelReader& file, int vocabulary) {
 
 }  // namespace
 
-void NgramEmbedding::Emit(ProgramBuilder& builder, const op::Streams& streams) const {
-  const ProgramBuilder::Scope scope(builder);
-  const int width = streams.rows.width;
-  const int taps = convolution.columns;
-  const auto dilation = static_cast<int>(table.multipliers.size());
-  const op::Rows looked_up = builder.LookedUp(RoundUp(table.width(), kGroupWeights));
-  const op::Rows projected =
-      builder.Project({.rows = looked_up, .divides = false},
-                      {WeightSource::Padded(key), WeightSource::Padded(value)});
-  const op::History added =
-      builder.History("n-gram convolution", builder.Rows(width), width, (taps - 1) * dilation + 1);
-  builder.Emit(op::AddNgrams{streams,
-                             projected,
-                             builder.Vector(key_norm),
-                             builder.Vector(stream_norm),
-                             builder.Vector(convolution_norm),
-                             epsilon,
-                             {added, builder.Vector(convolution), taps, dilation}});
-}
-
 std::shared_ptr<const NgramEmbedding> ReadNgramEmbedding(const LayerReader& layer) {
   ModelReader& file = layer.file;
   const ModelSpec& model = layer.model;
@@ -65,21 +43,30 @@ std::shared_ptr<const NgramEmbedding> ReadNgramEmbedding(const LayerReader& laye
   file.Require(layers.size() == 1 && layers[0] >= 0 && layers[0] < std::ssize(model.layers),
                "%s must name one of the %d layers", file.Key("ple.layers"), model.layers.size());
   if (layers[0] != layer.index) return nullptr;
-  const auto norm = [&](const char* name) {
-    return file.Vectors(layer(name), model.streams, model.hidden);
-  };
   const NgramTableSpec table = ReadTable(file, model.vocabulary);
   const int width = model.residual_width();
-  return std::make_shared<NgramEmbedding>(NgramEmbedding{
-      .table = table,
-      .key = layer.Matrix("ple_key.weight", width, table.width()),
-      .value = layer.Matrix("ple_value.weight", model.hidden, table.width()),
-      .key_norm = norm("ple_norm_key.weight"),
-      .stream_norm = norm("ple_norm_query.weight"),
-      .convolution =
-          layer.Matrix("ple_conv1d.weight", width, file.Count("ple.conv_kernel", kMaxTaps)),
-      .convolution_norm = norm("ple_norm_conv.weight"),
-      .epsilon = model.norm_epsilon});
+  const int taps = file.Count("ple.conv_kernel", kMaxTaps);
+  const auto dilation = static_cast<int>(table.multipliers.size());
+  const TensorView key = layer.Matrix("ple_key.weight", width, table.width());
+  const TensorView value = layer.Matrix("ple_value.weight", model.hidden, table.width());
+  const TensorView key_norm = layer.Vectors("ple_norm_key.weight", model.streams);
+  const TensorView stream_norm = layer.Vectors("ple_norm_query.weight", model.streams);
+  const TensorView filters = layer.Matrix("ple_conv1d.weight", width, taps);
+  const TensorView filter_norm = layer.Vectors("ple_norm_conv.weight", model.streams);
+  const float epsilon = model.norm_epsilon;
+  const auto emit = [=](ProgramBuilder& builder, const op::Streams& streams) {
+    const op::Rows looked_up = builder.LookedUp(RoundUp(key.columns, kGroupWeights));
+    const op::Rows projected =
+        builder.Project({.rows = looked_up, .divides = false},
+                        {WeightSource::Padded(key), WeightSource::Padded(value)});
+    const op::Convolution convolution = {builder.History("n-gram convolution", builder.Rows(width),
+                                                         width, (taps - 1) * dilation + 1),
+                                         builder.Vector(filters), taps, dilation};
+    builder.Emit(op::AddNgrams{streams, projected, builder.Vector(key_norm),
+                               builder.Vector(stream_norm), builder.Vector(filter_norm), epsilon,
+                               convolution});
+  };
+  return std::make_shared<NgramEmbedding>(NgramEmbedding{table, emit});
 }
 
 const NgramTableSpec& NgramTableOf(const ModelSpec& model) {

@@ -19,10 +19,7 @@ struct NgramTableSpec {
 
 struct NgramEmbedding {
   NgramTableSpec table;
-  TensorView key, value, key_norm, stream_norm, convolution, convolution_norm;
-  float epsilon = 0;
-
-  void Emit(ProgramBuilder& builder, const op::Streams& streams) const;
+  std::function<void(ProgramBuilder&, const op::Streams&)> emit;
 };
 
 // Null unless this is the one layer that has it.

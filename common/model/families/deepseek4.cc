@@ -50,18 +50,18 @@ FeedForward ReadMoe(const LayerReader& layer) {
 
 Layer ReadLayer(const LayerReader& layer) {
   const int ratio = layer.is_draft ? 0 : ReadCompressRatios(layer.file, layer.model)[layer.index];
-  const int hidden = layer.model.hidden;
+  const auto connect = [&](const char* prefix, const char* norm) {
+    return SinkhornHyperConnection(layer.Under(layer(prefix)), PreNorm(layer, norm).norm);
+  };
   return {.mixer = CompressedAttention(layer, ratio, ratio == kSparseRatio),
           .ffn = ReadMoe(layer),
-          .mixer_residual = {SinkhornHyperConnection(layer, layer("hc_attn_")),
-                             layer.Vector("attn_norm.weight", hidden)},
-          .ffn_residual = {SinkhornHyperConnection(layer, layer("hc_ffn_")),
-                           layer.Vector("ffn_norm.weight", hidden)}};
+          .mixer_residual = connect("hc_attn_", "attn_norm.weight"),
+          .ffn_residual = connect("hc_ffn_", "ffn_norm.weight")};
 }
 
 // An MTP file names its last hyper-connection as the model's file does its own.
 Residual ReadOutput(const LayerReader& end) {
-  return {SinkhornHyperConnection(end, "output_hc_", StreamUse::kRead), OutputNorm(end).norm};
+  return SinkhornHyperConnection(end.Under("output_hc_"), OutputNorm(end).norm, StreamUse::kRead);
 }
 
 }  // namespace

@@ -15,7 +15,7 @@ void ReadSettings(ModelReader& file, ModelSpec& model) {
   ReadStreamCount(file, model);
 }
 
-std::shared_ptr<const Mixer> SparseAttention(const LayerReader& layer) {
+Mixer SparseAttention(const LayerReader& layer) {
   const std::vector<int> ratios = ReadCompressRatios(layer.file, layer.model);
   const int block = layer.is_draft ? std::ranges::max(ratios) : ratios[layer.index];
   layer.file.Require(block != 0,
@@ -31,14 +31,14 @@ Layer ReadLayer(const LayerReader& layer) {
   return {.mixer = IsRecurrent(layer) ? GatedDeltaNet(layer, OutputGate::kSigmoid)
                                       : SparseAttention(layer),
           .ffn = Moe(layer, {.shared = SharedExpert::kGated}),
-          .mixer_residual = {GatedHyperConnection(layer, layer("hc_attn_"))},
-          .ffn_residual = {GatedHyperConnection(layer, layer("hc_ffn_"))},
+          .mixer_residual = GatedHyperConnection(layer.Under(layer("hc_attn_"))),
+          .ffn_residual = GatedHyperConnection(layer.Under(layer("hc_ffn_"))),
           .ngrams = ReadNgramEmbedding(layer)};
 }
 
 Residual ReadOutput(const LayerReader& end) {
   const std::string prefix = end.is_draft ? end("nextn.hc_head_") : "output_hc_";
-  return {GatedHyperConnection(end, prefix, StreamUse::kRead)};
+  return GatedHyperConnection(end.Under(prefix), StreamUse::kRead);
 }
 
 }  // namespace

@@ -27,7 +27,7 @@ v1::Plan DividedPlan(const ModelSpec& model, const std::vector<int>& weights, bo
       const LayerCuts cuts = LegalCuts(whole);
       const FeedForward& ffn = whole.ffn;
       v1::LayerShare& layer = *rank.add_layers();
-      share(layer.mutable_heads(), whole.mixer->sharding().heads, cuts.heads);
+      share(layer.mutable_heads(), whole.mixer.heads, cuts.heads);
       share(layer.mutable_dense_columns(), ffn.dense_width(), cuts.dense_columns);
       share(layer.mutable_experts(), ffn.expert_count(), 1, whole_experts);
       share(layer.mutable_expert_columns(), ffn.expert_width(), cuts.expert_columns,
