@@ -148,6 +148,7 @@ struct Router {
   RouterRule rule;
   ExpertSelection selection;
   const float* logit_bias = nullptr;
+  const float* norm = nullptr;  // If set, the logits take these weights in place of the input's.
 };
 
 // Each row's experts, their weights and their input, in the back end's own layout and working
@@ -196,6 +197,7 @@ struct Experts {
   int first = 0;
   int end = kMaxExperts;
   SwiGluForm activation;
+  const float* scales = nullptr;  // If set, each expert's routing weight is multiplied by its own.
 
   // Only for the CPU back end, and indexed by id.
   const HostExpert* hosted = nullptr;  // Stands in for `slots`, if set.

@@ -68,16 +68,16 @@ class Ops {
   // results in a NewOperand.
   virtual Operand AttendPatches(const PatchHeads& heads, int first, int rows) = 0;
 
-  // Returns SiLU(min(gate * input, limit)) * clamp(up * input, -limit, limit): the first half of a
-  // dense feed-forward block.
+  // Returns the activation of gate * input and up * input: the first half of a dense feed-forward
+  // block.
   virtual Operand GateUpGemm(int rows, const Normed& input, const Matrix& gate, const Matrix& up,
-                             float limit) = 0;
+                             const SwiGluForm& activation) = 0;
 
   // Chooses each row's experts. Equal batches give equal choices on any two devices of a back end.
   // The rows of `input` must stay as they are until MoeGateUp has run.
   virtual Routing Route(const Batch& batch, const Normed& input, const Router& router) = 0;
 
-  // GateUpGemm for each row and each of its experts, with their biases and their activation.
+  // GateUpGemm for each row and each of its experts, with their biases.
   virtual Operand MoeGateUp(const Batch& batch, const Routing& routing, const Experts& experts) = 0;
 
   // Adds each row's weighted sum of its experts' down projections into `sum`.

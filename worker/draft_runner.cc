@@ -54,13 +54,9 @@ void DraftRunner::LaunchPrediction(const Program& program, int depth) const {
 
 // A draft token is sampled with the noise that the model's will have, so it is accepted more often.
 void DraftRunner::Predict(const Program& program, int depth) const {
-  Backend& backend = rank_.context.backend;
-  const RowPlace* place = rank_.places() + depth;
-  SampledToken* out = rank_.sampled() + depth;
-  const Pass pass = model_.Bind({1, 1, place});
+  Pass pass = model_.Bind({1, 1, rank_.places() + depth});
+  pass.sampled = rank_.sampled() + depth;
   RunOps(program.ops, pass);
-  backend.Sample(1, place, pass.activations.output, pass.tokens, rank_.sequences.sampling(), out);
-  backend.AppendTokens(1, place, out, pass.tokens);
 }
 
 }  // namespace yoke

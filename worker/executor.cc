@@ -20,13 +20,13 @@ int PaddedRows(int rows, int parallel) {
 
 }  // namespace
 
-Executor::Executor(std::unique_ptr<LoadedRank> rank, const ModelSpec& model, const v1::Plan& plan)
+Executor::Executor(std::unique_ptr<LoadedRank> rank, const v1::Plan& plan)
     : rank_(std::move(rank)),
       parallel_(plan.parallel()),
       step_rows_(plan.step_rows()),
       flow_(FlowOf(plan)),
       model_(*rank_, flow_),
-      sampler_(*rank_, model_, plan, flow_, model.has_state),
+      sampler_(*rank_, model_),
       drafter_(*rank_, model_) {}
 
 absl::Status Executor::CaptureDecoding() {

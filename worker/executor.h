@@ -11,7 +11,7 @@ namespace yoke {
 // Only the back end's thread may call it.
 class Executor {
  public:
-  Executor(std::unique_ptr<LoadedRank> rank, const ModelSpec& model, const v1::Plan& plan);
+  Executor(std::unique_ptr<LoadedRank> rank, const v1::Plan& plan);
 
   // Captures a CUDA graph for every size of decode batch and of overlapped verify batch, and for
   // every draft token.
@@ -22,7 +22,7 @@ class Executor {
   absl::StatusOr<std::shared_future<v1::ExpertTraffic>> Queue(const internal::Step& step,
                                                               Staging& staging);
 
-  bool samples() const { return sampler_.samples(); }
+  bool samples() const { return rank_->context.rank == flow_.sampler(); }
   const SampledToken* sampled() const { return rank_->sampled(); }
   ExpertOffload* offload() const { return rank_->offload.get(); }  // May be null.
   const HostPools& pools() const { return *rank_->pools; }

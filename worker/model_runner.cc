@@ -108,6 +108,7 @@ Pass ModelRunner::Bind(const Batch& batch) const {
           .kv = sequences.kv(),
           .state = sequences.state(),
           .images = sequences.images(),
+          .sampling = sequences.sampling(),
           .offload = rank_.offload.get()};
 }
 

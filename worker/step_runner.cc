@@ -53,7 +53,7 @@ class RingRunner final : public StepRunner {
     }
     ASSIGN_OR_RETURN(auto loaded, LoadRank({*backend_, collectives_.get(), rank_}, model, plan,
                                            layout, progress, setting));
-    executor_ = std::make_unique<Executor>(std::move(loaded), model, plan);
+    executor_ = std::make_unique<Executor>(std::move(loaded), plan);
     // A GPU would wait for a slower rank inside a kernel, which a display's watchdog may kill.
     if (setting.await_peers) setting.await_peers();
     RETURN_IF_ERROR(WarmUpPrompts(plan));

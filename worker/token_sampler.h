@@ -2,21 +2,16 @@
 // one rank, samples there, and hands the tokens to the ranks that need them.
 #pragma once
 
-#include <vector>
-
 #include "worker/model_runner.h"
 
 namespace yoke {
 
 // Every rank makes the same calls, within a pass. The results go to LoadedRank::sampled(), on the
-// rank that samples(). Unless they are withheld, they are also appended to their sequences.
+// rank that samples. Unless they are withheld, they are also appended to their sequences.
 class TokenSampler {
  public:
   // `rank` and `model` must outlive the sampler.
-  TokenSampler(LoadedRank& rank, const ModelRunner& model, const v1::Plan& plan, const Flow& flow,
-               bool has_state);
-
-  bool samples() const { return rank_.context.rank == sampler_; }
+  TokenSampler(LoadedRank& rank, const ModelRunner& model) : rank_(rank), model_(model) {}
 
   // For each row of a decode batch.
   void SampleAll(int rows, bool withholds_tokens) const;
@@ -29,10 +24,6 @@ class TokenSampler {
 
   LoadedRank& rank_;
   const ModelRunner& model_;
-  int sampler_;
-  bool is_head_sharded_;
-  Exchange tokens_;
-  std::vector<Interval> vocabulary_shards_;  // By rank.
 };
 
 }  // namespace yoke

@@ -63,7 +63,7 @@ const Catalogue& GgufCatalogue() {
           {".rope.scaling.attn_factor", "a further factor on RoPE", {1.0}},
           {".rope.scaling.yarn_ext_factor", "this variant of YaRN", {1.0, -1.0}},
           {".rope.scaling.yarn_log_multiplier", "this variant of YaRN", {0.0}},
-          {".ssm.v_head_reordered", "value heads in the checkpoint's order", {1.0}},
+          {".norm_top_k_prob", "routing weights that do not sum to 1", {1.0}},
           {".classifier_free_guidance", "classifier-free guidance", {0.0}},
           {".pooling_type", "embedding and reranking models", {0.0}},
           {".classifier.*", "classifiers", {}},
@@ -84,9 +84,9 @@ const Catalogue& GgufCatalogue() {
       {// The tokenizer and the sampling defaults have readers of their own.
        "tokenizer.ggml.model", "tokenizer.ggml.pre", "tokenizer.ggml.tokens",
        "tokenizer.ggml.token_type*", "tokenizer.ggml.merges", "tokenizer.ggml.scores",
-       "tokenizer.ggml.*_token_id", "tokenizer.ggml.add_bos_token", "tokenizer.ggml.normalizer.nfc",
-       "tokenizer.chat_template*", "general.sampling.temp", "general.sampling.top_[kp]",
-       "general.sampling.min_p", "general.sampling.penalty_repeat",
+       "tokenizer.ggml.*_token_id", "tokenizer.ggml.eos_token_ids", "tokenizer.ggml.add_bos_token",
+       "tokenizer.ggml.normalizer.nfc", "tokenizer.chat_template*", "general.sampling.temp",
+       "general.sampling.top_[kp]", "general.sampling.min_p", "general.sampling.penalty_repeat",
        // Cleaning up spaces would change generated code, so replies never get it.
        "tokenizer.ggml.clean_spaces", "tokenizer.ggml.add_sep_token",
        "tokenizer.ggml.add_padding_token", "tokenizer.ggml.add_unknown_token",
@@ -102,8 +102,8 @@ const Catalogue& GgufCatalogue() {
        ".ssm.time_step_rank", ".ssm.group_count", ".tensor_data_layout",
        ".embedding_length_per_layer_input", ".embedding_length_out",
        // These concern only images.
-       ".rope.dimension_sections", ".ple.image_token_id", ".n_deepstack_layers",
-       ".deepstack_mapping", "clip.has_*", "clip.projector_type"}};
+       ".rope.dimension_sections", ".*_token_id", ".vision.*", ".audio.*", ".*mrope_*",
+       ".n_deepstack_layers", ".deepstack_mapping", "clip.has_*", "clip.projector_type"}};
   return catalogue;
 }
 
@@ -136,7 +136,7 @@ const Catalogue& ConfigCatalogue() {
       {// Notes, and the concerns of the tokenizer, of training and of other runtimes.
        "_*", "architectures", "model_type", "*dtype", "*_version", "*_token_id", "*dropout",
        "init_method", "initializer_range", "pretraining_tp", "router_aux_loss_coef", "output_*",
-       "use_cache", "is_llama_config", "unsloth_*", "transformers.js_config.*",
+       "use_cache", "use_mrope", "is_llama_config", "unsloth_*", "transformers.js_config.*",
        // These are there whether or not a tensor or another setting puts them to use.
        "intermediate_size", "num_experts_per_tok", "max_window_layers", "mamba_*", "rope_*.type",
        "*original_max_position_embeddings"}};

@@ -18,6 +18,7 @@ class Decoder {
       : builder_(builder), model_(model), rank_(rank) {}
 
   op::Rows residual() const { return {op::Buffer::kResidual, model_.residual_width()}; }
+  op::Rows logits() const { return {op::Buffer::kOutput, model_.vocabulary}; }
 
   op::Normed Norm(op::Rows rows, const TensorView& weights, float scale = 1) const {
     return {rows, builder_.Vector(weights, scale), model_.norm_epsilon, !weights.empty()};
@@ -64,8 +65,9 @@ class Decoder {
 
   // The head is linear, so scaling its input scales the logits at no cost.
   void EmitLogits(const Residual& output, const op::Matrix& head, int first_token) const {
-    const op::Rows logits = {op::Buffer::kOutput, model_.vocabulary};
-    builder_.Emit(op::NormGemm{Read(output, model_.logit_scale), {head}, logits.From(first_token)});
+    const op::Rows own = logits().From(first_token);
+    builder_.Emit(op::NormGemm{Read(output, model_.logit_scale), {head}, own});
+    if (model_.logit_cap > 0) builder_.Emit(op::SoftCap{own, head.rows, model_.logit_cap});
   }
 
  private:
@@ -83,10 +85,32 @@ class Decoder {
   // addition.
   void AddBlock(const Residual& link, const Block& block, bool routes, EmitBlock emit) const {
     if (link.blend != nullptr) return AddToStreams(link, block, routes, emit);
+    if (!link.post_norm.empty()) return AddPostNormed(link, block, emit);
     if (block.IsOwnedBy(rank_)) {
       emit(Read(link), {residual(), block.owners.front() == rank_, model_.residual_scale});
     }
     HandOn(block, residual());
+  }
+
+  // A post-norm needs the block's whole output, so the ranks sum that first. Unless all that need
+  // the new residual have the old one, the first owner alone adds to it, and hands it on.
+  void AddPostNormed(const Residual& link, const Block& block, EmitBlock emit) const {
+    const auto& [first_norm, second_norm] = link.part_norms;
+    const op::Rows parts = builder_.Rows((second_norm.empty() ? 1 : 2) * model_.hidden);
+    const op::Rows output = {parts.buffer, model_.hidden, parts.offset};
+    if (block.IsOwnedBy(rank_)) emit(Read(link), {output, false});
+    const Block adders = block.owners_go_on ? block : Block{{block.owners.front()}, block.after};
+    HandOn({block.owners, block.owners_go_on ? block.after : Between(block.owners, adders.owners)},
+           parts);
+    if (adders.IsOwnedBy(rank_)) {
+      if (!second_norm.empty()) {
+        builder_.Emit(op::RmsNorm{Norm(output, first_norm), output});
+        builder_.Emit(op::RmsNorm{Norm(output.Next(), second_norm), output, true});
+      }
+      builder_.Emit(
+          op::RmsNorm{Norm(output, link.post_norm), residual(), true, builder_.Vector(link.scale)});
+    }
+    if (!block.owners_go_on) HandOn(adders, residual());
   }
 
   // If all ranks that need the new streams have the old ones, only the block's output is
@@ -125,12 +149,26 @@ const Layer* NextWithExperts(const ModelSpec& model, const v1::RankPlan& rank, i
 
 }  // namespace
 
-Program EmitHead(ProgramBuilder& builder, const ModelSpec& model, const v1::RankPlan& rank) {
+Program EmitHead(ProgramBuilder& builder, const ModelSpec& model, const v1::Plan& plan, int rank,
+                 const Flow& flow) {
+  const Decoder decoder(builder, model);
+  std::vector<Interval> shards;
+  for (const v1::RankPlan& each : plan.ranks()) shards.push_back(ToInterval(each.vocabulary()));
   builder.BeginSegment("output head");
-  if (const Interval rows = ToInterval(rank.vocabulary()); !rows.empty()) {
-    Decoder(builder, model)
-        .EmitLogits(model.output, builder.Matrix(model.head.CutRows(rows)), rows.begin);
+  if (const Interval rows = shards[rank]; !rows.empty()) {
+    decoder.EmitLogits(model.output, builder.Matrix(model.head.CutRows(rows)), rows.begin);
   }
+  builder.BeginSegment("sampling");
+  const int sampler = flow.sampler();
+  if (flow.head_owners.size() > 1)
+    builder.Emit(op::GatherLogits{decoder.logits(), sampler, shards});
+  if (rank == sampler) builder.Emit(op::Sample{decoder.logits()});
+  builder.BeginSegment("next tokens");
+  // A model with recurrent state reads tokens in its layers, and halts at them.
+  const Exchange tokens = model.has_state && plan.ranks_size() > 1
+                              ? Exchange{Exchange::Kind::kBroadcast, sampler}
+                              : flow.tokens;
+  if (rank == sampler || tokens.involves(rank)) builder.Emit(op::AppendTokens{tokens});
   return builder.Finish();
 }
 
@@ -218,6 +256,8 @@ DraftPrograms EmitDraftHead(ProgramBuilder& builder, const ModelSpec& model, con
   decoder.EmitLogits(head.output, output, 0);
   finish_hidden(head.output);
   builder.Emit(op::SaveHistory{hidden()});
+  builder.Emit(op::Sample{decoder.logits()});
+  builder.Emit(op::AppendTokens{});
   programs.predict = builder.Finish();
   programs.state_bytes = builder.state_bytes() - programs.state_offset_bytes;
   return programs;

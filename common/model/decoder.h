@@ -5,8 +5,11 @@
 
 namespace yoke {
 
-// The rank's columns of the logits, from rows of the residual. Empty if it has none.
-Program EmitHead(ProgramBuilder& builder, const ModelSpec& model, const v1::RankPlan& rank);
+// From rows of the residual to tokens, in three segments: the rank's columns of the logits,
+// sampling, and handing the tokens to the ranks that need them. A step may leave out the last.
+Program EmitHead(ProgramBuilder& builder, const ModelSpec& model, const v1::Plan& plan, int rank,
+                 const Flow& flow);
+inline constexpr size_t kSamplingSegment = 1;
 
 struct ForwardOptions {
   bool is_shared_path = false;  // Then the flow must be SharedFlowOf's.
@@ -21,7 +24,7 @@ Program EmitForward(ProgramBuilder& builder, const ModelSpec& model, const v1::P
 // The MTP head, whole, for the rank that samples. It keeps a KV cache and state of its own.
 struct DraftPrograms {
   Program follow;   // Takes in rows that the model has just run, and spoils their residual.
-  Program predict;  // Runs a row that the model has not, and gives the logits of a draft token.
+  Program predict;  // Runs a row that the model has not, and samples a draft token.
   // The part of a sequence's state that both advance.
   int64_t state_offset_bytes = 0;
   int64_t state_bytes = 0;

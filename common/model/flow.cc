@@ -22,17 +22,6 @@ std::vector<int> Owners(const v1::Plan& plan,
   return ranks;
 }
 
-Exchange Between(const std::vector<int>& writers, const std::vector<int>& readers) {
-  const int from = writers.front();
-  const int to = readers.front();
-  if (writers.size() > 1) {
-    return readers.size() > 1 ? Exchange{Kind::kAllReduce}
-                              : Exchange{.kind = Kind::kReduce, .to = to};
-  }
-  if (readers.size() > 1) return {.kind = Kind::kBroadcast, .from = from};
-  return from == to ? Exchange() : Exchange{Kind::kSend, from, to};
-}
-
 // An exchange among all ranks keeps them in the same step, and so does a send back.
 int CountStages(const std::vector<Block>& blocks) {
   int stages = 1;
@@ -71,6 +60,17 @@ Flow FlowOn(const v1::Plan& plan, bool is_shared_path) {
 }
 
 }  // namespace
+
+Exchange Between(const std::vector<int>& writers, const std::vector<int>& readers) {
+  const int from = writers.front();
+  const int to = readers.front();
+  if (writers.size() > 1) {
+    return readers.size() > 1 ? Exchange{Kind::kAllReduce}
+                              : Exchange{.kind = Kind::kReduce, .to = to};
+  }
+  if (readers.size() > 1) return {.kind = Kind::kBroadcast, .from = from};
+  return from == to ? Exchange() : Exchange{Kind::kSend, from, to};
+}
 
 Flow FlowOf(const v1::Plan& plan) { return FlowOn(plan, false); }
 

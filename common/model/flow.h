@@ -32,6 +32,9 @@ struct Flow {
   int sampler() const { return head_owners.front(); }
 };
 
+// What brings the sum of the terms that `writers` have to `readers`.
+Exchange Between(const std::vector<int>& writers, const std::vector<int>& readers);
+
 // `plan` must give every weight an owner.
 Flow FlowOf(const v1::Plan& plan);
 

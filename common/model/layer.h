@@ -2,6 +2,7 @@
 // once: it reads its weights, and returns a function that emits the ops of a rank's shard of them.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <memory>
 #include <vector>
@@ -28,14 +29,19 @@ struct Mixer {
 struct FeedForward {
   FfnWeights dense;
   TensorView dense_gate;  // A vector whose product with the input scales `dense`, by a sigmoid.
-  float dense_limit = kNoLimit;  // See SwiGluForm.
+  SwiGluForm dense_activation;
 
   std::vector<FfnWeights> experts;  // All of the same types.
   FfnWeights expert_biases;         // Each with a row for each expert. May be empty.
+  TensorView expert_scales;         // Of each one's output. May be empty.
   SwiGluForm activation;
   TensorView router, router_bias, selection_bias, hash_table;
   RouterRule rule;
   float routed_scale = 1;  // What the weights of a token's experts sum to.
+  // If these are given, the experts are a branch of their own beside the dense block. They and
+  // their router each have a norm of the input, and their output is the block's second part.
+  TensorView experts_norm, router_norm;
+  float router_norm_scale = 1;
 
   int dense_width() const { return dense.gate.rows; }
   int expert_count() const { return static_cast<int>(experts.size()); }
@@ -45,6 +51,9 @@ struct FeedForward {
 // How a block gets its input from the residual, and adds its output to it.
 struct Residual {
   TensorView norm;  // Of the input. May be empty.
+  // Only with a single stream. The output's norm, and one value that then scales the residual.
+  TensorView post_norm, scale;
+  std::array<TensorView, 2> part_norms;  // Before that, if the output comes in two parts.
   // Only with hyper-connections. Emits the blend of the streams into `out`, and leaves in `factors`
   // what writing them needs.
   std::function<void(ProgramBuilder&, const op::Streams&, op::StreamFactors factors, op::Rows out)>

@@ -77,8 +77,11 @@ bool ModelReader::Has(std::string_view key) const {
   return !key.empty() && settings_.metadata.Has(Key(key));
 }
 
-int ModelReader::Within(std::string_view key, int least, int most, std::optional<int> fallback) {
-  const auto list = settings_.metadata.Integers(Use(key)).value_or(std::span<const int64_t>());
+int ModelReader::Within(std::string_view key, int least, int most, std::optional<int> fallback,
+                        std::optional<size_t> layer) {
+  auto list = settings_.metadata.Integers(Use(key)).value_or(std::span<const int64_t>());
+  // An MTP layer that the list leaves out is like the last.
+  if (layer && !list.empty()) list = list.subspan(std::min(*layer, list.size() - 1), 1);
   const int64_t value =
       list.empty() ? ValueOr<int64_t>(settings_.metadata.Integer(Key(key), fallback), least)
                    : list.front();
@@ -91,8 +94,8 @@ int ModelReader::Within(std::string_view key, int least, int most, std::optional
   return fits ? static_cast<int>(value) : least;
 }
 
-int ModelReader::Width(std::string_view key) {
-  const int width = Count(key, kMaxWidth);
+int ModelReader::Width(std::string_view key, std::optional<size_t> layer) {
+  const int width = Within(key, 1, kMaxWidth, {}, layer);
   Require(width % kGroupWeights == 0, "%s is %d, but must be a multiple of %d", Key(key), width,
           kGroupWeights);
   return width;

@@ -56,12 +56,13 @@ class ModelReader {
 
   // Settings. Those without a fallback must be present. Whoever reads one must follow it or fail.
   bool Has(std::string_view key) const;
-  // A list by layer counts if its members are equal.
-  int Within(std::string_view key, int least, int most, std::optional<int> fallback = {});
+  // A list by layer gives the member of `layer`. Without that, its members must be equal.
+  int Within(std::string_view key, int least, int most, std::optional<int> fallback = {},
+             std::optional<size_t> layer = {});
   int Count(std::string_view key, int most, std::optional<int> fallback = {}) {
     return Within(key, 1, most, fallback);
   }
-  int Width(std::string_view key);  // Of a matrix's input.
+  int Width(std::string_view key, std::optional<size_t> layer = {});  // Of a matrix's input.
   int HeadWidth(std::string_view key, std::span<const int> widths,
                 std::optional<int> fallback = {});
   int HeadDim(int hidden);  // Of attention.

@@ -50,7 +50,8 @@ struct ModelSpec {
   float embedding_scale = 1;
   float residual_scale = 1;  // Of each block's output.
   float logit_scale = 1;
-  Rope rope;  // As the settings have it. A block may take another.
+  float logit_cap = 0;  // Of soft-capping, or 0 for none.
+  Rope rope;            // As the settings have it. A block may take another.
 
   TensorView embedding;
   std::vector<Layer> layers;

@@ -10,7 +10,7 @@
 namespace yoke {
 namespace {
 
-// Pages and states are page-locked one by one when they are parked.
+// Pages and states are page-locked one by one when they are swapped out.
 constexpr int64_t kLockedBytes = 4096;
 
 // Scoring a prompt reads the whole head once for each group of this many rows.
@@ -55,7 +55,7 @@ void EmitPrograms(const ModelSpec& model, const v1::Plan& plan, int rank, RankLa
   const Flow flow = FlowOf(plan);
   const bool encodes = EncodesImages(model, plan, own);
   ProgramBuilder builder(layout.kv_type);
-  layout.head = EmitHead(builder, model, own);
+  layout.head = EmitHead(builder, model, plan, rank, flow);
   layout.forward = EmitForward(builder, model, plan, rank, flow, {.inserts_images = encodes});
   if (const std::optional<Flow> shared = SharedFlowOf(plan)) {
     layout.shared_forward = EmitForward(builder, model, plan, rank, *shared,

@@ -93,7 +93,7 @@ struct StagingLayout {
 struct RankLayout {
   Program forward;                        // From tokens to the last layer's output.
   std::optional<Program> shared_forward;  // The same on the shared prompt path, if the plan has it.
-  Program head;                           // From there to the rank's logits.
+  Program head;                           // From there to sampled tokens.
   std::optional<DraftPrograms> draft;     // On the rank that samples.
 
   OpLimits limits;  // Their rows are the rank's own: a larger step needs a LoanLayout.

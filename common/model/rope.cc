@@ -156,7 +156,6 @@ Rope ReadRope(ModelReader& reader, int head_dim, bool truncates) {
   constexpr const char* kKey = "rope.dimension_count";
   const int rotary_dim = reader.Within(kKey, 2, head_dim, head_dim);
   reader.Require(rotary_dim % 2 == 0, "%s is %d, but must be even", reader.Key(kKey), rotary_dim);
-  reader.RefuseOtherThan("rope.dimension_count_swa", rotary_dim);
   const std::span<const int64_t> sections = reader.Integers(kSectionsKey);
   reader.Require(sections.size() < 4 || sections[3] == 0,
                  "%s has a fourth section, which is not supported", reader.Key(kSectionsKey));

@@ -13,13 +13,17 @@ enum class RopePairs : uint8_t {
 
 inline constexpr float kNoLimit = std::numeric_limits<float>::infinity();
 
-// With g = min(gate, limit), the activation is g * sigmoid(alpha * g) times
+// With g = min(gate, limit), the activation is g * sigmoid(alpha * g + cubic * g^3) times
 // clamp(up, -limit, limit) + up_offset.
 struct SwiGluForm {
   float limit = kNoLimit;
   float alpha = 1;
   float up_offset = 0;
+  float cubic = 0;
 };
+
+// GELU's approximation with tanh has that form, since 1 + tanh(x) = 2 sigmoid(2x).
+inline constexpr SwiGluForm kGeGlu = {.alpha = 1.5957691F, .cubic = 1.5957691F * 0.044715F};
 
 // What a router makes of an expert's logit. The numbers are those of GGUF's expert_gating_func.
 enum class RouterScore : uint8_t { kSoftmax = 1, kSigmoid = 2, kSqrtSoftplus = 4 };

@@ -42,6 +42,8 @@ struct KernelCounter {
   void operator()(const op::Embed& /*embed*/) const { add({Kind::kEmbedding}); }
   void operator()(const op::InsertImages& /*insert*/) const {}
   void operator()(const op::Collective& /*collective*/) const {}
+  void operator()(const op::GatherLogits& /*gather*/) const {}
+  void operator()(const op::AppendTokens& /*append*/) const {}
   // The cost of offloading, which depends on the machine, includes these two.
   void operator()(const op::ForecastRouting& /*forecast*/) const {}
   void operator()(const op::AwaitExperts& /*await*/) const {}
@@ -116,6 +118,10 @@ struct KernelCounter {
     Rowwise(2 * ngrams.streams.rows.width);
     Rowwise(2 * ngrams.streams.rows.width);  // The convolution.
     Rowwise(0);
+  }
+
+  void operator()(const op::Sample& sample) const {
+    add({Kind::kSampling, kFloatBytes * load.rows * sample.logits.width});
   }
 
   void operator()(const op::SaveHistory& /*save*/) const { Rowwise(0); }

@@ -18,7 +18,7 @@ struct Workload {
 
 // One kernel launch. Kinds differ in how well they use a device.
 struct KernelCost {
-  enum class Kind : uint8_t { kGemm, kGroupedGemm, kAttention, kRowwise, kEmbedding };
+  enum class Kind : uint8_t { kGemm, kGroupedGemm, kAttention, kRowwise, kEmbedding, kSampling };
 
   Kind kind;
   double bytes = 0;

@@ -26,6 +26,7 @@ struct Rows {
   int column = 0;  // Where in each row the values start.
 
   Rows From(int first) const { return {buffer, width, offset, column + first}; }
+  Rows Next() const { return {buffer, width, offset + width}; }  // In the buffer.
   bool empty() const { return buffer == Buffer::kNone; }
   bool operator==(const Rows&) const = default;
 };

@@ -10,6 +10,7 @@
 #include "common/base/image_limits.h"
 #include "common/program/exchange.h"
 #include "common/program/operands.h"
+#include "common/program/tensor_view.h"
 
 namespace yoke::op {
 
@@ -38,10 +39,18 @@ struct Collective {
   bool is_for_unlike_devices = false;  // Skipped where all ranks' GEMMs round alike.
 };
 
+// Zeroes a term of a reduction.
+struct Clear {
+  static constexpr const char* kName = "clear";
+  Rows out;
+};
+
 struct RmsNorm {
   static constexpr const char* kName = "RMS norm";
   Normed input;
   Rows out;
+  bool adds = false;  // To what `out` holds, as a post-norm does.
+  Vector scale;       // One value, by which all of `out` is then multiplied.
 };
 
 // Multiplies one input by several matrices, and writes the results side by side.
@@ -117,7 +126,9 @@ struct Attention {
 
   Heads queries;
   Heads keys;
-  Heads values;  // If there are none, keys serve as values, and RoPE is undone on the output.
+  // As wide as their stride, which is at most `head_dim`; the cache has room for that. If there are
+  // none, keys serve as values, and RoPE is undone on the output.
+  Heads values;
   PagedCache cache;
   History sliding_window;  // Stands in for `cache`, and has only the last tokens' keys and values.
   History window;  // Further recent tokens, outside the cache: one head that is key and value.
@@ -169,15 +180,17 @@ struct GatedDeltaRule {
   Rows gates;
   bool gates_by_silu = false;  // Or else by a sigmoid.
   Packed out;
+  // Value head j reads key head j % key_heads. With this, `out` has them by key head instead.
+  bool groups_output = false;
 };
 
-// SiLU(min(gate x, limit)) * clamp(up x, -limit, limit), times sigmoid(output_gate . x) if that
-// is given, which needs an input without a norm.
+// The activation of gate x and up x, times sigmoid(output_gate . x) if that is given, which needs
+// an input without a norm.
 struct SwiGlu {
   static constexpr const char* kName = "gate + up GEMM";
   Normed input;
   Matrix gate, up;
-  float limit = 0;
+  SwiGluForm activation;
   Vector output_gate;
   Packed out;
 };
@@ -192,6 +205,7 @@ struct Route {
   RouterRule rule;
   Vector selection_bias;  // Added to the scores to choose the experts, but not to weigh them.
   Vector hash_table;      // If given, it lists each token's experts.
+  Vector norm;            // If given, the logits take these weights in place of the input's.
 };
 
 // Gives the host the logits of a later layer's router, so that it can prefetch experts.
@@ -208,6 +222,7 @@ struct Experts {
   Normed input;  // That of Route.
   ExpertSlot slot;
   ExpertBiases biases;
+  Vector scales;  // Of each expert's output. May be empty.
   SwiGluForm activation;
   int count = 0;  // That this rank computes,
   int total = 0;  // out of these.
@@ -286,6 +301,34 @@ struct JoinWithPrevious {
   Packed out;
 };
 
+// Each row's first `width` logits x become cap * tanh(x / cap).
+struct SoftCap {
+  static constexpr const char* kName = "soft cap";
+  Rows out;
+  int width = 0;
+  float cap = 0;
+};
+
+// Brings each rank's shard of the vocabulary to the rank `to`.
+struct GatherLogits {
+  static constexpr const char* kName = "gather logits";
+  Rows logits;
+  int to = 0;
+  std::vector<Interval> shards;  // By rank.
+};
+
+// Draws each row's next token by its sequence's sampling parameters.
+struct Sample {
+  static constexpr const char* kName = "sample";
+  Rows logits;
+};
+
+// Exchanges the sampled tokens, and appends them to their sequences.
+struct AppendTokens {
+  static constexpr const char* kName = "append tokens";
+  Exchange exchange;
+};
+
 // The rest belong to the vision encoder, whose rows are an image's patches.
 
 struct CutPatches {
@@ -338,11 +381,12 @@ struct AttendPatches {
 namespace yoke {
 
 using Op =
-    std::variant<op::Embed, op::InsertImages, op::Collective, op::RmsNorm, op::NormGemm, op::Gemm,
-                 op::BatchedGemm, op::Pack, op::SaveHistory, op::Attention, op::PoolBlocks,
-                 op::GatedDeltaRule, op::SwiGlu, op::Route, op::ForecastRouting, op::Experts,
-                 op::AwaitExperts, op::NormStreams, op::GateStreams, op::WeighStreams,
-                 op::WriteStreams, op::AddNgrams, op::JoinWithPrevious, op::CutPatches,
-                 op::PlacePatches, op::LayerNorm, op::Gelu, op::StorePatchHeads, op::AttendPatches>;
+    std::variant<op::Embed, op::InsertImages, op::Collective, op::Clear, op::RmsNorm, op::NormGemm,
+                 op::Gemm, op::BatchedGemm, op::Pack, op::SaveHistory, op::Attention,
+                 op::PoolBlocks, op::GatedDeltaRule, op::SwiGlu, op::Route, op::ForecastRouting,
+                 op::Experts, op::AwaitExperts, op::NormStreams, op::GateStreams, op::WeighStreams,
+                 op::WriteStreams, op::AddNgrams, op::JoinWithPrevious, op::SoftCap,
+                 op::GatherLogits, op::Sample, op::AppendTokens, op::CutPatches, op::PlacePatches,
+                 op::LayerNorm, op::Gelu, op::StorePatchHeads, op::AttendPatches>;
 
 }  // namespace yoke

@@ -52,8 +52,9 @@ struct LimitRaiser {
 }  // namespace
 
 bool op::Attention::IsFused() const {
-  const bool is_plain = values.count > 0 && sliding_window.length + window.length == 0 &&
-                        sinks.empty() && gates.empty() && indexer.top_k == 0 &&
+  const bool is_plain = values.count > 0 && values.stride == head_dim && !values.is_normed &&
+                        sliding_window.length + window.length == 0 && sinks.empty() &&
+                        gates.empty() && indexer.top_k == 0 &&
                         rope.row_pairs + rope.column_pairs == 0;
   return is_plain && rope.rotary_dim == head_dim && std::ranges::count(kHeadDims, head_dim) > 0;
 }

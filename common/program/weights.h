@@ -55,6 +55,7 @@ struct ExpertShard {
   Interval shared;  // What the rank computes on the shared prompt path.
   Interval columns;
   FfnWeights biases;  // For those columns, in float32, with a row for each expert. May be empty.
+  TensorView scales;  // In float32, one for each expert. May be empty.
   SwiGluForm activation;
   op::ExpertSlot slot;
   op::Vector table;  // Empty if they are offloaded, and so no part of the weights' allocation.

@@ -17,8 +17,6 @@ struct Efficiency {
   double part_of_bandwidth;
 };
 
-constexpr Efficiency kSampling = {35, 1};
-
 Efficiency EfficiencyOf(KernelCost::Kind kind) {
   switch (kind) {
     case KernelCost::Kind::kAttention:
@@ -27,6 +25,8 @@ Efficiency EfficiencyOf(KernelCost::Kind kind) {
       return {6.5, 0.7};
     case KernelCost::Kind::kEmbedding:
       return {60, 1};  // With all else that starts a step.
+    case KernelCost::Kind::kSampling:
+      return {35, 1};
     case KernelCost::Kind::kGemm:
     case KernelCost::Kind::kRowwise:
       break;
@@ -92,7 +92,7 @@ OpTimes::Cost OpTimes::Segment(const Program& program, size_t segment, Chunk chu
 }
 
 double OpTimes::SamplingSeconds() const {
-  return KernelSeconds(speed_, kSampling, kFloatBytes * layout_.limits.vocabulary, 0);
+  return Kernels(layout_.head.OpsOf(kSamplingSegment), {}).seconds;
 }
 
 double OpTimes::ExchangeSeconds(const Exchange& exchange, double bytes) const {

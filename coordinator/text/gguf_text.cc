@@ -50,6 +50,15 @@ absl::Status FindEndIds(const Metadata& metadata, Vocabulary& vocabulary) {
     ASSIGN_OR_RETURN(const auto id, FindRole(metadata, role, vocabulary));
     if (id) vocabulary.end_ids.push_back(*id);
   }
+  // Ollama's files list them all.
+  if (constexpr const char* kList = "tokenizer.ggml.eos_token_ids"; metadata.Has(kList)) {
+    ASSIGN_OR_RETURN(const auto ids, metadata.Integers(kList));
+    for (const int64_t id : ids) {
+      ASSIGN_OR_RETURN(const TokenId end,
+                       InFile(kList, CheckTokenId(id, vocabulary.tokens.size())));
+      vocabulary.end_ids.push_back(end);
+    }
+  }
   // Conversion keeps one of the model's end tokens, so the others are known by their spelling.
   static constexpr std::string_view kEndSpellings[] = {
       "<|im_end|>", "<|endoftext|>",   "<|end_of_text|>", "<|eot_id|>",

@@ -58,7 +58,7 @@ class CpuOps : public HostBackend {
   void BatchedGemm(int rows, const Operand& first, std::span<const Matrix> matrices,
                    Rows out) override;
   Operand GateUpGemm(int rows, const Normed& input, const Matrix& gate, const Matrix& up,
-                     float limit) override;
+                     const SwiGluForm& activation) override;
 
   // attention.cc
   Operand FusedAttention(const Batch& batch, Rows qkv, const Attention& attention,

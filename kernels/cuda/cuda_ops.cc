@@ -185,14 +185,14 @@ void CudaOps::LaunchGateUp(GemmProblem gate, GemmProblem up, const SwiGluForm& a
 }
 
 Operand CudaOps::GateUpGemm(int rows, const Normed& input, const Matrix& gate, const Matrix& up,
-                            float limit) {
+                            const SwiGluForm& activation) {
   const Operand out = {Scratch(layout_.gated), gate.rows};
-  if (rows <= kGemvRows && GateUpGemv(launcher_, rows, input, gate, up, limit, out.data))
+  if (rows <= kGemvRows && GateUpGemv(launcher_, rows, input, gate, up, activation, out.data))
     return out;
   void* normed = Scratch(layout_.normed);
   Normalise(launcher_, rows, input, normed);
   LaunchGateUp({.input = normed, .rows = rows, .matrix = gate},
-               {.input = normed, .rows = rows, .matrix = up}, {limit});
+               {.input = normed, .rows = rows, .matrix = up}, activation);
   return out;
 }
 
@@ -202,10 +202,12 @@ Routing CudaOps::Route(const Batch& batch, const Normed& input, const Router& ro
   const Rows logits = {Scratch<float>(layout_.router_logits), routing.experts};
   unnormalised_ = input;
   is_grouped_ = false;
+  Normed routed = input;
+  if (router.norm != nullptr) routed.weights = router.norm;
   if (batch.rows > kGemvRouterRows ||
-      !NormGemv(launcher_, batch.rows, input, {&router.logits, 1}, logits)) {
-    unnormalised_.reset();
-    Normalise(launcher_, batch.rows, input, routing.input.data);
+      !NormGemv(launcher_, batch.rows, routed, {&router.logits, 1}, logits)) {
+    if (router.norm == nullptr) unnormalised_.reset();  // The experts take the same norm.
+    Normalise(launcher_, batch.rows, routed, routing.input.data);
     RouterGemm(launcher_, batch.rows, routing.input.data, router.logits, logits.data);
   }
   if (router.logit_bias != nullptr) Apply(batch, rowwise::AddBiases{logits, router.logit_bias});

@@ -32,7 +32,7 @@ class CudaOps : public Backend {
   void SparseAttention(const Batch& batch, const SparseAttentionProblem& attention) override;
   Operand AttendPatches(const PatchHeads& heads, int first, int rows) override;
   Operand GateUpGemm(int rows, const Normed& input, const Matrix& gate, const Matrix& up,
-                     float limit) override;
+                     const SwiGluForm& activation) override;
   Routing Route(const Batch& batch, const Normed& input, const Router& router) override;
   Operand MoeGateUp(const Batch& batch, const Routing& routing, const Experts& experts) override;
   void MoeDown(const Batch& batch, const Routing& routing, const Operand& input,

@@ -210,7 +210,7 @@ YOKE_DEVICE float Exp2(float x) {
 
 YOKE_DEVICE float Gated(float gate, float up, const SwiGluForm& form) {
   gate = gate > form.limit ? form.limit : gate;
-  return __fdividef(gate, 1 + Exp2(-kLog2E * form.alpha * gate)) *
+  return __fdividef(gate, 1 + Exp2(-kLog2E * (form.alpha + form.cubic * gate * gate) * gate)) *
          (ClampMagnitude(up, form.limit) + form.up_offset);
 }
 

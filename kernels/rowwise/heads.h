@@ -200,6 +200,7 @@ struct FinishHeads {
   bool gates_by_silu = false;  // Or else by a sigmoid.
   // If this is narrower than all heads, further operands for all rows follow it.
   Operand out;
+  int group = 1;  // The heads are this many equal runs, which `out` gets interleaved.
 
   YOKE_PORTABLE int parts() const { return heads.count; }
 
@@ -208,7 +209,8 @@ struct FinishHeads {
     float* head = heads.At(row.index, index);
     if (rope.count > 0) rope.Rotate(team, head, {.time = -row.place().position});
     const float scale = norm != nullptr ? InverseRms(team, head, heads.width, epsilon) : 1;
-    const int column = index * heads.width;
+    const int run = heads.count / group;
+    const int column = (index % run * group + index / run) * heads.width;
     const int64_t first =
         (int64_t{column / out.width} * row.rows + row.index) * out.width + column % out.width;
     const auto normed = [&](int i) { return head[i] * scale * (norm != nullptr ? norm[i] : 1); };

@@ -5,20 +5,41 @@
 
 namespace yoke::rowwise {
 
-// Writes a norm's result out.
+// Writes a norm's result to `out`, or adds it there, and then scales the row.
 struct Normalise {
   static constexpr int kLanes = kBlockLanes;
   Normed input;
   Rows out;
+  bool adds = false;
+  const float* scale = nullptr;  // One value, or null for 1.
 
   YOKE_PORTABLE static int parts() { return 1; }
 
   template <class Team>
   YOKE_PORTABLE void operator()(Team team, const BatchRow& row, int /*part*/) const {
     const float* values = RowOf(input.rows, row.index);
-    const float scale = InverseRms(team, values, out.width, input.epsilon);
-    Fill(team, RowOf(out, row.index), out.width,
-         [&](int i) { return values[i] * scale * input.weights[i]; });
+    float* results = RowOf(out, row.index);
+    const float inverse = InverseRms(team, values, out.width, input.epsilon);
+    const float factor = scale != nullptr ? *scale : 1;
+    Fill(team, results, out.width, [&](int i) {
+      return factor * ((adds ? results[i] : 0) + values[i] * inverse * input.weights[i]);
+    });
+  }
+};
+
+// Each row's first `width` values x become cap * tanh(x / cap).
+struct SoftCap {
+  static constexpr int kLanes = kBlockLanes;
+  Rows rows;
+  int width = 0;
+  float cap = 0;
+
+  YOKE_PORTABLE int parts() const { return PiecesOf(width); }
+
+  template <class Team>
+  YOKE_PORTABLE void operator()(Team team, const BatchRow& row, int part) const {
+    float* values = RowOf(rows, row.index);
+    EachInPiece(team, part, width, [&](int i) { values[i] = cap * tanhf(values[i] / cap); });
   }
 };
 

@@ -76,6 +76,10 @@ TEST(ModelSpecTest, NamesTheGgufSettingThatItCannotHonour) {
           {"qwen3moe.embedding_length", 100, "must be a multiple of 32"},
           {"qwen3moe.attention.head_count", 0, "head_count is 0"},
           {"qwen3moe.attention.head_count_kv", 3, "8 heads cannot share 3 KV heads"},
+          {"qwen3moe.attention.head_count_kv", std::vector<int64_t>{4, 2},
+           "\"blk.1.attn_k.weight\" has the shape [256, 128], but"},
+          {"qwen3moe.attention.value_length", 128,
+           "value_length is 128, but Yoke supports 1 to 64"},
           {"qwen3moe.attention.key_length", 96,
            "96 wide (qwen3moe.attention.key_length), but Yoke supports 64, 128, 256, 512"},
           {"qwen3moe.attention.layer_norm_rms_epsilon", std::nan(""),
@@ -132,7 +136,7 @@ TEST(ModelSpecTest, RefusesAGgufSettingOfAnyNamespaceThatChangesResults) {
        {"prism.hadamard.tied_output", true, false},
        {"qwen3moe.attention.causal", false, true},
        {"qwen3moe.attention.clamp_kqv", 8.0, 0.0},
-       {"qwen3moe.attention.head_count_kv", List{4, 2}, List{4, 4}},
+       {"qwen3moe.attention.head_count", List{8, 4}, List{8, 8}},
        {"qwen3moe.attention.max_alibi_bias", 8.0, 0.0},
        {"qwen3moe.attention.rope_pattern", List{1, 0}, List{1, 1}},
        {"qwen3moe.attention.scale", 0.25, 0.125},
@@ -252,6 +256,27 @@ TEST(ModelSpecTest, GptOssDoesNotRoundItsYarnRampEvenWhereNoSettingSaysSo) {
 TEST(ModelSpecTest, RefusesAModelWhoseLayersAllSlide) {
   ExpectRefused(ReadReference("gpt-oss"),
                 {{"gpt-oss.attention.sliding_window_pattern", 5, "no full-attention layer"}});
+  ExpectRefused(ReadReference("gemma4"), {{"gemma4.attention.sliding_window_pattern",
+                                           std::vector<int64_t>(3, 1), "no full-attention layer"}});
+}
+
+TEST(ModelSpecTest, RefusesTheSmallGemmas) {
+  ExpectRefused(ReadReference("gemma4"),
+                {{"gemma4.embedding_length_per_layer_input", 256, "per-layer embeddings"},
+                 {"gemma4.attention.shared_kv_layers", 1, "share a KV cache"}});
+}
+
+TEST(ModelSpecTest, TakesAMatrixsScaleOnlyIfItChangesNothing) {
+  TestModel model = ReadReference("qwen35moe");
+  const auto one_value = [](float value) {
+    return TestTensor{.shape = {1},
+                      .bytes = {reinterpret_cast<const char*>(&value), sizeof(value)}};
+  };
+  model.tensors["blk.0.ssm_out.scale"] = one_value(1);
+  model.tensors["blk.0.ssm_out.input_scale"] = one_value(3);
+  EXPECT_OK(Describe(model));
+  model.tensors["blk.0.ssm_out.scale"] = one_value(2);
+  EXPECT_THAT(Describe(model).status(), FailsWith("\"blk.0.ssm_out.scale\" scales a matrix"));
 }
 
 TEST(ModelSpecTest, FollowsGlmsExpertGroups) {

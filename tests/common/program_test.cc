@@ -37,6 +37,25 @@ TEST(ProgramTest, TensorParallelismEndsEachBlockWithAnAllReduce) {
   }
 }
 
+// The experts are too narrow to cut, so the second rank has them all.
+TEST(ProgramTest, APostNormFollowsOneAllReduceOfBothBranches) {
+  const ModelSpec model = OpenModel(ReferencePath("gemma4")).value();
+  EXPECT_THAT(NamesOf(LayoutOf(model, {1, 1}, 0).forward.OpsOf(2)),
+              ElementsAre("clear", "gate + up GEMM", "GEMM", "collective", "RMS norm", "RMS norm",
+                          "RMS norm"));
+  EXPECT_THAT(NamesOf(LayoutOf(model, {1, 1}, 1).forward.OpsOf(2)),
+              ElementsAre("route", "experts", "gate + up GEMM", "GEMM", "collective", "RMS norm",
+                          "RMS norm", "RMS norm"));
+}
+
+TEST(ProgramTest, OneRankSamples) {
+  const ModelSpec model = OpenModel(ReferencePath("llama")).value();
+  EXPECT_THAT(NamesOf(LayoutOf(model, {1, 1}, 0).head.ops),
+              ElementsAre("norm + GEMM", "gather logits", "sample", "append tokens"));
+  EXPECT_THAT(NamesOf(LayoutOf(model, {1, 1}, 1).head.ops),
+              ElementsAre("norm + GEMM", "gather logits", "append tokens"));
+}
+
 TEST(ProgramTest, ARankWithNoShardOnlyJoinsTheCollectives) {
   const RankLayout idle = LayoutOf(OpenModel(ReferencePath("deepseek4")).value(), {0, 1, 1});
   EXPECT_THAT(NamesOf(idle.forward.ops), ::testing::Each("collective"));

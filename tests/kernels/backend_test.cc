@@ -76,8 +76,7 @@ class SmallModel {
     device_->NormGemm(batch.rows, residual_, qkv_, projected_);
     device_->Gemm(batch.rows, device_->FusedAttention(batch, projected_, attention_, kv_), output_,
                   sum);
-    device_->Gemm(batch.rows,
-                  device_->GateUpGemm(batch.rows, residual_, dense_[0], dense_[1], kNoLimit),
+    device_->Gemm(batch.rows, device_->GateUpGemm(batch.rows, residual_, dense_[0], dense_[1], {}),
                   dense_[2], sum);
     const Routing routing = device_->Route(batch, residual_, router_);
     device_->MoeDown(batch, routing, device_->MoeGateUp(batch, routing, experts_), experts_, sum);

@@ -94,7 +94,7 @@ void CheckFeedForward(Device& device, Random& random, double rounding, const Fee
       const Sum sum = {{device.Upload(before), f.outputs}, keep, keep ? 0.5F : 1};
       if (!keep) device.Write(std::vector<float>(size_t{1} * rows * f.outputs, NAN), sum.rows.data);
       const Operand gated =
-          device->GateUpGemm(rows, input.normed, matrices[0], matrices[1], f.limit);
+          device->GateUpGemm(rows, input.normed, matrices[0], matrices[1], {f.limit});
       device->Gemm(rows, gated, matrices[2], sum);
       EXPECT_TABLE(
           device.Download(sum.rows, rows + 1), f.outputs,

@@ -169,7 +169,7 @@ TEST_P(StatelessDraftHeadTest, GoesOnFromCachedPagesAtAnyPosition) {
   ExpectDrafts(slots[1], cases_, "resumed");
 }
 
-TEST(DenseDraftHeadTest, DraftsAsAnEqualMixtureDoes) {
+TEST(RelativesDraftHeadTest, DraftsAsAnEqualQwen35MoeDoes) {
   const std::vector<int> tokens = ReadJson("reference/qwen35moe")["tokens"];
   const auto drafts_of = [&](const TestModel& file) {
     const ModelFolder folder;
@@ -181,15 +181,18 @@ TEST(DenseDraftHeadTest, DraftsAsAnEqualMixtureDoes) {
     script.Step().Admit(0, tokens).Chunk(0, 70, 0).Step().Draft(0, tokens[70], kDepth);
     return RunScript(model, plan, script).value()[0];
   };
-  const Outputs dense = drafts_of(Qwen35());
-  const Outputs mixture = drafts_of(Qwen35MoeOfSharedExperts());
-  ASSERT_EQ(dense.size(), kDepth);
-  std::vector<double> errors;
-  for (int i = 0; i < kDepth; ++i) {
-    const int best = mixture[i].top_tokens(0);
-    errors.push_back(std::abs(LogprobOf(dense[i], best) - LogprobOf(mixture[i], best)));
+  for (const auto& [relative, equal] : {std::pair(Qwen35(), Qwen35MoeOfSharedExperts()),
+                                        {Qwen3Next(false), ReadReference("qwen35moe")}}) {
+    const Outputs drafts = drafts_of(relative);
+    const Outputs expected = drafts_of(equal);
+    ASSERT_EQ(drafts.size(), kDepth);
+    std::vector<double> errors;
+    for (int i = 0; i < kDepth; ++i) {
+      const int best = expected[i].top_tokens(0);
+      errors.push_back(std::abs(LogprobOf(drafts[i], best) - LogprobOf(expected[i], best)));
+    }
+    ExpectSmall(errors, false);
   }
-  ExpectSmall(errors, false);
 }
 
 std::string NameOf(const ::testing::TestParamInfo<DraftHeadTest::ParamType>& test) {

@@ -182,7 +182,8 @@ TEST_P(ReferenceTest, MatchesInOneChunkInOddChunksAndTokenByToken) {
   }
 }
 
-// Sequences join one by one, so steps mix runs with single rows, and decode steps take every size.
+// Sequences join one by one, so steps mix prefill chunks with decode tokens, and decode steps take
+// every size.
 TEST_P(ReferenceTest, MatchesInABatch) {
   constexpr int kAlone = 6;
   Score(script_, kAlone, expected_.tokens, {kTokens});
@@ -336,16 +337,16 @@ std::string NameOf(const ::testing::TestParamInfo<ReferenceTest::ParamType>& tes
   return name;
 }
 
-INSTANTIATE_TEST_SUITE_P(Models, ReferenceTest,
-                         ::testing::Combine(::testing::Values("llama", "qwen3moe", "qwen3moe-quant",
-                                                              "qwen35moe", "qwen4exp",
-                                                              "qwen4exp-unmerged", "deepseek4"),
-                                            ::testing::ValuesIn(kRanks)),
-                         NameOf);
+INSTANTIATE_TEST_SUITE_P(
+    Models, ReferenceTest,
+    ::testing::Combine(::testing::Values("llama", "qwen3moe", "qwen3moe-quant", "qwen35moe",
+                                         "qwen4exp", "qwen4exp-unmerged", "deepseek4", "gemma4"),
+                       ::testing::ValuesIn(kRanks)),
+    NameOf);
 INSTANTIATE_TEST_SUITE_P(Tiers, ReferenceTest,
                          ::testing::Combine(::testing::Values("qwen3moe", "qwen3moe-quant",
                                                               "qwen35moe", "qwen4exp", "deepseek4",
-                                                              "glm4moe", "gpt-oss"),
+                                                              "glm4moe", "gpt-oss", "gemma4"),
                                             ::testing::ValuesIn(kTieredRanks)),
                          NameOf);
 
@@ -366,13 +367,14 @@ INSTANTIATE_TEST_SUITE_P(Families, ReferenceTest,
 
 INSTANTIATE_TEST_SUITE_P(Models, SequenceTest,
                          ::testing::Combine(::testing::Values("qwen3moe", "qwen35moe", "qwen4exp",
-                                                              "deepseek4", "gpt-oss"),
+                                                              "deepseek4", "gpt-oss", "gemma4"),
                                             ::testing::ValuesIn(kSequenceRanks)),
                          NameOf);
 
 INSTANTIATE_TEST_SUITE_P(Tiers, VerifyBatchTest,
                          ::testing::Combine(::testing::Values("qwen3moe", "qwen35moe", "qwen4exp",
-                                                              "deepseek4", "glm4moe", "gpt-oss"),
+                                                              "deepseek4", "glm4moe", "gpt-oss",
+                                                              "gemma4"),
                                             ::testing::ValuesIn(kVerifyRanks)),
                          NameOf);
 
@@ -454,17 +456,83 @@ const Ranks kFloatRanks[] = {
 };
 
 INSTANTIATE_TEST_SUITE_P(Models, FloatWeightsTest,
-                         ::testing::Combine(::testing::Values("deepseek4", "gpt-oss"),
+                         ::testing::Combine(::testing::Values("deepseek4", "gpt-oss", "gemma4"),
                                             ::testing::ValuesIn(kFloatRanks)),
                          NameOf);
 
-TEST_F(LayoutTest, DenseQwen3EqualsAMixtureOfEqualExperts) {
-  const Outputs mixture = ScoresOf(folder_.WriteGguf(Qwen3MoeOfEqualExperts()), qwen_);
-  Expected expected = qwen_;
+// What another model must give to equal the one that gave `outputs` for the tokens of `expected`.
+Expected Like(const Outputs& outputs, Expected expected) {
   for (int i = 0; i < kTokens; ++i) {
-    if (i + 1 < kTokens) expected.next_logprob[i] = mixture[i].logprob();
-    expected.top[i] = {{mixture[i].top_tokens(0), mixture[i].top_logprobs(0)}};
+    if (i + 1 < kTokens) expected.next_logprob[i] = outputs[i].logprob();
+    expected.top[i] = {{outputs[i].top_tokens(0), outputs[i].top_logprobs(0)}};
   }
+  return expected;
+}
+
+// Families and layouts without a reference file of their own, on each kind of rank.
+class RelativeTest : public ReferenceTest {
+ protected:
+  Outputs ScoresOf(const std::filesystem::path& path, const Expected& expected) const {
+    const ModelSpec model = OpenModel(path).value();
+    EXPECT_THAT(model.unknown_settings, ::testing::IsEmpty());
+    v1::Plan plan = DividedPlan(model, ranks_.weights);
+    plan.mutable_ranks(0)->set_gpu(plan_.ranks(0).gpu());
+    Script script(plan);
+    Score(script, 0, expected.tokens, {67, 1, 1, 7, 33});
+    return RunScript(model, plan, script, make_backend_).value()[0];
+  }
+  Outputs ScoresOf(const TestModel& model, const Expected& expected) const {
+    const ModelFolder folder;
+    const bool is_gguf = model.metadata.contains("general.architecture");
+    return ScoresOf(is_gguf ? folder.WriteGguf(model) : folder.WriteHuggingFace(model), expected);
+  }
+  void ExpectMatches(const TestModel& model, const Expected& expected) const {
+    ExpectScores(ScoresOf(model, expected), expected);
+  }
+};
+
+TEST_P(RelativeTest, Qwen3VlMoe) { ExpectMatches(Qwen3VlMoe(), expected_); }
+
+TEST_P(RelativeTest, Qwen3NextAndOllamasLayout) {
+  const Expected expected = ReadExpected("qwen35moe");
+  for (const bool variant : {false, true}) {
+    ExpectMatches(Qwen3Next(variant), expected);
+    ExpectMatches(OllamaQwen35Moe(variant), expected);
+  }
+}
+
+TEST_P(RelativeTest, Qwen2) {
+  constexpr float kBias = 0.25;
+  const Expected llama = ReadExpected("llama");
+  ExpectMatches(Qwen2(0), llama);
+  const Expected biased = Like(ScoresOf(GlmThatEqualsQwen2(kBias), llama), llama);
+  ASSERT_GT(std::abs(biased.next_logprob[9] - llama.next_logprob[9]), 0.05);
+  ExpectMatches(Qwen2(kBias), biased);
+  ExpectMatches(HuggingFaceQwen2(kBias), biased);
+}
+
+TEST_P(RelativeTest, ValuesThatAreNarrowerThanKeys) {
+  const Outputs padded = ScoresOf(Qwen3MoeOfHalfValues(true), expected_);
+  ExpectMatches(Qwen3MoeOfHalfValues(false), Like(padded, expected_));
+}
+
+const Ranks kRelativeRanks[] = {
+    {"Cpu1", {1}},
+    {"Cpu2", {1, 1}},
+    {"Cpu4", {1, 1, 1, 1}},
+#ifdef YOKE_CUDA
+    {"Cuda", {1}, false, true},
+#endif
+};
+
+INSTANTIATE_TEST_SUITE_P(Families, RelativeTest,
+                         ::testing::Combine(::testing::Values("qwen3moe"),
+                                            ::testing::ValuesIn(kRelativeRanks)),
+                         NameOf);
+
+TEST_F(LayoutTest, DenseQwen3EqualsAMixtureOfEqualExperts) {
+  const Expected expected =
+      Like(ScoresOf(folder_.WriteGguf(Qwen3MoeOfEqualExperts()), qwen_), qwen_);
   ExpectScores(ScoresOf(folder_.WriteGguf(Qwen3()), expected), expected);
   ExpectScores(ScoresOf(folder_.WriteHuggingFace(HuggingFaceQwen3()), expected), expected);
 }

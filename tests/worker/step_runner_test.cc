@@ -72,7 +72,7 @@ class NotingBackend final : public Backend {
   Operand FusedAttention(const Batch&, Rows, const Attention&, const KvLayer&) override {
     return Op();
   }
-  Operand GateUpGemm(int, const Normed&, const Matrix&, const Matrix&, float) override {
+  Operand GateUpGemm(int, const Normed&, const Matrix&, const Matrix&, const SwiGluForm&) override {
     return Op();
   }
   void Apply(const Batch&, const RowOp&) override { Op(); }

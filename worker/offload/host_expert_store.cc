@@ -22,7 +22,7 @@ void ForEachPart(Expert& expert, const Experts& shape, const Visit& visit) {
   visit(expert.down, shape.down.offset_bytes);
 }
 
-// With the biases where they lie in the file.
+// With the biases and scales where they lie in the file.
 Experts ShapeOnHost(const ExpertShard& shard) {
   Experts shape = ShapeOfExperts(shard.slot, shard.activation);
   const auto add_biases = [](ExpertPart& part, const TensorView& table) {
@@ -32,6 +32,7 @@ Experts ShapeOnHost(const ExpertShard& shard) {
   add_biases(shape.gate, shard.biases.gate);
   add_biases(shape.up, shard.biases.up);
   add_biases(shape.down, shard.biases.down);
+  shape.scales = reinterpret_cast<const float*>(shard.scales.data);
   return shape;
 }
 

@@ -26,6 +26,8 @@ class Runner {
   void Apply(const RowOp& op) const { backend_.Apply(batch_, op); }
   Operand NewOperand(op::Packed packed) { return packed_ = backend_.NewOperand(packed.width); }
 
+  int64_t BytesOf(op::Rows rows) const { return int64_t{sizeof(float)} * batch_.rows * rows.width; }
+
   void AddBias(Rows rows, op::Vector bias) const {
     if (!bias.empty()) Apply(rowwise::AddBiases{rows, bind_(bias)});
   }
@@ -64,6 +66,7 @@ class Runner {
   }
 
   void Run(const op::RmsNorm& op) { ApplyAs<rowwise::Normalise>(op); }
+  void Run(const op::SoftCap& op) { ApplyAs<rowwise::SoftCap>(op); }
   void Run(const op::Pack& op) { ApplyAs<rowwise::Pack>(op); }
   void Run(const op::PoolBlocks& op) { ApplyAs<rowwise::PoolBlocks>(op); }
   void Run(const op::NormStreams& op) { ApplyAs<rowwise::NormStreams>(op); }
@@ -82,11 +85,11 @@ class Runner {
   void Run(const op::Collective& op) const {
     Collectives& collectives = *pass_.context.collectives;
     if (op.is_for_unlike_devices && !collectives.joins_unlike_devices()) return;
-    const Rows rows = bind_(op.rows);
-    const int64_t bytes = int64_t{batch_.rows} * rows.width * int64_t{sizeof(float)};
-    if (op.exchange.sums() && !op.has_term) backend_.Clear(rows.data, bytes);
-    collectives.Run(op.exchange, rows.data, bytes);
+    if (op.exchange.sums() && !op.has_term) Run(op::Clear{op.rows});
+    collectives.Run(op.exchange, bind_(op.rows).data, BytesOf(op.rows));
   }
+
+  void Run(const op::Clear& op) const { backend_.Clear(bind_(op.out).data, BytesOf(op.out)); }
 
   void Run(const op::NormGemm& op) const {
     backend_.NormGemm(batch_.rows, bind_(op.input), bind_(op.matrices), bind_(op.out));
@@ -111,11 +114,12 @@ class Runner {
     if (op.window.length > 0) Save(bind_(op.window));
     if (op.sliding_window.length > 0) Save(bind_(op.sliding_window));
     if (!op.is_output_used) return;
-    rowwise::FinishHeads finish = {.heads = bind_(op.queries, op.head_dim),
+    const int value_dim = op.values.count > 0 ? op.values.stride : op.head_dim;
+    rowwise::FinishHeads finish = {.heads = bind_(op.queries, value_dim),
                                    .out = NewOperand(op.out)};
     if (op.values.count == 0) finish.rope = bind_(op.rope, op.head_dim);
     if (!op.gates.empty()) {
-      finish.gates = {bind_(op.gates), op.queries.count, op.head_dim, op.queries.stride};
+      finish.gates = {bind_(op.gates), op.queries.count, value_dim, op.queries.stride};
     }
     Apply(finish);
   }
@@ -164,7 +168,8 @@ class Runner {
     }
     add(op.keys, op.head_dim, EntriesOf(op));
     if (op.values.count > 0) {
-      prepare.Add({.heads = bind_(op.values, op.head_dim),
+      prepare.Add({.heads = bind_(op.values, op.values.stride),
+                   .has_norm = op.values.is_normed,
                    .entries = EntriesOf(op),
                    .first_table = op.keys.count});
     }
@@ -206,12 +211,13 @@ class Runner {
                                .epsilon = op.epsilon,
                                .gates = {bind_(op.gates), op.value_heads, op.head_dim},
                                .gates_by_silu = op.gates_by_silu,
-                               .out = NewOperand(op.out)});
+                               .out = NewOperand(op.out),
+                               .group = op.groups_output ? op.value_heads / op.key_heads : 1});
   }
 
   void Run(const op::SwiGlu& op) {
     const Normed input = bind_(op.input);
-    packed_ = backend_.GateUpGemm(batch_.rows, input, bind_(op.gate), bind_(op.up), op.limit);
+    packed_ = backend_.GateUpGemm(batch_.rows, input, bind_(op.gate), bind_(op.up), op.activation);
     if (op.output_gate.empty()) return;
     Apply(rowwise::GateOperand{input.rows, bind_(op.output_gate), packed_});
   }
@@ -219,8 +225,9 @@ class Runner {
   void Run(const op::Route& op) {
     const ExpertSelection selection = {bind_(op.selection_bias),
                                        bind_.Table<int32_t>(op.hash_table), pass_.tokens};
-    routing_ = backend_.Route(batch_, bind_(op.input),
-                              {bind_(op.logits), op.rule, selection, bind_(op.logit_bias)});
+    routing_ = backend_.Route(
+        batch_, bind_(op.input),
+        {bind_(op.logits), op.rule, selection, bind_(op.logit_bias), bind_(op.norm)});
   }
 
   void Run(const op::ForecastRouting& op) const {
@@ -239,6 +246,7 @@ class Runner {
     add_biases(experts.gate, op.biases.gate, op.slot.gate);
     add_biases(experts.up, op.biases.up, op.slot.up);
     add_biases(experts.down, op.biases.down, op.slot.down);
+    experts.scales = bind_(op.scales);
     if (op.table.empty()) {
       return pass_.offload->RunExperts(op.layer, batch_, bind_(op.input), routing_, experts,
                                        bind_(op.out));
@@ -256,6 +264,23 @@ class Runner {
                              convolution.input.rows});
     Apply(rowwise::AddConvolution{convolution, bind_(op.streams.rows)});
     Save(convolution.input);
+  }
+
+  void Run(const op::GatherLogits& op) const {
+    pass_.context.collectives->GatherColumns(op.to, batch_.rows, bind_(op.logits), op.shards);
+  }
+
+  void Run(const op::Sample& op) const {
+    backend_.Sample(batch_.rows, batch_.places, bind_(op.logits), pass_.tokens, pass_.sampling,
+                    pass_.sampled);
+  }
+
+  void Run(const op::AppendTokens& op) const {
+    if (op.exchange.involves(pass_.context.rank)) {
+      pass_.context.collectives->Run(op.exchange, pass_.sampled,
+                                     batch_.rows * int64_t{sizeof(SampledToken)});
+    }
+    backend_.AppendTokens(batch_.rows, batch_.places, pass_.sampled, pass_.tokens);
   }
 
   void Run(const op::CutPatches& op) {

@@ -60,6 +60,8 @@ struct Pass {
   KvLayer kv;       // With `base` at the start of the first page,
   SlotState state;  // and of the first slot's state.
   ImageSpans images;
+  const Sampling* sampling = nullptr;  // By slot.
+  SampledToken* sampled = nullptr;     // By row.
 
   ExpertOffload* offload = nullptr;
   std::function<void(Rows embeddings)> insert_images;

@@ -9,15 +9,16 @@ namespace {
 constexpr std::string_view kCache = "keys and values";
 
 // For queries, keys and values, of which some files join the biases as they do the matrices.
-std::array<TensorView, 3> ReadQkvBiases(const LayerReader& layer, int queries, int keys) {
+std::array<TensorView, 3> ReadQkvBiases(const LayerReader& layer, int queries, int keys,
+                                        int values) {
   if (layer.Has("attn_qkv.bias")) {
-    const TensorView all = layer.Vector("attn_qkv.bias", queries + 2 * keys);
-    const Interval key_part = {queries, queries + keys};
-    return {all.CutColumns({0, queries}), all.CutColumns(key_part),
-            all.CutColumns(key_part + keys)};
+    const TensorView all = layer.Vector("attn_qkv.bias", queries + keys + values);
+    return {all.CutColumns({0, queries}), all.CutColumns({queries, queries + keys}),
+            all.CutColumns(Interval{0, values} + queries + keys)};
   }
   const std::array biases = {layer.Vector("attn_q.bias", queries),
-                             layer.Vector("attn_k.bias", keys), layer.Vector("attn_v.bias", keys)};
+                             layer.Vector("attn_k.bias", keys),
+                             layer.Vector("attn_v.bias", values)};
   layer.file.RequireOfTensors(biases[0].type == biases[1].type && biases[0].type == biases[2].type,
                               "the tensors %s differ in type", layer("attn_?.bias"));
   return biases;
@@ -68,22 +69,25 @@ void RefuseSlidingWindow(const LayerReader& layer) {
 }  // namespace
 
 Mixer GroupedQueryAttention(const LayerReader& layer, const AttentionOptions& options) {
-  const auto [all_heads, all_kv_heads, dim, scale] = ReadHeadShape(layer, options.scale);
+  const auto [all_heads, all_kv_heads, dim, value_dim, scale] = ReadHeadShape(layer, options);
   const int group = all_heads / all_kv_heads;
-  const int query_dim = options.output_gate ? 2 * dim : dim;
+  const int query_dim = options.output_gate ? dim + value_dim : dim;
   const int query_rows = all_heads * query_dim;
   const int key_rows = all_kv_heads * dim;
+  const int value_rows = all_kv_heads * value_dim;
   const int hidden = layer.model.hidden;
   const auto vector_if = [&](bool is_there, const char* name, int size) {
     return is_there ? layer.Vector(name, size) : TensorView();
   };
-  const auto qkv = layer.Matrices(
-      "attn_qkv.weight",
-      {{"attn_q.weight", query_rows}, {"attn_k.weight", key_rows}, {"attn_v.weight", key_rows}},
-      hidden);
-  const TensorView output = layer.Matrix("attn_output.weight", hidden, all_heads * dim);
-  const auto biases =
-      options.qkv_bias ? ReadQkvBiases(layer, query_rows, key_rows) : std::array<TensorView, 3>();
+  const auto qkv =
+      layer.Matrices("attn_qkv.weight",
+                     {{"attn_q.weight", query_rows},
+                      {"attn_k.weight", key_rows},
+                      {options.has_values ? "attn_v.weight" : "attn_k.weight", value_rows}},
+                     hidden);
+  const TensorView output = layer.Matrix("attn_output.weight", hidden, all_heads * value_dim);
+  const auto biases = options.qkv_bias ? ReadQkvBiases(layer, query_rows, key_rows, value_rows)
+                                       : std::array<TensorView, 3>();
   const TensorView output_bias = vector_if(options.output_bias, "attn_output.bias", hidden);
   const TensorView sinks = vector_if(options.sinks, "attn_sinks.weight", all_heads);
   const TensorView query_norm = vector_if(options.qk_norm, "attn_q_norm.weight", dim);
@@ -91,20 +95,24 @@ Mixer GroupedQueryAttention(const LayerReader& layer, const AttentionOptions& op
   const BlockIndexer indexer = BlockIndexer::Read(layer, options.indexer_block);
   if (!options.sliding_window) RefuseSlidingWindow(layer);
   const int window = options.sliding_window.value_or(0);
+  const Rope rope = options.rope.value_or(layer.model.rope);
+  layer.file.Require(rope.rotary_dim() <= dim, "layer %d has heads of %d, but RoPE turns %d values",
+                     layer.index, dim, rope.rotary_dim());
 
-  const auto emit = [=, rope = layer.model.rope, epsilon = layer.model.norm_epsilon](
-                        ProgramBuilder& builder, Interval heads, const op::Normed& input,
-                        const op::Sum& out) {
+  const auto emit = [=, epsilon = layer.model.norm_epsilon](ProgramBuilder& builder, Interval heads,
+                                                            const op::Normed& input,
+                                                            const op::Sum& out) {
     const Interval kv_heads = {heads.begin / group, (heads.end - 1) / group + 1};
     const Interval queries = heads * query_dim;
     const Interval keys = kv_heads * dim;
+    const Interval values = kv_heads * value_dim;
     const op::Rows projected = builder.Project(
         input,
-        {qkv[0].CutRows(queries), qkv[1].CutRows(keys), qkv[2].CutRows(keys), indexer.query,
+        {qkv[0].CutRows(queries), qkv[1].CutRows(keys), qkv[2].CutRows(values), indexer.query,
          indexer.key},
         builder.Vector(WeightSource::Join(
             Axis::kColumns, {biases[0].CutColumns(queries), biases[1].CutColumns(keys),
-                             biases[2].CutColumns(keys)})));
+                             biases[2].CutColumns(values)})));
     const int tables = 2 * kv_heads.size();
     const op::Attention attention = {
         .head_dim = dim,
@@ -117,38 +125,45 @@ Mixer GroupedQueryAttention(const LayerReader& layer, const AttentionOptions& op
                     builder.Vector(query_norm)},
         .keys = {projected.From(queries.size()), kv_heads.size(), dim, options.qk_norm,
                  builder.Vector(key_norm)},
-        .values = {projected.From(queries.size() + keys.size()), kv_heads.size(), dim},
+        .values = {projected.From(queries.size() + keys.size()), kv_heads.size(), value_dim,
+                   options.value_norm},
         .cache = window > 0 ? op::PagedCache() : builder.PagedCache(kCache, tables, dim),
         .sliding_window =
             window > 0 ? builder.SlidingWindow(kCache, tables, dim, window) : op::History(),
         .sinks = builder.Vector(sinks.CutColumns(heads)),
         .gates = options.output_gate ? projected.From(dim) : op::Rows(),
-        .indexer = indexer.Emit(builder, projected.From(queries.size() + 2 * keys.size())),
-        .out = {heads.size() * dim},
+        .indexer =
+            indexer.Emit(builder, projected.From(queries.size() + keys.size() + values.size())),
+        .out = {heads.size() * value_dim},
         .is_output_used = !out.rows.empty()};
     // The fused kernel keeps each head's keys beside its values, and the others all keys first.
     builder.NoteShard(kCache, {{kv_heads}, attention.IsFused() ? 1 : 2 * std::max(window, 1)});
     builder.Emit(attention);
     if (!attention.is_output_used) return;
     // The bias must enter the all-reduce once.
-    builder.Emit(op::Gemm{attention.out, builder.Matrix(output.CutColumns(heads * dim)), out,
+    builder.Emit(op::Gemm{attention.out, builder.Matrix(output.CutColumns(heads * value_dim)), out,
                           builder.Vector(heads.begin == 0 ? output_bias : TensorView())});
   };
-  return {"attention", all_heads, UnitsPerCut(output, dim), group, emit};
+  return {"attention", all_heads, UnitsPerCut(output, value_dim), group, emit};
 }
 
-HeadShape ReadHeadShape(const LayerReader& layer, float scale) {
+HeadShape ReadHeadShape(const LayerReader& layer, const AttentionOptions& options) {
   ModelReader& file = layer.file;
   const int heads = file.Count("attention.head_count", kMaxHeads);
-  const int kv_heads = file.Count("attention.head_count_kv", kMaxHeads, heads);
+  const int kv_heads = file.Within("attention.head_count_kv", 1, kMaxHeads, heads, layer.index);
   file.Require(heads % kv_heads == 0, "%d heads cannot share %d KV heads evenly", heads, kv_heads);
-  const int dim = file.HeadDim(layer.model.hidden);
-  file.Within("attention.value_length", dim, dim, dim);
-  file.RefuseOtherThan("attention.key_length_swa", dim);
-  file.RefuseOtherThan("attention.value_length_swa", dim);
-  if (scale == 0) scale = 1 / std::sqrt(static_cast<float>(dim));
+  // Sliding-window layers may have sizes of their own.
+  const auto key = [&](const std::string& usual) {
+    return options.sliding_window > 0 && file.Has(usual + "_swa") ? usual + "_swa" : usual;
+  };
+  const int dim = file.HeadWidth(key("attention.key_length"), kSparseHeadDims,
+                                 file.HeadDim(layer.model.hidden));
+  const std::string value_key = key("attention.value_length");
+  const int value_dim = file.Has(value_key) ? file.Width(value_key) : dim;
+  file.Within(value_key, options.has_values ? 1 : dim, dim, dim);
+  const float scale = options.scale != 0 ? options.scale : 1 / std::sqrt(static_cast<float>(dim));
   file.RefuseOtherThan("attention.scale", scale);
-  return {heads, kv_heads, dim, scale};
+  return {heads, kv_heads, dim, value_dim, scale};
 }
 
 IndexerShape ReadIndexerShape(const LayerReader& layer) {

@@ -8,9 +8,12 @@
 namespace yoke {
 
 struct AttentionOptions {
+  std::optional<Rope> rope;  // Or else the model's.
   RopePairs rope_pairs = RopePairs::kHalves;
-  bool qk_norm = false;   // Queries and keys get an RMS norm per head.
-  bool qkv_bias = false;  // Added before those norms.
+  bool qk_norm = false;     // Queries and keys get an RMS norm per head.
+  bool value_norm = false;  // Values get one without weights.
+  bool has_values = true;   // Or else they come from the keys' matrix.
+  bool qkv_bias = false;    // Added before those norms.
   bool output_bias = false;
   bool sinks = false;
   bool output_gate = false;  // In attn_q, each head's query is followed by a gate for its output.
@@ -29,11 +32,11 @@ struct HeadShape {
   int heads = 0;
   int kv_heads = 0;
   int head_dim = 0;
-  float scale = 1;  // Of the scores.
+  int value_dim = 0;  // At most `head_dim`.
+  float scale = 1;    // Of the scores.
 };
 
-// `scale` is as in the options.
-HeadShape ReadHeadShape(const LayerReader& layer, float scale = 0);
+HeadShape ReadHeadShape(const LayerReader& layer, const AttentionOptions& options = {});
 
 struct IndexerShape {
   int heads = 0;

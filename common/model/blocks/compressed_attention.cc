@@ -78,7 +78,7 @@ struct GroupedOutput {
 // The one KV head, the compressors and the indexer are repeated on each rank.
 Mixer CompressedAttention(const LayerReader& layer, int ratio, bool is_sparse) {
   ModelReader& file = layer.file;
-  const HeadShape shape = ReadHeadShape(layer);
+  const HeadShape shape = ReadHeadShape(layer, {.has_values = false});
   file.Require(shape.kv_heads == 1, "%s is %d, but must be 1", file.Key("attention.head_count_kv"),
                shape.kv_heads);
   const int window = file.Count("attention.sliding_window", kMaxWindow);

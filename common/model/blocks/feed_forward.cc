@@ -56,19 +56,15 @@ std::vector<FfnWeights> ReadExperts(const LayerReader& layer, int count, int wid
   return experts;
 }
 
-// Cores that compute offloaded experts read the biases where they lie in the file.
-void ReadBiases(const LayerReader& layer, FeedForward& ffn, int count, int width) {
-  const auto read = [&](const char* name, int columns) {
-    const TensorView table = layer.Matrix(name, count, columns);
-    layer.file.RequireOfTensors(table.type == WeightType::kF32 &&
-                                    reinterpret_cast<uintptr_t>(table.data) % alignof(float) == 0,
-                                "tensor %s must be F32, at a multiple of 4 bytes",
-                                Quoted(layer(name)));
-    return table;
-  };
-  ffn.router_bias = layer.Vector("ffn_gate_inp.bias", count);
-  ffn.expert_biases = {read("ffn_gate_exps.bias", width), read("ffn_up_exps.bias", width),
-                       read("ffn_down_exps.bias", layer.model.hidden)};
+// Cores that compute offloaded experts read their biases and scales where they lie in the file.
+TensorView ReadInPlace(const LayerReader& layer, const char* name,
+                       const std::vector<int64_t>& shape) {
+  const TensorView table = layer.file.Read(layer(name), shape);
+  layer.file.RequireOfTensors(table.type == WeightType::kF32 &&
+                                  reinterpret_cast<uintptr_t>(table.data) % alignof(float) == 0,
+                              "tensor %s must be F32, at a multiple of 4 bytes",
+                              Quoted(layer(name)));
+  return table;
 }
 
 RouterRule ReadRule(ModelReader& file, const MoeOptions& options, int experts) {
@@ -104,8 +100,9 @@ int ReadSharedWidth(ModelReader& file, SharedExpert kind, int expert_width) {
 
 }  // namespace
 
-FeedForward DenseFfn(const LayerReader& layer) {
-  return {.dense = ReadSwiGlu(layer, ".weight", layer.file.Width("feed_forward_length"))};
+FeedForward DenseFfn(const LayerReader& layer, const SwiGluForm& activation) {
+  const int width = layer.file.Width("feed_forward_length", layer.index);
+  return {.dense = ReadSwiGlu(layer, ".weight", width), .dense_activation = activation};
 }
 
 FeedForward Moe(const LayerReader& layer, const MoeOptions& options) {
@@ -117,7 +114,13 @@ FeedForward Moe(const LayerReader& layer, const MoeOptions& options) {
                      .rule = ReadRule(file, options, count),
                      .routed_scale = static_cast<float>(options.routed_scale)};
   ffn.experts = ReadExperts(layer, count, width);
-  if (options.has_biases) ReadBiases(layer, ffn, count, width);
+  if (options.has_biases) {
+    ffn.router_bias = layer.Vector("ffn_gate_inp.bias", count);
+    ffn.expert_biases = {ReadInPlace(layer, "ffn_gate_exps.bias", {count, width}),
+                         ReadInPlace(layer, "ffn_up_exps.bias", {count, width}),
+                         ReadInPlace(layer, "ffn_down_exps.bias", {count, layer.model.hidden})};
+  }
+  if (options.has_scales) ffn.expert_scales = ReadInPlace(layer, "ffn_down_exps.scale", {count});
   if (const int shared = ReadSharedWidth(file, options.shared, width); shared > 0) {
     ffn.dense = ReadSwiGlu(layer, "_shexp.weight", shared);
   }
@@ -146,28 +149,39 @@ void EmitFeedForward(ProgramBuilder& builder, const FeedForward& ffn, const FfnS
   const Interval columns =
       shard.shared_path_experts.empty() ? shard.expert_columns : Interval{0, ffn.expert_width()};
   const bool routes = !computed.empty() && !columns.empty();
-  const op::Sum routed = {out.rows, out.keep, out.scale * ffn.routed_scale};
+  const bool is_apart = !ffn.experts_norm.empty();
+  const op::Sum routed = {is_apart ? out.rows.Next() : out.rows, out.keep,
+                          out.scale * ffn.routed_scale};
+  if (is_apart && !routes) builder.Emit(op::Clear{routed.rows});
+  if (is_apart && shard.dense_columns.empty()) builder.Emit(op::Clear{out.rows});
   if (routes) {
+    const auto router_norm = [&](const FeedForward& block) {
+      return builder.Vector(block.router_norm, block.router_norm_scale);
+    };
     if (const Layer* later = shard.forecast) {
       op::Normed guess = input;
-      guess.weights = builder.Vector(later->ffn_residual.norm);
+      guess.weights = is_apart ? router_norm(later->ffn) : builder.Vector(later->ffn_residual.norm);
       builder.Emit(op::ForecastRouting{guess, builder.Matrix(later->ffn.router)});
     }
-    builder.Emit(op::Route{normed, builder.Matrix(ffn.router), builder.Vector(ffn.router_bias),
+    op::Normed tokens = normed;
+    if (is_apart) tokens.weights = builder.Vector(ffn.experts_norm);
+    builder.Emit(op::Route{tokens, builder.Matrix(ffn.router), builder.Vector(ffn.router_bias),
                            ffn.rule, builder.Vector(ffn.selection_bias),
-                           builder.Integers(ffn.hash_table)});
+                           builder.Integers(ffn.hash_table), router_norm(ffn)});
     // Of the ranks that divide an expert by columns, one adds the bias of its output.
     const FfnWeights biases = {ffn.expert_biases.gate.CutColumns(columns),
                                ffn.expert_biases.up.CutColumns(columns),
                                columns.begin == 0 ? ffn.expert_biases.down : TensorView()};
-    const ExpertShard& placed = builder.Experts(
-        {ffn.experts, shard.experts, shard.shared_path_experts, columns, biases, ffn.activation},
-        shard.is_offloaded);
+    const ExpertShard& placed =
+        builder.Experts({ffn.experts, shard.experts, shard.shared_path_experts, columns, biases,
+                         ffn.expert_scales, ffn.activation},
+                        shard.is_offloaded);
     builder.Emit(op::Experts{.layer = builder.layer(),
-                             .input = normed,
+                             .input = tokens,
                              .slot = placed.slot,
                              .biases = {builder.Vector(biases.gate), builder.Vector(biases.up),
                                         builder.Vector(biases.down)},
+                             .scales = builder.Vector(ffn.expert_scales),
                              .activation = ffn.activation,
                              .count = computed.size(),
                              .total = ffn.expert_count(),
@@ -179,9 +193,10 @@ void EmitFeedForward(ProgramBuilder& builder, const FeedForward& ffn, const FfnS
     const FfnWeights part = ffn.dense.Cut(shard.dense_columns);
     const op::Packed inner = {part.gate.rows};
     builder.Emit(op::SwiGlu{normed, builder.Matrix(part.gate), builder.Matrix(part.up),
-                            ffn.dense_limit, builder.Vector(ffn.dense_gate), inner});
-    builder.Emit(
-        op::Gemm{inner, builder.Matrix(part.down), {out.rows, out.keep || routes, out.scale}});
+                            ffn.dense_activation, builder.Vector(ffn.dense_gate), inner});
+    builder.Emit(op::Gemm{inner,
+                          builder.Matrix(part.down),
+                          {out.rows, out.keep || (routes && !is_apart), out.scale}});
   }
   if (routes && shard.is_offloaded) builder.Emit(op::AwaitExperts{routed});
 }

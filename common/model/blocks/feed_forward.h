@@ -5,7 +5,7 @@
 
 namespace yoke {
 
-FeedForward DenseFfn(const LayerReader& layer);
+FeedForward DenseFfn(const LayerReader& layer, const SwiGluForm& activation = {});
 
 enum class SharedExpert : uint8_t {
   kNone,
@@ -25,6 +25,7 @@ struct MoeOptions {
   bool is_group_limited = false;                 // If the file has groups. Not with kSoftmax.
   double routed_scale = 1;
   bool has_biases = false;  // The router and all of an expert's matrices.
+  bool has_scales = false;  // One for each expert's output.
   SwiGluForm activation;
   SharedExpert shared = SharedExpert::kNone;
   const char* width_key = "expert_feed_forward_length";
@@ -43,7 +44,7 @@ struct FfnShard {
   const Layer* forecast = nullptr;  // A later layer whose routing the host wants to foresee.
 };
 
-// `input` may be the rows of `out`.
+// `input` may be the rows of `out`. A second part of the output goes to `out.rows.Next()`.
 void EmitFeedForward(ProgramBuilder& builder, const FeedForward& ffn, const FfnShard& shard,
                      const op::Normed& input, const op::Sum& out);
 

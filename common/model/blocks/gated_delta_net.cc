@@ -3,8 +3,29 @@
 #include "common/model/blocks/attention.h"
 
 namespace yoke {
+namespace {
 
-// Value head j reads key head j % key_heads.
+// Where a tensor has the m-th of `count` units that belong to key head k: at
+// first + k * key_stride + m * stride.
+struct HeadOrder {
+  int first, key_stride, stride, count;
+};
+
+// The units of `keys` in each order, by m and then by k as the kernels take them.
+std::vector<Interval> RangesOf(Interval keys, int unit, std::initializer_list<HeadOrder> orders) {
+  std::vector<Interval> ranges;
+  for (const auto [first, key_stride, stride, count] : orders) {
+    for (int i = 0; i < count * keys.size(); ++i) {
+      const int index =
+          first + (keys.begin + i % keys.size()) * key_stride + i / keys.size() * stride;
+      ranges.push_back(Interval{index, index + 1} * unit);
+    }
+  }
+  return ranges;
+}
+
+}  // namespace
+
 Mixer GatedDeltaNet(const LayerReader& layer, OutputGate gate) {
   ModelReader& file = layer.file;
   const int all_keys = file.Count("ssm.group_count", kMaxHeads);
@@ -20,34 +41,53 @@ Mixer GatedDeltaNet(const LayerReader& layer, OutputGate gate) {
   const TensorView output = layer.Matrix("ssm_out.weight", hidden, inner);
   const TensorView convolution = layer.Matrix("ssm_conv1d.weight", all_channels, taps);
   const TensorView decay_rates = layer.Vector("ssm_a", all_values);
-  const TensorView alpha_bias = layer.Vector("ssm_dt.bias", all_values);
+  const TensorView alpha_bias = layer.Vector(layer.Has("ssm_dt") ? "ssm_dt" : "ssm_dt.bias",
+                                             all_values);  // Ollama's, or not.
   const TensorView norm = layer.Vector("ssm_norm.weight", dim);
+  // Qwen3-Next has a key head's betas and alphas together, and in old files all of its other rows.
+  // Its value heads are grouped by key head, which the converters of later models undo.
+  const bool has_ba = layer.Has("ssm_ba.weight");
+  const bool has_in = layer.Has("ssm_in.weight");
+  const bool is_grouped = !file.Flag("ssm.v_head_reordered", !has_ba);
+  const auto twice = [&](const char* name, int rows) {
+    return std::array{layer.Matrix(name, rows, hidden), layer.Matrix(name, rows, hidden)};
+  };
   const auto [qkv, gates] =
-      layer.Matrices("attn_qkv_gate.weight",
-                     {{"attn_qkv.weight", all_channels}, {"attn_gate.weight", inner}}, hidden);
+      has_in ? twice("ssm_in.weight", all_channels + inner)
+             : layer.Matrices("attn_qkv_gate.weight",
+                              {{"attn_qkv.weight", all_channels}, {"attn_gate.weight", inner}},
+                              hidden);
   const auto [beta, alpha] =
-      layer.Matrices("ssm_beta_alpha.weight",
-                     {{"ssm_beta.weight", all_values}, {"ssm_alpha.weight", all_values}}, hidden);
+      has_ba ? twice("ssm_ba.weight", 2 * all_values)
+             : layer.Matrices("ssm_beta_alpha.weight",
+                              {{"ssm_beta.weight", all_values}, {"ssm_alpha.weight", all_values}},
+                              hidden);
 
-  // The value heads of a range of key heads lie apart, so the rank gathers them as it loads.
+  // The rank gathers the rows of its heads as it loads.
   const auto emit = [=, epsilon = layer.model.norm_epsilon](ProgramBuilder& builder, Interval keys,
                                                             const op::Normed& input,
                                                             const op::Sum& out) {
-    std::vector<Interval> heads;
-    std::vector<Interval> values;
-    std::vector<Interval> channels = {keys * dim, (keys + all_keys) * dim};
-    for (int first = 0; first < all_values; first += all_keys) {
-      values.push_back(heads.emplace_back(keys + first) * dim);
-      channels.push_back(values.back() + 2 * all_keys * dim);
-    }
+    const int group = all_values / all_keys;
+    const auto values_from = [&](int first) {
+      return is_grouped ? HeadOrder{first, group, 1, group} : HeadOrder{first, 1, all_keys, group};
+    };
+    const auto heads = RangesOf(keys, 1, {values_from(0)});
+    const auto values = RangesOf(keys, dim, {values_from(0)});
+    const auto channels = RangesOf(keys, dim, {{0, 1, all_keys, 2}, values_from(2 * all_keys)});
+    const int in_stride = 2 + 2 * group;
     using enum Axis;
     const auto gather = WeightSource::Gather;
-    const int value_heads = keys.size() * all_values / all_keys;
+    const int value_heads = keys.size() * group;
     const int inputs = (2 * keys.size() + value_heads) * dim;
     const op::Packed results = {value_heads * dim};
-    const op::Rows projected =
-        builder.Project(input, {gather(kRows, qkv, channels), gather(kRows, gates, values),
-                                gather(kRows, beta, heads), gather(kRows, alpha, heads)});
+    const op::Rows projected = builder.Project(
+        input,
+        {gather(kRows, qkv,
+                has_in ? RangesOf(keys, dim, {{0, in_stride, 1, 2 + group}}) : channels),
+         gather(kRows, gates,
+                has_in ? RangesOf(keys, dim, {{2 + group, in_stride, 1, group}}) : values),
+         gather(kRows, beta, has_ba ? RangesOf(keys, 1, {{0, 2 * group, 1, group}}) : heads),
+         gather(kRows, alpha, has_ba ? RangesOf(keys, 1, {{group, 2 * group, 1, group}}) : heads)});
     builder.Emit(op::GatedDeltaRule{
         .key_heads = keys.size(),
         .value_heads = value_heads,
@@ -63,13 +103,17 @@ Mixer GatedDeltaNet(const LayerReader& layer, OutputGate gate) {
         .epsilon = epsilon,
         .gates = projected.From(inputs),
         .gates_by_silu = gate == OutputGate::kSilu,
-        .out = results});
+        .out = results,
+        .groups_output = is_grouped});
     builder.NoteShard("convolution", {channels, taps});
     builder.NoteShard("recurrence", {heads});
     if (out.rows.empty()) return;
-    builder.Emit(op::Gemm{results, builder.Matrix(gather(kColumns, output, values)), out});
+    // Columns move only in whole quantisation blocks, so grouped heads stay in the file's order.
+    const WeightSource own =
+        is_grouped ? output.CutColumns(keys * (group * dim)) : gather(kColumns, output, values);
+    builder.Emit(op::Gemm{results, builder.Matrix(own), out});
   };
-  const int cut = UnitsPerCut(output, dim);
+  const int cut = UnitsPerCut(output, is_grouped ? inner / all_keys : dim);
   return {"delta net", all_keys, all_keys % cut == 0 ? cut : all_keys, 1, emit};
 }
 

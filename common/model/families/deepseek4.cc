@@ -44,7 +44,7 @@ FeedForward ReadMoe(const LayerReader& layer) {
   const double shared =
       file.Has("swiglu_clamp_shexp") ? layer.Listed<double>("swiglu_clamp_shexp") : routed;
   if (routed > 0) ffn.activation.limit = static_cast<float>(routed);  // 0 means no limit.
-  if (shared > 0) ffn.dense_limit = static_cast<float>(shared);
+  if (shared > 0) ffn.dense_activation.limit = static_cast<float>(shared);
   return ffn;
 }
 

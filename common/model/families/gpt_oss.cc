@@ -14,6 +14,7 @@ void ReadSettings(ModelReader& file, ModelSpec& model) {
   // Older files do not record that YaRN's ramp is not rounded.
   model.rope = ReadRope(file, file.HeadDim(model.hidden), /*truncates=*/false);
   file.RefuseOtherThan("rope.freq_base_swa", ReadRopeBase(file));
+  file.RefuseOtherThan("rope.dimension_count_swa", model.rope.rotary_dim());
 }
 
 Layer ReadLayer(const LayerReader& layer) {

@@ -1,4 +1,5 @@
-// Qwen3 and Qwen3-MoE: attention with QK-norm, then a dense block or routed experts.
+// Qwen3, Qwen3-MoE and the text model of Qwen3-VL: attention with QK-norm, then a dense block or
+// routed experts.
 #include "common/model/blocks/attention.h"
 #include "common/model/blocks/feed_forward.h"
 #include "common/model/family.h"
@@ -41,5 +42,7 @@ extern const Family kQwen3Moe = {.architecture = "qwen3moe",
                                  .hugging_face = {"qwen3_moe", kMoeRenames},
                                  .read_settings = ReadMoeSettings,
                                  .read_layer = ReadLayer<true>};
+
+extern const Family kQwen3VlMoe = {.architecture = "qwen3vlmoe", .read_layer = ReadLayer<true>};
 
 }  // namespace yoke

@@ -1,5 +1,5 @@
-// Qwen3.5 to 3.8: mostly gated delta nets and some gated attention, then a dense block, or routed
-// experts and a shared one.
+// Qwen3-Next, and Qwen3.5 to 3.8: mostly gated delta nets and some gated attention, then a dense
+// block, or routed experts and a shared one.
 #include "common/model/blocks/attention.h"
 #include "common/model/blocks/feed_forward.h"
 #include "common/model/blocks/gated_delta_net.h"
@@ -21,6 +21,9 @@ Layer ReadLayer(const LayerReader& layer) {
 }
 
 }  // namespace
+
+extern const Family kQwen3Next = {
+    .architecture = "qwen3next", .read_layer = ReadLayer<true>, .has_draft_head = true};
 
 extern const Family kQwen35 = {.architecture = "qwen35",
                                .read_settings = ReadSettings,

@@ -9,6 +9,9 @@
   X(kLlama)              \
   X(kQwen3)              \
   X(kQwen3Moe)           \
+  X(kQwen3VlMoe)         \
+  X(kQwen2)              \
+  X(kQwen3Next)          \
   X(kGranite)            \
   X(kGranite4)           \
   X(kGraniteMoe)         \
@@ -17,7 +20,8 @@
   X(kQwen4Exp)           \
   X(kDeepSeek4)          \
   X(kGlm4Moe)            \
-  X(kGptOss)
+  X(kGptOss)             \
+  X(kGemma4)
 
 namespace yoke {
 

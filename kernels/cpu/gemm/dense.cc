@@ -39,13 +39,13 @@ void CpuOps::BatchedGemm(int rows, const Operand& first, std::span<const Matrix>
 }
 
 Operand CpuOps::GateUpGemm(int rows, const Normed& input, const Matrix& gate, const Matrix& up,
-                           float limit) {
+                           const SwiGluForm& activation) {
   YOKE_CHECK(gate.rows <= work_.limits.dense_width && gate.rows % kGroupWeights == 0);
   const Activations normed = Prepare(work_, rows, input, work_.At<float>(work_.layout.normed),
                                      IsQuantised(gate) || IsQuantised(up));
   const Rows out = {work_.At<float>(work_.layout.gated), gate.rows};
   ForEachOutputTile(work_, rows, gate.rows, [&](const OutputTile& tile, int thread) {
-    GateUpTile(work_, thread, OnHost(gate), OnHost(up), {{limit}}, normed, tile, out,
+    GateUpTile(work_, thread, OnHost(gate), OnHost(up), {activation}, normed, tile, out,
                tile.input_rows[0]);
   });
   return {out.data, out.width};

@@ -75,13 +75,15 @@ void GateUpTile(const Workspace& work, int thread, const HostMatrix& gate, const
   GemmTile(work, thread, up, input, tile, ups);
   AddBias(gating.gate, gating.expert, tile, gates);
   AddBias(gating.up, gating.expert, tile, ups);
-  const auto [limit, alpha, up_offset] = gating.form;
-  const bool is_plain = limit == kNoLimit && alpha == 1 && up_offset == 0;
+  const auto [limit, alpha, up_offset, cubic] = gating.form;
+  const bool is_plain = limit == kNoLimit && alpha == 1 && up_offset == 0 && cubic == 0;
   for (int i = 0; i < tile.rows; ++i) {
-    // g * sigmoid(alpha * g) is SiLU(alpha * g) / alpha.
+    // g * sigmoid(slope * g) is SiLU(slope * g) / slope.
     for (int j = 0; !is_plain && j < tile.outputs; ++j) {
-      gates[i][j] = alpha * std::min(gates[i][j], limit);
-      ups[i][j] = (std::clamp(ups[i][j], -limit, limit) + up_offset) / alpha;
+      const float limited = std::min(gates[i][j], limit);
+      const float slope = alpha + cubic * limited * limited;
+      gates[i][j] = slope * limited;
+      ups[i][j] = (std::clamp(ups[i][j], -limit, limit) + up_offset) / slope;
     }
     work.kernels.gate(gates[i], ups[i], tile.outputs,
                       RowOf(out, first_out_row + i) + tile.first_output);

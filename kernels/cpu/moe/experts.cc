@@ -84,10 +84,14 @@ Routing CpuOps::Route(const Batch& batch, const Normed& input, const Router& rou
   YOKE_CHECK(experts <= std::min(work_.limits.experts, kMaxExperts));
   YOKE_CHECK(per_row <= std::min(work_.limits.experts_per_row, experts));
   const ScratchLayout& layout = work_.layout;
-  const Activations normed = Prepare(work_, batch.rows, input, work_.At<float>(layout.routed),
-                                     !IsFloat(router.logits.type));
   const Rows logits = {work_.At<float>(layout.router_logits), experts};
+  const auto prepare = [&](const float* weights) {
+    return Prepare(work_, batch.rows, {input.rows, weights, input.epsilon, input.divides},
+                   work_.At<float>(layout.routed), !IsFloat(router.logits.type));
+  };
+  Activations normed = prepare(router.norm != nullptr ? router.norm : input.weights);
   MultiplyAll(work_, batch.rows, normed, {&router.logits, 1}, logits);
+  if (router.norm != nullptr) normed = prepare(input.weights);
   if (router.logit_bias != nullptr) Apply(batch, rowwise::AddBiases{logits, router.logit_bias});
   if (router.rule.score != RouterScore::kSoftmax) {
     Apply(batch, rowwise::Rescore{logits, router.rule, router.selection});
@@ -166,9 +170,11 @@ void CpuOps::MoeDown(const Batch& batch, const Routing& routing, const Operand& 
       alignas(64) Results results;
       GemmTile(work_, thread, down, gated, tile, results);
       AddBias(experts.down, bundle.expert, tile, results);
+      const float scale =
+          sum.scale * (experts.scales != nullptr ? experts.scales[bundle.expert] : 1);
       for (int i = 0; i < tile.rows; ++i) {
         const Pair& pair = sorted[bundle.first + i];
-        const float factor = sum.scale * pair.weight;
+        const float factor = scale * pair.weight;
         float* out = RowOf(sum.rows, pair.row) + tile.first_output;
         for (int j = 0; j < tile.outputs; ++j) out[j] += factor * results[i][j];
       }

@@ -136,6 +136,7 @@ struct DownArgs {
   Sum sum;
   const float* biases;
   int bias_stride;
+  const float* scales;
 };
 
 // The grid is (blocks, input rows).
@@ -151,7 +152,7 @@ __global__ void __launch_bounds__(kGemvThreads, 2)
                                         args.router.experts, count);
     if (Lane() < count) {
       slots[Lane()] = args.slots[choice.expert];
-      weights[Lane()] = choice.weight;
+      weights[Lane()] = choice.weight * (args.scales != nullptr ? args.scales[choice.expert] : 1);
       experts[Lane()] = choice.expert;
     }
   }
@@ -264,7 +265,7 @@ bool BatchedGemv(Launcher& launcher, int rows, const Operand& first,
 }
 
 bool GateUpGemv(Launcher& launcher, int rows, const Normed& input, const Matrix& gate,
-                const Matrix& up, float limit, void* out) {
+                const Matrix& up, const SwiGluForm& activation, void* out) {
   const std::array matrices = {gate, up};
   const std::optional<GemvShape> shape =
       ChooseGemvShape({.matrices = matrices, .branches = 2, .copies = rows}, launcher.traits());
@@ -273,7 +274,7 @@ bool GateUpGemv(Launcher& launcher, int rows, const Normed& input, const Matrix&
                   {.shape = *shape,
                    .input = {.normed = input},
                    .gate_and_up = {WeightsOf(gate), WeightsOf(up)},
-                   .activation = {limit},
+                   .activation = activation,
                    .out = static_cast<half*>(out)});
   return true;
 }
@@ -310,7 +311,7 @@ void MoeDownGemv(Launcher& launcher, int rows, const Operand& input, const Route
       DownShape(launcher, rows, hidden, router.experts_per_row, experts).value();
   launcher.Launch(MoeDownKernel, GridOf(shape, DivideUp(hidden, shape.block_rows), rows),
                   {shape, InputOf(input), WeightsOf(experts.down, hidden), experts.slots, router,
-                   sum, experts.down.biases, experts.down.bias_stride});
+                   sum, experts.down.biases, experts.down.bias_stride, experts.scales});
 }
 
 }  // namespace yoke::cuda

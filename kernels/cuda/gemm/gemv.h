@@ -34,7 +34,7 @@ bool Gemv(Launcher& launcher, int rows, const Operand& input, const Matrix& matr
 bool BatchedGemv(Launcher& launcher, int rows, const Operand& first,
                  std::span<const Matrix> matrices, Rows out);
 bool GateUpGemv(Launcher& launcher, int rows, const Normed& input, const Matrix& gate,
-                const Matrix& up, float limit, void* out);
+                const Matrix& up, const SwiGluForm& activation, void* out);
 
 // Whether the next two, which have the contracts of Ops::MoeGateUp and MoeDown, can run.
 bool GemvFitsExperts(const Launcher& launcher, int hidden, int experts_per_row,

@@ -10,6 +10,7 @@ namespace {
 using namespace std::string_literals;
 
 constexpr int kHeadWidth = 64;
+constexpr int kDeltaDim = 128;
 constexpr int kQwenExperts = 8;
 constexpr const char* kLayers[] = {"blk.0.", "blk.1."};
 
@@ -42,6 +43,53 @@ void Scale(TestTensor& tensor, float factor) {
   for (float& value : values) value *= factor;
   tensor.type = WeightType::kF32;
   tensor.bytes.assign(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float));
+}
+
+// Cuts the outermost dimension into units of `size`, and takes those that `order` lists.
+TestTensor TakeUnits(const TestTensor& tensor, int size, const std::vector<int>& order) {
+  std::vector<TestTensor> items;
+  for (const int unit : order) {
+    for (int i = 0; i < size; ++i) items.push_back(Item(tensor, unit * size + i));
+  }
+  return Stack(items);
+}
+
+// The same for the columns of a matrix.
+TestTensor TakeColumnUnits(const TestTensor& matrix, int size, const std::vector<int>& order) {
+  std::vector<TestTensor> rows(matrix.shape[0]);
+  for (int i = 0; i < std::ssize(rows); ++i) rows[i] = TakeUnits(Item(matrix, i), size, order);
+  return Stack(rows);
+}
+
+// Its two key heads each have two value heads, which lie apart in the reference file.
+TestModel Qwen35MoeOfGroupedHeads() {
+  const std::vector<int> values = {0, 2, 1, 3};
+  const std::vector<int> channels = {0, 1, 2, 3, 4, 6, 5, 7};
+  TestModel model = ReadReference("qwen35moe");
+  for (auto& [name, tensor] : model.tensors) {
+    const auto has = [&](const char* part) { return absl::StrContains(name, part); };
+    if (has("attn_qkv") || has("ssm_conv1d")) tensor = TakeUnits(tensor, kDeltaDim, channels);
+    if (has("attn_gate")) tensor = TakeUnits(tensor, kDeltaDim, values);
+    if (has("ssm_a") || has("ssm_beta") || has("ssm_dt")) tensor = TakeUnits(tensor, 1, values);
+    if (has("ssm_out")) tensor = TakeColumnUnits(tensor, kDeltaDim, values);
+  }
+  return model;
+}
+
+// With llama's own order of rows.
+TestModel LlamaWithBiases(float bias) {
+  TestModel model = ReadReference("llama");
+  for (const std::string layer : kLayers) {
+    for (const char* name : {"attn_q", "attn_k", "attn_v"}) {
+      std::vector<float> values(model.tensors.at(layer + name + ".weight").shape[0]);
+      for (size_t i = 0; i < values.size(); ++i) values[i] = bias * static_cast<float>(i % 7);
+      model.tensors[layer + name + ".bias"] = {
+          WeightType::kF32,
+          {std::ssize(values)},
+          {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)}};
+    }
+  }
+  return model;
 }
 
 void RenameArchitecture(TestModel& model, const std::string& from, const std::string& to) {
@@ -303,6 +351,94 @@ TestModel Qwen3() {
 
 TestModel HuggingFaceQwen3() {
   return QwenToHuggingFace(Qwen3(), {{"model_type", "qwen3"s}, {"intermediate_size", 64}}, {});
+}
+
+TestModel Qwen3VlMoe() {
+  TestModel model = ReadReference("qwen3moe");
+  RenameArchitecture(model, "qwen3moe", "qwen3vlmoe");
+  model.metadata["qwen3vlmoe.rope.dimension_sections"] = std::vector<int64_t>{12, 10, 10, 0};
+  model.metadata["qwen3vlmoe.n_deepstack_layers"] = 3;
+  return model;
+}
+
+TestModel Qwen3Next(bool is_old) {
+  TestModel model = Qwen35MoeOfGroupedHeads();
+  model.metadata.erase("qwen35moe.rope.dimension_sections");
+  RenameArchitecture(model, "qwen35moe", "qwen3next");
+  for (const std::string layer : {"blk.0.", "blk.1.", "blk.2."}) {
+    const auto join = [&](const char* first, const char* second) {
+      return JoinRows(model.Take(layer + first), model.Take(layer + second));
+    };
+    model.tensors[layer + "ssm_ba.weight"] =
+        TakeUnits(join("ssm_beta.weight", "ssm_alpha.weight"), 2, {0, 2, 1, 3});
+    if (!is_old) continue;
+    model.tensors[layer + "ssm_in.weight"] =
+        TakeUnits(join("attn_qkv.weight", "attn_gate.weight"), kDeltaDim,
+                  {0, 2, 4, 5, 8, 9, 1, 3, 6, 7, 10, 11});
+  }
+  return model;
+}
+
+TestModel OllamaQwen35Moe(bool reorders_heads) {
+  const TestModel usual = reorders_heads ? ReadReference("qwen35moe") : Qwen35MoeOfGroupedHeads();
+  TestModel model = {.metadata = usual.metadata};
+  for (const auto& [name, tensor] : usual.tensors) {
+    model.tensors[absl::StrReplaceAll(
+        name, {{"ssm_dt.bias", "ssm_dt"}, {"blk.4.", "mtp.layers.0."}})] = tensor;
+  }
+  model.tensors["v.blk.0.attn_q.weight"] = usual.tensors.at("output_norm.weight");
+  Metadata::Values& keys = model.metadata;
+  const int64_t kv_heads = std::get<int64_t>(keys.at("qwen35moe.attention.head_count_kv"));
+  keys.erase("qwen35moe.nextn_predict_layers");
+  keys.erase("qwen35moe.attention.recurrent_layers");
+  keys["qwen35moe.block_count"] = 4;
+  keys["qwen35moe.attention.head_count_kv"] = std::vector<int64_t>{0, 0, 0, kv_heads};
+  keys.insert({{"qwen35moe.ssm.v_head_reordered", reorders_heads},
+               {"qwen35moe.rope.mrope_interleaved", true},
+               {"qwen35moe.norm_top_k_prob", true},
+               {"qwen35moe.image_token_id", 7},
+               {"qwen35moe.vision.block_count", 1}});
+  return model;
+}
+
+TestModel Qwen2(float bias) {
+  TestModel model = LlamaWithBiases(bias);
+  UnpermuteHeads(model);
+  RenameArchitecture(model, "llama", "qwen2");
+  return model;
+}
+
+TestModel HuggingFaceQwen2(float bias) {
+  return LlamaToHuggingFace(LlamaWithBiases(bias),
+                            {{"model_type", "qwen2"s}, {"rms_norm_eps", 1e-5}}, {});
+}
+
+TestModel GlmThatEqualsQwen2(float bias) {
+  TestModel model = Qwen2(bias);
+  RenameArchitecture(model, "qwen2", "glm4moe");
+  model.metadata["glm4moe.leading_dense_block_count"] = 2;
+  for (const std::string layer : kLayers) {
+    model.tensors[layer + "post_attention_norm.weight"] = model.Take(layer + "ffn_norm.weight");
+  }
+  return model;
+}
+
+TestModel Qwen3MoeOfHalfValues(bool is_padded) {
+  constexpr int kHalf = kHeadWidth / 2;
+  TestModel model = ReadReference("qwen3moe");
+  if (!is_padded) model.metadata["qwen3moe.attention.value_length"] = kHalf;
+  for (const std::string layer : kLayers) {
+    TestTensor& values = model.tensors.at(layer + "attn_v.weight");
+    TestTensor& output = model.tensors.at(layer + "attn_output.weight");
+    const size_t half_bytes = values.bytes.size() / 8;
+    for (int half = 1; half < 8; half += 2) {
+      values.bytes.replace(half * half_bytes, half_bytes, half_bytes, '\0');
+    }
+    if (is_padded) continue;
+    values = TakeUnits(values, kHalf, {0, 2, 4, 6});
+    output = TakeColumnUnits(output, kHalf, {0, 2, 4, 6, 8, 10, 12, 14});
+  }
+  return model;
 }
 
 }  // namespace yoke::testing

@@ -29,4 +29,19 @@ TestModel Qwen3MoeOfEqualExperts();
 TestModel Qwen3();
 TestModel HuggingFaceQwen3();
 
+TestModel Qwen3VlMoe();
+
+// qwen35moe with value heads grouped by key head. Old files have one `ssm_in`.
+TestModel Qwen3Next(bool is_old);
+// qwen35moe as Ollama writes it, with value heads in either order.
+TestModel OllamaQwen35Moe(bool reorders_heads);
+
+// llama as qwen2. Its biases are multiples of `bias`, so only with 0 does it equal llama.
+TestModel Qwen2(float bias);
+TestModel HuggingFaceQwen2(float bias);
+TestModel GlmThatEqualsQwen2(float bias);
+
+// qwen3moe with only the first half of each value head, or with zeros for the second.
+TestModel Qwen3MoeOfHalfValues(bool is_padded);
+
 }  // namespace yoke::testing
