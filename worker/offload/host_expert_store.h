@@ -42,7 +42,7 @@ class HostExpertStore {
   Tier TierOf(int id) const { return tiers_[id]; }
   // The expert as a source for Ops::FetchExperts, or null if it is not in page-locked RAM.
   const std::byte* Locked(int id) const { return locked_[id]; }
-  // Likewise for a Conveyor, which takes the host's address of the same bytes.
+  // Likewise for a CopyStream, which takes the host's address of the same bytes.
   const std::byte* LockedOnHost(int id) const {
     return locked_[id] != nullptr ? weights_[id].gate.data : nullptr;
   }
