@@ -9,13 +9,17 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "common/base/blocking_queue.h"
 #include "coordinator/cli/commands.h"
 #include "coordinator/cli/console.h"
 #include "coordinator/cli/loading.h"
 #include "coordinator/cli/stop_signals.h"
+#include "coordinator/plan/cost_model.h"
 #include "coordinator/plan/describe.h"
+#include "coordinator/plan/placement.h"
+#include "coordinator/plan/splits.h"
 #include "coordinator/scheduler/expert_traffic.h"
 #include "coordinator/scheduler/scheduler.h"
 #include "coordinator/topology/drawing.h"
@@ -124,19 +128,36 @@ std::vector<Case> ListCases(const BenchOptions& options) {
   return cases;
 }
 
-absl::StatusOr<std::string> MeasureRow(Bench& bench, const Case& which, int runs, int context) {
-  if (which.context > context) {
-    return absl::StrFormat("| `%s` | needs --context %d | | |\n", which.name, which.context);
+// What one load of the model gave.
+struct Measurement {
+  v1::StatusResponse status;
+  v1::Topology topology;
+  std::vector<std::vector<double>> rates;  // Of each case, sorted. None if it exceeds the context.
+};
+
+absl::StatusOr<Measurement> Measure(const ModelOptions& model_options,
+                                    const BenchOptions& options) {
+  Service service(ModelName(model_options.model));
+  ASSIGN_OR_RETURN(const LoadedModel model, LoadModel(model_options, service));
+  const SchedulerLimits limits = SchedulerLimits::For(service.Status().plan());
+  Bench bench(*model.engine, limits.vocabulary, options.tokens);
+  const std::vector<Case> cases = ListCases(options);
+  if (cases[0].context <= limits.context) RETURN_IF_ERROR(bench.Decode(kShortPrompt).status());
+  std::vector<std::vector<double>> all_rates;
+  for (const Case& which : cases) {
+    std::vector<double>& rates = all_rates.emplace_back();
+    if (which.context > limits.context) continue;
+    Log("measuring " + which.name);
+    while (std::ssize(rates) < options.runs) {
+      ASSIGN_OR_RETURN(rates.emplace_back(), std::invoke(which.run, bench, which.argument));
+    }
+    std::ranges::sort(rates);
   }
-  Log("measuring " + which.name);
-  std::vector<double> rates(runs);
-  for (double& rate : rates) {
-    ASSIGN_OR_RETURN(rate, std::invoke(which.run, bench, which.argument));
-  }
-  std::ranges::sort(rates);
-  return absl::StrFormat("| `%s` | %.1f | %.1f | %.1f |\n", which.name,
-                         (rates[runs / 2] + rates[(runs - 1) / 2]) / 2, rates.front(),
-                         rates.back());
+  return Measurement{service.Status(), service.Topology(), std::move(all_rates)};
+}
+
+double Median(const std::vector<double>& sorted) {
+  return (sorted[sorted.size() / 2] + sorted[(sorted.size() - 1) / 2]) / 2;
 }
 
 std::string ProcessorName() {
@@ -149,19 +170,124 @@ std::string ProcessorName() {
   return "unknown";
 }
 
-// As an indented block of Markdown, which no name in it can end.
-std::string DescribeSetting(const Service& service) {
-  const v1::StatusResponse status = service.Status();
-  const v1::Topology topology = service.Topology();
-  std::string text = absl::StrFormat("Yoke %s\nmodel: %s\nprocessor: %s\n%s%s", status.version(),
-                                     status.model(), ProcessorName(), DrawMachine(topology),
-                                     SummarisePlan(status.plan(), topology));
-  if (status.has_experts()) text += DescribeTraffic(status.experts().traffic());
+// An indented block of Markdown, which no name in it can end.
+std::string Block(const std::string& text) {
   std::string block;
   for (const auto line : absl::StrSplit(text, absl::ByAnyChar("\r\n"), absl::SkipEmpty())) {
     absl::StrAppend(&block, "    ", line, "\n");
   }
   return block;
+}
+
+std::string DescribeMachine(const Measurement& run) {
+  return absl::StrFormat("Yoke %s\nmodel: %s\nprocessor: %s\n%s", run.status.version(),
+                         run.status.model(), ProcessorName(), DrawMachine(run.topology));
+}
+
+std::string DescribePlan(const Measurement& run) {
+  return SummarisePlan(run.status.plan(), run.topology) +
+         (run.status.has_experts() ? DescribeTraffic(run.status.experts().traffic()) + "\n" : "");
+}
+
+absl::StatusOr<std::string> ReportOnePlan(const ModelOptions& model, const BenchOptions& options) {
+  ASSIGN_OR_RETURN(const Measurement run, Measure(model, options));
+  std::string table = "| Tokens/s | Median | Least | Most |\n| --- | ---: | ---: | ---: |\n";
+  for (size_t i = 0; const Case& which : ListCases(options)) {
+    const std::vector<double>& rates = run.rates[i++];
+    table += rates.empty()
+                 ? absl::StrFormat("| `%s` | needs --context %d | | |\n", which.name, which.context)
+                 : absl::StrFormat("| `%s` | %.1f | %.1f | %.1f |\n", which.name, Median(rates),
+                                   rates.front(), rates.back());
+  }
+  return Block(DescribeMachine(run) + DescribePlan(run)) + "\n" + table;
+}
+
+// Each case's median, and its prediction if the cost model has one.
+std::string CompareCases(const PlanInputs& inputs, const Measurement& run,
+                         const BenchOptions& options) {
+  const v1::Plan& plan = run.status.plan();
+  std::string cells;
+  for (size_t i = 0; const Case& which : ListCases(options)) {
+    const std::vector<double>& rates = run.rates[i++];
+    if (rates.empty()) {
+      absl::StrAppend(&cells, " needs --context ", which.context, " |");
+      continue;
+    }
+    absl::StrAppendFormat(&cells, " %.1f", Median(rates));
+    if (which.run == &Bench::Decode) {
+      const int middle = which.argument + options.tokens / 2;
+      absl::StrAppendFormat(&cells, " (%.1f)", 1 / PredictDecodeSeconds(inputs, plan, middle));
+    } else if (which.run == &Bench::Prefill) {
+      absl::StrAppendFormat(&cells, " (%.1f)",
+                            which.argument / PredictPrefillSeconds(inputs, plan, which.argument));
+    }
+    cells += " |";
+  }
+  return cells;
+}
+
+// On the ranks that `serve` would use, or on two if that is one.
+absl::StatusOr<PlannedModel> PlanSeveralRanks(ModelOptions options) {
+  ASSIGN_OR_RETURN(PlannedModel usual, PlanModel(options, {}));
+  if (usual.machine.plan.ranks_size() > 1) return usual;
+  options.plan.ranks = 2;
+  options.plan.auto_ranks = false;
+  absl::StatusOr<PlannedModel> pair = PlanModel(options, {});
+  if (pair.ok()) return pair;
+  return absl::Status(pair.status().code(),
+                      absl::StrCat("--splits needs two ranks: ", pair.status().message()));
+}
+
+ModelOptions OnFirstRanksOf(const v1::Plan& plan, int ranks, ModelOptions options) {
+  std::vector<int> gpus = GpuIndices(plan);
+  gpus.resize(ranks);
+  options.plan.devices = OnGpus(plan) ? absl::StrJoin(gpus, ",") : "cpu";
+  options.plan.ranks = ranks;
+  options.plan.auto_ranks = false;
+  options.plan.subset.reset();
+  return options;
+}
+
+absl::StatusOr<std::string> ReportSplits(ModelOptions model, const BenchOptions& options) {
+  model.plan.split = "auto";
+  if (model.plan.speculate == "auto") model.plan.speculate = "off";
+  ASSIGN_OR_RETURN(const PlannedModel planned, PlanSeveralRanks(model));
+  const v1::Plan& usual = planned.machine.plan;
+  const PlanInputs inputs{planned.machine.topology, planned.model, model.plan,
+                          planned.machine.rates};
+  std::vector<std::pair<std::string, ModelOptions>> rows = {
+      {"one rank", OnFirstRanksOf(usual, 1, model)}};
+  for (const std::string_view split : kSplits) {
+    model.plan.split = split;
+    rows.emplace_back(absl::StrFormat("%s on %d ranks%s", model.plan.split, usual.ranks_size(),
+                                      split == usual.split() ? " (auto)" : ""),
+                      OnFirstRanksOf(usual, usual.ranks_size(), model));
+  }
+
+  std::string table = "| Tokens/s, measured (predicted) |";
+  std::string rule = "| --- |";
+  for (const Case& which : ListCases(options)) {
+    absl::StrAppend(&table, " `", which.name, "` |");
+    rule += " ---: |";
+  }
+  absl::StrAppend(&table, "\n", rule, "\n");
+  std::string machine, plans;
+  absl::Status failure;
+  for (const auto& [name, row_options] : rows) {
+    Log("loading " + name);
+    const absl::StatusOr<Measurement> run = Measure(row_options, options);
+    RETURN_IF_ERROR(CheckForStop());
+    if (!run.ok()) {
+      failure.Update(run.status());
+      absl::StrAppend(&plans, "== ", name, "\nfailed: ", run.status().message(), "\n");
+      continue;
+    }
+    machine = DescribeMachine(*run);
+    absl::StrAppend(&plans, "== ", name, "\n", DescribePlan(*run));
+    absl::StrAppend(&table, "| ", name, " |", CompareCases(inputs, *run, options), "\n");
+  }
+  if (machine.empty()) return failure;
+  return Block(machine + plans + DrawRates(usual.prediction())) + "\n" + table;
 }
 
 }  // namespace
@@ -170,21 +296,12 @@ absl::Status BenchCommand(ModelOptions model_options, const BenchOptions& option
   model_options.logs_requests = false;
   model_options.max_queue.reset();
   model_options.recovery.max_restarts = 0;  // A restart would spoil a figure.
-  Service service(ModelName(model_options.model));
-  ASSIGN_OR_RETURN(const LoadedModel model, LoadModel(model_options, service));
-  const SchedulerLimits limits = SchedulerLimits::For(service.Status().plan());
-  Bench bench(*model.engine, limits.vocabulary, options.tokens);
-
-  const std::vector<Case> cases = ListCases(options);
-  if (cases[0].context <= limits.context) RETURN_IF_ERROR(bench.Decode(kShortPrompt).status());
-  std::string table = "| Tokens/s | Median | Least | Most |\n| --- | ---: | ---: | ---: |\n";
-  for (const Case& which : cases) {
-    ASSIGN_OR_RETURN(const std::string row, MeasureRow(bench, which, options.runs, limits.context));
-    table += row;
-  }
-  return Print(absl::StrFormat(
-      "%s\n%s\nRuns of each case: %d, with random prompts and replies of %d tokens.\n",
-      DescribeSetting(service), table, options.runs, options.tokens));
+  ASSIGN_OR_RETURN(const std::string report, options.splits
+                                                 ? ReportSplits(model_options, options)
+                                                 : ReportOnePlan(model_options, options));
+  return Print(
+      absl::StrFormat("%s\nRuns of each case: %d, with random prompts and replies of %d tokens.\n",
+                      report, options.runs, options.tokens));
 }
 
 }  // namespace yoke

@@ -38,7 +38,7 @@ struct ModelOptions {
 // Another machine to plan for.
 struct MachineOptions {
   std::optional<std::string> topology;  // A file.
-  std::optional<int64_t> gpu_mib;
+  std::vector<int> gpu_mib;
 };
 
 struct DoctorOptions {
@@ -84,6 +84,7 @@ struct BenchOptions {
   std::vector<int> streams = {16};
   int tokens = 256;
   int runs = 3;
+  bool splits = false;
 };
 
 // The names of the first model and of the added ones, in that order.

@@ -80,8 +80,8 @@ void AddFile(CLI::App& command, const std::string& name, std::optional<std::stri
   command.add_option(name, path, help)->type_name("FILE");
 }
 
-void AddCounts(CLI::App& command, const std::string& name, std::vector<int>& counts, int most,
-               const std::string& help) {
+CLI::Option* AddCounts(CLI::App& command, const std::string& name, std::vector<int>& counts,
+                       int most, const std::string& help) {
   const auto store = [name, most, &counts](const std::string& list) {
     counts.clear();
     if (list == "none") return;
@@ -93,7 +93,7 @@ void AddCounts(CLI::App& command, const std::string& name, std::vector<int>& cou
                              " with commas between, or none"));
     }
   };
-  command
+  return command
       .add_option_function<std::string>(
           name, store, WithDefault(help, counts.empty() ? "none" : absl::StrJoin(counts, ",")))
       ->type_name("LIST");
@@ -206,7 +206,7 @@ void AddModelOptions(CLI::App& command, ModelOptions& options) {
       ->type_name("auto|tensor|layer|expert")
       ->check(OneOf({"auto", "tensor", "layer", "expert"}));
   AddCount(command, "--context", plan.context, 1,
-           "Most tokens in a sequence [the trained length, or the most that fits]");
+           "Most tokens in a sequence [the trained length up to 262144, as memory allows]");
   AddCount(command, "--parallel", plan.parallel, 1, "Most sequences in a step [up to 16]");
   AddCount(command, "--vram-mib", plan.vram_mib, 1, "VRAM for each rank [what is free]");
   AddCount(command, "--ram-mib", plan.ram_mib, 1,
@@ -277,7 +277,8 @@ void AddAnsweringOptions(CLI::App& command, ModelOptions& options) {
 void AddMachineOptions(CLI::App& command, MachineOptions& options) {
   AddFile(command, "--topology", options.topology,
           "Another machine: a dump of `yoke doctor`, hwloc XML or `nvidia-smi topo -m`");
-  AddCount(command, "--gpu-mib", options.gpu_mib, 1, "VRAM of a GPU where FILE gives none [24576]")
+  AddCounts(command, "--gpu-mib", options.gpu_mib, kMaxMib,
+            "VRAM of all GPUs, or of each, in place of 24576 where FILE gives no size")
       ->needs("--topology");
 }
 
@@ -337,6 +338,8 @@ void AddBenchOptions(CLI::App& command, BenchOptions& options) {
   AddCounts(command, "--streams", options.streams, kMaxParallel, "Numbers of streams at once");
   AddCount(command, "--tokens", options.tokens, 2, WithDefault("In each reply", options.tokens));
   AddCount(command, "--runs", options.runs, 1, WithDefault("Of each case", options.runs));
+  command.add_flag("--splits", options.splits,
+                   "Time one rank and each split, beside the predictions");
 }
 
 }  // namespace yoke

@@ -75,18 +75,17 @@ std::optional<int64_t> FairRamMib(const v1::Topology& topology, const v1::Plan& 
 }
 
 // May set the RAM of `options`.
-absl::StatusOr<MachinePlan> PlanAndClaim(const ModelSpec& model, PlanOptions& options,
-                                         bool shares_machine) {
+absl::StatusOr<MachinePlan> PlanAndClaim(const ModelSpec& model, PlanOptions& options) {
   const FileDescriptor turn = TurnToClaim(options);
   MachinePlan result;
   ASSIGN_OR_RETURN(result.topology, DiscoverTopology());
   ASSIGN_OR_RETURN(result.plan, MakePlan(result.topology, model, options));
-  if (shares_machine && !options.ram_mib) {
+  if (options.shares_machine && !options.ram_mib) {
     options.ram_mib = FairRamMib(result.topology, result.plan);
     ASSIGN_OR_RETURN(result.plan, MakePlan(result.topology, model, options));
   }
   result.claims = ClaimGpusOf(result.plan);
-  result.ram = RamReservation(result.plan, shares_machine);
+  result.ram = RamReservation(result.plan, options.shares_machine);
   return result;
 }
 
@@ -97,7 +96,7 @@ absl::StatusOr<MachinePlan> PlanToShow(const ModelSpec& model, const PlanOptions
   MachinePlan result;
   if (machine.topology) {
     ASSIGN_OR_RETURN(const v1::MachineReport file,
-                     ReadMachineFile(*machine.topology, machine.gpu_mib));
+                     ReadMachineFile(*machine.topology, {machine.gpu_mib, options.ram_mib}));
     result.topology = file.topology();
     result.rates = file.rates();
     ASSIGN_OR_RETURN(result.plan, MakePlan(result.topology, model, options, file.rates()));
@@ -121,7 +120,8 @@ absl::StatusOr<MachinePlan> PlanToShow(const ModelSpec& model, const PlanOptions
 
 absl::StatusOr<MachinePlan> PlanToLaunch(const ModelSpec& model, PlanOptions options,
                                          bool shares_machine) {
-  ASSIGN_OR_RETURN(MachinePlan result, PlanAndClaim(model, options, shares_machine));
+  options.shares_machine = shares_machine;
+  ASSIGN_OR_RETURN(MachinePlan result, PlanAndClaim(model, options));
   // Noise in the rates must not change the split of an exact plan.
   const bool rates_decide = !options.exact && (options.split == "auto" || options.auto_ranks ||
                                                result.plan.own_rows() > 0);
@@ -137,7 +137,7 @@ absl::StatusOr<MachinePlan> PlanToLaunch(const ModelSpec& model, PlanOptions opt
   result.workarounds = probe.workarounds;
   result.workarounds.p2p_off = NeedsP2pOff(probe.rates, result.plan);
   result.claims = ClaimGpusOf(result.plan);
-  result.ram = RamReservation(result.plan, shares_machine);
+  result.ram = RamReservation(result.plan, options.shares_machine);
   return result;
 }
 

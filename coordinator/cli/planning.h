@@ -28,7 +28,7 @@ absl::StatusOr<MachinePlan> PlanToShow(const ModelSpec& model, const PlanOptions
 
 // Claims the GPUs and RAM. The hardware is probed if rates have anything to decide, or if the plan
 // joins more than two cards, whose connections take an unknown amount of VRAM. A plan that
-// `shares_machine` leaves the other free GPUs their part of the free RAM.
+// `shares_machine` leaves the other free GPUs their part of the cores and the free RAM.
 absl::StatusOr<MachinePlan> PlanToLaunch(const ModelSpec& model, PlanOptions options,
                                          bool shares_machine = false);
 

@@ -1,101 +1,102 @@
 #include "coordinator/plan/balance.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "common/base/arithmetic.h"
-#include "coordinator/plan/placement.h"
-#include "coordinator/plan/sizing.h"
+#include "common/model/draft_head.h"
+#include "coordinator/plan/offloading.h"
 #include "coordinator/plan/speeds.h"
 #include "coordinator/plan/splits.h"
 
 namespace yoke {
 namespace {
 
-// Shares move in whole layers, heads and blocks, and not all of a rank's bytes move with its share,
-// so the right weights take a few tries.
-constexpr int kMostRounds = 6;
-constexpr double kMarginBytes = 32.0 * kMib;
-constexpr double kLeastWeight = 1e-6;
+// Weights move in whole units, so that searches for different demands meet the same shards.
+constexpr double kUnits = 256;
+constexpr double kLeastWeight = 1.0 / (1 << 12);
+constexpr int kMostRounds = 16;
 
-struct Load {
-  std::vector<double> spare_bytes;  // Of each rank. Negative if it lacks room.
-  double shared_bytes = 0;          // The weights and the KV of all ranks.
-  bool is_hopeless = false;         // The weights alone exceed the room of all ranks.
-};
-
-// With as much KV as all ranks together could hold.
-Load MeasureLoad(const PlanInputs& inputs, const std::vector<int64_t>& rooms,
-                 const v1::Plan& plan) {
-  const std::vector<RankFootprint> ranks = MeasureRanks(inputs.model, plan);
-  Footprint all;
-  for (const RankFootprint& rank : ranks) all += rank.device();
-  const int64_t room = std::reduce(rooms.begin(), rooms.end());
-  const int64_t wanted = DivideUp(inputs.WantedContext(), kPageTokens);
-  const int64_t pages = std::clamp<int64_t>((room - all.fixed_bytes()) / all.page_bytes,
-                                            inputs.options.context ? wanted : 1, wanted);
-  Load load{.shared_bytes = static_cast<double>(all.weight_bytes + pages * all.page_bytes),
-            .is_hopeless = all.weight_bytes + all.runtime_bytes > room};
-  for (size_t i = 0; i < ranks.size(); ++i) {
-    const Footprint& need = ranks[i].device();
-    load.spare_bytes.push_back(
-        static_cast<double>(rooms[i] - need.fixed_bytes() - pages * need.page_bytes));
-  }
-  return load;
-}
-
-// The ranks below a level give up what they lack, and the others take it as they have room.
-void Shift(const Load& load, std::vector<double>& weights) {
-  const std::vector<double>& spare = load.spare_bytes;
-  const double mean = std::reduce(spare.begin(), spare.end()) / static_cast<double>(spare.size());
-  const double level = std::min(mean, kMarginBytes);
-  const double sum = std::reduce(weights.begin(), weights.end());
-  double given = 0;
-  double surplus = 1;
-  for (size_t rank = 0; rank < weights.size(); ++rank) {
-    const double had = weights[rank] / sum;
-    const double lack = std::max(level - spare[rank], 0.0) / load.shared_bytes;
-    weights[rank] = std::max(had - lack, kLeastWeight);
-    given += std::max(had - weights[rank], 0.0);
-    surplus += std::max(spare[rank] - level, 0.0);
-  }
-  for (size_t rank = 0; rank < weights.size(); ++rank) {
-    weights[rank] += given * std::max(spare[rank] - level, 0.0) / surplus;
-  }
-}
+double Sum(const std::vector<double>& values) { return std::reduce(values.begin(), values.end()); }
 
 }  // namespace
 
-std::vector<double> WeightsBySpeed(const v1::Topology& topology, const v1::Plan& placed) {
-  std::vector<double> weights;
+// The speeds are the nominal ones, since noise should not give equal cards unequal shards.
+Balancer::Balancer(const PlanInputs& inputs, const v1::Plan& placed)
+    : inputs_(inputs),
+      placed_(placed),
+      pools_(MakePools(inputs, placed)),
+      rooms_(RoomOfRanks(pools_, placed)) {
   for (const v1::RankPlan& rank : placed.ranks()) {
-    const v1::Gpu* gpu = FindGpu(topology, rank.gpu());
-    weights.push_back(gpu != nullptr ? PeakVramBytesPerSecond(*gpu) : CoresOf(rank));
+    const v1::Gpu* gpu = FindGpu(inputs.topology, rank.gpu());
+    const int64_t room = std::max(rooms_[by_room_.size()] - LeastUsefulVramBytes(), kMib);
+    by_speed_.push_back(gpu != nullptr ? PeakVramBytesPerSecond(*gpu) : CoresOf(rank));
+    by_room_.push_back(static_cast<double>(room));
   }
-  return weights;
+  for (Weights* weights : {&by_speed_, &by_room_}) {
+    for (const double sum = Sum(*weights); double& weight : *weights)
+      weight = weight / sum * kUnits;
+  }
 }
 
-std::optional<v1::Plan> Rebalance(const PlanInputs& inputs, const std::vector<Pool>& pools,
-                                  std::vector<double> weights, v1::Plan plan) {
-  if (plan.ranks_size() == 1) return std::nullopt;
-  const std::vector<int64_t> rooms = RoomOfRanks(pools, plan);
-  const std::string split = plan.split();
-  SetTrialSizes(inputs, plan);
-  Load load = MeasureLoad(inputs, rooms, plan);
-  if (load.is_hopeless) return std::nullopt;
+Trial& Balancer::Try(const Strategy& strategy, const Weights& weights, const Demand& demand) {
+  const ModelSpec& model = inputs_.model;
+  const auto [place, is_new] =
+      trials_.try_emplace({strategy.split, strategy.offloads, strategy.has_draft_head, weights},
+                          model, pools_, placed_);
+  if (v1::Plan& plan = place->second.plan(); is_new) {
+    YOKE_CHECK(SplitModel(model, strategy.split, weights, plan).ok());
+    if (strategy.has_draft_head) plan.set_draft_head(DraftHeadName(model));
+    if (strategy.offloads) AddTiers(inputs_.options, plan);
+    if (plan.ranks(0).tiers().has_cache()) ShareLayers(model, Weights(weights.size(), 1), plan);
+  }
+  SetLeastSizes(demand, place->second);
+  return place->second;
+}
 
-  std::optional<v1::Plan> best;
-  double best_spare = std::ranges::min(load.spare_bytes);
-  for (int round = 0; round < kMostRounds && best_spare < 0; ++round) {
-    Shift(load, weights);
-    YOKE_CHECK(SplitModel(inputs.model, split, weights, plan).ok());
-    load = MeasureLoad(inputs, rooms, plan);
-    if (const double spare = std::ranges::min(load.spare_bytes); spare > best_spare) {
-      best_spare = spare;
-      best = plan;
+// Ranks that lack room give up the weight that would free it if all their bytes were sharded. That
+// errs on the short side, so the search does not pass over shards that fit.
+Trial* Balancer::Find(const Strategy& strategy, const Demand& demand) {
+  Weights weights = strategy.by_room ? by_room_ : by_speed_;
+  std::vector<double> last_lacks;
+  double least_move = 1;
+  for (int round = 0; round < kMostRounds; ++round) {
+    Trial& trial = Try(strategy, weights, demand);
+    if (trial.Fits()) return &trial;
+    std::vector<double> lacks, spares;
+    double sharded_bytes = 0;
+    for (const RankFootprint& rank : trial.Measure()) {
+      const v1::MemoryBudget need = MakeBudget(rank.device(), trial.plan().kv_pages());
+      const auto spare = static_cast<double>(rooms_[lacks.size()] - need.total_bytes());
+      lacks.push_back(std::max(-spare, 0.0));
+      spares.push_back(std::max(spare, 0.0));
+      sharded_bytes += static_cast<double>(need.total_bytes() - need.runtime_bytes());
+    }
+    if (Sum(lacks) == 0 || Sum(lacks) > Sum(spares)) break;
+    // Shards change in whole layers, heads and blocks, so a small move may change nothing.
+    least_move = std::exchange(last_lacks, lacks) == lacks ? 2 * least_move : 1;
+    double moved = 0;
+    for (size_t rank = 0; rank < weights.size(); ++rank) {
+      if (lacks[rank] == 0) continue;
+      const double move = std::max(std::floor(kUnits * lacks[rank] / sharded_bytes), least_move);
+      moved += std::exchange(weights[rank], std::max(weights[rank] - move, kLeastWeight));
+      moved -= weights[rank];
+    }
+    for (size_t rank = 0; rank < weights.size(); ++rank) {
+      weights[rank] += moved * (spares[rank] / Sum(spares));
     }
   }
-  return best;
+  return nullptr;
+}
+
+absl::StatusOr<Trial> Balancer::Fit(const Strategy& strategy, int context) {
+  Trial* found = Find(strategy, {context, /*efficient_chunks=*/true});
+  if (found == nullptr) found = Find(strategy, {context});
+  if (found == nullptr) return Try(strategy, by_speed_, {context}).Shortfall();
+  SetLeastSizes({context}, *found);
+  return *found;
 }
 
 }  // namespace yoke

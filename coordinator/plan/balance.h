@@ -1,22 +1,50 @@
-// How large each rank's share of the model is. A list of weights is what SplitModel takes.
+// Finds shards that fit the ranks' memory, and otherwise follow their speed.
 #pragma once
 
-#include <optional>
+#include <map>
+#include <string_view>
+#include <tuple>
 #include <vector>
 
-#include "coordinator/plan/inputs.h"
-#include "coordinator/plan/pools.h"
-#include "proto/plan.pb.h"
+#include "coordinator/plan/sizing.h"
 
 namespace yoke {
 
-// Every rank waits for the slowest, so shares follow the devices' speeds. Those are the nominal
-// ones, since noise in a measurement should not give equal cards unequal shares.
-std::vector<double> WeightsBySpeed(const v1::Topology& topology, const v1::Plan& placed);
+// A way to run a model on given ranks.
+struct Strategy {
+  std::string_view split;  // Must pass CheckSplit.
+  bool offloads = false;
+  bool has_draft_head = false;
+  // Shards start from the ranks' memory and not their speed, so that all cache a like part of them.
+  bool by_room = false;
+};
 
-// `plan`, which is split by `weights`, with just so much moved from the ranks that lack room to the
-// others as gives the wanted context, or else the longest. Returns nothing if no move helps.
-std::optional<v1::Plan> Rebalance(const PlanInputs& inputs, const std::vector<Pool>& pools,
-                                  std::vector<double> weights, v1::Plan plan);
+class Balancer {
+ public:
+  // Both must outlive this, and this its trials.
+  Balancer(const PlanInputs& inputs, const v1::Plan& placed);
+
+  bool RoomFollowsSpeed() const { return by_room_ == by_speed_; }
+
+  // Shards that meet `demand`, with as little as possible moved between ranks; or null. The trial
+  // has the least sizes for `demand` until the next call.
+  Trial* Find(const Strategy& strategy, const Demand& demand);
+
+  // A trial with the least sizes for that context, whose shards leave room for efficient chunks if
+  // any do. Fails only as Trial::Shortfall does.
+  absl::StatusOr<Trial> Fit(const Strategy& strategy, int context);
+
+ private:
+  using Weights = std::vector<double>;  // Each rank's part of the model.
+
+  Trial& Try(const Strategy& strategy, const Weights& weights, const Demand& demand);
+
+  const PlanInputs& inputs_;
+  const v1::Plan& placed_;
+  const std::vector<Pool> pools_;
+  const std::vector<int64_t> rooms_;
+  Weights by_speed_, by_room_;
+  std::map<std::tuple<std::string_view, bool, bool, Weights>, Trial> trials_;
+};
 
 }  // namespace yoke

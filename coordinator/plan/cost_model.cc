@@ -11,14 +11,16 @@
 #include "common/model/flow.h"
 #include "common/model/rank_layout.h"
 #include "coordinator/plan/op_times.h"
+#include "coordinator/plan/placement.h"
 #include "coordinator/scheduler/pipelining.h"
 
 namespace yoke {
 namespace {
 
 constexpr int kDecodeContexts[] = {256, 4096, 32768};
-constexpr int kPromptTokens = 4096;
-constexpr int kPromptTokensPerReplyToken = 8;
+constexpr int kPromptTokens = 1024;
+constexpr int kReplyTokens = 512;
+constexpr int kTurnContext = (kConversationPerPromptToken + 1) * kPromptTokens + kReplyTokens;
 
 constexpr double kFloatBytes = 4;
 
@@ -35,9 +37,9 @@ class CostModel {
         flow_(FlowOf(plan)),
         shared_flow_(SharedFlowOf(plan)),
         speeds_(RankSpeeds(inputs.topology, inputs.rates, plan)),
-        sums_(SpeedOfSums(inputs.topology, inputs.rates, plan)) {
+        all_reduce_(SpeedOfAllReduce(inputs.topology, inputs.rates, plan)) {
     for (int rank = 0; rank < plan.ranks_size(); ++rank) {
-      ranks_.emplace_back(model_, plan, rank, speeds_[rank], sums_);
+      ranks_.emplace_back(model_, plan, rank, speeds_[rank], all_reduce_);
     }
   }
 
@@ -84,26 +86,27 @@ class CostModel {
     return step;
   }
 
-  double PromptSeconds(int tokens) const {
+  double PrefillSeconds(int position, int tokens) const {
     if (plan_.prompt_options().empty()) {
       const int rows = flow_.stages > 1
-                           ? PipelinedRows(tokens, flow_.stages, FewestPipelinedRows(on_gpus()))
+                           ? PipelinedRows(tokens, flow_.stages, FewestPipelinedRows(OnGpus(plan_)))
                            : tokens;
-      return PromptSeconds(tokens, v1::PROMPT_PATH_CPU, std::min(rows, plan_.step_rows()));
+      return PrefillSeconds(position, tokens, v1::PROMPT_PATH_CPU,
+                            std::min(rows, plan_.step_rows()));
     }
     double best = HUGE_VAL;
     for (const v1::PromptOption& option : plan_.prompt_options()) {
-      best = std::min(best, PromptSeconds(tokens, option.path(), option.chunk_rows()));
+      best = std::min(best, PrefillSeconds(position, tokens, option.path(), option.chunk_rows()));
     }
     return best;
   }
 
   // Once a pipeline is full, it ends a chunk as often as its slowest stage does.
-  double PromptSeconds(int tokens, v1::PromptPath path, int most_rows) const {
+  double PrefillSeconds(int position, int tokens, v1::PromptPath path, int most_rows) const {
     const int stages = FlowOn(path).stages;
     const double chunks = DivideUp(tokens, most_rows);
     const double rows = tokens / chunks;
-    const v1::DecodeStep step = Step({rows, (tokens - rows) / 2, path});
+    const v1::DecodeStep step = Step({rows, position + (tokens - rows) / 2, path});
     const double interval = stages > 1 ? std::ranges::max(step.compute_seconds()) +
                                              step.exchange_seconds() / (stages - 1)
                                        : step.seconds();
@@ -122,7 +125,7 @@ class CostModel {
       const RankSpeed& speed = speeds_[rank];
       const v1::MemoryBudget& memory = plan_.ranks(rank).memory();
       const std::string of = absl::StrCat(" of rank ", rank);
-      if (on_gpus()) {
+      if (OnGpus(plan_)) {
         add("VRAM" + of, speed.weight_bytes_per_second, "bytes/s");
         add("PCIe" + of, speed.pcie_bytes_per_second, "bytes/s");
       }
@@ -135,13 +138,11 @@ class CostModel {
       if (memory.spilled_file_bytes() > 0) add("disk" + of, {kFileBytesPerSecond}, "bytes/s");
     }
     if (plan_.ranks_size() == 1) return;
-    add("sum latency", sums_.latency_seconds, "s");
-    add("sum bandwidth", sums_.bytes_per_second, "bytes/s");
+    add("sum latency", all_reduce_.latency_seconds, "s");
+    add("sum bandwidth", all_reduce_.bytes_per_second, "bytes/s");
   }
 
  private:
-  bool on_gpus() const { return plan_.ranks(0).gpu() >= 0; }
-
   const Flow& FlowOn(v1::PromptPath path) const {
     return path == v1::PROMPT_PATH_SHARED && shared_flow_ ? *shared_flow_ : flow_;
   }
@@ -151,7 +152,7 @@ class CostModel {
   const Flow flow_;
   const std::optional<Flow> shared_flow_;
   const std::vector<RankSpeed> speeds_;
-  const SumSpeed sums_;
+  const AllReduceSpeed all_reduce_;
   std::deque<OpTimes> ranks_;
 };
 
@@ -165,21 +166,32 @@ v1::Prediction Predict(const PlanInputs& inputs, const v1::Plan& plan) {
     if (context > plan.context() && !prediction.decode_steps().empty()) break;
     *prediction.add_decode_steps() = decode(std::min(context, plan.context()));
   }
-  const int prompt = std::min(kPromptTokens, DivideUp(inputs.WantedContext(), 2));
-  const int reply = DivideUp(prompt, kPromptTokensPerReplyToken);
+  const int context = std::min(plan.context(), kTurnContext);
+  const int prompt = DivideUp(kPromptTokens * context, kTurnContext);
+  const int reply = DivideUp(kReplyTokens * context, kTurnContext);
+  const int conversation = kConversationPerPromptToken * prompt;
   prediction.set_prompt_tokens(prompt);
-  prediction.set_prompt_seconds(costs.PromptSeconds(prompt));
+  prediction.set_prompt_seconds(costs.PrefillSeconds(conversation, prompt));
   prediction.set_reply_tokens(reply);
-  prediction.set_request_seconds(prediction.prompt_seconds() + reply * decode(prompt).seconds());
+  prediction.set_request_seconds(prediction.prompt_seconds() +
+                                 reply * decode(conversation + prompt).seconds());
   costs.ListFigures(prediction);
   return prediction;
+}
+
+double PredictDecodeSeconds(const PlanInputs& inputs, const v1::Plan& plan, int context) {
+  return CostModel(inputs, plan).Step({1, static_cast<double>(context)}).seconds();
+}
+
+double PredictPrefillSeconds(const PlanInputs& inputs, const v1::Plan& plan, int tokens) {
+  return CostModel(inputs, plan).PrefillSeconds(0, tokens);
 }
 
 void TimePromptOptions(const PlanInputs& inputs, v1::Plan& plan) {
   const CostModel costs(inputs, plan);
   for (v1::PromptOption& option : *plan.mutable_prompt_options()) {
     for (int tokens = 1; tokens / 2 <= std::max(plan.context(), plan.step_rows()); tokens *= 2) {
-      option.add_seconds(costs.PromptSeconds(tokens, option.path(), option.chunk_rows()));
+      option.add_seconds(costs.PrefillSeconds(0, tokens, option.path(), option.chunk_rows()));
     }
   }
 }

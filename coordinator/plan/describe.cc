@@ -9,6 +9,7 @@
 #include "absl/strings/str_join.h"
 #include "common/base/arithmetic.h"
 #include "common/base/op_limits.h"
+#include "coordinator/plan/cost_model.h"
 #include "coordinator/plan/placement.h"
 #include "coordinator/topology/drawing.h"
 #include "coordinator/topology/links.h"
@@ -36,7 +37,7 @@ std::string DescribeSizes(const v1::Plan& plan) {
       int64_t{plan.kv_pages()} * kPageTokens, int64_t{plan.parked_pages()} * kPageTokens, images);
 }
 
-std::string DescribeSeat(const v1::RankPlan& rank, const v1::Topology& topology) {
+std::string DescribeDevice(const v1::RankPlan& rank, const v1::Topology& topology) {
   std::string device = "CPU";
   if (const v1::Gpu* gpu = FindGpu(topology, rank.gpu())) {
     device = absl::StrCat("GPU ", gpu->index());
@@ -83,7 +84,7 @@ std::string DrawBar(const v1::MemoryBudget& memory, int64_t free_bytes) {
 
 std::string DrawRanking(const v1::Plan& plan) {
   if (plan.subsets().empty()) return "";
-  std::string text = "\nRanking, with each set's time for a request from assumed rates\n";
+  std::string text = "\nRanking, with each set's time for an agent's turn from assumed rates\n";
   for (int number = 1; number <= plan.subsets_size(); ++number) {
     if (number > kSubsetsDrawn && number != plan.subset()) continue;
     const v1::Subset& subset = plan.subsets(number - 1);
@@ -108,7 +109,7 @@ std::string DrawRanks(const v1::Plan& plan, const v1::Topology& topology) {
     const v1::MemoryBudget& memory = rank.memory();
     const v1::Gpu* gpu = FindGpu(topology, rank.gpu());
     absl::StrAppendFormat(
-        &text, "  rank %d: %s\n    %s %s\n", index++, DescribeSeat(rank, topology),
+        &text, "  rank %d: %s\n    %s %s\n", index++, DescribeDevice(rank, topology),
         DrawBar(memory, gpu != nullptr ? gpu->free_bytes() : rank.ram_share_bytes()),
         DescribeMemory(memory));
     if (rank.has_tiers()) absl::StrAppend(&text, "    ", DescribeTiers(rank), "\n");
@@ -121,8 +122,65 @@ std::string FormatFigure(double value, const std::string& unit) {
   return unit == "bytes/s" ? FormatRate(value) : Rounded(value / 1e12) + " TOP/s";
 }
 
-// One line for a kind of figure, with the span of the ranks' values.
-std::string DrawFigures(const v1::Prediction& prediction) {
+std::string DrawPrediction(const v1::Prediction& prediction) {
+  std::string text = "\nPredicted from the " + BasisOf(prediction) + " rates below\n";
+  for (const v1::DecodeStep& step : prediction.decode_steps()) {
+    absl::StrAppendFormat(&text, "  decoding after %d tokens: %s a token, %.0f tokens/s",
+                          step.context(), FormatSeconds(step.seconds()), 1 / step.seconds());
+    if (step.exchange_seconds() > 0) {
+      absl::StrAppendFormat(&text, " (%s computing, %s exchanging)",
+                            FormatSeconds(step.seconds() - step.exchange_seconds()),
+                            FormatSeconds(step.exchange_seconds()));
+    }
+    text += "\n";
+  }
+  const int prompt = prediction.prompt_tokens();
+  absl::StrAppendFormat(&text, "  a prompt of %d new tokens after %d: %s, %.0f tokens/s\n", prompt,
+                        kConversationPerPromptToken * prompt,
+                        FormatSeconds(prediction.prompt_seconds()),
+                        prompt / prediction.prompt_seconds());
+  absl::StrAppendFormat(&text,
+                        "  an agent's turn, which is that prompt and a reply of %d tokens: %s\n",
+                        prediction.reply_tokens(), FormatSeconds(prediction.request_seconds()));
+  return text + DrawRates(prediction);
+}
+
+std::string ListNotes(const v1::Plan& plan) {
+  std::string text;
+  for (const std::string& note : plan.notes()) absl::StrAppend(&text, "note: ", note, "\n");
+  return text;
+}
+
+}  // namespace
+
+std::string SummarisePlan(const v1::Plan& plan, const v1::Topology& topology) {
+  std::string text = "plan: " + DescribeSizes(plan) + "\n";
+  for (int index = 0; const v1::RankPlan& rank : plan.ranks()) {
+    absl::StrAppendFormat(&text, "rank %d: %s; %s%s\n", index++, DescribeDevice(rank, topology),
+                          DescribeMemory(rank.memory()),
+                          rank.has_tiers() ? "; " + DescribeTiers(rank) : "");
+  }
+  if (plan.subsets_size() > 1) {
+    absl::StrAppendFormat(&text, "chose subset %d of %d: %s\n", plan.subset(), plan.subsets_size(),
+                          plan.subsets(plan.subset() - 1).reason());
+  }
+  for (const std::string& reason : plan.left_out()) {
+    absl::StrAppend(&text, "left out: ", reason, "\n");
+  }
+  const v1::Prediction& prediction = plan.prediction();
+  absl::StrAppendFormat(
+      &text, "predicted from %s rates: decoding at %.0f tokens/s, an agent's turn in %s\n",
+      BasisOf(prediction), 1 / prediction.decode_steps(0).seconds(),
+      FormatSeconds(prediction.request_seconds()));
+  return text + ListNotes(plan);
+}
+
+std::string DrawPlan(const v1::Plan& plan, const v1::Topology& topology) {
+  return DrawMachine(topology, GpuIndices(plan)) + DrawRanking(plan) + DrawRanks(plan, topology) +
+         DrawPrediction(plan.prediction()) + (plan.notes().empty() ? "" : "\n") + ListNotes(plan);
+}
+
+std::string DrawRates(const v1::Prediction& prediction) {
   struct Line {
     std::string kind;
     const v1::Figure* figure;
@@ -147,61 +205,6 @@ std::string DrawFigures(const v1::Prediction& prediction) {
                           low == high ? "" : " to " + high);
   }
   return text;
-}
-
-std::string DrawPrediction(const v1::Prediction& prediction) {
-  std::string text = "\nPredicted from the " + BasisOf(prediction) + " rates below\n";
-  for (const v1::DecodeStep& step : prediction.decode_steps()) {
-    absl::StrAppendFormat(&text, "  decoding after %d tokens: %s a token, %.0f tokens/s",
-                          step.context(), FormatSeconds(step.seconds()), 1 / step.seconds());
-    if (step.exchange_seconds() > 0) {
-      absl::StrAppendFormat(&text, " (%s computing, %s exchanging)",
-                            FormatSeconds(step.seconds() - step.exchange_seconds()),
-                            FormatSeconds(step.exchange_seconds()));
-    }
-    text += "\n";
-  }
-  absl::StrAppendFormat(&text, "  a prompt of %d tokens: %s, %.0f tokens/s\n",
-                        prediction.prompt_tokens(), FormatSeconds(prediction.prompt_seconds()),
-                        prediction.prompt_tokens() / prediction.prompt_seconds());
-  absl::StrAppendFormat(&text, "  a request, which is that prompt and a reply of %d tokens: %s\n",
-                        prediction.reply_tokens(), FormatSeconds(prediction.request_seconds()));
-  return text + DrawFigures(prediction);
-}
-
-std::string ListNotes(const v1::Plan& plan) {
-  std::string text;
-  for (const std::string& note : plan.notes()) absl::StrAppend(&text, "note: ", note, "\n");
-  return text;
-}
-
-}  // namespace
-
-std::string SummarisePlan(const v1::Plan& plan, const v1::Topology& topology) {
-  std::string text = "plan: " + DescribeSizes(plan) + "\n";
-  for (int index = 0; const v1::RankPlan& rank : plan.ranks()) {
-    absl::StrAppendFormat(&text, "rank %d: %s; %s%s\n", index++, DescribeSeat(rank, topology),
-                          DescribeMemory(rank.memory()),
-                          rank.has_tiers() ? "; " + DescribeTiers(rank) : "");
-  }
-  if (plan.subsets_size() > 1) {
-    absl::StrAppendFormat(&text, "chose subset %d of %d: %s\n", plan.subset(), plan.subsets_size(),
-                          plan.subsets(plan.subset() - 1).reason());
-  }
-  for (const std::string& reason : plan.left_out()) {
-    absl::StrAppend(&text, "left out: ", reason, "\n");
-  }
-  const v1::Prediction& prediction = plan.prediction();
-  absl::StrAppendFormat(&text,
-                        "predicted from %s rates: decoding at %.0f tokens/s, prompts at %.0f\n",
-                        BasisOf(prediction), 1 / prediction.decode_steps(0).seconds(),
-                        prediction.prompt_tokens() / prediction.prompt_seconds());
-  return text + ListNotes(plan);
-}
-
-std::string DrawPlan(const v1::Plan& plan, const v1::Topology& topology) {
-  return DrawMachine(topology, GpuIndices(plan)) + DrawRanking(plan) + DrawRanks(plan, topology) +
-         DrawPrediction(plan.prediction()) + (plan.notes().empty() ? "" : "\n") + ListNotes(plan);
 }
 
 std::string FormatSeconds(double seconds) {

@@ -14,6 +14,9 @@ std::string SummarisePlan(const v1::Plan& plan, const v1::Topology& topology);
 // The machine, the ranking, each rank's memory and the prediction.
 std::string DrawPlan(const v1::Plan& plan, const v1::Topology& topology);
 
+// The rates that a prediction used: a line for each kind, with the span of the ranks' values.
+std::string DrawRates(const v1::Prediction& prediction);
+
 // As in "1.25 ms" and "936 GB/s".
 std::string FormatSeconds(double seconds);
 std::string FormatRate(double bytes_per_second);

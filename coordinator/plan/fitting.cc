@@ -1,117 +1,134 @@
 #include "coordinator/plan/fitting.h"
 
 #include <algorithm>
-#include <optional>
+#include <bit>
 #include <utility>
 #include <vector>
 
-#include "common/base/arithmetic.h"
+#include "absl/functional/function_ref.h"
 #include "coordinator/plan/balance.h"
 #include "coordinator/plan/cold_nodes.h"
 #include "coordinator/plan/cost_model.h"
+#include "coordinator/plan/offloading.h"
 #include "coordinator/plan/prompt_options.h"
-#include "coordinator/plan/sizing.h"
-#include "coordinator/plan/spilling.h"
 #include "coordinator/plan/splits.h"
 
 namespace yoke {
 namespace {
 
-std::vector<std::string_view> SplitsToTry(const PlanOptions& options, const v1::Plan& placed) {
-  if (options.split != "auto") return {options.split};
-  if (placed.ranks_size() == 1) return {kSplits[0]};
-  if (options.prompt_path == "shared") return {"layer"};
-  return {std::begin(kSplits), std::end(kSplits)};
+// An agent needs the first. A CPU rank offloads to the disk, which only a far shorter one is worth.
+constexpr int kGpuContextFloor = 65536;
+constexpr int kCpuContextFloor = 8192;
+constexpr int kMostDefaultContext = 262144;
+
+// Above the floor, the KV cache takes a quarter at most of the room that it shares with an expert
+// cache. Below it, a quarter at most of the context goes for efficient chunks and a draft head.
+constexpr double kContextsBesideExperts = 4;
+constexpr double kContextsWhenCramped = 4.0 / 3;
+
+// The last context from `least` to `most` that `fits`, or else `least`. The steps are coarse, so
+// that a few MiB change neither the context nor the ranking of GPU sets.
+int LongestContext(int least, int most, absl::FunctionRef<bool(int)> fits) {
+  std::vector<int> steps = {least};
+  for (int context = least; context < most; steps.push_back(std::min(context, most))) {
+    const auto fine = static_cast<int>(std::bit_floor(static_cast<unsigned>(context)) / 32);
+    context += context < kGpuContextFloor ? std::max(fine, kPageTokens) : kGpuContextFloor / 2;
+  }
+  return *(std::partition_point(steps.begin() + 1, steps.end(), fits) - 1);
 }
 
-// A slower plan wins only if it buys a much longer context.
-v1::Plan Fastest(const PlanInputs& inputs, std::vector<v1::Plan> plans) {
-  const int longest = std::ranges::max_element(plans, {}, &v1::Plan::context)->context();
-  std::erase_if(plans, [&](const v1::Plan& plan) { return 3 * plan.context() <= 2 * longest; });
-  for (v1::Plan& plan : plans) *plan.mutable_prediction() = Predict(inputs, plan);
-  return std::move(*std::ranges::min_element(
-      plans, {}, [](const v1::Plan& plan) { return plan.prediction().request_seconds(); }));
+bool Allows(const PlanInputs& inputs, bool offloading) {
+  return inputs.model.experts > 0 ? offloading || !inputs.options.expert_cache_slots : !offloading;
 }
 
-absl::StatusOr<v1::Plan> FitWhole(const PlanInputs& inputs, const std::vector<Pool>& pools,
-                                  const v1::Plan& placed) {
-  const std::vector<double> weights = WeightsBySpeed(inputs.topology, placed);
+// Spends the spare memory of a trial that has its least sizes, and times the result.
+absl::StatusOr<v1::Plan> Finish(const PlanInputs& inputs, absl::StatusOr<Trial> trial) {
+  RETURN_IF_ERROR(trial.status());
+  v1::Plan& plan = trial->plan();
+  (plan.ranks(0).has_tiers() ? GrowOffloadedPlan : GrowResidentPlan)(inputs, *trial);
+  SetBudgets(*trial);
+  RETURN_IF_ERROR(SizeSwapSpace(inputs.options, *trial));
+  RETURN_IF_ERROR(OfferPromptPaths(inputs, plan));
+  ShareRam(trial->pools(), plan);
+  *plan.mutable_prediction() = Predict(inputs, plan);
+  return std::move(plan);
+}
+
+// Asks only what fits, and never what is faster, so that more memory cannot give a shorter context.
+int DefaultContext(const PlanInputs& inputs, const v1::Plan& placed,
+                   const std::vector<std::string_view>& splits, Balancer& balancer) {
+  const int most = std::min(inputs.model.trained_context, kMostDefaultContext);
+  const int floor = std::min(most, ContextFloor(placed));
+  const bool drafts = inputs.model.draft_head != nullptr && placed.speculate() != "off";
+  const auto fits = [&](const Strategy& strategy, const Demand& demand) {
+    return Allows(inputs, strategy.offloads) && balancer.Find(strategy, demand) != nullptr;
+  };
+  const auto any_fits = [&](bool has_draft_head, const Demand& demand) {
+    return std::ranges::any_of(splits, [&](std::string_view split) {
+      return fits({split, true, has_draft_head}, demand) ||
+             fits({split, false, has_draft_head}, demand);
+    });
+  };
+  if (placed.context() > 0 && any_fits(false, {placed.context()})) return placed.context();
+  if (!any_fits(false, {floor})) {
+    return LongestContext(std::min(floor, kPageTokens), floor, [&](int context) {
+      return any_fits(drafts, {context, true}) ||
+             any_fits(false, {context, false, kContextsWhenCramped});
+    });
+  }
+  // A longer context must not cost the draft head, or the choice between tensor and pipeline
+  // parallelism; nor may it send a CPU rank's experts to the disk.
+  const double parts = SpareMemoryParts(inputs.options, placed);
+  return LongestContext(floor, most, [&](int context) {
+    return std::ranges::all_of(splits, [&](std::string_view split) {
+      if (split == "expert" && splits.size() > 1) return true;
+      const Strategy resident = {split, false, drafts};
+      const bool may_offload = OnGpus(placed) || !fits(resident, {floor});
+      return (may_offload &&
+              fits({split, true, drafts}, {context, true, kContextsBesideExperts})) ||
+             fits(resident, {context, true, parts});
+    });
+  });
+}
+
+absl::StatusOr<v1::Plan> FitFastest(const PlanInputs& inputs, const v1::Plan& placed) {
+  const PlanOptions& options = inputs.options;
+  std::vector<std::string_view> splits = {std::begin(kSplits), std::end(kSplits)};
+  if (options.prompt_path == "shared") splits = {"layer"};
+  if (placed.ranks_size() == 1) splits = {"tensor"};
+  if (options.split != "auto") splits = {options.split};
+  const auto check = [&](std::string_view split) {
+    return CheckSplit(inputs.model, split, placed.ranks_size());
+  };
+  RETURN_IF_ERROR(check(splits.front()));
+  std::erase_if(splits, [&](std::string_view split) { return !check(split).ok(); });
+
+  Balancer balancer(inputs, placed);
+  const int context =
+      options.context ? *options.context : DefaultContext(inputs, placed, splits, balancer);
   std::vector<v1::Plan> plans;
-  absl::Status failure;  // Of the first split.
-  for (const std::string_view split : SplitsToTry(inputs.options, placed)) {
-    v1::Plan plan = placed;
-    if (const absl::Status shape = SplitModel(inputs.model, split, weights, plan); !shape.ok()) {
-      failure.Update(shape);
-      continue;
-    }
-    absl::StatusOr<v1::Plan> sized = SizePlan(inputs, pools, plan);
-    if (!sized.ok() || sized->context() < inputs.WantedContext()) {
-      if (std::optional<v1::Plan> roomy = Rebalance(inputs, pools, weights, std::move(plan))) {
-        if (sized.ok()) plans.push_back(*std::move(sized));
-        sized = SizePlan(inputs, pools, *std::move(roomy));
-      }
-    }
-    failure.Update(sized.status());
-    if (sized.ok()) plans.push_back(*std::move(sized));
+  absl::Status failure;  // Of the first split's last strategy.
+  for (const std::string_view split : splits) {
+    absl::StatusOr<v1::Plan> plan;
+    const auto add = [&](const Strategy& strategy) {
+      if (!Allows(inputs, strategy.offloads)) return;
+      plan = Finish(inputs, balancer.Fit(strategy, context));
+      if (plan.ok()) plans.push_back(*plan);
+    };
+    add({split});
+    if (plan.ok() && plan->step_rows() >= EfficientRows(*plan)) continue;
+    add({.split = split, .offloads = true});
+    if (!balancer.RoomFollowsSpeed()) add({.split = split, .offloads = true, .by_room = true});
+    failure.Update(plan.status());
   }
   if (plans.empty()) return failure;
-  return Fastest(inputs, std::move(plans));
+  return std::move(*std::ranges::min_element(plans, {}, CostOf));
 }
 
-// Shares follow speed or room, whichever is predicted to do better.
-absl::StatusOr<v1::Plan> FitSpilled(const PlanInputs& inputs, const std::vector<Pool>& pools,
-                                    const v1::Plan& placed) {
-  std::vector<std::vector<double>> weightings = {WeightsBySpeed(inputs.topology, placed)};
-  if (placed.ranks_size() > 1) {
-    std::vector<double>& by_room = weightings.emplace_back();
-    for (const int64_t room : RoomOfRanks(pools, placed)) {
-      by_room.push_back(static_cast<double>(std::max(room - LeastUsefulVramBytes(), kMib)));
-    }
-  }
-  std::vector<v1::Plan> plans;
-  absl::Status failure;
-  for (const std::string_view split : SplitsToTry(inputs.options, placed)) {
-    for (const std::vector<double>& weights : weightings) {
-      absl::StatusOr<v1::Plan> plan = placed;
-      absl::Status status = SplitModel(inputs.model, split, weights, *plan);
-      if (status.ok()) status = (plan = SizeSpilledPlan(inputs, pools, *std::move(plan))).status();
-      if (status.ok()) status = OfferPromptPaths(inputs, *plan);
-      if (status.ok()) ShareRam(pools, plans.emplace_back(*std::move(plan)));
-      failure.Update(status);
-    }
-  }
-  if (plans.empty()) return failure;
-  return Fastest(inputs, std::move(plans));
-}
-
-absl::StatusOr<v1::Plan> WithParking(const PlanInputs& inputs, const std::vector<Pool>& pools,
-                                     absl::StatusOr<v1::Plan> plan) {
-  RETURN_IF_ERROR(plan.status());
-  RETURN_IF_ERROR(SizeParking(inputs, pools, *plan));
-  ShareRam(pools, *plan);
-  return plan;
-}
-
-absl::StatusOr<v1::Plan> FitWholeOrSpilled(const PlanInputs& inputs, const v1::Plan& placed) {
-  const std::vector<Pool> pools = MakePools(inputs, placed);
-  const auto spill = [&] { return WithParking(inputs, pools, FitSpilled(inputs, pools, placed)); };
-  const bool has_experts = inputs.model.experts > 0;
-  if (has_experts && inputs.options.expert_cache_slots) return spill();
-
-  absl::StatusOr<v1::Plan> whole = WithParking(inputs, pools, FitWhole(inputs, pools, placed));
-  const bool is_cramped = whole.ok() ? whole->context() < inputs.AmpleContext()
-                                     : absl::IsResourceExhausted(whole.status());
-  if (!has_experts || !is_cramped) return whole;
-  absl::StatusOr<v1::Plan> spilled = spill();
-  // A context that is nearly as long is not worth the slower steps.
-  const bool is_better = !whole.ok() || (spilled.ok() && spilled->context() > 2 * whole->context());
-  return is_better ? spilled : whole;
-}
-
-// Sizes `placed`, which has cold nodes, with the shares and the context of the plan without them.
-// Other shares would sum in another order.
-absl::StatusOr<v1::Plan> FitAlike(PlanInputs inputs, const v1::Plan& without, v1::Plan placed) {
-  inputs.options.context = without.context();
+// Sizes `placed`, which has cold nodes, with the shards and the context of the plan without them.
+// Other shards would reduce in another order, and so round differently.
+absl::StatusOr<v1::Plan> FitAlike(const PlanInputs& inputs, const v1::Plan& without,
+                                  v1::Plan placed) {
   placed.set_split(without.split());
   for (int index = 0; index < placed.ranks_size(); ++index) {
     v1::RankPlan& rank = *placed.mutable_ranks(index);
@@ -121,49 +138,50 @@ absl::StatusOr<v1::Plan> FitAlike(PlanInputs inputs, const v1::Plan& without, v1
     if (twin.has_embedding()) *rank.mutable_embedding() = twin.embedding();
   }
   // A CPU rank keeps its experts in a hot pool, even if that holds them all.
-  const bool spills =
-      without.own_rows() > 0 || (placed.ranks(0).gpu() < 0 && inputs.model.experts > 0);
-  const std::vector<Pool> pools = MakePools(inputs, placed);
-  ASSIGN_OR_RETURN(v1::Plan plan, WithParking(inputs, pools,
-                                              (spills ? SizeSpilledPlan : SizePlan)(
-                                                  inputs, pools, std::move(placed))));
-  RETURN_IF_ERROR(OfferPromptPaths(inputs, plan));
-  *plan.mutable_prediction() = Predict(inputs, plan);
-  return plan;
-}
-
-// A node that the user has not named is taken only if it does no harm.
-v1::Plan WithColdNodeIfBetter(v1::Plan without, absl::StatusOr<v1::Plan> with) {
-  const auto has_cold_pool = [](const v1::RankPlan& rank) { return rank.tiers().cold_bytes() > 0; };
-  if (!with.ok()) {
-    NoteNoColdNode(with.status().message(), without);
-  } else if (with->parked_pages() < without.parked_pages() &&
-             std::ranges::none_of(with->ranks(), has_cold_pool)) {
-    NoteNoColdNode("the ranks' own nodes have more room for idle conversations", without);
-  } else {
-    return *std::move(with);
+  if (without.own_rows() > 0 || (!OnGpus(placed) && inputs.model.experts > 0)) {
+    AddTiers(inputs.options, placed);
   }
-  return without;
+  const std::vector<Pool> pools = MakePools(inputs, placed);
+  Trial trial(inputs.model, pools, std::move(placed));
+  SetLeastSizes({without.context()}, trial);
+  if (!trial.Fits()) return trial.Shortfall();
+  return Finish(inputs, std::move(trial));
 }
 
 }  // namespace
 
+int ContextFloor(const v1::Plan& placed) {
+  return OnGpus(placed) ? kGpuContextFloor : kCpuContextFloor;
+}
+
 absl::StatusOr<v1::Plan> FitModel(const PlanInputs& inputs, v1::Plan placed) {
-  placed.set_exact(inputs.options.exact);
-  placed.set_kv_int8(inputs.options.kv_int8);
-  placed.set_speculate(inputs.options.exact ? "off" : inputs.options.speculate);
-  placed.set_image_tokens(inputs.model.vision ? inputs.options.image_tokens : 0);
+  const PlanOptions& options = inputs.options;
+  placed.set_parallel(options.parallel.value_or(options.exact ? 1 : 16));
+  placed.set_exact(options.exact);
+  placed.set_kv_int8(options.kv_int8);
+  placed.set_speculate(options.exact ? "off" : options.speculate);
+  placed.set_image_tokens(inputs.model.vision ? options.image_tokens : 0);
   placed.set_has_state(inputs.model.has_state);
   v1::Plan with_cold = placed;
   RETURN_IF_ERROR(ChooseColdNodes(inputs, with_cold));
   if (std::ranges::none_of(with_cold.ranks(), &v1::RankPlan::has_cold_node)) {
-    return FitWholeOrSpilled(inputs, with_cold);
+    return FitFastest(inputs, with_cold);
   }
-  absl::StatusOr<v1::Plan> without = FitWholeOrSpilled(inputs, placed);
-  if (!without.ok()) return FitWholeOrSpilled(inputs, with_cold);
+  absl::StatusOr<v1::Plan> without = FitFastest(inputs, placed);
+  if (!without.ok()) return FitFastest(inputs, with_cold);
   absl::StatusOr<v1::Plan> with = FitAlike(inputs, *without, std::move(with_cold));
-  if (inputs.options.cold_node) return with;
-  return WithColdNodeIfBetter(*std::move(without), std::move(with));
+  if (options.cold_node) return with;
+
+  // A node that the user has not named is taken only if it does no harm.
+  const auto has_cold_pool = [](const v1::RankPlan& rank) { return rank.tiers().cold_bytes() > 0; };
+  if (with.ok() && (with->parked_pages() >= without->parked_pages() ||
+                    std::ranges::any_of(with->ranks(), has_cold_pool))) {
+    return with;
+  }
+  NoteNoColdNode(with.ok() ? "the ranks' own nodes have more room for idle conversations"
+                           : with.status().message(),
+                 *without);
+  return without;
 }
 
 }  // namespace yoke

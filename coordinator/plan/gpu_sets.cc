@@ -14,8 +14,6 @@
 namespace yoke {
 namespace {
 
-constexpr double kMostSets = 128;
-
 bool IsTooFull(const v1::Gpu* gpu) { return gpu->free_bytes() <= LeastUsefulVramBytes(); }
 
 absl::Status NoSuchGpu(const v1::Topology& topology, const std::string& name, bool is_ambiguous) {
@@ -35,13 +33,8 @@ absl::Status NoSuchGpu(const v1::Topology& topology, const std::string& name, bo
       is_ambiguous ? "more than one" : "no", absl::StrJoin(facts, "; ")));
 }
 
-double CountSets(size_t gpus, int size) {
-  double count = 1;
-  for (int i = 0; i < size; ++i) count = count * static_cast<double>(gpus - i) / (i + 1);
-  return count;
-}
-
-std::vector<GpuList> AllSets(const GpuList& gpus, int size) {
+// Stops at one more than `most`.
+std::vector<GpuList> AllSets(const GpuList& gpus, int size, size_t most) {
   std::vector<GpuList> sets;
   std::vector<char> chosen(gpus.size());
   std::fill_n(chosen.begin(), size, 1);
@@ -50,7 +43,7 @@ std::vector<GpuList> AllSets(const GpuList& gpus, int size) {
     for (size_t i = 0; i < gpus.size(); ++i) {
       if (chosen[i] != 0) set.push_back(gpus[i]);
     }
-  } while (std::ranges::prev_permutation(chosen).found);
+  } while (sets.size() <= most && std::ranges::prev_permutation(chosen).found);
   return sets;
 }
 
@@ -108,9 +101,11 @@ absl::StatusOr<GpuList> FindGpus(const v1::Topology& topology, const std::string
   return gpus;
 }
 
-std::vector<GpuList> GpuSets(const v1::Topology& topology, const GpuList& gpus, int size) {
-  if (CountSets(gpus.size(), size) <= kMostSets) return AllSets(gpus, size);
-  std::vector<GpuList> sets;
+std::vector<GpuList> GpuSets(const v1::Topology& topology, const GpuList& gpus, int size,
+                             size_t most) {
+  std::vector<GpuList> sets = AllSets(gpus, size, most);
+  if (sets.size() <= most) return sets;
+  sets.clear();
   const auto add = [&](GpuList set) {
     if (std::ranges::count(sets, set) == 0) sets.push_back(std::move(set));
   };

@@ -21,9 +21,13 @@ GpuChoice ChooseGpus(const v1::Topology& topology);
 // The GPUs of a --devices list, in its order.
 absl::StatusOr<GpuList> FindGpus(const v1::Topology& topology, const std::string& list);
 
-// The sets of `size` of `gpus`, each in that list's order. They are all there for up to eight GPUs,
-// and for pairs of sixteen. Beyond that, they are the best linked around each GPU and the roomiest.
-std::vector<GpuList> GpuSets(const v1::Topology& topology, const GpuList& gpus, int size);
+// Enough for all sets of eight GPUs, and for the pairs of sixteen.
+inline constexpr size_t kMostGpuSets = 128;
+
+// The sets of `size` of `gpus`, each in that list's order. If there are more than `most`, only the
+// best linked around each GPU and the roomiest.
+std::vector<GpuList> GpuSets(const v1::Topology& topology, const GpuList& gpus, int size,
+                             size_t most = kMostGpuSets);
 
 // The `size` of `gpus` with the most free VRAM, in that list's order.
 GpuList RoomiestSet(const GpuList& gpus, int size);

@@ -43,7 +43,7 @@ double KernelSeconds(const RankSpeed& speed, Efficiency kind, double bytes, doub
 }  // namespace
 
 OpTimes::OpTimes(const ModelSpec& model, const v1::Plan& plan, int rank, const RankSpeed& speed,
-                 const SumSpeed& links)
+                 const AllReduceSpeed& links)
     : speed_(speed),
       links_(links),
       layout_(*LayOutRank(model, plan, rank)),
@@ -81,8 +81,8 @@ OpTimes::Cost OpTimes::Segment(const Program& program, size_t segment, Chunk chu
       const double layer = Kernels(program.OpsOf(segment - 1, segment + 1), workload).seconds;
       const auto [pairs, distinct] = DemandOn(*experts, workload);
       cost.seconds += tiers_.LayerSeconds(layout_.weights.experts[experts->layer],
-                                          {chunk.path, static_cast<int>(chunk.rows), distinct,
-                                           pairs, layer - cost.seconds, cost.seconds});
+                                          {chunk.path, static_cast<int>(chunk.rows), chunk.position,
+                                           distinct, pairs, layer - cost.seconds, cost.seconds});
     }
     total = {total.bytes + cost.bytes, total.seconds + cost.seconds,
              total.exchange_seconds + cost.exchange_seconds};

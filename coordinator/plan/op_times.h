@@ -21,7 +21,7 @@ class OpTimes {
  public:
   // `plan` must outlive this.
   OpTimes(const ModelSpec& model, const v1::Plan& plan, int rank, const RankSpeed& speed,
-          const SumSpeed& links);
+          const AllReduceSpeed& links);
   OpTimes(const OpTimes&) = delete;
   OpTimes& operator=(const OpTimes&) = delete;
 
@@ -46,7 +46,7 @@ class OpTimes {
   Cost Kernels(std::span<const Op> ops, const Workload& workload) const;
 
   RankSpeed speed_;
-  SumSpeed links_;
+  AllReduceSpeed links_;
   const RankLayout layout_;
   TierCosts tiers_;
 };

@@ -35,6 +35,7 @@ struct PlanOptions {
   std::optional<int> cold_node;
   bool auto_cold_node = false;       // --cold-node auto.
   std::string prompt_path = "auto";  // Or a PathName.
+  bool shares_machine = false;       // --instance.
   bool exact = false;
   bool kv_int8 = false;            // --kv int8.
   std::string speculate = "auto";  // Or "on" or "off".

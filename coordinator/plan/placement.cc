@@ -22,7 +22,7 @@ struct Site {
   }
 };
 
-struct Seat {
+struct Affinity {
   std::vector<int> cpus;
   int node = -1;  // For memory.
   int site = -1;  // Of the cores.
@@ -60,46 +60,51 @@ std::vector<Site> ChooseSites(const v1::Topology& topology, const std::vector<in
 }
 
 // Neighbouring cores stay together, since they are the likeliest to share a cache.
-std::vector<Seat> DivideCores(const std::vector<Site>& sites, int ranks) {
-  std::vector<Seat> seats(ranks);
+std::vector<Affinity> DivideCores(const std::vector<Site>& sites, int ranks) {
+  std::vector<Affinity> affinities(ranks);
   for (const auto& [node, residents] : sites) {
     const int count = static_cast<int>(residents.size());
     for (int i = 0; i < count; ++i) {
       const int begin = node->cpus_size() * i / count;
       const int end = std::max(node->cpus_size() * (i + 1) / count, begin + 1);
-      seats[residents[i]] = {.cpus = {node->cpus().begin() + begin, node->cpus().begin() + end},
-                             .node = node->free_bytes() >= kLeastBytesToBind ? node->id() : -1,
-                             .site = node->id()};
+      affinities[residents[i]] = {
+          .cpus = {node->cpus().begin() + begin, node->cpus().begin() + end},
+          .node = node->free_bytes() >= kLeastBytesToBind ? node->id() : -1,
+          .site = node->id()};
     }
   }
-  return seats;
+  return affinities;
 }
 
-// A seat for each of `gpus`. They take their turns in an order that does not depend on the list's.
-std::vector<Seat> SeatGpus(const v1::Topology& topology, const GpuList& gpus) {
+// An affinity for each of `gpus`. They take their turns in an order that does not depend on the
+// list's.
+std::vector<Affinity> PinGpus(const v1::Topology& topology, const GpuList& gpus) {
   std::vector<size_t> order(gpus.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, ComesBefore, [&](size_t i) { return gpus[i]; });
   std::vector<int> wishes(gpus.size());
   std::ranges::transform(order, wishes.begin(), [&](size_t i) { return gpus[i]->numa_node(); });
-  std::vector<Seat> in_turn =
+  std::vector<Affinity> in_turn =
       DivideCores(ChooseSites(topology, wishes), static_cast<int>(gpus.size()));
-  std::vector<Seat> seats(gpus.size());
-  for (size_t turn = 0; turn < order.size(); ++turn) seats[order[turn]] = std::move(in_turn[turn]);
-  return seats;
+  std::vector<Affinity> affinities(gpus.size());
+  for (size_t turn = 0; turn < order.size(); ++turn)
+    affinities[order[turn]] = std::move(in_turn[turn]);
+  return affinities;
 }
 
 // Leaves the other GPUs their cores, unless a rank would then share a core or leave its GPU's node.
-std::vector<Seat> SeatAmongOthers(const v1::Topology& topology, const GpuList& gpus) {
+std::vector<Affinity> PinAmongOthers(const v1::Topology& topology, const GpuList& gpus,
+                                     bool shares_machine) {
   GpuList everyone = gpus;
   for (const auto* list : {&topology.gpus(), &topology.hidden_gpus()}) {
     for (const v1::Gpu& gpu : *list) {
+      shares_machine |= gpu.claimed();
       if (std::ranges::count(gpus, &gpu) == 0) everyone.push_back(&gpu);
     }
   }
-  std::vector<Seat> alone = SeatGpus(topology, gpus);
-  if (std::ssize(everyone) > CountCores(topology)) return alone;
-  std::vector<Seat> shared = SeatGpus(topology, everyone);
+  std::vector<Affinity> alone = PinGpus(topology, gpus);
+  if (!shares_machine || std::ssize(everyone) > CountCores(topology)) return alone;
+  std::vector<Affinity> shared = PinGpus(topology, everyone);
   for (size_t rank = 0; rank < gpus.size(); ++rank) {
     const int wish = gpus[rank]->numa_node();
     if (alone[rank].site == wish && shared[rank].site != wish) return alone;
@@ -108,17 +113,18 @@ std::vector<Seat> SeatAmongOthers(const v1::Topology& topology, const GpuList& g
 }
 
 // Threads that spin would use up a quota early in each period, and then all stand still.
-void KeepWithinQuota(const v1::Topology& topology, std::vector<Seat>& seats) {
+void KeepWithinQuota(const v1::Topology& topology, std::vector<Affinity>& affinities) {
   if (topology.cpu_quota() == 0) return;
-  const size_t allowance = std::max<size_t>(topology.cpu_quota() / seats.size(), 1);
-  for (Seat& seat : seats) seat.cpus.resize(std::min(seat.cpus.size(), allowance));
+  const size_t allowance = std::max<size_t>(topology.cpu_quota() / affinities.size(), 1);
+  for (Affinity& affinity : affinities)
+    affinity.cpus.resize(std::min(affinity.cpus.size(), allowance));
 }
 
-v1::RankPlan& AddRank(const Seat& seat, v1::Plan& plan) {
+v1::RankPlan& AddRank(const Affinity& affinity, v1::Plan& plan) {
   v1::RankPlan& rank = *plan.add_ranks();
   rank.set_gpu(-1);
-  rank.set_numa_node(seat.node);
-  rank.set_cpus(FormatCpuList(seat.cpus));
+  rank.set_numa_node(affinity.node);
+  rank.set_cpus(FormatCpuList(affinity.cpus));
   return rank;
 }
 
@@ -135,13 +141,13 @@ int UsableCores(const v1::Topology& topology) {
   return topology.cpu_quota() > 0 ? std::min(cores, topology.cpu_quota()) : cores;
 }
 
-v1::Plan PlaceGpuRanks(const v1::Topology& topology, const GpuList& gpus) {
-  std::vector<Seat> seats = SeatAmongOthers(topology, gpus);
-  seats.resize(gpus.size());
-  KeepWithinQuota(topology, seats);
+v1::Plan PlaceGpuRanks(const v1::Topology& topology, const GpuList& gpus, bool shares_machine) {
+  std::vector<Affinity> affinities = PinAmongOthers(topology, gpus, shares_machine);
+  affinities.resize(gpus.size());
+  KeepWithinQuota(topology, affinities);
   v1::Plan plan;
   for (size_t i = 0; i < gpus.size(); ++i) {
-    v1::RankPlan& rank = AddRank(seats[i], plan);
+    v1::RankPlan& rank = AddRank(affinities[i], plan);
     rank.set_gpu(gpus[i]->index());
     rank.set_gpu_uuid(gpus[i]->uuid());
   }
@@ -150,18 +156,18 @@ v1::Plan PlaceGpuRanks(const v1::Topology& topology, const GpuList& gpus) {
 
 v1::Plan PlaceCpuRanks(const v1::Topology& topology, int ranks) {
   const std::vector<Site> sites = ChooseSites(topology, std::vector<int>(ranks, -1));
-  std::vector<Seat> seats = DivideCores(sites, ranks);
+  std::vector<Affinity> affinities = DivideCores(sites, ranks);
   // With fewer ranks than nodes, a rank spans several, and its memory is not bound.
   for (const auto& [node, residents] : sites) {
     if (!residents.empty()) continue;
-    Seat& poorest =
-        *std::ranges::min_element(seats, {}, [](const Seat& s) { return s.cpus.size(); });
+    Affinity& poorest =
+        *std::ranges::min_element(affinities, {}, [](const Affinity& s) { return s.cpus.size(); });
     poorest.cpus.insert(poorest.cpus.end(), node->cpus().begin(), node->cpus().end());
     poorest.node = -1;
   }
-  KeepWithinQuota(topology, seats);
+  KeepWithinQuota(topology, affinities);
   v1::Plan plan;
-  for (const Seat& seat : seats) AddRank(seat, plan);
+  for (const Affinity& affinity : affinities) AddRank(affinity, plan);
   return plan;
 }
 

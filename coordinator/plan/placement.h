@@ -16,9 +16,13 @@ int UsableCores(const v1::Topology& topology);
 // core is shared unless there are more ranks than cores, and together they get no more cores than
 // a CPU quota keeps busy. The topology must have a core.
 v1::Plan PlaceCpuRanks(const v1::Topology& topology, int ranks);
-// Where there are enough cores, every GPU of the machine has its own, whether or not it is in
-// `gpus`. So instances on different GPUs keep apart without knowing of each other.
-v1::Plan PlaceGpuRanks(const v1::Topology& topology, const GpuList& gpus);
+// The ranks divide all cores of their GPUs' nodes, unless the instance `shares_machine` or another
+// has claimed a GPU. Then every GPU of the machine has its own cores, whether or not it is in
+// `gpus`, so that instances keep apart without knowing each other's plans.
+v1::Plan PlaceGpuRanks(const v1::Topology& topology, const GpuList& gpus,
+                       bool shares_machine = false);
+
+inline bool OnGpus(const v1::Plan& plan) { return plan.ranks(0).gpu() >= 0; }
 
 int CoresOf(const v1::RankPlan& rank);
 

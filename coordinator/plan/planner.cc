@@ -18,17 +18,18 @@
 #include "coordinator/plan/fitting.h"
 #include "coordinator/plan/gpu_sets.h"
 #include "coordinator/plan/placement.h"
-#include "coordinator/plan/prompt_options.h"
 #include "coordinator/plan/speeds.h"
-#include "coordinator/plan/splits.h"
 #include "coordinator/plan/subsets.h"
 
 namespace yoke {
 namespace {
 
 constexpr int kMostRanksCompared = 8;
-// A smaller gain is within the cost model's error.
-constexpr double kClearlyFaster = 0.95;
+constexpr size_t kMostSetsCompared = 6;  // For each number of ranks: enough for all of four cards.
+// Gains in speed. Below the first, one is within the cost model's error; beyond the second, it is
+// worth a note at every start.
+constexpr double kClearGain = 0.05;
+constexpr double kNotableGain = 0.2;
 
 absl::Status CheckRange(const char* option, std::optional<int64_t> value, int64_t most,
                         int64_t least = 1) {
@@ -37,11 +38,11 @@ absl::Status CheckRange(const char* option, std::optional<int64_t> value, int64_
 }
 
 absl::Status CheckOptions(const PlanOptions& options) {
-  if (options.split != "auto" && std::ranges::count(kSplits, options.split) == 0) {
-    return Invalid("--split is \"%s\", but must be auto, tensor, layer or expert", options.split);
-  }
   if (options.exact && options.speculate == "on") {
     return Invalid("--exact runs one token at a time, so it cannot go with --speculate on");
+  }
+  if (options.exact && options.prompt_path == "cpu") {
+    return Invalid("--exact computes every expert on the GPU, so --prompt-path cannot be cpu");
   }
   RETURN_IF_ERROR(CheckRange("--ranks", options.ranks, kMaxRanks));
   RETURN_IF_ERROR(CheckRange("--context", options.context, kMaxContext));
@@ -51,7 +52,6 @@ absl::Status CheckOptions(const PlanOptions& options) {
       CheckRange("--conversation-cache-mib", options.conversation_cache_mib, kMaxMib, 0));
   RETURN_IF_ERROR(CheckRange("--expert-cache-slots", options.expert_cache_slots, kMaxMib));
   RETURN_IF_ERROR(CheckRange("--image-tokens", options.image_tokens, kMaxImageTokens));
-  RETURN_IF_ERROR(CheckPromptPath(options));
   return CheckRange("--ram-mib", options.ram_mib, kMaxMib);
 }
 
@@ -60,7 +60,8 @@ bool RunsOnCpu(const PlanInputs& inputs) {
   return inputs.options.devices == "cpu" || (inputs.options.devices.empty() && has_no_card);
 }
 
-absl::StatusOr<std::vector<RankedSet>> RankGpus(const PlanInputs& inputs, const GpuChoice& choice) {
+absl::StatusOr<std::vector<RankedSet>> RankGpus(const PlanInputs& inputs, const GpuChoice& choice,
+                                                size_t most_sets) {
   const auto& [usable, left_out] = choice;
   const std::optional<int> ranks = inputs.options.ranks;
   if (!inputs.options.devices.empty()) {
@@ -78,13 +79,13 @@ absl::StatusOr<std::vector<RankedSet>> RankGpus(const PlanInputs& inputs, const 
     return Invalid("--ranks is %d, but the number of usable GPUs is %d%s%s", *ranks, usable.size(),
                    left_out.empty() ? "" : "; ", absl::StrJoin(left_out, "; "));
   }
-  const auto sets = [&](int size) { return GpuSets(inputs.topology, usable, size); };
+  const auto sets = [&](int size) { return GpuSets(inputs.topology, usable, size, most_sets); };
   if (ranks || usable.size() == 1) return RankSubsets(inputs, sets(ranks.value_or(1)), {});
   return RankSubsets(inputs, sets(2), sets(1));
 }
 
 // A plan with only its ranks' places, and the ranking that led to them.
-absl::StatusOr<v1::Plan> Place(const PlanInputs& inputs) {
+absl::StatusOr<v1::Plan> Place(const PlanInputs& inputs, size_t most_sets = kMostGpuSets) {
   const int subset = inputs.options.subset.value_or(1);
   if (RunsOnCpu(inputs)) {
     if (subset != 1) return Invalid("--subset is %d, but CPU ranks have no subsets", subset);
@@ -92,9 +93,9 @@ absl::StatusOr<v1::Plan> Place(const PlanInputs& inputs) {
     return PlaceCpuRanks(WithoutColdCores(inputs, ranks), ranks);
   }
   const GpuChoice choice = ChooseGpus(inputs.topology);
-  ASSIGN_OR_RETURN(const std::vector<RankedSet> ranking, RankGpus(inputs, choice));
+  ASSIGN_OR_RETURN(const std::vector<RankedSet> ranking, RankGpus(inputs, choice, most_sets));
   RETURN_IF_ERROR(CheckRange("--subset", subset, std::ssize(ranking)));
-  v1::Plan plan = PlaceGpuRanks(inputs.topology, ranking[subset - 1].gpus);
+  v1::Plan plan = ranking[subset - 1].placed;
   plan.set_subset(subset);
   for (const RankedSet& set : ranking) *plan.add_subsets() = set.subset;
   for (const std::string& reason : choice.left_out) plan.add_left_out(reason);
@@ -108,43 +109,61 @@ int MostRanks(const PlanInputs& inputs) {
 }
 
 // The best plan for each number of ranks that fits, on any of the machine's devices of that kind.
-std::vector<v1::Plan> PlanWorldSizes(PlanInputs inputs, int except_ranks) {
+std::vector<v1::Plan> PlanWorldSizes(PlanInputs inputs, int except_ranks = 0) {
   if (!RunsOnCpu(inputs)) inputs.options.devices.clear();
   inputs.options.subset.reset();
   std::vector<v1::Plan> plans;
   for (int ranks = 1; ranks <= MostRanks(inputs); ++ranks) {
     if (ranks == except_ranks) continue;
     inputs.options.ranks = ranks;
-    absl::StatusOr<v1::Plan> plan = Place(inputs);
+    absl::StatusOr<v1::Plan> plan = Place(inputs, kMostSetsCompared);
     if (plan.ok()) plan = FitModel(inputs, *plan);
     if (plan.ok()) plans.push_back(*std::move(plan));
   }
   return plans;
 }
 
-bool IsClearlyFaster(const v1::Plan& plan, const v1::Plan& other) {
-  return plan.prediction().request_seconds() <
-         kClearlyFaster * other.prediction().request_seconds();
+double GainOver(const v1::Plan& plan, const v1::Plan& other) {
+  return other.prediction().request_seconds() / plan.prediction().request_seconds() - 1;
 }
 
 // If none fits, the most ranks come nearest.
 int BestWorldSize(const PlanInputs& inputs) {
-  std::vector<v1::Plan> plans = PlanWorldSizes(inputs.WithoutColdNode(), /*except_ranks=*/0);
-  if (plans.empty()) plans = PlanWorldSizes(inputs, /*except_ranks=*/0);
+  std::vector<v1::Plan> plans = PlanWorldSizes(inputs.WithoutColdNode());
+  if (plans.empty()) plans = PlanWorldSizes(inputs);
   if (plans.empty()) return MostRanks(inputs);
   const v1::Plan* best = plans.data();
+  // More CPU ranks bring no more memory, so a longer context is no reason to take them.
+  const int most = OnGpus(*best) ? kMaxContext : ContextFloor(*best);
   for (const v1::Plan& plan : plans) {
-    const auto order = StandingOf(inputs, plan) <=> StandingOf(inputs, *best);
-    if (order > 0 || (order == 0 && IsClearlyFaster(plan, *best))) best = &plan;
+    const auto order =
+        StandingOf(inputs.topology, plan, most) <=> StandingOf(inputs.topology, *best, most);
+    if (order > 0 || (order == 0 && GainOver(plan, *best) > kClearGain)) best = &plan;
   }
   return best->ranks_size();
+}
+
+// Whether `other` gains so much, and gives up only context above the floor for it.
+bool IsWorthAdvising(const PlanInputs& inputs, const v1::Plan& other, const v1::Plan& plan,
+                     double gain) {
+  return GainOver(other, plan) > gain && StandingOf(inputs.topology, other) >=
+                                             StandingOf(inputs.topology, plan, ContextFloor(plan));
+}
+
+std::string DescribeGain(const v1::Plan& other, const v1::Plan& plan) {
+  return absl::StrFormat(
+      "a gain of %.0f%%, at %s for an agent's turn against %s, with the %s split and a context of "
+      "%d, from %s rates",
+      100 * GainOver(other, plan), FormatSeconds(other.prediction().request_seconds()),
+      FormatSeconds(plan.prediction().request_seconds()), other.split(), other.context(),
+      BasisOf(other.prediction()));
 }
 
 void NoteFasterWorldSize(const PlanInputs& inputs, v1::Plan& plan) {
   const std::vector<v1::Plan> others = PlanWorldSizes(inputs, plan.ranks_size());
   const v1::Plan* best = &plan;
   for (const v1::Plan& other : others) {
-    if (StandingOf(inputs, other) >= StandingOf(inputs, plan) && IsClearlyFaster(other, *best)) {
+    if (IsWorthAdvising(inputs, other, plan, kNotableGain) && GainOver(other, *best) > kClearGain) {
       best = &other;
     }
   }
@@ -152,53 +171,45 @@ void NoteFasterWorldSize(const PlanInputs& inputs, v1::Plan& plan) {
   const std::string option = RunsOnCpu(inputs) || inputs.options.devices.empty()
                                  ? absl::StrCat("--ranks ", best->ranks_size())
                                  : "--devices " + absl::StrJoin(GpuIndices(*best), ",");
-  plan.add_notes(absl::StrFormat(
-      "%d %s predicted to be faster (%s): %s a request against %s, with the %s split and a context "
-      "of %d, from %s rates",
-      best->ranks_size(), best->ranks_size() == 1 ? "rank is" : "ranks are", option,
-      FormatSeconds(best->prediction().request_seconds()),
-      FormatSeconds(plan.prediction().request_seconds()), best->split(), best->context(),
-      BasisOf(best->prediction())));
+  plan.add_notes(absl::StrFormat("%d %s predicted to be faster (%s): %s", best->ranks_size(),
+                                 best->ranks_size() == 1 ? "rank is" : "ranks are", option,
+                                 DescribeGain(*best, plan)));
 }
 
 // The ranking ignores measured rates, so they may show its choice to be a poor one.
-void NoteFasterSubset(PlanInputs inputs, v1::Plan& plan) {
-  if (plan.subsets_size() < 2 || plan.subset() != 1) return;
-  inputs.options.subset = 2;
-  absl::StatusOr<v1::Plan> other = Place(inputs);
-  if (other.ok()) other = FitModel(inputs, *other);
-  if (!other.ok() || StandingOf(inputs, *other) < StandingOf(inputs, plan) ||
-      !IsClearlyFaster(*other, plan))
-    return;
-  plan.add_notes(
-      absl::StrFormat("these GPUs measure slower than was assumed, so --subset 2 may be faster: %s "
-                      "a request against %s",
-                      FormatSeconds(other->prediction().request_seconds()),
-                      FormatSeconds(plan.prediction().request_seconds())));
+void NoteFasterSubset(const PlanInputs& inputs, v1::Plan& plan) {
+  const bool is_measured = std::ranges::any_of(plan.prediction().figures(), &v1::Figure::measured);
+  if (!is_measured || plan.subsets_size() < 2 || plan.subset() != 1) return;
+  GpuList gpus = ChooseGpus(inputs.topology).usable;
+  std::erase_if(gpus, [&](const v1::Gpu* gpu) {
+    return std::ranges::count(plan.subsets(1).gpus(), gpu->index()) == 0;
+  });
+  v1::Plan placed = PlaceGpuRanks(inputs.topology, gpus, inputs.options.shares_machine);
+  placed.set_context(plan.context());
+  const absl::StatusOr<v1::Plan> other = FitModel(inputs, placed);
+  if (!other.ok() || !IsWorthAdvising(inputs, *other, plan, kClearGain)) return;
+  plan.add_notes("these GPUs measure slower than was assumed, so --subset 2 may be faster: " +
+                 DescribeGain(*other, plan));
 }
 
-// The head takes room from the experts or from the context, which it must be worth. Returns why it
-// is not, or nothing.
+// The head takes room from the experts, which it must be worth. Returns why it is not, or nothing.
 std::string ObjectionToHead(const v1::Plan& without, const absl::StatusOr<v1::Plan>& with) {
   constexpr double kMostSlowing = 1.15;
   if (!with.ok()) return absl::StrCat(", since with it ", with.status().message());
-  const double slowing =
-      with->prediction().request_seconds() / without.prediction().request_seconds();
-  const bool costs_much =
-      slowing > kMostSlowing || with->context() < without.context() - without.context() / 4;
-  if (without.speculate() != "auto" || !costs_much) return "";
+  const double slowing = 1 + GainOver(without, *with);
+  if (without.speculate() == "on" || slowing <= kMostSlowing) return "";
   return absl::StrFormat(
-      ": it would leave a context of %d, and make a request without drafts take %.2f times as "
-      "long. --speculate on uses it",
-      with->context(), slowing);
+      ": it would make a turn without drafts take %.2f times as long. --speculate on uses it",
+      slowing);
 }
 
-void TryDraftHead(const PlanInputs& inputs, const v1::Plan& placed, v1::Plan& plan) {
+void TryDraftHead(PlanInputs inputs, const v1::Plan& placed, v1::Plan& plan) {
   if (inputs.model.draft_head == nullptr || plan.speculate() == "off") return;
+  if (plan.speculate() == "auto") inputs.options.context = plan.context();
   v1::Plan headed = placed;
   headed.set_draft_head(DraftHeadName(inputs.model));
   absl::StatusOr<v1::Plan> with = FitModel(inputs, headed);
-  // A head can move the shares, so a cold node has no say.
+  // A head can move the shards, so a cold node has no say.
   const PlanInputs plain = inputs.WithoutColdNode();
   const absl::StatusOr<v1::Plan> twin = FitModel(plain, placed);
   const std::string objection = with.ok() && twin.ok()

@@ -8,7 +8,6 @@
 #include "absl/strings/str_format.h"
 #include "common/base/arithmetic.h"
 #include "common/model/cache_layout.h"
-#include "coordinator/plan/placement.h"
 #include "coordinator/plan/speeds.h"
 
 namespace yoke {
@@ -22,14 +21,10 @@ constexpr int64_t kModelRuntimeBytes = 256 * kMib;
 
 // Left free, since a desktop's use of a card changes after the plan is made.
 constexpr int64_t kVramReserveBytes = 256 * kMib;
-
-// Left for the processes themselves, and for other programs.
-int64_t LessRamReserve(int64_t free_bytes) {
-  return free_bytes - std::min(free_bytes / 8, 2048 * kMib);
-}
+constexpr int64_t kRamReserveBytes = 2048 * kMib;
 
 int64_t RuntimeBytes(const v1::Plan& plan) {
-  if (plan.ranks(0).gpu() < 0) return 0;
+  if (!OnGpus(plan)) return 0;
   return kCudaRuntimeBytes + (plan.ranks_size() > 1 ? kNcclRuntimeBytes : 0);
 }
 
@@ -50,6 +45,13 @@ std::vector<int> RanksWhere(const v1::Plan& plan, Predicate predicate) {
     if (predicate(plan.ranks(rank))) ranks.push_back(rank);
   }
   return ranks;
+}
+
+Footprint DrawOn(const Pool& pool, const std::vector<RankFootprint>& ranks) {
+  Footprint sum;
+  for (const int rank : pool.ranks) sum += pool.is_vram ? ranks[rank].vram : ranks[rank].ram;
+  for (const int rank : pool.guests) sum.weight_bytes += ranks[rank].cold_bytes;
+  return sum;
 }
 
 }  // namespace
@@ -75,10 +77,18 @@ std::vector<Pool> MakePools(const PlanInputs& inputs, const v1::Plan& plan) {
     }
   }
 
+  // Some RAM is left for the processes themselves, and for other programs. Where --ram-mib has set
+  // a pasted machine's RAM, it stands in for that reserve.
+  const bool is_given = options.ram_mib &&
+                        std::ranges::any_of(topology.nodes(), &v1::NumaNode::memory_assumed) &&
+                        topology.free_ram_bytes() == *options.ram_mib * kMib;
+  const auto less_reserve = [&](int64_t bytes) {
+    return is_given ? bytes : bytes - std::min(bytes / 8, kRamReserveBytes);
+  };
   const std::vector<int> all = RanksWhere(plan, [](const v1::RankPlan&) { return true; });
   const std::vector<int> guests =
       RanksWhere(plan, [](const v1::RankPlan& rank) { return rank.has_cold_node(); });
-  pools.push_back({"RAM", false, LessRamReserve(topology.free_ram_bytes()), all, guests});
+  pools.push_back({"RAM", false, less_reserve(topology.free_ram_bytes()), all, guests});
   if (options.ram_mib) {
     pools.push_back({absl::StrCat("--ram-mib ", *options.ram_mib), false, *options.ram_mib * kMib,
                      all, guests});
@@ -86,7 +96,7 @@ std::vector<Pool> MakePools(const PlanInputs& inputs, const v1::Plan& plan) {
   for (const v1::NumaNode& node : topology.nodes()) {
     if (node.id() < 0) continue;
     pools.push_back(
-        {absl::StrCat("the RAM of NUMA node ", node.id()), false, LessRamReserve(node.free_bytes()),
+        {absl::StrCat("the RAM of NUMA node ", node.id()), false, less_reserve(node.free_bytes()),
          RanksWhere(plan, [&](const v1::RankPlan& rank) { return rank.numa_node() == node.id(); }),
          RanksWhere(plan, [&](const v1::RankPlan& rank) {
            return rank.has_cold_node() && rank.cold_node() == node.id();
@@ -99,7 +109,7 @@ std::vector<Pool> MakePools(const PlanInputs& inputs, const v1::Plan& plan) {
 std::vector<int64_t> RoomOfRanks(const std::vector<Pool>& pools, const v1::Plan& plan) {
   std::vector<int64_t> rooms(plan.ranks_size(), std::numeric_limits<int64_t>::max());
   for (const Pool& pool : pools) {
-    if (pool.is_vram != (plan.ranks(0).gpu() >= 0) || pool.ranks.empty()) continue;
+    if (pool.is_vram != OnGpus(plan) || pool.ranks.empty()) continue;
     // A pool of all the RAM says nothing about who should hold more.
     const bool is_common = !pool.is_vram && pool.ranks.size() == rooms.size();
     const int64_t part = is_common ? pool.free_bytes : pool.free_bytes / std::ssize(pool.ranks);
@@ -130,11 +140,7 @@ void ShareRam(const std::vector<Pool>& pools, v1::Plan& plan) {
 
 int64_t LeastUsefulVramBytes() { return kCudaRuntimeBytes + kVramReserveBytes; }
 
-std::vector<RankFootprint> MeasureRanks(const ModelSpec& model, const v1::Plan& plan) {
-  return TrialLayouts(model, plan).Measure();
-}
-
-const RankLayout& TrialLayouts::Of(int rank) const {
+const RankLayout& Trial::Layout(int rank) const {
   const auto [place, is_new] = layouts_.try_emplace(rank);
   if (is_new) {
     place->second = LayOutRank(model_, plan_, rank).value();
@@ -144,10 +150,10 @@ const RankLayout& TrialLayouts::Of(int rank) const {
   return place->second;
 }
 
-std::vector<RankFootprint> TrialLayouts::Measure() const {
+std::vector<RankFootprint> Trial::Measure() const {
   std::vector<RankFootprint> footprints;
   for (int index = 0; const v1::RankPlan& rank : plan_.ranks()) {
-    const RankLayout& layout = Of(index++);
+    const RankLayout& layout = Layout(index++);
     const v1::ExpertTiers& tiers = rank.tiers();
     Footprint device{.weight_bytes = layout.weights.bytes + tiers.cache().bytes() +
                                      tiers.cache().resident_bytes(),
@@ -166,16 +172,48 @@ std::vector<RankFootprint> TrialLayouts::Measure() const {
     RankFootprint& footprint =
         footprints.emplace_back(RankFootprint{.ram = host,
                                               .cold_bytes = tiers.cold_bytes(),
-                                              .parks_in_cold = rank.has_cold_node(),
+                                              .swaps_to_cold = rank.has_cold_node(),
                                               .state_bytes = checkpoint_bytes});
     (rank.gpu() < 0 ? footprint.ram : footprint.vram) += device;
   }
   const int64_t pages = PagesPerCheckpoint(footprints, plan_.context());
   for (RankFootprint& rank : footprints) {
-    rank.parked_page_bytes =
+    rank.swap_page_bytes =
         rank.device().page_bytes + (pages > 0 ? DivideUp(rank.state_bytes, pages) : 0);
   }
   return footprints;
+}
+
+int64_t Trial::SpareBytes(const Pool& pool, const std::vector<RankFootprint>& ranks) const {
+  return pool.free_bytes - MakeBudget(DrawOn(pool, ranks), plan_.kv_pages()).total_bytes();
+}
+
+bool Trial::Fits() const {
+  const std::vector<RankFootprint> ranks = Measure();
+  return std::ranges::all_of(pools_,
+                             [&](const Pool& pool) { return SpareBytes(pool, ranks) >= 0; });
+}
+
+absl::Status Trial::Shortfall() const {
+  const std::vector<RankFootprint> ranks = Measure();
+  const Pool& pool = *std::ranges::min_element(
+      pools_, {}, [&](const Pool& each) { return SpareBytes(each, ranks); });
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "the model does not fit in %s: with a context of %d tokens it needs %s there, of which %d "
+      "MiB are weights that cannot lie elsewhere, but only %s are free to use",
+      pool.name, plan_.context(), FormatBytes(pool.free_bytes - SpareBytes(pool, ranks)),
+      DrawOn(pool, ranks).weight_bytes / kMib, FormatBytes(pool.free_bytes)));
+}
+
+int64_t Trial::PagesWithin(int parts) const {
+  const std::vector<RankFootprint> ranks = Measure();
+  int64_t pages = int64_t{DivideUp(plan_.context(), kPageTokens)} * plan_.parallel();
+  for (const Pool& pool : pools_) {
+    const Footprint need = DrawOn(pool, ranks);
+    if (need.page_bytes == 0) continue;
+    pages = std::min(pages, (pool.free_bytes - need.fixed_bytes()) / parts / need.page_bytes);
+  }
+  return pages;
 }
 
 // Checkpoints get about as many bytes as pages, but a long context needs only a few of them.
@@ -200,40 +238,13 @@ Footprint& Footprint::operator+=(const Footprint& other) {
   return *this;
 }
 
-Footprint DrawOn(const Pool& pool, const std::vector<RankFootprint>& ranks) {
-  Footprint sum;
-  for (const int rank : pool.ranks) sum += pool.is_vram ? ranks[rank].vram : ranks[rank].ram;
-  for (const int rank : pool.guests) sum.weight_bytes += ranks[rank].cold_bytes;
-  return sum;
-}
-
-int64_t ParkedPageBytes(const Pool& pool, const std::vector<RankFootprint>& ranks) {
+int64_t SwapPageBytes(const Pool& pool, const std::vector<RankFootprint>& ranks) {
   int64_t bytes = 0;
   for (const int rank : pool.ranks) {
-    if (!pool.is_vram && !ranks[rank].parks_in_cold) bytes += ranks[rank].parked_page_bytes;
+    if (!pool.is_vram && !ranks[rank].swaps_to_cold) bytes += ranks[rank].swap_page_bytes;
   }
-  for (const int rank : pool.guests) bytes += ranks[rank].parked_page_bytes;
+  for (const int rank : pool.guests) bytes += ranks[rank].swap_page_bytes;
   return bytes;
-}
-
-int64_t ParkedPagesIn(int64_t mib, const std::vector<RankFootprint>& ranks) {
-  int64_t page_bytes = 0;
-  for (const RankFootprint& rank : ranks) page_bytes += rank.parked_page_bytes;
-  return mib * kMib / page_bytes;
-}
-
-absl::Status Shortfall(const std::vector<Pool>& pools, const std::vector<RankFootprint>& ranks,
-                       int context) {
-  const auto needed_bytes = [&](const Pool& pool) {
-    return MakeBudget(DrawOn(pool, ranks), DivideUp(context, kPageTokens)).total_bytes();
-  };
-  const Pool& pool = *std::ranges::max_element(
-      pools, {}, [&](const Pool& each) { return needed_bytes(each) - each.free_bytes; });
-  return absl::ResourceExhaustedError(absl::StrFormat(
-      "the model does not fit in %s: with a context of %d tokens it needs %s there, of which %d "
-      "MiB are weights that cannot lie elsewhere, but only %s are free to use",
-      pool.name, context, FormatBytes(needed_bytes(pool)), DrawOn(pool, ranks).weight_bytes / kMib,
-      FormatBytes(pool.free_bytes)));
 }
 
 v1::MemoryBudget MakeBudget(const Footprint& need, int kv_pages) {

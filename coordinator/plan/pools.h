@@ -4,12 +4,13 @@
 #include <cstdint>
 #include <map>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "common/model/rank_layout.h"
 #include "coordinator/plan/inputs.h"
+#include "coordinator/plan/placement.h"
 #include "proto/plan.pb.h"
-#include "proto/topology.pb.h"
 
 namespace yoke {
 
@@ -48,50 +49,49 @@ struct Footprint {
 struct RankFootprint {
   Footprint vram, ram;
   int64_t cold_bytes = 0;
-  bool parks_in_cold = false;
-  int64_t state_bytes = 0;        // Of a checkpoint.
-  int64_t parked_page_bytes = 0;  // With the page's part of a checkpoint.
+  bool swaps_to_cold = false;
+  int64_t state_bytes = 0;      // Of a checkpoint.
+  int64_t swap_page_bytes = 0;  // With the page's part of a checkpoint.
 
   // In the memory that holds the weights.
   const Footprint& device() const { return vram.runtime_bytes > 0 ? vram : ram; }
 };
 
-// For a plan that has its split, `context`, `parallel` and `step_rows`.
-std::vector<RankFootprint> MeasureRanks(const ModelSpec& model, const v1::Plan& plan);
-
-// Follows a plan while sizes are tried on it, and emits its programs only once.
-class TrialLayouts {
+// A sharded plan on which sizes are tried. It emits the ranks' programs only once.
+class Trial {
  public:
-  // Both must outlive this.
-  TrialLayouts(const ModelSpec& model, const v1::Plan& plan) : model_(model), plan_(plan) {}
+  // `model` and `pools` must outlive this.
+  Trial(const ModelSpec& model, const std::vector<Pool>& pools, v1::Plan plan)
+      : model_(model), pools_(pools), plan_(std::move(plan)) {}
 
-  // For the plan's present sizes.
-  const RankLayout& Of(int rank) const;
+  v1::Plan& plan() { return plan_; }
+  const std::vector<Pool>& pools() const { return pools_; }
+
+  // Must follow a change of the ranges, or of whether a rank has tiers.
+  void ForgetPrograms() { layouts_.clear(); }
+
+  // These answer for the plan's present sizes.
+  const RankLayout& Layout(int rank) const;
   std::vector<RankFootprint> Measure() const;
-
-  // Must follow any other change: of the ranges, or of whether a rank has tiers.
-  void Forget() { layouts_.clear(); }
+  int64_t SpareBytes(const Pool& pool, const std::vector<RankFootprint>& ranks) const;
+  bool Fits() const;
+  // ResourceExhausted, naming the pool that is shortest, the bytes needed and the bytes free.
+  absl::Status Shortfall() const;
+  // The KV pages in one of `parts` of what all else leaves free, up to a context for each sequence.
+  int64_t PagesWithin(int parts) const;
 
  private:
   const ModelSpec& model_;
-  const v1::Plan& plan_;
+  const std::vector<Pool>& pools_;
+  v1::Plan plan_;
   mutable std::map<int, RankLayout> layouts_;
 };
 
-Footprint DrawOn(const Pool& pool, const std::vector<RankFootprint>& ranks);
-
-// There is room for a checkpoint with every so many parked pages; 0 if the model has no state.
+// The swap space has a checkpoint for every so many pages; 0 if the model has no recurrent state.
 int64_t PagesPerCheckpoint(const std::vector<RankFootprint>& ranks, int context);
 
-// What one parked page takes of the pool.
-int64_t ParkedPageBytes(const Pool& pool, const std::vector<RankFootprint>& ranks);
-
-// The parked pages that `mib` of RAM hold.
-int64_t ParkedPagesIn(int64_t mib, const std::vector<RankFootprint>& ranks);
-
-// The failure for a pool that is too small for `need` with the pages of one context.
-absl::Status Shortfall(const std::vector<Pool>& pools, const std::vector<RankFootprint>& ranks,
-                       int context);
+// What one page of swap space takes of the pool.
+int64_t SwapPageBytes(const Pool& pool, const std::vector<RankFootprint>& ranks);
 
 v1::MemoryBudget MakeBudget(const Footprint& need, int kv_pages);
 

@@ -91,7 +91,7 @@ void AppendProgram(std::string& text, const OpTimes& times, const Program& progr
 
 std::string ListPrograms(const PlanInputs& inputs, const v1::Plan& plan) {
   const std::vector<RankSpeed> speeds = RankSpeeds(inputs.topology, inputs.rates, plan);
-  const SumSpeed links = SpeedOfSums(inputs.topology, inputs.rates, plan);
+  const AllReduceSpeed links = SpeedOfAllReduce(inputs.topology, inputs.rates, plan);
   const int context = plan.prediction().decode_steps(0).context();
   const Chunk chunk = {1, static_cast<double>(context)};
   std::string text;

@@ -1,42 +1,11 @@
 #include "coordinator/plan/prompt_options.h"
 
-#include <algorithm>
-
 #include "common/files/errors.h"
 #include "common/model/flow.h"
 #include "coordinator/plan/speeds.h"
 #include "coordinator/scheduler/expert_traffic.h"
 
 namespace yoke {
-namespace {
-
-constexpr v1::PromptPath kPaths[] = {v1::PROMPT_PATH_CPU, v1::PROMPT_PATH_OWN,
-                                     v1::PROMPT_PATH_BORROWED, v1::PROMPT_PATH_SHARED};
-
-void Offer(v1::PromptPath path, v1::Plan& plan) {
-  const bool borrows = path >= v1::PROMPT_PATH_BORROWED;
-  for (int rows = borrows ? plan.step_rows() : plan.own_rows(); rows >= plan.own_rows();
-       rows /= 2) {
-    v1::PromptOption& option = *plan.add_prompt_options();
-    option.set_path(path);
-    option.set_chunk_rows(rows);
-    if (plan.exact()) return;
-  }
-}
-
-}  // namespace
-
-absl::Status CheckPromptPath(const PlanOptions& options) {
-  if (options.prompt_path != "auto" &&
-      std::ranges::count(kPaths, options.prompt_path, PathName) == 0) {
-    return Invalid("--prompt-path is \"%s\", but must be auto, cpu, own, borrowed or shared",
-                   options.prompt_path);
-  }
-  if (options.exact && options.prompt_path == "cpu") {
-    return Invalid("--exact computes every expert on the GPU, so --prompt-path cannot be cpu");
-  }
-  return absl::OkStatus();
-}
 
 absl::Status OfferPromptPaths(const PlanInputs& inputs, v1::Plan& plan) {
   if (plan.own_rows() == 0) return absl::OkStatus();
@@ -49,10 +18,17 @@ absl::Status OfferPromptPaths(const PlanInputs& inputs, v1::Plan& plan) {
   }
 
   const std::string& forced = inputs.options.prompt_path;
-  for (const v1::PromptPath path : kPaths) {
+  for (const v1::PromptPath path : {v1::PROMPT_PATH_CPU, v1::PROMPT_PATH_OWN,
+                                    v1::PROMPT_PATH_BORROWED, v1::PROMPT_PATH_SHARED}) {
     const bool is_wanted = forced != "auto" ? PathName(path) == forced
                                             : !plan.exact() || path == v1::PROMPT_PATH_BORROWED;
-    if (is_wanted && (path != v1::PROMPT_PATH_SHARED || SharedFlowOf(plan))) Offer(path, plan);
+    if (!is_wanted || (path == v1::PROMPT_PATH_SHARED && !SharedFlowOf(plan))) continue;
+    const int most_rows = path >= v1::PROMPT_PATH_BORROWED ? plan.step_rows() : plan.own_rows();
+    for (int rows = most_rows; rows >= (plan.exact() ? most_rows : plan.own_rows()); rows /= 2) {
+      v1::PromptOption& option = *plan.add_prompt_options();
+      option.set_path(path);
+      option.set_chunk_rows(rows);
+    }
   }
   if (!plan.prompt_options().empty()) return absl::OkStatus();
   return Invalid(

@@ -7,9 +7,6 @@
 
 namespace yoke {
 
-// Fails with InvalidArgument for a --prompt-path that no plan could take.
-absl::Status CheckPromptPath(const PlanOptions& options);
-
 // Lists the options of a sized plan, without their times, and gives each cache its first rates.
 // Fails with InvalidArgument if the plan lacks the path that --prompt-path names.
 absl::Status OfferPromptPaths(const PlanInputs& inputs, v1::Plan& plan);

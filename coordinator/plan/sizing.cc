@@ -1,149 +1,122 @@
 #include "coordinator/plan/sizing.h"
 
 #include <algorithm>
-#include <limits>
-#include <utility>
 
 #include "absl/strings/str_format.h"
 #include "common/base/arithmetic.h"
 #include "common/base/op_limits.h"
+#include "common/model/cache_layout.h"
 
 namespace yoke {
 namespace {
 
-// Unless --ram-mib says how much RAM is Yoke's, CPU ranks put only half of the spare RAM into KV
-// beyond the first few pages, and go past one context only while that is cheap.
-constexpr int64_t kBasicCpuPages = 4096 / kPageTokens;
+// Steps grow this far only with memory that the context does not need. With offloading, each chunk
+// streams the absent experts anew, so larger ones still pay.
+constexpr int kMostResidentRows = 8192;
+constexpr int kMostOffloadedRows = 16384;
+
+// CPU ranks that leave RAM to others take this much at most for KV beyond one context.
 constexpr int64_t kCheapCpuKvBytes = 2048 * kMib;
 
-// Tries sizes on a plan whose split is fixed.
-class Sizer {
- public:
-  Sizer(const PlanInputs& inputs, const std::vector<Pool>& pools, v1::Plan plan)
-      : model_(inputs.model),
-        options_(inputs.options),
-        pools_(pools),
-        plan_(std::move(plan)),
-        on_gpus_(plan_.ranks(0).gpu() >= 0),
-        is_modest_(!on_gpus_ && !options_.ram_mib) {
-    plan_.set_parallel(inputs.Parallel());
-  }
-
-  absl::StatusOr<v1::Plan> Finish() && {
-    const int least = options_.context.value_or(std::min(model_.trained_context, kPageTokens));
-    if (!Fits(least, kFewestStepRows)) return Shortfall(pools_, footprints_, least);
-    const int context = options_.context ? least : DefaultContext(least);
-    int rows = !on_gpus_ ? kCpuStepRows : plan_.exact() ? kEfficientStepRows : kGpuStepRows;
-    while (!Fits(context, rows)) rows /= 2;
-    SetBudgets();
-    return std::move(plan_);
-  }
-
- private:
-  // Leaves these sizes in the plan.
-  bool Fits(int context, int step_rows) {
-    const int64_t all_tokens = int64_t{context} * plan_.parallel();
-    plan_.set_context(context);
-    plan_.set_step_rows(
-        static_cast<int>(std::clamp<int64_t>(step_rows, plan_.parallel(), all_tokens)));
-    footprints_ = layouts_.Measure();
-    return ContextPages() <= (options_.context ? PagesThatFit() : PagesToOffer());
-  }
-
-  int64_t ContextPages() const { return DivideUp(plan_.context(), kPageTokens); }
-
-  int64_t PagesThatFit() const {
-    int64_t pages = std::numeric_limits<int32_t>::max();
-    for (const Pool& pool : pools_) {
-      const Footprint need = DrawOn(pool, footprints_);
-      const int64_t spare_bytes = pool.free_bytes - need.fixed_bytes();
-      if (spare_bytes < 0) return 0;
-      if (need.page_bytes > 0) pages = std::min(pages, spare_bytes / need.page_bytes);
-    }
-    return pages;
-  }
-
-  int64_t PagesToOffer() const {
-    const int64_t pages = PagesThatFit();
-    return is_modest_ ? std::max(pages / 2, std::min(pages, kBasicCpuPages)) : pages;
-  }
-
-  // The trained length, or else the most whole pages that fit.
-  int LongestContext(int step_rows) {
-    if (Fits(model_.trained_context, step_rows)) return model_.trained_context;
-    int fitting = 0;
-    for (int too_many = DivideUp(model_.trained_context, kPageTokens); too_many - fitting > 1;) {
-      const int pages = (fitting + too_many) / 2;
-      (Fits(pages * kPageTokens, step_rows) ? fitting : too_many) = pages;
-    }
-    return fitting * kPageTokens;
-  }
-
-  // Gives up at most a quarter of the context for steps of an efficient size.
-  int DefaultContext(int least) {
-    const int longest = LongestContext(kFewestStepRows);
-    for (int rows = on_gpus_ ? kEfficientStepRows : kCpuStepRows; rows > kFewestStepRows;
-         rows /= 2) {
-      const int context = LongestContext(rows);
-      if (context >= std::max(longest - longest / 4, least)) return context;
-    }
-    return longest;
-  }
-
-  void SetBudgets() {
-    int64_t pages = std::min(PagesToOffer(), ContextPages() * plan_.parallel());
-    if (is_modest_) {
-      int64_t page_bytes = 0;
-      for (const RankFootprint& rank : footprints_) page_bytes += rank.ram.page_bytes;
-      pages = std::min(pages, kCheapCpuKvBytes / page_bytes);
-    }
-    plan_.set_kv_pages(static_cast<int>(std::max(pages, ContextPages())));
-    for (int rank = 0; rank < plan_.ranks_size(); ++rank) {
-      *plan_.mutable_ranks(rank)->mutable_memory() =
-          MakeBudget(footprints_[rank].device(), plan_.kv_pages());
-    }
-  }
-
-  const ModelSpec& model_;
-  const PlanOptions& options_;
-  const std::vector<Pool>& pools_;
-  v1::Plan plan_;
-  const TrialLayouts layouts_{model_, plan_};
-  const bool on_gpus_;
-  const bool is_modest_;
-  std::vector<RankFootprint> footprints_;  // Of the sizes in the plan.
-};
+int MostRows(const v1::Plan& plan, int most) {
+  return OnGpus(plan) && !plan.exact() ? LegalRows(plan, most) : EfficientRows(plan);
+}
 
 }  // namespace
 
-// Without checkpoints, a model with state would compute every turn from its start.
-int64_t ReservedParkedPages(const PlanInputs& inputs, const std::vector<RankFootprint>& ranks,
-                            int context) {
-  constexpr int kLeastCheckpoints = 6;
-  const std::optional<int64_t> mib = inputs.options.conversation_cache_mib;
-  return mib ? ParkedPagesIn(*mib, ranks) : kLeastCheckpoints * PagesPerCheckpoint(ranks, context);
+int LegalRows(const v1::Plan& plan, int wanted) {
+  // Offloading leaves room for a prefill chunk beside a full batch of decode tokens.
+  const int least = plan.parallel() * (plan.ranks(0).has_tiers() ? 2 : 1);
+  const int64_t all_tokens = int64_t{plan.context()} * plan.parallel();
+  return static_cast<int>(std::min<int64_t>(std::max(wanted, least), all_tokens));
 }
 
-absl::Status SizeParking(const PlanInputs& inputs, const std::vector<Pool>& pools, v1::Plan& plan) {
+int EfficientRows(const v1::Plan& plan) {
+  return LegalRows(plan, OnGpus(plan) ? kGpuChunkRows : kCpuChunkRows);
+}
+
+void SetLeastSizes(const Demand& demand, Trial& trial) {
+  v1::Plan& plan = trial.plan();
+  plan.set_context(demand.context);
+  plan.set_kv_pages(static_cast<int>(demand.kv_contexts * DivideUp(demand.context, kPageTokens)));
+  const int fewest = LegalRows(plan, kFewestChunkRows);
+  const int rows = demand.efficient_chunks ? EfficientRows(plan) : fewest;
+  plan.set_step_rows(rows);
+  if (!plan.ranks(0).tiers().has_cache()) return;
+  // A chunk beyond `own_rows` borrows its activations from the expert cache.
+  plan.set_own_rows(fewest);
+  plan.set_step_rows(MostRows(plan, kMostOffloadedRows));
+  for (int rank = 0; rank < plan.ranks_size(); ++rank) {
+    const RankLayout& layout = trial.Layout(rank);
+    plan.mutable_ranks(rank)->mutable_tiers()->mutable_cache()->set_bytes(
+        std::max(LayOutCache(layout, plan).least_bytes, LayOutLoan(layout, rows).bytes));
+  }
+}
+
+void GrowResidentPlan(const PlanInputs& inputs, Trial& trial) {
+  v1::Plan& plan = trial.plan();
+  for (int rows = MostRows(plan, kMostResidentRows); true; rows /= 2) {
+    plan.set_step_rows(LegalRows(plan, rows));
+    if (trial.Fits()) break;
+  }
+  const int parts = SpareMemoryParts(inputs.options, plan);
+  int64_t pages = trial.PagesWithin(parts);
+  if (parts > 1) {
+    int64_t page_bytes = 0;
+    for (const RankFootprint& rank : trial.Measure()) page_bytes += rank.ram.page_bytes;
+    pages = std::min(pages, kCheapCpuKvBytes / page_bytes);
+  }
+  plan.set_kv_pages(std::max(static_cast<int>(pages), plan.kv_pages()));
+}
+
+void SetBudgets(Trial& trial) {
+  v1::Plan& plan = trial.plan();
+  for (int index = 0; const RankFootprint& footprint : trial.Measure()) {
+    const int64_t expert_bytes = trial.Layout(index).weights.ExpertBytes();
+    v1::RankPlan& rank = *plan.mutable_ranks(index++);
+    v1::MemoryBudget& budget = *rank.mutable_memory() =
+        MakeBudget(footprint.device(), plan.kv_pages());
+    if (!rank.has_tiers()) continue;
+    const v1::ExpertTiers& tiers = rank.tiers();
+    const int64_t on_device =
+        OnGpus(plan) ? tiers.cache().bytes() + tiers.cache().resident_bytes() : tiers.hot_bytes();
+    const int64_t offloaded = std::max<int64_t>(expert_bytes - on_device, 0);
+    budget.set_spilled_file_bytes(std::min(tiers.file_bytes(), offloaded));
+    budget.set_spilled_ram_bytes(offloaded - budget.spilled_file_bytes());
+  }
+}
+
+// Without checkpoints, a model with recurrent state would compute every turn from its start.
+int64_t ReservedSwapPages(const PlanOptions& options, const std::vector<RankFootprint>& ranks,
+                          int context) {
+  constexpr int kLeastCheckpoints = 6;
+  const std::optional<int64_t> mib = options.conversation_cache_mib;
+  if (!mib) return kLeastCheckpoints * PagesPerCheckpoint(ranks, context);
+  int64_t page_bytes = 0;
+  for (const RankFootprint& rank : ranks) page_bytes += rank.swap_page_bytes;
+  return *mib * kMib / page_bytes;
+}
+
+absl::Status SizeSwapSpace(const PlanOptions& options, Trial& trial) {
   constexpr int kUsualContexts = 2;
   constexpr int kUsualCheckpoints = 32;
   constexpr int64_t kMostPages = 1 << 22;
   constexpr int64_t kMostCheckpoints = 1024;
-  const std::optional<int64_t> given_mib = inputs.options.conversation_cache_mib;
-  const std::vector<RankFootprint> ranks = MeasureRanks(inputs.model, plan);
+  v1::Plan& plan = trial.plan();
+  const bool is_given = options.conversation_cache_mib.has_value();
+  const std::vector<RankFootprint> ranks = trial.Measure();
   const int64_t checkpoint_pages = PagesPerCheckpoint(ranks, plan.context());
-  const int64_t reserved = ReservedParkedPages(inputs, ranks, plan.context());
+  const int64_t reserved = ReservedSwapPages(options, ranks, plan.context());
   const int64_t usual = std::max(kUsualContexts * DivideUp<int64_t>(plan.context(), kPageTokens),
                                  kUsualCheckpoints * checkpoint_pages);
-  int64_t pages = std::min(given_mib ? reserved : usual, kMostPages);
-  for (const Pool& pool : pools) {
-    const int64_t page_bytes = ParkedPageBytes(pool, ranks);
+  int64_t pages = std::min(is_given ? reserved : usual, kMostPages);
+  for (const Pool& pool : trial.pools()) {
+    const int64_t page_bytes = SwapPageBytes(pool, ranks);
     if (page_bytes == 0) continue;
-    const int64_t spare_bytes =
-        pool.free_bytes - MakeBudget(DrawOn(pool, ranks), plan.kv_pages()).total_bytes();
-    if (!given_mib) {
+    const int64_t spare_bytes = trial.SpareBytes(pool, ranks);
+    if (!is_given) {
       const int64_t all = spare_bytes / page_bytes;
-      pages = std::min({pages, all, std::max(inputs.options.ram_mib ? all : all / 2, reserved)});
+      pages = std::min({pages, all, std::max(options.ram_mib ? all : all / 2, reserved)});
     } else if (pages * page_bytes > spare_bytes) {
       return absl::ResourceExhaustedError(absl::StrFormat(
           "the conversation cache does not fit in %s: it needs %s there, but only %s are left",
@@ -159,17 +132,6 @@ absl::Status SizeParking(const PlanInputs& inputs, const std::vector<Pool>& pool
         pages * ranks[rank].device().page_bytes + plan.parked_states() * ranks[rank].state_bytes);
   }
   return absl::OkStatus();
-}
-
-void SetTrialSizes(const PlanInputs& inputs, v1::Plan& plan) {
-  plan.set_context(inputs.WantedContext());
-  plan.set_parallel(inputs.Parallel());
-  plan.set_step_rows(plan.ranks(0).gpu() >= 0 ? kEfficientStepRows : kCpuStepRows);
-}
-
-absl::StatusOr<v1::Plan> SizePlan(const PlanInputs& inputs, const std::vector<Pool>& pools,
-                                  v1::Plan plan) {
-  return Sizer(inputs, pools, std::move(plan)).Finish();
 }
 
 }  // namespace yoke

@@ -1,36 +1,52 @@
-// Chooses the context, the step and the KV cache for a plan whose split is fixed.
+// Sizes the step, the KV cache and the swap space of a plan whose shards and context are fixed.
 #pragma once
 
 #include <vector>
 
 #include "common/base/status.h"
-#include "coordinator/plan/inputs.h"
 #include "coordinator/plan/pools.h"
-#include "proto/plan.pb.h"
 
 namespace yoke {
 
-// A large step gives each expert enough rows to fill tensor-core tiles. A CPU is limited by
-// arithmetic long before that, and a larger step would only delay the other requests.
-inline constexpr int kGpuStepRows = 8192;
-inline constexpr int kCpuStepRows = 256;
-inline constexpr int kFewestStepRows = 64;
-// Steps grow past this only with memory that the context does not want.
-inline constexpr int kEfficientStepRows = 2048;
+// A large prefill chunk gives each expert enough rows to fill tensor-core tiles. A CPU is limited
+// by arithmetic long before that, and a larger chunk would only delay the other requests.
+inline constexpr int kGpuChunkRows = 2048;
+inline constexpr int kCpuChunkRows = 256;
+inline constexpr int kFewestChunkRows = 64;
 
-// Completes `plan` with the sizes and the budgets. Fails only with ResourceExhausted, naming the
-// memory that is shortest, the bytes needed and the bytes free.
-absl::StatusOr<v1::Plan> SizePlan(const PlanInputs& inputs, const std::vector<Pool>& pools,
-                                  v1::Plan plan);
+// What a plan must have room for, beside the weights that cannot be offloaded.
+struct Demand {
+  int context = 0;
+  bool efficient_chunks = false;  // Or else the smallest.
+  double kv_contexts = 1;
+};
 
-// Gives a sized plan its room in RAM for idle conversations. Fails only with ResourceExhausted.
-absl::Status SizeParking(const PlanInputs& inputs, const std::vector<Pool>& pools, v1::Plan& plan);
+// Gives the trial the least sizes that meet `demand`, whether or not they fit.
+void SetLeastSizes(const Demand& demand, Trial& trial);
 
-// Sets the wanted `context`, `parallel` and an efficient `step_rows`, whether or not they fit.
-void SetTrialSizes(const PlanInputs& inputs, v1::Plan& plan);
+// The tokens in a step, as near to `wanted` as the plan's context and `parallel` allow.
+int LegalRows(const v1::Plan& plan, int wanted);
 
-// The parked pages whose room experts must leave.
-int64_t ReservedParkedPages(const PlanInputs& inputs, const std::vector<RankFootprint>& ranks,
-                            int context);
+int EfficientRows(const v1::Plan& plan);
+
+// Unless --ram-mib says how much RAM is Yoke's, CPU ranks leave half of the spare RAM to others.
+inline int SpareMemoryParts(const PlanOptions& options, const v1::Plan& plan) {
+  return OnGpus(plan) || options.ram_mib ? 1 : 2;
+}
+
+// For a trial without offloading, which fits: gives the spare memory to the step and then to the KV
+// cache.
+void GrowResidentPlan(const PlanInputs& inputs, Trial& trial);
+
+// Writes each rank's `memory` for the trial's sizes.
+void SetBudgets(Trial& trial);
+
+// Gives a trial with budgets its swap space in RAM for idle conversations. Fails with
+// ResourceExhausted.
+absl::Status SizeSwapSpace(const PlanOptions& options, Trial& trial);
+
+// The pages of swap space that offloaded experts must leave room for.
+int64_t ReservedSwapPages(const PlanOptions& options, const std::vector<RankFootprint>& ranks,
+                          int context);
 
 }  // namespace yoke

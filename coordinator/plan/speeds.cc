@@ -39,17 +39,17 @@ constexpr double kCpuRoundTripSeconds = 0.1e-6;
 // What is left of the nodes' bandwidth for a rank that spans them.
 constexpr double kUnboundPart = 0.5;
 
-// A sum of two ranks, by Link::Distance. A closer link must be better in both.
-struct PcieSum {
+// An all-reduce of two ranks, by Link::Distance. A closer link must be better in both.
+struct PciePath {
   double latency_seconds;
   double part_of_pcie;
 };
-constexpr PcieSum kPcieSums[] = {{14e-6, 0.8}, {16e-6, 0.75}, {18e-6, 0.6},
-                                 {20e-6, 0.5}, {22e-6, 0.45}, {26e-6, 0.35}};
-constexpr double kNvLinkSumSeconds = 8e-6;
+constexpr PciePath kPciePaths[] = {{14e-6, 0.8}, {16e-6, 0.75}, {18e-6, 0.6},
+                                   {20e-6, 0.5}, {22e-6, 0.45}, {26e-6, 0.35}};
+constexpr double kNvLinkSeconds = 8e-6;
 constexpr double kNvLinkBytesPerSecond = 13e9;
-constexpr SumSpeed kSharedMemorySum = {{3e-6}, {4e9}};
-constexpr SumSpeed kSharedGpuSum = {{300e-6}, {1e9}};
+constexpr AllReduceSpeed kSharedMemory = {{3e-6}, {4e9}};
+constexpr AllReduceSpeed kSharedGpu = {{300e-6}, {1e9}};
 
 const Generation& GenerationOf(const v1::Gpu& gpu) {
   const int capability = gpu.compute_capability() > 0 ? gpu.compute_capability() : kUsualCapability;
@@ -128,9 +128,9 @@ std::vector<int> DevicesOf(const v1::ExchangeRates& exchange) {
 }
 
 // The slowest pair sets the pace.
-SumSpeed UsualPairSum(const v1::Topology& topology, const std::vector<int>& devices) {
-  if (devices.front() < 0) return kSharedMemorySum;
-  if (std::ranges::adjacent_find(devices) != devices.end()) return kSharedGpuSum;
+AllReduceSpeed UsualPairSpeed(const v1::Topology& topology, const std::vector<int>& devices) {
+  if (devices.front() < 0) return kSharedMemory;
+  if (std::ranges::adjacent_find(devices) != devices.end()) return kSharedGpu;
   GpuList gpus;
   double pcie = std::numeric_limits<double>::max();
   for (const int index : devices) {
@@ -140,22 +140,22 @@ SumSpeed UsualPairSum(const v1::Topology& topology, const std::vector<int>& devi
   const std::vector<Link> links = LinksAmong(topology, gpus);
   const Link link = std::ranges::min(links, {}, &Link::Merit);
   if (link.nvlinks > 0) {
-    return {{kNvLinkSumSeconds},
-            {std::max(link.nvlinks * kNvLinkBytesPerSecond, kPcieSums[0].part_of_pcie * pcie)}};
+    return {{kNvLinkSeconds},
+            {std::max(link.nvlinks * kNvLinkBytesPerSecond, kPciePaths[0].part_of_pcie * pcie)}};
   }
   // Without peer access, data goes through RAM however close the cards are.
   constexpr int kHostBridge = 2;
   const bool goes_through_ram = std::ranges::any_of(links, &Link::lacks_peer_access);
-  const PcieSum& sum = kPcieSums[std::max(link.Distance(), goes_through_ram ? kHostBridge : 0)];
-  return {{sum.latency_seconds}, {sum.part_of_pcie * pcie}};
+  const PciePath& speed = kPciePaths[std::max(link.Distance(), goes_through_ram ? kHostBridge : 0)];
+  return {{speed.latency_seconds}, {speed.part_of_pcie * pcie}};
 }
 
 // In a ring, each further rank adds two hops, and each link carries 2 (n - 1) / n of the bytes.
-SumSpeed Resized(const SumSpeed& sum, double from_ranks, double to_ranks) {
-  constexpr double kStartInRanks = 1;  // What launching a sum costs, beside its hops.
+AllReduceSpeed Resized(const AllReduceSpeed& speed, double from_ranks, double to_ranks) {
+  constexpr double kStartInRanks = 1;  // What launching it costs, beside its hops.
   const auto load = [](double ranks) { return (ranks - 1) / ranks; };
-  return {{sum.latency_seconds.value * (to_ranks + kStartInRanks) / (from_ranks + kStartInRanks)},
-          {sum.bytes_per_second.value * load(from_ranks) / load(to_ranks)}};
+  return {{speed.latency_seconds.value * (to_ranks + kStartInRanks) / (from_ranks + kStartInRanks)},
+          {speed.bytes_per_second.value * load(from_ranks) / load(to_ranks)}};
 }
 
 }  // namespace
@@ -185,23 +185,24 @@ std::vector<RankSpeed> RankSpeeds(const v1::Topology& topology, const v1::Rates&
   return speeds;
 }
 
-SumSpeed SpeedOfSums(const v1::Topology& topology, const v1::Rates& rates, const v1::Plan& placed) {
+AllReduceSpeed SpeedOfAllReduce(const v1::Topology& topology, const v1::Rates& rates,
+                                const v1::Plan& placed) {
   const std::vector<int> devices = Sorted(GpuIndices(placed));
   if (devices.size() == 1) return {};
-  SumSpeed sum = Resized(UsualPairSum(topology, devices), 2, placed.ranks_size());
+  AllReduceSpeed speed = Resized(UsualPairSpeed(topology, devices), 2, placed.ranks_size());
   for (const v1::ExchangeRates& exchange : rates.exchanges()) {
     const std::vector<int> measured = DevicesOf(exchange);
     if (exchange.bytes_per_second() == 0 || measured.size() < 2) continue;
-    const SumSpeed theirs = {{exchange.latency_seconds(), true},
-                             {exchange.bytes_per_second(), true}};
+    const AllReduceSpeed theirs = {{exchange.latency_seconds(), true},
+                                   {exchange.bytes_per_second(), true}};
     if (measured == devices) return theirs;
     if (!std::ranges::includes(devices, measured)) continue;
     // More ranks cannot do better than the few among them that were measured.
     const auto [latency, bandwidth] = Resized(theirs, exchange.gpus_size(), placed.ranks_size());
-    sum.latency_seconds.value = std::max(sum.latency_seconds.value, latency.value);
-    sum.bytes_per_second.value = std::min(sum.bytes_per_second.value, bandwidth.value);
+    speed.latency_seconds.value = std::max(speed.latency_seconds.value, latency.value);
+    speed.bytes_per_second.value = std::min(speed.bytes_per_second.value, bandwidth.value);
   }
-  return sum;
+  return speed;
 }
 
 const v1::ExchangeRates* FindExchange(const v1::Rates& rates, const v1::Plan& placed) {

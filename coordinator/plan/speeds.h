@@ -25,15 +25,16 @@ struct RankSpeed {
   Rate cores_bytes_per_second;  // The weights that its cores can multiply.
 };
 
-// A sum over all ranks takes latency_seconds + bytes / bytes_per_second.
-struct SumSpeed {
+// An all-reduce over all ranks takes latency_seconds + bytes / bytes_per_second.
+struct AllReduceSpeed {
   Rate latency_seconds, bytes_per_second;
 };
 
 // These two read only where the ranks of `placed` sit.
 std::vector<RankSpeed> RankSpeeds(const v1::Topology& topology, const v1::Rates& rates,
                                   const v1::Plan& placed);
-SumSpeed SpeedOfSums(const v1::Topology& topology, const v1::Rates& rates, const v1::Plan& placed);
+AllReduceSpeed SpeedOfAllReduce(const v1::Topology& topology, const v1::Rates& rates,
+                                const v1::Plan& placed);
 
 // What its memory's clock and width allow, or else what is usual in its generation.
 double PeakVramBytesPerSecond(const v1::Gpu& gpu);

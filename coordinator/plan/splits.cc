@@ -165,7 +165,19 @@ void SplitExperts(const ModelSpec& model, const std::vector<double>& weights, v1
   }
 }
 
-absl::Status CheckShape(const ModelSpec& model, std::string_view split, int ranks) {
+void EmptyRanges(const ModelSpec& model, v1::RankPlan& rank) {
+  v1::LayerShare none;
+  *none.mutable_heads() = *none.mutable_dense_columns() = MakeRange(0, 0);
+  *none.mutable_experts() = *none.mutable_expert_columns() = MakeRange(0, 0);
+  *rank.mutable_vocabulary() = MakeRange(0, 0);
+  rank.clear_embedding();
+  rank.clear_layers();
+  for (size_t layer = 0; layer < model.layers.size(); ++layer) *rank.add_layers() = none;
+}
+
+}  // namespace
+
+absl::Status CheckSplit(const ModelSpec& model, std::string_view split, int ranks) {
   if (std::ranges::count(kSplits, split) == 0) {
     return Invalid("--split is \"%s\", but must be auto, tensor, layer or expert",
                    std::string(split));
@@ -185,22 +197,10 @@ absl::Status CheckShape(const ModelSpec& model, std::string_view split, int rank
   return absl::OkStatus();
 }
 
-void EmptyRanges(const ModelSpec& model, v1::RankPlan& rank) {
-  v1::LayerShare none;
-  *none.mutable_heads() = *none.mutable_dense_columns() = MakeRange(0, 0);
-  *none.mutable_experts() = *none.mutable_expert_columns() = MakeRange(0, 0);
-  *rank.mutable_vocabulary() = MakeRange(0, 0);
-  rank.clear_embedding();
-  rank.clear_layers();
-  for (size_t layer = 0; layer < model.layers.size(); ++layer) *rank.add_layers() = none;
-}
-
-}  // namespace
-
 absl::Status SplitModel(const ModelSpec& model, std::string_view split,
                         const std::vector<double>& weights, v1::Plan& plan) {
   YOKE_CHECK(!weights.empty() && std::ssize(weights) == plan.ranks_size());
-  RETURN_IF_ERROR(CheckShape(model, split, plan.ranks_size()));
+  RETURN_IF_ERROR(CheckSplit(model, split, plan.ranks_size()));
   plan.set_split(std::string(split));
   for (v1::RankPlan& rank : *plan.mutable_ranks()) EmptyRanges(model, rank);
   if (split == "tensor") SplitTensors(model, weights, plan);
@@ -209,17 +209,16 @@ absl::Status SplitModel(const ModelSpec& model, std::string_view split,
   return absl::OkStatus();
 }
 
-void ShareLayers(const ModelSpec& model, const std::vector<double>& holder_weights,
-                 v1::Plan& plan) {
+void ShareLayers(const ModelSpec& model, const std::vector<double>& owner_weights, v1::Plan& plan) {
   const int ranks = plan.ranks_size();
   if (plan.split() != "layer" || ranks == 1 || ranks > model.experts) return;
   for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
     if (model.layers[layer].ffn.experts.empty()) continue;
     std::vector<double> weights(ranks, 1);
     for (int rank = 0; rank < ranks; ++rank) {
-      if (plan.ranks(rank).layers(layer).experts().end() > 0) weights[rank] = holder_weights[rank];
+      if (plan.ranks(rank).layers(layer).experts().end() > 0) weights[rank] = owner_weights[rank];
     }
-    // One expert each is set aside, so that no share is empty.
+    // One expert each is set aside, so that no shard is empty.
     const std::vector<v1::Range> rest = Dealer(weights).Deal(model.experts - ranks, 1);
     for (int rank = 0; rank < ranks; ++rank) {
       *plan.mutable_ranks(rank)->mutable_layers(layer)->mutable_shared_experts() =

@@ -12,21 +12,23 @@
 namespace yoke {
 
 // | Split  | Divided by the weights                  | Not divided                                |
-// | tensor | Every matrix; shares may be empty       | Norms and routers are on every rank        |
+// | tensor | Every matrix; shards may be empty       | Norms and routers are on every rank        |
 // | layer  | The layers' bytes; at least one layer   | Embedding: first rank. Head: last rank     |
 // | expert | Each layer's experts, given out whole   | Attention, KV and vocabulary: first rank   |
 inline constexpr std::string_view kSplits[] = {"tensor", "layer", "expert"};
 
+// Fails with InvalidArgument and the numbers if the model's shape does not allow that split over so
+// many ranks.
+absl::Status CheckSplit(const ModelSpec& model, std::string_view split, int ranks);
+
 // Sets the plan's `split`, and the ranges of its ranks in proportion to their positive `weights`,
-// as far as the model's cuts allow. Fails with InvalidArgument and the numbers, and leaves the plan
-// as it was, if the model's shape does not allow that split over so many ranks. The weights never
-// cause a failure.
+// as far as the model's cuts allow. Fails as CheckSplit does, and then leaves the plan as it was.
 absl::Status SplitModel(const ModelSpec& model, std::string_view split,
                         const std::vector<double>& weights, v1::Plan& plan);
 
 // Under the layer split, gives every rank some of each layer's experts for the shared prompt path.
-// A layer's holder gets `holder_weights[rank]` times as many as each of the others. Does nothing
+// A layer's owner gets `owner_weights[rank]` times as many as each of the others. Does nothing
 // unless there are several ranks, and an expert for each.
-void ShareLayers(const ModelSpec& model, const std::vector<double>& holder_weights, v1::Plan& plan);
+void ShareLayers(const ModelSpec& model, const std::vector<double>& owner_weights, v1::Plan& plan);
 
 }  // namespace yoke

@@ -11,21 +11,24 @@
 
 namespace yoke {
 
-// What comes before speed when plans that fit are compared. Higher is better: fewer GPUs that
-// another instance uses, and then a context that is nearer to an ample one.
+// What comes before speed when plans on different devices are compared. Higher is better: fewer
+// GPUs that another instance uses, and then a longer context, which counts up to `most_context`.
 using Standing = std::tuple<int, int>;
-Standing StandingOf(const PlanInputs& inputs, const v1::Plan& plan);
+Standing StandingOf(const v1::Topology& topology, const v1::Plan& plan,
+                    int most_context = kMaxContext);
 
 struct RankedSet {
-  GpuList gpus;
+  v1::Plan placed;  // With the context that the set was timed with.
   v1::Subset subset;
 };
 
-// Best first: sets that fit, then those whose experts would spill, then the rest; within each, by
-// standing, predicted time, links, locality and free VRAM. One of `fallbacks` is listed only if it
-// fits or stands better than all of `sets`. Measured rates are ignored, so that noise cannot
-// reorder equal sets between `yoke plan` and `yoke serve --subset`. So is a cold node, unless no
-// set fits without it; but a set that lies wholly on a named one counts as not fitting.
+// Best first: by standing, cost, links, locality and free VRAM. Each set that can is timed with the
+// context of the one that stands best. One of `fallbacks` is listed only if it stands better than
+// all of `sets`, or is faster than a best one that is too cramped for some split.
+//
+// Measured rates are ignored, so that noise cannot reorder equal sets between `yoke plan` and
+// `yoke serve --subset`. So is a cold node, unless no set fits without it; but a set that lies
+// wholly on a named one counts as not fitting.
 std::vector<RankedSet> RankSubsets(const PlanInputs& inputs, const std::vector<GpuList>& sets,
                                    const std::vector<GpuList>& fallbacks);
 

@@ -10,11 +10,11 @@ namespace {
 // the part of the experts that is absent, to this power.
 constexpr double kSkew = 2.5;
 
-constexpr double kQuestionSeconds = 12e-6;  // That the device asks the host.
-constexpr double kWaveSeconds = 60e-6;      // Of kernels that are too small to fill the GPU.
-constexpr double kFurtherRowPart = 0.4;     // Of what an expert's first row takes on the CPU.
-constexpr double kRepackPasses = 4;         // Over a streamed expert's bytes, at the VRAM's rate.
-constexpr double kStagingPasses = 3;        // Over RAM, for an expert that comes from the file.
+constexpr double kMissRequestSeconds = 12e-6;  // From the device to the host, and back.
+constexpr double kWaveSeconds = 60e-6;         // Of kernels that are too small to fill the GPU.
+constexpr double kFurtherRowPart = 0.4;        // Of what an expert's first row takes on the CPU.
+constexpr double kRepackPasses = 4;   // Over a streamed expert's bytes, at the VRAM's rate.
+constexpr double kStagingPasses = 3;  // Over RAM, for an expert that comes from the file.
 
 }  // namespace
 
@@ -25,10 +25,21 @@ TierCosts::TierCosts(const v1::Plan& plan, const v1::RankPlan& rank, const RankL
       cache_(rank.tiers().has_cache() ? LayOutCache(layout, plan) : CacheLayout()),
       speed_(speed),
       expert_bytes_(static_cast<double>(std::max<int64_t>(layout.weights.ExpertBytes(), 1))),
-      part_absent_(static_cast<double>(rank.memory().spilled_ram_bytes() +
-                                       rank.memory().spilled_file_bytes()) /
-                   expert_bytes_),
       part_in_file_(static_cast<double>(rank.memory().spilled_file_bytes()) / expert_bytes_) {}
+
+// The KV pages that the sequence has not reached serve as slots of the expert cache.
+double TierCosts::PartAbsent(const Demand& demand) const {
+  const v1::MemoryBudget& memory = rank_.memory();
+  const double used_bytes =
+      static_cast<double>(layout_.page_bytes) * (demand.position + demand.rows) / kPageTokens;
+  const double free_bytes =
+      rank_.tiers().cache().most_slots() > 0
+          ? 0
+          : std::max(static_cast<double>(memory.kv_bytes()) - used_bytes, 0.0);
+  return part_in_file_ +
+         std::max(static_cast<double>(memory.spilled_ram_bytes()) - free_bytes, 0.0) /
+             expert_bytes_;
+}
 
 double TierCosts::LayerSeconds(const ExpertShard& shard, const Demand& demand) const {
   if (!rank_.has_tiers()) return 0;
@@ -46,9 +57,9 @@ double TierCosts::MissSeconds(const ExpertShard& shard, const Demand& demand) co
   const double cores = speed_.cores_bytes_per_second.value /
                        (1 + kFurtherRowPart * std::max(demand.pairs / demand.experts - 1, 0.0));
   const double both = std::min(pcie + cores, speed_.ram_bytes_per_second.value + pcie / 2);
-  const double mail_bytes = 2.0 * sizeof(float) * demand.rows * layout_.limits.hidden;
-  return kQuestionSeconds + mail_bytes / pcie + bytes * std::pow(part_absent_, power) / both +
-         from_file;
+  const double row_bytes = 2.0 * sizeof(float) * demand.rows * layout_.limits.hidden;
+  return kMissRequestSeconds + row_bytes / pcie +
+         bytes * std::pow(PartAbsent(demand), power) / both + from_file;
 }
 
 TierCosts::Loan TierCosts::LoanFor(v1::PromptPath path, int rows) const {
@@ -68,7 +79,7 @@ double TierCosts::StreamSeconds(const ExpertShard& shard, const Demand& demand) 
   const bool helps = shard.held.empty();
   const bool has_room_for_file = rank_.ram_share_bytes() >= 2 * layout_.weights.ExpertBytes();
   const double absent =
-      experts * (helps ? 1 : std::min(part_absent_ + loan.bytes / expert_bytes_, 1.0));
+      experts * (helps ? 1 : std::min(PartAbsent(demand) + loan.bytes / expert_bytes_, 1.0));
   const double on_disk = experts * (!helps ? part_in_file_ : has_room_for_file ? 0 : 1);
   double rate = speed_.pcie_bytes_per_second.value;
   if (helps) rate = std::min(rate, speed_.ram_bytes_per_second.value / kStagingPasses);

@@ -15,7 +15,8 @@ class TierCosts {
   struct Demand {
     v1::PromptPath path = v1::PROMPT_PATH_CPU;
     int rows = 1;
-    double experts = 0;  // That they choose.
+    double position = 0;  // Of the first row.
+    double experts = 0;   // That they choose.
     double pairs = 0;
     // The device's own work, behind which streaming can hide.
     double attention_seconds = 0;
@@ -33,6 +34,7 @@ class TierCosts {
     int staging_buffer_slots = 0;
   };
 
+  double PartAbsent(const Demand& demand) const;
   Loan LoanFor(v1::PromptPath path, int rows) const;
   double MissSeconds(const ExpertShard& shard, const Demand& demand) const;
   double StreamSeconds(const ExpertShard& shard, const Demand& demand) const;
@@ -42,9 +44,7 @@ class TierCosts {
   CacheLayout cache_;
   RankSpeed speed_;
   double expert_bytes_;
-  // Of those bytes.
-  double part_absent_;
-  double part_in_file_;
+  double part_in_file_;  // Of those bytes.
 };
 
 }  // namespace yoke

@@ -47,27 +47,40 @@ absl::StatusOr<v1::MachineReport> ParseDump(const std::string& json) {
   return report;
 }
 
-void AssumeVram(std::optional<int64_t> gpu_mib, v1::Topology& topology) {
+absl::Status AssumeVram(const std::vector<int>& gpu_mib, v1::Topology& topology) {
+  if (gpu_mib.size() > 1 && std::ssize(gpu_mib) != topology.gpus_size()) {
+    return Invalid(
+        "--gpu-mib has %d sizes, but the number of GPUs is %d; give one, or one for each",
+        gpu_mib.size(), topology.gpus_size());
+  }
   bool assumed = false;
-  for (v1::Gpu& gpu : *topology.mutable_gpus()) {
+  for (size_t i = 0; v1::Gpu & gpu : *topology.mutable_gpus()) {
+    const int64_t mib = gpu_mib.empty() ? kUsualGpuMib : gpu_mib[i++ % gpu_mib.size()];
     if (gpu.total_bytes() > 0 || gpu.free_bytes() > 0) continue;
-    gpu.set_total_bytes(gpu_mib.value_or(kUsualGpuMib) * kMib);
+    gpu.set_total_bytes(mib * kMib);
     gpu.set_free_bytes(gpu.total_bytes());
     gpu.set_memory_assumed(assumed = true);
   }
-  if (assumed && !gpu_mib) {
+  if (assumed && gpu_mib.empty()) {
     topology.add_assumptions(
         absl::StrCat("a GPU has ", kUsualGpuMib, " MiB of VRAM (--gpu-mib changes that)"));
   }
+  return absl::OkStatus();
 }
 
 // Only a dump says what is free, and only a dump knows which cards are too old.
-v1::MachineReport AssumeIdle(v1::Topology topology) {
+v1::MachineReport AssumeIdle(v1::Topology topology, std::optional<int64_t> ram_mib) {
   const bool has_ram = std::ranges::any_of(
       topology.nodes(), [](const v1::NumaNode& node) { return node.free_bytes() > 0; });
+  if (!has_ram && !ram_mib) {
+    topology.add_assumptions(absl::StrCat("a NUMA node has ", kUsualNodeMib,
+                                          " MiB of RAM (--ram-mib sets the machine's)"));
+  }
+  const int64_t nodes = topology.nodes_size();
+  const int64_t all_bytes = ram_mib.value_or(nodes * kUsualNodeMib) * kMib;
   uint64_t bytes = 0;
-  for (v1::NumaNode& node : *topology.mutable_nodes()) {
-    if (!has_ram) node.set_free_bytes(kUsualNodeMib * kMib);
+  for (int64_t left = nodes; v1::NumaNode & node : *topology.mutable_nodes()) {
+    if (!has_ram) node.set_free_bytes((all_bytes - static_cast<int64_t>(bytes)) / left--);
     node.set_memory_assumed(node.free_bytes() > 0);
     bytes += node.free_bytes();
   }
@@ -83,10 +96,11 @@ v1::MachineReport AssumeIdle(v1::Topology topology) {
   return report;
 }
 
-absl::StatusOr<v1::MachineReport> ParseAnyFormat(const std::string& text) {
+absl::StatusOr<v1::MachineReport> ParseAnyFormat(const std::string& text,
+                                                 std::optional<int64_t> ram_mib) {
   if (const std::string xml = Between(text, "<topology", "</topology>"); !xml.empty()) {
     ASSIGN_OR_RETURN(v1::Topology topology, ParseHwlocXml(xml + "\n"));
-    return AssumeIdle(std::move(topology));
+    return AssumeIdle(std::move(topology), ram_mib);
   }
   const std::string json = Between(text, "{", "}");
   if (json.find("\"topology\"") != std::string::npos) return ParseDump(json);
@@ -96,24 +110,23 @@ absl::StatusOr<v1::MachineReport> ParseAnyFormat(const std::string& text) {
         "this is not a dump of `yoke doctor`, hwloc XML, or the output of `nvidia-smi topo -m`");
   }
   if (!topology.ok()) return topology.status();
-  return AssumeIdle(*std::move(topology));
+  return AssumeIdle(*std::move(topology), ram_mib);
 }
 
 }  // namespace
 
-absl::StatusOr<v1::MachineReport> ParseMachine(const std::string& text,
-                                               std::optional<int64_t> gpu_mib) {
+absl::StatusOr<v1::MachineReport> ParseMachine(const std::string& text, const GivenMemory& given) {
   // All three formats are ASCII, so UTF-16 differs only by its zero bytes.
   std::string plain = text;
   std::erase(plain, '\0');
-  ASSIGN_OR_RETURN(v1::MachineReport report, ParseAnyFormat(plain));
-  AssumeVram(gpu_mib, *report.mutable_topology());
+  ASSIGN_OR_RETURN(v1::MachineReport report, ParseAnyFormat(plain, given.ram_mib));
+  RETURN_IF_ERROR(AssumeVram(given.gpu_mib, *report.mutable_topology()));
   RETURN_IF_ERROR(CheckBounds(report));
   return report;
 }
 
 absl::StatusOr<v1::MachineReport> ReadMachineFile(const std::string& path,
-                                                  std::optional<int64_t> gpu_mib) {
+                                                  const GivenMemory& given) {
   std::ifstream file(path, std::ios::binary);
   std::string text(kMostFileBytes + 1, '\0');
   file.read(text.data(), std::ssize(text));
@@ -122,7 +135,7 @@ absl::StatusOr<v1::MachineReport> ReadMachineFile(const std::string& path,
     return Invalid("%s is larger than %d MiB, so it is no topology", path, kMostFileBytes / kMib);
   }
   text.resize(file.gcount());
-  return InFile(path, ParseMachine(text, gpu_mib));
+  return InFile(path, ParseMachine(text, given));
 }
 
 }  // namespace yoke

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "common/base/status.h"
 #include "proto/machine_report.pb.h"
@@ -12,14 +13,19 @@ namespace yoke {
 
 inline constexpr int kMachineReportVersion = 1;
 
-// `text` is Yoke's own dump, hwloc XML, or the output of `nvidia-smi topo -m`. A GPU whose memory
-// it does not give gets `gpu_mib`, or a usual size. The result is safe to plan with, whatever the
-// text.
+// Sizes for the memory that a file does not give. Without them it gets usual ones.
+struct GivenMemory {
+  std::vector<int> gpu_mib;  // One for all GPUs, or one for each, in the order of their indices.
+  std::optional<int64_t> ram_mib;  // Divided evenly among the NUMA nodes.
+};
+
+// `text` is Yoke's own dump, hwloc XML, or the output of `nvidia-smi topo -m`. The result is safe
+// to plan with, whatever the text.
 absl::StatusOr<v1::MachineReport> ParseMachine(const std::string& text,
-                                               std::optional<int64_t> gpu_mib = std::nullopt);
+                                               const GivenMemory& given = {});
 
 // The same for a file or a pipe. A failure names the path.
 absl::StatusOr<v1::MachineReport> ReadMachineFile(const std::string& path,
-                                                  std::optional<int64_t> gpu_mib);
+                                                  const GivenMemory& given);
 
 }  // namespace yoke

@@ -120,3 +120,9 @@ def test_deepseek_fits_two_24_gib_cards_on_two_sockets(tmp_path):
     plan = plan_full_size(tmp_path, "deepseek-v4", topology, *options)
     assert [rank["numa_node"] for rank in plan["ranks"]] == [0, 1] and plan["context"] >= 262144
     assert_holds_every_expert(plan, 24 * 1024)
+
+
+def test_deepseek_takes_the_faster_split_rather_than_a_million_tokens(tmp_path):
+    topology = TWO_CARDS.format(link="PHB", second="0-15\t0")
+    plan = plan_full_size(tmp_path, "deepseek-v4", topology)
+    assert (plan["context"], plan["split"], plan["notes"]) == (262144, "tensor", [])

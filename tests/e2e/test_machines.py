@@ -49,12 +49,55 @@ def measured(plan):
 def test_a_pasted_matrix():
     plan = plan_pasted(MATRIX)
     assert seats(plan) == [(1, 1, "8-11"), (2, 1, "12-15")] and not measured(plan)
-    assert seats(plan_pasted(MATRIX, "--subset", 2)) == [(0, 0, "0-7"), (1, 1, "8-11")]
+    assert seats(plan_pasted(MATRIX, "--subset", 2)) == [(0, 0, "0-7"), (1, 1, "8-15")]
     assert len(plan_pasted(MATRIX, "--ranks", 3)["ranks"]) == 3
     text = run_yoke(
         "plan", TINY, "--topology", "/dev/stdin", "--gpu-mib", 8000, stdin=MATRIX
     ).stdout
     assert "GPU 2: 8000 MiB free (assumed)  <- rank 1" in text and "linked by PHB" in text
+
+
+def test_a_pasted_machines_sizes():
+    pasted = ["plan", TINY, "--topology", "/dev/stdin", "--gpu-mib"]
+    text = run_yoke(*pasted, "8000,12000,16000", "--ram-mib", 400000, stdin=MATRIX).stdout
+    sizes = re.findall(r"(GPU \d|node \d): .*?(\d+) MiB free", text)
+    assert dict(sizes) == {
+        "GPU 0": "8000",
+        "GPU 1": "12000",
+        "GPU 2": "16000",
+        "node 0": "200000",
+        "node 1": "200000",
+    }
+    ranks = plan_pasted(MATRIX, "--ram-mib", 400000)["ranks"]
+    assert sum(int(rank["ram_share_bytes"]) for rank in ranks) == 200000 << 20
+    refusal = run_yoke(*pasted, "8000,12000", stdin=MATRIX)
+    assert refusal.returncode == 1 and "2 sizes, but the number of GPUs is 3" in refusal.stderr
+
+
+def test_bench_compares_the_splits():
+    cases = ["--prefill", "64,4096", "--streams", 2, "--tokens", 8, "--runs", 1]
+    result = run_yoke("bench", TINY, *CPU, "--splits", "--context", 256, *cases)
+    assert result.returncode == 0, result.stderr
+    both = r"[\d.]+ \([\d.]+\)"
+    row = rf"^\| (\w+) .*? \| {both} \| {both} \| needs --context 4097 \| [\d.]+ \|$"
+    assert re.findall(row, result.stdout, re.M) == ["one", "tensor", "layer", "expert"]
+    assert result.stdout.count("(auto) |") == 1
+    loaded = re.findall(r"plan: (\w+) split.*\n((?: +rank .*\n)+)", result.stdout)
+    assert [(split, ranks.count("\n")) for split, ranks in loaded] == [
+        ("tensor", 1),
+        ("tensor", 2),
+        ("layer", 2),
+        ("expert", 2),
+    ]
+
+
+def test_bench_names_a_split_that_cannot_run():
+    layers = len(plan_of(*CPU)["ranks"][0]["layers"])
+    cases = ["--prefill", "none", "--streams", "none", "--tokens", 2, "--runs", 1]
+    result = run_yoke("bench", TINY, *CPU, "--splits", "--ranks", layers + 1, *cases)
+    assert result.returncode == 0, result.stderr
+    assert "failed: --split layer needs a layer for each" in result.stdout
+    assert "| tensor on" in result.stdout and "| layer on" not in result.stdout
 
 
 @pytest.mark.parametrize(

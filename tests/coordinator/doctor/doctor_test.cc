@@ -62,7 +62,8 @@ TEST_F(StandInMachineTest, EachWorkerGetsItsCardsUuidCoresAndNode) {
   const WorkerOptions noting = Worker(
       "echo \"$CUDA_VISIBLE_DEVICES $3 $4\" >\"rank$2\"\n"
       "for _ in $(seq 500); do [ -s rank0 ] && [ -s rank1 ] && exit 1; sleep 0.01; done\n");
-  const v1::Plan placed = PlaceGpuRanks(topology_, {&topology_.gpus(0), &topology_.gpus(2)});
+  const v1::Plan placed =
+      PlaceGpuRanks(topology_, {&topology_.gpus(0), &topology_.gpus(2)}, /*shares_machine=*/true);
   EXPECT_THAT(ProbeRanks(placed, noting), FailsWith("rank"));
   EXPECT_EQ(Line("rank0"), "GPU-aa10-0,GPU-bb30-2 0,2 0");
   EXPECT_EQ(Line("rank1"), "GPU-bb30-2,GPU-aa10-0 8,10 4");

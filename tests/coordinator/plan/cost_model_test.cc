@@ -1,3 +1,6 @@
+#include <set>
+
+#include "absl/strings/str_format.h"
 #include "coordinator/plan/planner.h"
 #include "tests/coordinator/plan/examples.h"
 #include "tests/support/status_matchers.h"
@@ -64,6 +67,47 @@ TEST(CostModelTest, SaysWhenAnotherWorldSizeIsFaster) {
                        MakePlan(WithGpus({40000, 40000}), Dense(), {}, PairRates(5e-3, 1e8)));
   EXPECT_EQ(plan.ranks_size(), 2);
   EXPECT_THAT(plan.notes(), Contains(HasSubstr("1 rank is predicted to be faster (--ranks 1)")));
+}
+
+TEST(CostModelTest, AdvisesMoreRanksOnlyForAGainOfAFifth) {
+  std::set<int> note_counts;
+  v1::Topology topology = WithGpus({40000, 40000, 40000});
+  for (v1::GpuLink& link : *topology.mutable_links()) link.set_nvlinks(4);
+  for (const ModelSpec* model : {&Dense(), &testing::Large()}) {
+    ASSERT_OK_AND_ASSIGN(const v1::Plan two, MakePlan(topology, *model, {}));
+    ASSERT_OK_AND_ASSIGN(const v1::Plan three, MakePlan(topology, *model, {.ranks = 3}));
+    const double gain =
+        two.prediction().request_seconds() / three.prediction().request_seconds() - 1;
+    const std::string advice = absl::StrFormat(
+        "3 ranks are predicted to be faster (--ranks 3): a gain of %.0f%%", 100 * gain);
+    EXPECT_EQ(two.ranks_size(), 2);
+    EXPECT_THAT(two.notes(), Contains(HasSubstr(advice)).Times(gain > 0.2 ? 1 : 0)) << gain;
+    note_counts.insert(two.notes_size());
+  }
+  EXPECT_EQ(note_counts, std::set({0, 1}));
+}
+
+TEST(CostModelTest, TimesAnAgentsTurn) {
+  ASSERT_OK_AND_ASSIGN(const v1::Plan plan, MakePlan(WithGpus({80000}), Dense(), {}));
+  const v1::Prediction& turn = plan.prediction();
+  EXPECT_EQ(turn.prompt_tokens(), 1024);
+  EXPECT_EQ(turn.reply_tokens(), 512);
+  ASSERT_EQ(turn.decode_steps(2).context(), 32768);
+  const double reply_seconds = 512 * turn.decode_steps(2).seconds();
+  // The reply follows the prompt too, which adds a 32nd to the KV that each step reads.
+  EXPECT_GT(turn.request_seconds() - turn.prompt_seconds(), reply_seconds);
+  EXPECT_LT(turn.request_seconds() - turn.prompt_seconds(), reply_seconds * 33 / 32);
+}
+
+TEST(CostModelTest, FreeKvPagesCacheExperts) {
+  const auto step_seconds = [](int context) {
+    const PlanOptions options{.context = context, .parallel = 1};
+    return MakePlan(WithGpus({12000}), testing::Large(), options)
+        ->prediction()
+        .decode_steps(0)
+        .seconds();
+  };
+  EXPECT_NEAR(step_seconds(40960), step_seconds(1024), 0.02 * step_seconds(1024));
 }
 
 }  // namespace

@@ -1,5 +1,4 @@
 // Whether a plan takes the model's draft head.
-#include <memory>
 #include <set>
 #include <string>
 
@@ -18,18 +17,7 @@ using testing::WithGpus;
 
 // The head is in float32, so that it takes 2.3 GiB.
 ModelSpec WithHead() {
-  ModelSpec model = testing::Large();
-  const ModelSpec other = testing::ModelOf({.layers = 1, .type = WeightType::kF32});
-  model.draft_head = std::make_shared<const DraftHead>(
-      DraftHead{.files = model.files,
-                .embedding = model.embedding,
-                .head = model.head,
-                .embedding_norm = other.output.norm,
-                .hidden_norm = other.output.norm,
-                .projection = {.rows = model.hidden, .columns = 2 * model.hidden},
-                .layer = other.layers[0],
-                .output = other.output});
-  return model;
+  return testing::WithDraftHead(testing::Large(), {.layers = 1, .type = WeightType::kF32});
 }
 
 TEST(DraftingPlanTest, TakesTheHeadWhereThereIsRoomUnlessDraftingIsOff) {

@@ -59,6 +59,20 @@ ModelSpec ModelOf(const Shape& shape) {
   return DescribeModel(files).value();
 }
 
+ModelSpec WithDraftHead(ModelSpec model, const Shape& shape) {
+  const ModelSpec other = ModelOf(shape);
+  model.draft_head = std::make_shared<const DraftHead>(
+      DraftHead{.files = model.files,
+                .embedding = model.embedding,
+                .head = model.head,
+                .embedding_norm = other.output.norm,
+                .hidden_norm = other.output.norm,
+                .projection = {.rows = model.hidden, .columns = 2 * model.hidden},
+                .layer = other.layers[0],
+                .output = other.output});
+  return model;
+}
+
 const ModelSpec& Large() {
   static const ModelSpec model = ModelOf({});
   return model;
@@ -106,14 +120,14 @@ v1::Topology WithGpus(const std::vector<int64_t>& free_mib) {
   return topology;
 }
 
-std::vector<std::string> Seats(const v1::Topology& topology, const PlanOptions& options) {
+std::vector<std::string> Affinities(const v1::Topology& topology, const PlanOptions& options) {
   const absl::StatusOr<v1::Plan> plan = MakePlan(topology, Large(), options);
   if (!plan.ok()) return {plan.status().ToString()};
-  std::vector<std::string> seats;
+  std::vector<std::string> affinities;
   for (const v1::RankPlan& rank : plan->ranks()) {
-    seats.push_back(absl::StrCat(rank.gpu(), "/", rank.numa_node(), "/", rank.cpus()));
+    affinities.push_back(absl::StrCat(rank.gpu(), "/", rank.numa_node(), "/", rank.cpus()));
   }
-  return seats;
+  return affinities;
 }
 
 }  // namespace yoke::testing

@@ -27,6 +27,9 @@ struct Shape {
 
 ModelSpec ModelOf(const Shape& shape);
 
+// Adds a head with the first layer of `shape`.
+ModelSpec WithDraftHead(ModelSpec model, const Shape& shape);
+
 // The default shape.
 const ModelSpec& Large();
 
@@ -42,6 +45,6 @@ void SetLink(v1::Topology& topology, int first, int second, v1::PciePath path, i
 v1::Topology WithGpus(const std::vector<int64_t>& free_mib);
 
 // Each rank of Large() as "GPU/node/cores", or else the failure.
-std::vector<std::string> Seats(const v1::Topology& topology, const PlanOptions& options = {});
+std::vector<std::string> Affinities(const v1::Topology& topology, const PlanOptions& options = {});
 
 }  // namespace yoke::testing

@@ -9,13 +9,13 @@ namespace yoke {
 namespace {
 
 using testing::AddGpu;
+using testing::Affinities;
 using ::testing::AllOf;
 using ::testing::ElementsAre;
 using testing::FailsWith;
 using testing::Large;
 using testing::Machine;
 using testing::ModelOf;
-using testing::Seats;
 using testing::WithGpus;
 
 int Size(const v1::Range& range) { return range.end() - range.begin(); }
@@ -31,37 +31,50 @@ int Suggested(const absl::StatusOr<v1::Plan>& refusal, const std::string& option
 }
 
 TEST(PlacementTest, CpuRanksDivideTheCores) {
-  EXPECT_THAT(Seats(Machine({8}), {.ranks = 2}), ElementsAre("-1/0/0-3", "-1/0/4-7"));
-  EXPECT_THAT(Seats(Machine({8})), ElementsAre("-1/0/0-7"));
-  EXPECT_THAT(Seats(Machine({4, 0, 4}), {.ranks = 2}), ElementsAre("-1/0/0-3", "-1/4/4-7"));
-  EXPECT_THAT(Seats(Machine({4, 4})), ElementsAre("-1/-1/0-7"));
-  EXPECT_THAT(Seats(Machine({2}), {.ranks = 3}), ElementsAre("-1/0/0", "-1/0/0", "-1/0/1"));
+  EXPECT_THAT(Affinities(Machine({8}), {.ranks = 2}), ElementsAre("-1/0/0-3", "-1/0/4-7"));
+  EXPECT_THAT(Affinities(Machine({8})), ElementsAre("-1/0/0-7"));
+  EXPECT_THAT(Affinities(Machine({4, 0, 4}), {.ranks = 2}), ElementsAre("-1/0/0-3", "-1/4/4-7"));
+  EXPECT_THAT(Affinities(Machine({4, 4})), ElementsAre("-1/-1/0-7"));
+  EXPECT_THAT(Affinities(Machine({2}), {.ranks = 3}), ElementsAre("-1/0/0", "-1/0/0", "-1/0/1"));
   v1::Topology rationed = Machine({32});
   rationed.set_cpu_quota(4);
-  EXPECT_THAT(Seats(rationed, {.ranks = 2}), ElementsAre("-1/0/0-1", "-1/0/16-17"));
+  EXPECT_THAT(Affinities(rationed, {.ranks = 2}), ElementsAre("-1/0/0-1", "-1/0/16-17"));
 }
 
 TEST(PlacementTest, GpuRanksRunNearTheirCards) {
   v1::Topology topology = Machine({4, 4, 0, 1});
   for (const int node : {2, 0, -1, 4, 6}) AddGpu(topology, 40000, node);
   // Each of the five cards has its own cores, whether or not it is used.
-  EXPECT_THAT(Seats(topology, {.devices = "0,1"}), ElementsAre("0/2/4-5", "1/0/0-1"));
-  EXPECT_THAT(Seats(topology, {.devices = "2,3"}), ElementsAre("2/0/2-3", "3/2/6-7"));
-  EXPECT_THAT(Seats(topology, {.devices = "4, GPU-4a"}), ElementsAre("4/6/8", "4/0/2-3"));
+  const auto instance = [&](const char* devices) {
+    return Affinities(topology, {.devices = devices, .shares_machine = true});
+  };
+  EXPECT_THAT(instance("0,1"), ElementsAre("0/2/4-5", "1/0/0-1"));
+  EXPECT_THAT(instance("2,3"), ElementsAre("2/0/2-3", "3/2/6-7"));
+  EXPECT_THAT(instance("4, GPU-4a"), ElementsAre("4/6/8", "4/0/2-3"));
   topology.mutable_nodes(1)->set_free_bytes(0);
-  EXPECT_THAT(Seats(topology, {.devices = "0"}), ElementsAre("0/-1/4-5"));
+  EXPECT_THAT(instance("0"), ElementsAre("0/-1/4-5"));
+}
+
+TEST(PlacementTest, ALoneInstanceUsesAllCoresOfItsNodes) {
+  v1::Topology topology = Machine({8, 8});
+  for (const int node : {0, 0, 0, 0, 2}) AddGpu(topology, 40000, node);
+  EXPECT_THAT(Affinities(topology, {.devices = "1"}), ElementsAre("1/0/0-7"));
+  EXPECT_THAT(Affinities(topology, {.devices = "1,2"}), ElementsAre("1/0/0-3", "2/0/4-7"));
+  EXPECT_THAT(Affinities(topology, {.devices = "1,4"}), ElementsAre("1/0/0-7", "4/2/8-15"));
+  topology.mutable_gpus(0)->set_claimed(true);
+  EXPECT_THAT(Affinities(topology, {.devices = "1,2"}), ElementsAre("1/0/2-3", "2/0/4-5"));
 }
 
 TEST(PlacementTest, GpuRanksKeepWithinACpuQuota) {
   v1::Topology topology = Machine({64});
   topology.set_cpu_quota(8);
   AddGpu(topology, 40000);
-  EXPECT_THAT(Seats(topology), ElementsAre("0/0/0-7"));
+  EXPECT_THAT(Affinities(topology), ElementsAre("0/0/0-7"));
   for (int gpu = 1; gpu < 4; ++gpu) AddGpu(topology, 40000);
   // The quota is this instance's own, so idle cards get no part of it.
-  EXPECT_THAT(Seats(topology, {.devices = "0,2"}), ElementsAre("0/0/0-3", "2/0/32-35"));
+  EXPECT_THAT(Affinities(topology, {.devices = "0,2"}), ElementsAre("0/0/0-3", "2/0/32-35"));
   topology.set_cpu_quota(1);
-  EXPECT_THAT(Seats(topology, {.devices = "0,2"}), ElementsAre("0/0/0", "2/0/32"));
+  EXPECT_THAT(Affinities(topology, {.devices = "0,2"}), ElementsAre("0/0/0", "2/0/32"));
 }
 
 TEST(SizingTest, LeavesTheVramThatTheLinkTestTook) {
@@ -116,14 +129,32 @@ TEST(SizingTest, TakesOnlyWhatIsNeeded) {
   EXPECT_EQ(plan.kv_pages(), 3 * DivideUp(9000, kPageTokens));
 }
 
-TEST(SizingTest, TheContextIsTheTrainedLengthOrTheMostThatFits) {
+TEST(ContextTest, IsTheTrainedLengthUpTo256K) {
   ASSERT_OK_AND_ASSIGN(const v1::Plan roomy, MakePlan(WithGpus({80000}), Large(), {}));
   EXPECT_EQ(roomy.context(), 40960);
   EXPECT_EQ(roomy.parallel(), 16);
-  ASSERT_OK_AND_ASSIGN(const v1::Plan tight, MakePlan(WithGpus({20480}), Large(), {}));
+  const ModelSpec model = ModelOf({.trained_context = 1 << 20});
+  EXPECT_EQ(MakePlan(WithGpus({140000}), model, {})->context(), 262144);
+}
+
+TEST(ContextTest, ExpertsAreOffloadedFor64KButNotForMore) {
+  const ModelSpec model = ModelOf({.trained_context = 262144});
+  for (const int64_t mib : {6144, 10240, 11264, 12288}) {
+    ASSERT_OK_AND_ASSIGN(const v1::Plan plan, MakePlan(WithGpus({mib, mib}), model, {}));
+    EXPECT_EQ(plan.context(), 65536) << mib;
+    EXPECT_TRUE(plan.ranks(0).has_tiers()) << mib;
+  }
+  ASSERT_OK_AND_ASSIGN(const v1::Plan plan, MakePlan(WithGpus({16384, 16384}), model, {}));
+  EXPECT_EQ(plan.context(), 131072);
+  EXPECT_FALSE(plan.ranks(0).has_tiers());
+}
+
+TEST(ContextTest, ADenseModelGetsTheMostThatFitsBesideEfficientChunks) {
+  const ModelSpec dense = ModelOf({.experts = 0, .width = 4096});
+  ASSERT_OK_AND_ASSIGN(const v1::Plan tight, MakePlan(WithGpus({5000}), dense, {}));
   EXPECT_LT(tight.context(), 40960);
   EXPECT_GE(tight.step_rows(), 2048);
-  EXPECT_GT(Bytes(tight.ranks(0)), 20200 * kMib);
+  EXPECT_GT(Bytes(tight.ranks(0)), 4720 * kMib);
 }
 
 TEST(SizingTest, CpuRanksLeaveRoomUnlessTheyAreGivenABudget) {

@@ -3,6 +3,7 @@
 #include <numeric>
 #include <random>
 #include <set>
+#include <utility>
 
 #include "common/base/affinity.h"
 #include "common/base/arithmetic.h"
@@ -42,9 +43,9 @@ class RandomCase {
     return other;
   }
 
- private:
   int Draw(int low, int high) { return std::uniform_int_distribution(low, high)(random_); }
 
+ private:
   ModelSpec DrawModel() {
     constexpr WeightType kTypes[] = {WeightType::kF16, WeightType::kQ8_0, WeightType::kQ4_K};
     testing::Shape shape{.layers = Draw(1, 12), .type = kTypes[Draw(0, 2)]};
@@ -196,6 +197,57 @@ TEST(RandomPlansTest, AreSoundAndDoNotDependOnTheGpusNumbers) {
   }
   EXPECT_GT(fitted, 250);
   EXPECT_GT(spilled, 10);
+}
+
+// Where the default has a draft head, times are comparable only if the other plan has it too.
+void ExpectNoSplitIsFaster(const v1::Topology& topology, const ModelSpec& model,
+                           const v1::Plan& plan) {
+  for (const std::string_view split : kSplits) {
+    const absl::StatusOr<v1::Plan> other =
+        MakePlan(topology, model, {.split = std::string(split), .context = plan.context()});
+    if (!other.ok() || other->draft_head() != plan.draft_head()) continue;
+    EXPECT_LE(plan.prediction().request_seconds(), 1.1 * other->prediction().request_seconds())
+        << split;
+  }
+}
+
+// Each case grows its cards, one or all at a time, by steps from 1 MiB to several GiB.
+TEST(RandomPlansTest, DefaultsAreTheFastestAndGainContextWithVram) {
+  std::map<std::string, int> seen;
+  for (unsigned seed = 0; seed < 150 && !HasFailure(); ++seed) {
+    RandomCase drawn(seed);
+    v1::Topology topology = drawn.topology;
+    if (topology.gpus().empty() || topology.gpus_size() > 4) continue;
+    ModelSpec model = drawn.model;
+    model.trained_context = drawn.Draw(0, 1) == 0 ? 1 << 20 : drawn.Draw(20000, 300000);
+    if (drawn.Draw(0, 3) == 0) model = testing::WithDraftHead(model, {.layers = 1, .experts = 8});
+    for (v1::Gpu& gpu : *topology.mutable_gpus()) gpu.set_free_bytes(gpu.free_bytes() / 4);
+    const int floor = std::min(model.trained_context, 65536);
+    int last_context = 0;
+    for (int step = 0; step < 12; ++step) {
+      SCOPED_TRACE(::testing::Message() << "seed " << seed << ", step " << step);
+      const int grown = drawn.Draw(-topology.gpus_size(), topology.gpus_size() - 1);
+      const int64_t bytes = kMib * drawn.Draw(1, 16 << drawn.Draw(0, 8));
+      for (v1::Gpu& gpu : *topology.mutable_gpus()) {
+        if (grown < 0 || grown == gpu.index()) gpu.set_free_bytes(gpu.free_bytes() + bytes);
+      }
+      const absl::StatusOr<v1::Plan> plan = MakePlan(topology, model, {});
+      const int context = plan.ok() ? plan->context() : 0;
+      EXPECT_GE(context, std::exchange(last_context, context));
+      EXPECT_LE(context, 262144) << "speed must not be given up for more";
+      if (!plan.ok()) continue;
+      if (context < floor) {
+        EXPECT_FALSE(MakePlan(topology, model, {.context = floor}).ok());
+      }
+      if (step % 3 == 0) ExpectNoSplitIsFaster(topology, model, *plan);
+      ++seen[plan->split()];
+      ++seen[plan->own_rows() > 0 ? "offloaded" : "resident"];
+      ++seen[context < floor ? "short" : context == floor ? "floor" : "long"];
+    }
+  }
+  for (const char* kind : {"tensor", "layer", "offloaded", "resident", "short", "floor", "long"}) {
+    EXPECT_GT(seen[kind], 20) << kind;
+  }
 }
 
 }  // namespace

@@ -10,12 +10,12 @@ namespace yoke {
 namespace {
 
 using testing::AddGpu;
+using testing::Affinities;
 using ::testing::AllOf;
 using ::testing::ElementsAre;
 using testing::FailsWith;
 using ::testing::HasSubstr;
 using testing::Large;
-using testing::Seats;
 using testing::SetLink;
 using testing::WithGpus;
 
@@ -44,19 +44,19 @@ TEST(SubsetTest, LinksDecideAmongPairsThatFit) {
   EXPECT_THAT(plan.subsets(0).reason(), HasSubstr("NV2"));
   EXPECT_EQ(plan.ranks(1).gpu_uuid(), "GPU-3abc");
   EXPECT_THAT(DrawPlan(plan, topology),
-              AllOf(HasSubstr("rank 1: GPU 3 (Card), cores 12-15"), HasSubstr("->  1. GPUs 1,3")));
+              AllOf(HasSubstr("rank 1: GPU 3 (Card), cores 8-15"), HasSubstr("->  1. GPUs 1,3")));
 }
 
 TEST(SubsetTest, AnotherSubsetCanBeLaunched) {
-  EXPECT_THAT(Seats(EveryKindOfLink(), {.subset = 3}), ElementsAre("0/0/0-3", "2/0/8-11"));
+  EXPECT_THAT(Affinities(EveryKindOfLink(), {.subset = 3}), ElementsAre("0/0/0-7", "2/0/8-15"));
   EXPECT_THAT(MakePlan(EveryKindOfLink(), Large(), {.subset = 7}), FailsWith("from 1 to 6"));
 }
 
 TEST(SubsetTest, ASecondInstanceGetsTheOtherPairAndOtherCores) {
   v1::Topology topology = EveryKindOfLink();
-  EXPECT_THAT(Seats(topology), ElementsAre("1/0/4-7", "3/0/12-15"));
+  EXPECT_THAT(Affinities(topology, {.shares_machine = true}), ElementsAre("1/0/4-7", "3/0/12-15"));
   for (const int gpu : {1, 3}) topology.mutable_gpus(gpu)->set_claimed(true);
-  EXPECT_THAT(Seats(topology), ElementsAre("0/0/0-3", "2/0/8-11"));
+  EXPECT_THAT(Affinities(topology), ElementsAre("0/0/0-3", "2/0/8-11"));
 }
 
 TEST(SubsetTest, FitComesBeforeLinks) {

@@ -76,7 +76,7 @@ std::string Parsed(const std::string& text) {
 }
 
 TEST(MatrixTest, GivesLinksNodesAndOneThreadOfEachCore) {
-  ASSERT_OK_AND_ASSIGN(const v1::MachineReport report, ParseMachine(kMatrix, 11000));
+  ASSERT_OK_AND_ASSIGN(const v1::MachineReport report, ParseMachine(kMatrix, {{11000}}));
   const v1::Topology& topology = report.topology();
   EXPECT_THAT(LinkNames(topology), ElementsAre("NV2", "SYS", "SYS"));
   EXPECT_EQ(topology.gpus(2).numa_node(), 3);

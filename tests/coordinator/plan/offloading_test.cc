@@ -11,11 +11,11 @@
 namespace yoke {
 namespace {
 
+using testing::Affinities;
 using ::testing::Contains;
 using testing::FailsWith;
 using ::testing::HasSubstr;
 using testing::Large;
-using testing::Seats;
 using testing::WithGpus;
 
 constexpr int64_t kExpertBytes = int64_t{48} * 128 * 3 * 768 * 1152;
@@ -29,7 +29,7 @@ v1::Topology TwoSockets(int64_t own_mib, int64_t other_mib) {
   return topology;
 }
 
-TEST(SpillingTest, TheCacheTakesWhatIsLeftAndRamHasACopyOfAll) {
+TEST(OffloadingTest, TheCacheTakesWhatIsLeftAndRamHasACopyOfAll) {
   ASSERT_OK_AND_ASSIGN(const v1::Plan plan,
                        MakePlan(WithGpus({24000}), Large(), {.context = 9000, .vram_mib = 8192}));
   const v1::RankPlan& rank = plan.ranks(0);
@@ -40,7 +40,7 @@ TEST(SpillingTest, TheCacheTakesWhatIsLeftAndRamHasACopyOfAll) {
   EXPECT_EQ(plan.step_rows(), 16384);
 }
 
-TEST(SpillingTest, VramAndShortRamAddUpBeforeTheFileIsRead) {
+TEST(OffloadingTest, VramAndShortRamAddUpBeforeTheFileIsRead) {
   const auto plan = [](int64_t ram_mib) {
     return MakePlan(WithGpus({8448}), Large(), {.context = 9000, .ram_mib = ram_mib}).value();
   };
@@ -52,13 +52,13 @@ TEST(SpillingTest, VramAndShortRamAddUpBeforeTheFileIsRead) {
   EXPECT_THAT(tight.notes(), Contains(HasSubstr("read from the file")));
 }
 
-TEST(SpillingTest, ACrampedContextGivesWayToACache) {
+TEST(OffloadingTest, ACrampedContextGivesWayToACache) {
   ASSERT_OK_AND_ASSIGN(const v1::Plan plan, MakePlan(WithGpus({17700}), Large(), {}));
   EXPECT_TRUE(plan.ranks(0).has_tiers());
   EXPECT_GE(plan.context(), 8192);
 }
 
-TEST(SpillingTest, RanksHoldDisjointBytesUnderEverySplit) {
+TEST(OffloadingTest, RanksHoldDisjointBytesUnderEverySplit) {
   for (const char* split : {"tensor", "layer", "expert"}) {
     ASSERT_OK_AND_ASSIGN(const v1::Plan plan, MakePlan(WithGpus({4000, 4000, 4000}), Large(),
                                                        {.ranks = 3, .split = split}));
@@ -71,7 +71,7 @@ TEST(SpillingTest, RanksHoldDisjointBytesUnderEverySplit) {
   }
 }
 
-TEST(SpillingTest, ShortPromptsUseTheCpuAndLongOnesLargeChunks) {
+TEST(OffloadingTest, ShortPromptsUseTheCpuAndLongOnesLargeChunks) {
   ASSERT_OK_AND_ASSIGN(const v1::Plan plan, MakePlan(WithGpus({12000}), Large(), {}));
   const PathChooser chooser({plan.prompt_options().begin(), plan.prompt_options().end()});
   EXPECT_EQ(chooser.Choose(32).path, v1::PROMPT_PATH_CPU);
@@ -79,7 +79,7 @@ TEST(SpillingTest, ShortPromptsUseTheCpuAndLongOnesLargeChunks) {
   EXPECT_GT(chooser.Choose(20000).chunk_rows, plan.own_rows());
 }
 
-TEST(SpillingTest, AForcedOrExactPathIsTheOnlyOne) {
+TEST(OffloadingTest, AForcedOrExactPathIsTheOnlyOne) {
   const auto plan = [](const PlanOptions& options) {
     return MakePlan(WithGpus({6000, 6000}), Large(), options);
   };
@@ -146,13 +146,13 @@ TEST(ColdNodeTest, HasNoSayInTheDevices) {
   v1::Topology topology = testing::Machine({8, 8, 0});
   topology.mutable_nodes(0)->set_free_bytes(3000 * kMib);
   topology.mutable_nodes(1)->set_free_bytes(6000 * kMib);
-  EXPECT_EQ(Seats(topology, {.auto_ranks = true, .cold_node = 4}),
-            Seats(topology, {.auto_ranks = true}));
+  EXPECT_EQ(Affinities(topology, {.auto_ranks = true, .cold_node = 4}),
+            Affinities(topology, {.auto_ranks = true}));
   testing::AddGpu(topology, 9000, 0);
   testing::AddGpu(topology, 7000, 2);
-  const std::vector<std::string> off = Seats(topology, {.ranks = 1});
-  EXPECT_EQ(Seats(topology, {.ranks = 1, .cold_node = 4}), off);
-  EXPECT_EQ(Seats(topology, {.ranks = 1, .auto_cold_node = true}), off);
+  const std::vector<std::string> off = Affinities(topology, {.ranks = 1});
+  EXPECT_EQ(Affinities(topology, {.ranks = 1, .cold_node = 4}), off);
+  EXPECT_EQ(Affinities(topology, {.ranks = 1, .auto_cold_node = true}), off);
 }
 
 TEST(ColdNodeTest, GpusThatAllLieOnItArePassedOverWithThatReason) {
@@ -170,7 +170,7 @@ TEST(ColdNodeTest, IsTakenWhenOnlyItHasRoomForTheConversationCache) {
   EXPECT_EQ(plan.ranks(0).cold_node(), 2);
 }
 
-TEST(SpillingTest, AGenerousRamLimitLeavesANodeItsReserve) {
+TEST(OffloadingTest, AGenerousRamLimitLeavesANodeItsReserve) {
   EXPECT_LT(
       MakePlan(TwoSockets(8000, 60000), Large(), {.ram_mib = 50000})->ranks(0).tiers().hot_bytes(),
       7000 * kMib);
