@@ -223,6 +223,28 @@ def test_anthropic_routes_take_images_in_messages_and_results(seeing):
     assert tokens_with(anthropic_part(stripes(1))) == tokens_with() + 66
 
 
+def test_responses_take_images_in_messages_and_results(seeing):
+    def responses_part(part):
+        if isinstance(part, str):
+            return {"type": "input_text", "text": part}
+        return {"type": "input_image", "image_url": openai_part(part)["image_url"]["url"]}
+
+    def respond(item):
+        body = {"input": [item], "temperature": 0, "max_output_tokens": 3}
+        return seeing.request("POST", "/v1/responses", json=body).json()
+
+    parts = load(seeing.cases["two"]["parts"])
+    same = seeing.choice(messages=[user(*parts)], temperature=0, max_tokens=3)
+    (message,) = respond(user(*parts, form=responses_part))["output"]
+    assert message["content"][0]["text"] == same["message"]["content"]
+
+    def tokens_with(*output):
+        result = {"type": "function_call_output", "call_id": "a", "output": list(output)}
+        return respond(result)["usage"]["input_tokens"]
+
+    assert tokens_with(responses_part(stripes(1))) == tokens_with() + 66
+
+
 def test_run_takes_image_files(seeing):
     *files, text = seeing.cases["two"]["parts"]
     options = [word for name in files for word in ("--image", DATA / name)]

@@ -109,3 +109,16 @@ def test_vram_is_flat_over_thousands_of_prompt_lengths():
             list(pool.map(lambda prompt: server.complete(prompt=prompt, max_tokens=4), part))
             used.append(used_mib())
         assert used[1] <= used[0] + 8, used
+
+
+@pytest.mark.gpu
+def test_a_gpu_is_swapped_and_given_back():
+    options = ["--devices", "0", "--context", 256, "--parallel", 1, "--idle-unload", 2]
+    options += ["--alias", "a", "--add-model", f"b={TINY.with_name('qwen35moe.gguf')}"]
+    body = {"prompt": [1, 2, 3], "temperature": 0, "max_tokens": 8, "return_token_ids": True}
+    with Server(TINY, *options) as server:
+        first, other = (server.choice(model=name, **body)["token_ids"] for name in "ab")
+        assert first != other
+        wait_until(lambda: server.status()["state"] == "STATE_UNLOADED")
+        assert server.workers() == []
+        assert server.choice(model="a", **body)["token_ids"] == first

@@ -12,7 +12,6 @@ from harness import (
     CPU,
     FREE_PORTS,
     HELLO,
-    REFERENCE,
     TINY,
     YOKE,
     Process,
@@ -31,7 +30,7 @@ from test_systemd import manager  # noqa: F401
 
 grpc = pytest.importorskip("grpc")
 
-FILES = {"a": TINY, "team/b": REFERENCE / "qwen35moe.gguf"}
+FILES = {"a": TINY, "team/b": TINY.with_name("qwen35moe.gguf")}
 SMALL = [*CPU, "--context", 256]
 TWO = ["--alias", "a", "--add-model", f"team/b={FILES['team/b']}"]
 GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
@@ -135,7 +134,10 @@ def test_counting_and_bad_requests_cause_no_swap(pair):
 
 
 def test_a_swap_waits_for_open_requests_and_later_ones_wait_for_it(pair):
+    ask(pair, "team/b")
+    start = time.monotonic()
     ask(pair, "a")
+    time.sleep(time.monotonic() - start)  # Its turn lasts as long as the swap took.
     loads = int(look(pair)["loads"])
     with ThreadPoolExecutor(3) as pool:
         with frozen(pair.workers()[0]):
@@ -143,7 +145,6 @@ def test_a_swap_waits_for_open_requests_and_later_ones_wait_for_it(pair):
             pair.await_requests(running=1)
             second = pool.submit(ask, pair, "team/b")
             await_waiting(pair, 0, 1)
-            time.sleep(float(pair.log.rpartition("loaded a in ")[2].split()[0]) + 0.1)  # Its turn.
             third = pool.submit(ask, pair, "a")
             await_waiting(pair, 1, 1)
             assert scrape(pair)["yoke_queued_requests",] == 2
@@ -302,14 +303,3 @@ def test_swaps_under_four_clients_lose_nothing_and_leak_nothing(connect, proto):
         assert status["restarts"] == "0" and len(server.members()) == 3
         wait_until(lambda: count_descriptors(pid) <= figures[0][0])
         assert figures[-1][2] <= figures[1][2] + 2
-
-
-@pytest.mark.gpu
-def test_a_gpu_is_given_back_and_swapped():
-    options = ["--devices", "0", "--context", 256, "--parallel", 1, "--idle-unload", 1]
-    with Server(TINY, *options, *TWO) as server:
-        first = ask(server, "a")
-        assert ask(server, "team/b") != first
-        await_state(server, "UNLOADED")
-        assert server.workers() == []
-        assert ask(server, "a") == first
