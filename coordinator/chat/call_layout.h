@@ -35,6 +35,8 @@ struct CallLayout {
   std::array<std::string_view, 4> other_openers;
   bool has_json_members = false;
   std::string_view before_answer;  // A header that text needs, in the place of `open`.
+  // If not empty, the arguments' JSON has bare keys, and its strings lie unescaped between these.
+  std::string_view string_quote;
 };
 
 }  // namespace yoke

@@ -18,6 +18,7 @@ struct ReasoningMarkers {
   std::string_view close = "</think>";
   // `close` with the white space that the model would put around it.
   std::string_view ending = "\n</think>\n\n";
+  std::string_view label;  // A word that follows `open`, and is no part of the reasoning.
 };
 
 struct ChatDialect {
@@ -47,7 +48,7 @@ struct ChatDialect {
 };
 
 // Each is one file in dialects/.
-extern const ChatDialect kQwenJson, kQwenTags, kDsml, kGlm, kHarmony, kLlama3;
+extern const ChatDialect kQwenJson, kQwenTags, kDsml, kGlm, kGemma, kHarmony, kLlama3;
 std::span<const ChatDialect* const> Dialects();
 
 // For a template that writes no calls in any of those.

@@ -83,6 +83,7 @@ void ReplyParser::ReadOpening(std::string_view& rest, bool is_complete, ReplyPar
   const ReasoningMarkers& markers = format_->dialect->reasoning;
   Cursor in(rest, is_complete);
   const bool opens = in.Take(markers.open);
+  if (opens && !markers.label.empty()) in.Take(markers.label);
   const bool closes = !opens && in.Take(markers.close);
   if (in.undecided()) return;
   rest = in.Rest();

@@ -53,12 +53,18 @@ class ReplyRules {
         answer_(shape.answer != nullptr && !shape.needs_call
                     ? schemas_.JsonValue(shape.answer->root())
                     : grammar_.Never()) {
+    if (shape.layout != nullptr && !shape.layout->string_quote.empty()) {
+      unlike_json_.emplace(grammar_, nullptr, freedom, true, MaxCost(shape),
+                           shape.layout->string_quote);
+    }
+    SchemaGrammar& calls = unlike_json_ ? *unlike_json_ : schemas_;
     for (const CallableTool& tool : shape.tools) {
       arguments_.push_back(
-          schemas_.Arguments(tool.schema != nullptr ? &tool.schema->root() : nullptr));
+          calls.Arguments(tool.schema != nullptr ? &tool.schema->root() : nullptr));
     }
-    any_arguments_ = schemas_.Arguments(nullptr);
+    any_arguments_ = calls.Arguments(nullptr);
     has_fitted_ = schemas_.Finish();
+    has_fitted_ = calls.Finish() && has_fitted_;
   }
 
   bool has_fitted() const { return has_fitted_; }
@@ -66,7 +72,7 @@ class ReplyRules {
   absl::StatusOr<ReplyGrammar> Finish() {
     RETURN_IF_ERROR(CheckSatisfiable());
     // The bare text of a tagged argument would be taken for JSON.
-    const bool has_tags = !shape_.tools.empty() && shape_.layout->tags;
+    const bool has_tags = !shape_.tools.empty() && (shape_.layout->tags || unlike_json_);
     return ReplyGrammar{ToEbnf(), has_tags ? std::vector<std::string>() : schemas_.KeysToTrack()};
   }
 
@@ -187,6 +193,7 @@ class ReplyRules {
   const ReplyShape& shape_;
   Grammar grammar_;
   SchemaGrammar schemas_;
+  std::optional<SchemaGrammar> unlike_json_;  // For arguments with bare keys.
   const Rule answer_;
   std::vector<Rule> arguments_;  // By tool.
   Rule any_arguments_ = {};

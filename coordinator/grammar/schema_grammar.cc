@@ -94,15 +94,21 @@ Conjunction OfUnlisted(const Shape& shape, const Schema* owner) {
 }  // namespace
 
 SchemaGrammar::SchemaGrammar(Grammar& grammar, const ArgumentTags* tags, ObjectFreedom freedom,
-                             bool shows_names, GrammarCost max_cost)
+                             bool shows_names, GrammarCost max_cost, std::string_view string_quote)
     : grammar_(grammar),
       tags_(tags),
       freedom_(freedom),
       shows_names_(shows_names),
       max_cost_(max_cost),
+      has_bare_keys_(!string_quote.empty()),
+      quote_{.end = has_bare_keys_ ? string_quote : "\""},
       space_(grammar.Matching({R"([ \t\n\r]*)", 100})),
-      json_strings_(grammar, nullptr),
-      json_names_(grammar, UnescapedJsonCharacters(), JsonEscape(grammar), "\"") {
+      json_strings_(grammar, has_bare_keys_ ? &quote_ : nullptr),
+      json_names_(has_bare_keys_
+                      ? NameRules(grammar,
+                                  UnescapedJsonCharacters().Minus(CharacterSet::Of(U" ,:<{}")),
+                                  grammar.Never(), "")
+                      : NameRules(grammar, UnescapedJsonCharacters(), JsonEscape(grammar), "\"")) {
   if (tags == nullptr) return;
   tagged_strings_.emplace(grammar, tags);
   tagged_names_.emplace(grammar, UnescapedJsonCharacters().Minus(CharacterSet::Of(U"<>")),
@@ -200,7 +206,7 @@ void SchemaGrammar::AddConstants(const Shape& shape, Form form, Constants& const
     if (value.is_string() && is_tagged) {
       constants.bare.push_back(value.get<std::string>());
     } else if (!value.is_structured()) {
-      std::ranges::move(Spellings(value), std::back_inserter(constants.json));
+      std::ranges::move(Spell(value), std::back_inserter(constants.json));
       if (value.is_number() && constants.others.size() < kMaxRespeltNumbers) {
         const NumberBound bound = {value.get<long double>()};
         constants.others.push_back({NumberRule(
@@ -227,9 +233,14 @@ Rule SchemaGrammar::AnyOfConstants(Constants constants, Form form) {
                     padding, g.Literal(tags_->end)}});
 }
 
+std::vector<std::string> SchemaGrammar::Spell(const Json& scalar) const {
+  if (!has_bare_keys_ || !scalar.is_string()) return Spellings(scalar);
+  return {std::string(quote_.end).append(scalar.get<std::string>()).append(quote_.end)};
+}
+
 Rule SchemaGrammar::Constant(const Json& value) {
   Grammar& g = grammar_;
-  if (!value.is_structured()) return g.Literals(Spellings(value));
+  if (!value.is_structured()) return g.Literals(Spell(value));
   if (value.is_object()) {
     ObjectMembers members;
     for (const auto& [name, child] : value.items()) {
@@ -287,7 +298,7 @@ Rule SchemaGrammar::String(const Shape& shape, bool is_tagged) {
   const std::optional<Rule> matching =
       shape.pattern != nullptr ? rules.Matching(*shape.pattern, shape.length) : std::nullopt;
   const Rule rest = matching ? *matching : rules.WithLength(shape.length);
-  if (!is_tagged) return grammar_.Concat({grammar_.Literal("\""), rest});
+  if (!is_tagged) return grammar_.Concat({grammar_.Literal(quote_.end), rest});
   // A free string may lack the padding, which elsewhere could not be told from its characters.
   const bool is_free = !matching && shape.length == CountRange();
   return grammar_.Concat(
@@ -369,6 +380,7 @@ Rule SchemaGrammar::Members(const ObjectMembers& members, const Punctuation& mar
 }
 
 Rule SchemaGrammar::ListedKey(std::string_view name) {
+  if (has_bare_keys_) return grammar_.Literal(name);
   std::vector<std::string> spellings = Spellings(Json(name));
   for (const std::string& spelling : spellings)
     keys_.insert(spelling.substr(1, spelling.size() - 2));
@@ -386,12 +398,13 @@ std::vector<Rule> SchemaGrammar::UnlistedMembers(const Shape& shape,
                                                  bool is_tagged) {
   std::vector<Rule> members;
   Conjunction name_schemas;
+  const bool has_json_names = !is_tagged && !has_bare_keys_;
   for (const Schema* part : shape.parts) {
     if (part->object->property_names != nullptr)
       name_schemas.push_back(part->object->property_names);
     for (const auto& [pattern, schema] : part->object->pattern_properties) {
       const std::optional<Rule> name =
-          !is_tagged && Affords(0) ? json_strings_.Matching(*pattern, {}) : std::nullopt;
+          has_json_names && Affords(0) ? json_strings_.Matching(*pattern, {}) : std::nullopt;
       if (!name) return {Member(OtherName(listed, is_tagged), {}, is_tagged)};
       has_patterned_keys_ = has_patterned_keys_ || !listed.empty();
       Conjunction value = OfUnlisted(shape, part);
@@ -401,7 +414,7 @@ std::vector<Rule> SchemaGrammar::UnlistedMembers(const Shape& shape,
   }
   Conjunction value = OfUnlisted(shape, nullptr);
   if (std::ranges::count(value, 0, &Schema::types) > 0) return members;
-  const bool uses_name_schemas = !name_schemas.empty() && listed.empty() && !is_tagged;
+  const bool uses_name_schemas = !name_schemas.empty() && listed.empty() && has_json_names;
   members.push_back(Member(uses_name_schemas ? Sequence{RuleFor(name_schemas, Form::kName)}
                                              : OtherName(listed, is_tagged),
                            std::move(value), is_tagged));
@@ -412,9 +425,10 @@ Sequence SchemaGrammar::OtherName(const std::vector<std::string_view>& listed, b
   std::vector<std::string> spellings;
   spellings.reserve(listed.size());
   for (const std::string_view name : listed) {
-    spellings.push_back(is_tagged ? std::string(name) : EscapedName(name));
+    spellings.push_back(is_tagged || has_bare_keys_ ? std::string(name) : EscapedName(name));
   }
-  return {grammar_.Literal(is_tagged ? tags_->before_name : "\""),
+  const std::string_view opening = has_bare_keys_ ? "" : "\"";
+  return {grammar_.Literal(is_tagged ? tags_->before_name : opening),
           (is_tagged ? *tagged_names_ : json_names_).Except(std::move(spellings))};
 }
 

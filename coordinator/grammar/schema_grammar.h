@@ -27,8 +27,9 @@ class SchemaGrammar {
  public:
   // `tags` says how arguments are written, and is null if they are JSON. It must outlive this, as
   // must `grammar` and the schemas. `shows_names` says whether the model has seen their names.
+  // For `string_quote`, which excludes tags, see CallLayout.
   SchemaGrammar(Grammar& grammar, const ArgumentTags* tags, ObjectFreedom freedom, bool shows_names,
-                GrammarCost max_cost);
+                GrammarCost max_cost, std::string_view string_quote = {});
 
   // These rules are defined only by Finish().
   Rule JsonValue(const Schema& schema) { return RuleFor({&schema}, Form::kJson); }
@@ -64,6 +65,7 @@ class SchemaGrammar {
   };
   void AddConstants(const Shape& shape, Form form, Constants& constants);
   Rule AnyOfConstants(Constants constants, Form form);
+  std::vector<std::string> Spell(const Schema::Json& scalar) const;
   Rule Constant(const Schema::Json& value);
   Rule TaggedJson(Rule value);
   Rule Values(const Shape& shape, Form form);
@@ -88,6 +90,8 @@ class SchemaGrammar {
   const ObjectFreedom freedom_;
   const bool shows_names_;
   const GrammarCost max_cost_;
+  const bool has_bare_keys_;
+  const ArgumentTags quote_;  // Its `end` stands on both sides of a string.
   const Rule space_;
   StringRules json_strings_;
   NameRules json_names_;

@@ -53,6 +53,7 @@ StringRules::StringRules(Grammar& grammar, const ArgumentTags* tags)
 // template writes it, another tag follows, and the value has not opened one itself.
 Rule StringRules::BareText() {
   Grammar& g = grammar_;
+  if (tags_->before_name.empty()) return g.TextWithout({closing_});  // It is a quote token.
   const Rule text = g.TextWithout({closing_ + "<", closing_ + "\n<"});
   const std::string_view opening = tags_->before_name.substr(0, tags_->before_name.size() - 1);
   const Rule nested =

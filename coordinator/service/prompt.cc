@@ -89,7 +89,7 @@ Opening FindOpening(const TemplateTraits& traits, bool may_reason, bool may_be_c
   const bool is_in_header = !traits.dialect->message_start.empty();
   if (is_in_header && (!may_reason || may_be_constrained)) text += markers.open;
   const std::string_view solid = WithoutFinalSpaces(text);
-  if (solid.ends_with(markers.open)) {
+  if (solid.ends_with(std::string(markers.open).append(markers.label))) {
     if (may_reason) return Opening::kInReasoning;
     text += markers.ending;
     return Opening::kAnswer;

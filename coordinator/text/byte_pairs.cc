@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <string>
 
+#include "coordinator/text/utf8.h"
+
 namespace yoke {
 namespace {
 
@@ -15,11 +17,15 @@ constexpr int32_t kUnsureBytes = 1024;
 
 }  // namespace
 
-MergeTable::MergeTable(const Vocabulary& vocabulary) : ignore_merges_(vocabulary.ignore_merges) {
+MergeTable::MergeTable(const Vocabulary& vocabulary)
+    : ignore_merges_(vocabulary.ignore_merges), merges_characters_(vocabulary.merges_characters) {
   ids_.reserve(vocabulary.tokens.size());
-  for (TokenId id = 0; id < std::ssize(vocabulary.tokens); ++id) {
-    const Token& token = vocabulary.tokens[id];
-    if (token.kind == Token::Kind::kMerged) ids_.emplace(token.bytes, id);
+  for (const bool takes_fallbacks : {false, true}) {
+    for (TokenId id = 0; id < std::ssize(vocabulary.tokens); ++id) {
+      const Token& token = vocabulary.tokens[id];
+      if (token.kind != Token::Kind::kMerged || token.is_fallback != takes_fallbacks) continue;
+      ids_.emplace(token.bytes, id);
+    }
   }
   for (size_t byte = 0; byte < byte_ids_.size(); ++byte) {
     byte_ids_[byte] = Find(std::string(1, static_cast<char>(byte)));
@@ -39,7 +45,7 @@ TokenId MergeTable::Find(std::string_view bytes) const {
 }
 
 void PairEncoder::Encode(std::string_view piece, std::vector<TokenId>& ids) {
-  if (table_.ignore_merges_) {
+  if (table_.ignore_merges_ || (table_.merges_characters_ && piece.starts_with('\n'))) {
     if (const TokenId id = table_.Find(piece); id != MergeTable::kNoToken) return ids.push_back(id);
   }
   if (piece.size() > kWindowBytes && EncodeInWindows(piece, ids)) return;
@@ -92,11 +98,25 @@ void PairEncoder::Merge(std::string_view bytes) {
   }
   if (symbols_.empty()) return;
   symbols_.back().next = kNoSymbol;
+  if (table_.merges_characters_ && symbols_.size() == bytes.size()) JoinCharacters(bytes);
 
   sweep_rank_ = bytes.size() <= kShortPieceBytes ? INT32_MAX : -1;
   for (int32_t left = 0; left < std::ssize(symbols_); ++left) Propose(left);
   DrainUrgent();
   while (!waiting_ranks_.empty()) SweepLowestRank();
+}
+
+// Makes one symbol of the bytes of each character that has a token.
+void PairEncoder::JoinCharacters(std::string_view bytes) {
+  for (int32_t first = 0, size = 0; first < std::ssize(bytes); first += size) {
+    size = static_cast<int32_t>(FirstCharacter(bytes.substr(first)).size);
+    const TokenId id = size > 1 ? table_.Find(bytes.substr(first, size)) : MergeTable::kNoToken;
+    if (id == MergeTable::kNoToken) continue;
+    const int32_t next = symbols_[first + size - 1].next;
+    symbols_[first] = {id, symbols_[first].previous, next};
+    for (int32_t i = 1; i < size; ++i) symbols_[first + i].id = MergeTable::kNoToken;
+    if (next != kNoSymbol) symbols_[next].previous = first;
+  }
 }
 
 void PairEncoder::Propose(int32_t left) {

@@ -29,6 +29,7 @@ class MergeTable {
   TokenId Find(std::string_view bytes) const;
 
   bool ignore_merges_;
+  bool merges_characters_;
   absl::flat_hash_map<std::string_view, TokenId> ids_;
   std::array<TokenId, 256> byte_ids_{};
   absl::flat_hash_map<std::pair<TokenId, TokenId>, int32_t> ranks_;
@@ -64,6 +65,7 @@ class PairEncoder {
   bool EncodeInWindows(std::string_view piece, std::vector<TokenId>& ids);
   // Leaves the tokens of `bytes` in `symbols_`.
   void Merge(std::string_view bytes);
+  void JoinCharacters(std::string_view bytes);
   void Propose(int32_t left);
   void TryMerge(int32_t rank, int32_t left);
   void DrainUrgent();

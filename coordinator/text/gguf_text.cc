@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "absl/strings/numbers.h"
 #include "common/files/errors.h"
 #include "coordinator/text/pre_tokenizers.h"
 #include "coordinator/text/text_sources.h"
@@ -8,7 +9,12 @@
 namespace yoke {
 namespace {
 
-Token MakeToken(const std::string& spelling, int64_t gguf_type) {
+Token MakeToken(const std::string& spelling, int64_t gguf_type, bool merges_characters) {
+  constexpr int64_t kByteType = 6;  // Spelled as <0x0A>.
+  if (uint32_t byte = 0; merges_characters && gguf_type == kByteType && spelling.size() == 6 &&
+                         absl::SimpleHexAtoi(spelling.substr(3, 2), &byte)) {
+    return {.bytes = {static_cast<char>(byte)}, .kind = Token::Kind::kMerged, .is_fallback = true};
+  }
   switch (gguf_type) {
     case 2:  // Unknown.
     case 3:  // Control.
@@ -18,11 +24,11 @@ Token MakeToken(const std::string& spelling, int64_t gguf_type) {
     case 5:
       return {"", Token::Kind::kUnused};
     default:
-      return {FromByteLevel(spelling), Token::Kind::kMerged};
+      return {(merges_characters ? FromSpaceMarks : FromByteLevel)(spelling), Token::Kind::kMerged};
   }
 }
 
-absl::StatusOr<std::vector<Token>> ReadTokens(const Metadata& metadata) {
+absl::StatusOr<std::vector<Token>> ReadTokens(const Metadata& metadata, bool merges_characters) {
   ASSIGN_OR_RETURN(const auto spellings, metadata.Texts("tokenizer.ggml.tokens"));
   ASSIGN_OR_RETURN(const auto types, metadata.Integers("tokenizer.ggml.token_type"));
   if (types.size() != spellings.size()) {
@@ -31,7 +37,7 @@ absl::StatusOr<std::vector<Token>> ReadTokens(const Metadata& metadata) {
   std::vector<Token> tokens;
   tokens.reserve(spellings.size());
   for (size_t id = 0; id < spellings.size(); ++id)
-    tokens.push_back(MakeToken(spellings[id], types[id]));
+    tokens.push_back(MakeToken(spellings[id], types[id], merges_characters));
   return tokens;
 }
 
@@ -61,8 +67,10 @@ absl::Status FindEndIds(const Metadata& metadata, Vocabulary& vocabulary) {
   }
   // Conversion keeps one of the model's end tokens, so the others are known by their spelling.
   static constexpr std::string_view kEndSpellings[] = {
-      "<|im_end|>", "<|endoftext|>",   "<|end_of_text|>", "<|eot_id|>",
-      "<|eom_id|>", "<|observation|>", "<|return|>",      "<|call|>"};
+      "<|im_end|>",       "<|endoftext|>", "<|end_of_text|>",
+      "<|eot_id|>",       "<|eom_id|>",    "<|observation|>",
+      "<|return|>",       "<|call|>",      "<turn|>",
+      "<|tool_response>", "<eos>"};
   for (TokenId id = 0; id < std::ssize(vocabulary.tokens); ++id) {
     const Token& token = vocabulary.tokens[id];
     if (token.kind != Token::Kind::kMerged && std::ranges::count(kEndSpellings, token.bytes) > 0) {
@@ -74,23 +82,30 @@ absl::Status FindEndIds(const Metadata& metadata, Vocabulary& vocabulary) {
 
 absl::StatusOr<Vocabulary> ReadVocabulary(const Metadata& metadata) {
   ASSIGN_OR_RETURN(const std::string model, metadata.Text("tokenizer.ggml.model"));
-  if (model != "gpt2") {
+  const bool is_gemma = model == "gemma4";
+  if (model != "gpt2" && !is_gemma) {
     return absl::UnimplementedError("the tokenizer " + Quoted(model) +
                                     (model == "llama" ? " (SentencePiece)" : "") +
-                                    " is not supported; only byte-level BPE is");
+                                    " is not supported; only byte-level BPE and Gemma 4's are");
   }
-  ASSIGN_OR_RETURN(const std::string name, metadata.Text("tokenizer.ggml.pre"));
-  ASSIGN_OR_RETURN(const PreTokenizer rules, FindPreTokenizer(name));
-  Vocabulary vocabulary{.split_patterns = rules.patterns, .ignore_merges = rules.ignore_merges};
+  PreTokenizer rules = {.patterns = {"\n+"}};  // Gemma has no words.
+  if (!is_gemma) {
+    ASSIGN_OR_RETURN(const std::string name, metadata.Text("tokenizer.ggml.pre"));
+    ASSIGN_OR_RETURN(rules, FindPreTokenizer(name));
+  }
+  Vocabulary vocabulary{.split_patterns = rules.patterns,
+                        .merges_characters = is_gemma,
+                        .ignore_merges = rules.ignore_merges};
   ASSIGN_OR_RETURN(vocabulary.normalize_nfc, metadata.Flag("tokenizer.ggml.normalizer.nfc", false));
-  ASSIGN_OR_RETURN(vocabulary.tokens, ReadTokens(metadata));
+  ASSIGN_OR_RETURN(vocabulary.tokens, ReadTokens(metadata, is_gemma));
   ASSIGN_OR_RETURN(const auto merges, metadata.Texts("tokenizer.ggml.merges"));
   for (const std::string& merge : merges) RETURN_IF_ERROR(AddMerge(merge, vocabulary));
 
   ASSIGN_OR_RETURN(const bool add_bos,
                    metadata.Flag("tokenizer.ggml.add_bos_token", rules.adds_bos));
   ASSIGN_OR_RETURN(const auto bos, FindRole(metadata, "bos", vocabulary));
-  if (add_bos && bos) vocabulary.prefix = {*bos};
+  // Early conversions of Gemma 4 say that it needs none, but it does.
+  if ((add_bos || is_gemma) && bos) vocabulary.prefix = {*bos};
   RETURN_IF_ERROR(FindEndIds(metadata, vocabulary));
   return vocabulary;
 }

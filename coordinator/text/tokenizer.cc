@@ -77,6 +77,7 @@ struct Tokenizer::Tables {
       text.remove_prefix(valid.size());
       std::string normal;
       if (vocabulary.normalize_nfc) valid = normal = ToNfc(valid);
+      if (vocabulary.merges_characters) valid = normal = FromSpaceMarks(valid);
       RETURN_IF_ERROR(
           splitter.Split(valid, [&](std::string_view piece) { encoder.Encode(piece, ids); }));
 

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "absl/strings/str_replace.h"
 #include "common/files/errors.h"
 #include "common/files/metadata.h"
 #include "coordinator/text/utf8.h"
@@ -41,11 +42,16 @@ std::string FromByteLevel(std::string_view spelling) {
   return bytes;
 }
 
+std::string FromSpaceMarks(std::string_view spelling) {
+  return absl::StrReplaceAll({spelling.data(), spelling.size()}, {{kSpaceMark, " "}});
+}
+
 absl::Status AddMerge(std::string_view spelling, Vocabulary& vocabulary) {
   const size_t space = spelling.find(' ', 1);
   if (space == std::string_view::npos) return Invalid("the merge %s is no pair", Quoted(spelling));
-  vocabulary.merges.emplace_back(FromByteLevel(spelling.substr(0, space)),
-                                 FromByteLevel(spelling.substr(space + 1)));
+  const auto bytes = vocabulary.merges_characters ? FromSpaceMarks : FromByteLevel;
+  vocabulary.merges.emplace_back(bytes(spelling.substr(0, space)),
+                                 bytes(spelling.substr(space + 1)));
   return absl::OkStatus();
 }
 

@@ -1,4 +1,4 @@
-// A byte-level BPE tokenizer as data, whichever kind of file it came from.
+// A BPE tokenizer as data, whichever kind of file it came from.
 #pragma once
 
 #include <cstdint>
@@ -26,6 +26,7 @@ struct Token {
   // Whether a token that is matched whole also swallows the white space on that side.
   bool strip_left = false;
   bool strip_right = false;
+  bool is_fallback = false;  // A byte, for characters that have no token.
 };
 
 struct Vocabulary {
@@ -34,6 +35,9 @@ struct Vocabulary {
   // Regular expressions, applied in turn. Each match, and each gap between matches, is a piece.
   std::vector<std::string> split_patterns;
   bool normalize_nfc = false;
+  // As in Gemma: merging starts from characters and not bytes, kSpaceMark is a space, and a run of
+  // line breaks that is a token is taken whole.
+  bool merges_characters = false;
   bool ignore_merges = false;    // A piece that is a token is taken whole.
   std::vector<TokenId> prefix;   // What opens a prompt: the BOS token, or nothing.
   std::vector<TokenId> end_ids;  // Every token that ends a turn.
@@ -45,6 +49,10 @@ absl::StatusOr<TokenId> CheckTokenId(int64_t id, size_t count);
 // Files spell each byte as a printable character, such as "Ġ" for a space. This gives the bytes, or
 // the spelling itself if it has other characters.
 std::string FromByteLevel(std::string_view spelling);
+
+// Vocabularies that merge characters spell a space like this.
+inline constexpr char kSpaceMark[] = "▁";
+std::string FromSpaceMarks(std::string_view spelling);
 
 // Adds a merge that is spelled as "left right".
 absl::Status AddMerge(std::string_view spelling, Vocabulary& vocabulary);

@@ -61,7 +61,8 @@ PUBLISHED = {
     "deepseek-v4": "deepseek-ai-DeepSeek-V4",
     "glm": "GLM-4.7-Flash",
 }
-TEMPLATES = PUBLISHED | {"harmony": "openai-gpt-oss-120b"}  # Its replies are in test_harmony.py.
+# The replies of these are in test_harmony.py and test_gemma.py.
+TEMPLATES = PUBLISHED | {"harmony": "openai-gpt-oss-120b", "gemma": "google-gemma-4-31B-it"}
 
 
 def reasoning_of(family):

@@ -6,7 +6,12 @@ import pytest
 from harness import CPU, REFERENCE, Server
 from scoring import EIGHT_BIT_ACTIVATIONS, F16_CACHE, assert_close, assert_decoding_matches, score
 
-LIMITS = {"qwen35": F16_CACHE, "glm4moe": F16_CACHE, "gpt-oss": EIGHT_BIT_ACTIVATIONS}
+LIMITS = {
+    "qwen35": F16_CACHE,
+    "glm4moe": F16_CACHE,
+    "gpt-oss": EIGHT_BIT_ACTIVATIONS,
+    "gemma4": F16_CACHE,
+}
 DEVICES = {"cpu": [*CPU, "--ranks", 2], "nccl": ["--devices", "0,0"]}
 CASES = [
     pytest.param(name, devices, split, marks=[pytest.mark.gpu] * (devices == "nccl"))

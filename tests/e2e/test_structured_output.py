@@ -71,7 +71,7 @@ def test_json_object(server):
     assert ended and all(isinstance(json.loads(c["message"]["content"]), dict) for c in ended)
 
 
-@pytest.mark.parametrize("family", PUBLISHED)
+@pytest.mark.parametrize("family", [*PUBLISHED, "gemma"])
 def test_a_required_call_follows_its_schema(serve_family, family):
     server = serve_family(family, model=TINY)
     options = MANY | {"tools": TOOLS, "reasoning_effort": "none", "parallel_tool_calls": False}

@@ -46,6 +46,19 @@ TEST(CallsTest, SpaceBetweenTagsIsFree) {
               {"<tool_call>view\n</tool_call>"});
 }
 
+TEST(CallsTest, GemmasArgumentsHaveBareKeysAndQuoteTokens) {
+  const auto call = [](const std::string& arguments) {
+    return "<|tool_call>call:view{" + arguments + "}<tool_call|>";
+  };
+  const std::string path = "path:<|\"|>\"a\"\n<|<|\"|>";
+  ExpectTexts({.layout = &kGemma.layout, .tools = {kView}, .needs_call = true},
+              {call(path) + call("start:5," + path), call(path + R"(,mode:<|"|>a b<|"|>)"),
+               call(path + R"(,note:<|"|>short<|"|>,tags:[{key:<|"|>x<|"|>},1],more:null)")},
+              {call("start:5"), call(R"("path":"a")"), call(path + R"(,start:<|"|>5<|"|>)"),
+               call(path + R"(,mode:<|"|>b<|"|>)"),
+               call(path + ",note:<|\"|>" + std::string(21, 'x') + "<|\"|>")});
+}
+
 TEST(CallsTest, AJsonCallHasAnySpaceAndOrder) {
   const auto tagged = [](const std::string& json) { return "<tool_call>" + json + "</tool_call>"; };
   ExpectTexts({.layout = &kQwenJson.layout, .tools = {kView, {"free"}}, .needs_call = true},

@@ -8,8 +8,10 @@ import re
 import statistics
 import string
 import unicodedata
+from pathlib import Path
 
 import pytest
+from gguf import GGUFReader
 from gguf_writer import write_gguf
 from huggingface_hub import hf_hub_download
 from synthetic_weights import tokenizer
@@ -206,6 +208,39 @@ def test_the_splitting_rules_of_a_gguf_file(probe, tmp_path, name, patterns):
     assert_fast(probe, tmp_path / "vocabulary.gguf")
 
 
+def test_gemma_merges_characters_and_falls_back_to_bytes(probe, tmp_path):
+    path = Path(__file__).parents[2] / "data/reference/gemma4.gguf"
+    fields = GGUFReader(path).fields
+    tokens, merges = (fields[f"tokenizer.ggml.{key}"].contents() for key in ("tokens", "merges"))
+    tokens = [*tokens[: tokens.index("<bos>")], "é", "你", "好", "你好", "▁你好"]
+    merges += ["你 好", "▁ 你好"]
+    metadata = {
+        "tokenizer.ggml.model": "gemma4",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": [6] * 256 + [1] * (len(tokens) - 256),
+        "tokenizer.ggml.merges": merges,
+    }
+    write_gguf(tmp_path / "vocabulary.gguf", metadata, [])
+    spaces = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+    marks = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
+    published = {
+        "version": "1.0",
+        "added_tokens": [],
+        "normalizer": spaces,
+        "decoder": {"type": "Sequence", "decoders": [marks, {"type": "ByteFallback"}]},
+        "model": {
+            "type": "BPE",
+            "byte_fallback": True,
+            "vocab": {token: i for i, token in enumerate(tokens)},
+            "merges": [merge.split(" ") for merge in merges],
+        },
+    }
+    (tmp_path / "tokenizer.json").write_text(json.dumps(published))
+    assert_matches_tokenizers(probe, tmp_path, tmp_path / "vocabulary.gguf")
+    answer = probe([{"text": "a"}], path)[0]
+    assert (answer["ids"][0], answer["end_ids"]) == (492, [493, 498, 506])
+
+
 def test_merges_that_depend_on_text_far_to_the_right(probe, variant):
     """No pair of neighbours recurs in the chain, and each outranks the one before."""
     letters = string.ascii_letters[:-1]
@@ -278,11 +313,13 @@ def test_a_missing_or_broken_template_fails_only_chat(probe, variant):
     assert chat() == {"text": "<s>"}
 
 
-@pytest.mark.parametrize("name", ["qwen2", "qwen35", "llama-bpe", "gpt-2", "refact", "starcoder"])
+@pytest.mark.parametrize(
+    "name", ["qwen2", "qwen35", "llama-bpe", "gpt-2", "refact", "starcoder", "gemma-4"]
+)
 def test_public_vocabulary_cases(probe, public_cases, name):
     model = public_cases / f"ggml-vocab-{name}.gguf"
     texts = model.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
     lines = model.with_suffix(".gguf.out").read_text().splitlines()
-    answers = probe([{"text": text, "bos": False} for text in texts[:-1]], model)
+    answers = probe([{"text": text, "bos": False} for text in texts[: len(lines)]], model)
     assert [a.get("ids", a) for a in answers] == [list(map(int, line.split())) for line in lines]
     assert_fast(probe, model)
