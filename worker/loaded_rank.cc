@@ -46,6 +46,10 @@ absl::StatusOr<std::unique_ptr<LoadedRank>> LoadRank(const RankContext& context,
                            setting.popularity, rank->sequences.shareable()}));
     if (tiers.has_cache()) rank->sequences.ShareWith(rank->offload.get());
   }
+  if (setting.transfer_buffers != nullptr) {
+    rank->pools->Lock(setting.transfer_buffers, setting.portable_layout.buffers().bytes());
+    rank->sequences.Connect(setting.transfer_buffers, setting.portable_layout, context.rank);
+  }
   RETURN_IF_ERROR(backend.Finish());
   loader.Finish();
   return rank;

@@ -19,6 +19,9 @@ struct RankSetting {
   Warn warn;                        // May be null.
   // Blocks until every rank has loaded its weights. May be null.
   std::function<void()> await_peers;
+  // If conversations are kept on disk: the transfer buffers, which must outlive the rank.
+  std::byte* transfer_buffers = nullptr;
+  PortableLayout portable_layout;
 };
 
 struct LoadedRank {

@@ -48,15 +48,19 @@ absl::Status CheckTokens(const google::protobuf::RepeatedField<int32_t>& tokens,
 
 // Of pages, or of states.
 template <typename Copies, typename Numbers>
-absl::Status CheckStore(const Copies& copies, const Numbers& freed, int count, int swap_blocks) {
-  for (const internal::PageCopy& copy : copies) {
-    const auto last = [&](internal::PageCopy::Kind swapping) {
-      return (copy.kind() == swapping ? swap_blocks : count) - 1;
-    };
-    RETURN_IF_ERROR(
-        CheckWithin("a copy's source", copy.from(), 0, last(internal::PageCopy::SWAP_IN)));
-    RETURN_IF_ERROR(
-        CheckWithin("a copy's target", copy.to(), 0, last(internal::PageCopy::SWAP_OUT)));
+absl::Status CheckStore(const Copies& copies, const Numbers& freed, int count, int swap_blocks,
+                        int buffers) {
+  using internal::PageCopy;
+  for (const PageCopy& copy : copies) {
+    int sources = count;
+    int targets = count;
+    const PageCopy::Kind kind = copy.kind();
+    if (kind == PageCopy::SWAP_IN || kind == PageCopy::EXPORT_SWAPPED) sources = swap_blocks;
+    if (kind == PageCopy::IMPORT) sources = buffers;
+    if (kind == PageCopy::SWAP_OUT) targets = swap_blocks;
+    if (kind == PageCopy::EXPORT || kind == PageCopy::EXPORT_SWAPPED) targets = buffers;
+    RETURN_IF_ERROR(CheckWithin("a copy's source", copy.from(), 0, sources - 1));
+    RETURN_IF_ERROR(CheckWithin("a copy's target", copy.to(), 0, targets - 1));
   }
   for (const int number : freed)
     RETURN_IF_ERROR(CheckWithin("what is freed", number, 0, count - 1));
@@ -76,7 +80,7 @@ v1::PromptPath PathOf(const internal::Step& step, int rows) {
   return streams && !OnlyDecodes(step) ? step.path() : v1::PROMPT_PATH_CPU;
 }
 
-StepChecker::StepChecker(const v1::Plan& plan, const ModelSpec& model)
+StepChecker::StepChecker(const v1::Plan& plan, const ModelSpec& model, int page_buffers)
     : vocabulary_(model.vocabulary),
       image_tokens_(std::min(plan.image_tokens(), plan.context())),
       token_pixel_bytes_(model.vision ? model.vision->shape.token_bytes() : 0),
@@ -89,6 +93,7 @@ StepChecker::StepChecker(const v1::Plan& plan, const ModelSpec& model)
       kv_pages_(plan.kv_pages()),
       swap_pages_(plan.parked_pages()),
       swap_states_(plan.parked_states()),
+      page_buffers_(page_buffers),
       spare_slots_(SpareSlots(plan)),
       most_drafted_(plan.draft_head().empty() ? 0 : step_rows_),
       slots_(plan.parallel()) {}
@@ -135,9 +140,10 @@ absl::Status StepChecker::Apply(const internal::Step& step) {
 
 absl::Status StepChecker::CheckStores(const internal::Step& step) const {
   const auto slots = static_cast<int>(slots_.size());
-  RETURN_IF_ERROR(CheckStore(step.page_copies(), step.freed_pages(), kv_pages_, swap_pages_));
   RETURN_IF_ERROR(
-      CheckStore(step.state_copies(), step.freed_slots(), slots + spare_slots_, swap_states_));
+      CheckStore(step.page_copies(), step.freed_pages(), kv_pages_, swap_pages_, page_buffers_));
+  RETURN_IF_ERROR(CheckStore(step.state_copies(), step.freed_slots(), slots + spare_slots_,
+                             swap_states_, std::min(page_buffers_, 1)));
   int checkpoints = 0;
   for (const internal::Chunk& chunk : step.chunks()) {
     for (int before = 0; const internal::Checkpoint& checkpoint : chunk.checkpoints()) {

@@ -18,7 +18,8 @@ v1::PromptPath PathOf(const internal::Step& step, int rows);
 // Follows what each slot will hold once the accepted steps have run.
 class StepChecker {
  public:
-  StepChecker(const v1::Plan& plan, const ModelSpec& model);
+  // `page_buffers` counts the transfer buffers for pages, and is 0 if there are none at all.
+  StepChecker(const v1::Plan& plan, const ModelSpec& model, int page_buffers = 0);
 
   // Fails with InvalidArgument, and remembers nothing of the step, unless it can run.
   absl::Status Accept(const internal::Step& step);
@@ -55,6 +56,7 @@ class StepChecker {
   int kv_pages_;
   int swap_pages_;
   int swap_states_;
+  int page_buffers_;
   int spare_slots_;
   int most_drafted_;
   std::vector<Slot> slots_;

@@ -57,7 +57,8 @@ class RingRunner final : public StepRunner {
     // A GPU would wait for a slower rank inside a kernel, which a display's watchdog may kill.
     if (setting.await_peers) setting.await_peers();
     RETURN_IF_ERROR(WarmUpPrompts(plan));
-    checker_ = StepChecker(plan, model);
+    const int page_buffers = setting.portable_layout.buffers().checkpoint_page() + 1;
+    checker_ = StepChecker(plan, model, setting.transfer_buffers != nullptr ? page_buffers : 0);
     if (executor_->offload() != nullptr) executor_->offload()->uses().Forget();
     return executor_->CaptureDecoding();
   }
@@ -68,6 +69,7 @@ class RingRunner final : public StepRunner {
                      }));
     RETURN_IF_ERROR(checker_.Accept(step));
     flight->number = step.number();
+    flight->has_transfers = step.has_transfers();
     flight->arrival = Clock::now();
     flight->top_logprobs.clear();
     const auto expect = [&](int slot, int outputs) {
@@ -125,6 +127,7 @@ class RingRunner final : public StepRunner {
     Buffer staging;
     std::unique_ptr<Fence> done;
     int64_t number = 0;
+    bool has_transfers = false;
     Clock::time_point arrival;
     std::shared_future<v1::ExpertTraffic> traffic;
     std::vector<int> top_logprobs;  // For each output.
@@ -134,6 +137,7 @@ class RingRunner final : public StepRunner {
   static internal::StepReport ReportOf(const Flight& flight) {
     internal::StepReport report;
     report.set_number(flight.number);
+    report.set_has_transfers(flight.has_transfers);
     if (flight.traffic.valid()) *report.mutable_traffic() = flight.traffic.get();
     for (size_t i = 0; i < flight.top_logprobs.size(); ++i) {
       const SampledToken& sampled = flight.outputs[i];

@@ -32,6 +32,8 @@ struct ModelOptions {
   bool logs_requests = true;                 // Where there are expert tiers.
   RecoveryOptions recovery;
   std::optional<int> max_queue = 256;
+  std::optional<std::string> conversation_dir;
+  int conversation_disk_mib = 32768;
   std::optional<std::string> instance;  // Set for one of several servers on a machine.
 };
 

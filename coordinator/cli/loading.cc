@@ -12,6 +12,7 @@
 #include "coordinator/chat/text_model.h"
 #include "coordinator/cli/console.h"
 #include "coordinator/cli/stop_signals.h"
+#include "coordinator/engine/open_disk_cache.h"
 #include "coordinator/engine/popularity.h"
 #include "coordinator/hub/hub.h"
 #include "coordinator/plan/describe.h"
@@ -138,6 +139,18 @@ EngineOptions OptionsFor(const std::string& path, const ModelSpec& model,
   return options;
 }
 
+absl::StatusOr<std::shared_ptr<DiskCache>> DiskFor(const ModelSpec& model, const v1::Plan& plan,
+                                                   const ModelOptions& given,
+                                                   const ProgressReport& report) {
+  if (!given.conversation_dir) return nullptr;
+  const auto on_hashing = [&](int64_t done_bytes, int64_t total_bytes) {
+    report(MakeProgress("hashing the weights", done_bytes, total_bytes));
+    return CheckForStop();
+  };
+  return OpenDiskCache(
+      {*given.conversation_dir, given.conversation_disk_mib * kMib, Warn, on_hashing}, model, plan);
+}
+
 ImageInput ImageInputOf(const ModelSpec& model, const v1::Plan& plan) {
   if (!model.vision) return {};
   const VisionSpec& vision = *model.vision;
@@ -184,7 +197,9 @@ absl::StatusOr<LoadedModel> ModelLoader::Load(const ProgressReport& on_progress)
   WarnOfUntrainedContext(model, planned.plan);
   Log(SummarisePlan(planned.plan, planned.topology));
   if (options_.instance) LogRamShare(planned.plan);
-  std::shared_ptr<Engine> engine = Engine::Start(OptionsFor(path, model, planned, options_));
+  EngineOptions engine_options = OptionsFor(path, model, planned, options_);
+  ASSIGN_OR_RETURN(engine_options.disk, DiskFor(model, planned.plan, options_, PublishAndShow()));
+  std::shared_ptr<Engine> engine = Engine::Start(std::move(engine_options));
   RETURN_IF_ERROR(UpdateFrontend(opened, planned.plan));  // While the ranks start.
   RETURN_IF_ERROR(AwaitRanks(*engine, planned.ram, PublishAndShow()));
   ClearProgress();

@@ -302,6 +302,12 @@ void AddServeOptions(CLI::App& command, ModelOptions& model, Addresses& addresse
   AddFile(command, "--tls-key", options.tls_key, "Its private key");
   AddCount(command, "--max-queue", model.max_queue, 0,
            WithDefault("Requests that may wait for a slot", *model.max_queue));
+  command
+      .add_option("--conversation-dir", model.conversation_dir,
+                  "Keep conversations in this folder, so that they outlast a restart [off]")
+      ->type_name("DIR");
+  AddCount(command, "--conversation-disk-mib", model.conversation_disk_mib, 1,
+           WithDefault("The most that they take there", model.conversation_disk_mib));
   AddCount(command, "--max-connections", options.max_connections, 1,
            WithDefault("HTTP connections, and as many gRPC calls", options.max_connections))
       ->check(Number(1, 100'000, "at most 100000"));

@@ -22,6 +22,9 @@ using Clock = std::chrono::steady_clock;
 // Ranks that stay up this long, and answer whatever they are asked, are in no crash loop.
 constexpr std::chrono::seconds kSoundTime{60};
 
+// How long a stop waits for conversations to be written, which is well within systemd's patience.
+constexpr std::chrono::seconds kFlushTime{20};
+
 // One thread owns the scheduler. Clients, the supervisor and the mask threads reach it by posting
 // tasks. A supervisor's failure is its last event, so no task of old ranks comes after those of new
 // ones.
@@ -33,7 +36,7 @@ class ThreadedEngine final : public Engine {
         file_watch_(options_.model_files),
         scheduler_(limits_,
                    {options_.plan.prompt_options().begin(), options_.plan.prompt_options().end()},
-                   options_.on_request_end),
+                   options_.on_request_end, options_.disk.get()),
         mask_threads_([this, tasks = tasks_](TokenMask mask) {
           tasks->Push(
               [this, mask = std::move(mask)]() mutable { scheduler_.SetMask(std::move(mask)); });
@@ -54,7 +57,7 @@ class ThreadedEngine final : public Engine {
   absl::StatusOr<RequestId> Submit(TokenRequest request, TokenSink sink) override {
     RETURN_IF_ERROR(ValidateRequest(request, limits_.vocabulary, limits_.context));
     const std::lock_guard lock(mutex_);
-    if (has_ended()) return Refusal();
+    if (has_ended() || is_stopping_) return Refusal();
     // Paused requests wait for their own clients, and must not keep others out.
     const int waiting = open_requests_ - status_.scheduler.paused - limits_.slots;
     if (options_.max_queue && waiting >= *options_.max_queue) {
@@ -86,8 +89,10 @@ class ThreadedEngine final : public Engine {
   }
 
   void Stop() override {
-    MoveTo(EngineState::kStopped);
-    std::call_once(joined_, [this] { thread_.join(); });
+    std::call_once(joined_, [this] {
+      if (!StartFlush()) MoveTo(EngineState::kStopped);
+      thread_.join();
+    });
   }
 
  private:
@@ -118,6 +123,7 @@ class ThreadedEngine final : public Engine {
   }
 
   std::unique_ptr<Supervisor> StartRanks(WorkerOptions workers) {
+    if (options_.disk) workers.transfer_buffers_fd = options_.disk->buffers_fd();
     SupervisorEvents events;
     events.warning = [this](std::string text) {
       tasks_->Push([this, text = std::move(text)] {
@@ -221,20 +227,45 @@ class ThreadedEngine final : public Engine {
     if (options_.on_recovery) options_.on_recovery(text);
   }
 
+  // Returns whether there is anything to flush. If so, the engine's thread will stop by itself.
+  bool StartFlush() {
+    const std::lock_guard lock(mutex_);
+    if (!options_.disk || status_.state != EngineState::kReady) return false;
+    is_stopping_ = true;
+    tasks_->Push([this, refusal = Refusal()] {
+      scheduler_.Flush(refusal);
+      flush_deadline_ = Clock::now() + kFlushTime;
+    });
+    return true;
+  }
+
+  // The ranks' pulses bring this about at least every second.
+  void StopIfFlushed(EngineState state) {
+    if (!flush_deadline_) return;
+    const bool is_flushed = scheduler_.status().disk.value_or(DiskUse()).pending_nodes == 0;
+    if (is_flushed || state != EngineState::kReady || Clock::now() > *flush_deadline_) {
+      MoveTo(EngineState::kStopped);
+    }
+  }
+
+  void SendSteps() {
+    while (auto step = scheduler_.NextStep()) {
+      supervisor_->Send(*std::move(step));
+      mask_deadline_.reset();
+    }
+    StartMaskJobs();
+  }
+
   void Run() {
+    if (options_.disk) options_.disk->SetWake([tasks = tasks_] { tasks->Push([] {}); });
     while (auto task = NextTask()) {
       // Requests that arrive together then share a step.
       do {
         (*task)();
       } while ((task = tasks_->TryPop()));
       StartMaskJobs();
-      if (Publish() != EngineState::kReady) continue;
-      while (auto step = scheduler_.NextStep()) {
-        supervisor_->Send(*std::move(step));
-        mask_deadline_.reset();
-      }
-      StartMaskJobs();
-      Publish();
+      if (Publish() == EngineState::kReady) SendSteps();
+      StopIfFlushed(Publish());
     }
     // The state is final once the queue has closed, so it can be read without the lock.
     scheduler_.FailAll(Refusal());
@@ -304,7 +335,7 @@ class ThreadedEngine final : public Engine {
   FileWatch file_watch_;
   Scheduler scheduler_;
   MaskThreads mask_threads_;
-  std::optional<Clock::time_point> mask_deadline_;
+  std::optional<Clock::time_point> mask_deadline_, flush_deadline_;
   UsefulWork work_;
   std::vector<HeldUpdate> held_;
   std::set<std::string> warnings_;
@@ -313,11 +344,12 @@ class ThreadedEngine final : public Engine {
   int restarts_in_a_row_ = 0;
   int64_t pulses_ = 0;
 
-  mutable std::mutex mutex_;  // Guards the next five.
+  mutable std::mutex mutex_;  // Guards the next six.
   std::condition_variable state_changed_;
   EngineStatus status_;
   RequestId next_id_ = 1;
   int open_requests_ = 0;
+  bool is_stopping_ = false;
   std::unique_ptr<Supervisor> supervisor_;  // Only `thread_` replaces it.
 
   std::once_flag joined_;

@@ -16,6 +16,8 @@
 
 namespace yoke {
 
+class DiskCache;
+
 struct EngineOptions {
   std::string model_path;  // A local GGUF file or folder, which every rank opens.
   v1::Plan plan;
@@ -33,6 +35,8 @@ struct EngineOptions {
   std::function<void(const std::string&)> on_recovery;
   // The most requests that may be open beyond the plan's `parallel`.
   std::optional<int> max_queue;
+  // Optional. Keeps the prefix cache beyond the life of these ranks. No other engine may use it.
+  std::shared_ptr<DiskCache> disk;
 };
 
 enum class EngineState : uint8_t { kLoading, kReady, kFailed, kStopped, kRecovering };
@@ -76,8 +80,9 @@ class Engine {
   // Never waits for the ranks. Counts all that a sink has been given.
   virtual EngineStatus status() const = 0;
 
-  // Fails open requests with Unavailable, ends the workers, even while they load, and returns when
-  // they are gone and no sink or callback will run again. May be called more than once.
+  // Fails open requests with Unavailable, writes to `disk` what that lacks, ends the workers, even
+  // while they load, and returns when they are gone and no sink or callback will run again. May be
+  // called more than once.
   virtual void Stop() = 0;
 };
 

@@ -36,7 +36,8 @@ absl::StatusOr<std::shared_ptr<const Image>> ImageStore::Read(std::string_view f
   ASSIGN_OR_RETURN(std::string pixels, DecodeImage(file, header, extent));
   const Digest pixel_digest = DigestOf(pixels);
   const std::lock_guard lock(mutex_);
-  image = std::make_shared<Image>(Image{tokens, KeyOf(pixel_digest, tokens), std::move(pixels)});
+  image = std::make_shared<Image>(
+      Image{tokens, KeyOf(pixel_digest, tokens), std::move(pixels), pixel_digest});
   held_[file_digest] = image;
   return image;
 }

@@ -1,2 +1,2 @@
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
-yoke_library(yoke_prefix_cache FOLDERS . USES yoke_base yoke_messages PkgConfig::XXHASH)
+yoke_library(yoke_prefix_cache FOLDERS . disk USES yoke_base yoke_messages PkgConfig::XXHASH)

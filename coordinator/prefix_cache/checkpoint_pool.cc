@@ -5,16 +5,9 @@
 #include <functional>
 #include <utility>
 
-#include "common/base/op_limits.h"
 #include "coordinator/prefix_cache/free_list.h"
 
 namespace yoke {
-namespace {
-
-// A turn leaves up to so many checkpoints, any of which the next turn may need.
-constexpr int kTurnCheckpoints = kMaxPromptCheckpoints + 1;
-
-}  // namespace
 
 CheckpointPool::CheckpointPool(PrefixTree& tree, int capacity)
     : tree_(tree), entries_(capacity), free_(FreeList(capacity)) {}
@@ -38,14 +31,15 @@ std::optional<int> CheckpointPool::Reserve() {
   const auto first =
       stored.begin() + std::min(unprotected.begin() - stored.begin(), std::ssize(entries_) / 3);
   const auto victim = std::ranges::min_element(first, stored.end(), {}, [&](const Entry& entry) {
-    return std::pair(entry.successors < kTurnCheckpoints, Worth(entry));
+    return std::pair(!IsSuperseded(*entry.node), Worth(entry));
   });
   if (victim == stored.end()) return std::nullopt;
   Evict(*victim->node);
   return TakeFrom(free_);
 }
 
-void CheckpointPool::Insert(int index, PrefixNode& parent, TokenSpan tail, bool opens_turn) {
+PrefixNode& CheckpointPool::Insert(int index, PrefixNode& parent, TokenSpan tail,
+                                   const ImageHashes& images, bool opens_turn) {
   Entry added = {.opens_turn = opens_turn, .used_at = ++clock_};
   for (PrefixNode* earlier : PrefixTree::CheckpointsUpTo(parent, tail)) {
     Entry& entry = entries_[earlier->location.index];
@@ -61,8 +55,9 @@ void CheckpointPool::Insert(int index, PrefixNode& parent, TokenSpan tail, bool 
     }
   }
   added.node =
-      &PrefixTree::Insert(parent, PrefixNode::Kind::kCheckpoint, tail, {Place::kRam, index});
+      &tree_.Insert(parent, PrefixNode::Kind::kCheckpoint, tail, images, {Place::kRam, index});
   entries_[index] = added;
+  return *added.node;
 }
 
 void CheckpointPool::NoteUse(const PrefixNode& checkpoint) {

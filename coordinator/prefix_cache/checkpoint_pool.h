@@ -5,9 +5,13 @@
 #include <optional>
 #include <vector>
 
+#include "common/base/op_limits.h"
 #include "coordinator/prefix_cache/prefix_tree.h"
 
 namespace yoke {
+
+// A turn leaves up to so many checkpoints, any of which the next turn may need.
+inline constexpr int kTurnCheckpoints = kMaxPromptCheckpoints + 1;
 
 // The first to go are those that several later ones of their conversation have superseded without
 // using them, and then those with the fewest tokens for their age. The one that opens a
@@ -20,9 +24,13 @@ class CheckpointPool {
   // An index for a state whose tokens may not be known yet. None if all are reserved already.
   std::optional<int> Reserve();
   // One of these two ends a reservation. The state is the one after `parent` and then `tail`.
-  void Insert(int index, PrefixNode& parent, TokenSpan tail, bool opens_turn);
+  PrefixNode& Insert(int index, PrefixNode& parent, TokenSpan tail, const ImageHashes& images,
+                     bool opens_turn);
   void Free(int index) { free_.push_back(index); }
 
+  bool IsSuperseded(const PrefixNode& checkpoint) const {
+    return entries_[checkpoint.location.index].successors >= kTurnCheckpoints;
+  }
   void NoteUse(const PrefixNode& checkpoint);
   void Evict(PrefixNode& checkpoint);
 

@@ -20,12 +20,14 @@ int CountShared(const PrefixTree::Path& path) {
 
 }  // namespace
 
-PrefixCache::PrefixCache(const Capacity& capacity, internal::Step& next_step)
+PrefixCache::PrefixCache(const Capacity& capacity, internal::Step& next_step, DiskCache* disk)
     : has_state_(capacity.has_state),
       next_step_(next_step),
       vram_{FreeList(capacity.vram_pages)},
       ram_{FreeList(capacity.ram_pages)},
-      checkpoints_(tree_, capacity.checkpoints) {}
+      checkpoints_(tree_, capacity.checkpoints),
+      write_behind_(disk != nullptr ? std::make_unique<WriteBehind>(*disk, tree_, checkpoints_)
+                                    : nullptr) {}
 
 PrefixCache::Match PrefixCache::Find(SaltedPrefix prefix) const {
   const PrefixTree::Path path = ResumablePath(prefix);
@@ -53,6 +55,7 @@ bool PrefixCache::HasRoomToCopy(const PrefixTree::Path& path) const {
 void PrefixCache::Acquire(SaltedPrefix prefix, int slot, PageTable& table) {
   const PrefixTree::Path path = ResumablePath(prefix);
   table.path_ = {&tree_.AcquireRoot(prefix.salt)};
+  table.images_ = prefix.images;
   // All are referenced before any is swapped in, so that making room evicts none of them.
   for (PrefixNode* page : path.full_pages) Reference(*table.path_.emplace_back(page));
   if (path.partial_page != nullptr) Reference(*path.partial_page);
@@ -70,6 +73,7 @@ void PrefixCache::Acquire(SaltedPrefix prefix, int slot, PageTable& table) {
     table.pages_.push_back(copy_to_new_page(*path.partial_page));
     Unreference(*path.partial_page);
   }
+  if (write_behind_) write_behind_->NoteHit(path);
   if (path.checkpoint == nullptr) return;
   checkpoints_.NoteUse(*path.checkpoint);
   *next_step_.add_state_copies() = CopyBetween(path.checkpoint->location, {Place::kVram, slot});
@@ -90,16 +94,16 @@ void PrefixCache::Publish(TokenSpan computed, PageTable& table) {
   if (table.tail_ != nullptr) tree_.Remove(*std::exchange(table.tail_, nullptr));
   for (size_t index = table.path_.size() - 1;; ++index) {
     const TokenSpan tokens = PageOf(computed, index);
-    PrefixNode& parent = *table.path_.back();
-    const auto [known, common] = PrefixTree::BestChild(parent, tokens);
+    const auto [known, common] = PrefixTree::BestChild(*table.path_.back(), tokens);
     if (tokens.size() < kPageTokens) {
       if (common < std::ssize(tokens))
-        table.tail_ = &InsertPage(parent, tokens, table.pages_[index]);
+        table.tail_ = &InsertPage(table, tokens, table.pages_[index]);
       return;
     }
     int& page = table.pages_[index];
     if (common < kPageTokens) {
-      table.path_.push_back(&InsertPage(parent, tokens, page));
+      table.path_.push_back(&InsertPage(table, tokens, page));
+      if (write_behind_) write_behind_->Offer(*table.path_.back());
       continue;
     }
     // Another sequence has computed the same page.
@@ -114,6 +118,7 @@ void PrefixCache::Publish(TokenSpan computed, PageTable& table) {
 }
 
 void PrefixCache::Release(PageTable& table) {
+  if (write_behind_) write_behind_->OfferPath(std::span(table.path_).subspan(1));
   if (table.tail_ != nullptr) table.path_.push_back(table.tail_);
   const auto published = table.path_ | std::views::drop(1);
   while (table.size() > std::ssize(published)) FreePage(TakeFrom(table.pages_));
@@ -132,11 +137,14 @@ std::optional<int> PrefixCache::SaveState(int slot) {
 void PrefixCache::AddCheckpoint(int saved, TokenSpan tokens, const PageTable& table,
                                 bool opens_turn) {
   PrefixNode& parent = *table.path_.at(tokens.size() / kPageTokens);
-  checkpoints_.Insert(saved, parent, tokens.subspan(parent.end), opens_turn);
+  const PrefixNode& added =
+      checkpoints_.Insert(saved, parent, tokens.subspan(parent.end), table.images_, opens_turn);
+  if (write_behind_) write_behind_->Offer(added);
 }
 
-// The new node has one reference.
-PrefixNode& PrefixCache::InsertPage(PrefixNode& parent, TokenSpan tokens, int page) {
+// After the table's last full page. The new node has one reference.
+PrefixNode& PrefixCache::InsertPage(const PageTable& table, TokenSpan tokens, int page) {
+  PrefixNode& parent = *table.path_.back();
   // A partial page that this one continues is of no more use.
   if (const auto next = parent.pages.lower_bound(tokens); next != parent.pages.begin()) {
     PrefixNode& sibling = *std::prev(next)->second;
@@ -144,7 +152,7 @@ PrefixNode& PrefixCache::InsertPage(PrefixNode& parent, TokenSpan tokens, int pa
     if (is_continued && sibling.references == 0) Evict(sibling);
   }
   PrefixNode& node =
-      PrefixTree::Insert(parent, PrefixNode::Kind::kPage, tokens, {Place::kVram, page});
+      tree_.Insert(parent, PrefixNode::Kind::kPage, tokens, table.images_, {Place::kVram, page});
   node.references = 1;
   return node;
 }

@@ -2,11 +2,13 @@
 #pragma once
 
 #include <list>
+#include <memory>
 #include <optional>
 #include <set>
 #include <vector>
 
 #include "coordinator/prefix_cache/checkpoint_pool.h"
+#include "coordinator/prefix_cache/disk/write_behind.h"
 #include "coordinator/prefix_cache/prefix_tree.h"
 #include "proto/step.pb.h"
 
@@ -16,6 +18,9 @@ namespace yoke {
 class PageTable {
  public:
   int size() const { return static_cast<int>(pages_.size()); }
+  std::span<const int> pages() const { return pages_; }
+  // Of the last full page that has been published, or else of the root.
+  ContentHash last_hash() const { return path_.back()->hash; }
 
  private:
   friend class PrefixCache;
@@ -23,6 +28,7 @@ class PageTable {
   std::vector<PrefixNode*> path_;  // The root, and then the nodes of the full pages.
   PrefixNode* tail_ = nullptr;     // Of the page that the sequence is still filling.
   int granted_ = 0;                // The first pages, which the ranks know.
+  ImageHashes images_;
 };
 
 // Full pages are shared by all sequences that start with their tokens, and a page that matches only
@@ -47,7 +53,8 @@ class PrefixCache {
   };
 
   // The copies and grants that calls need are added to `next_step`, which the caller sends.
-  PrefixCache(const Capacity& capacity, internal::Step& next_step);
+  // With a `disk`, full pages and checkpoints are also written there.
+  PrefixCache(const Capacity& capacity, internal::Step& next_step, DiskCache* disk);
 
   // VRAM pages that are free, or could be made so.
   int available_pages() const { return static_cast<int>(vram_.free.size() + vram_.idle.size()); }
@@ -77,6 +84,9 @@ class PrefixCache {
   // Tells the ranks of the pages that have become free. No row of the next step may use one.
   void ReportFreedPages();
 
+  // Null without a disk.
+  WriteBehind* write_behind() const { return write_behind_.get(); }
+
  private:
   struct PagePool {
     std::vector<int> free;
@@ -88,7 +98,7 @@ class PrefixCache {
   }
   PrefixTree::Path ResumablePath(SaltedPrefix prefix) const;
   bool HasRoomToCopy(const PrefixTree::Path& path) const;
-  PrefixNode& InsertPage(PrefixNode& parent, TokenSpan tokens, int page);
+  PrefixNode& InsertPage(const PageTable& table, TokenSpan tokens, int page);
   void Reference(PrefixNode& page);
   void Unreference(PrefixNode& page);
   void MoveToVram(PrefixNode& referenced, int page);
@@ -103,6 +113,7 @@ class PrefixCache {
   PagePool vram_, ram_;
   std::set<int> newly_free_;
   CheckpointPool checkpoints_;
+  const std::unique_ptr<WriteBehind> write_behind_;
 };
 
 }  // namespace yoke

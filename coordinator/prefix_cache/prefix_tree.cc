@@ -1,7 +1,5 @@
 #include "coordinator/prefix_cache/prefix_tree.h"
 
-#include <xxhash.h>
-
 #include <utility>
 
 #include "common/base/op_limits.h"
@@ -10,25 +8,11 @@
 namespace yoke {
 namespace {
 
-ContentHash HashOf(std::span<const std::byte> bytes) {
-  const XXH128_hash_t hash = XXH3_128bits(bytes.data(), bytes.size());
-  return {hash.high64, hash.low64};
-}
-
 PrefixNode::Children& ChildrenOf(PrefixNode& parent, PrefixNode::Kind kind) {
   return kind == PrefixNode::Kind::kPage ? parent.pages : parent.checkpoints;
 }
 
 }  // namespace
-
-ContentHash ContentHash::OfSalt(std::string_view salt) {
-  return HashOf(std::as_bytes(std::span(salt)));
-}
-
-ContentHash ContentHash::Then(TokenSpan tokens) const {
-  const ContentHash both[] = {*this, HashOf(std::as_bytes(tokens))};
-  return HashOf(std::as_bytes(std::span(both)));
-}
 
 TokenSpan PageOf(TokenSpan tokens, size_t index) {
   const size_t first = std::min(index * kPageTokens, tokens.size());
@@ -70,6 +54,11 @@ PrefixTree::Path PrefixTree::Find(SaltedPrefix prefix) const {
   }
 }
 
+const PrefixNode* PrefixTree::WithHash(ContentHash hash) const {
+  const auto found = by_hash_.find(hash);
+  return found == by_hash_.end() ? nullptr : found->second;
+}
+
 PrefixNode& PrefixTree::AcquireRoot(ContentHash salt) {
   std::unique_ptr<PrefixNode>& root = roots_[salt];
   if (root == nullptr) root = std::make_unique<PrefixNode>(PrefixNode{.hash = salt});
@@ -88,22 +77,27 @@ void PrefixTree::RemoveIfUnusedRoot(const PrefixNode& node) {
 }
 
 PrefixNode& PrefixTree::Insert(PrefixNode& parent, PrefixNode::Kind kind, TokenSpan tokens,
-                               Location location) {
+                               const ImageHashes& images, Location location) {
   auto node =
       std::make_unique<PrefixNode>(PrefixNode{.kind = kind,
                                               .parent = &parent,
                                               .tokens = {tokens.begin(), tokens.end()},
                                               .end = parent.end + static_cast<int>(tokens.size()),
-                                              .hash = parent.hash.Then(tokens),
+                                              .hash = parent.hash.Then(tokens, images),
                                               .location = location});
   const TokenSpan key = node->tokens;
   const auto [entry, is_new] = ChildrenOf(parent, kind).try_emplace(key, std::move(node));
   YOKE_CHECK(is_new);
-  return *entry->second;
+  PrefixNode& added = *entry->second;
+  if (kind == PrefixNode::Kind::kCheckpoint || tokens.size() == kPageTokens) {
+    by_hash_[added.hash] = &added;
+  }
+  return added;
 }
 
 void PrefixTree::Remove(PrefixNode& leaf) {
   YOKE_CHECK(leaf.pages.empty() && leaf.checkpoints.empty());
+  if (WithHash(leaf.hash) == &leaf) by_hash_.erase(leaf.hash);
   PrefixNode& parent = *leaf.parent;
   PrefixNode::Children& siblings = ChildrenOf(parent, leaf.kind);
   siblings.erase(siblings.find(leaf.tokens));

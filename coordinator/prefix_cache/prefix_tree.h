@@ -2,34 +2,21 @@
 #pragma once
 
 #include <algorithm>
-#include <compare>
 #include <cstdint>
 #include <list>
 #include <map>
 #include <memory>
-#include <span>
-#include <string_view>
 #include <vector>
 
+#include "coordinator/prefix_cache/content_hash.h"
+
 namespace yoke {
-
-using TokenSpan = std::span<const int32_t>;
-
-// Of a cache salt and the tokens after it. It is the same in every process, unless the tokens
-// include an image's key, which is not.
-struct ContentHash {
-  static ContentHash OfSalt(std::string_view salt);
-  ContentHash Then(TokenSpan tokens) const;
-  auto operator<=>(const ContentHash&) const = default;
-
-  uint64_t high = 0;
-  uint64_t low = 0;
-};
 
 // The start of a sequence. Prefixes with unlike salts share nothing.
 struct SaltedPrefix {
   ContentHash salt;
   TokenSpan tokens;
+  const ImageHashes& images;
 };
 
 enum class Place : uint8_t { kVram, kRam };
@@ -85,14 +72,16 @@ class PrefixTree {
   ~PrefixTree();
 
   Path Find(SaltedPrefix prefix) const;
+  // A full page or a checkpoint, or else null.
+  const PrefixNode* WithHash(ContentHash hash) const;
 
   // A root lives while it has references or children.
   PrefixNode& AcquireRoot(ContentHash salt);
   void ReleaseRoot(PrefixNode& root);
 
   // `parent` must have no child of this kind with the same tokens.
-  static PrefixNode& Insert(PrefixNode& parent, PrefixNode::Kind kind, TokenSpan tokens,
-                            Location location);
+  PrefixNode& Insert(PrefixNode& parent, PrefixNode::Kind kind, TokenSpan tokens,
+                     const ImageHashes& images, Location location);
   void Remove(PrefixNode& leaf);
 
   // The page under `parent` whose start has the most in common with `tokens`.
@@ -104,6 +93,7 @@ class PrefixTree {
   void RemoveIfUnusedRoot(const PrefixNode& node);
 
   std::map<ContentHash, std::unique_ptr<PrefixNode>> roots_;
+  std::map<ContentHash, const PrefixNode*> by_hash_;
 };
 
 // The tokens of page `index`, which may be fewer than a page holds, or none.

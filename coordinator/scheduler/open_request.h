@@ -1,10 +1,12 @@
 // All that the scheduler keeps of a request, from its arrival to its end.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <vector>
 
 #include "common/base/op_limits.h"
+#include "coordinator/prefix_cache/disk/restore.h"
 #include "coordinator/prefix_cache/prefix_cache.h"
 #include "coordinator/scheduler/checkpoint_plan.h"
 #include "coordinator/scheduler/sequence.h"
@@ -29,6 +31,7 @@ struct Allocation {
   PageTable pages;
   std::vector<PlannedCheckpoint> checkpoints;  // Those yet to be taken, in their order.
   std::optional<int> saved_state;              // That it left its slot with.
+  std::unique_ptr<Restore> restore;  // While it runs, until its prefix has come from disk.
 };
 
 struct OpenRequest {

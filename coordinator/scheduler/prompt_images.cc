@@ -22,6 +22,15 @@ std::vector<int32_t> WithImageKeys(std::vector<int32_t> tokens,
   return tokens;
 }
 
+ImageHashes HashImages(std::span<const PlacedImage> images) {
+  ImageHashes hashes;
+  for (const auto& [position, image] : images) {
+    hashes[image->key] = ContentHash::Of(std::as_bytes(std::span(image->digest)))
+                             .Then(std::array{image->tokens.height, image->tokens.width}, {});
+  }
+  return hashes;
+}
+
 void AddImages(std::span<const PlacedImage> images, internal::Admission& admission) {
   for (const PlacedImage& placed : images) Describe(placed, *admission.add_images());
 }

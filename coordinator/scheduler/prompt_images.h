@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "coordinator/prefix_cache/content_hash.h"
 #include "coordinator/scheduler/request.h"
 #include "proto/step.pb.h"
 
@@ -14,6 +15,8 @@ namespace yoke {
 // where it starts.
 std::vector<int32_t> WithImageKeys(std::vector<int32_t> tokens,
                                    std::span<const PlacedImage> images);
+
+ImageHashes HashImages(std::span<const PlacedImage> images);
 
 void AddImages(std::span<const PlacedImage> images, internal::Admission& admission);
 

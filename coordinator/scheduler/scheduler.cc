@@ -13,10 +13,11 @@
 namespace yoke {
 
 Scheduler::Scheduler(const SchedulerLimits& limits, std::vector<v1::PromptOption> prompt_options,
-                     SummarySink on_end)
+                     SummarySink on_end, DiskCache* disk)
     : limits_(limits),
       on_end_(std::move(on_end)),
-      builder_(std::make_unique<StepBuilder>(limits_)),
+      disk_(disk),
+      builder_(std::make_unique<StepBuilder>(limits_, disk_)),
       pipeline_(limits_),
       prefill_(limits_, std::move(prompt_options)),
       speculator_(limits.drafts, limits.stages, limits.has_state) {
@@ -25,7 +26,8 @@ Scheduler::Scheduler(const SchedulerLimits& limits, std::vector<v1::PromptOption
 }
 
 void Scheduler::Add(RequestId id, TokenRequest request, TokenSink sink) {
-  Settle(queue_.Add(id, Sequence(std::move(request), std::move(sink), limits_)));
+  const ContentHash model_key = disk_ != nullptr ? disk_->key() : ContentHash();
+  Settle(queue_.Add(id, Sequence(std::move(request), std::move(sink), limits_, model_key)));
 }
 
 void Scheduler::Cancel(RequestId id) {
@@ -48,13 +50,17 @@ std::optional<internal::Step> Scheduler::NextStep() {
   if (!pipeline_.HasRoom(builder_->running(), limits_.stages == 1 || lone != nullptr)) {
     return std::nullopt;
   }
+  AddTransfers();
   SentStep sent = {.decodes_alone = lone != nullptr};
   if (!Speculate(lone, sent)) {
     builder_->EndVerification();
     AddDecodeTokens(sent);
     AddPrefillChunks(sent);
   }
-  if (sent.chunks.empty() && builder_->next_step().admissions().empty()) return std::nullopt;
+  const bool has_work = !sent.chunks.empty() || !builder_->next_step().admissions().empty();
+  // Transfers ride along with other work. A step of their own must not come between a verify batch
+  // and what follows it, so it waits for an empty pipeline.
+  if (!has_work && !(builder_->has_transfers() && pipeline_.size() == 0)) return std::nullopt;
   return Send(std::move(sent));
 }
 
@@ -113,12 +119,20 @@ void Scheduler::AdmitWaiting() {
   while (builder_->has_free_slot()) {
     OpenRequest* request = NextInLine();
     if (request == nullptr || !builder_->CanAdmit(request->sequence)) return;
-    const bool is_new = !request->sequence.was_admitted();
     const int reused_rows = builder_->Admit(*request);
-    if (is_new) totals_.cached_tokens += reused_rows;
+    if (request->sequence.admissions() == 1) totals_.cached_tokens += reused_rows;
     queue_.NoteAdmission(*request);
     prefill_.NoteAdmission();
   }
+}
+
+void Scheduler::AddTransfers() {
+  for (OpenRequest* request : builder_->running()) {
+    const int rows = builder_->AdvanceRestore(*request);
+    restored_tokens_ += rows;
+    if (request->sequence.admissions() == 1) totals_.cached_tokens += rows;
+  }
+  builder_->ExportNodes(is_flushing_);
 }
 
 // There are enough pages for a draft, since no other sequence holds one.
@@ -176,6 +190,9 @@ void Scheduler::AddPrefillChunks(SentStep& sent) {
   const auto decode_rows = static_cast<int>(sent.chunks.size());
   if (!pipeline_.HasRoomForPrefill() || prefill_.Budget(decode_rows) == 0) return;
   AdmitWaiting();
+  // A restore is a prefill at many times the speed, but only while steps are short, since each one
+  // holds transfer buffers until it is reported.
+  if (builder_->is_restoring()) return;
   const PrefillPlanner::Plan plan = prefill_.Divide(builder_->running(), decode_rows);
   sent.trial = plan.trial;
   if (plan.trial != nullptr) {
@@ -200,6 +217,8 @@ void Scheduler::AddPrefillChunks(SentStep& sent) {
 internal::Step Scheduler::Send(SentStep sent) {
   const bool in_lock_step = limits_.stages == 1 || LoneDecoder() != nullptr;
   internal::Step step = builder_->TakeStep();
+  sent.transfers = builder_->TakeTransfers();
+  step.set_has_transfers(!sent.transfers.empty());
   step.set_number(sent.number = totals_.steps++);
   step.set_withholds_tokens(sent.kind == StepKind::kVerify || !in_lock_step);
   if (sent.trial != nullptr) step.set_path(totals_.tiers.path);
@@ -215,6 +234,9 @@ internal::Step Scheduler::Send(SentStep sent) {
 
 absl::Status Scheduler::Report(const internal::StepReport& report) {
   ASSIGN_OR_RETURN(const SentStep sent, pipeline_.Pop(report));
+  for (const std::shared_ptr<Transfer>& transfer : sent.transfers) {
+    if (transfer->state == Transfer::State::kExporting) disk_->StartWrite(transfer);
+  }
   if (sent.trial != nullptr) prefill_.Learn(*sent.trial, sent.prefill_rows, report.seconds());
   AddTraffic(report.traffic(), totals_.tiers.traffic);
   Outputs rest(report.outputs().data(), report.outputs_size());
@@ -307,7 +329,7 @@ Scheduler::Fault Scheduler::StartOver(const absl::Status& failure, bool from_out
   const std::set<RequestId> in_flight = pipeline_.Requests();
   pipeline_.Clear();
   speculator_.Interrupt();
-  builder_ = std::make_unique<StepBuilder>(limits_);
+  builder_ = std::make_unique<StepBuilder>(limits_, disk_);
   Fault fault = {.was_busy = !in_flight.empty()};
   for (auto& [id, request] : queue_.all()) {
     request.allocation = {};
@@ -327,6 +349,15 @@ Scheduler::Fault Scheduler::StartOver(const absl::Status& failure, bool from_out
 
 void Scheduler::FailAll(const absl::Status& failure) {
   pipeline_.Clear();
+  EndAll(failure);
+}
+
+void Scheduler::Flush(const absl::Status& failure) {
+  is_flushing_ = true;
+  EndAll(failure);
+}
+
+void Scheduler::EndAll(const absl::Status& failure) {
   while (!queue_.all().empty()) End(queue_.all().begin()->second, Ending::kFailed, failure);
 }
 
@@ -338,6 +369,10 @@ SchedulerStatus Scheduler::status() const {
   }
   status.kv_pages_used = limits_.kv_pages - builder_->available_pages();
   status.drafts = speculator_.use();
+  if (disk_ == nullptr) return status;
+  DiskUse& disk = status.disk.emplace(disk_->folder().use());
+  disk.pending_nodes = builder_->unexported_nodes() + disk_->pending_writes();
+  disk.restored_tokens = restored_tokens_;
   return status;
 }
 

@@ -34,10 +34,11 @@ class Scheduler {
     std::optional<RequestId> convicted;  // Failed, as the cause. See Suspicion.
   };
 
-  // With `prompt_options`, those decide how prompts are cut. `on_end` may be null.
+  // With `prompt_options`, those decide how prompts are cut. `on_end` may be null. So may `disk`,
+  // which must otherwise outlive this; whenever it wakes, ask for steps.
   explicit Scheduler(const SchedulerLimits& limits,
                      std::vector<v1::PromptOption> prompt_options = {},
-                     SummarySink on_end = nullptr);
+                     SummarySink on_end = nullptr, DiskCache* disk = nullptr);
   Scheduler(const Scheduler&) = delete;
   Scheduler& operator=(const Scheduler&) = delete;
 
@@ -65,6 +66,9 @@ class Scheduler {
   Fault StartOver(const absl::Status& failure, bool from_outside);
   // Ends every request with `failure`, and forgets the steps in flight.
   void FailAll(const absl::Status& failure);
+  // Ends every request with `failure`. The steps from now on write the prefix cache to disk as fast
+  // as they can, until the status has no pending nodes.
+  void Flush(const absl::Status& failure);
 
   SchedulerStatus status() const;
 
@@ -75,6 +79,7 @@ class Scheduler {
   OpenRequest* NextInLine();
   OpenRequest* LoneDecoder();
   void AdmitWaiting();
+  void AddTransfers();
 
   // Returns whether that rules out other rows now, even if it has added nothing.
   bool Speculate(OpenRequest* lone, SentStep& sent);
@@ -87,16 +92,20 @@ class Scheduler {
                Outputs outputs);
   void Suspend(OpenRequest& request);
   void End(OpenRequest& request, Ending ending, const absl::Status& failure = absl::OkStatus());
+  void EndAll(const absl::Status& failure);
   void Settle(OpenRequest& request);
 
   const SchedulerLimits limits_;
   const SummarySink on_end_;
+  DiskCache* const disk_;
   RequestQueue queue_;
   std::unique_ptr<StepBuilder> builder_;  // Of the present ranks.
   StepPipeline pipeline_;
   PrefillPlanner prefill_;
   Speculator speculator_;
   SchedulerStatus totals_;
+  int64_t restored_tokens_ = 0;
+  bool is_flushing_ = false;
 };
 
 }  // namespace yoke

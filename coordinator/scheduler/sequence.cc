@@ -59,10 +59,12 @@ ScoredToken ToScoredToken(const internal::OutputToken& output) {
 
 }  // namespace
 
-Sequence::Sequence(TokenRequest request, TokenSink sink, const SchedulerLimits& limits)
+Sequence::Sequence(TokenRequest request, TokenSink sink, const SchedulerLimits& limits,
+                   ContentHash model_key)
     : limits_(limits),
       request_(std::move(request)),
-      salt_(ContentHash::OfSalt(request_.cache_salt)),
+      salt_(model_key.Then(ContentHash::Of(request_.cache_salt))),
+      images_(HashImages(request_.images)),
       final_length_(static_cast<int>(std::min<int64_t>(
           std::ssize(request_.prompt) + request_.max_tokens.value_or(limits.context),
           limits.context))),
@@ -86,7 +88,8 @@ bool Sequence::can_decode() const {
 }
 
 SaltedPrefix Sequence::reusable() const {
-  return {salt_, TokenSpan(cache_keys_).first(limits_.reuses_prefixes ? next_output_ - 1 : 0)};
+  return {salt_, TokenSpan(cache_keys_).first(limits_.reuses_prefixes ? next_output_ - 1 : 0),
+          images_};
 }
 
 // What led to a failure is not worth keeping.
@@ -107,8 +110,8 @@ bool Sequence::HasHalted() const {
 internal::Admission Sequence::Admit(int slot, int reused_rows) {
   YOKE_CHECK(!awaits_outputs());
   prefill_rows_ = known_rows();
-  rows_sent_ = reused_rows;
-  if (!was_admitted()) cached_tokens_ = reused_rows;
+  ++admissions_;
+  Reuse(reused_rows);
   is_token_withheld_ = false;
   internal::Admission admission;
   admission.set_slot(slot);
@@ -118,6 +121,11 @@ internal::Admission Sequence::Admit(int slot, int reused_rows) {
   for (const int32_t token : halting_tokens()) admission.add_halting_tokens(token);
   AddImages(request_.images, admission);
   return admission;
+}
+
+void Sequence::Reuse(int rows) {
+  rows_sent_ = rows;
+  if (admissions_ == 1) cached_tokens_ = rows;
 }
 
 internal::Chunk Sequence::NextChunk(int slot, int rows) {
@@ -218,7 +226,7 @@ void Sequence::End(Ending ending, absl::Status failure) {
 void Sequence::Deliver(TokenUpdate update) {
   const bool last = update.ending.has_value();
   has_failed_ = update.ending == Ending::kFailed;
-  update.cached_tokens = cached_tokens_.value_or(0);
+  update.cached_tokens = cached_tokens_;
   sink_(std::move(update));
   if (last) sink_ = nullptr;
 }

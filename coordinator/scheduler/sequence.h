@@ -18,12 +18,14 @@ using Outputs = std::span<const internal::OutputToken* const>;
 // The row at position p gives the token at position p + 1, so the last token needs no row.
 class Sequence {
  public:
-  // `request` must be valid, and `limits` must outlive the sequence.
-  Sequence(TokenRequest request, TokenSink sink, const SchedulerLimits& limits);
+  // `request` must be valid, and `limits` must outlive the sequence. `model_key` starts the hash of
+  // every prefix.
+  Sequence(TokenRequest request, TokenSink sink, const SchedulerLimits& limits,
+           ContentHash model_key);
 
   const TokenRequest& request() const { return request_; }
   bool ended() const { return sink_ == nullptr; }
-  bool was_admitted() const { return cached_tokens_.has_value(); }
+  int admissions() const { return admissions_; }
   // The prompt, and the drawn tokens that have come back.
   TokenSpan tokens() const { return tokens_; }
   int generated() const { return static_cast<int>(tokens_.size() - request_.prompt.size()); }
@@ -53,6 +55,8 @@ class Sequence {
 
   // Starts again in `slot`, after `reused_rows`. No outputs may be in flight.
   internal::Admission Admit(int slot, int reused_rows);
+  // Before the admission's first chunk, raises its reused rows to `rows`.
+  void Reuse(int rows);
   // Marks the next `rows` rows as sent.
   internal::Chunk NextChunk(int slot, int rows);
   // Says that the step with the last chunk withholds its tokens.
@@ -89,6 +93,7 @@ class Sequence {
   const SchedulerLimits& limits_;
   TokenRequest request_;
   const ContentHash salt_;
+  const ImageHashes images_;
   const int final_length_;  // Of prompt and reply, unless a stop token comes first.
   std::vector<int32_t> tokens_;
   std::vector<int32_t> cache_keys_;
@@ -96,7 +101,8 @@ class Sequence {
   TokenSink sink_;
   int next_output_;
   int outputs_in_flight_ = 0;
-  std::optional<int> cached_tokens_;  // At the first admission.
+  int admissions_ = 0;
+  int cached_tokens_ = 0;  // At the first.
   int prefill_rows_ = 0;
   int rows_sent_ = 0;
   bool is_token_withheld_ = false;

@@ -10,7 +10,7 @@ namespace yoke {
 std::optional<int> StateSnapshots::Capture(int rows, internal::Chunk& chunk) {
   if (rows == chunk.rows()) return chunk.slot();
   if (captures_ == kMaxPromptCheckpoints) return std::nullopt;
-  Mark(rows, first_ + captures_, chunk);
+  AddCheckpoint(rows, first_ + captures_, chunk);
   return first_ + captures_++;
 }
 
@@ -25,7 +25,8 @@ void StateSnapshots::CaptureEachRow(internal::Chunk& batch, bool follows) {
   } else {
     first_verified_position_ = position;
   }
-  for (int rows = 1; rows < batch.rows(); ++rows) Mark(rows, SlotFor(position + rows - 1), batch);
+  for (int rows = 1; rows < batch.rows(); ++rows)
+    AddCheckpoint(rows, SlotFor(position + rows - 1), batch);
   const int captured = position + batch.rows() - 1 - first_verified_position_;
   verification_slots_ = std::clamp(captured, verification_slots_, kMaxStepCheckpoints);
 }
@@ -40,10 +41,10 @@ int StateSnapshots::SlotFor(int position) const {
   return first_ + (position - first_verified_position_) % kMaxStepCheckpoints;
 }
 
-void StateSnapshots::Mark(int rows, int slot, internal::Chunk& chunk) {
-  internal::Checkpoint& mark = *chunk.add_checkpoints();
-  mark.set_rows(rows);
-  mark.set_slot(slot);
+void StateSnapshots::AddCheckpoint(int rows, int slot, internal::Chunk& chunk) {
+  internal::Checkpoint& checkpoint = *chunk.add_checkpoints();
+  checkpoint.set_rows(rows);
+  checkpoint.set_slot(slot);
   freed_.erase(slot);
 }
 

@@ -31,7 +31,7 @@ class StateSnapshots {
 
  private:
   int SlotFor(int position) const;
-  void Mark(int rows, int slot, internal::Chunk& chunk);
+  void AddCheckpoint(int rows, int slot, internal::Chunk& chunk);
   void Copy(int from, int to);
 
   const int first_;

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
+#include "coordinator/prefix_cache/disk/disk_use.h"
 #include "coordinator/scheduler/request.h"
 #include "coordinator/speculation/draft.h"
 #include "proto/plan.pb.h"
@@ -37,6 +39,7 @@ struct SchedulerStatus {
   int64_t preemptions = 0;
   TierUse tiers;
   DraftUse drafts;
+  std::optional<DiskUse> disk;
 };
 
 }  // namespace yoke

@@ -16,11 +16,12 @@ int CheckpointsOf(const SchedulerLimits& limits) {
 
 }  // namespace
 
-StepBuilder::StepBuilder(const SchedulerLimits& limits)
+StepBuilder::StepBuilder(const SchedulerLimits& limits, DiskCache* disk)
     : limits_(limits),
+      disk_(disk),
       free_slots_(FreeList(limits.slots)),
       cache_({limits.kv_pages, limits.ram_pages, limits.has_state, CheckpointsOf(limits)},
-             next_step_),
+             next_step_, disk),
       snapshots_(limits.slots, next_step_, freed_slots_) {}
 
 bool StepBuilder::CanAdmit(const Sequence& sequence) const {
@@ -54,17 +55,56 @@ bool StepBuilder::AwaitsSharedPrefix(const Sequence& sequence) const {
 
 int StepBuilder::Admit(OpenRequest& request) {
   Sequence& sequence = request.sequence;
-  const PrefixCache::Match match = cache_.Find(sequence.reusable());
+  PrefixCache::Match match = cache_.Find(sequence.reusable());
   const int slot = TakeFrom(free_slots_);
   freed_slots_.erase(slot);
   running_.insert(std::ranges::upper_bound(running_, request.id, {}, &OpenRequest::id), &request);
   Allocation& allocation = request.allocation = {.phase = Phase::kRunning, .slot = slot};
-  if (CheckpointsOf(limits_) > 0)
-    allocation.checkpoints = PlanCheckpoints(sequence.request(), match);
   cache_.Acquire(sequence.reusable(), slot, allocation.pages);
   *next_step_.add_admissions() = sequence.Admit(slot, match.rows);
   cache_.Extend(sequence.known_rows(), slot, allocation.pages);
+  if (disk_ != nullptr) {
+    auto restore = std::make_unique<Restore>(*disk_, sequence.reusable(), match.rows,
+                                             allocation.pages.last_hash(), limits_.has_state);
+    match.kv_rows = std::max(match.kv_rows, restore->kv_rows());
+    if (!restore->is_done()) allocation.restore = std::move(restore);
+  }
+  if (CheckpointsOf(limits_) > 0) {
+    allocation.checkpoints = PlanCheckpoints(sequence.request(), match);
+  }
   return match.rows;
+}
+
+bool StepBuilder::is_restoring() const {
+  return std::ranges::any_of(
+      running_, [](const OpenRequest* request) { return request->allocation.restore != nullptr; });
+}
+
+int StepBuilder::AdvanceRestore(OpenRequest& request) {
+  Allocation& allocation = request.allocation;
+  if (allocation.restore == nullptr) return 0;
+  allocation.restore->Advance(allocation.pages.pages(), allocation.slot, next_step_, transfers_);
+  if (!allocation.restore->is_done()) return 0;
+  const int rows = std::exchange(allocation.restore, nullptr)->rows();
+  const int gained = rows - request.sequence.rows_sent();
+  if (gained == 0) return 0;
+  request.sequence.Reuse(rows);
+  std::erase_if(allocation.checkpoints,
+                [&](const PlannedCheckpoint& planned) { return planned.position <= rows; });
+  cache_.Publish(request.sequence.computed(), allocation.pages);
+  if (const std::optional<int> saved = cache_.SaveState(allocation.slot)) {
+    cache_.AddCheckpoint(*saved, request.sequence.computed(), allocation.pages, false);
+  }
+  return gained;
+}
+
+void StepBuilder::ExportNodes(bool is_urgent) {
+  if (WriteBehind* writes = cache_.write_behind())
+    writes->Export(is_urgent, next_step_, transfers_);
+}
+
+int64_t StepBuilder::unexported_nodes() const {
+  return cache_.write_behind() != nullptr ? cache_.write_behind()->pending() : 0;
 }
 
 const internal::Chunk& StepBuilder::AddRows(OpenRequest& request, int rows) {
@@ -128,6 +168,7 @@ internal::Step StepBuilder::TakeStep() {
 
 void StepBuilder::ReleaseSlot(OpenRequest& request, bool saves_state) {
   Allocation& allocation = request.allocation;
+  allocation.restore = nullptr;
   if (saves_state) allocation.saved_state = cache_.SaveState(allocation.slot);
   freed_slots_.insert(allocation.slot);
   free_slots_.push_back(allocation.slot);

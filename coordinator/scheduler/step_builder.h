@@ -3,6 +3,7 @@
 #pragma once
 
 #include <set>
+#include <utility>
 #include <vector>
 
 #include "coordinator/scheduler/open_request.h"
@@ -14,7 +15,8 @@ namespace yoke {
 // it are still in flight. A request must stay at its address until it waits again.
 class StepBuilder {
  public:
-  explicit StepBuilder(const SchedulerLimits& limits);
+  // `disk` may be null.
+  StepBuilder(const SchedulerLimits& limits, DiskCache* disk);
   StepBuilder(const StepBuilder&) = delete;
   StepBuilder& operator=(const StepBuilder&) = delete;
 
@@ -27,8 +29,19 @@ class StepBuilder {
   bool CanAdmit(const Sequence& sequence) const;
   // Whether a running prompt is about to put more of that sequence into the prefix cache.
   bool AwaitsSharedPrefix(const Sequence& sequence) const;
-  // Returns the rows that it takes from the cache.
+  // Returns the rows that it takes from memory. If the disk has more, a restore starts.
   int Admit(OpenRequest& request);
+
+  // Whether a running request is being restored. It must get no rows meanwhile.
+  bool is_restoring() const;
+  // Imports what has been read for it. Returns the rows that it has gained, once it is done.
+  int AdvanceRestore(OpenRequest& request);
+  // Exports nodes that the disk lacks. See DiskCache::MayWrite.
+  void ExportNodes(bool is_urgent);
+  int64_t unexported_nodes() const;
+  // The next step's. They must be kept until it is done.
+  bool has_transfers() const { return !transfers_.empty(); }
+  Transfers TakeTransfers() { return std::exchange(transfers_, {}); }
 
   // These three are for running requests, which must have pages available for the rows.
   const internal::Chunk& AddRows(OpenRequest& request, int rows);
@@ -61,7 +74,9 @@ class StepBuilder {
   const internal::Chunk& AddChunk(OpenRequest& request, internal::Chunk chunk);
 
   const SchedulerLimits& limits_;
+  DiskCache* const disk_;
   internal::Step next_step_;
+  Transfers transfers_;
   std::set<int> freed_slots_;  // Since the last step.
   std::vector<Capture> captures_;
   std::vector<int> free_slots_;

@@ -73,7 +73,7 @@ absl::StatusOr<SentStep> StepPipeline::Pop(const internal::StepReport& report) {
     return absl::InternalError(absl::StrFormat("the ranks reported %d tokens for step %d, not %d",
                                                report.outputs_size(), sent.number, expected));
   }
-  step_seconds_ = report.seconds();
+  if (!sent.chunks.empty()) step_seconds_ = report.seconds();
   return sent;
 }
 

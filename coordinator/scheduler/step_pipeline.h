@@ -34,6 +34,7 @@ struct SentStep {
   bool decodes_alone = false;
   int draft_tokens = 0;   // That it verifies.
   bool overlaps = false;  // A verify batch that was sent behind another step.
+  Transfers transfers;    // Whose buffers its copies use.
 };
 
 // Steps run ahead, so that the ranks never wait for the coordinator. A constrained sequence cannot,

@@ -29,6 +29,17 @@ v1::DraftStatus DraftStatusOf(const DraftUse& use) {
   return status;
 }
 
+void AddDiskTotals(const DiskUse& use, v1::DiskStatus& disk) {
+  disk.set_restored_tokens(disk.restored_tokens() + use.restored_tokens);
+  disk.set_read_bytes(disk.read_bytes() + use.read_bytes);
+  disk.set_written_bytes(disk.written_bytes() + use.written_bytes);
+  disk.set_failed_reads(disk.failed_reads() + use.failed_reads);
+  disk.set_failed_writes(disk.failed_writes() + use.failed_writes);
+  // These two also describe the folder while no model is loaded.
+  disk.set_budget_bytes(use.budget_bytes);
+  disk.set_stored_bytes(use.stored_bytes);
+}
+
 }  // namespace
 
 void AddTotals(const EngineStatus& engine, v1::StatusResponse& status) {
@@ -37,6 +48,7 @@ void AddTotals(const EngineStatus& engine, v1::StatusResponse& status) {
   status.set_prompt_tokens(status.prompt_tokens() + scheduler.prompt_tokens);
   status.set_generated_tokens(status.generated_tokens() + scheduler.generated_tokens);
   status.set_cached_tokens(status.cached_tokens() + scheduler.cached_tokens);
+  if (scheduler.disk) AddDiskTotals(*scheduler.disk, *status.mutable_disk());
 }
 
 void DescribeEngine(const EngineStatus& engine, const v1::Plan& plan, v1::StatusResponse& status) {
@@ -50,6 +62,7 @@ void DescribeEngine(const EngineStatus& engine, const v1::Plan& plan, v1::Status
   status.set_running_requests(scheduler.running);
   status.set_queued_requests(scheduler.queued);
   if (plan.speculate() != "off") *status.mutable_drafts() = DraftStatusOf(scheduler.drafts);
+  if (scheduler.disk) status.mutable_disk()->set_pending_nodes(scheduler.disk->pending_nodes);
   if (std::ranges::any_of(plan.ranks(), &v1::RankPlan::has_tiers)) {
     v1::ExpertStatus& experts = *status.mutable_experts();
     *experts.mutable_traffic() = scheduler.tiers.traffic;

@@ -7,6 +7,7 @@
 #include <prometheus/text_serializer.h>
 
 #include <array>
+#include <tuple>
 #include <vector>
 
 #include "coordinator/service/states.h"
@@ -105,6 +106,25 @@ void AddDrafts(const v1::DraftStatus& drafts, Snapshot& out) {
             drafts.gain());
 }
 
+void AddDisk(const v1::DiskStatus& disk, Snapshot& out) {
+  out.Gauge("yoke_disk_budget_bytes", "The most that conversations may take on disk.",
+            disk.budget_bytes());
+  out.Gauge("yoke_disk_stored_bytes", "What they take.", disk.stored_bytes());
+  out.Gauge("yoke_disk_pending_nodes", "KV pages and checkpoints that are yet to be written.",
+            disk.pending_nodes());
+  out.Counter("yoke_disk_restored_tokens_total", "Tokens that were read instead of computed.",
+              disk.restored_tokens());
+  for (const auto& [operation, bytes, failures] :
+       {std::tuple{"read", disk.read_bytes(), disk.failed_reads()},
+        {"write", disk.written_bytes(), disk.failed_writes()}}) {
+    const Labels labels = {{"operation", operation}};
+    out.Counter("yoke_disk_bytes_total", "KV pages and checkpoints read or written.", bytes,
+                labels);
+    out.Counter("yoke_disk_failures_total", "Files that were damaged, or could not be written.",
+                failures, labels);
+  }
+}
+
 void AddMemory(const v1::StatusResponse& status, Snapshot& out) {
   for (int index = 0; const v1::RankPlan& rank : status.plan().ranks()) {
     const v1::MemoryBudget& memory = rank.memory();
@@ -179,6 +199,7 @@ std::string Metrics::Render(const v1::StatusResponse& status) const {
   AddWork(status, snapshot);
   if (status.has_experts()) AddExperts(status.experts(), snapshot);
   if (status.has_drafts()) AddDrafts(status.drafts(), snapshot);
+  if (status.has_disk()) AddDisk(status.disk(), snapshot);
   AddMemory(status, snapshot);
   const prometheus::TextSerializer serializer;
   return serializer.Serialize(snapshot.registry().Collect()) +

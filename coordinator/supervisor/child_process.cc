@@ -52,8 +52,10 @@ absl::StatusOr<std::unique_ptr<ChildProcess>> ChildProcess::Start(const Launch& 
   // NCCL logs to standard output, where the coordinator may be writing an answer.
   posix_spawn_file_actions_adddup2(&files, STDERR_FILENO, STDOUT_FILENO);
   posix_spawn_file_actions_adddup2(&files, launch.shared_fd, kInheritedFd);
+  int last_fd = kInheritedFd;
+  if (launch.second_fd >= 0) posix_spawn_file_actions_adddup2(&files, launch.second_fd, ++last_fd);
   posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  posix_spawn_file_actions_addclosefrom_np(&files, kInheritedFd + 1);
+  posix_spawn_file_actions_addclosefrom_np(&files, last_fd + 1);
 
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);

@@ -12,13 +12,14 @@
 
 namespace yoke {
 
-// Where a child finds Launch::shared_fd.
+// Where a child finds Launch::shared_fd. Launch::second_fd is the next.
 inline constexpr int kInheritedFd = 3;
 
 struct Launch {
   std::vector<std::string> arguments;              // The program's path first.
   std::map<std::string, std::string> environment;  // Changes to this process's.
   int shared_fd = -1;
+  int second_fd = -1;  // Optional. It must not be kInheritedFd.
 };
 
 // The child has a process group of its own, so Ctrl-C does not reach it. It reads nothing, writes

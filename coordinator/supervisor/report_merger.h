@@ -3,8 +3,8 @@
 
 #include <deque>
 #include <functional>
-#include <map>
 #include <mutex>
+#include <vector>
 
 #include "proto/step.pb.h"
 
@@ -15,17 +15,22 @@ class ReportMerger {
  public:
   using Sink = std::function<void(internal::StepReport)>;
 
-  // `sink` gets each step's report once all of the plan's ReportingRanks have sent theirs.
+  // `sink` gets each step's report once all of the plan's ReportingRanks have sent theirs, or all
+  // ranks if the step has transfers.
   ReportMerger(const v1::Plan& plan, Sink sink) : plan_(plan), sink_(std::move(sink)) {}
 
   void Add(int rank, internal::StepReport report);
 
  private:
+  bool HasWholeReport() const;
+
   const v1::Plan& plan_;
   const Sink sink_;
   std::mutex mutex_;
+  // The first report sets these up.
   int sampler_ = 0;
-  std::map<int, std::deque<internal::StepReport>> waiting_;  // By rank. Set up by the first report.
+  std::vector<int> reporters_;
+  std::vector<std::deque<internal::StepReport>> waiting_;  // By rank.
 };
 
 }  // namespace yoke

@@ -138,6 +138,9 @@ absl::Status Supervisor::StartWorkers() {
   command.mutable_assignment()->set_mmproj_path(options_.mmproj_path);
   *command.mutable_assignment()->mutable_plan() = plan_;
   command.mutable_assignment()->set_shared_memory_fd(kInheritedFd);
+  if (options_.transfer_buffers_fd >= 0) {
+    command.mutable_assignment()->set_transfer_buffers_fd(kInheritedFd + 1);
+  }
   if (options_.earlier_expert_uses) {
     const std::vector<int64_t> uses = options_.earlier_expert_uses();
     command.mutable_assignment()->mutable_popularity()->Add(uses.begin(), uses.end());
@@ -150,6 +153,7 @@ absl::Status Supervisor::StartWorkers() {
   for (int rank = 0; rank < plan_.ranks_size(); ++rank) {
     Launch launch = WorkerLaunch(program, server_->address(), plan_, rank);
     launch.shared_fd = shared.get();
+    launch.second_fd = options_.transfer_buffers_fd;
     launch.environment.merge(links_.Environment());
     ASSIGN_OR_RETURN(std::unique_ptr<ChildProcess> process, ChildProcess::Start(launch));
     const std::lock_guard lock(mutex_);

@@ -19,6 +19,7 @@ class Options:
     loud: bool
     table_rows: int  # For each head of an n-gram table.
     draft_head: bool = False
+    experts: int = 512  # Of Flash-Next.
 
     def blocks(self) -> int:
         return self.layers + self.draft_head
@@ -140,7 +141,7 @@ def qwen36_tensors(options: Options) -> Iterator[Tensor]:
 
 def flash_next_settings(options: Options) -> dict[str, Value]:
     sizes = options.table_rows - np.arange(16)
-    return usual_settings(2560, (24, 2, 256), (10, 512, 640)) | {
+    return usual_settings(2560, (24, 2, 256), (10, options.experts, 640)) | {
         **hybrid_settings(640, 48),
         "hyper_connection.count": 4,
         "hyper_connection.low_rank": 320,
@@ -195,8 +196,8 @@ def flash_next_tensors(options: Options) -> Iterator[Tensor]:
             yield from delta_net_constants(block, 48)
             yield matrix(block + "ssm_out", (6144, hidden), Q6_K, 0.5 if options.loud else 0.064)
         yield from link(block + "hc_ffn_", "down_inject", 324)
-        yield router(block + "ffn_gate_inp", hidden, 512)
-        yield from experts(block, hidden, 640, 512, IQ3_XXS, IQ4_NL)
+        yield router(block + "ffn_gate_inp", hidden, options.experts)
+        yield from experts(block, hidden, 640, options.experts, IQ3_XXS, IQ4_NL)
         yield matrix(block + "ffn_gate_inp_shexp", (hidden,), F32)
         yield from shared_expert(block, hidden, 640, Q6_K)
     if options.draft_head:

@@ -22,9 +22,9 @@ def text(length, seed):
     return random.Random(seed).choices(range(250), k=length)
 
 
-def turn(server, prompt, count=4):
+def turn(server, prompt, count=4, **fields):
     options = {"temperature": 0, "ignore_eos": True, "return_token_ids": True, "logprobs": 0}
-    reply = server.complete(prompt=prompt, max_tokens=count, **options)
+    reply = server.complete(prompt=prompt, max_tokens=count, **options, **fields)
     (choice,) = reply["choices"]
     cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
     return cached, (choice["token_ids"], choice["logprobs"]["token_logprobs"])

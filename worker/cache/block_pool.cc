@@ -39,20 +39,33 @@ void BlockPool::Copy(const google::protobuf::RepeatedPtrField<internal::PageCopy
       copy_stream_->Join();
       swap_in = nullptr;
     }
-    if (is_swap_out) {
-      backend_.CopyOut(Block(copy.from()), swap_space_.Block(copy.to()), block_bytes_);
-      continue;
-    }
-    SetTaken(copy.to(), true);
-    if (copy.kind() == PageCopy::SWAP_IN) {
-      const Fetch move = {swap_space_.Block(copy.from()), Block(copy.to())};
-      copy_stream_->Start({&move, 1}, block_bytes_);
-      swap_in = &copy;
-    } else {
-      backend_.Copy(Block(copy.from()), Block(copy.to()), block_bytes_);
-    }
+    Start(copy);
+    if (copy.kind() == PageCopy::SWAP_IN) swap_in = &copy;
   }
   if (swap_in != nullptr) copy_stream_->Join();
+}
+
+void BlockPool::Start(const internal::PageCopy& copy) {
+  using internal::PageCopy;
+  switch (copy.kind()) {
+    case PageCopy::SWAP_OUT:
+      return backend_.CopyOut(Block(copy.from()), swap_space_.Block(copy.to()), block_bytes_);
+    case PageCopy::EXPORT:
+      return port_->Export(Block(copy.from()), copy.to());
+    case PageCopy::EXPORT_SWAPPED:
+      return port_->ExportSwapped(swap_space_.Block(copy.from()), copy.to());
+    case PageCopy::IMPORT:
+      SetTaken(copy.to(), true);
+      return port_->Import(copy.from(), Block(copy.to()));
+    case PageCopy::SWAP_IN: {
+      SetTaken(copy.to(), true);
+      const Fetch move = {swap_space_.Block(copy.from()), Block(copy.to())};
+      return copy_stream_->Start({&move, 1}, block_bytes_);
+    }
+    default:
+      SetTaken(copy.to(), true);
+      return backend_.Copy(Block(copy.from()), Block(copy.to()), block_bytes_);
+  }
 }
 
 }  // namespace yoke

@@ -8,6 +8,7 @@
 #include "google/protobuf/repeated_ptr_field.h"
 #include "kernels/backend.h"
 #include "worker/cache/swap_space.h"
+#include "worker/cache/transfer_port.h"
 
 namespace yoke {
 
@@ -28,6 +29,8 @@ class BlockPool {
 
   // Call it before the first block is taken, if at all.
   void ShareWith(ExpertOffload* offload) { offload_ = offload; }
+  // Call it before the first import or export.
+  void Connect(TransferPort port) { port_ = std::make_unique<TransferPort>(std::move(port)); }
 
   // These two do nothing to a block that is taken already, or free.
   void Take(int block);
@@ -41,12 +44,14 @@ class BlockPool {
   std::byte* Block(int number) const { return memory_ + number * block_bytes_; }
   // Takes the block from the expert cache, or gives it back. Returns whether that changed anything.
   bool SetTaken(int block, bool is_taken);
+  void Start(const internal::PageCopy& copy);
 
   Backend& backend_;
   std::byte* memory_;
   int64_t block_bytes_;
   SwapSpace swap_space_;
   std::unique_ptr<CopyStream> copy_stream_;
+  std::unique_ptr<TransferPort> port_;
   ExpertOffload* offload_ = nullptr;
   std::vector<bool> is_taken_;
 };

@@ -78,6 +78,11 @@ void Sequences::ShareWith(ExpertOffload* offload) {
   pages_.ShareWith(offload);
 }
 
+void Sequences::Connect(std::byte* memory, const PortableLayout& layout, int rank) {
+  pages_.Connect({backend_, memory, layout.page, rank});
+  states_.Connect({backend_, memory + layout.buffers().state_offset(), layout.state, rank});
+}
+
 uint32_t* Sequences::Mask(int slot) const {
   return At<uint32_t>(tables_, layout_.masks) + int64_t{slot} * layout_.mask_words;
 }

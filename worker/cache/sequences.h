@@ -32,6 +32,8 @@ class Sequences {
   // The memory of all states and pages, and the expert cache that uses those which are free.
   std::span<std::byte> shareable() const { return {stored_.get(), stored_bytes_}; }
   void ShareWith(ExpertOffload* offload);
+  // Lets steps import from and export to the transfer buffers at `memory`.
+  void Connect(std::byte* memory, const PortableLayout& layout, int rank);
 
   // Queues all that a step which StepChecker has accepted does before its rows run.
   void Update(const internal::Step& step, Staging& staging);

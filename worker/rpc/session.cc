@@ -16,6 +16,7 @@
 #include <utility>
 
 #include "common/base/blocking_queue.h"
+#include "common/base/shared_mapping.h"
 #include "common/model/draft_head.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "worker/collectives/shared_memory.h"
@@ -144,11 +145,17 @@ class Session {
       total_bytes_ = total_bytes;
       loaded_bytes_ = loaded_bytes;
     };
-    const RankSetting setting = {
+    RankSetting setting = {
         .cpus = affinity_.cpus,
         .popularity = {assignment_.popularity().begin(), assignment_.popularity().end()},
         .warn = [this](const std::string& warning) { SendWarning(warning); },
         .await_peers = [this] { AwaitPeers(); }};
+    if (assignment_.has_transfer_buffers_fd()) {
+      ASSIGN_OR_RETURN(setting.portable_layout, LayOutPortably(model, plan()));
+      ASSIGN_OR_RETURN(transfer_buffers_, MapShared(assignment_.transfer_buffers_fd(),
+                                                    setting.portable_layout.buffers().bytes()));
+      setting.transfer_buffers = transfer_buffers_.get();
+    }
     ASSIGN_OR_RETURN(runner_, StartRank(model, plan(), rank_, std::move(backend_),
                                         std::move(collectives_), note_progress, setting));
     for (const HostPools::Pool& pool : runner_->pools().all()) {
@@ -180,7 +187,7 @@ class Session {
     while (true) {
       internal::WorkerMessage message;
       ASSIGN_OR_RETURN(*message.mutable_report(), runner_->NextReport());
-      if (reports) stream_.Write(message);
+      if (reports || message.report().has_transfers()) stream_.Write(message);
     }
   }
 
@@ -226,6 +233,7 @@ class Session {
   BlockingQueue<std::string> nccl_ids_;
   std::atomic<int64_t> loaded_bytes_ = 0;
   std::atomic<int64_t> total_bytes_ = 0;
+  Mapping transfer_buffers_;
   // These two pass to the runner. Unwinding a failed link could block, and hold up the report.
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Collectives> collectives_;

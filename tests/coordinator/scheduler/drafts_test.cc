@@ -22,7 +22,7 @@ TEST(NgramDrafterTest, ContinuesTheLongestMatchAndThenTheLatest) {
   EXPECT_THAT(Proposed({8, 9, 8, 9}, 5), ElementsAre(8, 9, 8, 9, 8));
 }
 
-TEST(NgramDrafterTest, LearnsFromGuessesThatWereNeverDrafted) {
+TEST(NgramDrafterTest, LearnsFromTokensThatWereNeverDrafted) {
   const auto chance_after = [](bool are_right) {
     NgramDrafter drafter;
     std::vector<int32_t> tokens;
@@ -38,7 +38,7 @@ TEST(NgramDrafterTest, LearnsFromGuessesThatWereNeverDrafted) {
   EXPECT_LT(chance_after(false), 0.05);
 }
 
-// Tokens a second, where every guess is right and a plain step takes a second.
+// Tokens a second, where every draft token is right and a plain step takes a second.
 double SpeedOfCopying(DraftSizer& sizer, double row_seconds) {
   const std::vector<double> chances(kMaxVerifyRows - 1, 1);
   double tokens = 0;
@@ -92,13 +92,13 @@ TEST(DraftSizerTest, KeepsItsSizeWhenAllStepsChangeTogether) {
 TEST(DraftSizerTest, GoesOnDraftingWhenNoTwoPlainStepsAgree) {
   for (const bool takes_whole_drafts : {false, true}) {
     DraftSizer sizer(takes_whole_drafts);
-    int windows = 0;
+    int verify_batches = 0;
     for (int step = 0; step < 1000; ++step) {
       const int rows = 1 + sizer.Choose(std::vector(7, 1.0)).tokens;
-      sizer.Learn(rows, rows > 1 ? 1 : std::pow(5, (step - windows) % 4));
-      windows += rows > 1 ? 1 : 0;
+      sizer.Learn(rows, rows > 1 ? 1 : std::pow(5, (step - verify_batches) % 4));
+      verify_batches += rows > 1 ? 1 : 0;
     }
-    EXPECT_GT(windows, takes_whole_drafts ? 950 : 850);
+    EXPECT_GT(verify_batches, takes_whole_drafts ? 950 : 850);
   }
 }
 
@@ -176,7 +176,7 @@ TEST(DraftingTest, AHeadThatGainsLittleKeepsItsGainAndOneThatLosesCostsLittle) {
   }
 }
 
-TEST(DraftingTest, TheNextWindowStartsWhileTheLastStageVerifies) {
+TEST(DraftingTest, TheNextVerifyBatchStartsWhileTheLastStageVerifies) {
   for (const bool has_head : {false, true}) {
     SchedulerLimits limits = kDrafting;
     limits.stages = 2;
@@ -186,8 +186,8 @@ TEST(DraftingTest, TheNextWindowStartsWhileTheLastStageVerifies) {
     rig.Add(Request(10, 401, has_head ? 0 : kEchoes | kMostlyEchoes));
     int overlaps = 0;
     for (rig.Send(); !rig.reports.empty(); rig.Send()) {
-      const auto is_window = [](const auto& report) { return report.outputs_size() == 4; };
-      overlaps += std::ranges::count_if(rig.reports, is_window) == 2 ? 1 : 0;
+      const auto is_verify_batch = [](const auto& report) { return report.outputs_size() == 4; };
+      overlaps += std::ranges::count_if(rig.reports, is_verify_batch) == 2 ? 1 : 0;
       rig.FinishStep();
     }
     rig.Drain();
@@ -195,7 +195,7 @@ TEST(DraftingTest, TheNextWindowStartsWhileTheLastStageVerifies) {
   }
 }
 
-TEST(DraftingTest, AReplyThatStopsInsideAWindowLeavesItsCheckpoint) {
+TEST(DraftingTest, AReplyThatStopsInsideAVerifyBatchLeavesItsCheckpoint) {
   for (uint64_t seed = 0; seed < 200; ++seed) {
     SchedulerLimits limits = kDrafting;
     limits.stages = seed % 2 == 0 ? 1 : 2;

@@ -10,6 +10,8 @@
 
 namespace yoke::testing {
 
+using internal::PageCopy;
+
 int32_t FakeNextToken(const std::vector<int32_t>& tokens, uint64_t seed, int vocabulary) {
   uint64_t hash = seed;
   for (const int32_t token : tokens) hash = (hash + token + 1) * 0x9E3779B97F4A7C15;
@@ -23,27 +25,46 @@ int32_t UnderMask(int32_t token, const std::vector<uint32_t>& mask) {
   return word == mask.end() ? token : static_cast<int32_t>(word - mask.begin()) * 32 + token % 32;
 }
 
-FakeRanks::FakeRanks(const SchedulerLimits& limits)
+FakeRanks::FakeRanks(const SchedulerLimits& limits, std::span<std::byte> transfer_buffers)
     : limits_(limits),
+      buffers_(reinterpret_cast<int32_t*>(transfer_buffers.data()), transfer_buffers.size() / 4),
       slots_(limits.slots),
       kv_(static_cast<size_t>(limits.kv_pages) * kPageTokens),
       parked_(static_cast<size_t>(limits.ram_pages) * kPageTokens),
       states_(limits.slots + kMaxStepCheckpoints),
       parked_states_(limits.checkpoints) {}
 
-internal::StepReport FakeRanks::Run(const internal::Step& step) {
-  for (const internal::PageCopy& copy : step.page_copies()) {
-    const auto& from = copy.kind() == internal::PageCopy::SWAP_IN ? parked_ : kv_;
-    auto& to = copy.kind() == internal::PageCopy::SWAP_OUT ? parked_ : kv_;
-    for (int i = 0; i < kPageTokens; ++i) {
-      to.at(copy.to() * kPageTokens + i) = from.at(copy.from() * kPageTokens + i);
-    }
-  }
-  for (const internal::PageCopy& copy : step.state_copies()) {
-    const auto& from = copy.kind() == internal::PageCopy::SWAP_IN ? parked_states_ : states_;
-    auto& to = copy.kind() == internal::PageCopy::SWAP_OUT ? parked_states_ : states_;
+void FakeRanks::CopyPage(const PageCopy& copy) {
+  std::span<int32_t> from = kv_;
+  std::span<int32_t> to = kv_;
+  if (copy.kind() == PageCopy::SWAP_IN || copy.kind() == PageCopy::EXPORT_SWAPPED) from = parked_;
+  if (copy.kind() == PageCopy::IMPORT) from = buffers_;
+  if (copy.kind() == PageCopy::SWAP_OUT) to = parked_;
+  if (copy.kind() == PageCopy::EXPORT || copy.kind() == PageCopy::EXPORT_SWAPPED) to = buffers_;
+  ASSERT_LT(copy.from(), std::ssize(from) / kPageTokens);
+  ASSERT_LT(copy.to(), std::ssize(to) / kPageTokens);
+  std::ranges::copy(from.subspan(copy.from() * size_t{kPageTokens}, kPageTokens),
+                    &to[copy.to() * size_t{kPageTokens}]);
+}
+
+void FakeRanks::CopyState(const PageCopy& copy) {
+  const auto buffer = [&] { return buffers_.subspan(kBuffers.state_offset() / 4); };
+  if (copy.kind() == PageCopy::IMPORT) {
+    states_.at(copy.to()).assign(&buffer()[1], &buffer()[1 + buffer()[0]]);
+  } else if (copy.kind() == PageCopy::EXPORT_SWAPPED) {
+    const std::vector<int32_t>& state = parked_states_.at(copy.from());
+    buffer()[0] = static_cast<int32_t>(state.size());
+    std::ranges::copy(state, &buffer()[1]);
+  } else {
+    const auto& from = copy.kind() == PageCopy::SWAP_IN ? parked_states_ : states_;
+    auto& to = copy.kind() == PageCopy::SWAP_OUT ? parked_states_ : states_;
     to.at(copy.to()) = from.at(copy.from());
   }
+}
+
+internal::StepReport FakeRanks::Run(const internal::Step& step) {
+  for (const PageCopy& copy : step.page_copies()) CopyPage(copy);
+  for (const PageCopy& copy : step.state_copies()) CopyState(copy);
   for (const int slot : step.freed_slots()) states_.at(slot) = {-1};
   for (const int page : step.freed_pages())
     std::fill_n(&kv_.at(page * size_t{kPageTokens}), kPageTokens, -1);
@@ -107,8 +128,8 @@ void FakeRanks::RunChunk(const internal::Chunk& chunk, bool withholds,
   ASSERT_TRUE(taken_back >= 0 && taken_back <= slot.drafted);
   ASSERT_GE(chunk.rows(), std::max(chunk.outputs(), 1));
   slot.tokens.resize(slot.tokens.size() - taken_back);
-  const bool is_window = chunk.tokens_size() > 1;
-  slot.drafted = is_window ? slot.drafted - taken_back + chunk.rows() : 0;
+  const bool is_verify_batch = chunk.tokens_size() > 1;
+  slot.drafted = is_verify_batch ? slot.drafted - taken_back + chunk.rows() : 0;
   if (slot.drafted > 0) {
     ASSERT_TRUE(withholds);
     slot.tokens.resize(std::min<size_t>(slot.tokens.size(), chunk.position()));
@@ -120,7 +141,7 @@ void FakeRanks::RunChunk(const internal::Chunk& chunk, bool withholds,
   const int end = chunk.position() + chunk.rows();
   slot.next_position = end;
   ASSERT_LT(end, limits_.context);
-  // As on real ranks, only a single row halts, so a guessed end does not.
+  // As on real ranks, only a single row halts, so a drafted end does not.
   if (chunk.rows() == 1 && chunk.position() >= slot.admission.prompt_length() &&
       std::ranges::count(slot.admission.halting_tokens(), slot.tokens.at(chunk.position())) > 0) {
     slot.has_halted = true;

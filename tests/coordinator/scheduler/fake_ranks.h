@@ -23,14 +23,17 @@ int32_t UnderMask(int32_t token, const std::vector<uint32_t>& mask);
 // page that was overwritten, or never filled, gives wrong tokens. What is freed is overwritten.
 class FakeRanks {
  public:
-  explicit FakeRanks(const SchedulerLimits& limits);
+  // A page is its tokens. A state is their number, and then all that have led to it.
+  static constexpr TransferBuffers kBuffers = {kPageTokens * int64_t{4}, 4096};
+
+  explicit FakeRanks(const SchedulerLimits& limits, std::span<std::byte> transfer_buffers = {});
 
   // A token's log-probability is minus its position.
   internal::StepReport Run(const internal::Step& step);
 
   double row_seconds = 0;  // A step takes a second, and this for each further row.
   double drafting_seconds = 0.01;
-  int head_percent = 75;  // Of its guesses that are right, if those before are.
+  int head_percent = 75;  // Of its draft tokens that are right, if those before are.
 
  private:
   struct Slot {
@@ -42,12 +45,15 @@ class FakeRanks {
     bool has_halted = false;
   };
 
+  void CopyPage(const internal::PageCopy& copy);
+  void CopyState(const internal::PageCopy& copy);
   void RunChunk(const internal::Chunk& chunk, bool withholds, internal::StepReport& report);
   void Draft(const internal::DraftRequest& drafting, internal::StepReport& report);
   void AdvanceState(const internal::Chunk& chunk);
   int32_t& Kv(const Slot& slot, int position);
 
-  const SchedulerLimits limits_;
+  SchedulerLimits limits_;
+  std::span<int32_t> buffers_;
   std::vector<Slot> slots_;
   std::vector<int32_t> kv_, parked_;
   std::vector<std::vector<int32_t>> states_, parked_states_;  // The tokens that led to each.

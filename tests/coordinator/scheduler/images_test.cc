@@ -41,7 +41,7 @@ TEST(ImagesTest, AModelWithStateResumesAfterAnImage) {
 }
 
 TEST(ImagesTest, OnlyChunksWithinAnImageCarryItsPixels) {
-  Sequence sequence(Asking(-1, {1, 2, 3}), [](const TokenUpdate&) {}, kLimits);
+  Sequence sequence(Asking(-1, {1, 2, 3}), [](const TokenUpdate&) {}, kLimits, {});
   const internal::Admission admission = sequence.Admit(0, 0);
   EXPECT_EQ(admission.tokens(10), 10);
   ASSERT_EQ(admission.images_size(), 1);

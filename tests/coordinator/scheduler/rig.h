@@ -80,8 +80,10 @@ inline Reply Expected(const TokenRequest& request, const SchedulerLimits& limits
 
 // A scheduler, its ranks and its clients. Steps stay in flight until the test lets them finish.
 struct Rig {
-  explicit Rig(const SchedulerLimits& limits = kLimits)
-      : limits(limits), scheduler(limits), ranks(limits) {}
+  explicit Rig(const SchedulerLimits& limits = kLimits, DiskCache* disk = nullptr)
+      : limits(limits),
+        scheduler(limits, {}, nullptr, disk),
+        ranks(limits, disk != nullptr ? disk->buffers() : std::span<std::byte>()) {}
 
   RequestId Add(const TokenRequest& request) {
     EXPECT_OK(ValidateRequest(request, limits.vocabulary, limits.context));
