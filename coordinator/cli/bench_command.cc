@@ -275,13 +275,17 @@ absl::StatusOr<std::string> ReportSplits(ModelOptions model, const BenchOptions&
   absl::Status failure;
   for (const auto& [name, row_options] : rows) {
     Log("loading " + name);
-    const absl::StatusOr<Measurement> run = Measure(row_options, options);
+    absl::StatusOr<Measurement> run = Measure(row_options, options);
     RETURN_IF_ERROR(CheckForStop());
     if (!run.ok()) {
       failure.Update(run.status());
       absl::StrAppend(&plans, "== ", name, "\nfailed: ", run.status().message(), "\n");
       continue;
     }
+    // A start with a named split measures no rates, and its advice would only repeat the table.
+    v1::Plan& plan = *run->status.mutable_plan();
+    *plan.mutable_prediction() = Predict(inputs, plan);
+    plan.clear_notes();
     machine = DescribeMachine(*run);
     absl::StrAppend(&plans, "== ", name, "\n", DescribePlan(*run));
     absl::StrAppend(&table, "| ", name, " |", CompareCases(inputs, *run, options), "\n");
