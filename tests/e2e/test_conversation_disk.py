@@ -1,22 +1,25 @@
 """Conversations in --conversation-dir, through restarts, other splits, kills and damage."""
 
+import contextlib
+import itertools
 import os
 import random
 import resource
 import shutil
 import signal
 import struct
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
-from harness import CPU, REFERENCE, ROOT, TINY, Server, refusal, wait_until
+from harness import CPU, REFERENCE, ROOT, TINY, Server, frozen, refusal, wait_until
 from scoring import (
     EIGHT_BIT_ACTIVATIONS,
-    EIGHT_BIT_NEAR_TIES,
     F16_CACHE,
     REFERENCE_LIMITS,
+    assert_replies_follow,
     assert_replies_score_alike,
 )
 from test_conversation_cache import text, turn
@@ -65,10 +68,10 @@ def assert_resumes_exactly(server, prompt):
     assert turn(server, prompt, 20) == (resumable(server), cold(server, prompt, 20))
 
 
-def assert_resumes_closely(server, prompt, limits):
+def assert_resumes_closely(server, prompt, limits, agree=assert_replies_score_alike):
     hits, reply = turn(server, prompt, 20)
     assert hits == resumable(server)
-    assert_replies_score_alike(server, [prompt], [reply], limits)
+    agree(server, [prompt], [reply], limits)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +124,7 @@ def test_conversations_move_between_gpu_splits(tmp_path, name):
         prompt = open_conversation(server, 1)
     offloads = ["--expert-cache-slots", 6] * (name != "llama")
     with start(tmp_path, model, ["--devices", "0"], *offloads) as server:
-        assert_resumes_closely(server, prompt, EIGHT_BIT_NEAR_TIES)
+        assert_resumes_closely(server, prompt, F16_CACHE, assert_replies_follow)
         assert "warning" not in server.log
 
 
@@ -304,49 +307,63 @@ def test_a_folder_that_cannot_be_used_is_refused(tmp_path):
         assert f"--conversation-dir {path} cannot be used: Not a directory" in line
 
 
-def test_kills_during_writes_change_no_reply(tmp_path):
-    """Each kill comes as soon as a file is seen half-written, or just after. Every third one hits a
-    worker. What was being written is asked for again, and compared with a server without a disk."""
-    rng, restored, cut_short = random.Random(1), 0, 0
-    ranks = [ONE, [*CPU, "--ranks", 2, "--split", "layer"]]  # These two agree to the bit.
+def kill_during_a_write(server, victim, folder, skipped):
+    """The server is frozen to make sure of a partial file. So many of those are let pass first."""
+    deadline, seen = time.monotonic() + 60, set()
+    while True:
+        assert time.monotonic() < deadline
+        partial = {name for name in os.listdir(folder) if name.endswith(".partial")}
+        seen |= partial
+        if not partial or len(seen) <= skipped:
+            continue
+        with frozen(server.process.pid):
+            os.waitpid(server.process.pid, os.WUNTRACED)
+            if any(folder.glob("*.partial")):
+                os.kill(victim, signal.SIGKILL)
+                return
 
-    def talk(server, prompts):
-        try:
-            return [turn(server, prompt) for prompt in prompts]
-        except requests.ConnectionError:
-            return None
+
+def test_kills_during_writes_change_no_reply(tmp_path):
+    """Every third kill hits a worker. The next start is asked again for what was being written, and
+    all replies are compared with those of a server without a disk."""
+    rng, killed, restored = random.Random(1), threading.Event(), 0
+    ranks = [ONE, [*CPU, "--ranks", 2, "--split", "layer"]]  # These two agree to the bit.
+    budget = ["--conversation-disk-mib", 24]
+    prompts = (text(400, seed)[:n] for seed in itertools.count() for n in (100, 200, 300, 400))
+
+    def talk(server):
+        """Returns the last prompts, and the replies that came."""
+        asked, replies = [], []
+        with contextlib.suppress(requests.RequestException):
+            while not killed.is_set():
+                asked.append(next(prompts))
+                replies.append(turn(server, asked[-1])[1])
+        return asked[-4:], replies[len(asked[:-4]) :]
 
     with Server(HYBRID, *ONE, "--context", 1024) as judge, ThreadPoolExecutor(1) as client:
-        prompts = []
+        asked = []
         for kill in range(KILLS + 1):
-            with start(
-                tmp_path, HYBRID, rng.choice(ranks), "--conversation-disk-mib", 24
-            ) as server:
-                assert not list(tmp_path.glob("*.partial"))
-                for prompt, (hits, reply) in zip(prompts, talk(server, prompts), strict=True):
-                    assert reply == turn(judge, prompt)[1]
-                    restored += hits > 0 and disk(server, "restored_tokens") > 0
+            with start(tmp_path, HYBRID, rng.choice(ranks), *budget) as server:
+                assert not any(tmp_path.glob("*.partial"))
+                for prompt in reversed(asked):
+                    assert turn(server, prompt)[1] == turn(judge, prompt)[1]
+                restored += disk(server, "restored_tokens") > 0
                 if kill == KILLS:
                     break
-                await_writes(server)
                 hits_worker = kill % 3 == 2
                 victim = rng.choice(server.workers()) if hits_worker else server.process.pid
-                prompts = [text(400, kill)[:length] for length in (100, 200, 300, 400)]
-                replies = client.submit(talk, server, prompts)
-                writes, deadline = set(), time.monotonic() + 60
-                wanted = rng.randint(1, 8)
-                while len(writes) < wanted and not replies.done():
-                    assert time.monotonic() < deadline
-                    writes |= {name for name in os.listdir(tmp_path) if name.endswith(".partial")}
-                os.kill(victim, signal.SIGKILL)
+                killed.clear()
+                talking = client.submit(talk, server)
+                try:
+                    kill_during_a_write(server, victim, tmp_path, rng.randrange(4))
+                finally:
+                    killed.set()
+                asked, replies = talking.result()
+                assert replies == [turn(judge, prompt)[1] for prompt in asked[: len(replies)]]
                 if hits_worker:
-                    expected = [turn(judge, prompt)[1] for prompt in prompts]
-                    assert [reply for _, reply in replies.result()] == expected
+                    assert len(replies) == len(asked)
                 else:
-                    server.process.wait()
                     wait_until(lambda: not server.members())
-                    replies.exception()
-                    cut_short += bool(list(tmp_path.glob("*.partial")))
-                prompts.reverse()
-    print(f"{KILLS} kills left {cut_short} partial files, and {restored} replies were resumed")
+                    assert any(tmp_path.glob("*.partial"))
+    print(f"After {restored} of {KILLS} kills, the next start resumed from the disk")
     assert restored > 0
