@@ -154,9 +154,9 @@ void AdaptVariables(Json& variables) {
     Json& message = *each;
     if (!message.contains("tool_calls") || !message["content"].is_string()) continue;
     const std::string text = std::exchange(message["content"], "");
-    const std::string reasoning = message.value("reasoning_content", "");
-    message["reasoning_content"] =
-        reasoning + (reasoning.empty() || text.empty() ? "" : "\n\n") + text;
+    std::string reasoning = message.value("reasoning_content", "");
+    if (!reasoning.empty() && !text.empty()) reasoning += "\n\n";
+    message["reasoning_content"] = reasoning.append(text);
   }
 }
 
