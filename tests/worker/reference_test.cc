@@ -511,6 +511,11 @@ TEST_P(RelativeTest, Qwen2) {
   ExpectMatches(HuggingFaceQwen2(kBias), biased);
 }
 
+TEST_P(RelativeTest, DenseGemma4) {
+  const Expected gemma = ReadExpected("gemma4");
+  ExpectMatches(DenseGemma4(), Like(ScoresOf(Gemma4OfSilentExperts(), gemma), gemma));
+}
+
 TEST_P(RelativeTest, ValuesThatAreNarrowerThanKeys) {
   const Outputs padded = ScoresOf(Qwen3MoeOfHalfValues(true), expected_);
   ExpectMatches(Qwen3MoeOfHalfValues(false), Like(padded, expected_));

@@ -441,4 +441,26 @@ TestModel Qwen3MoeOfHalfValues(bool is_padded) {
   return model;
 }
 
+TestModel Gemma4OfSilentExperts() {
+  TestModel model = ReadReference("gemma4");
+  for (auto& [name, tensor] : model.tensors) {
+    if (name.ends_with("post_ffw_norm_2.weight")) Scale(tensor, 0);
+    if (!name.ends_with("post_ffw_norm_1.weight")) continue;
+    const std::vector<float> ones(tensor.shape[0], 1);
+    tensor.bytes.assign(reinterpret_cast<const char*>(ones.data()), ones.size() * sizeof(float));
+  }
+  return model;
+}
+
+TestModel DenseGemma4() {
+  TestModel model = ReadReference("gemma4");
+  std::erase_if(model.metadata,
+                [](const auto& pair) { return pair.first.starts_with("gemma4.expert"); });
+  for (const char* part : {"_exps", "gate_inp", "norm_1", "norm_2"}) {
+    std::erase_if(model.tensors,
+                  [&](const auto& tensor) { return absl::StrContains(tensor.first, part); });
+  }
+  return model;
+}
+
 }  // namespace yoke::testing

@@ -44,4 +44,9 @@ TestModel GlmThatEqualsQwen2(float bias);
 // qwen3moe with only the first half of each value head, or with zeros for the second.
 TestModel Qwen3MoeOfHalfValues(bool is_padded);
 
+// gemma4 with silent experts and a norm of ones after its dense block, and the model without
+// experts that equals it, since another norm follows.
+TestModel Gemma4OfSilentExperts();
+TestModel DenseGemma4();
+
 }  // namespace yoke::testing
