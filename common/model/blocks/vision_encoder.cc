@@ -83,13 +83,14 @@ struct Encoder {
     builder.BeginSegment("patch embedding");
     const int side = shape.patch_side;
     const op::Packed pixels = {kImageChannels * side * side};
+    // An image counts as two equal frames of a video.
+    const std::array frames = {Filters("v.patch_embd.weight"), Filters("v.patch_embd.weight.1")};
     const TensorView places = reader.Read("v.position_embd.weight",
                                           {int64_t{shape.places_side} * shape.places_side, hidden});
     builder.Emit(op::CutPatches{side, shape.means, shape.deviations, pixels});
     builder.Emit(op::PlacePatches{builder.Vector(places), shape.places_side, residual});
-    // An image counts as two equal frames of a video.
-    Gemm(pixels, Filters("v.patch_embd.weight"), {residual}, Bias("v.patch_embd", hidden));
-    Gemm(pixels, Filters("v.patch_embd.weight.1"), {residual});
+    Gemm(pixels, frames[0], {residual}, Bias("v.patch_embd", hidden));
+    Gemm(pixels, frames[1], {residual});
     for (int i = 0; i < shape.layers; ++i) {
       const std::string layer = absl::StrFormat("v.blk.%d.", i);
       builder.BeginSegment("patch heads");
