@@ -16,7 +16,7 @@ import pytest
 import requests
 from harness import CPU, REFERENCE, ROOT, TINY, Server, frozen, refusal, wait_until
 from scoring import (
-    EIGHT_BIT_ACTIVATIONS,
+    EIGHT_BIT_NEAR_TIES,
     F16_CACHE,
     REFERENCE_LIMITS,
     assert_replies_follow,
@@ -69,7 +69,7 @@ def assert_resumes_exactly(server, prompt):
 
 
 def assert_resumes_closely(server, prompt, limits, agree=assert_replies_score_alike):
-    hits, reply = turn(server, prompt, 20)
+    hits, reply = turn(server, prompt, 100)
     assert hits == resumable(server)
     agree(server, [prompt], [reply], limits)
 
@@ -81,7 +81,7 @@ def assert_resumes_closely(server, prompt, limits, agree=assert_replies_score_al
 def test_every_family_resumes_after_a_restart_with_any_ranks(tmp_path, name, kv):
     """To the bit, but that another tensor split rounds its sums differently."""
     model, options = REFERENCE / f"{name}.gguf", ["--kv", kv]
-    limits = FAMILIES[name] if kv == "f16" else EIGHT_BIT_ACTIVATIONS
+    limits = F16_CACHE if kv == "f16" and FAMILIES[name] is F16_CACHE else EIGHT_BIT_NEAR_TIES
     with start(tmp_path, model, TENSOR, *options) as server:
         of_tensor = [open_conversation(server, seed) for seed in (1, 2)]
     with start(tmp_path, model, ONE, *options) as server:
