@@ -30,8 +30,8 @@ install_build_packages() {
   # Debian 12's default Boost is 1.74.
   if grep -qs '^VERSION_CODENAME=bookworm' /etc/os-release; then boost=libboost1.81-dev; fi
   install_packages ca-certificates cmake g++ ninja-build pkgconf python3-venv \
-    "$boost" libabsl-dev libcli11-dev libcurl4-openssl-dev libexif-dev libgrpc++-dev libhwloc-dev \
-    libhwy-dev libjpeg-dev libnuma-dev libpcre2-dev libprotobuf-dev libspng-dev libssl-dev \
+    "$boost" libabsl-dev libcli11-dev libcurl4-openssl-dev libexif-dev libgloo-dev libgrpc++-dev \
+    libhwloc-dev libhwy-dev libjpeg-dev libnuma-dev libpcre2-dev libprotobuf-dev libspng-dev libssl-dev \
     libsystemd-dev libutf8proc-dev libxxhash-dev nlohmann-json3-dev prometheus-cpp-dev \
     protobuf-compiler protobuf-compiler-grpc
 }

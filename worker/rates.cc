@@ -12,6 +12,7 @@
 
 #include "common/base/affinity.h"
 #include "common/base/arithmetic.h"
+#include "common/model/host_ranks.h"
 #include "kernels/cpu/cpu_backend.h"
 
 #ifdef YOKE_CUDA
@@ -22,6 +23,7 @@ namespace yoke {
 namespace {
 
 using Clock = std::chrono::steady_clock;
+using Kind = Exchange::Kind;
 using Work = std::function<void()>;
 
 double SecondsSince(Clock::time_point start) {
@@ -115,21 +117,61 @@ absl::Status MeasureFreeVram(Stopwatch& stopwatch, int gpu, v1::ExchangeRates& r
 }
 #endif
 
-absl::Status MeasureSums(const RankContext& context, Stopwatch& stopwatch,
-                         v1::ExchangeRates& rates) {
-  constexpr int64_t kRowBytes = 8192;
+// What `exchanges` take one after the other, on this rank. All ranks call it.
+absl::StatusOr<double> TimeExchanges(const RankContext& context, Stopwatch& stopwatch,
+                                     const std::vector<Exchange>& exchanges, int64_t bytes) {
+  ASSIGN_OR_RETURN(const Buffer zeros, context.backend.Allocate(bytes));
+  return stopwatch.Time([&] {
+    if (exchanges.empty()) context.backend.Clear(zeros.get(), sizeof(float));  // No empty graph.
+    for (const Exchange& exchange : exchanges) {
+      context.collectives->Run(exchange, zeros.get(), bytes);
+    }
+  });
+}
+
+// Sets the latency and the bandwidth of one of `exchanges`, which must be alike, if there are any.
+absl::Status MeasureLink(const RankContext& context, Stopwatch& stopwatch,
+                         const std::vector<Exchange>& exchanges, int64_t few_bytes, auto& rates) {
   constexpr int64_t kChunkBytes = 4 * kMib;
-  ASSIGN_OR_RETURN(const Buffer zeros, context.backend.Allocate(kChunkBytes));
-  const auto time_sum = [&](int64_t bytes) {
-    return stopwatch.Time(
-        [&] { context.collectives->Run({Exchange::Kind::kAllReduce}, zeros.get(), bytes); });
-  };
-  ASSIGN_OR_RETURN(const double row_seconds, time_sum(kRowBytes));
-  ASSIGN_OR_RETURN(const double chunk_seconds, time_sum(kChunkBytes));
-  rates.set_latency_seconds(row_seconds);
+  ASSIGN_OR_RETURN(const double few_seconds,
+                   TimeExchanges(context, stopwatch, exchanges, few_bytes));
+  ASSIGN_OR_RETURN(const double chunk_seconds,
+                   TimeExchanges(context, stopwatch, exchanges, kChunkBytes));
+  if (exchanges.empty()) return absl::OkStatus();
+  const auto count = static_cast<double>(exchanges.size());
+  rates.set_latency_seconds(few_seconds / count);
   // Where ranks take turns on a device, noise can exceed the difference.
-  rates.set_bytes_per_second(kChunkBytes /
-                             std::max(chunk_seconds - row_seconds, chunk_seconds / 8));
+  rates.set_bytes_per_second(count * kChunkBytes /
+                             std::max(chunk_seconds - few_seconds, chunk_seconds / 8));
+  return absl::OkStatus();
+}
+
+// Each host times the all-reduce among its own ranks.
+absl::Status MeasureAllReduce(const RankContext& context, Stopwatch& stopwatch,
+                              const v1::Plan& plan, v1::ExchangeRates& rates) {
+  constexpr int64_t kRowBytes = 8192;
+  const Interval host = RanksOfHost(plan, plan.ranks(context.rank).host());
+  for (int rank = host.begin; rank < host.end; ++rank) rates.add_gpus(plan.ranks(rank).gpu());
+  std::vector<Exchange> exchanges;
+  if (host.size() > 1) exchanges = {{.kind = Kind::kAllReduce, .sources = host, .targets = host}};
+  return MeasureLink(context, stopwatch, exchanges, kRowBytes, rates);
+}
+
+// A ping-pong on each link that a pipeline uses: from each host to the next, and back to the first.
+absl::Status MeasureNetwork(const RankContext& context, Stopwatch& stopwatch, const v1::Plan& plan,
+                            v1::Rates& rates) {
+  const int hosts = CountHosts(plan);
+  for (int host = 0; host < (hosts > 2 ? hosts : hosts - 1); ++host) {
+    v1::NetworkRates link;
+    link.set_first_host(std::min(host, (host + 1) % hosts));
+    link.set_second_host(std::max(host, (host + 1) % hosts));
+    const Exchange ping = {Kind::kSend, RanksOfHost(plan, link.first_host()).begin,
+                           RanksOfHost(plan, link.second_host()).begin};
+    std::vector<Exchange> exchanges;
+    if (ping.involves(context.rank)) exchanges = {ping, {Kind::kSend, ping.to, ping.from}};
+    RETURN_IF_ERROR(MeasureLink(context, stopwatch, exchanges, /*few_bytes=*/64, link));
+    if (context.rank == ping.from) *rates.add_network() = link;
+  }
   return absl::OkStatus();
 }
 
@@ -196,8 +238,8 @@ absl::StatusOr<v1::Rates> MeasureRates(const RankContext& context, const v1::Pla
 #endif
   if (plan.ranks_size() > 1) {
     v1::ExchangeRates& sums = *rates.add_exchanges();
-    for (const v1::RankPlan& rank : plan.ranks()) sums.add_gpus(rank.gpu());
-    RETURN_IF_ERROR(MeasureSums(context, stopwatch, sums));
+    RETURN_IF_ERROR(MeasureAllReduce(context, stopwatch, plan, sums));
+    RETURN_IF_ERROR(MeasureNetwork(context, stopwatch, plan, rates));
 #ifdef YOKE_CUDA
     if (own.gpu() >= 0) RETURN_IF_ERROR(MeasureFreeVram(stopwatch, own.gpu(), sums));
 #endif

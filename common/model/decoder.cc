@@ -100,7 +100,9 @@ class Decoder {
     const op::Rows output = {parts.buffer, model_.hidden, parts.offset};
     if (block.IsOwnedBy(rank_)) emit(Read(link), {output, false});
     const Block adders = block.owners_go_on ? block : Block{{block.owners.front()}, block.after};
-    HandOn({block.owners, block.owners_go_on ? block.after : Between(block.owners, adders.owners)},
+    HandOn({block.owners, block.owners_go_on
+                              ? block.after
+                              : block.AmongOwners(Between(block.owners, adders.owners))},
            parts);
     if (adders.IsOwnedBy(rank_)) {
       if (!second_norm.empty()) {
@@ -121,10 +123,11 @@ class Decoder {
     const op::StreamFactors factors = {builder_.Rows(op::StreamFactors::kFloats)};
     const op::Normed input = is_owner ? Read(link, 1, factors) : op::Normed{output};
     // Each owner blends its own copy of the streams, and near a tie, rounding decides the routing.
-    if (routes && block.owners.size() > 1) {
-      builder_.Emit(op::Collective{.exchange = {Exchange::Kind::kBroadcast, block.owners.front()},
-                                   .rows = input.rows,
-                                   .is_for_unlike_devices = true});
+    const Exchange agreement =
+        block.AmongOwners({Exchange::Kind::kBroadcast, block.owners.front()});
+    if (routes && block.owners.size() > 1 && agreement.involves(rank_)) {
+      builder_.Emit(
+          op::Collective{.exchange = agreement, .rows = input.rows, .is_for_unlike_devices = true});
     }
     if (!is_owner) return HandOn(block, block.owners_go_on ? output : residual());
     emit(input, {output, false});

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <functional>
 
-#include "proto/plan.pb.h"
+#include "common/model/host_ranks.h"
 
 namespace yoke {
 namespace {
@@ -22,12 +22,30 @@ std::vector<int> Owners(const v1::Plan& plan,
   return ranks;
 }
 
+// Like Between, but leaves out the hosts that have neither the writers nor the readers.
+Exchange BetweenHosts(const v1::Plan& plan, const std::vector<int>& writers,
+                      const std::vector<int>& readers) {
+  Exchange exchange = Between(writers, readers);
+  if (CountHosts(plan) == 1 || !(exchange.sums() || exchange.spreads())) return exchange;
+  const Interval sources = RanksOfHost(plan, plan.ranks(writers.front()).host());
+  const Interval targets = RanksOfHost(plan, plan.ranks(readers.front()).host());
+  if (writers.back() < sources.end && readers.back() < targets.end) {
+    exchange.sources = sources;
+    exchange.targets = targets;
+  }
+  return exchange;
+}
+
 // An exchange among all ranks keeps them in the same step, and so does a send back.
 int CountStages(const std::vector<Block>& blocks) {
   int stages = 1;
   for (const Block& block : blocks) {
-    if (block.after.kind == Kind::kNone) continue;
-    if (block.after.kind != Kind::kSend || block.after.to < block.after.from) return 1;
+    const Exchange& after = block.after;
+    if (after.kind == Kind::kNone || (after.has_groups() && after.sources == after.targets))
+      continue;
+    const bool goes_forward = after.kind == Kind::kSend ? after.from < after.to
+                                                        : after.sources.begin < after.targets.begin;
+    if (!goes_forward) return 1;
     ++stages;
   }
   return stages;
@@ -51,10 +69,10 @@ Flow FlowOn(const v1::Plan& plan, bool is_shared_path) {
     const bool is_last = i + 1 == flow.blocks.size();
     Block& block = flow.blocks[i];
     const std::vector<int>& readers = is_last ? flow.head_owners : flow.blocks[i + 1].owners;
-    block.after = Between(block.owners, readers);
+    block.after = BetweenHosts(plan, block.owners, readers);
     block.owners_go_on = std::ranges::includes(block.owners, readers);
   }
-  flow.tokens = Between({flow.sampler()}, flow.blocks.front().owners);
+  flow.tokens = BetweenHosts(plan, {flow.sampler()}, flow.blocks.front().owners);
   flow.stages = CountStages(flow.blocks);
   return flow;
 }

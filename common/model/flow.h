@@ -17,6 +17,12 @@ struct Block {
   bool owners_go_on = false;  // Whether all of those are among this block's.
 
   bool IsOwnedBy(int rank) const { return std::ranges::count(owners, rank) != 0; }
+
+  // Confines an exchange among the owners to their host, where `after` is.
+  Exchange AmongOwners(Exchange exchange) const {
+    if (exchange.kind != Exchange::Kind::kNone) exchange.sources = exchange.targets = after.sources;
+    return exchange;
+  }
 };
 
 struct Flow {
@@ -26,7 +32,7 @@ struct Flow {
   std::vector<int> head_owners;
   // Takes sampled tokens to the embedding's owners.
   Exchange tokens;
-  // How many steps can run at once, each on another rank.
+  // How many steps can run at once, each on another rank or host.
   int stages = 1;
 
   int sampler() const { return head_owners.front(); }

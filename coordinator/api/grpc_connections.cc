@@ -1,6 +1,7 @@
 #include "coordinator/api/grpc_connections.h"
 
 #include <fcntl.h>
+#include <grpcpp/server_builder.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -19,9 +20,26 @@ std::optional<ino_t> SocketInode(int descriptor) {
 
 }  // namespace
 
+Listener::Taker TakeConnections(grpc::ServerBuilder& builder,
+                                std::shared_ptr<grpc::ServerCredentials> credentials) {
+  using Acceptor = grpc::experimental::ExternalConnectionAcceptor;
+  const std::shared_ptr<Acceptor> acceptor = builder.experimental().AddExternalConnectionAcceptor(
+      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+      std::move(credentials));
+  return [acceptor](int socket) {
+    Acceptor::NewConnectionParameters connection;
+    connection.fd = socket;
+    acceptor->HandleNewConnection(&connection);
+  };
+}
+
 GrpcConnections::GrpcConnections(std::unique_ptr<Listener> listener, size_t most,
-                                 Listener::Taker take, RefusalLog& log)
-    : most_(most), take_(std::move(take)), log_(log), listener_(std::move(listener)) {
+                                 Listener::Taker take, RefusalLog& log, const std::string& limit)
+    : most_(most),
+      take_(std::move(take)),
+      log_(log),
+      refusal_("all connections are in use (" + limit + ")"),
+      listener_(std::move(listener)) {
   listener_->Start([this](int socket) { Take(socket); });
 }
 
@@ -31,7 +49,7 @@ void GrpcConnections::Take(int socket) {
     take_(socket);
   } else {
     close(socket);
-    log_.Note("a gRPC connection", "UNAVAILABLE", "all connections are in use (--max-connections)");
+    log_.Note("a gRPC connection", "UNAVAILABLE", refusal_);
   }
 }
 

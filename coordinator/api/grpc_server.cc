@@ -340,19 +340,12 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const std::string&
   builder.experimental().SetInterceptorCreators(std::move(limits));
   builder.RegisterService(server->inference_.get());
   builder.RegisterService(server->health_.get());
-  const std::shared_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor =
-      builder.experimental().AddExternalConnectionAcceptor(
-          grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, credentials);
+  Listener::Taker take = TakeConnections(builder, credentials);
   server->server_ = builder.BuildAndStart();
   if (server->server_ == nullptr) return absl::InternalError("cannot start the gRPC server");
-  server->connections_ = std::make_unique<GrpcConnections>(
-      std::move(listener), options.max_connections + kSpare,
-      [acceptor](int socket) {
-        grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
-        connection.fd = socket;
-        acceptor->HandleNewConnection(&connection);
-      },
-      log);
+  server->connections_ =
+      std::make_unique<GrpcConnections>(std::move(listener), options.max_connections + kSpare,
+                                        std::move(take), log, "--max-connections");
   return server;
 }
 

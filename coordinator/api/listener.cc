@@ -88,8 +88,7 @@ class AsioListener final : public Listener {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Listener>> Listener::Open(const std::string& address,
-                                                         const std::string& option) {
+absl::StatusOr<HostAndPort> SplitAddress(const std::string& address, const std::string& option) {
   const size_t colon = address.rfind(':');
   std::string host = address.substr(0, colon);
   if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
@@ -99,8 +98,14 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Open(const std::string& addr
     return absl::InvalidArgumentError(absl::StrFormat(
         "%s needs HOST:PORT with a port from 0 to 65535, but got \"%s\"", option, address));
   }
+  return HostAndPort{host, port};
+}
+
+absl::StatusOr<std::unique_ptr<Listener>> Listener::Open(const std::string& address,
+                                                         const std::string& option) {
+  ASSIGN_OR_RETURN(const HostAndPort parts, SplitAddress(address, option));
   try {
-    return std::make_unique<AsioListener>(host, port);
+    return std::make_unique<AsioListener>(parts.host, parts.port);
   } catch (const boost::system::system_error& error) {
     const bool is_taken = error.code() == asio::error::address_in_use;
     return absl::UnavailableError(

@@ -9,6 +9,14 @@
 
 namespace yoke {
 
+struct HostAndPort {
+  std::string host;  // Without brackets.
+  int port = 0;
+};
+
+// Reads HOST:PORT or [IPV6]:PORT. The error names `option`.
+absl::StatusOr<HostAndPort> SplitAddress(const std::string& address, const std::string& option);
+
 class Listener {
  public:
   // Takes the descriptor of a non-blocking socket, and closes it whenever it is done.

@@ -1,7 +1,7 @@
 find_path(CLI11_INCLUDE_DIR CLI/CLI.hpp REQUIRED)
 pkg_check_modules(SYSTEMD REQUIRED IMPORTED_TARGET libsystemd)
 
-yoke_library(yoke_commands FOLDERS . USES yoke_api yoke_doctor yoke_hub PkgConfig::SYSTEMD)
+yoke_library(yoke_commands FOLDERS . USES yoke_api yoke_cluster yoke_doctor yoke_hub PkgConfig::SYSTEMD)
 target_include_directories(yoke_commands SYSTEM PUBLIC ${CLI11_INCLUDE_DIR})
 # Parsing runs once, and optimising CLI11 would double the time to compile it.
 set_source_files_properties(main.cc option_groups.cc PROPERTIES COMPILE_OPTIONS -O0

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <chrono>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -23,6 +24,8 @@ struct RecoveryOptions {
   std::optional<double> step_timeout_seconds;  // By default it follows from the plan.
 };
 
+class ClusterServer;
+
 struct ModelOptions {
   std::string model;            // A path or a hub name.
   std::string mmproj = "auto";  // Or "off", a path or a hub name.
@@ -34,7 +37,8 @@ struct ModelOptions {
   std::optional<int> max_queue = 256;
   std::optional<std::string> conversation_dir;
   int conversation_disk_mib = 32768;
-  std::optional<std::string> instance;  // Set for one of several servers on a machine.
+  std::optional<std::string> instance;     // Set for one of several servers on a machine.
+  std::shared_ptr<ClusterServer> cluster;  // Set by `serve` for several hosts.
 };
 
 // Another machine to plan for.
@@ -58,6 +62,19 @@ struct AddedModel {
   std::string model;  // A path or a hub name.
 };
 
+struct ClusterOptions {
+  std::optional<int> hosts;
+  std::optional<std::string> address;
+  std::optional<std::string> key_file;
+};
+
+struct JoinOptions {
+  std::string address;
+  std::optional<std::string> key_file;
+  std::optional<std::string> model;  // By default as the coordinator names it.
+  std::string devices;
+};
+
 struct ServeOptions {
   std::optional<std::string> api_key_file;
   bool no_auth = false;
@@ -72,6 +89,7 @@ struct ServeOptions {
   double header_timeout_seconds = 10;
   double client_timeout_seconds = 60;
   double drain_timeout_seconds = 10;
+  ClusterOptions cluster;
 };
 
 // Files that a client needs to be let in.
@@ -93,8 +111,11 @@ struct BenchOptions {
 std::vector<std::string> ServedNames(const ModelOptions& first, const ServeOptions& serve);
 
 // After SIGTERM it first lets open requests end.
-absl::Status ServeCommand(const ModelOptions& options, const Addresses& addresses,
+absl::Status ServeCommand(ModelOptions options, const Addresses& addresses,
                           const ServeOptions& serve = {});
+
+// Offers this host to a coordinator, again and again, until it is stopped or refused.
+absl::Status JoinCommand(const JoinOptions& options);
 
 // Answers the last message of `request`, which gets the images in `image_files` before its text.
 absl::Status RunCommand(ModelOptions options, v1::GenerateRequest request,

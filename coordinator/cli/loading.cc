@@ -11,6 +11,7 @@
 #include "common/model/model_spec.h"
 #include "coordinator/chat/text_model.h"
 #include "coordinator/cli/console.h"
+#include "coordinator/cli/hosts.h"
 #include "coordinator/cli/stop_signals.h"
 #include "coordinator/engine/open_disk_cache.h"
 #include "coordinator/engine/popularity.h"
@@ -34,17 +35,6 @@ v1::Progress MakeProgress(const std::string& activity, int64_t done_bytes, int64
   return progress;
 }
 
-absl::StatusOr<OpenedModel> Download(const ModelOptions& options, const ProgressReport& report) {
-  HubOptions hub = HubOptions::FromEnvironment();
-  hub.on_progress = [&](const DownloadProgress& download) {
-    report(MakeProgress("downloading " + download.file, download.done_bytes, download.total_bytes));
-  };
-  hub.on_notice = Log;
-  hub.check_config = CheckConfig;
-  hub.cancelled = WasStopped;
-  return FetchAndOpen(options, std::move(hub));
-}
-
 absl::Status AwaitRanks(const Engine& engine, RamReservation& ram, const ProgressReport& report) {
   while (true) {
     RETURN_IF_ERROR(CheckForStop(kLoadCheckInterval));
@@ -52,7 +42,8 @@ absl::Status AwaitRanks(const Engine& engine, RamReservation& ram, const Progres
     if (status.state != EngineState::kLoading) return status.failure;
     ram.Refresh(status.ranks);
     const auto [loaded_bytes, total_bytes] = LoadedAndTotalBytes(status.ranks);
-    report(MakeProgress("loading weights", loaded_bytes, total_bytes));
+    const std::string absence = DescribeAbsentHosts(status.ranks);
+    report(MakeProgress(absence.empty() ? "loading weights" : absence, loaded_bytes, total_bytes));
   }
 }
 
@@ -97,7 +88,9 @@ WorkerOptions WorkersFor(const MachinePlan& planned, const RecoveryOptions& reco
                         .step_limit = recovery.step_timeout_seconds
                                           ? FromSeconds(*recovery.step_timeout_seconds)
                                           : UsualStepLimit(planned.plan),
-                        .workarounds = planned.workarounds};
+                        .workarounds = planned.workarounds,
+                        .hosts = planned.hosts.remote,
+                        .network = planned.hosts.network};
   workers.silence_limit = std::max(workers.silence_limit, workers.serving_silence_limit);
   workers.stall_limit = std::max(workers.stall_limit, workers.step_limit);
   return workers;
@@ -168,8 +161,20 @@ std::string ModelName(const std::string& model) {
   return path.extension() == ".gguf" ? path.stem() : path.filename();
 }
 
+absl::StatusOr<OpenedModel> DownloadModel(const ModelOptions& options,
+                                          const ProgressReport& report) {
+  HubOptions hub = HubOptions::FromEnvironment();
+  hub.on_progress = [&](const DownloadProgress& download) {
+    report(MakeProgress("downloading " + download.file, download.done_bytes, download.total_bytes));
+  };
+  hub.on_notice = Log;
+  hub.check_config = CheckConfig;
+  hub.cancelled = WasStopped;
+  return FetchAndOpen(options, std::move(hub));
+}
+
 absl::StatusOr<PlannedModel> PlanModel(const ModelOptions& options, const MachineOptions& machine) {
-  ASSIGN_OR_RETURN(const OpenedModel opened, Download(options, ShowProgress));
+  ASSIGN_OR_RETURN(const OpenedModel opened, DownloadModel(options, ShowProgress));
   const ModelSpec& model = opened.spec;
   ASSIGN_OR_RETURN(MachinePlan planned, PlanToShow(model, options.plan, machine));
   WarnOfUntrainedContext(model, planned.plan);
@@ -188,11 +193,16 @@ absl::Status ModelLoader::Describe(const ProgressReport& on_progress) {
 
 absl::StatusOr<LoadedModel> ModelLoader::Load(const ProgressReport& on_progress) {
   on_progress_ = on_progress;
+  const ModelOptions as_given = options_;
   ASSIGN_OR_RETURN(const OpenedModel opened, Open());
   const auto& [path, model] = opened;
+  JoinedHosts hosts;
+  if (options_.cluster) {
+    ASSIGN_OR_RETURN(hosts, AwaitHosts(as_given, model, PublishAndShow()));
+  }
   Publish(MakeProgress("testing the machine", 0, 0));
   ASSIGN_OR_RETURN(MachinePlan planned,
-                   PlanToLaunch(model, options_.plan, options_.instance.has_value()));
+                   PlanToLaunch(model, options_.plan, options_.instance.has_value(), hosts));
   RETURN_IF_ERROR(CheckForStop());
   WarnOfUntrainedContext(model, planned.plan);
   Log(SummarisePlan(planned.plan, planned.topology));
@@ -213,7 +223,7 @@ absl::StatusOr<OpenedModel> ModelLoader::Open() {
   if (options_.chat_template && !chat_template_) {
     ASSIGN_OR_RETURN(chat_template_, ReadTemplateFile(*options_.chat_template));
   }
-  ASSIGN_OR_RETURN(OpenedModel opened, Download(options_, PublishAndShow()));
+  ASSIGN_OR_RETURN(OpenedModel opened, DownloadModel(options_, PublishAndShow()));
   // A later load must not ask the hub, which may be out of reach, or have a new revision.
   const ModelSpec& model = opened.spec;
   options_.model = opened.path;

@@ -31,6 +31,10 @@ absl::StatusOr<PlannedModel> PlanModel(const ModelOptions& options, const Machin
 
 using ProgressReport = std::function<void(const v1::Progress&)>;
 
+// FetchAndOpen, with the hub that the environment names.
+absl::StatusOr<OpenedModel> DownloadModel(const ModelOptions& options,
+                                          const ProgressReport& report);
+
 struct LoadedModel {
   Claims claims;
   RamReservation ram;

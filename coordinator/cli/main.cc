@@ -157,6 +157,7 @@ int Main(int argc, char** argv) {
   DoctorOptions tests;
   Addresses addresses;
   ServeOptions server;
+  JoinOptions joining;
   ClientOptions client;
   BenchOptions cases;
   ReplyOptions answer(/*temperature=*/0);
@@ -196,6 +197,13 @@ int Main(int argc, char** argv) {
     CheckModelNames(model, server);
     LogSettings(serve);
     return ServeCommand(model, addresses, server);
+  });
+
+  CLI::App& join = *app.add_subcommand("join", "Lend this machine to a server with --hosts");
+  AddJoinOptions(join, joining);
+  finish(join, [&] {
+    if (joining.address.empty()) throw CLI::RequiredError("ADDR");
+    return JoinCommand(joining);
   });
 
   CLI::App& run = *app.add_subcommand("run", "Answer one prompt and exit");

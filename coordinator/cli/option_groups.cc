@@ -107,6 +107,11 @@ void AddInstance(CLI::App& command, std::optional<std::string>& instance) {
       ->type_name("NAME");
 }
 
+void AddClusterKey(CLI::App& command, std::optional<std::string>& path) {
+  AddFile(command, "--cluster-key-file", path,
+          "The secret that all hosts share [systemd's credential cluster-key]");
+}
+
 void AddSampling(CLI::App& command, v1::Sampling& sampling) {
   using Sampling = v1::Sampling;
   const auto add = [&](const char* name, void (Sampling::*set)(float), const CLI::Validator& range,
@@ -203,8 +208,8 @@ void AddModelOptions(CLI::App& command, ModelOptions& options) {
       ->check(WholeNumber(1, {"auto"}));
   AddCount(command, "--subset", plan.subset, 1, "The N-th best set of GPUs in `yoke plan` [1]");
   command.add_option("--split", plan.split, "How ranks share the model [auto]")
-      ->type_name("auto|tensor|layer|expert")
-      ->check(OneOf({"auto", "tensor", "layer", "expert"}));
+      ->type_name("auto|tensor|layer|expert|hybrid")
+      ->check(OneOf({"auto", "tensor", "layer", "expert", "hybrid"}));
   AddCount(command, "--context", plan.context, 1,
            "Most tokens in a sequence [the trained length up to 262144, as memory allows]");
   AddCount(command, "--parallel", plan.parallel, 1, "Most sequences in a step [up to 16]");
@@ -318,6 +323,25 @@ void AddServeOptions(CLI::App& command, ModelOptions& model, Addresses& addresse
                          options.client_timeout_seconds));
   AddSeconds(command, "--drain-timeout", options.drain_timeout_seconds, 0,
              WithDefault("For open requests to end after SIGTERM", options.drain_timeout_seconds));
+  AddCount(command, "--hosts", options.cluster.hosts, 1,
+           "Machines that share the model; the others run `yoke join` [1]");
+  command.add_option("--cluster", options.cluster.address, "Where they join, on a trusted network")
+      ->type_name("HOST:PORT");
+  AddClusterKey(command, options.cluster.key_file);
+}
+
+void AddJoinOptions(CLI::App& command, JoinOptions& options) {
+  command.add_option("ADDR,--cluster", options.address, "The server's --cluster")
+      ->type_name("HOST:PORT");
+  AddClusterKey(command, options.key_file);
+  command
+      .add_option("--model", options.model,
+                  "This host's copy of the model [the server's path or hub name]")
+      ->type_name("MODEL");
+  command
+      .add_option("--devices", options.devices,
+                  "GPUs by nvidia-smi index or UUID [all usable ones; cpu if the server's is]")
+      ->type_name("cpu|LIST");
 }
 
 void AddClientOptions(CLI::App& command, Addresses& addresses, std::optional<std::string>& instance,

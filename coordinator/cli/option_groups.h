@@ -31,6 +31,7 @@ void AddAnsweringOptions(CLI::App& command, ModelOptions& options);
 void AddMachineOptions(CLI::App& command, MachineOptions& options);
 void AddServeOptions(CLI::App& command, ModelOptions& model, Addresses& addresses,
                      ServeOptions& options);
+void AddJoinOptions(CLI::App& command, JoinOptions& options);
 void AddClientOptions(CLI::App& command, Addresses& addresses, std::optional<std::string>& instance,
                       ClientOptions& options);
 void AddReplyOptions(CLI::App& command, ReplyOptions& options);

@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/base/arithmetic.h"
+#include "common/model/host_ranks.h"
 #include "coordinator/cli/console.h"
 #include "coordinator/cli/stop_signals.h"
 #include "coordinator/plan/placement.h"
@@ -28,19 +29,22 @@ absl::StatusOr<ProbeReport> Measure(const MachinePlan& draft, const ModelSpec& m
     const absl::StatusOr<v1::Plan> pair = MakePlan(draft.topology, model, options);
     if (pair.ok() && ClaimedRanks(draft.topology, *pair) == 0) placed = *pair;
   }
-  return ProbeRanks(placed, {}, WasStopped);
+  return ProbeRanks(placed, {.hosts = draft.hosts.remote, .network = draft.hosts.network},
+                    WasStopped);
 }
 
 // NCCL takes up to about 360 MiB for each peer, so the plan's allowance is sure to cover only one.
 bool JoinsManyCards(const v1::Plan& plan) {
   const std::vector<int> gpus = GpuIndices(plan);
-  return std::set(gpus.begin(), gpus.end()).size() > 2;
+  return std::set(gpus.begin(), gpus.end()).size() > 2 || CountHosts(plan) > 1;
 }
 
 // Keeps only what the link test found out.
 void ForgetSpeeds(v1::Rates& rates) {
   rates.clear_gpus();
   rates.clear_nodes();
+  rates.clear_network();
+  for (v1::Rates& host : *rates.mutable_joined_hosts()) ForgetSpeeds(host);
   for (v1::ExchangeRates& sums : *rates.mutable_exchanges()) {
     sums.clear_latency_seconds();
     sums.clear_bytes_per_second();
@@ -54,7 +58,7 @@ FileDescriptor TurnToClaim(const PlanOptions& options) {
 Claims ClaimGpusOf(const v1::Plan& plan) {
   std::vector<std::string> uuids;
   for (const v1::RankPlan& rank : plan.ranks()) {
-    if (rank.gpu() >= 0) uuids.push_back(rank.gpu_uuid());
+    if (rank.gpu() >= 0 && rank.host() == 0) uuids.push_back(rank.gpu_uuid());
   }
   return ClaimGpus(uuids);
 }
@@ -75,10 +79,12 @@ std::optional<int64_t> FairRamMib(const v1::Topology& topology, const v1::Plan& 
 }
 
 // May set the RAM of `options`.
-absl::StatusOr<MachinePlan> PlanAndClaim(const ModelSpec& model, PlanOptions& options) {
+absl::StatusOr<MachinePlan> PlanAndClaim(const ModelSpec& model, PlanOptions& options,
+                                         const JoinedHosts& hosts) {
   const FileDescriptor turn = TurnToClaim(options);
-  MachinePlan result;
+  MachinePlan result{.hosts = hosts};
   ASSIGN_OR_RETURN(result.topology, DiscoverTopology());
+  for (const v1::Topology& other : hosts.topologies) *result.topology.add_joined_hosts() = other;
   ASSIGN_OR_RETURN(result.plan, MakePlan(result.topology, model, options));
   if (options.shares_machine && !options.ram_mib) {
     options.ram_mib = FairRamMib(result.topology, result.plan);
@@ -119,12 +125,13 @@ absl::StatusOr<MachinePlan> PlanToShow(const ModelSpec& model, const PlanOptions
 }
 
 absl::StatusOr<MachinePlan> PlanToLaunch(const ModelSpec& model, PlanOptions options,
-                                         bool shares_machine) {
+                                         bool shares_machine, const JoinedHosts& hosts) {
+  options.hosts = hosts.hosts;
   options.shares_machine = shares_machine;
-  ASSIGN_OR_RETURN(MachinePlan result, PlanAndClaim(model, options));
+  ASSIGN_OR_RETURN(MachinePlan result, PlanAndClaim(model, options, hosts));
   // Noise in the rates must not change the split of an exact plan.
-  const bool rates_decide = !options.exact && (options.split == "auto" || options.auto_ranks ||
-                                               result.plan.own_rows() > 0);
+  const bool rates_decide = !options.exact && (hosts.remote || options.split == "auto" ||
+                                               options.auto_ranks || result.plan.own_rows() > 0);
   if (!rates_decide && !JoinsManyCards(result.plan)) return result;
   ASSIGN_OR_RETURN(ProbeReport probe, Measure(result, model, options));
   if (!rates_decide) ForgetSpeeds(probe.rates);

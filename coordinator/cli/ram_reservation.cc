@@ -12,7 +12,7 @@ namespace yoke {
 RamReservation::RamReservation(const v1::Plan& plan, bool whole_shares) {
   for (int index = 0; index < plan.ranks_size(); ++index) {
     const v1::RankPlan& rank = plan.ranks(index);
-    if (rank.gpu() < 0) continue;
+    if (rank.gpu() < 0 || rank.host() > 0) continue;
     const int64_t bytes =
         std::max(whole_shares ? rank.ram_share_bytes() : 0,
                  rank.memory().spilled_ram_bytes() + rank.memory().parked_bytes());

@@ -1,8 +1,6 @@
 #include <sys/resource.h>
 
 #include <chrono>
-#include <cstdlib>
-#include <filesystem>
 #include <functional>
 #include <utility>
 
@@ -14,6 +12,7 @@
 #include "coordinator/api/http_server.h"
 #include "coordinator/cli/commands.h"
 #include "coordinator/cli/console.h"
+#include "coordinator/cli/hosts.h"
 #include "coordinator/cli/model_host.h"
 #include "coordinator/cli/service_manager.h"
 #include "coordinator/cli/stop_signals.h"
@@ -25,18 +24,9 @@ using Clock = std::chrono::steady_clock;
 
 constexpr std::chrono::milliseconds kCheckInterval(100);
 
-std::optional<std::string> KeyCredential() {
-  const char* folder = std::getenv("CREDENTIALS_DIRECTORY");
-  if (folder == nullptr) return std::nullopt;
-  std::string path = std::filesystem::path(folder) / "api-key";
-  std::error_code error;
-  if (!std::filesystem::exists(path, error) && !error) return std::nullopt;
-  return path;
-}
-
 absl::StatusOr<Access> ChooseAccess(const ServeOptions& options) {
   const std::optional<std::string> path =
-      options.api_key_file ? options.api_key_file : KeyCredential();
+      options.api_key_file ? options.api_key_file : FindCredential("api-key");
   if (!path) return options.no_auth ? Access::WithoutAuth() : Access();
   if (options.no_auth) {
     return absl::InvalidArgumentError("--no-auth is given, but so is an API key, in " + *path);
@@ -120,7 +110,7 @@ class Watch {
       case v1::STATE_STOPPING:
         return "finishing the open requests";
       case v1::STATE_RECOVERING:
-        return "restarting the ranks, since " + status.error();
+        return "restarting the ranks: " + status.error();
       case v1::STATE_UNLOADED:
         return "no model is loaded; listening on " + addresses_;
       default:
@@ -142,7 +132,7 @@ std::vector<std::string> ServedNames(const ModelOptions& first, const ServeOptio
   return names;
 }
 
-absl::Status ServeCommand(const ModelOptions& options, const Addresses& addresses,
+absl::Status ServeCommand(ModelOptions options, const Addresses& addresses,
                           const ServeOptions& serve) {
   const Clock::time_point start = Clock::now();
   RaiseDescriptorLimit();
@@ -154,6 +144,7 @@ absl::Status ServeCommand(const ModelOptions& options, const Addresses& addresse
     RETURN_IF_ERROR(servers.access.AllowOrigin(std::string(absl::StripAsciiWhitespace(origin))));
   }
   ASSIGN_OR_RETURN(const std::optional<TlsFiles> tls, ChooseTls(serve));
+  ASSIGN_OR_RETURN(options.cluster, OpenCluster(options, serve));
   Service service(ServedNames(options, serve),
                   {{serve.sampling, serve.chat_template_kwargs}, options.max_queue});
   RefusalLog refusals(Log);

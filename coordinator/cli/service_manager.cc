@@ -3,6 +3,8 @@
 #include <systemd/sd-daemon.h>
 
 #include <algorithm>
+#include <cstdlib>
+#include <filesystem>
 #include <utility>
 
 #include "absl/strings/ascii.h"
@@ -28,6 +30,15 @@ void ExtendTimeout(std::chrono::microseconds time) {
 }
 
 }  // namespace
+
+std::optional<std::string> FindCredential(const std::string& name) {
+  const char* folder = std::getenv("CREDENTIALS_DIRECTORY");
+  if (folder == nullptr) return std::nullopt;
+  std::string path = std::filesystem::path(folder) / name;
+  std::error_code error;
+  if (!std::filesystem::exists(path, error) && !error) return std::nullopt;
+  return path;
+}
 
 bool ServiceManager::ShowIfMoved(const v1::Progress& progress) {
   const Clock::time_point now = Clock::now();

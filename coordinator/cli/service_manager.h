@@ -10,6 +10,9 @@
 
 namespace yoke {
 
+// The path of the service's credential of that name, if it has one.
+std::optional<std::string> FindCredential(const std::string& name);
+
 // For one thread.
 class ServiceManager {
  public:

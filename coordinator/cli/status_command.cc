@@ -6,15 +6,18 @@
 #include "coordinator/cli/client.h"
 #include "coordinator/cli/commands.h"
 #include "coordinator/cli/console.h"
+#include "coordinator/plan/hosts.h"
 #include "coordinator/scheduler/expert_traffic.h"
 #include "coordinator/service/states.h"
 
 namespace yoke {
 namespace {
 
-std::string DescribeRank(int index, const v1::RankPlan& rank) {
+std::string DescribeRank(const v1::Plan& plan, int index) {
+  const v1::RankPlan& rank = plan.ranks(index);
   const v1::MemoryBudget& memory = rank.memory();
-  return absl::StrFormat("rank %d: %s, cores %s, %d MiB of weights, %d MiB of KV\n", index,
+  return absl::StrFormat("rank %d: %s%s, cores %s, %d MiB of weights, %d MiB of KV\n", index,
+                         DescribeHostOf(plan, rank),
                          rank.gpu() < 0 ? "CPU" : absl::StrCat("GPU ", rank.gpu()), rank.cpus(),
                          DivideUp(memory.weight_bytes(), kMib), DivideUp(memory.kv_bytes(), kMib));
 }
@@ -54,7 +57,7 @@ std::string Describe(const v1::StatusResponse& status) {
   const v1::Plan& plan = status.plan();
   absl::StrAppendFormat(&text, "%s split, a context of %d tokens, %d sequences at once\n",
                         plan.split(), plan.context(), plan.parallel());
-  for (int i = 0; i < plan.ranks_size(); ++i) text += DescribeRank(i, plan.ranks(i));
+  for (int i = 0; i < plan.ranks_size(); ++i) text += DescribeRank(plan, i);
   for (const v1::PoolStatus& pool : status.pools()) text += DescribePool(pool);
   for (int rank = 0; rank < status.locked_bytes_size(); ++rank) {
     if (status.locked_bytes(rank) == 0) continue;

@@ -7,6 +7,7 @@
 
 #include "common/base/arithmetic.h"
 #include "common/model/draft_head.h"
+#include "coordinator/plan/hosts.h"
 #include "coordinator/plan/offloading.h"
 #include "coordinator/plan/speeds.h"
 #include "coordinator/plan/splits.h"
@@ -30,7 +31,7 @@ Balancer::Balancer(const PlanInputs& inputs, const v1::Plan& placed)
       pools_(MakePools(inputs, placed)),
       rooms_(RoomOfRanks(pools_, placed)) {
   for (const v1::RankPlan& rank : placed.ranks()) {
-    const v1::Gpu* gpu = FindGpu(inputs.topology, rank.gpu());
+    const v1::Gpu* gpu = FindGpu(OfHost(inputs.topology, rank.host()), rank.gpu());
     const int64_t room = std::max(rooms_[by_room_.size()] - LeastUsefulVramBytes(), kMib);
     by_speed_.push_back(gpu != nullptr ? PeakVramBytesPerSecond(*gpu) : CoresOf(rank));
     by_room_.push_back(static_cast<double>(room));

@@ -10,6 +10,7 @@
 #include "common/base/arithmetic.h"
 #include "common/model/flow.h"
 #include "common/model/rank_layout.h"
+#include "coordinator/plan/hosts.h"
 #include "coordinator/plan/op_times.h"
 #include "coordinator/plan/placement.h"
 #include "coordinator/scheduler/pipelining.h"
@@ -37,9 +38,9 @@ class CostModel {
         flow_(FlowOf(plan)),
         shared_flow_(SharedFlowOf(plan)),
         speeds_(RankSpeeds(inputs.topology, inputs.rates, plan)),
-        all_reduce_(SpeedOfAllReduce(inputs.topology, inputs.rates, plan)) {
+        exchanges_(inputs, plan) {
     for (int rank = 0; rank < plan.ranks_size(); ++rank) {
-      ranks_.emplace_back(model_, plan, rank, speeds_[rank], all_reduce_);
+      ranks_.emplace_back(model_, plan, rank, speeds_[rank], exchanges_);
     }
   }
 
@@ -72,11 +73,12 @@ class CostModel {
     const OpTimes& sampler = ranks_[flow_.sampler()];
     if (flow_.head_owners.size() > 1) {
       exchanges +=
-          sampler.ExchangeSeconds({Exchange::Kind::kSend}, kFloatBytes * model_.vocabulary / 2);
+          exchanges_.Seconds({Exchange::Kind::kSend, flow_.head_owners.back(), flow_.sampler()},
+                             kFloatBytes * model_.vocabulary / 2);
     }
     const double sampling = sampler.SamplingSeconds();
     alone[flow_.sampler()] += sampling;
-    exchanges += sampler.ExchangeSeconds(flow_.tokens, kSampledTokenBytes);
+    exchanges += exchanges_.Seconds(flow_.tokens, kSampledTokenBytes);
 
     v1::DecodeStep step;
     step.set_context(static_cast<int>(chunk.position));
@@ -137,9 +139,19 @@ class CostModel {
         add("cores" + of, speed.cores_bytes_per_second, "bytes/s");
       if (memory.spilled_file_bytes() > 0) add("disk" + of, {kFileBytesPerSecond}, "bytes/s");
     }
-    if (plan_.ranks_size() == 1) return;
-    add("sum latency", all_reduce_.latency_seconds, "s");
-    add("sum bandwidth", all_reduce_.bytes_per_second, "bytes/s");
+    const int hosts = CountHosts(plan_);
+    for (int host = 0; host < hosts; ++host) {
+      if (RanksOfHost(plan_, host).size() == 1) continue;
+      const std::string of = hosts > 1 ? absl::StrCat(" of host ", host) : "";
+      add("sum latency" + of, exchanges_.within(host).latency_seconds, "s");
+      add("sum bandwidth" + of, exchanges_.within(host).bytes_per_second, "bytes/s");
+    }
+    for (int host = 0; host < (hosts > 2 ? hosts : hosts - 1); ++host) {
+      const int next = (host + 1) % hosts;
+      const std::string of = absl::StrCat(" of hosts ", host, " and ", next);
+      add("network latency" + of, exchanges_.Between(host, next).latency_seconds, "s");
+      add("network bandwidth" + of, exchanges_.Between(host, next).bytes_per_second, "bytes/s");
+    }
   }
 
  private:
@@ -152,7 +164,7 @@ class CostModel {
   const Flow flow_;
   const std::optional<Flow> shared_flow_;
   const std::vector<RankSpeed> speeds_;
-  const AllReduceSpeed all_reduce_;
+  const ExchangeTimes exchanges_;
   std::deque<OpTimes> ranks_;
 };
 

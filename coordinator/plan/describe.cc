@@ -10,6 +10,7 @@
 #include "common/base/arithmetic.h"
 #include "common/base/op_limits.h"
 #include "coordinator/plan/cost_model.h"
+#include "coordinator/plan/hosts.h"
 #include "coordinator/plan/placement.h"
 #include "coordinator/topology/drawing.h"
 #include "coordinator/topology/links.h"
@@ -39,7 +40,7 @@ std::string DescribeSizes(const v1::Plan& plan) {
 
 std::string DescribeDevice(const v1::RankPlan& rank, const v1::Topology& topology) {
   std::string device = "CPU";
-  if (const v1::Gpu* gpu = FindGpu(topology, rank.gpu())) {
+  if (const v1::Gpu* gpu = FindGpu(OfHost(topology, rank.host()), rank.gpu())) {
     device = absl::StrCat("GPU ", gpu->index());
     if (!gpu->name().empty()) absl::StrAppend(&device, " (", gpu->name(), ")");
   }
@@ -107,9 +108,10 @@ std::string DrawRanks(const v1::Plan& plan, const v1::Topology& topology) {
   std::string text = "\nPlan: " + DescribeSizes(plan) + "\n";
   for (int index = 0; const v1::RankPlan& rank : plan.ranks()) {
     const v1::MemoryBudget& memory = rank.memory();
-    const v1::Gpu* gpu = FindGpu(topology, rank.gpu());
+    const v1::Gpu* gpu = FindGpu(OfHost(topology, rank.host()), rank.gpu());
     absl::StrAppendFormat(
-        &text, "  rank %d: %s\n    %s %s\n", index++, DescribeDevice(rank, topology),
+        &text, "  rank %d: %s\n    %s %s\n", index++,
+        DescribeHostOf(plan, rank) + DescribeDevice(rank, topology),
         DrawBar(memory, gpu != nullptr ? gpu->free_bytes() : rank.ram_share_bytes()),
         DescribeMemory(memory));
     if (rank.has_tiers()) absl::StrAppend(&text, "    ", DescribeTiers(rank), "\n");
@@ -156,7 +158,8 @@ std::string ListNotes(const v1::Plan& plan) {
 std::string SummarisePlan(const v1::Plan& plan, const v1::Topology& topology) {
   std::string text = "plan: " + DescribeSizes(plan) + "\n";
   for (int index = 0; const v1::RankPlan& rank : plan.ranks()) {
-    absl::StrAppendFormat(&text, "rank %d: %s; %s%s\n", index++, DescribeDevice(rank, topology),
+    absl::StrAppendFormat(&text, "rank %d: %s; %s%s\n", index++,
+                          DescribeHostOf(plan, rank) + DescribeDevice(rank, topology),
                           DescribeMemory(rank.memory()),
                           rank.has_tiers() ? "; " + DescribeTiers(rank) : "");
   }

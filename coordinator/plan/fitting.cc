@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "common/model/host_ranks.h"
 #include "coordinator/plan/balance.h"
 #include "coordinator/plan/cold_nodes.h"
 #include "coordinator/plan/cost_model.h"
@@ -94,11 +95,14 @@ int DefaultContext(const PlanInputs& inputs, const v1::Plan& placed,
 absl::StatusOr<v1::Plan> FitFastest(const PlanInputs& inputs, const v1::Plan& placed) {
   const PlanOptions& options = inputs.options;
   std::vector<std::string_view> splits = {std::begin(kSplits), std::end(kSplits)};
+  if (placed.hosts_size() > 1 && placed.ranks_size() > placed.hosts_size()) {
+    splits.push_back(kHybridSplit);
+  }
   if (options.prompt_path == "shared") splits = {"layer"};
   if (placed.ranks_size() == 1) splits = {"tensor"};
   if (options.split != "auto") splits = {options.split};
   const auto check = [&](std::string_view split) {
-    return CheckSplit(inputs.model, split, placed.ranks_size());
+    return CheckSplit(inputs.model, split, placed.ranks_size(), CountHosts(placed));
   };
   RETURN_IF_ERROR(check(splits.front()));
   std::erase_if(splits, [&](std::string_view split) { return !check(split).ok(); });

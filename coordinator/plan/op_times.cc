@@ -7,9 +7,6 @@ namespace {
 
 constexpr double kFloatBytes = 4;
 
-// Of an all-reduce's latency, what an exchange that goes only one way takes.
-constexpr double kOneWayPart = 0.6;
-
 // A decode kernel is too short to fill a large card, so beside its bytes it costs a chain of reads
 // that each wait for the last. These were fitted to the kernels' times on Hopper.
 struct Efficiency {
@@ -43,9 +40,9 @@ double KernelSeconds(const RankSpeed& speed, Efficiency kind, double bytes, doub
 }  // namespace
 
 OpTimes::OpTimes(const ModelSpec& model, const v1::Plan& plan, int rank, const RankSpeed& speed,
-                 const AllReduceSpeed& links)
+                 const ExchangeTimes& exchanges)
     : speed_(speed),
-      links_(links),
+      exchanges_(exchanges),
       layout_(*LayOutRank(model, plan, rank)),
       tiers_(plan, plan.ranks(rank), layout_, speed) {}
 
@@ -74,7 +71,7 @@ OpTimes::Cost OpTimes::Segment(const Program& program, size_t segment, Chunk chu
     if (const auto* collective = std::get_if<op::Collective>(&op);
         collective != nullptr && !collective->is_for_unlike_devices) {
       cost.bytes = kFloatBytes * chunk.rows * collective->rows.width;
-      cost.exchange_seconds = ExchangeSeconds(collective->exchange, cost.bytes);
+      cost.exchange_seconds = exchanges_.Seconds(collective->exchange, cost.bytes);
     }
     if (const auto* experts = std::get_if<op::Experts>(&op); experts && experts->table.empty()) {
       // The rest of the layer hides some of the time that fetching takes.
@@ -93,12 +90,6 @@ OpTimes::Cost OpTimes::Segment(const Program& program, size_t segment, Chunk chu
 
 double OpTimes::SamplingSeconds() const {
   return Kernels(layout_.head.OpsOf(kSamplingSegment), {}).seconds;
-}
-
-double OpTimes::ExchangeSeconds(const Exchange& exchange, double bytes) const {
-  if (exchange.kind == Exchange::Kind::kNone) return 0;
-  const double part = exchange.kind == Exchange::Kind::kAllReduce ? 1 : kOneWayPart;
-  return part * links_.latency_seconds.value + bytes / links_.bytes_per_second.value;
 }
 
 }  // namespace yoke

@@ -6,6 +6,7 @@
 
 #include "common/model/rank_layout.h"
 #include "common/program/cost.h"
+#include "coordinator/plan/exchange_times.h"
 #include "coordinator/plan/tier_costs.h"
 
 namespace yoke {
@@ -19,9 +20,9 @@ struct Chunk {
 
 class OpTimes {
  public:
-  // `plan` must outlive this.
+  // `plan` and `exchanges` must outlive this.
   OpTimes(const ModelSpec& model, const v1::Plan& plan, int rank, const RankSpeed& speed,
-          const AllReduceSpeed& links);
+          const ExchangeTimes& exchanges);
   OpTimes(const OpTimes&) = delete;
   OpTimes& operator=(const OpTimes&) = delete;
 
@@ -40,13 +41,12 @@ class OpTimes {
                std::vector<Cost>* each = nullptr) const;
 
   double SamplingSeconds() const;
-  double ExchangeSeconds(const Exchange& exchange, double bytes) const;
 
  private:
   Cost Kernels(std::span<const Op> ops, const Workload& workload) const;
 
   RankSpeed speed_;
-  AllReduceSpeed links_;
+  const ExchangeTimes& exchanges_;
   const RankLayout layout_;
   TierCosts tiers_;
 };

@@ -17,6 +17,7 @@
 #include "coordinator/plan/describe.h"
 #include "coordinator/plan/fitting.h"
 #include "coordinator/plan/gpu_sets.h"
+#include "coordinator/plan/hosts.h"
 #include "coordinator/plan/placement.h"
 #include "coordinator/plan/speeds.h"
 #include "coordinator/plan/subsets.h"
@@ -86,6 +87,7 @@ absl::StatusOr<std::vector<RankedSet>> RankGpus(const PlanInputs& inputs, const 
 
 // A plan with only its ranks' places, and the ranking that led to them.
 absl::StatusOr<v1::Plan> Place(const PlanInputs& inputs, size_t most_sets = kMostGpuSets) {
+  if (!inputs.options.hosts.empty()) return PlaceOnHosts(inputs, RunsOnCpu(inputs));
   const int subset = inputs.options.subset.value_or(1);
   if (RunsOnCpu(inputs)) {
     if (subset != 1) return Invalid("--subset is %d, but CPU ranks have no subsets", subset);
@@ -248,7 +250,8 @@ absl::StatusOr<v1::Plan> MakePlan(const v1::Topology& topology, const ModelSpec&
   if (chooses_ranks) inputs.options.ranks = BestWorldSize(inputs);
   ASSIGN_OR_RETURN(const v1::Plan placed, Place(inputs));
   absl::StatusOr<v1::Plan> plan = FitModel(inputs, placed);
-  if (absl::IsResourceExhausted(plan.status())) {
+  const bool is_one_host = options.hosts.empty();
+  if (absl::IsResourceExhausted(plan.status()) && is_one_host) {
     return absl::ResourceExhaustedError(
         absl::StrCat(plan.status().message(), ". ", AdviseOnFitting(inputs, placed)));
   }
@@ -261,7 +264,7 @@ absl::StatusOr<v1::Plan> MakePlan(const v1::Topology& topology, const ModelSpec&
   if (NeedsP2pOff(rates, *plan)) {
     plan->add_notes("these GPUs exchange data only without peer-to-peer access");
   }
-  if (!chooses_ranks) NoteFasterWorldSize(inputs, *plan);
+  if (!chooses_ranks && is_one_host) NoteFasterWorldSize(inputs, *plan);
   return plan;
 }
 

@@ -8,6 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "common/base/arithmetic.h"
 #include "common/model/cache_layout.h"
+#include "coordinator/plan/hosts.h"
 #include "coordinator/plan/speeds.h"
 
 namespace yoke {
@@ -30,19 +31,21 @@ int64_t RuntimeBytes(const v1::Plan& plan) {
 
 // Behind an NVSwitch, NCCL takes gigabytes. So what the link test took beyond the allowances counts
 // as in use.
-int64_t FreeVramBytes(const v1::Gpu& gpu, const v1::Rates& rates, const v1::Plan& plan) {
-  const v1::ExchangeRates* test = FindExchange(rates, plan);
+int64_t FreeVramBytes(const v1::Gpu& gpu, const v1::Rates& rates, const v1::Plan& plan, int host) {
+  const v1::Plan placed = PlacementOnHost(plan, host);
+  const v1::ExchangeRates* test = FindExchange(OfHost(rates, host), placed);
   if (test == nullptr || !test->free_vram_bytes().contains(gpu.index())) return gpu.free_bytes();
-  const int64_t allowed_bytes = std::ranges::count(plan.ranks(), gpu.index(), &v1::RankPlan::gpu) *
-                                (RuntimeBytes(plan) - kModelRuntimeBytes);
+  const int64_t allowed_bytes =
+      std::ranges::count(placed.ranks(), gpu.index(), &v1::RankPlan::gpu) *
+      (RuntimeBytes(plan) - kModelRuntimeBytes);
   return std::min(gpu.free_bytes(), test->free_vram_bytes().at(gpu.index()) + allowed_bytes);
 }
 
 template <typename Predicate>
-std::vector<int> RanksWhere(const v1::Plan& plan, Predicate predicate) {
+std::vector<int> RanksWhere(const v1::Plan& plan, int host, Predicate predicate) {
   std::vector<int> ranks;
   for (int rank = 0; rank < plan.ranks_size(); ++rank) {
-    if (predicate(plan.ranks(rank))) ranks.push_back(rank);
+    if (plan.ranks(rank).host() == host && predicate(plan.ranks(rank))) ranks.push_back(rank);
   }
   return ranks;
 }
@@ -54,17 +57,15 @@ Footprint DrawOn(const Pool& pool, const std::vector<RankFootprint>& ranks) {
   return sum;
 }
 
-}  // namespace
-
-std::vector<Pool> MakePools(const PlanInputs& inputs, const v1::Plan& plan) {
-  const v1::Topology& topology = inputs.topology;
+std::vector<Pool> PoolsOfHost(const PlanInputs& inputs, const v1::Plan& plan, int host) {
+  const v1::Topology& topology = OfHost(inputs.topology, host);
   const PlanOptions& options = inputs.options;
   std::vector<Pool> pools;
   // --vram-mib stands in for the reserve.
   for (const v1::Gpu& gpu : topology.gpus()) {
     const std::vector<int> ranks =
-        RanksWhere(plan, [&](const v1::RankPlan& rank) { return rank.gpu() == gpu.index(); });
-    const int64_t free_bytes = FreeVramBytes(gpu, inputs.rates, plan);
+        RanksWhere(plan, host, [&](const v1::RankPlan& rank) { return rank.gpu() == gpu.index(); });
+    const int64_t free_bytes = FreeVramBytes(gpu, inputs.rates, plan, host);
     const int64_t reserve = options.vram_mib ? 0 : std::min(kVramReserveBytes, free_bytes);
     pools.push_back(
         {absl::StrCat("the VRAM of GPU ", gpu.index()), true, free_bytes - reserve, ranks});
@@ -85,9 +86,9 @@ std::vector<Pool> MakePools(const PlanInputs& inputs, const v1::Plan& plan) {
   const auto less_reserve = [&](int64_t bytes) {
     return is_given ? bytes : bytes - std::min(bytes / 8, kRamReserveBytes);
   };
-  const std::vector<int> all = RanksWhere(plan, [](const v1::RankPlan&) { return true; });
+  const std::vector<int> all = RanksWhere(plan, host, [](const v1::RankPlan&) { return true; });
   const std::vector<int> guests =
-      RanksWhere(plan, [](const v1::RankPlan& rank) { return rank.has_cold_node(); });
+      RanksWhere(plan, host, [](const v1::RankPlan& rank) { return rank.has_cold_node(); });
   pools.push_back({"RAM", false, less_reserve(topology.free_ram_bytes()), all, guests});
   if (options.ram_mib) {
     pools.push_back({absl::StrCat("--ram-mib ", *options.ram_mib), false, *options.ram_mib * kMib,
@@ -97,12 +98,26 @@ std::vector<Pool> MakePools(const PlanInputs& inputs, const v1::Plan& plan) {
     if (node.id() < 0) continue;
     pools.push_back(
         {absl::StrCat("the RAM of NUMA node ", node.id()), false, less_reserve(node.free_bytes()),
-         RanksWhere(plan, [&](const v1::RankPlan& rank) { return rank.numa_node() == node.id(); }),
-         RanksWhere(plan, [&](const v1::RankPlan& rank) {
+         RanksWhere(plan, host,
+                    [&](const v1::RankPlan& rank) { return rank.numa_node() == node.id(); }),
+         RanksWhere(plan, host, [&](const v1::RankPlan& rank) {
            return rank.has_cold_node() && rank.cold_node() == node.id();
          })});
   }
   std::erase_if(pools, [](const Pool& pool) { return pool.ranks.empty() && pool.guests.empty(); });
+  return pools;
+}
+
+}  // namespace
+
+std::vector<Pool> MakePools(const PlanInputs& inputs, const v1::Plan& plan) {
+  std::vector<Pool> pools;
+  for (int host = 0; host < CountHosts(plan); ++host) {
+    for (Pool& pool : PoolsOfHost(inputs, plan, host)) {
+      if (!plan.hosts().empty()) pool.name += " on " + plan.hosts(host);
+      pools.push_back(std::move(pool));
+    }
+  }
   return pools;
 }
 

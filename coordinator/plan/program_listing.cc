@@ -91,12 +91,12 @@ void AppendProgram(std::string& text, const OpTimes& times, const Program& progr
 
 std::string ListPrograms(const PlanInputs& inputs, const v1::Plan& plan) {
   const std::vector<RankSpeed> speeds = RankSpeeds(inputs.topology, inputs.rates, plan);
-  const AllReduceSpeed links = SpeedOfAllReduce(inputs.topology, inputs.rates, plan);
+  const ExchangeTimes exchanges(inputs, plan);
   const int context = plan.prediction().decode_steps(0).context();
   const Chunk chunk = {1, static_cast<double>(context)};
   std::string text;
   for (int rank = 0; rank < plan.ranks_size(); ++rank) {
-    const OpTimes times(inputs.model, plan, rank, speeds[rank], links);
+    const OpTimes times(inputs.model, plan, rank, speeds[rank], exchanges);
     absl::StrAppendFormat(&text, "\nProgram of rank %d, decoding after %d tokens\n", rank, context);
     AppendProgram(text, times, times.layout().forward, chunk);
     AppendProgram(text, times, times.layout().head, chunk);

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "coordinator/plan/hosts.h"
 #include "coordinator/plan/placement.h"
 
 namespace yoke {
@@ -89,7 +90,8 @@ Rate RamRate(const v1::Topology& topology, const v1::Rates& rates, const v1::Pla
              const v1::RankPlan& rank) {
   double node_cores = 0;
   for (const v1::RankPlan& other : placed.ranks()) {
-    if (other.numa_node() == rank.numa_node()) node_cores += CoresOf(other);
+    if (other.host() == rank.host() && other.numa_node() == rank.numa_node())
+      node_cores += CoresOf(other);
   }
   const double part = CoresOf(rank) / node_cores;
   const auto node = std::ranges::find(rates.nodes(), rank.numa_node(), &v1::NodeRates::node);
@@ -165,10 +167,12 @@ double PeakVramBytesPerSecond(const v1::Gpu& gpu) {
   return peak > 0 ? peak : GenerationOf(gpu).peak_bytes_per_second;
 }
 
-std::vector<RankSpeed> RankSpeeds(const v1::Topology& topology, const v1::Rates& rates,
+std::vector<RankSpeed> RankSpeeds(const v1::Topology& all_topologies, const v1::Rates& all_rates,
                                   const v1::Plan& placed) {
   std::vector<RankSpeed> speeds;
   for (const v1::RankPlan& rank : placed.ranks()) {
+    const v1::Topology& topology = OfHost(all_topologies, rank.host());
+    const v1::Rates& rates = OfHost(all_rates, rank.host());
     const Rate ram = RamRate(topology, rates, placed, rank);
     const v1::Gpu* gpu = FindGpu(topology, rank.gpu());
     RankSpeed& speed = speeds.emplace_back(
@@ -211,7 +215,7 @@ const v1::ExchangeRates* FindExchange(const v1::Rates& rates, const v1::Plan& pl
 }
 
 bool NeedsP2pOff(const v1::Rates& rates, const v1::Plan& placed) {
-  const v1::ExchangeRates* exchange = FindExchange(rates, placed);
+  const v1::ExchangeRates* exchange = FindExchange(rates, PlacementOnHost(placed, 0));
   return exchange != nullptr && exchange->needs_p2p_off();
 }
 

@@ -30,8 +30,8 @@ struct AllReduceSpeed {
   Rate latency_seconds, bytes_per_second;
 };
 
-// These two read only where the ranks of `placed` sit.
-std::vector<RankSpeed> RankSpeeds(const v1::Topology& topology, const v1::Rates& rates,
+// These two read only where the ranks of `placed` sit. The second is for those of one host.
+std::vector<RankSpeed> RankSpeeds(const v1::Topology& all_topologies, const v1::Rates& all_rates,
                                   const v1::Plan& placed);
 AllReduceSpeed SpeedOfAllReduce(const v1::Topology& topology, const v1::Rates& rates,
                                 const v1::Plan& placed);

@@ -9,6 +9,7 @@
 #include "common/base/arithmetic.h"
 #include "common/files/errors.h"
 #include "common/model/decoder.h"
+#include "common/model/host_ranks.h"
 #include "common/model/sharding.h"
 
 namespace yoke {
@@ -80,17 +81,14 @@ int HeadUnit(const Mixer& mixer, int ranks) {
   return mixer.heads / groups >= ranks ? groups : mixer.cut;
 }
 
-void SplitTensors(const ModelSpec& model, const std::vector<double>& weights, v1::Plan& plan) {
-  const int ranks = plan.ranks_size();
-  const std::vector<v1::Range> vocabulary = Dealer(weights).Deal(model.vocabulary, kVocabularyUnit);
-  for (int rank = 0; rank < ranks; ++rank) {
-    *plan.mutable_ranks(rank)->mutable_vocabulary() = vocabulary[rank];
-  }
-
+// Among the ranks from `first_rank` on, which have `weights`.
+void ShardLayers(const ModelSpec& model, Interval layers, int first_rank,
+                 const std::vector<double>& weights, v1::Plan& plan) {
+  const auto ranks = static_cast<int>(weights.size());
   std::map<std::string_view, Dealer> head_dealers;  // For each kind of mixer.
   Dealer column_dealer(weights);
   Dealer expert_dealer(weights);
-  for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
+  for (int layer = layers.begin; layer < layers.end; ++layer) {
     const LayerCuts cuts = LegalCuts(model.layers[layer]);
     const Mixer& mixer = model.layers[layer].mixer;
     const FeedForward& ffn = model.layers[layer].ffn;
@@ -104,7 +102,7 @@ void SplitTensors(const ModelSpec& model, const std::vector<double>& weights, v1
     const auto columns =
         by_columns ? column_dealer.Deal(ffn.expert_width(), cuts.expert_columns) : all_columns;
     for (int rank = 0; rank < ranks; ++rank) {
-      v1::LayerShare& share = *plan.mutable_ranks(rank)->mutable_layers(layer);
+      v1::LayerShare& share = *plan.mutable_ranks(first_rank + rank)->mutable_layers(layer);
       *share.mutable_heads() = heads[rank];
       *share.mutable_dense_columns() = dense[rank];
       *share.mutable_experts() = experts[rank];
@@ -113,11 +111,11 @@ void SplitTensors(const ModelSpec& model, const std::vector<double>& weights, v1
   }
 }
 
-// A layer goes to the rank whose part of all bytes holds the layer's middle, except where that
-// would leave a rank with none.
-void SplitLayers(const ModelSpec& model, const std::vector<double>& weights, v1::Plan& plan) {
-  const int ranks = plan.ranks_size();
+// A layer goes to the stage whose part of all bytes holds the layer's middle, except where that
+// would leave a stage with none.
+std::vector<Interval> LayersOfStages(const ModelSpec& model, const std::vector<double>& weights) {
   const auto layers = static_cast<int>(model.layers.size());
+  if (weights.size() == 1) return {{0, layers}};
   std::vector<double> layer_bytes;
   layer_bytes.reserve(layers);
   for (const Layer& layer : model.layers) {
@@ -126,26 +124,51 @@ void SplitLayers(const ModelSpec& model, const std::vector<double>& weights, v1:
   const double all_bytes = std::reduce(layer_bytes.begin(), layer_bytes.end());
   const double bytes_per_weight = all_bytes / std::reduce(weights.begin(), weights.end());
 
-  int rank = 0;
+  std::vector<Interval> stages(1);
   double room_bytes = weights[0] * bytes_per_weight;
   for (int layer = 0; layer < layers; ++layer) {
-    const FeedForward& ffn = model.layers[layer].ffn;
     const double bytes = layer_bytes[layer];
-    const int later_ranks = ranks - 1 - rank;
-    if (layer > 0 && later_ranks > 0 && (room_bytes < bytes / 2 || later_ranks == layers - layer)) {
-      room_bytes += weights[++rank] * bytes_per_weight;
+    const auto later = std::ssize(weights) - std::ssize(stages);
+    if (layer > 0 && later > 0 && (room_bytes < bytes / 2 || later == layers - layer)) {
+      room_bytes += weights[stages.size()] * bytes_per_weight;
+      stages.push_back({layer, layer});
     }
     room_bytes -= bytes;
-    v1::LayerShare& share = *plan.mutable_ranks(rank)->mutable_layers(layer);
-    *share.mutable_heads() = MakeRange(0, model.layers[layer].mixer.heads);
-    *share.mutable_dense_columns() = MakeRange(0, ffn.dense_width());
-    *share.mutable_experts() = MakeRange(0, ffn.expert_count());
-    *share.mutable_expert_columns() = MakeRange(0, ffn.expert_width());
+    ++stages.back().end;
   }
-  *plan.mutable_ranks(ranks - 1)->mutable_vocabulary() = MakeRange(0, model.vocabulary);
-  if (ranks == 1) return;
-  *plan.mutable_ranks(0)->mutable_embedding() = MakeRange(0, model.vocabulary);
-  *plan.mutable_ranks(ranks - 1)->mutable_embedding() = MakeRange(0, 0);
+  return stages;
+}
+
+// A pipeline of `stages`, each of which is a group of tensor-parallel ranks. The first has the
+// embedding, and the last the head.
+void SplitIntoStages(const ModelSpec& model, const std::vector<Interval>& stages,
+                     const std::vector<double>& weights, v1::Plan& plan) {
+  std::vector<double> stage_weights(stages.size());
+  std::ranges::transform(stages, stage_weights.begin(), [&](Interval ranks) {
+    return std::reduce(weights.begin() + ranks.begin, weights.begin() + ranks.end);
+  });
+  const std::vector<Interval> layers = LayersOfStages(model, stage_weights);
+  for (size_t stage = 0; stage < stages.size(); ++stage) {
+    const Interval ranks = stages[stage];
+    const std::vector own(weights.begin() + ranks.begin, weights.begin() + ranks.end);
+    ShardLayers(model, layers[stage], ranks.begin, own, plan);
+    const bool has_embedding = stage == 0;
+    const bool has_head = stage + 1 == stages.size();
+    for (int index = ranks.begin;
+         const v1::Range& rows : Dealer(own).Deal(model.vocabulary, kVocabularyUnit)) {
+      v1::RankPlan& rank = *plan.mutable_ranks(index++);
+      if (has_head) *rank.mutable_vocabulary() = rows;
+      if (has_embedding != has_head) *rank.mutable_embedding() = has_head ? MakeRange(0, 0) : rows;
+    }
+  }
+}
+
+std::vector<Interval> StagesOf(std::string_view split, const v1::Plan& plan) {
+  if (split == "tensor") return {{0, plan.ranks_size()}};
+  if (split == kHybridSplit) return RanksOfHosts(plan);
+  std::vector<Interval> stages(plan.ranks_size());
+  for (int rank = 0; rank < plan.ranks_size(); ++rank) stages[rank] = {rank, rank + 1};
+  return stages;
 }
 
 void SplitExperts(const ModelSpec& model, const std::vector<double>& weights, v1::Plan& plan) {
@@ -177,7 +200,13 @@ void EmptyRanges(const ModelSpec& model, v1::RankPlan& rank) {
 
 }  // namespace
 
-absl::Status CheckSplit(const ModelSpec& model, std::string_view split, int ranks) {
+absl::Status CheckSplit(const ModelSpec& model, std::string_view split, int ranks, int hosts) {
+  if (split == kHybridSplit) {
+    if (hosts == 1) return Invalid("--split hybrid needs several hosts (--hosts)");
+    if (hosts <= std::ssize(model.layers)) return absl::OkStatus();
+    return Invalid("--split hybrid needs a layer for each of the %d hosts, but the model has %d",
+                   hosts, model.layers.size());
+  }
   if (std::ranges::count(kSplits, split) == 0) {
     return Invalid("--split is \"%s\", but must be auto, tensor, layer or expert",
                    std::string(split));
@@ -200,18 +229,21 @@ absl::Status CheckSplit(const ModelSpec& model, std::string_view split, int rank
 absl::Status SplitModel(const ModelSpec& model, std::string_view split,
                         const std::vector<double>& weights, v1::Plan& plan) {
   YOKE_CHECK(!weights.empty() && std::ssize(weights) == plan.ranks_size());
-  RETURN_IF_ERROR(CheckSplit(model, split, plan.ranks_size()));
+  RETURN_IF_ERROR(CheckSplit(model, split, plan.ranks_size(), CountHosts(plan)));
   plan.set_split(std::string(split));
   for (v1::RankPlan& rank : *plan.mutable_ranks()) EmptyRanges(model, rank);
-  if (split == "tensor") SplitTensors(model, weights, plan);
-  if (split == "layer") SplitLayers(model, weights, plan);
-  if (split == "expert") SplitExperts(model, weights, plan);
+  if (split == "expert") {
+    SplitExperts(model, weights, plan);
+  } else {
+    SplitIntoStages(model, StagesOf(split, plan), weights, plan);
+  }
   return absl::OkStatus();
 }
 
 void ShareLayers(const ModelSpec& model, const std::vector<double>& owner_weights, v1::Plan& plan) {
   const int ranks = plan.ranks_size();
-  if (plan.split() != "layer" || ranks == 1 || ranks > model.experts) return;
+  if (plan.split() != "layer" || ranks == 1 || ranks > model.experts || CountHosts(plan) > 1)
+    return;
   for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
     if (model.layers[layer].ffn.experts.empty()) continue;
     std::vector<double> weights(ranks, 1);

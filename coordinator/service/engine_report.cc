@@ -12,7 +12,8 @@ namespace {
 
 void DescribeRecovery(const EngineStatus& engine, v1::StatusResponse& status) {
   status.set_state(v1::STATE_RECOVERING);
-  status.set_error(ToValidUtf8(std::string(engine.fault.message())));
+  const std::string absence = DescribeAbsentHosts(engine.ranks);
+  status.set_error(absence.empty() ? ToValidUtf8(std::string(engine.fault.message())) : absence);
   const auto [loaded_bytes, total_bytes] = LoadedAndTotalBytes(engine.ranks);
   status.mutable_progress()->set_activity("restarting the ranks");
   status.mutable_progress()->set_done_bytes(loaded_bytes);

@@ -13,21 +13,33 @@
 namespace yoke {
 namespace {
 
-std::map<std::string, std::string> GpuEnvironment(const v1::Plan& plan, int rank) {
+std::map<std::string, std::string> GpuEnvironment(const v1::Plan& plan, int rank,
+                                                  const NetworkInterface& network) {
   // The rank's own GPU is first, so a thread that never chose a device opens no other. NCCL needs
-  // to see the rest to reach them directly.
-  std::vector<std::string> uuids = {plan.ranks(rank).gpu_uuid()};
+  // to see the rest of the host's to reach them directly.
+  const v1::RankPlan& own = plan.ranks(rank);
+  std::vector<std::string> uuids = {own.gpu_uuid()};
+  bool shares_gpus = false;
   for (const v1::RankPlan& other : plan.ranks()) {
-    if (std::ranges::count(uuids, other.gpu_uuid()) == 0) uuids.push_back(other.gpu_uuid());
+    shares_gpus |= std::ranges::count(plan.ranks(), other.gpu_uuid(), &v1::RankPlan::gpu_uuid) > 1;
+    if (other.host() == own.host() && std::ranges::count(uuids, other.gpu_uuid()) == 0) {
+      uuids.push_back(other.gpu_uuid());
+    }
   }
   std::map<std::string, std::string> environment = {
       {"CUDA_VISIBLE_DEVICES", absl::StrJoin(uuids, ",")}};
 
-  // All ranks are on this machine, so NCCL has no reason to listen on a network.
-  const bool shares_gpus = std::ssize(uuids) < plan.ranks_size();
+  // NCCL's traffic is not encrypted, so it listens on no network but the cluster's, if there is
+  // one.
   for (const auto& [name, value] :
        {std::pair{"NCCL_SOCKET_IFNAME", "lo"}, {"NCCL_IB_DISABLE", "1"}}) {
     if (shares_gpus || std::getenv(name) == nullptr) environment[name] = value;
+  }
+  if (!network.name.empty()) {
+    environment["NCCL_SOCKET_IFNAME"] = "=" + network.name;  // Without the sign it is a prefix.
+    environment["NCCL_SOCKET_FAMILY"] = network.is_ipv6() ? "AF_INET6" : "AF_INET";
+    // NCCL would take two containers with one hostname for a machine with one /dev/shm.
+    environment["NCCL_HOSTID"] = absl::StrCat("yoke-host-", own.host());
   }
   // NCCL refuses two ranks on one GPU, unless it takes them for two machines.
   if (shares_gpus) environment["NCCL_HOSTID"] = absl::StrCat("yoke-rank-", rank);
@@ -54,11 +66,11 @@ absl::StatusOr<std::string> FindWorkerProgram() {
 }
 
 Launch WorkerLaunch(const std::string& program, const std::string& address, const v1::Plan& plan,
-                    int rank) {
+                    int rank, const NetworkInterface& network) {
   const v1::RankPlan& own = plan.ranks(rank);
   Launch launch{.arguments = {program, address, std::to_string(rank), own.cpus(),
                               std::to_string(own.numa_node())}};
-  if (own.gpu() >= 0) launch.environment = GpuEnvironment(plan, rank);
+  if (own.gpu() >= 0) launch.environment = GpuEnvironment(plan, rank, network);
   return launch;
 }
 

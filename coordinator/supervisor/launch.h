@@ -5,6 +5,7 @@
 
 #include "common/base/status.h"
 #include "coordinator/supervisor/child_process.h"
+#include "coordinator/supervisor/rank_status.h"
 #include "proto/plan.pb.h"
 
 namespace yoke {
@@ -12,9 +13,10 @@ namespace yoke {
 // yoke-worker, beside the running executable.
 absl::StatusOr<std::string> FindWorkerProgram();
 
-// The arguments and environment of one rank, which connects to the gRPC `address`.
+// The arguments and environment of one rank, which connects to the gRPC `address`. `network` is
+// set if the plan has several hosts.
 Launch WorkerLaunch(const std::string& program, const std::string& address, const v1::Plan& plan,
-                    int rank);
+                    int rank, const NetworkInterface& network = {});
 
 // While it lives, keeps this process's threads off the ranks' cores, if enough others are free.
 class CoreCourtesy {

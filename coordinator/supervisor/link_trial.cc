@@ -60,6 +60,11 @@ absl::Status LinkTrial::Wait(Duration elapsed) {
       "the test exchanges did not end within %g s", std::chrono::duration<double>(limit_).count()));
 }
 
+void LinkTrial::Restart() {
+  waited_ = {};
+  std::ranges::fill(stages_, Stage::kOpeningDevice);
+}
+
 absl::StatusOr<std::string> LinkTrial::Retry(const absl::Status& cause) {
   if (gpus_.empty()) return cause;
   std::vector<Workaround> untried = {kCuMemHostOff};
@@ -78,8 +83,7 @@ absl::StatusOr<std::string> LinkTrial::Retry(const absl::Status& cause) {
   }
   const Workaround& next = untried.front();
   workarounds_.*next.flag = true;
-  waited_ = {};
-  std::ranges::fill(stages_, Stage::kOpeningDevice);
+  Restart();
   return absl::StrFormat(
       "the links between GPUs %s failed their test (%s), so Yoke tries again %s; to skip the "
       "failed try, set %s=%s",

@@ -36,6 +36,9 @@ class LinkTrial {
   // with the remedy.
   absl::StatusOr<std::string> Retry(const absl::Status& cause);
 
+  // Begins the present try again, with new workers.
+  void Restart();
+
  private:
   enum class Stage : uint8_t { kOpeningDevice, kTesting, kPassed };
 

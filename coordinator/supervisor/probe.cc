@@ -49,7 +49,12 @@ absl::StatusOr<ProbeReport> ProbeRanks(const v1::Plan& placed, const WorkerOptio
   }
   supervisor.Stop();
   RETURN_IF_ERROR(*outcome);
-  for (const v1::Rates& rank : supervisor.rates()) AddRank(rank, report.rates);
+  for (int rank = 0; const v1::Rates& measured : supervisor.rates()) {
+    const int host = placed.ranks(rank++).host();
+    if (host > report.rates.joined_hosts_size()) report.rates.add_joined_hosts();
+    AddRank(measured, host == 0 ? report.rates : *report.rates.mutable_joined_hosts(host - 1));
+    report.rates.mutable_network()->MergeFrom(measured.network());
+  }
   report.workarounds = supervisor.workarounds();
   for (v1::ExchangeRates& sums : *report.rates.mutable_exchanges()) {
     sums.set_needs_p2p_off(report.workarounds.p2p_off);

@@ -14,7 +14,8 @@ namespace yoke {
 
 struct ProbeReport {
   // An entry for each GPU; for each `numa_node` (which may be -1), as all its ranks' cores read it
-  // at once; and, with several ranks, for their sum.
+  // at once; and, with several ranks, for their sum. Further hosts have those in
+  // `joined_hosts`, and the links between hosts are in `network`.
   v1::Rates rates;
   // In WorkerOptions, these spare the next start on those GPUs the failed tries.
   LinkWorkarounds workarounds;

@@ -44,8 +44,11 @@ absl::StatusOr<std::string> MakePrivateFolder() {
 
 class GrpcRankServer final : public RankServer, private internal::Coordination::Service {
  public:
-  GrpcRankServer(std::string folder, int ranks, Receiver receiver)
-      : folder_(std::move(folder)), receiver_(std::move(receiver)), lines_(ranks) {}
+  GrpcRankServer(std::string folder, Interval ranks, Receiver receiver)
+      : folder_(std::move(folder)),
+        receiver_(std::move(receiver)),
+        first_rank_(ranks.begin),
+        lines_(ranks.size()) {}
 
   ~GrpcRankServer() override { Close(); }
 
@@ -61,7 +64,7 @@ class GrpcRankServer final : public RankServer, private internal::Coordination::
   std::string address() const override { return "unix:" + folder_ + "/ranks"; }
 
   void Send(int rank, std::shared_ptr<const internal::Command> command) override {
-    lines_[rank].outbox.Push(std::move(command));
+    lines_[rank - first_rank_].outbox.Push(std::move(command));
   }
 
   void Close() override {
@@ -81,13 +84,14 @@ class GrpcRankServer final : public RankServer, private internal::Coordination::
   grpc::Status Attach(grpc::ServerContext* /*context*/, Stream* stream) override {
     internal::WorkerMessage message;
     const int rank = stream->Read(&message) && message.has_hello() ? message.hello().rank() : -1;
-    if (rank < 0 || rank >= std::ssize(lines_) || lines_[rank].is_taken.exchange(true)) {
+    const int index = rank - first_rank_;
+    if (index < 0 || index >= std::ssize(lines_) || lines_[index].is_taken.exchange(true)) {
       return {grpc::StatusCode::INVALID_ARGUMENT, "a stream must begin with a free rank's Hello"};
     }
     // Connections outlive the socket's name, and now not even SIGKILL can leave anything behind.
     if (++connected_ == std::ssize(lines_)) RemoveFolder();
 
-    Line& line = lines_[rank];
+    Line& line = lines_[index];
     std::thread writer([&] {
       while (const auto command = line.outbox.Pop()) stream->Write(**command);
     });
@@ -107,6 +111,7 @@ class GrpcRankServer final : public RankServer, private internal::Coordination::
 
   const std::string folder_;
   const Receiver receiver_;
+  const int first_rank_;
   std::vector<Line> lines_;
   std::atomic<int> connected_ = 0;
   std::unique_ptr<grpc::Server> server_;
@@ -114,7 +119,7 @@ class GrpcRankServer final : public RankServer, private internal::Coordination::
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<RankServer>> RankServer::Start(int ranks, Receiver receiver) {
+absl::StatusOr<std::unique_ptr<RankServer>> RankServer::Start(Interval ranks, Receiver receiver) {
   ASSIGN_OR_RETURN(std::string folder, MakePrivateFolder());
   auto server = std::make_unique<GrpcRankServer>(std::move(folder), ranks, std::move(receiver));
   RETURN_IF_ERROR(server->Listen());

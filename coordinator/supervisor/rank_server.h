@@ -7,6 +7,7 @@
 #include <string>
 
 #include "common/base/status.h"
+#include "common/program/tensor_view.h"
 #include "proto/worker.pb.h"
 
 namespace yoke {
@@ -18,7 +19,7 @@ class RankServer {
   // calls come from a thread of its own.
   using Receiver = std::function<void(int rank, std::optional<internal::WorkerMessage>)>;
 
-  static absl::StatusOr<std::unique_ptr<RankServer>> Start(int ranks, Receiver receiver);
+  static absl::StatusOr<std::unique_ptr<RankServer>> Start(Interval ranks, Receiver receiver);
 
   virtual ~RankServer() = default;  // Closes.
 

@@ -1,14 +1,12 @@
 #include "coordinator/supervisor/supervisor.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
-#include <cerrno>
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "common/base/file_descriptor.h"
+#include "common/model/host_ranks.h"
 #include "coordinator/supervisor/launch.h"
+#include "coordinator/supervisor/remote_hosts.h"
 
 namespace yoke {
 namespace {
@@ -17,6 +15,7 @@ using std::chrono::milliseconds;
 
 constexpr milliseconds kTick{250};
 constexpr milliseconds kTickAfterFault{10};
+constexpr milliseconds kTickForHosts{50};
 
 // A worker that reports an error then waits to be killed, so a death is always a first cause.
 constexpr milliseconds kNoPatience{0};
@@ -27,8 +26,6 @@ constexpr milliseconds kPatienceForClosedStream{2000};
 constexpr milliseconds kPatienceForFailedExchange{3000};
 
 constexpr milliseconds kTimeToExit{3000};
-constexpr milliseconds kTimeToAbort{200};
-constexpr milliseconds kTimeToDie{30000};
 
 constexpr milliseconds kLongestBeat{1000};
 constexpr int kBeatsInSilenceLimit = 5;
@@ -60,12 +57,12 @@ void Supervisor::Send(internal::Step step) {
   internal::Command command;
   *command.mutable_step() = std::move(step);
   ++steps_sent_;
-  SendFrom(0, std::move(command));
+  SendToAll(std::move(command));
 }
 
-void Supervisor::SendFrom(int first_rank, internal::Command command) {
-  const auto shared = std::make_shared<const internal::Command>(std::move(command));
-  for (int rank = first_rank; rank < plan_.ranks_size(); ++rank) server_->Send(rank, shared);
+void Supervisor::SendToAll(internal::Command command) {
+  if (options_.hosts) options_.hosts->Send(command);
+  local_->Send(std::move(command));
 }
 
 std::vector<RankStatus> Supervisor::ranks() const {
@@ -81,7 +78,7 @@ void Supervisor::Stop() {
 
 void Supervisor::Run() {
   absl::Status status = RunWorkers();
-  while (!status.ok() && FailedInLinkTest()) {
+  while (!status.ok() && !is_ready_ && (lost_host_ || FailedInLinkTest())) {
     status = PrepareRetry(status);
     if (status.ok()) status = RunWorkers();
   }
@@ -99,17 +96,22 @@ absl::Status Supervisor::PrepareRetry(const absl::Status& cause) {
   stall_ = {};
   while (inbox_.TryPop()) {
   }
-  ASSIGN_OR_RETURN(std::string warning, links_.Retry(cause));
-  events_.warning(std::move(warning));
+  if (std::exchange(lost_host_, false)) {
+    links_.Restart();
+  } else {
+    ASSIGN_OR_RETURN(std::string warning, links_.Retry(cause));
+    events_.warning(std::move(warning));
+  }
   const std::lock_guard lock(mutex_);
   for (RankStatus& rank : ranks_) rank.loaded_bytes = 0;
   return absl::OkStatus();
 }
 
 absl::Status Supervisor::RunWorkers() {
+  if (!AwaitHosts()) return absl::OkStatus();
   absl::Status status = StartWorkers();
   if (status.ok()) {
-    const CoreCourtesy courtesy(plan_);
+    const CoreCourtesy courtesy(PlacementOnHost(plan_, 0));
     status = Watch();
   }
   if (!status.ok() && is_ready_ && events_.stops_serving) events_.stops_serving(status);
@@ -117,9 +119,22 @@ absl::Status Supervisor::RunWorkers() {
   return status;
 }
 
+// Returns false if it is stopped first.
+bool Supervisor::AwaitHosts() {
+  for (; options_.hosts && !stopping_; inbox_.PopWithin(kTickForHosts)) {
+    if (events_.pulse) events_.pulse();  // No worker is left to show that this process is alive.
+    const std::lock_guard lock(mutex_);
+    for (int rank = RanksOfHost(plan_, 0).end; rank < plan_.ranks_size(); ++rank) {
+      const int host = plan_.ranks(rank).host();
+      ranks_[rank].absent_host =
+          options_.hosts->IsConnected(host) ? "" : options_.hosts->NameOf(host);
+    }
+    if (DescribeAbsentHosts(ranks_).empty()) break;
+  }
+  return !stopping_;
+}
+
 absl::Status Supervisor::StartWorkers() {
-  ASSIGN_OR_RETURN(const std::string program,
-                   options_.program.empty() ? FindWorkerProgram() : options_.program);
   const auto receive = [this](int rank, std::optional<internal::WorkerMessage> message) {
     // Reports are the hot path, and need nothing of the supervisor's thread.
     if (message && message->has_report()) {
@@ -128,37 +143,24 @@ absl::Status Supervisor::StartWorkers() {
       inbox_.Push({rank, std::move(message)});
     }
   };
-  ASSIGN_OR_RETURN(server_, RankServer::Start(plan_.ranks_size(), receive));
-
-  const FileDescriptor shared(memfd_create("yoke-exchange", MFD_CLOEXEC));
-  if (shared.get() < 0) return absl::ErrnoToStatus(errno, "cannot make the ranks' shared memory");
-
-  internal::Command command;
-  command.mutable_assignment()->set_model_path(model_path_);
-  command.mutable_assignment()->set_mmproj_path(options_.mmproj_path);
-  *command.mutable_assignment()->mutable_plan() = plan_;
-  command.mutable_assignment()->set_shared_memory_fd(kInheritedFd);
-  if (options_.transfer_buffers_fd >= 0) {
-    command.mutable_assignment()->set_transfer_buffers_fd(kInheritedFd + 1);
-  }
+  internal::Assignment assignment;
+  assignment.set_model_path(model_path_);
+  assignment.set_mmproj_path(options_.mmproj_path);
+  *assignment.mutable_plan() = plan_;
   if (options_.earlier_expert_uses) {
     const std::vector<int64_t> uses = options_.earlier_expert_uses();
-    command.mutable_assignment()->mutable_popularity()->Add(uses.begin(), uses.end());
+    assignment.mutable_popularity()->Add(uses.begin(), uses.end());
   }
   const milliseconds beat =
       std::min(kLongestBeat, SilenceLimit(/*ready=*/true) / kBeatsInSilenceLimit);
-  command.mutable_assignment()->set_heartbeat_milliseconds(static_cast<int>(beat.count()));
-  SendFrom(0, std::move(command));
+  assignment.set_heartbeat_milliseconds(static_cast<int>(beat.count()));
 
-  for (int rank = 0; rank < plan_.ranks_size(); ++rank) {
-    Launch launch = WorkerLaunch(program, server_->address(), plan_, rank);
-    launch.shared_fd = shared.get();
-    launch.second_fd = options_.transfer_buffers_fd;
-    launch.environment.merge(links_.Environment());
-    ASSIGN_OR_RETURN(std::unique_ptr<ChildProcess> process, ChildProcess::Start(launch));
-    const std::lock_guard lock(mutex_);
-    ranks_[rank].pid = process->pid();
-    workers_.push_back({.process = std::move(process)});
+  ASSIGN_OR_RETURN(local_, HostWorkers::Start(assignment, /*host=*/0, options_, links_, receive));
+  if (options_.hosts) options_.hosts->StartWorkers(assignment, links_.workarounds(), receive);
+  workers_.resize(plan_.ranks_size());
+  const std::lock_guard lock(mutex_);
+  for (int rank = 0; rank < local_->ranks().end; ++rank) {
+    ranks_[rank].pid = local_->pid(rank);
   }
   return absl::OkStatus();
 }
@@ -186,10 +188,12 @@ void Supervisor::Read(const Letter& letter) {
   const internal::WorkerMessage& message = *letter.message;
   if (message.has_heartbeat()) {
     NoteProgress(rank, message.heartbeat());
-  } else if (message.has_nccl_id()) {
+  } else if (message.has_rendezvous()) {
     internal::Command command;
-    command.set_nccl_id(message.nccl_id());
-    SendFrom(1, std::move(command));
+    *command.mutable_rendezvous() = message.rendezvous();
+    SendToAll(std::move(command));
+  } else if (message.has_exit()) {
+    NoteExit(rank, message.exit());
   } else if (message.has_warning()) {
     if (warnings_.insert(message.warning()).second) events_.warning(message.warning());
   } else if (message.has_link_test()) {
@@ -209,6 +213,14 @@ void Supervisor::NoteHeard(int rank) {
   if (!events_.pulse || !std::ranges::all_of(workers_, &Worker::was_heard)) return;
   for (Worker& worker : workers_) worker.was_heard = false;
   events_.pulse();
+}
+
+void Supervisor::NoteExit(int rank, const internal::Exit& exit) {
+  // A lost host explains whatever else has gone wrong.
+  if (exit.lost_host() && !std::exchange(lost_host_, true)) fault_.reset();
+  Blame(rank, absl::StatusCode::kUnavailable, exit.description(),
+        is_ready_ || exit.lost_host() ? kNoPatience : kPatienceForLastMessages,
+        exit.was_killed() || exit.lost_host() ? Origin::kOutside : Origin::kCrash);
 }
 
 void Supervisor::NoteFailure(int rank, const internal::Failure& failure) {
@@ -239,7 +251,7 @@ void Supervisor::NoteLoaded(int rank) {
   if (!std::ranges::all_of(workers_, &Worker::has_loaded)) return;
   internal::Command command;
   command.mutable_loaded();
-  SendFrom(0, std::move(command));
+  SendToAll(std::move(command));
 }
 
 void Supervisor::NoteReady(int rank, const internal::Ready& ready) {
@@ -272,10 +284,8 @@ void Supervisor::CheckHealth(Clock::duration elapsed) {
   for (int rank = 0; rank < std::ssize(workers_); ++rank) {
     Worker& worker = workers_[rank];
     worker.silence += elapsed;
-    if (const std::optional<std::string>& ending = worker.process->Poll()) {
-      Blame(rank, absl::StatusCode::kUnavailable, *ending,
-            is_ready_ ? kNoPatience : kPatienceForLastMessages,
-            worker.process->was_killed() ? Origin::kOutside : Origin::kCrash);
+    if (const auto exit = rank < local_->ranks().end ? local_->PollExit(rank) : std::nullopt) {
+      NoteExit(rank, *exit);
     } else if (worker.silence > silence_limit) {
       Blame(rank, absl::StatusCode::kDeadlineExceeded,
             absl::StrFormat("has sent no heartbeat for %g s", InSeconds(silence_limit)),
@@ -304,38 +314,25 @@ void Supervisor::Blame(int rank, absl::StatusCode code, const std::string& what,
                        Clock::duration patience, Origin origin) {
   if (fault_ && fault_->patience <= patience) return;
   const int gpu = plan_.ranks(rank).gpu();
-  const std::string message =
-      absl::StrFormat("the worker of rank %d (%s, process %d) %s", rank,
-                      gpu < 0 ? "CPU" : absl::StrFormat("GPU %d", gpu), ranks_[rank].pid, what);
+  const int host = plan_.ranks(rank).host();
+  const std::string message = absl::StrFormat(
+      "the worker of rank %d (%s, %s) %s", rank, gpu < 0 ? "CPU" : absl::StrFormat("GPU %d", gpu),
+      host > 0 ? options_.hosts->NameOf(host) : absl::StrFormat("process %d", ranks_[rank].pid),
+      what);
   fault_ = Fault{absl::Status(code, message), patience, origin, rank};
 }
 
 void Supervisor::EndWorkers(bool failed) {
-  if (is_ready_) {
-    if (failed) {
-      internal::Command command;
-      command.mutable_abort();
-      SendFrom(0, std::move(command));
-    } else {
-      // A worker exits when its stream ends, which lets a profiler or a sanitizer finish its
-      // report.
-      server_->Close();
-    }
-    const Clock::time_point deadline = Clock::now() + (failed ? kTimeToAbort : kTimeToExit);
-    for (Worker& worker : workers_) {
-      worker.process->AwaitExit(std::chrono::duration_cast<milliseconds>(deadline - Clock::now()));
-    }
+  if (is_ready_ && failed) {
+    internal::Command command;
+    command.mutable_abort();
+    SendToAll(std::move(command));
   }
-  for (Worker& worker : workers_) worker.process->Kill();
-  // A killed worker keeps its VRAM while it unlocks its pools, and its successor needs that VRAM.
-  const Clock::time_point deadline = Clock::now() + kTimeToDie;
-  for (Worker& worker : workers_) {
-    while (!stopping_ && !worker.process->Poll() && Clock::now() < deadline) {
-      worker.process->AwaitExit(kTimeToAbort);
-    }
-  }
+  if (options_.hosts) options_.hosts->StopWorkers();
+  if (is_ready_ && !failed) local_->CloseStreams();
+  const milliseconds patience = !is_ready_ ? kNoPatience : failed ? kTimeToAbort : kTimeToExit;
+  if (local_) local_->End(patience, [this] { return stopping_.load(); });
   workers_.clear();
-  if (server_) server_->Close();
   const std::lock_guard lock(mutex_);
   for (RankStatus& rank : ranks_) {
     rank.pid = 0;

@@ -13,9 +13,8 @@
 #include <vector>
 
 #include "common/base/blocking_queue.h"
-#include "coordinator/supervisor/child_process.h"
+#include "coordinator/supervisor/host_workers.h"
 #include "coordinator/supervisor/link_trial.h"
-#include "coordinator/supervisor/rank_server.h"
 #include "coordinator/supervisor/rank_status.h"
 #include "coordinator/supervisor/report_merger.h"
 
@@ -35,7 +34,8 @@ struct SupervisorEvents {
 class Supervisor {
  public:
   // Returns at once. A failure to start is an event like any other. With an empty `model_path`
-  // the workers only measure their rates.
+  // the workers only measure their rates. Until the ranks are ready, a host that is absent or gets
+  // lost is waited for, and is no failure.
   Supervisor(std::string model_path, v1::Plan plan, WorkerOptions options, SupervisorEvents events);
   ~Supervisor() { Stop(); }
 
@@ -63,7 +63,6 @@ class Supervisor {
   };
 
   struct Worker {
-    std::unique_ptr<ChildProcess> process;
     Clock::duration silence{};
     bool was_heard = false;  // Since the last pulse.
     bool has_loaded = false;
@@ -85,6 +84,7 @@ class Supervisor {
   absl::Status RunWorkers();
   bool FailedInLinkTest() const;
   absl::Status PrepareRetry(const absl::Status& cause);
+  bool AwaitHosts();
   absl::Status StartWorkers();
   absl::Status Watch();
   void Read(const Letter& letter);
@@ -92,13 +92,14 @@ class Supervisor {
   void NoteProgress(int rank, const internal::Heartbeat& heartbeat);
   void NoteLoaded(int rank);
   void NoteReady(int rank, const internal::Ready& ready);
+  void NoteExit(int rank, const internal::Exit& exit);
   void NoteFailure(int rank, const internal::Failure& failure);
   std::chrono::milliseconds SilenceLimit(bool ready) const;
   void CheckHealth(Clock::duration elapsed);
   void Blame(int rank, absl::StatusCode code, const std::string& what, Clock::duration patience,
              Origin origin = Origin::kWork);
   void EndWorkers(bool failed);
-  void SendFrom(int first_rank, internal::Command command);
+  void SendToAll(internal::Command command);
 
   const std::string model_path_;
   const v1::Plan plan_;
@@ -106,7 +107,7 @@ class Supervisor {
   const SupervisorEvents events_;
 
   ReportMerger reports_;
-  std::unique_ptr<RankServer> server_;  // Set before `ready`.
+  std::unique_ptr<HostWorkers> local_;  // Set before `ready`.
   BlockingQueue<Letter> inbox_;
   std::atomic<bool> stopping_ = false;
   std::atomic<int64_t> steps_sent_ = 0;
@@ -124,6 +125,7 @@ class Supervisor {
   Clock::duration stall_{};
   int64_t steps_seen_ = 0;
   bool is_ready_ = false;
+  bool lost_host_ = false;
 
   // Starts the workers and outlives them: the kernel kills them when their starting thread ends.
   std::thread thread_;

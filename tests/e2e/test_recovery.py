@@ -59,7 +59,8 @@ def await_health(server):
     wait_until(lambda: server.health() == "ok")
 
 
-def run_under_faults(server, streams, signals, rng):
+def run_under_faults(server, streams, faults, rng):
+    """A fault is a signal for one of two workers, or a function that causes it."""
     done = threading.Event()
     with ThreadPoolExecutor(len(streams)) as pool:
         running = [pool.submit(stream.repeat, done) for stream in streams]
@@ -70,11 +71,11 @@ def run_under_faults(server, streams, signals, rng):
             return sum(stream.received for stream in streams)
 
         try:
-            for number in signals:
+            for fault in faults:
                 before = received()
                 wait_until(lambda before=before: received() > before + 10 * len(streams), 120)
                 time.sleep(rng.uniform(0, 0.1))
-                strike(server, number, rng.randrange(2))
+                fault() if callable(fault) else strike(server, fault, rng.randrange(2))
                 await_health(server)
         finally:
             done.set()

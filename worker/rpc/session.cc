@@ -19,8 +19,8 @@
 #include "common/base/shared_mapping.h"
 #include "common/model/draft_head.h"
 #include "kernels/cpu/cpu_backend.h"
-#include "worker/collectives/shared_memory.h"
 #include "worker/rates.h"
+#include "worker/rpc/connection.h"
 #include "worker/rpc/coordinator_stream.h"
 #include "worker/step_runner.h"
 
@@ -52,7 +52,7 @@ class Session {
     std::thread([this] { SendFailure(RunSteps()); }).detach();
     while (std::optional<internal::Command> command = stream_.Read()) {
       if (command->has_step()) steps_.Push(std::move(*command->mutable_step()));
-      if (command->has_nccl_id()) nccl_ids_.Push(command->nccl_id());
+      if (command->has_rendezvous()) rendezvous_.Push(command->rendezvous());
       if (command->has_loaded()) all_loaded_.count_down();
       if (command->has_abort()) Abort();
     }
@@ -70,17 +70,6 @@ class Session {
     std::_Exit(EXIT_FAILURE);
   }
 
-#ifdef YOKE_CUDA
-  absl::StatusOr<std::string> AgreeOnNcclId() {
-    if (rank_ != 0) return nccl_ids_.Pop().value_or("");
-    ASSIGN_OR_RETURN(std::string id, MakeNcclId());
-    internal::WorkerMessage message;
-    message.set_nccl_id(id);
-    stream_.Write(message);
-    return id;
-  }
-#endif
-
   absl::StatusOr<std::unique_ptr<Backend>> OpenDevice() {
     if (!on_gpu()) return MakeCpuBackend(affinity_.cpus);
 #ifdef YOKE_CUDA
@@ -90,14 +79,15 @@ class Session {
 #endif
   }
 
-  absl::StatusOr<std::unique_ptr<Collectives>> Connect() {
-#ifdef YOKE_CUDA
-    if (on_gpu()) {
-      ASSIGN_OR_RETURN(const std::string id, AgreeOnNcclId());
-      return MakeNcclCollectives(id, rank_, plan().ranks_size(), *backend_);
-    }
-#endif
-    return MakeSharedMemoryCollectives(assignment_.shared_memory_fd(), rank_, plan().ranks_size());
+  std::vector<internal::Rendezvous> Meet(const std::vector<std::string>& values) {
+    internal::WorkerMessage message;
+    message.mutable_rendezvous()->set_rank(rank_);
+    message.mutable_rendezvous()->mutable_values()->Add(values.begin(), values.end());
+    stream_.Write(message);
+    std::vector<internal::Rendezvous> all(plan().ranks_size());
+    for (internal::Rendezvous& each : all) each = rendezvous_.Pop().value_or(each);
+    std::ranges::sort(all, {}, &internal::Rendezvous::rank);
+    return all;
   }
 
   // Runs `more` as a part of the links' test. The coordinator keeps the deadline, since a broken
@@ -111,8 +101,8 @@ class Session {
     message.mutable_link_test()->set_has_peer_access(on_gpu() && HasPeerAccess());
 #endif
     stream_.Write(message);
-    ASSIGN_OR_RETURN(collectives_, Connect());
-    RETURN_IF_ERROR(CheckCollectives(*collectives_, *backend_, rank_, plan().ranks_size()));
+    RETURN_IF_ERROR(ConnectRanks(assignment_, rank_, *backend_,
+                                 std::bind_front(&Session::Meet, this), collectives_));
     RETURN_IF_ERROR(more());
     message.mutable_link_test()->set_passed(true);
     stream_.Write(message);
@@ -230,7 +220,7 @@ class Session {
   const Affinity& affinity_;
   const internal::Assignment assignment_;
   BlockingQueue<internal::Step> steps_;
-  BlockingQueue<std::string> nccl_ids_;
+  BlockingQueue<internal::Rendezvous> rendezvous_;
   std::atomic<int64_t> loaded_bytes_ = 0;
   std::atomic<int64_t> total_bytes_ = 0;
   Mapping transfer_buffers_;

@@ -72,14 +72,15 @@ function drawRank(rank, index, gpu, pools) {
   return card;
 }
 
-function drawMachine({ plan, pools }, topology) {
+function drawHost({ plan, pools }, topology, host) {
+  const isUsed = (index) => plan.ranks.some((rank) => rank.host === host && rank.gpu === index);
   const homeOf = (cpus) => topology.nodes.find((node) => node.cpus.includes(parseInt(cpus, 10))) ?? topology.nodes[0];
-  const idleGpus = topology.gpus.filter((gpu) => plan.ranks.every((rank) => rank.gpu !== gpu.index));
-  const nodes = topology.nodes.map((node, position) => {
+  const idleGpus = topology.gpus.filter((gpu) => !isUsed(gpu.index));
+  return topology.nodes.map((node, position) => {
     const cards = make("div", "ranks");
     plan.ranks.forEach((rank, index) => {
       const gpu = topology.gpus.find((candidate) => candidate.index === rank.gpu);
-      if (homeOf(rank.cpus) === node) cards.append(drawRank(rank, index, gpu, pools));
+      if (rank.host === host && homeOf(rank.cpus) === node) cards.append(drawRank(rank, index, gpu, pools));
     });
     for (const gpu of idleGpus) {
       if (gpu.numa_node !== node.id && (gpu.numa_node >= 0 || position > 0)) continue;
@@ -87,11 +88,16 @@ function drawMachine({ plan, pools }, topology) {
       cards.append(make("div", "rank", make("h4", "", `GPU ${gpu.index}`, make("small", "", `${gpu.name}, ${use}`))));
     }
     const facts = `${node.cpus.length} cores, ${size(node.free_bytes)} free at the start`;
-    return make("div", "node", make("h3", "", `NUMA node ${node.id}`, make("small", "", facts)), cards);
+    const name = `${plan.hosts.length > 0 ? `${plan.hosts[host]}, ` : ""}NUMA node ${node.id}`;
+    return make("div", "node", make("h3", "", name, make("small", "", facts)), cards);
   });
-  byId("machine").replaceChildren(...nodes);
+}
 
-  const isUsed = (index) => plan.ranks.some((rank) => rank.gpu === index);
+function drawMachine(status, topology) {
+  const { plan } = status;
+  byId("machine").replaceChildren(...[topology, ...(topology.joined_hosts ?? [])].flatMap((own, host) => drawHost(status, own, host)));
+
+  const isUsed = (index) => plan.ranks.some((rank) => rank.host === 0 && rank.gpu === index);
   const describe = (link) => (link.nvlinks > 0 ? `${link.nvlinks} NVLinks` : `PCIe (${link.path.replace("PCIE_PATH_", "")})`);
   show("links", topology.links.filter((link) => isUsed(link.first) && isUsed(link.second))
     .map((link) => `GPUs ${link.first} and ${link.second}: ${describe(link)}`).join("; "));

@@ -260,6 +260,13 @@ TEST(LaunchTest, GpuRanksGetTheirCardsByUuid) {
   EXPECT_THAT(WorkerLaunch("worker", "unix:/s", plan, 1).environment,
               ElementsAre(Pair("CUDA_VISIBLE_DEVICES", "GPU-a"), Pair("NCCL_HOSTID", "yoke-rank-1"),
                           Pair("NCCL_IB_DISABLE", "1"), Pair("NCCL_SOCKET_IFNAME", "lo")));
+
+  plan.mutable_ranks(1)->set_gpu_uuid("GPU-b");
+  plan.mutable_ranks(1)->set_host(1);
+  EXPECT_THAT(WorkerLaunch("worker", "unix:/s", plan, 1, {"eth1", "192.0.2.2"}).environment,
+              ElementsAre(Pair("CUDA_VISIBLE_DEVICES", "GPU-b"), Pair("NCCL_HOSTID", "yoke-host-1"),
+                          Pair("NCCL_IB_DISABLE", "1"), Pair("NCCL_SOCKET_FAMILY", "AF_INET"),
+                          Pair("NCCL_SOCKET_IFNAME", "=eth1")));
 }
 
 }  // namespace

@@ -1,0 +1,1 @@
+yoke_library(yoke_cluster FOLDERS . USES yoke_api yoke_supervisor)
