@@ -131,17 +131,17 @@ absl::StatusOr<double> TimeExchanges(const RankContext& context, Stopwatch& stop
 
 // Sets the latency and the bandwidth of one of `exchanges`, which must be alike, if there are any.
 absl::Status MeasureLink(const RankContext& context, Stopwatch& stopwatch,
-                         const std::vector<Exchange>& exchanges, int64_t few_bytes, auto& rates) {
-  constexpr int64_t kChunkBytes = 4 * kMib;
+                         const std::vector<Exchange>& exchanges, int64_t few_bytes,
+                         int64_t chunk_bytes, auto& rates) {
   ASSIGN_OR_RETURN(const double few_seconds,
                    TimeExchanges(context, stopwatch, exchanges, few_bytes));
   ASSIGN_OR_RETURN(const double chunk_seconds,
-                   TimeExchanges(context, stopwatch, exchanges, kChunkBytes));
+                   TimeExchanges(context, stopwatch, exchanges, chunk_bytes));
   if (exchanges.empty()) return absl::OkStatus();
   const auto count = static_cast<double>(exchanges.size());
   rates.set_latency_seconds(few_seconds / count);
   // Where ranks take turns on a device, noise can exceed the difference.
-  rates.set_bytes_per_second(count * kChunkBytes /
+  rates.set_bytes_per_second(count * static_cast<double>(chunk_bytes) /
                              std::max(chunk_seconds - few_seconds, chunk_seconds / 8));
   return absl::OkStatus();
 }
@@ -154,12 +154,14 @@ absl::Status MeasureAllReduce(const RankContext& context, Stopwatch& stopwatch,
   for (int rank = host.begin; rank < host.end; ++rank) rates.add_gpus(plan.ranks(rank).gpu());
   std::vector<Exchange> exchanges;
   if (host.size() > 1) exchanges = {{.kind = Kind::kAllReduce, .sources = host, .targets = host}};
-  return MeasureLink(context, stopwatch, exchanges, kRowBytes, rates);
+  return MeasureLink(context, stopwatch, exchanges, kRowBytes, 4 * kMib, rates);
 }
 
 // A ping-pong on each link that a pipeline uses: from each host to the next, and back to the first.
 absl::Status MeasureNetwork(const RankContext& context, Stopwatch& stopwatch, const v1::Plan& plan,
                             v1::Rates& rates) {
+  constexpr int64_t kTokenBytes = 64;
+  constexpr int64_t kChunkBytes = kMib;  // Even 10 Mbit/s must meet the link test's deadline.
   const int hosts = CountHosts(plan);
   for (int host = 0; host < (hosts > 2 ? hosts : hosts - 1); ++host) {
     v1::NetworkRates link;
@@ -169,7 +171,7 @@ absl::Status MeasureNetwork(const RankContext& context, Stopwatch& stopwatch, co
                            RanksOfHost(plan, link.second_host()).begin};
     std::vector<Exchange> exchanges;
     if (ping.involves(context.rank)) exchanges = {ping, {Kind::kSend, ping.to, ping.from}};
-    RETURN_IF_ERROR(MeasureLink(context, stopwatch, exchanges, /*few_bytes=*/64, link));
+    RETURN_IF_ERROR(MeasureLink(context, stopwatch, exchanges, kTokenBytes, kChunkBytes, link));
     if (context.rank == ping.from) *rates.add_network() = link;
   }
   return absl::OkStatus();

@@ -33,7 +33,10 @@ constexpr Workaround kCuMemHostOff = {
 }  // namespace
 
 LinkTrial::LinkTrial(const v1::Plan& plan, const WorkerOptions& options)
-    : workarounds_(options.workarounds), limit_(options.link_limit), stages_(plan.ranks_size()) {
+    : has_hosts_(plan.hosts_size() > 1),
+      workarounds_(options.workarounds),
+      limit_(options.link_limit),
+      stages_(plan.ranks_size()) {
   for (const v1::RankPlan& rank : plan.ranks()) {
     if (rank.gpu() >= 0) absl::StrAppend(&gpus_, gpus_.empty() ? "" : ", ", rank.gpu());
   }
@@ -66,7 +69,10 @@ void LinkTrial::Restart() {
 }
 
 absl::StatusOr<std::string> LinkTrial::Retry(const absl::Status& cause) {
-  if (gpus_.empty()) return cause;
+  const char* hint =
+      has_hosts_ ? "; the hosts must reach each other on all TCP ports of the cluster's network"
+                 : "";
+  if (gpus_.empty()) return absl::Status(cause.code(), absl::StrCat(cause.message(), hint));
   std::vector<Workaround> untried = {kCuMemHostOff};
   if (has_peer_access_) {
     const bool is_likelier = absl::IsDeadlineExceeded(cause) || absl::IsDataLoss(cause);
@@ -76,10 +82,11 @@ absl::StatusOr<std::string> LinkTrial::Retry(const absl::Status& cause) {
   if (untried.empty()) {
     return absl::Status(
         cause.code(),
-        absl::StrFormat("GPUs %s cannot exchange data%s: %s. NCCL_DEBUG=INFO shows more; --devices "
-                        "chooses other GPUs, or a single one",
-                        gpus_, has_peer_access_ ? ", even without peer-to-peer access" : "",
-                        cause.message()));
+        absl::StrFormat(
+            "GPUs %s cannot exchange data%s: %s%s. NCCL_DEBUG=INFO shows more; --devices "
+            "chooses other GPUs, or a single one",
+            gpus_, has_peer_access_ ? ", even without peer-to-peer access" : "", cause.message(),
+            hint));
   }
   const Workaround& next = untried.front();
   workarounds_.*next.flag = true;

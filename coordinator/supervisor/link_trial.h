@@ -43,6 +43,7 @@ class LinkTrial {
   enum class Stage : uint8_t { kOpeningDevice, kTesting, kPassed };
 
   std::string gpus_;  // As in "0, 2". Empty for CPU ranks.
+  bool has_hosts_;
   LinkWorkarounds workarounds_;
   bool has_peer_access_ = false;
   Duration limit_;

@@ -222,7 +222,8 @@ TEST_F(ProcessesTest, AWorkerWhoseCoordinatorDiedEarlyRemovesTheSocket) {
 
 TEST_F(ProcessesTest, StreamsCarryMessagesBeyondGrpcsUsualLimit) {
   BlockingQueue<internal::WorkerMessage> received;
-  ASSERT_OK_AND_ASSIGN(const auto server, RankServer::Start(1, [&](int /*rank*/, auto message) {
+  ASSERT_OK_AND_ASSIGN(const auto server,
+                       RankServer::Start({0, 1}, [&](int /*rank*/, auto message) {
                          if (message && message->has_report()) received.Push(*std::move(message));
                        }));
   EXPECT_EQ(fs::directory_iterator(sockets())->status().permissions(), fs::perms::owner_all);
