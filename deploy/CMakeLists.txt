@@ -3,19 +3,21 @@
 install(TARGETS yoke yoke-worker RUNTIME DESTINATION bin)
 install(PROGRAMS systemd/await_gpus.sh DESTINATION bin RENAME yoke-await-gpus)
 install(FILES systemd/users.conf DESTINATION lib/sysusers.d RENAME yoke.conf)
-install(FILES yoke.conf DESTINATION share/yoke)
+install(FILES yoke.conf slurm/yoke.sbatch DESTINATION share/yoke)
 install(FILES ../proto/health.proto ../proto/inference.proto ../proto/machine_report.proto
               ../proto/plan.proto ../proto/rates.proto ../proto/topology.proto
         DESTINATION share/yoke/proto)
 install(FILES ../README.md ../CHANGELOG.md DESTINATION share/doc/yoke)
 install(DIRECTORY ../docs DESTINATION share/doc/yoke)
 
-function(yoke_unit file name title arguments)
+function(yoke_unit file name title command arguments type watchdog)
   configure_file(systemd/yoke.service.in ${file} @ONLY)
   install(FILES ${CMAKE_CURRENT_BINARY_DIR}/${file} DESTINATION lib/systemd/system)
 endfunction()
-yoke_unit(yoke.service yoke "" "")
-yoke_unit(yoke@.service %i " (%i)" " --instance %i")
+yoke_unit(yoke.service yoke "" serve "" notify 90s)
+yoke_unit(yoke@.service %i " (%i)" serve " --instance %i" notify 90s)
+# A joining host may wait for its coordinator without end, and the coordinator watches its workers.
+yoke_unit(yoke-join.service join " (a joining host)" join "" exec 0)
 
 # An NCCL that no Debian package owns may lie in the checkout, so the installation gets a copy.
 if(YOKE_CUDA)

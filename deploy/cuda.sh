@@ -56,6 +56,14 @@ find_nccl() {
 # pypi_folder NAME is where NVIDIA's package put that part.
 pypi_folder() { echo "$CUDA_FOLDER"/lib/python3*/site-packages/nvidia/"$1"; }
 
+# install_toolkit installs CUDA 13, and sets `nvcc` to its compiler.
+install_toolkit() {
+  echo "Installing CUDA 13 from NVIDIA's PyPI packages into $CUDA_FOLDER"
+  install_python_packages "$CUDA_FOLDER" "$CUDA_PACKAGE"
+  ln -sfn lib "$(pypi_folder cu13)/lib64" # Where nvcc looks for the runtime.
+  nvcc=$(pypi_folder cu13)/bin/nvcc
+}
+
 # use_toolkit NVCC adds that toolkit to the array `cmake_options`, and installs NCCL if none suits.
 use_toolkit() {
   local nccl=
@@ -109,10 +117,7 @@ prepare_cuda() {
     # PyPI's packages of CUDA 12 do not include nvcc.
     ((driver >= 580)) || refuse_gpu "CUDA 13 needs driver 580, and this is $driver. Upgrade the" \
       "driver, or install $wanted from $CUDA_ARCHIVE and set CUDA_HOME to it."
-    echo "Installing CUDA 13 from NVIDIA's PyPI packages into $CUDA_FOLDER"
-    install_python_packages "$CUDA_FOLDER" "$CUDA_PACKAGE"
-    ln -sfn lib "$(pypi_folder cu13)/lib64" # Where nvcc looks for the runtime.
-    nvcc=$(pypi_folder cu13)/bin/nvcc
+    install_toolkit
   fi
   use_toolkit "$nvcc"
 }

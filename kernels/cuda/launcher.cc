@@ -71,7 +71,10 @@ void Launcher::Launch(const void* kernel, const Grid& grid, void* args) {
       .attrs = &overlap,
       .numAttrs = streams_[index_].may_overlap ? 1U : 0U,
   };
-  Check(cudaLaunchKernelExC(&config, kernel, &args), "launching a kernel");
+  Check(cudaLaunchKernelExC(&config, kernel, &args),
+        grid.shared_bytes > traits_.shared_bytes
+            ? "launching a kernel that needs more shared memory than this card has"
+            : "launching a kernel");
   streams_[index_].may_overlap = traits_.overlaps_kernels();
 }
 

@@ -26,6 +26,8 @@ def check_installation(prefix):
     unit = (prefix / "lib/systemd/system/yoke@.service").read_text()
     assert "ExecStart=yoke serve --config /etc/yoke/%i.conf --instance %i\n" in unit
     assert "\nSystemCallFilter=@system-service\n" in unit
+    unit = (prefix / "lib/systemd/system/yoke-join.service").read_text()
+    assert "ExecStart=yoke join --config /etc/yoke/join.conf\n" in unit
 
 
 def test_cmake_install(tmp_path):
