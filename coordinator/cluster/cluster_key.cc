@@ -31,11 +31,11 @@ const unsigned char* Bytes(const char* text) {
 // Whoever connects gets the certificate, and can try guesses against it. scrypt makes each one
 // slow.
 KeyPair DeriveKeyPair(std::string_view secret) {
-  constexpr std::string_view kSalt = "Yoke cluster key, version 1";
+  constexpr char kSalt[] = "Yoke cluster key, version 1";
   constexpr uint64_t kCost = 1 << 14;
   constexpr uint64_t kBlockSize = 8;
   std::array<unsigned char, 32> seed{};
-  if (EVP_PBE_scrypt(secret.data(), secret.size(), Bytes(kSalt.data()), kSalt.size(), kCost,
+  if (EVP_PBE_scrypt(secret.data(), secret.size(), Bytes(kSalt), sizeof(kSalt) - 1, kCost,
                      kBlockSize, /*p=*/1, /*maxmem=*/0, seed.data(), seed.size()) != 1) {
     return nullptr;
   }

@@ -46,8 +46,9 @@ class Network:
         """Off the switch, a host's packets vanish, and neither side gets an error."""
         run(f"ip link set port{host} {'master switch' if is_connected else 'nomaster'}")
 
-    def limit(self, host, rate):
-        """In both directions, as in "1gbit". Only two packets pass in a burst."""
-        bucket = f"root tbf rate {rate} burst 3200 latency 50ms"
-        run(f"tc qdisc replace dev port{host} {bucket}")
-        run(f"tc -n {self.names[host]} qdisc replace dev eth0 {bucket}")
+    def limit(self, host, rate, mtu=1500):
+        """In both directions, as in "1gbit". A burst of two packets still passes at once."""
+        bucket = f"root tbf rate {rate} burst {2 * mtu + 100} latency 50ms"
+        for namespace, device in (("", f"port{host}"), (f"-n {self.names[host]}", "eth0")):
+            run(f"ip {namespace} link set {device} mtu {mtu}")
+            run(f"tc {namespace} qdisc replace dev {device} {bucket}")

@@ -31,34 +31,47 @@ def token_seconds(server, seed):
     return [later - earlier for earlier, later in zip(times[1:-2], times[2:-1], strict=True)]
 
 
-def measure(model, rate):
-    """A token's time on one host, and the time that the link adds: measured, and predicted."""
-    with Cluster(model, 2, *OPTIONS, joins=False) as cluster:
-        cluster.network.limit(1, rate)
-        cluster.join(1)
-        cluster.await_ready()
-        with on_cores(0, 1):
-            alone = cluster.enter_context(Server(model, *CPU, *OPTIONS))
-        times = {alone: [], cluster.server: []}
-        for seed in range(20):  # In turns, so that both meet the same noise.
-            for server, seconds in times.items():
-                seconds += token_seconds(server, seed)
-        one, two = (statistics.median(seconds) for seconds in times.values())
-        steps = [server.status()["plan"]["prediction"]["decode_steps"][0] for server in times]
-    predicted = steps[1]["exchange_seconds"] - steps[0]["exchange_seconds"]
-    print(
-        f"\n{rate}: {one * 1e3:.2f} ms a token on one host, {two * 1e3:.2f} on two; the link adds "
-        f"{(two - one) * 1e3:.2f} ms ({1 - one / two:.1%} lost), predicted {predicted * 1e3:.2f}"
-    )
-    return one, two - one, predicted
+def medians(*set_ups):
+    """A token's time in each. They take turns, so that all meet the same noise."""
+    times = [[] for _ in set_ups]
+    for seed in range(20):
+        for set_up, seconds in zip(set_ups, times, strict=True):
+            seconds += token_seconds(set_up(), seed)
+    return [statistics.median(seconds) for seconds in times]
+
+
+def start(cluster, rate, mtu=1500):
+    """Returns the time for exchanges that the plan predicts with that link."""
+    cluster.network.limit(1, rate, mtu)
+    cluster.join(1)
+    cluster.await_ready()
+    return cluster.server.status()["plan"]["prediction"]["decode_steps"][0]["exchange_seconds"]
 
 
 def test_a_gigabit_link_costs_under_a_tenth(model):
-    one, added, _ = measure(model, "1gbit")
-    assert added / (one + added) < 0.1
+    with Cluster(model, 2, *OPTIONS, joins=False) as cluster:
+        predicted = start(cluster, "1gbit")
+        with on_cores(0, 1):
+            alone = cluster.enter_context(Server(model, *CPU, *OPTIONS))
+        one, two = medians(lambda: alone, lambda: cluster.server)
+    print(f"\n1gbit: {one:.5f} s on one host, {two:.5f} s on two; predicted +{predicted:.5f} s")
+    assert 1 - one / two < 0.1
 
 
 def test_the_plan_predicts_what_a_link_costs(model):
-    """At 1 Gbit/s the loss is as small as the noise, so the link is a slower one."""
-    _, added, predicted = measure(model, "10mbit")
-    assert predicted == pytest.approx(added, rel=0.2)
+    """At 1 Gbit/s the loss is below the noise, and so is the spread between two starts.
+
+    So this link is slower, and the same workers run with and without its limit. Small packets keep
+    the burst that passes at once to a small part of a token's activations.
+    """
+    mtu = 256
+    with Cluster(model, 2, *OPTIONS, joins=False) as cluster:
+        predicted = start(cluster, "10mbit", mtu)
+
+        def limited(rate):
+            cluster.network.limit(1, rate, mtu)
+            return cluster.server
+
+        fast, slow = medians(lambda: limited("10gbit"), lambda: limited("10mbit"))
+    print(f"\n10mbit: {slow:.5f} s, against {fast:.5f} s at 10gbit; predicted +{predicted:.5f} s")
+    assert predicted == pytest.approx(slow - fast, rel=0.2)
