@@ -88,7 +88,7 @@ def guest(tmp_path_factory):
 
 def test_it_installs(guest):
     guest.run("dpkg --install /yoke.deb")
-    assert guest.run("systemd-analyze verify yoke.service yoke@1.service") == ""
+    assert guest.run("systemd-analyze verify yoke.service yoke@1.service yoke-join.service") == ""
     guest.run("test -f /usr/share/yoke/proto/inference.proto")
     assert "model = ..." in guest.fail_to_start()
 
@@ -160,6 +160,18 @@ def test_the_key_comes_from_a_credential(guest):
     assert guest.status("--api-key-file /etc/credstore/yoke.api-key")["state"] == "STATE_READY"
     assert "open-sesame" not in guest.journal()
     guest.run("systemctl stop yoke; rm /etc/credstore/yoke.api-key")
+
+
+def test_a_host_joins_with_the_key_from_a_credential(guest):
+    cluster = "cluster = 127.0.0.1:50050"
+    guest.write("/etc/credstore/yoke.cluster-key", "0123456789abcdef")
+    guest.write("/etc/yoke/yoke.conf", *SETTINGS, "hosts = 2", cluster)
+    guest.write("/etc/yoke/join.conf", cluster)
+    guest.run("systemctl start yoke-join; systemctl start yoke")
+    assert [rank["host"] for rank in guest.status()["plan"]["ranks"]] == [0, 1]
+    assert guest.run(f"{ASK} 20").strip()
+    guest.run("systemctl stop yoke yoke-join")
+    assert guest.show("Result", "yoke-join") == "success" and guest.workers() == []
 
 
 def test_two_instances_start_at_once(guest):
