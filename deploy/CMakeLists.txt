@@ -10,14 +10,15 @@ install(FILES ../proto/health.proto ../proto/inference.proto ../proto/machine_re
 install(FILES ../README.md ../CHANGELOG.md DESTINATION share/doc/yoke)
 install(DIRECTORY ../docs DESTINATION share/doc/yoke)
 
-function(yoke_unit file name title command arguments type watchdog)
+function(yoke_unit file name title command arguments type watchdog start_limit)
   configure_file(systemd/yoke.service.in ${file} @ONLY)
   install(FILES ${CMAKE_CURRENT_BINARY_DIR}/${file} DESTINATION lib/systemd/system)
 endfunction()
-yoke_unit(yoke.service yoke "" serve "" notify 90s)
-yoke_unit(yoke@.service %i " (%i)" serve " --instance %i" notify 90s)
+yoke_unit(yoke.service yoke "" serve "" notify 90s 15min)
+yoke_unit(yoke@.service %i " (%i)" serve " --instance %i" notify 90s 15min)
 # A joining host may wait for its coordinator without end, and the coordinator watches its workers.
-yoke_unit(yoke-join.service join " (a joining host)" join "" exec 0)
+# It is refused until both have been upgraded, so it may also restart without end.
+yoke_unit(yoke-join.service join " (a joining host)" join "" exec 0 0)
 
 # An NCCL that no Debian package owns may lie in the checkout, so the installation gets a copy.
 if(YOKE_CUDA)

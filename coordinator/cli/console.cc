@@ -89,9 +89,6 @@ absl::StatusOr<std::string> ReadStandardInput() {
     char buffer[1 << 16];
     const ssize_t count = read(STDIN_FILENO, buffer, sizeof(buffer));
     if (count < 0) return absl::ErrnoToStatus(errno, "cannot read the standard input");
-    if (count == 0 && text.empty()) {
-      return absl::InvalidArgumentError("there is no prompt: give TEXT, or pipe one in");
-    }
     if (count == 0) return text;
     text.append(buffer, count);
   }

@@ -35,6 +35,7 @@ constexpr ForeignFlag kFlags[] = {
     {"--temp", "use --temperature"},
     {"--repeat-penalty", "use --repetition-penalty"},
     {"--models-dir --models-preset --models-max", "use --add-model NAME=MODEL for each model"},
+    {"--slot-save-path", "use --conversation-dir"},
     {"--sleep-idle-seconds", "use --idle-unload"},
 };
 

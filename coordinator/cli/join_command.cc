@@ -2,7 +2,6 @@
 #include <filesystem>
 #include <optional>
 #include <utility>
-#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "common/model/draft_head.h"
@@ -23,18 +22,6 @@ constexpr std::chrono::milliseconds kRetryInterval(250);
 std::string CompanionHere(const std::string& name) {
   std::error_code error;
   return name.starts_with('/') && !std::filesystem::exists(name, error) ? "auto" : name;
-}
-
-// There is no plan yet that would tell which of them the ranks go on reading.
-std::vector<WatchedFile> AllFilesOf(const ModelSpec& model) {
-  std::vector<WatchedFile> watched;
-  for (const auto& files : {model.files, model.draft_head ? model.draft_head->files : nullptr,
-                            model.vision ? model.vision->files : nullptr}) {
-    if (files == nullptr) continue;
-    for (const MappedFile& file : files->mappings) watched.push_back({file.path(), true});
-    for (const std::filesystem::path& path : files->settings_paths) watched.push_back({path});
-  }
-  return watched;
 }
 
 absl::StatusOr<LocalModel> OpenLocalModel(const internal::ModelNames& names,

@@ -173,6 +173,17 @@ absl::StatusOr<OpenedModel> DownloadModel(const ModelOptions& options,
   return FetchAndOpen(options, std::move(hub));
 }
 
+std::vector<WatchedFile> AllFilesOf(const ModelSpec& model) {
+  std::vector<WatchedFile> watched;
+  for (const auto& files : {model.files, model.draft_head ? model.draft_head->files : nullptr,
+                            model.vision ? model.vision->files : nullptr}) {
+    if (files == nullptr) continue;
+    for (const MappedFile& file : files->mappings) watched.push_back({file.path(), true});
+    for (const std::filesystem::path& path : files->settings_paths) watched.push_back({path});
+  }
+  return watched;
+}
+
 absl::StatusOr<PlannedModel> PlanModel(const ModelOptions& options, const MachineOptions& machine) {
   ASSIGN_OR_RETURN(const OpenedModel opened, DownloadModel(options, ShowProgress));
   const ModelSpec& model = opened.spec;
@@ -196,6 +207,8 @@ absl::StatusOr<LoadedModel> ModelLoader::Load(const ProgressReport& on_progress)
   const ModelOptions as_given = options_;
   ASSIGN_OR_RETURN(const OpenedModel opened, Open());
   const auto& [path, model] = opened;
+  // The wait for hosts, the link test and the hashing may be long, and all rely on these contents.
+  FileWatch opened_files(AllFilesOf(model));
   JoinedHosts hosts;
   if (options_.cluster) {
     ASSIGN_OR_RETURN(hosts, AwaitHosts(as_given, model, PublishAndShow()));
@@ -210,6 +223,7 @@ absl::StatusOr<LoadedModel> ModelLoader::Load(const ProgressReport& on_progress)
   EngineOptions engine_options = OptionsFor(path, model, planned, options_);
   ASSIGN_OR_RETURN(engine_options.disk, DiskFor(model, planned.plan, options_, PublishAndShow()));
   std::shared_ptr<Engine> engine = Engine::Start(std::move(engine_options));
+  RETURN_IF_ERROR(opened_files.CheckPaths());  // The engine watches them from its start on.
   RETURN_IF_ERROR(UpdateFrontend(opened, planned.plan));  // While the ranks start.
   RETURN_IF_ERROR(AwaitRanks(*engine, planned.ram, PublishAndShow()));
   ClearProgress();

@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "common/base/status.h"
 #include "common/files/file_watch.h"
@@ -34,6 +35,9 @@ using ProgressReport = std::function<void(const v1::Progress&)>;
 // FetchAndOpen, with the hub that the environment names.
 absl::StatusOr<OpenedModel> DownloadModel(const ModelOptions& options,
                                           const ProgressReport& report);
+
+// What to watch while there is no plan that would tell which files the ranks go on reading.
+std::vector<WatchedFile> AllFilesOf(const ModelSpec& model);
 
 struct LoadedModel {
   Claims claims;

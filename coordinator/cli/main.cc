@@ -32,6 +32,15 @@
 namespace yoke {
 namespace {
 
+absl::StatusOr<std::string> WithPipedInput(std::string text) {
+  if (isatty(STDIN_FILENO) == 0) {
+    ASSIGN_OR_RETURN(const std::string input, ReadStandardInput());
+    text.append(text.empty() || input.empty() ? "" : "\n\n").append(input);
+  }
+  if (text.empty()) throw CLI::ValidationError("there is no prompt: give TEXT, or pipe one in");
+  return text;
+}
+
 constexpr int kUsageError = 2;
 
 v1::GenerateRequest MakeRequest(const ReplyOptions& options) {
@@ -213,11 +222,12 @@ int Main(int argc, char** argv) {
   AddModelOptions(run, model);
   AddAnsweringOptions(run, model);
   AddReplyOptions(run, answer);
-  run.add_option("TEXT,--prompt", answer.prompt, "The user's message [standard input]");
+  std::string text;
+  run.add_option("TEXT", text, "The user's message. Piped input follows it")
+      ->excludes(run.add_option("--prompt", answer.prompt, "The message, with no input read"));
   finish(run, [&] {
     if (!answer.prompt) {
-      if (isatty(STDIN_FILENO) != 0) throw CLI::RequiredError("TEXT, or piped input,");
-      ASSIGN_OR_RETURN(answer.prompt, ReadStandardInput());
+      ASSIGN_OR_RETURN(answer.prompt, WithPipedInput(text));
     }
     return RunCommand(model, MakeRequest(answer), images);
   });

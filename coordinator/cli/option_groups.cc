@@ -146,6 +146,22 @@ void AddSampling(CLI::App& command, v1::Sampling& sampling) {
       "The same, for each time that it is there [0]");
 }
 
+// Yoke makes the folder, so a value that was not meant as one would store users' text by surprise.
+void AddConversationDir(CLI::App& command, decltype(ModelOptions::conversation_dir)& folder) {
+  const auto store = [&folder](const std::string& value) {
+    if (value.empty() || value.starts_with('~') || value == "true" || value == "on") {
+      throw CLI::ValidationError("--conversation-dir", '"' + value + "\" is no folder's full path");
+    }
+    folder.reset();
+    if (value != "off" && value != "false" && value != "none") folder = value;
+  };
+  command
+      .add_option_function<std::string>(
+          "--conversation-dir", store,
+          "Keep conversations in this folder, so that they outlast a restart [off]")
+      ->type_name("DIR|off");
+}
+
 void AddModelChoice(CLI::App& command, ServeOptions& options) {
   command.add_option("--alias", options.alias, "The model's name in the APIs [that of its file]")
       ->type_name("NAME");
@@ -156,6 +172,9 @@ void AddModelChoice(CLI::App& command, ServeOptions& options) {
       auto& [name, model] = parts;
       absl::StripAsciiWhitespace(&name);
       absl::StripAsciiWhitespace(&model);
+      if (model.size() > 1 && model.starts_with('"') && model.ends_with('"')) {
+        model = model.substr(1, model.size() - 2);  // As a settings file may have it.
+      }
       if (name.empty() || model.empty()) {
         throw CLI::ValidationError("--add-model", value + " is not supported; use NAME=MODEL");
       }
@@ -307,10 +326,7 @@ void AddServeOptions(CLI::App& command, ModelOptions& model, Addresses& addresse
   AddFile(command, "--tls-key", options.tls_key, "Its private key");
   AddCount(command, "--max-queue", model.max_queue, 0,
            WithDefault("Requests that may wait for a slot", *model.max_queue));
-  command
-      .add_option("--conversation-dir", model.conversation_dir,
-                  "Keep conversations in this folder, so that they outlast a restart [off]")
-      ->type_name("DIR");
+  AddConversationDir(command, model.conversation_dir);
   AddCount(command, "--conversation-disk-mib", model.conversation_disk_mib, 1,
            WithDefault("The most that they take there", model.conversation_disk_mib));
   AddCount(command, "--max-connections", options.max_connections, 1,

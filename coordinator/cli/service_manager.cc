@@ -42,7 +42,10 @@ std::optional<std::string> FindCredential(const std::string& name) {
 
 bool ServiceManager::ShowIfMoved(const v1::Progress& progress) {
   const Clock::time_point now = Clock::now();
-  const bool has_moved = progress.done_bytes() != progress_.done_bytes() && now >= next_progress_;
+  // A wait for another host has no time limit, and so is never a stall.
+  const bool is_alive = progress.done_bytes() != progress_.done_bytes() ||
+                        progress.activity().starts_with("waiting for");
+  const bool has_moved = is_alive && now >= next_progress_;
   if (progress.activity() == progress_.activity() && !has_moved) return false;
   progress_ = progress;
   next_progress_ = now + kProgressInterval;

@@ -13,7 +13,8 @@ members=$((SLURM_JOB_NUM_NODES - 1))
 # The key is this job's alone, and travels through pipes, so it is in no file and no command line.
 key=$(head -c 32 /dev/urandom | base64)
 
-# Yoke pins its workers itself, and Slurm ends this step when the script ends.
+# Yoke pins its workers itself, and Slurm ends this step when the script ends. Nothing would start a
+# lost member again, so that ends the job.
 echo "$key" | srun --nodes "$members" --ntasks "$members" --exclude "$SLURMD_NODENAME" --cpu-bind none \
-  yoke join "$cluster" --cluster-key-file /dev/stdin &
+  --kill-on-bad-exit yoke join "$cluster" --cluster-key-file /dev/stdin || scancel "$SLURM_JOB_ID" &
 exec yoke serve "$@" --hosts "$SLURM_JOB_NUM_NODES" --cluster "$cluster" --cluster-key-file <(echo "$key")

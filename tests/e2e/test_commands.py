@@ -63,6 +63,8 @@ def test_run_takes_its_prompt_as_an_argument_or_from_a_pipe(server):
     expected = printed(answer(server, HELLO, temperature=0))
     assert run_yoke("run", TINY, "Hello", *ONE_RANK, *GREEDY).stdout == expected
     assert run_yoke("run", TINY, *ONE_RANK, *GREEDY, stdin="Hello").stdout == expected
+    both = printed(answer(server, [{"role": "user", "content": "Sum\n\n1 2"}], temperature=0))
+    assert run_yoke("run", TINY, "Sum", *ONE_RANK, *GREEDY, stdin="1 2").stdout == both
     assert "there is no prompt" in run_yoke("run", TINY).stderr
 
 

@@ -367,3 +367,11 @@ def test_kills_during_writes_change_no_reply(tmp_path):
                     assert any(tmp_path.glob("*.partial"))
     print(f"After {restored} of {KILLS} kills, the next start resumed from the disk")
     assert restored > 0
+
+
+def test_a_value_that_means_no_folder_makes_none(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with Server(TINY, *CPU, "--context", 512, "--conversation-dir", "off") as server:
+        server.complete(prompt=[1] * 200, max_tokens=1)
+    assert "full path" in refusal("serve", TINY, "--conversation-dir", "~/conversations")
+    assert list(tmp_path.iterdir()) == []

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import select
+import shutil
 import socket
 import ssl
 import subprocess
@@ -119,6 +120,18 @@ def test_other_weights_are_refused_by_name(waiting, tmp_path):
     cause = r'other weights than the coordinator: the tensor "\S+\.weight" differs'
     assert re.search(cause, error_of(waiting.join(1, "--model", other)))
     waiting.server.await_log(cause)
+
+
+def test_a_server_whose_file_is_replaced_while_it_waits_does_not_start(tmp_path):
+    model = shutil.copy(TINY, tmp_path)
+    content = bytearray(TINY.read_bytes())
+    content[-100] ^= 1
+    (tmp_path / "new").write_bytes(content)
+    with Cluster(model, 2, *SMALL, joins=False) as cluster:
+        cluster.server.await_log("waiting for 1 more host")
+        (tmp_path / "new").rename(model)
+        cluster.join(1, "--model", TINY)
+        assert "the file has been replaced" in error_of(cluster.server)
 
 
 def test_another_version_is_refused_by_name(waiting, tmp_path):

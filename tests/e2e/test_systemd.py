@@ -52,6 +52,15 @@ def test_a_whole_life(manager, tmp_path):
     assert manager.count("MAINPID") == 0
 
 
+def test_a_wait_for_hosts_never_times_out(manager, tmp_path):
+    (tmp_path / "key").write_text("0123456789abcdef")
+    hosts = ["--hosts", 2, "--cluster", "127.0.0.1:0", "--cluster-key-file", tmp_path / "key"]
+    with Server(TINY, *CPU, *hosts, ready=False, env=manager.env):
+        wait_until(lambda: manager.count("STATUS=waiting for 1 more host"))
+        extensions = manager.count("EXTEND_TIMEOUT_USEC")
+        wait_until(lambda: manager.count("EXTEND_TIMEOUT_USEC") > extensions + 1)
+
+
 def test_the_watchdog_is_fed_only_while_every_worker_lives(manager):
     with Server(TINY, *CPU, "--ranks", 2, "--worker-timeout", 600, env=manager.env) as server:
         wait_until(lambda: manager.count("WATCHDOG=1"))
