@@ -131,7 +131,8 @@ TEST_F(FaultyLinkTest, KnownFaultsSkipTheFailedTries) {
 
 TEST_F(FaultyLinkTest, OtherFailuresAreNotTriedAgain) {
   EXPECT_THAT(Probe({{"CUMEM_FAULT", "no-card"}}), FailsWith("no such card"));
-  EXPECT_THAT(Probe({{"CUMEM_FAULT", "late-crash"}}), FailsWith("signal 6"));
+  // Once the ranks have waited for each other, the supervisor knows that all links have passed.
+  EXPECT_THAT(Probe({{"CUMEM_FAULT", "late-crash"}, {"AWAITS_PEERS", ""}}), FailsWith("signal 6"));
   for (v1::RankPlan& rank : *plan_.mutable_ranks()) rank.set_gpu(-1);
   EXPECT_THAT(Probe({{"CUMEM_FAULT", "hang"}}), FailsWith("did not end within 0.5 s"));
 }

@@ -74,8 +74,8 @@ void Act(CoordinatorStream& stream, const std::string& fault, const v1::RankPlan
   message.mutable_link_test()->set_passed(true);
   stream.Write(message);
   if (fault == "slow") LoadSlowly(stream);
-  if (fault == "late-crash") Crash();
   if (std::getenv("AWAITS_PEERS") != nullptr) AwaitPeers(stream);
+  if (fault == "late-crash") Crash();
   v1::Rates& rates = *message.mutable_ready()->mutable_rates();
   rates.add_gpus()->set_gpu(own.gpu());
   rates.add_nodes()->set_ram_bytes_per_second(10);
