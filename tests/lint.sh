@@ -31,7 +31,7 @@ check on_files '*.h *.cc *.cu *.cuh' clang-format-19 --dry-run --Werror
 check on_files '*.py' .venv/bin/ruff format --quiet --diff
 check on_files '*.py' .venv/bin/ruff check --quiet
 check on_files '*.py :!tests/coordinator :!tests/deploy :!tests/e2e :!tests/numa :!tests/platforms :!tests/systemd' .venv/bin/mypy
-check on_files '*.sh .ci/run deploy/debian' shellcheck --external-sources
+check on_files '*.sh *.sbatch .ci/run deploy/debian' shellcheck --external-sources
 check forbid_includes common 'kernels|worker|coordinator|tests'
 check forbid_includes kernels 'proto|worker|coordinator|tests'
 check forbid_includes worker 'coordinator|tests'
