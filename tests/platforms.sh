@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Tries the Slurm script, the container image and the Kubernetes manifests, with build/'s programs.
 # Slurm's test needs root, and Kubernetes' needs kube-apiserver, kubectl and etcd on PATH. The image
-# is built from source, which takes about ten minutes.
+# is built from source, which is slow.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source deploy/packages.sh

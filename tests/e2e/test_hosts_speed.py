@@ -59,7 +59,7 @@ def test_a_gigabit_link_costs_under_a_tenth(model):
 
 
 def test_the_plan_predicts_what_a_link_costs(model):
-    """At 1 Gbit/s the loss is below the noise, and so is the spread between two starts.
+    """At 1 Gbit/s most of the loss is not the link's.
 
     So this link is slower, and the same workers run with and without its limit. Small packets keep
     the burst that passes at once to a small part of a token's activations.
