@@ -167,7 +167,7 @@ def test_a_host_joins_with_the_key_from_a_credential(guest):
     guest.write("/etc/credstore/yoke.cluster-key", "0123456789abcdef")
     guest.write("/etc/yoke/yoke.conf", *SETTINGS, "hosts = 2", cluster)
     guest.write("/etc/yoke/join.conf", cluster)
-    guest.run("systemctl start yoke-join; systemctl start yoke")
+    guest.run("systemctl start yoke-join; systemctl start yoke || ! journalctl -n 30 -o cat")
     assert [rank["host"] for rank in guest.status()["plan"]["ranks"]] == [0, 1]
     assert guest.run(f"{ASK} 20").strip()
     guest.run("systemctl stop yoke yoke-join")
