@@ -10,8 +10,10 @@
 
 namespace yoke {
 
-// An integer that orders as `value` does. NaNs get a place in the order too.
+// An integer that orders as `value` does. A NaN is the largest, so that no choice of the best hides
+// it.
 YOKE_PORTABLE uint32_t OrderedBits(float value) {
+  if (std::isnan(value)) return ~0U;
   const auto bits = std::bit_cast<uint32_t>(value + 0.0F);  // Adding 0 turns -0 into +0.
   return (bits >> 31) != 0 ? ~bits : bits | 0x80000000U;
 }

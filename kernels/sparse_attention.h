@@ -68,6 +68,8 @@ struct IndexerProblem {
   Rows weights;    // One for each head, or null for ones.
   KvEntries keys;  // One of kHeadDims wide.
   int count = 0;
+  // If set, a row with a NaN among its scores gets one here too, since a choice would hide it.
+  Rows spoiled;
 };
 
 // Valid until the next IndexerTopK. A row that sees no more than `count` keys has no list.

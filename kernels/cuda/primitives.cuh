@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/pacing.cuh"
+#include "kernels/kv_codes.h"
 #include "kernels/operands.h"
 
 #define YOKE_DEVICE __device__ __forceinline__
@@ -136,24 +137,13 @@ YOKE_DEVICE uint32_t PackHalves(float low, float high) {
   return Bits(__floats2half2_rn(low, high));
 }
 
-inline constexpr float kLargestHalf = 65504;
-
 // Unlike fminf and fmaxf, this keeps a NaN, which then reaches the logits and fails the request.
 YOKE_DEVICE float ClampMagnitude(float value, float limit) {
   return fabsf(value) > limit ? copysignf(limit, value) : value;
 }
 
-// For the input of a GEMM, where an outlier must not become an infinity.
-YOKE_DEVICE float Saturate(float value) { return ClampMagnitude(value, kLargestHalf); }
-YOKE_DEVICE uint2 PackOperand(float4 v) {
-  return {PackHalves(Saturate(v.x), Saturate(v.y)), PackHalves(Saturate(v.z), Saturate(v.w))};
-}
-
-// Attention's operands are always finite, so that stale values in a reused KV page vanish when they
-// are multiplied by zero.
 YOKE_DEVICE uint32_t PackActivations(float low, float high) {
-  const auto finite = [](float x) { return fminf(fmaxf(x, -kLargestHalf), kLargestHalf); };
-  return PackHalves(finite(low), finite(high));
+  return PackHalves(Saturate(low), Saturate(high));
 }
 YOKE_DEVICE uint2 PackActivations(float4 v) {
   return {PackActivations(v.x, v.y), PackActivations(v.z, v.w)};

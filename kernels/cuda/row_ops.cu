@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kThreads) NormaliseRow(NormaliseArgs args) {
   AwaitPrevious();
   AllowNext();
   NormRow(args.input, blockIdx.x, [&](int i, float4 quad) {
-    args.out[int64_t{blockIdx.x} * quads + i] = PackOperand(quad);
+    args.out[int64_t{blockIdx.x} * quads + i] = PackActivations(quad);
   });
 }
 

@@ -1,6 +1,8 @@
 // Hyper-connections: row ops on a residual of several streams, which lie side by side in each row.
 #pragma once
 
+#include <algorithm>
+
 #include "kernels/rowwise/team.h"
 
 namespace yoke::rowwise {
@@ -227,7 +229,7 @@ struct AddNgrams {
     });
     const float match = product * InverseRms(team, key, width, epsilon) *
                         InverseRms(team, stream, width, epsilon) / sqrtf(static_cast<float>(width));
-    const float gate = Sigmoid(copysignf(sqrtf(fmaxf(fabsf(match), 1e-6F)), match));
+    const float gate = Sigmoid(copysignf(sqrtf(std::max(fabsf(match), 1e-6F)), match));
     const float squares = team.Sum(width, [&](int i) { return value[i] * value[i]; });
     const float scale = gate / sqrtf(gate * gate * squares / static_cast<float>(width) + epsilon);
     Fill(team, stream, width, [&](int i) { return stream[i] + gate * value[i]; });

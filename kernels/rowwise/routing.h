@@ -24,12 +24,13 @@ struct Rescore {
     const auto keep = [&](auto times_chosen) {
       team.Each(logits.width, [&](int i) {
         const auto times = static_cast<float>(times_chosen(i));
-        scores[i] = times > 0 ? logf(times * scores[i]) : -1e30F;
+        scores[i] = times > 0 || std::isnan(scores[i]) ? logf(times * scores[i]) : -1e30F;
       });
     };
     team.Each(logits.width, [&](int i) {
       const bool is_sigmoid = rule.score == RouterScore::kSigmoid;
-      scores[i] = fmaxf(is_sigmoid ? Sigmoid(scores[i]) : sqrtf(Softplus(scores[i])), 1e-20F);
+      const float score = is_sigmoid ? Sigmoid(scores[i]) : sqrtf(Softplus(scores[i]));
+      scores[i] = std::isnan(Biased(scores, i)) ? NAN : fmaxf(score, 1e-20F);
     });
 
     if (selection.token_experts != nullptr) {

@@ -193,7 +193,7 @@ class Runner {
     if (const op::Indexer& indexer = op.indexer; indexer.top_k > 0) {
       attention.selection = backend_.IndexerTopK(
           batch_, {bind_(indexer.queries.rows), indexer.queries.count, bind_(indexer.weights),
-                   bind_(indexer.cache), indexer.top_k});
+                   bind_(indexer.cache), indexer.top_k, attention.queries});
     }
     backend_.SparseAttention(batch_, attention);
   }

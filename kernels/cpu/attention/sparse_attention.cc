@@ -116,6 +116,9 @@ TopKIndices CpuOps::IndexerTopK(const Batch& batch, const IndexerProblem& indexe
       ranks[entry] = RankKey(IndexScore(work_.kernels, indexer, row, key), entry);
     }
     std::partial_sort(ranks, ranks + indexer.count, ranks + visible, std::greater<>());
+    if (std::isnan(KeyValue(ranks[0])) && indexer.spoiled.data != nullptr) {
+      *RowOf(indexer.spoiled, row) = NAN;
+    }
     std::transform(ranks, ranks + indexer.count, chosen + int64_t{row} * indexer.count,
                    [](uint64_t key) { return KeyIndex(key); });
   });

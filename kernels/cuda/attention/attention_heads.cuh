@@ -143,13 +143,26 @@ struct WarpHead {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       const auto [x, y] = pairs[i];
-      const KvCoder coder(MaxLanes<kGroupLanes>(fmaxf(fabsf(x), fabsf(y))));
+      const KvCoder coder(MaxLanes<kGroupLanes>(max(MagnitudeBits(x), MagnitudeBits(y))));
       const int pair = i * kWarp + Lane();
       reinterpret_cast<char2*>(head.data)[pair] = {coder.Code(x), coder.Code(y)};
       if (pair % kGroupLanes == 0) head.scales[pair / kGroupLanes] = coder.scale();
     }
   }
 };
+
+// The kernels mask a page's stale keys, but only multiply its stale values by zero, so the cache
+// must hold no value that is not finite. The key takes such a value's NaN, for those who see it.
+template <int kHeadDim, KvType kType>
+YOKE_DEVICE void StoreKeyAndValue(WarpHead<kHeadDim> key, const WarpHead<kHeadDim>& value,
+                                  PagedHead<kHeadDim, kType> place) {
+  bool is_finite = true;
+#pragma unroll
+  for (const float2 pair : value.pairs) is_finite &= isfinite(pair.x) && isfinite(pair.y);
+  if (!is_finite) key.Scale(NAN);
+  key.Store(place);
+  (is_finite ? value : WarpHead<kHeadDim>{}).Store(place.NextTable());
+}
 
 // Reads one row's heads from the projection's output, ready for attention.
 template <int kHeadDim>

@@ -253,8 +253,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
   key = heads.Key(key);
   query.Store(queries[Warp()]);
   if (split == 0) {
-    if (tile == 0 && Warp() == 0) key.Store(own_key);
-    if (tile == 0 && Warp() == 1) result.sum.Store(own_key.NextTable());
+    if (tile == 0 && Warp() == 0) StoreKeyAndValue(key, result.sum, own_key);
     result.best = query.Dot(key) * scale;
     result.total = 1;
   } else {

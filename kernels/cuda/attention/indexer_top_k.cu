@@ -75,7 +75,7 @@ class WarpKeys {
     }
 #pragma unroll
     for (int i = 0; i < 4 * kEights; ++i) {
-      scores[i / 4][i % 4] += weights[i % 4 / 2] * fmaxf(products[i / 4][i % 4], 0);
+      scores[i / 4][i % 4] += weights[i % 4 / 2] * std::max(products[i / 4][i % 4], 0.0F);
     }
   }
 
@@ -166,6 +166,9 @@ __global__ void __launch_bounds__(kSelectThreads) ChooseKeys(const __grid_consta
   Key not_low = 0;
   for_each([&](Key key, Key) { high = max(high, key), not_low = max(not_low, ~key); });
   high = ReduceBlock(high, Larger());
+  if (const Rows spoiled = wave.indexer.spoiled; isnan(KeyValue(high)) && spoiled.data != nullptr) {
+    *RowOf(spoiled, wave.first_row + blockIdx.x) = NAN;
+  }
   const Key threshold = SelectThreshold(~ReduceBlock(not_low, Larger()), high, count, for_each);
 
   Key own = 0;

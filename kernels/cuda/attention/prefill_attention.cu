@@ -48,10 +48,8 @@ __global__ void __launch_bounds__(kPrefillThreads)
   }
   for (int kv_head = Warp(); kv_head < problem.attention.kv_heads; kv_head += kPrefillWarps) {
     const PagedKeys<kHeadDim, kType> cache(problem.kv, slot, kv_head);
-    const auto key = cache.At(position);
     const WarpHead<kHeadDim> value = heads.Value(kv_head);
-    heads.Key(heads.RawKey(kv_head)).Store(key);
-    value.Store(key.NextTable());
+    StoreKeyAndValue(heads.Key(heads.RawKey(kv_head)), value, cache.At(position));
   }
 }
 

@@ -236,7 +236,7 @@ class OutputQuad {
         product = {Gated(old.x, product.x, form), Gated(old.y, product.y, form),
                    Gated(old.z, product.z, form), Gated(old.w, product.w, form)};
       }
-      *At<uint2, half>(row) = PackOperand(product);
+      *At<uint2, half>(row) = PackActivations(product);
     } else if (whole_) {
       *At<float4, float>(row) = old + product * out_.scale;
     } else {

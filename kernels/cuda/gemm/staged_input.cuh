@@ -113,10 +113,9 @@ class StagedInput {
 
   // Four neighbouring lanes hold a group.
   YOKE_DEVICE void Quantise(uint32_t piece, const Piece& values) const {
-    // Magnitudes are compared as integers, so that a NaN wins and reaches the product.
     const auto largest = [](float4 v) {
-      const auto bits = [](float x) { return __float_as_uint(fabsf(x)); };
-      return max(max(bits(v.x), bits(v.y)), max(bits(v.z), bits(v.w)));
+      return max(max(MagnitudeBits(v.x), MagnitudeBits(v.y)),
+                 max(MagnitudeBits(v.z), MagnitudeBits(v.w)));
     };
     const float scale =
         __uint_as_float(MaxLanes<4>(max(largest(values.low), largest(values.high)))) * (1.0F / 127);
