@@ -3,6 +3,13 @@ if(YOKE_CUDA)
   add_executable(gpu_bench gpu_bench.cc)
   target_link_libraries(gpu_bench PRIVATE yoke_cuda_kernels yoke_kernel_reference
                                           yoke_stand_in_card benchmark::benchmark)
+
+  find_library(CUPTI_LIBRARY cupti HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES})
+  if(CUPTI_LIBRARY)
+    add_library(kernel_times MODULE kernel_times.cc)
+    target_include_directories(kernel_times SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+    target_link_libraries(kernel_times PRIVATE ${CUPTI_LIBRARY} absl::str_format absl::strings)
+  endif()
 endif()
 
 add_executable(shard_bench shard_bench.cc)

@@ -1,9 +1,10 @@
-// Times the decode steps of one rank's shard of a `tensor` split, alone on one device:
+// Times the prompts and the decode steps of one rank's shard of a `tensor` split, alone on one
+// device:
 //
-//   shard_bench MODEL RANKS RANK [gpu|cpu] [PROMPT_TOKENS]
+//   shard_bench MODEL RANKS RANK [gpu|cpu] [PROMPT_TOKENS] [STREAMS] [STEP_ROWS]
 //
-// Exchanges are left out, so the time is a lower bound for the real split, and the tokens are
-// meaningless.
+// Decoding is timed with 1, 2, 4 and so on up to STREAMS streams. Exchanges are left out, so the
+// time is a lower bound for the real split, and the tokens are meaningless.
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
@@ -24,8 +25,7 @@
 namespace yoke {
 namespace {
 
-constexpr int kStepRows = 512;
-constexpr int kStepsAhead = 3;
+constexpr size_t kStepsAhead = 3;
 constexpr int kRounds = 5;
 constexpr int kRoundSteps = 64;
 
@@ -35,6 +35,8 @@ struct Options {
   int rank = 0;
   bool on_gpu = true;
   int prompt_tokens = 128;
+  int streams = 1;
+  int step_rows = 512;
 };
 
 class NoExchanges final : public Collectives {
@@ -49,11 +51,15 @@ class NoExchanges final : public Collectives {
 absl::StatusOr<Options> ParseOptions(std::span<char*> words) {
   Options options;
   const std::string device = words.size() > 3 ? words[3] : "gpu";
-  if (words.size() < 3 || words.size() > 5 || !absl::SimpleAtoi(words[1], &options.ranks) ||
+  if (words.size() < 3 || words.size() > 7 || !absl::SimpleAtoi(words[1], &options.ranks) ||
       !absl::SimpleAtoi(words[2], &options.rank) || (device != "gpu" && device != "cpu") ||
       (words.size() > 4 && !absl::SimpleAtoi(words[4], &options.prompt_tokens)) ||
-      options.rank < 0 || options.rank >= options.ranks || options.prompt_tokens < 1) {
-    return Invalid("usage: shard_bench MODEL RANKS RANK [gpu|cpu] [PROMPT_TOKENS]");
+      (words.size() > 5 && !absl::SimpleAtoi(words[5], &options.streams)) ||
+      (words.size() > 6 && !absl::SimpleAtoi(words[6], &options.step_rows)) || options.rank < 0 ||
+      options.rank >= options.ranks ||
+      std::min({options.prompt_tokens, options.streams, options.step_rows}) < 1) {
+    return Invalid(
+        "usage: shard_bench MODEL RANKS RANK [gpu|cpu] [PROMPT_TOKENS] [STREAMS] [STEP_ROWS]");
   }
   options.model = words[0];
   options.on_gpu = device == "gpu";
@@ -64,10 +70,10 @@ absl::StatusOr<Options> ParseOptions(std::span<char*> words) {
 // hold only zeros, and route every token to the same experts.
 absl::StatusOr<v1::Plan> PlanShard(const ModelSpec& model, const Options& options) {
   v1::Plan plan;
-  plan.set_context(options.prompt_tokens + kRounds * kRoundSteps);
-  plan.set_parallel(1);
-  plan.set_step_rows(kStepRows);
-  plan.set_kv_pages(DivideUp(plan.context(), kPageTokens));
+  plan.set_context(options.prompt_tokens + kRounds * kRoundSteps * options.streams);
+  plan.set_parallel(options.streams);
+  plan.set_step_rows(options.step_rows);
+  plan.set_kv_pages(options.streams * DivideUp(plan.context(), kPageTokens));
   for (int rank = 0; rank < options.ranks; ++rank) {
     v1::RankPlan& each = *plan.add_ranks();
     each.set_gpu(options.on_gpu ? 0 : -1);
@@ -87,53 +93,67 @@ absl::StatusOr<std::unique_ptr<Backend>> OpenDevice(bool on_gpu) {
 #endif
 }
 
-internal::Step ChunkStep(int position, int rows, int outputs) {
-  internal::Step step;
+void AddChunk(internal::Step& step, int slot, int position, int rows, int outputs) {
   internal::Chunk& chunk = *step.add_chunks();
+  chunk.set_slot(slot);
   chunk.set_position(position);
   chunk.set_rows(rows);
   chunk.set_outputs(outputs);
-  return step;
 }
 
-// The prompt's tokens lie in the rank's part of the embedding.
-internal::Step AdmissionStep(const v1::Plan& plan, int tokens) {
+// The prompt's tokens lie in the rank's part of the embedding. Sampling is as in measure.py.
+internal::Step AdmissionStep(const v1::Plan& plan, int slot, int tokens) {
   constexpr int64_t kStride = 7919;
+  constexpr int kTopK = 40;
   const v1::Range& own = plan.ranks(0).vocabulary();
   internal::Step step;
   internal::Admission& admission = *step.add_admissions();
+  admission.set_slot(slot);
   for (int i = 0; i < tokens; ++i) {
-    const int64_t offset = i * kStride % std::max(own.end() - own.begin(), 1);
+    const int64_t offset = (slot * tokens + i) * kStride % std::max(own.end() - own.begin(), 1);
     admission.add_tokens(own.begin() + static_cast<int>(offset));
   }
   admission.set_prompt_length(tokens);
-  admission.mutable_sampling()->set_repetition_penalty(1);
-  admission.mutable_sampling()->set_top_p(1);
+  internal::SamplingParams& sampling = *admission.mutable_sampling();
+  sampling.set_repetition_penalty(1);
+  sampling.set_temperature(1);
+  sampling.set_top_k(kTopK);
+  sampling.set_top_p(1);
+  sampling.set_seed(slot);
   internal::PageGrant& grant = *step.add_grants();
-  for (int page = 0; page < plan.kv_pages(); ++page) grant.add_pages(page);
+  grant.set_slot(slot);
+  const int pages = plan.kv_pages() / plan.parallel();
+  for (int page = 0; page < pages; ++page) grant.add_pages(slot * pages + page);
   return step;
 }
 
-absl::Status RunPrompt(StepRunner& runner, const v1::Plan& plan, int tokens) {
-  RETURN_IF_ERROR(runner.Submit(AdmissionStep(plan, tokens)));
-  for (int position = 0; position < tokens; position += kStepRows) {
-    const int rows = std::min(kStepRows, tokens - position);
-    RETURN_IF_ERROR(runner.Submit(ChunkStep(position, rows, position + rows == tokens ? 1 : 0)));
-    RETURN_IF_ERROR(runner.NextReport().status());
-  }
-  return runner.NextReport().status();
-}
-
-absl::StatusOr<double> SecondsPerStep(StepRunner& runner, int position) {
+absl::StatusOr<double> SecondsFor(StepRunner& runner, const std::vector<internal::Step>& steps) {
   const auto start = std::chrono::steady_clock::now();
-  for (int sent = 0, reported = 0; reported < kRoundSteps; ++reported) {
-    for (; sent < std::min(reported + kStepsAhead, kRoundSteps); ++sent) {
-      RETURN_IF_ERROR(runner.Submit(ChunkStep(position + sent, 1, 1)));
+  for (size_t sent = 0, reported = 0; reported < steps.size(); ++reported) {
+    for (; sent < std::min(reported + kStepsAhead, steps.size()); ++sent) {
+      RETURN_IF_ERROR(runner.Submit(steps[sent]));
     }
     RETURN_IF_ERROR(runner.NextReport().status());
   }
-  const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
-  return time.count() / kRoundSteps;
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+std::vector<internal::Step> PromptSteps(const v1::Plan& plan, int slot, int tokens) {
+  std::vector<internal::Step> steps = {AdmissionStep(plan, slot, tokens)};
+  for (int position = 0; position < tokens; position += plan.step_rows()) {
+    const int rows = std::min(plan.step_rows(), tokens - position);
+    AddChunk(steps.emplace_back(), slot, position, rows, position + rows == tokens ? 1 : 0);
+  }
+  return steps;
+}
+
+// Advances each slot's position.
+std::vector<internal::Step> DecodeSteps(std::span<int> positions) {
+  std::vector<internal::Step> steps(kRoundSteps);
+  for (internal::Step& step : steps) {
+    for (int slot = 0; int& position : positions) AddChunk(step, slot++, position++, 1, 1);
+  }
+  return steps;
 }
 
 absl::Status Bench(std::span<char*> words) {
@@ -145,16 +165,25 @@ absl::Status Bench(std::span<char*> words) {
       const std::unique_ptr<StepRunner> runner,
       StartRank(model, plan, 0, std::move(backend),
                 options.ranks > 1 ? std::make_unique<NoExchanges>() : nullptr, nullptr));
-  RETURN_IF_ERROR(RunPrompt(*runner, plan, options.prompt_tokens));
-  std::vector<double> rounds(kRounds);
-  for (int round = 0; round < kRounds; ++round) {
-    ASSIGN_OR_RETURN(rounds[round],
-                     SecondsPerStep(*runner, options.prompt_tokens + round * kRoundSteps));
+  std::printf("rank %d of %d after %d tokens\n", options.rank, options.ranks,
+              options.prompt_tokens);
+  for (int slot = 0; slot < options.streams; ++slot) {
+    ASSIGN_OR_RETURN(const double seconds,
+                     SecondsFor(*runner, PromptSteps(plan, slot, options.prompt_tokens)));
+    if (slot + 1 == options.streams) std::printf("the last prompt: %.3f ms\n", 1e3 * seconds);
   }
-  std::ranges::sort(rounds);
-  std::printf("rank %d of %d after %d tokens: measured %.3f ms a step (%.3f to %.3f)\n",
-              options.rank, options.ranks, options.prompt_tokens, 1e3 * rounds[kRounds / 2],
-              1e3 * rounds.front(), 1e3 * rounds.back());
+  std::vector<int> positions(options.streams, options.prompt_tokens);
+  for (int streams = 1; streams <= options.streams; streams *= 2) {
+    std::vector<double> rounds(kRounds);
+    for (double& seconds : rounds) {
+      ASSIGN_OR_RETURN(seconds,
+                       SecondsFor(*runner, DecodeSteps(std::span(positions).first(streams))));
+    }
+    std::ranges::sort(rounds);
+    constexpr double kScale = 1e3 / kRoundSteps;
+    std::printf("%d at once: measured %.3f ms a step (%.3f to %.3f)\n", streams,
+                kScale * rounds[kRounds / 2], kScale * rounds.front(), kScale * rounds.back());
+  }
   return absl::OkStatus();
 }
 
