@@ -226,7 +226,8 @@ absl::StatusOr<double> RamBytesPerSecond(const std::vector<int>& cpus, Stopwatch
 }  // namespace
 
 absl::StatusOr<v1::Rates> MeasureRates(const RankContext& context, const v1::Plan& plan,
-                                       const std::vector<int>& cpus) {
+                                       const std::vector<int>& cpus,
+                                       const std::function<void()>& on_progress) {
   const v1::RankPlan& own = plan.ranks(context.rank);
   ASSIGN_OR_RETURN(Buffer word, context.backend.Allocate(sizeof(float)));
   Stopwatch stopwatch(context, plan.ranks_size(), std::move(word));
@@ -240,12 +241,15 @@ absl::StatusOr<v1::Rates> MeasureRates(const RankContext& context, const v1::Pla
 #endif
   if (plan.ranks_size() > 1) {
     v1::ExchangeRates& sums = *rates.add_exchanges();
+    on_progress();
     RETURN_IF_ERROR(MeasureAllReduce(context, stopwatch, plan, sums));
+    on_progress();
     RETURN_IF_ERROR(MeasureNetwork(context, stopwatch, plan, rates));
 #ifdef YOKE_CUDA
     if (own.gpu() >= 0) RETURN_IF_ERROR(MeasureFreeVram(stopwatch, own.gpu(), sums));
 #endif
   }
+  on_progress();
   ASSIGN_OR_RETURN(const double ram_bytes_per_second, RamBytesPerSecond(cpus, stopwatch));
   v1::NodeRates& node = *rates.add_nodes();
   node.set_node(own.numa_node());

@@ -12,6 +12,8 @@
 #include "coordinator/cli/stop_signals.h"
 #include "coordinator/cluster/fingerprint.h"
 #include "coordinator/cluster/network.h"
+#include "coordinator/plan/hosts.h"
+#include "coordinator/topology/discover.h"
 
 namespace yoke {
 namespace {
@@ -89,6 +91,8 @@ absl::StatusOr<JoinedHosts> AwaitHosts(const ModelOptions& options, const ModelS
                                        const ProgressReport& report) {
   ClusterServer& cluster = *options.cluster;
   Roster& roster = *cluster.roster();
+  ASSIGN_OR_RETURN(const v1::Topology topology, DiscoverTopology());
+  roster.Require(RunsOnCpu(topology, options.plan.devices), options.plan.ranks.value_or(0));
   cluster.SetModel(NamesOf(options, model), FingerprintOf(model));
   std::vector<internal::Offer> offers;
   while ((offers = roster.Settle()).empty()) {
@@ -100,6 +104,11 @@ absl::StatusOr<JoinedHosts> AwaitHosts(const ModelOptions& options, const ModelS
     RETURN_IF_ERROR(CheckForStop(kCheckInterval));
   }
   JoinedHosts joined{.remote = cluster.roster()};
+  joined.on_absence = [report](const std::string& absence) {
+    v1::Progress progress;
+    progress.set_activity(absence.empty() ? "testing the machines" : absence);
+    report(progress);
+  };
   ASSIGN_OR_RETURN(joined.network, cluster.FindInterface(offers.front().address()));
   joined.hosts = {{HostLabel(OwnHostname(), joined.network.address), options.plan.devices}};
   for (const internal::Offer& offer : offers) {

@@ -30,7 +30,7 @@ absl::StatusOr<ProbeReport> Measure(const MachinePlan& draft, const ModelSpec& m
     if (pair.ok() && ClaimedRanks(draft.topology, *pair) == 0) placed = *pair;
   }
   return ProbeRanks(placed, {.hosts = draft.hosts.remote, .network = draft.hosts.network},
-                    WasStopped);
+                    WasStopped, draft.hosts.on_absence);
 }
 
 // NCCL takes up to about 360 MiB for each peer, so the plan's allowance is sure to cover only one.
@@ -44,6 +44,7 @@ void ForgetSpeeds(v1::Rates& rates) {
   rates.clear_gpus();
   rates.clear_nodes();
   rates.clear_network();
+  rates.clear_control_seconds();
   for (v1::Rates& host : *rates.mutable_joined_hosts()) ForgetSpeeds(host);
   for (v1::ExchangeRates& sums : *rates.mutable_exchanges()) {
     sums.clear_latency_seconds();

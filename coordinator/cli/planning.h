@@ -1,7 +1,9 @@
 // Gathers what a plan depends on: this machine and its measured rates, or a machine in a file.
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "common/base/status.h"
@@ -22,6 +24,7 @@ struct JoinedHosts {
   std::vector<v1::Topology> topologies;  // Of the others.
   std::shared_ptr<RemoteHosts> remote;
   NetworkInterface network;
+  std::function<void(const std::string&)> on_absence;  // See ProbeRanks.
 };
 
 struct MachinePlan {

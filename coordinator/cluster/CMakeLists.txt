@@ -1,1 +1,1 @@
-yoke_library(yoke_cluster FOLDERS . USES yoke_api yoke_supervisor)
+yoke_library(yoke_cluster FOLDERS . USES yoke_api yoke_plan yoke_supervisor)

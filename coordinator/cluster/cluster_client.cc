@@ -126,6 +126,10 @@ class GrpcClusterClient final : public ClusterClient {
       if (auto next = commands.PopWithin(kPollInterval)) {
         std::optional<internal::HostCommand>& command = *next;
         if (!command) return absl::OkStatus();
+        if (command->has_dismissal()) {
+          const internal::Failure& why = command->dismissal();
+          return Explain({static_cast<grpc::StatusCode>(why.code()), why.message()});
+        }
         if (command->has_welcome()) {
           host.log(absl::StrCat("joined, from ", network_.address, " on ", network_.name));
         }

@@ -45,6 +45,7 @@ class GrpcClusterServer final : public ClusterServer, private internal::Cluster:
         refusals_(options_.log) {}
 
   ~GrpcClusterServer() override {
+    roster_->Close();
     connections_.reset();
     if (server_) server_->Shutdown(std::chrono::system_clock::now());
   }

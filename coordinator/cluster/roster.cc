@@ -5,8 +5,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
-#include "common/model/host_ranks.h"
+#include "coordinator/cluster/succession.h"
+#include "coordinator/plan/hosts.h"
 
 namespace yoke {
 namespace {
@@ -15,10 +15,9 @@ std::shared_ptr<const internal::HostCommand> Shared(internal::HostCommand comman
   return std::make_shared<const internal::HostCommand>(std::move(command));
 }
 
-bool HasGpus(const internal::Offer& offer, const std::vector<std::string>& uuids) {
-  return std::ranges::all_of(uuids, [&](const std::string& uuid) {
-    return std::ranges::count(offer.topology().gpus(), uuid, &v1::Gpu::uuid) > 0;
-  });
+// The planner's refusals are final for the host.
+absl::Status AsRefusal(const absl::Status& status) {
+  return absl::IsInvalidArgument(status) ? absl::FailedPreconditionError(status.message()) : status;
 }
 
 // Hosts in containers on one machine may differ in nothing else.
@@ -36,37 +35,48 @@ std::string HostLabel(const std::string& hostname, const std::string& address) {
   return absl::StrCat(hostname, " at ", address);
 }
 
+void Roster::Require(bool on_cpus, int ranks) {
+  const std::lock_guard lock(mutex_);
+  on_cpus_ = on_cpus;
+  least_ranks_ = std::max(ranks / static_cast<int>(members_.size() + 1), 1);
+}
+
+absl::Status Roster::CheckHardware(const internal::Offer& offer, const Member& place) const {
+  return AsRefusal(
+      plan_.ranks().empty()
+          ? PlaceOnHost(offer.topology(), offer.devices(), least_ranks_, on_cpus_).status()
+          : MoveRanksTo(offer, HostOf(place), plan_).status());
+}
+
 // A host that comes back before its old connection has timed out must wait for its own place, and
 // not take another's.
-Roster::Member* Roster::FindPlace(const internal::Offer& offer) {
+absl::StatusOr<Roster::Member*> Roster::FindPlace(const internal::Offer& offer) {
   const auto appeal = [&](const Member& member) {
     const internal::Offer& last = member.offer;
-    const bool is_same_host = is_settled_ && last.hostname() == offer.hostname() &&
-                              last.address() == offer.address() && CoresOf(last) == CoresOf(offer);
-    return std::tuple(HasGpus(offer, member.gpu_uuids), is_same_host, member.outbox == nullptr,
-                      is_settled_ && last.hostname() == offer.hostname());
+    const absl::Status hardware = CheckHardware(offer, member);
+    const bool has_same_name = is_settled_ && last.hostname() == offer.hostname();
+    const bool is_same_host = has_same_name && last.address() == offer.address() &&
+                              last.devices() == offer.devices() && CoresOf(last) == CoresOf(offer);
+    return std::tuple(!absl::IsFailedPrecondition(hardware), is_same_host, member.outbox == nullptr,
+                      hardware.ok(), has_same_name);
   };
   Member& best = *std::ranges::max_element(members_, {}, appeal);
-  return HasGpus(offer, best.gpu_uuids) ? &best : nullptr;
+  const absl::Status hardware = CheckHardware(offer, best);
+  if (best.outbox != nullptr && !absl::IsFailedPrecondition(hardware)) {
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "the coordinator has no vacant place for it (--hosts %d)", members_.size() + 1));
+  }
+  RETURN_IF_ERROR(hardware);
+  return &best;
 }
 
 absl::Status Roster::Add(internal::Offer offer, Outbox& outbox) {
   const std::lock_guard lock(mutex_);
-  Member* member = FindPlace(offer);
-  if (member == nullptr) {
-    const auto describe = [&](std::string* text, const Member& each) {
-      absl::StrAppend(text, NameOf(each), " with ", absl::StrJoin(each.gpu_uuids, ", "));
-    };
-    return absl::FailedPreconditionError(absl::StrFormat(
-        "it lacks the GPUs of the plan, which has %s; restart the server to plan for others",
-        absl::StrJoin(members_, " and ", describe)));
-  }
-  if (member->outbox != nullptr) {
-    return absl::ResourceExhaustedError(absl::StrFormat(
-        "the coordinator has no vacant place for it (--hosts %d)", members_.size() + 1));
-  }
-  member->offer = std::move(offer);
-  member->outbox = &outbox;
+  ASSIGN_OR_RETURN(Member* const member, FindPlace(offer));
+  *member = {.offer = std::move(offer),
+             .outbox = &outbox,
+             .arrival = ++arrivals_,
+             .is_successor = is_settled_};
   internal::HostCommand welcome;
   welcome.mutable_welcome();
   outbox.Push(Shared(std::move(welcome)));
@@ -78,8 +88,30 @@ void Roster::Remove(const Outbox& outbox) {
   const std::lock_guard lock(mutex_);
   Member& member = *std::ranges::find(members_, &outbox, &Member::outbox);
   member.outbox = nullptr;
-  log_(NameOf(member) + " is gone, or out of reach");
+  if (!is_closed_ && !member.is_dismissed) log_(NameOf(member) + " is gone, or out of reach");
   ReportLoss(member);
+}
+
+void Roster::Close() {
+  const std::lock_guard lock(mutex_);
+  is_closed_ = true;
+}
+
+void Roster::Dismiss(int host, std::string_view reason) {
+  const std::lock_guard lock(mutex_);
+  Member& member = members_[host - 1];
+  if (member.outbox != nullptr && member.generation == generation_) {
+    Dismiss(member, absl::FailedPreconditionError(std::string(reason)));
+  }
+}
+
+void Roster::Dismiss(Member& member, const absl::Status& reason) {
+  internal::HostCommand command;
+  command.mutable_dismissal()->set_code(reason.raw_code());
+  command.mutable_dismissal()->set_message(std::string(reason.message()));
+  member.outbox->Push(Shared(std::move(command)));
+  member.is_dismissed = true;
+  log_(absl::StrCat(NameOf(member), " is sent away, since ", reason.message()));
 }
 
 void Roster::ReportLoss(Member& member) {
@@ -122,7 +154,7 @@ std::vector<internal::Offer> Roster::Settle() {
 std::string Roster::NameOf(const Member& member) const {
   std::string label = HostLabel(member.offer.hostname(), member.offer.address());
   if (!is_settled_) return label;
-  return absl::StrFormat("host %d (%s)", &member - members_.data() + 1, label);
+  return absl::StrFormat("host %d (%s)", HostOf(member), label);
 }
 
 std::string Roster::NameOf(int host) const {
@@ -132,34 +164,51 @@ std::string Roster::NameOf(int host) const {
 
 bool Roster::IsConnected(int host) const {
   const std::lock_guard lock(mutex_);
-  return members_[host - 1].outbox != nullptr;
+  return members_[host - 1].is_connected();
 }
 
-void Roster::StartWorkers(const internal::Assignment& assignment,
-                          const LinkWorkarounds& workarounds, RankServer::Receiver receiver) {
+int Roster::NewestHost() const {
+  const std::lock_guard lock(mutex_);
+  return HostOf(*std::ranges::max_element(members_, {}, &Member::arrival));
+}
+
+// A plan may have grown since a successor was let in, if that was during the link test.
+void Roster::MoveRanksToSuccessors() {
+  for (Member& member : members_) {
+    if (!member.is_connected() || !member.is_successor) continue;
+    absl::StatusOr<v1::Plan> moved = MoveRanksTo(member.offer, HostOf(member), plan_);
+    if (moved.ok()) {
+      plan_ = *std::move(moved);
+    } else {
+      Dismiss(member, AsRefusal(moved.status()));
+    }
+  }
+}
+
+v1::Plan Roster::StartWorkers(const internal::Assignment& assignment,
+                              const LinkWorkarounds& workarounds, RankServer::Receiver receiver) {
   const std::lock_guard lock(mutex_);
   receiver_ = std::move(receiver);
+  plan_ = assignment.plan();
+  MoveRanksToSuccessors();
   internal::HostCommand command;
   internal::StartWorkers& start = *command.mutable_start();
   *start.mutable_assignment() = assignment;
+  *start.mutable_assignment()->mutable_plan() = plan_;
   start.set_generation(++generation_);
   start.set_p2p_off(workarounds.p2p_off);
   start.set_cumem_host_off(workarounds.cumem_host_off);
   for (Member& member : members_) {
     start.set_host(start.host() + 1);
     member.ranks = RanksOfHost(assignment.plan(), start.host());
-    member.gpu_uuids.clear();
-    for (const v1::RankPlan& rank : assignment.plan().ranks()) {
-      if (rank.host() == start.host() && rank.gpu() >= 0) {
-        member.gpu_uuids.push_back(rank.gpu_uuid());
-      }
-    }
-    if (member.outbox != nullptr) {
+    member.generation = generation_;
+    if (member.is_connected()) {
       member.outbox->Push(Shared(command));
     } else {
       ReportLoss(member);
     }
   }
+  return plan_;
 }
 
 void Roster::SendToWorking(internal::HostCommand command) {

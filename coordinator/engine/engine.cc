@@ -195,11 +195,15 @@ class ThreadedEngine final : public Engine {
     if (work.ended_a_request || (from_outside && work.gave_output) || were_sound) {
       restarts_in_a_row_ = 0;
     }
-    if (++restarts_in_a_row_ > options_.max_restarts) {
-      return {
-          fault.code(),
-          absl::StrFormat("the ranks keep failing, after %d restarts in a row (--max-restarts): %s",
-                          options_.max_restarts, fault.message())};
+    // Ending the server would not cure another host, which may go and come as often as it likes.
+    if (!supervisor_->failed_by_absence() && ++restarts_in_a_row_ > options_.max_restarts) {
+      if (!supervisor_->DismissSuspect(fault)) {
+        return {fault.code(),
+                absl::StrFormat(
+                    "the ranks keep failing, after %d restarts in a row (--max-restarts): %s",
+                    options_.max_restarts, fault.message())};
+      }
+      restarts_in_a_row_ = 0;
     }
 
     Tell(absl::StrFormat("%s; restarting the ranks", fault.message()));

@@ -30,6 +30,12 @@ double ExcessOfBusiest(size_t ranks) {
   return std::max(std::sqrt(2 * std::log(static_cast<double>(ranks))) - 0.36, 0.0);
 }
 
+// A step's report comes when its token does, so the coordinator preempts the first stage, unless a
+// later stage leaves it idle cores on its host.
+double ControlSeconds(const v1::Rates& rates, const v1::Plan& plan) {
+  return plan.split() == "layer" && RanksOfHost(plan, 0).size() > 1 ? 0 : rates.control_seconds();
+}
+
 class CostModel {
  public:
   CostModel(const PlanInputs& inputs, const v1::Plan& plan)
@@ -38,7 +44,8 @@ class CostModel {
         flow_(FlowOf(plan)),
         shared_flow_(SharedFlowOf(plan)),
         speeds_(RankSpeeds(inputs.topology, inputs.rates, plan)),
-        exchanges_(inputs, plan) {
+        exchanges_(inputs, plan),
+        control_seconds_(ControlSeconds(inputs.rates, plan)) {
     for (int rank = 0; rank < plan.ranks_size(); ++rank) {
       ranks_.emplace_back(model_, plan, rank, speeds_[rank], exchanges_);
     }
@@ -78,7 +85,7 @@ class CostModel {
     }
     const double sampling = sampler.SamplingSeconds();
     alone[flow_.sampler()] += sampling;
-    exchanges += exchanges_.Seconds(flow_.tokens, kSampledTokenBytes);
+    exchanges += exchanges_.Seconds(flow_.tokens, kSampledTokenBytes) + control_seconds_;
 
     v1::DecodeStep step;
     step.set_context(static_cast<int>(chunk.position));
@@ -152,6 +159,7 @@ class CostModel {
       add("network latency" + of, exchanges_.Between(host, next).latency_seconds, "s");
       add("network bandwidth" + of, exchanges_.Between(host, next).bytes_per_second, "bytes/s");
     }
+    if (control_seconds_ > 0) add("control messages", {control_seconds_, true}, "s");
   }
 
  private:
@@ -165,6 +173,7 @@ class CostModel {
   const std::optional<Flow> shared_flow_;
   const std::vector<RankSpeed> speeds_;
   const ExchangeTimes exchanges_;
+  const double control_seconds_;
   std::deque<OpTimes> ranks_;
 };
 

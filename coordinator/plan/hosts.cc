@@ -10,7 +10,11 @@
 #include "coordinator/plan/placement.h"
 
 namespace yoke {
-namespace {
+
+bool RunsOnCpu(const v1::Topology& topology, const std::string& devices) {
+  const bool has_no_card = topology.gpus().empty() && topology.gpu_problems().empty();
+  return devices == "cpu" || (devices.empty() && has_no_card);
+}
 
 absl::StatusOr<v1::Plan> PlaceOnHost(const v1::Topology& topology, const std::string& devices,
                                      std::optional<int> ranks, bool on_cpus) {
@@ -33,9 +37,8 @@ absl::StatusOr<v1::Plan> PlaceOnHost(const v1::Topology& topology, const std::st
   return PlaceGpuRanks(topology, ranks ? RoomiestSet(gpus, *ranks) : gpus);
 }
 
-}  // namespace
-
-absl::StatusOr<v1::Plan> PlaceOnHosts(const PlanInputs& inputs, bool on_cpus) {
+absl::StatusOr<v1::Plan> PlaceOnHosts(const PlanInputs& inputs) {
+  const bool on_cpus = RunsOnCpu(inputs.topology, inputs.options.devices);
   const std::optional<int> wanted = inputs.options.ranks;
   const auto hosts = static_cast<int>(inputs.options.hosts.size());
   v1::Plan plan;

@@ -57,8 +57,7 @@ absl::Status CheckOptions(const PlanOptions& options) {
 }
 
 bool RunsOnCpu(const PlanInputs& inputs) {
-  const bool has_no_card = inputs.topology.gpus().empty() && inputs.topology.gpu_problems().empty();
-  return inputs.options.devices == "cpu" || (inputs.options.devices.empty() && has_no_card);
+  return yoke::RunsOnCpu(inputs.topology, inputs.options.devices);
 }
 
 absl::StatusOr<std::vector<RankedSet>> RankGpus(const PlanInputs& inputs, const GpuChoice& choice,
@@ -87,7 +86,7 @@ absl::StatusOr<std::vector<RankedSet>> RankGpus(const PlanInputs& inputs, const 
 
 // A plan with only its ranks' places, and the ranking that led to them.
 absl::StatusOr<v1::Plan> Place(const PlanInputs& inputs, size_t most_sets = kMostGpuSets) {
-  if (!inputs.options.hosts.empty()) return PlaceOnHosts(inputs, RunsOnCpu(inputs));
+  if (!inputs.options.hosts.empty()) return PlaceOnHosts(inputs);
   const int subset = inputs.options.subset.value_or(1);
   if (RunsOnCpu(inputs)) {
     if (subset != 1) return Invalid("--subset is %d, but CPU ranks have no subsets", subset);

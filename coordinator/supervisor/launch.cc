@@ -74,13 +74,18 @@ Launch WorkerLaunch(const std::string& program, const std::string& address, cons
   return launch;
 }
 
-CoreCourtesy::CoreCourtesy(const v1::Plan& plan) {
+std::vector<int> CpusWithoutRanks(const v1::Plan& plan) {
   std::vector<int> free = AllowedCpus();
   for (const v1::RankPlan& rank : plan.ranks()) {
     for (const int cpu : ParseCpuList(rank.cpus()).value_or(std::vector<int>())) {
       std::erase(free, cpu);
     }
   }
+  return free;
+}
+
+CoreCourtesy::CoreCourtesy(const v1::Plan& plan) {
+  const std::vector<int> free = CpusWithoutRanks(plan);
   // On one hardware thread, tokenizing a long prompt would hold up the next step.
   if (free.size() < 2) return;
   cpus_before_ = AllowedCpus();

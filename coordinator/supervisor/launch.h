@@ -18,6 +18,9 @@ absl::StatusOr<std::string> FindWorkerProgram();
 Launch WorkerLaunch(const std::string& program, const std::string& address, const v1::Plan& plan,
                     int rank, const NetworkInterface& network = {});
 
+// The hardware threads that this process may use, and no rank of `plan` does.
+std::vector<int> CpusWithoutRanks(const v1::Plan& plan);
+
 // While it lives, keeps this process's threads off the ranks' cores, if enough others are free.
 class CoreCourtesy {
  public:

@@ -51,6 +51,7 @@ std::map<std::string, std::string> LinkTrial::Environment() const {
 }
 
 void LinkTrial::Note(int rank, const internal::LinkTest& test) {
+  if (is_testing(rank) && !test.passed()) waited_ = {};
   stages_[rank] = test.passed() ? Stage::kPassed : Stage::kTesting;
   has_peer_access_ = has_peer_access_ || test.has_peer_access();
 }

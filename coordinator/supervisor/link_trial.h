@@ -29,7 +29,8 @@ class LinkTrial {
   void Note(int rank, const internal::LinkTest& test);
   bool is_testing(int rank) const { return stages_[rank] == Stage::kTesting; }
 
-  // Fails at the deadline. Time counts only once every rank has begun.
+  // Fails at the deadline. Time counts only once every rank has begun, and anew from each
+  // measurement that follows the test, so that a busy machine is not taken for a broken link.
   absl::Status Wait(Duration elapsed);
 
   // After the test failed with `cause`: begins another try and returns a warning, or else fails

@@ -1,9 +1,14 @@
 #include "coordinator/supervisor/probe.h"
 
 #include <algorithm>
+#include <array>
+#include <ctime>
 #include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "common/base/blocking_queue.h"
+#include "common/model/host_ranks.h"
+#include "coordinator/supervisor/launch.h"
 #include "coordinator/supervisor/supervisor.h"
 
 namespace yoke {
@@ -31,24 +36,58 @@ void AddRank(const v1::Rates& rank, v1::Rates& all) {
   }
 }
 
+double ProcessCpuSeconds() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC; }
+
+bool CoordinatorPreemptsRanks(const v1::Plan& placed) {
+  return placed.ranks(0).gpu() < 0 && CpusWithoutRanks(PlacementOnHost(placed, 0)).empty();
+}
+
+// Rehearses steps, for whose reports `await_report` waits. Unlike the wall clock, CPU time does not
+// depend on how the ranks' work and the machine's load happen to fall.
+absl::Status MeasureControl(Supervisor& supervisor, absl::FunctionRef<absl::Status()> await_report,
+                            v1::Rates& rates) {
+  std::array<double, 31> seconds{};
+  for (double& each : seconds) {
+    const double start = ProcessCpuSeconds();
+    supervisor.Send({});
+    RETURN_IF_ERROR(await_report());
+    each = ProcessCpuSeconds() - start;
+  }
+  std::ranges::sort(seconds);
+  rates.set_control_seconds(seconds[seconds.size() / 2]);
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<ProbeReport> ProbeRanks(const v1::Plan& placed, const WorkerOptions& options,
-                                       const std::function<bool()>& cancelled) {
+                                       const std::function<bool()>& cancelled,
+                                       const std::function<void(const std::string&)>& on_absence) {
   ProbeReport report;
-  BlockingQueue<absl::Status> outcomes;
+  BlockingQueue<absl::Status> events;
   Supervisor supervisor(
       /*model_path=*/"", placed, options,
       {.warning = [&](std::string text) { report.warnings.push_back(std::move(text)); },
-       .ready = [&] { outcomes.Push(absl::OkStatus()); },
-       .report = [](const internal::StepReport& /*none*/) {},
-       .failure = [&](absl::Status failure) { outcomes.Push(std::move(failure)); }});
-  std::optional<absl::Status> outcome;
-  while (!(outcome = outcomes.PopWithin(kCancelCheckInterval))) {
-    if (cancelled && cancelled()) return absl::CancelledError("the hardware's test was stopped");
+       .ready = [&] { events.Push(absl::OkStatus()); },
+       .report = [&](const internal::StepReport& /*empty*/) { events.Push(absl::OkStatus()); },
+       .failure = [&](absl::Status failure) { events.Push(std::move(failure)); }});
+  const auto await_event = [&] {
+    std::optional<absl::Status> event;
+    while (!(event = events.PopWithin(kCancelCheckInterval))) {
+      if (cancelled && cancelled()) return absl::CancelledError("the hardware's test was stopped");
+      if (on_absence) on_absence(DescribeAbsentHosts(supervisor.ranks()));
+    }
+    return *event;
+  };
+  absl::Status outcome = await_event();
+  if (outcome.ok() && options.hosts && CoordinatorPreemptsRanks(placed)) {
+    outcome = MeasureControl(supervisor, await_event, report.rates);
   }
   supervisor.Stop();
-  RETURN_IF_ERROR(*outcome);
+  if (!outcome.ok() && !absl::IsCancelled(outcome) && supervisor.failed_by_absence()) {
+    return ProbeRanks(placed, options, cancelled, on_absence);
+  }
+  RETURN_IF_ERROR(outcome);
   for (int rank = 0; const v1::Rates& measured : supervisor.rates()) {
     const int host = placed.ranks(rank++).host();
     if (host > report.rates.joined_hosts_size()) report.rates.add_joined_hosts();

@@ -27,7 +27,11 @@ struct ProbeReport {
 // `cpus`. They open their devices, test their links as at any start, and measure. Returns when they
 // are gone and their memory is free. A failure names the device or the links, and any known remedy.
 // `cancelled` may be null; it is asked often, and makes this fail with Cancelled.
-absl::StatusOr<ProbeReport> ProbeRanks(const v1::Plan& placed, const WorkerOptions& options = {},
-                                       const std::function<bool()>& cancelled = nullptr);
+// With several hosts, `placed` must have its shards. A host that is lost is waited for, and
+// `on_absence`, if set, often gets what DescribeAbsentHosts says.
+absl::StatusOr<ProbeReport> ProbeRanks(
+    const v1::Plan& placed, const WorkerOptions& options = {},
+    const std::function<bool()>& cancelled = nullptr,
+    const std::function<void(const std::string&)>& on_absence = nullptr);
 
 }  // namespace yoke

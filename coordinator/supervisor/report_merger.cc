@@ -9,7 +9,7 @@ namespace yoke {
 
 void ReportMerger::Add(int rank, internal::StepReport report) {
   const std::lock_guard lock(mutex_);
-  if (waiting_.empty()) {  // A plan that only measures has no flow, and no reports.
+  if (waiting_.empty()) {  // A plan that gets no steps may have no flow.
     sampler_ = FlowOf(plan_).sampler();
     reporters_ = ReportingRanks(plan_);
     waiting_.resize(plan_.ranks_size());

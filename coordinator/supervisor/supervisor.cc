@@ -30,6 +30,8 @@ constexpr milliseconds kTimeToExit{3000};
 constexpr milliseconds kLongestBeat{1000};
 constexpr int kBeatsInSilenceLimit = 5;
 
+constexpr int kMostFailedStarts = 3;
+
 double InSeconds(milliseconds time) { return std::chrono::duration<double>(time).count(); }
 
 }  // namespace
@@ -78,9 +80,10 @@ void Supervisor::Stop() {
 
 void Supervisor::Run() {
   absl::Status status = RunWorkers();
-  while (!status.ok() && !is_ready_ && (lost_host_ || FailedInLinkTest())) {
+  while (!status.ok() && !is_ready_ && (HostAtFault() > 0 || FailedInLinkTest())) {
     status = PrepareRetry(status);
-    if (status.ok()) status = RunWorkers();
+    if (!status.ok()) break;
+    status = RunWorkers();
   }
   if (!status.ok()) events_.failure(std::move(status));
 }
@@ -92,19 +95,42 @@ bool Supervisor::FailedInLinkTest() const {
 
 // A GPU that hangs in an exchange is freed only by ending its process, so a retry has new workers.
 absl::Status Supervisor::PrepareRetry(const absl::Status& cause) {
+  absl::StatusOr<std::string> remedy = cause;
+  if (FailedInLinkTest()) remedy = links_.Retry(cause);
+  if (remedy.ok()) {
+    events_.warning(*std::move(remedy));
+  } else if (HostAtFault() == 0) {
+    return remedy.status();
+  } else if (!failed_by_absence()) {
+    NoteFailedStart(HostAtFault(), remedy.status());
+  }
+  links_.Restart();
   fault_.reset();
   stall_ = {};
   while (inbox_.TryPop()) {
   }
-  if (std::exchange(lost_host_, false)) {
-    links_.Restart();
-  } else {
-    ASSIGN_OR_RETURN(std::string warning, links_.Retry(cause));
-    events_.warning(std::move(warning));
-  }
   const std::lock_guard lock(mutex_);
   for (RankStatus& rank : ranks_) rank.loaded_bytes = 0;
   return absl::OkStatus();
+}
+
+void Supervisor::NoteFailedStart(int host, const absl::Status& cause) {
+  if (++failed_starts_[host] < kMostFailedStarts) {
+    events_.warning(absl::StrFormat("%s; starting the ranks again", cause.message()));
+    return;
+  }
+  failed_starts_.erase(host);
+  links_ = LinkTrial(plan_, options_);  // Its successor may need no workaround.
+  DismissSuspect(cause);
+}
+
+bool Supervisor::DismissSuspect(const absl::Status& failure) {
+  int host = HostAtFault();
+  // A link has two ends, and the others have passed this test before.
+  if (host == 0 && options_.hosts && FailedInLinkTest()) host = options_.hosts->NewestHost();
+  if (host == 0) return false;
+  options_.hosts->Dismiss(host, absl::StrFormat("its ranks keep failing: %s", failure.message()));
+  return true;
 }
 
 absl::Status Supervisor::RunWorkers() {
@@ -156,7 +182,9 @@ absl::Status Supervisor::StartWorkers() {
   assignment.set_heartbeat_milliseconds(static_cast<int>(beat.count()));
 
   ASSIGN_OR_RETURN(local_, HostWorkers::Start(assignment, /*host=*/0, options_, links_, receive));
-  if (options_.hosts) options_.hosts->StartWorkers(assignment, links_.workarounds(), receive);
+  if (options_.hosts) {
+    plan_ = options_.hosts->StartWorkers(assignment, links_.workarounds(), receive);
+  }
   workers_.resize(plan_.ranks_size());
   const std::lock_guard lock(mutex_);
   for (int rank = 0; rank < local_->ranks().end; ++rank) {
@@ -216,11 +244,14 @@ void Supervisor::NoteHeard(int rank) {
 }
 
 void Supervisor::NoteExit(int rank, const internal::Exit& exit) {
-  // A lost host explains whatever else has gone wrong.
-  if (exit.lost_host() && !std::exchange(lost_host_, true)) fault_.reset();
+  if (exit.lost_host()) {
+    fault_.reset();  // This explains whatever else has gone wrong.
+    Blame(rank, absl::StatusCode::kUnavailable, exit.description(), kNoPatience, Origin::kAbsence);
+    return;
+  }
   Blame(rank, absl::StatusCode::kUnavailable, exit.description(),
-        is_ready_ || exit.lost_host() ? kNoPatience : kPatienceForLastMessages,
-        exit.was_killed() || exit.lost_host() ? Origin::kOutside : Origin::kCrash);
+        is_ready_ ? kNoPatience : kPatienceForLastMessages,
+        exit.was_killed() ? Origin::kOutside : Origin::kCrash);
 }
 
 void Supervisor::NoteFailure(int rank, const internal::Failure& failure) {
@@ -276,6 +307,12 @@ milliseconds Supervisor::SilenceLimit(bool ready) const {
                : options_.silence_limit;
 }
 
+void Supervisor::BlameSilence(int rank, milliseconds limit) {
+  Blame(rank, absl::StatusCode::kDeadlineExceeded,
+        absl::StrFormat("has sent no heartbeat for %g s", InSeconds(limit)), kNoPatience,
+        plan_.ranks(rank).host() > 0 ? Origin::kAbsence : Origin::kOutside);
+}
+
 void Supervisor::CheckHealth(Clock::duration elapsed) {
   const milliseconds silence_limit = SilenceLimit(is_ready_);
   const milliseconds stall_limit =
@@ -287,14 +324,18 @@ void Supervisor::CheckHealth(Clock::duration elapsed) {
     if (const auto exit = rank < local_->ranks().end ? local_->PollExit(rank) : std::nullopt) {
       NoteExit(rank, *exit);
     } else if (worker.silence > silence_limit) {
-      Blame(rank, absl::StatusCode::kDeadlineExceeded,
-            absl::StrFormat("has sent no heartbeat for %g s", InSeconds(silence_limit)),
-            kNoPatience, Origin::kOutside);
+      BlameSilence(rank, silence_limit);
     }
   }
 
   if (const absl::Status late = links_.Wait(elapsed); !late.ok() && !fault_) {
-    fault_ = Fault{.status = late, .origin = Origin::kLinks};
+    // This deadline may come before a frozen host's own.
+    for (int rank = local_->ranks().end; rank < std::ssize(workers_); ++rank) {
+      if (workers_[rank].silence > options_.link_limit / 2) {
+        BlameSilence(rank, options_.link_limit / 2);
+      }
+    }
+    if (!fault_) fault_ = Fault{.status = late, .origin = Origin::kLinks};
   }
 
   const int64_t reported = steps_reported_;

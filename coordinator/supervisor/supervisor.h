@@ -4,6 +4,7 @@
 #include <atomic>
 #include <chrono>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -34,8 +35,9 @@ struct SupervisorEvents {
 class Supervisor {
  public:
   // Returns at once. A failure to start is an event like any other. With an empty `model_path`
-  // the workers only measure their rates. Until the ranks are ready, a host that is absent or gets
-  // lost is waited for, and is no failure.
+  // the workers only measure their rates, and rehearse steps. Until the ranks are ready, another
+  // host is no cause of failure: one that is absent is waited for, and so is the successor of one
+  // whose workers keep failing.
   Supervisor(std::string model_path, v1::Plan plan, WorkerOptions options, SupervisorEvents events);
   ~Supervisor() { Stop(); }
 
@@ -52,7 +54,11 @@ class Supervisor {
   const std::vector<v1::Rates>& rates() const { return rates_; }
   const LinkWorkarounds& workarounds() const { return links_.workarounds(); }
   // Whether the failure was that a worker was killed or frozen, which a step seldom brings about.
-  bool failed_from_outside() const { return fault_ && fault_->origin == Origin::kOutside; }
+  bool failed_from_outside() const { return fault_ && fault_->origin >= Origin::kOutside; }
+  // Whether it was that another host left or fell silent.
+  bool failed_by_absence() const { return fault_ && fault_->origin == Origin::kAbsence; }
+  // Sends away the host that the failure points to. Returns false if that is this one.
+  bool DismissSuspect(const absl::Status& failure);
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -68,7 +74,7 @@ class Supervisor {
     bool has_loaded = false;
   };
 
-  enum class Origin : uint8_t { kWork, kCrash, kLinks, kOutside };
+  enum class Origin : uint8_t { kWork, kCrash, kLinks, kOutside, kAbsence };
 
   // One rank's failure soon makes the others fail. So each fault waits a while for a likelier
   // cause to show, and the one that needs the least patience is reported.
@@ -83,7 +89,9 @@ class Supervisor {
   void Run();
   absl::Status RunWorkers();
   bool FailedInLinkTest() const;
+  int HostAtFault() const { return fault_ ? plan_.ranks(fault_->rank).host() : 0; }
   absl::Status PrepareRetry(const absl::Status& cause);
+  void NoteFailedStart(int host, const absl::Status& cause);
   bool AwaitHosts();
   absl::Status StartWorkers();
   absl::Status Watch();
@@ -95,6 +103,7 @@ class Supervisor {
   void NoteExit(int rank, const internal::Exit& exit);
   void NoteFailure(int rank, const internal::Failure& failure);
   std::chrono::milliseconds SilenceLimit(bool ready) const;
+  void BlameSilence(int rank, std::chrono::milliseconds limit);
   void CheckHealth(Clock::duration elapsed);
   void Blame(int rank, absl::StatusCode code, const std::string& what, Clock::duration patience,
              Origin origin = Origin::kWork);
@@ -102,7 +111,7 @@ class Supervisor {
   void SendToAll(internal::Command command);
 
   const std::string model_path_;
-  const v1::Plan plan_;
+  v1::Plan plan_;  // Changes only while no worker can report.
   const WorkerOptions options_;
   const SupervisorEvents events_;
 
@@ -125,7 +134,7 @@ class Supervisor {
   Clock::duration stall_{};
   int64_t steps_seen_ = 0;
   bool is_ready_ = false;
-  bool lost_host_ = false;
+  std::map<int, int> failed_starts_;  // By host.
 
   // Starts the workers and outlives them: the kernel kills them when their starting thread ends.
   std::thread thread_;

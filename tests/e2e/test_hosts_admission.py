@@ -122,6 +122,13 @@ def test_other_weights_are_refused_by_name(waiting, tmp_path):
     waiting.server.await_log(cause)
 
 
+def test_a_host_with_the_wrong_kind_of_device_is_refused(waiting, monkeypatch):
+    before = count_joins(waiting)
+    monkeypatch.setattr(waiting, "devices", ["--devices", 0])
+    assert "its --devices is 0, but the server runs on the CPU" in error_of(waiting.join(1))
+    assert count_joins(waiting) == before
+
+
 def test_a_server_whose_file_is_replaced_while_it_waits_does_not_start(tmp_path):
     model = shutil.copy(TINY, tmp_path)
     content = bytearray(TINY.read_bytes())

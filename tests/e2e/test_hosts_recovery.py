@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import random
+import re
 import shutil
 import signal
 
@@ -14,13 +15,14 @@ from harness import (
     FREE_PORTS,
     REFERENCE,
     TINY,
+    YOKE,
     Process,
     error_lines,
     frozen,
     run_yoke,
     wait_until,
 )
-from hosts import IN_NAMESPACES, Cluster
+from hosts import IN_NAMESPACES, Cluster, on_cores
 from scoring import decode
 from test_recovery import await_health, make_streams, run_under_faults, strike
 
@@ -94,6 +96,75 @@ def test_a_host_that_is_lost_during_the_start_is_waited_for():
         cluster.join(1)
         cluster.await_ready()
         decode(cluster.server, [1], 4)
+
+
+def yoke_with_worker(folder, script):
+    """A copy of the program, whose worker is that shell script."""
+    worker = folder / "yoke-worker"
+    worker.write_text(f"#!/bin/sh\n{script}\n")
+    worker.chmod(0o700)
+    return shutil.copy(YOKE, folder)
+
+
+def test_a_host_that_is_lost_during_the_link_test_is_named(tmp_path):
+    with Cluster(TINY, 2, "--context", 256, joins=False) as cluster:
+        host = cluster.join(1, program=yoke_with_worker(tmp_path, "exec sleep 60"))
+        wait_until(host.workers, 60)
+        assert host.stop() == 0
+        cluster.server.await_log(r"waiting for host 1 \(")
+        health = cluster.server.request("GET", "/health").json()
+        assert health["activity"].endswith(f" at {cluster.network.address(1)})")
+        cluster.join(1)
+        cluster.await_ready()
+
+
+def test_a_host_whose_workers_cannot_start_is_sent_away(tmp_path):
+    broken = yoke_with_worker(tmp_path, "exit 7")
+    with Cluster(TINY, 2, "--context", 256, "--max-restarts", 1, joins=False) as cluster:
+        for _ in ("at the start", "in a recovery"):
+            host = cluster.join(1, program=broken)
+            assert host.process.wait(60) == 1
+            assert re.search("its ranks keep failing: .*rank 1.* 7", error_lines(host.log)[0])
+            host = cluster.join(1)
+            wait_until(lambda: cluster.server.request("GET", "/health").ok, 60)
+            decode(cluster.server, [1], 4)
+            assert host.stop() == 0
+
+
+def test_a_host_whose_workers_keep_dying_is_sent_away():
+    with Cluster(TINY, 2, "--context", 256, "--max-restarts", 1) as cluster:
+        host = cluster.hosts[1]
+        strike(host, signal.SIGKILL)
+        await_health(cluster.server)
+        os.kill(host.workers()[0], signal.SIGKILL)
+        assert host.process.wait(60) == 1 and "keep failing" in error_lines(host.log)[0]
+        cluster.join(1)
+        decode(cluster.server, [1], 4)
+
+
+def test_a_host_may_leave_an_idle_server_more_often_than_max_restarts():
+    with Cluster(TINY, 2, "--context", 256, "--max-restarts", 1) as cluster:
+        for _ in range(3):
+            assert cluster.hosts[1].stop() == 0
+            await_absence(cluster, 1)
+            cluster.join(1)
+            await_health(cluster.server)
+        decode(cluster.server, [1], 4)
+
+
+def test_a_successor_runs_the_ranks_on_its_own_cores():
+    with Cluster(TINY, 2, "--context", 256) as cluster:
+        reply = decode(cluster.server, [1], 8)
+        assert cluster.hosts[1].stop() == 0
+        cluster.cores_of = lambda _host: on_cores(0)
+        host = cluster.join(1)
+        assert decode(cluster.server, [1], 8) == reply
+        assert os.sched_getaffinity(host.workers()[0]) == os.sched_getaffinity(host.process.pid)
+
+
+def test_a_server_that_stops_does_not_call_its_hosts_lost():
+    with Cluster(TINY, 2, "--context", 256) as cluster:
+        assert cluster.server.stop() == 0 and "is gone" not in cluster.server.log
 
 
 def test_a_server_that_waits_for_a_host_still_stops():

@@ -41,32 +41,44 @@ def medians(*set_ups):
 
 
 def start(cluster, rate, mtu=1500):
-    """Returns the time for exchanges that the plan predicts with that link."""
+    """Returns what the plan predicts a token to lose in all, and to control messages."""
     cluster.network.limit(1, rate, mtu)
     cluster.join(1)
     cluster.await_ready()
-    return cluster.server.status()["plan"]["prediction"]["decode_steps"][0]["exchange_seconds"]
+    prediction = cluster.server.status()["plan"]["prediction"]
+    figures = {figure["name"]: figure["value"] for figure in prediction["figures"]}
+    return prediction["decode_steps"][0]["exchange_seconds"], figures["control messages"]
 
 
-def test_a_gigabit_link_costs_under_a_tenth(model):
+def compare_with_one_host(model):
+    """A token's time on one host, what it loses on two, and what the plan predicts it to lose."""
     with Cluster(model, 2, *OPTIONS, joins=False) as cluster:
-        predicted = start(cluster, "1gbit")
+        predicted, control = start(cluster, "1gbit")
         with on_cores(0, 1):
             alone = cluster.enter_context(Server(model, *CPU, *OPTIONS))
         one, two = medians(lambda: alone, lambda: cluster.server)
-    print(f"\n1gbit: {one:.5f} s on one host, {two:.5f} s on two; predicted +{predicted:.5f} s")
-    assert 1 - one / two < 0.1
+    print(f"\n1gbit: {one:.5f} s on one host, +{two - one:.5f} s on two;", end=" ")
+    print(f"predicted +{predicted:.5f} s, with {control:.5f} s for control messages")
+    return one, two - one, predicted
+
+
+def test_a_gigabit_link_costs_under_a_tenth_as_predicted(model):
+    """The loss is a small difference of two times, so it varies from start to start."""
+    starts = [compare_with_one_host(model) for _ in range(5)]
+    one, loss, predicted = map(statistics.median, zip(*starts, strict=True))
+    assert loss / (one + loss) < 0.1
+    assert predicted == pytest.approx(loss, rel=0.2)
 
 
 def test_the_plan_predicts_what_a_link_costs(model):
-    """At 1 Gbit/s most of the loss is not the link's.
+    """The same workers run with and without a limit, so the control messages cost both the same.
 
-    So this link is slower, and the same workers run with and without its limit. Small packets keep
-    the burst that passes at once to a small part of a token's activations.
+    Small packets keep the burst that passes at once to a small part of a token's activations.
     """
     mtu = 256
     with Cluster(model, 2, *OPTIONS, joins=False) as cluster:
-        predicted = start(cluster, "10mbit", mtu)
+        whole, control = start(cluster, "10mbit", mtu)
+        predicted = whole - control
 
         def limited(rate):
             cluster.network.limit(1, rate, mtu)

@@ -12,6 +12,7 @@
 #include <filesystem>
 #include <functional>
 #include <latch>
+#include <numeric>
 #include <thread>
 #include <utility>
 
@@ -110,9 +111,14 @@ class Session {
   }
 
   absl::Status Measure(v1::Rates& rates) {
+    const auto renew_deadline = [this] {
+      internal::WorkerMessage message;
+      message.mutable_link_test();
+      if (plan().ranks_size() > 1) stream_.Write(message);
+    };
     return OpenDeviceAndLinks([&]() -> absl::Status {
-      ASSIGN_OR_RETURN(
-          rates, MeasureRates({*backend_, collectives_.get(), rank_}, plan(), affinity_.cpus));
+      ASSIGN_OR_RETURN(rates, MeasureRates({*backend_, collectives_.get(), rank_}, plan(),
+                                           affinity_.cpus, renew_deadline));
       return absl::OkStatus();
     });
   }
@@ -166,9 +172,21 @@ class Session {
                                                      : Load(ready));
     stream_.Write(message);
     while (const std::optional<internal::Step> step = steps_.Pop()) {
-      RETURN_IF_ERROR(runner_->Submit(*step));
+      RETURN_IF_ERROR(runner_ ? runner_->Submit(*step) : RehearseStep());
     }
     return absl::InternalError("the queue of steps closed");
+  }
+
+  // Without a model, a step lets the coordinator time its control messages. They take several times
+  // as long once weights have swept the CPU's caches, so this sweeps them too.
+  absl::Status RehearseStep() {
+    constexpr size_t kWords = size_t{8} << 20;
+    stand_in_weights_.resize(kWords);
+    YOKE_CHECK(std::reduce(stand_in_weights_.begin(), stand_in_weights_.end()) == 0);
+    internal::WorkerMessage message;
+    message.mutable_report();
+    if (std::ranges::count(ReportingRanks(plan()), rank_) > 0) stream_.Write(message);
+    return absl::OkStatus();
   }
 
   absl::Status ReportSteps() {
@@ -224,6 +242,7 @@ class Session {
   std::atomic<int64_t> loaded_bytes_ = 0;
   std::atomic<int64_t> total_bytes_ = 0;
   Mapping transfer_buffers_;
+  std::vector<uint64_t> stand_in_weights_;
   // These two pass to the runner. Unwinding a failed link could block, and hold up the report.
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Collectives> collectives_;

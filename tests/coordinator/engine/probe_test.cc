@@ -3,6 +3,7 @@
 
 #include <sys/wait.h>
 
+#include "coordinator/supervisor/link_trial.h"
 #include "tests/coordinator/engine/rig/engine_rig.h"
 #include "tests/support/status_matchers.h"
 
@@ -30,6 +31,19 @@ TEST(ProbeTest, MeasuresRamAndSumsOnCpuRanks) {
   EXPECT_GT(sums.latency_seconds(), 1e-8);
   EXPECT_GT(sums.bytes_per_second(), 1e5);
   EXPECT_FALSE(sums.needs_p2p_off());
+}
+
+TEST(LinkTrialTest, EachMeasurementHasADeadlineOfItsOwn) {
+  v1::Plan plan;
+  plan.add_ranks()->set_gpu(-1);
+  plan.add_ranks()->set_gpu(-1);
+  LinkTrial trial(plan, {.link_limit = 30s});
+  trial.Note(1, {});
+  for (int measurement = 0; measurement < 3; ++measurement) {
+    trial.Note(0, {});
+    EXPECT_OK(trial.Wait(20s));
+  }
+  EXPECT_TRUE(absl::IsDeadlineExceeded(trial.Wait(20s)));
 }
 
 class FaultyLinkTest : public ::testing::Test {

@@ -61,6 +61,21 @@ TEST(HostsTest, TheMeasuredLinkDecidesTheSplitAndItsCost) {
   EXPECT_NEAR(slow.prediction().decode_steps(0).exchange_seconds(), 2e-3 + 8192 / 1e8, 2e-6);
 }
 
+TEST(HostsTest, ControlMessagesDelayATokenUnlessALaterStageLeavesTheCoordinatorCores) {
+  const v1::Topology cluster = Joined(WithGpus({}), WithGpus({}));
+  const auto delay_seconds = [&](int ranks) {
+    const PlanOptions options = OnTwoHosts({.ranks = ranks, .split = "layer"});
+    v1::Rates rates = Network(1e-4, 1e8);
+    const v1::Plan without = MakePlan(cluster, Large(), options, rates).value();
+    rates.set_control_seconds(3e-4);
+    const v1::Plan with = MakePlan(cluster, Large(), options, rates).value();
+    return with.prediction().decode_steps(0).seconds() -
+           without.prediction().decode_steps(0).seconds();
+  };
+  EXPECT_NEAR(delay_seconds(2), 3e-4, 1e-9);
+  EXPECT_EQ(delay_seconds(4), 0);
+}
+
 TEST(HostsTest, EachRankFitsItsOwnHostThoughTheGpusHaveTheSameNumber) {
   ASSERT_OK_AND_ASSIGN(const v1::Plan plan, MakePlan(Joined(WithGpus({24000}), WithGpus({6000})),
                                                      Large(), OnTwoHosts()));

@@ -1,0 +1,1 @@
+yoke_test(cluster_test USES yoke_cluster)
