@@ -69,11 +69,11 @@ Trial* Balancer::Find(const Strategy& strategy, const Demand& demand) {
     std::vector<double> lacks, spares;
     double sharded_bytes = 0;
     for (const RankFootprint& rank : trial.Measure()) {
-      const v1::MemoryBudget need = MakeBudget(rank.device(), trial.plan().kv_pages());
-      const auto spare = static_cast<double>(rooms_[lacks.size()] - need.total_bytes());
+      const int64_t need = rank.device().BytesWith(trial.plan().kv_pages());
+      const auto spare = static_cast<double>(rooms_[lacks.size()] - need);
       lacks.push_back(std::max(-spare, 0.0));
       spares.push_back(std::max(spare, 0.0));
-      sharded_bytes += static_cast<double>(need.total_bytes() - need.runtime_bytes());
+      sharded_bytes += static_cast<double>(need - rank.device().runtime_bytes);
     }
     if (Sum(lacks) == 0 || Sum(lacks) > Sum(spares)) break;
     // Shards change in whole layers, heads and blocks, so a small move may change nothing.

@@ -16,23 +16,18 @@ namespace {
 constexpr int64_t kLeastUsefulBytes = 256 * kMib;
 constexpr const char* kCpusetNames = "a cpuset (AllowedMemoryNodes=, --cpuset-mems)";
 
-template <typename Predicate>
-std::vector<int> NodesWhere(const v1::Topology& topology, Predicate predicate) {
+std::vector<int> NodeIds(const v1::Topology& topology, bool only_forbidden = false) {
   std::vector<int> ids;
   for (const v1::NumaNode& node : topology.nodes()) {
-    if (node.id() >= 0 && predicate(node)) ids.push_back(node.id());
+    if (node.id() >= 0 && (!only_forbidden || node.memory_forbidden())) ids.push_back(node.id());
   }
   return ids;
-}
-
-std::vector<int> AllNodes(const v1::Topology& topology) {
-  return NodesWhere(topology, [](const v1::NumaNode&) { return true; });
 }
 
 // The nodes that `auto` may take, or why there is none.
 absl::StatusOr<std::vector<const v1::NumaNode*>> SpareNodes(const v1::Topology& topology,
                                                             const v1::Plan& plan) {
-  if (AllNodes(topology).size() < 2) return absl::NotFoundError("the machine has one NUMA node");
+  if (NodeIds(topology).size() < 2) return absl::NotFoundError("the machine has one NUMA node");
   if (std::ranges::count(plan.ranks(), -1, &v1::RankPlan::numa_node) > 0) {
     return absl::NotFoundError("a rank is not bound to one NUMA node");
   }
@@ -60,7 +55,7 @@ absl::Status CheckColdNode(const PlanInputs& inputs) {
   const auto node = std::ranges::find(inputs.topology.nodes(), id, &v1::NumaNode::id);
   if (id < 0 || node == inputs.topology.nodes().end()) {
     return Invalid("--cold-node is %d, but the NUMA nodes are: %s", id,
-                   absl::StrJoin(AllNodes(inputs.topology), ", "));
+                   absl::StrJoin(NodeIds(inputs.topology), ", "));
   }
   if (node->memory_forbidden()) {
     return Invalid("--cold-node is %d, but %s forbids that node's memory", id, kCpusetNames);
@@ -71,8 +66,10 @@ absl::Status CheckColdNode(const PlanInputs& inputs) {
 
 v1::Topology WithoutColdCores(const PlanInputs& inputs, int ranks) {
   v1::Topology topology = inputs.topology;
-  const auto has_cores = [](const v1::NumaNode& node) { return node.cpus_size() > 0; };
-  if (ranks > 1 || NodesWhere(topology, has_cores).size() < 2) return topology;
+  const auto has_cores = [](const v1::NumaNode& node) {
+    return node.id() >= 0 && node.cpus_size() > 0;
+  };
+  if (ranks > 1 || std::ranges::count_if(topology.nodes(), has_cores) < 2) return topology;
   for (v1::NumaNode& node : *topology.mutable_nodes()) {
     if (node.id() == inputs.options.cold_node) node.clear_cpus();
   }
@@ -116,15 +113,14 @@ void NoteNoColdNode(absl::string_view reason, v1::Plan& plan) {
 }
 
 void NoteNumaSettings(const v1::Topology& topology, v1::Plan& plan) {
-  if (AllNodes(topology).size() < 2) return;
+  if (NodeIds(topology).size() < 2) return;
   if (!topology.memory_policy().empty()) {
     plan.add_notes(absl::StrFormat(
         "this process has a blanket memory policy, %s (NUMAPolicy=, numactl). Ranks and pools that "
         "have a node are bound there regardless, but all else follows it; it is best removed",
         topology.memory_policy()));
   }
-  const std::vector<int> forbidden =
-      NodesWhere(topology, [](const v1::NumaNode& node) { return node.memory_forbidden(); });
+  const std::vector<int> forbidden = NodeIds(topology, /*only_forbidden=*/true);
   if (!forbidden.empty()) {
     plan.add_notes(
         absl::StrFormat("%s forbids the memory of NUMA node %s, so no pool can lie there, even "

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <deque>
 #include <optional>
 #include <vector>
 
@@ -22,8 +21,6 @@ constexpr int kDecodeContexts[] = {256, 4096, 32768};
 constexpr int kPromptTokens = 1024;
 constexpr int kReplyTokens = 512;
 constexpr int kTurnContext = (kConversationPerPromptToken + 1) * kPromptTokens + kReplyTokens;
-
-constexpr double kFloatBytes = 4;
 
 // About how many standard deviations the largest of so many draws lies above their mean.
 double ExcessOfBusiest(size_t ranks) {
@@ -46,6 +43,7 @@ class CostModel {
         speeds_(RankSpeeds(inputs.topology, inputs.rates, plan)),
         exchanges_(inputs, plan),
         control_seconds_(ControlSeconds(inputs.rates, plan)) {
+    ranks_.reserve(plan.ranks_size());
     for (int rank = 0; rank < plan.ranks_size(); ++rank) {
       ranks_.emplace_back(model_, plan, rank, speeds_[rank], exchanges_);
     }
@@ -81,9 +79,9 @@ class CostModel {
     if (flow_.head_owners.size() > 1) {
       exchanges +=
           exchanges_.Seconds({Exchange::Kind::kSend, flow_.head_owners.back(), flow_.sampler()},
-                             kFloatBytes * model_.vocabulary / 2);
+                             kWordBytes / 2.0 * model_.vocabulary);
     }
-    const double sampling = sampler.SamplingSeconds();
+    const double sampling = sampler.Segment(sampler.layout().head, kSamplingSegment, {}).seconds;
     alone[flow_.sampler()] += sampling;
     exchanges += exchanges_.Seconds(flow_.tokens, kSampledTokenBytes) + control_seconds_;
 
@@ -174,7 +172,7 @@ class CostModel {
   const std::vector<RankSpeed> speeds_;
   const ExchangeTimes exchanges_;
   const double control_seconds_;
-  std::deque<OpTimes> ranks_;
+  std::vector<OpTimes> ranks_;
 };
 
 }  // namespace

@@ -28,6 +28,12 @@ std::string Rounded(double value) {
   return absl::StrFormat("%.*f", value < 9.995 ? 2 : value < 99.95 ? 1 : 0, value);
 }
 
+std::string Lines(const char* prefix, const auto& sentences) {
+  std::string text;
+  for (const std::string& sentence : sentences) absl::StrAppend(&text, prefix, sentence, "\n");
+  return text;
+}
+
 std::string DescribeSizes(const v1::Plan& plan) {
   const std::string images =
       plan.image_tokens() > 0 ? absl::StrCat(", images of up to ", plan.image_tokens(), " tokens")
@@ -98,10 +104,7 @@ std::string DrawRanking(const v1::Plan& plan) {
   if (plan.subsets_size() > kSubsetsDrawn) {
     absl::StrAppend(&text, "   --json lists all ", plan.subsets_size(), "\n");
   }
-  for (const std::string& reason : plan.left_out()) {
-    absl::StrAppend(&text, "   left out: ", reason, "\n");
-  }
-  return text;
+  return text + Lines("   left out: ", plan.left_out());
 }
 
 std::string DrawRanks(const v1::Plan& plan, const v1::Topology& topology) {
@@ -147,12 +150,6 @@ std::string DrawPrediction(const v1::Prediction& prediction) {
   return text + DrawRates(prediction);
 }
 
-std::string ListNotes(const v1::Plan& plan) {
-  std::string text;
-  for (const std::string& note : plan.notes()) absl::StrAppend(&text, "note: ", note, "\n");
-  return text;
-}
-
 }  // namespace
 
 std::string SummarisePlan(const v1::Plan& plan, const v1::Topology& topology) {
@@ -167,20 +164,19 @@ std::string SummarisePlan(const v1::Plan& plan, const v1::Topology& topology) {
     absl::StrAppendFormat(&text, "chose subset %d of %d: %s\n", plan.subset(), plan.subsets_size(),
                           plan.subsets(plan.subset() - 1).reason());
   }
-  for (const std::string& reason : plan.left_out()) {
-    absl::StrAppend(&text, "left out: ", reason, "\n");
-  }
+  text += Lines("left out: ", plan.left_out());
   const v1::Prediction& prediction = plan.prediction();
   absl::StrAppendFormat(
       &text, "predicted from %s rates: decoding at %.0f tokens/s, an agent's turn in %s\n",
       BasisOf(prediction), 1 / prediction.decode_steps(0).seconds(),
       FormatSeconds(prediction.request_seconds()));
-  return text + ListNotes(plan);
+  return text + Lines("note: ", plan.notes());
 }
 
 std::string DrawPlan(const v1::Plan& plan, const v1::Topology& topology) {
   return DrawMachine(topology, GpuIndices(plan)) + DrawRanking(plan) + DrawRanks(plan, topology) +
-         DrawPrediction(plan.prediction()) + (plan.notes().empty() ? "" : "\n") + ListNotes(plan);
+         DrawPrediction(plan.prediction()) + (plan.notes().empty() ? "" : "\n") +
+         Lines("note: ", plan.notes());
 }
 
 std::string DrawRates(const v1::Prediction& prediction) {

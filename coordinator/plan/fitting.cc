@@ -11,7 +11,6 @@
 #include "coordinator/plan/cold_nodes.h"
 #include "coordinator/plan/cost_model.h"
 #include "coordinator/plan/offloading.h"
-#include "coordinator/plan/prompt_options.h"
 #include "coordinator/plan/splits.h"
 
 namespace yoke {
@@ -47,10 +46,9 @@ absl::StatusOr<v1::Plan> Finish(const PlanInputs& inputs, absl::StatusOr<Trial> 
   RETURN_IF_ERROR(trial.status());
   v1::Plan& plan = trial->plan();
   (plan.ranks(0).has_tiers() ? GrowOffloadedPlan : GrowResidentPlan)(inputs, *trial);
-  SetBudgets(*trial);
   RETURN_IF_ERROR(SizeSwapSpace(inputs.options, *trial));
+  SetBudgets(*trial);
   RETURN_IF_ERROR(OfferPromptPaths(inputs, plan));
-  ShareRam(trial->pools(), plan);
   *plan.mutable_prediction() = Predict(inputs, plan);
   return std::move(plan);
 }

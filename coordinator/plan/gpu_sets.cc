@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <tuple>
 
-#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "common/base/arithmetic.h"
+#include "common/files/errors.h"
 #include "coordinator/plan/pools.h"
 #include "coordinator/plan/speeds.h"
 #include "coordinator/topology/cuda_architectures.h"
@@ -28,9 +28,9 @@ absl::Status NoSuchGpu(const v1::Topology& topology, const std::string& name, bo
   for (const v1::Gpu& gpu : topology.hidden_gpus()) {
     facts.push_back(absl::StrFormat("CUDA_VISIBLE_DEVICES hides GPU %d", gpu.index()));
   }
-  return absl::InvalidArgumentError(absl::StrFormat(
+  return Invalid(
       "--devices takes \"cpu\", or GPUs by index or UUID, but \"%s\" names %s usable GPU: %s", name,
-      is_ambiguous ? "more than one" : "no", absl::StrJoin(facts, "; ")));
+      is_ambiguous ? "more than one" : "no", absl::StrJoin(facts, "; "));
 }
 
 // Stops at one more than `most`.
@@ -95,8 +95,8 @@ absl::StatusOr<GpuList> FindGpus(const v1::Topology& topology, const std::string
     gpus.push_back(&*std::ranges::find_if(topology.gpus(), named));
   }
   if (gpus.size() > kMaxRanks) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "the --devices list has %d entries, but may have at most %d", gpus.size(), kMaxRanks));
+    return Invalid("the --devices list has %d entries, but may have at most %d", gpus.size(),
+                   kMaxRanks);
   }
   return gpus;
 }

@@ -1,7 +1,6 @@
 #include "coordinator/plan/hosts.h"
 
 #include <algorithm>
-#include <optional>
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"

@@ -12,4 +12,8 @@ void AddTiers(const PlanOptions& options, v1::Plan& plan);
 // cache, the step, the expert cache and the host's expert store.
 void GrowOffloadedPlan(const PlanInputs& inputs, Trial& trial);
 
+// Lists the ways in which a sized plan can run a prompt, without their times, and gives each cache
+// its first rates. Fails with InvalidArgument if the plan lacks the path that --prompt-path names.
+absl::Status OfferPromptPaths(const PlanInputs& inputs, v1::Plan& plan);
+
 }  // namespace yoke

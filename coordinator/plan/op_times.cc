@@ -41,10 +41,11 @@ double KernelSeconds(const RankSpeed& speed, Efficiency kind, double bytes, doub
 
 OpTimes::OpTimes(const ModelSpec& model, const v1::Plan& plan, int rank, const RankSpeed& speed,
                  const ExchangeTimes& exchanges)
-    : speed_(speed),
+    : rank_(plan.ranks(rank)),
+      speed_(speed),
       exchanges_(exchanges),
       layout_(*LayOutRank(model, plan, rank)),
-      tiers_(plan, plan.ranks(rank), layout_, speed) {}
+      cache_(rank_.tiers().has_cache() ? LayOutCache(layout_, plan) : CacheLayout()) {}
 
 const Program& OpTimes::Forward(v1::PromptPath path) const {
   return path == v1::PROMPT_PATH_SHARED && layout_.shared_forward ? *layout_.shared_forward
@@ -77,19 +78,16 @@ OpTimes::Cost OpTimes::Segment(const Program& program, size_t segment, Chunk chu
       // The rest of the layer hides some of the time that fetching takes.
       const double layer = Kernels(program.OpsOf(segment - 1, segment + 1), workload).seconds;
       const auto [pairs, distinct] = DemandOn(*experts, workload);
-      cost.seconds += tiers_.LayerSeconds(layout_.weights.experts[experts->layer],
-                                          {chunk.path, static_cast<int>(chunk.rows), chunk.position,
-                                           distinct, pairs, layer - cost.seconds, cost.seconds});
+      const LayerDemand demand = {
+          chunk.path, static_cast<int>(chunk.rows), chunk.position, distinct,
+          pairs,      layer - cost.seconds,         cost.seconds};
+      cost.seconds += OffloadSeconds(rank_, layout_, cache_, speed_, experts->layer, demand);
     }
     total = {total.bytes + cost.bytes, total.seconds + cost.seconds,
              total.exchange_seconds + cost.exchange_seconds};
     if (each != nullptr) each->push_back(cost);
   }
   return total;
-}
-
-double OpTimes::SamplingSeconds() const {
-  return Kernels(layout_.head.OpsOf(kSamplingSegment), {}).seconds;
 }
 
 }  // namespace yoke

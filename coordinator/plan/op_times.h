@@ -23,8 +23,6 @@ class OpTimes {
   // `plan` and `exchanges` must outlive this.
   OpTimes(const ModelSpec& model, const v1::Plan& plan, int rank, const RankSpeed& speed,
           const ExchangeTimes& exchanges);
-  OpTimes(const OpTimes&) = delete;
-  OpTimes& operator=(const OpTimes&) = delete;
 
   const RankLayout& layout() const { return layout_; }
   const Program& Forward(v1::PromptPath path) const;
@@ -40,15 +38,14 @@ class OpTimes {
   Cost Segment(const Program& program, size_t segment, Chunk chunk, double routing_excess = 0,
                std::vector<Cost>* each = nullptr) const;
 
-  double SamplingSeconds() const;
-
  private:
   Cost Kernels(std::span<const Op> ops, const Workload& workload) const;
 
+  const v1::RankPlan& rank_;
   RankSpeed speed_;
   const ExchangeTimes& exchanges_;
   const RankLayout layout_;
-  TierCosts tiers_;
+  const CacheLayout cache_;
 };
 
 }  // namespace yoke

@@ -109,23 +109,23 @@ std::vector<Affinity> PinAmongOthers(const v1::Topology& topology, const GpuList
     const int wish = gpus[rank]->numa_node();
     if (alone[rank].site == wish && shared[rank].site != wish) return alone;
   }
+  shared.resize(gpus.size());
   return shared;
 }
 
-// Threads that spin would use up a quota early in each period, and then all stand still.
-void KeepWithinQuota(const v1::Topology& topology, std::vector<Affinity>& affinities) {
-  if (topology.cpu_quota() == 0) return;
-  const size_t allowance = std::max<size_t>(topology.cpu_quota() / affinities.size(), 1);
-  for (Affinity& affinity : affinities)
-    affinity.cpus.resize(std::min(affinity.cpus.size(), allowance));
-}
-
-v1::RankPlan& AddRank(const Affinity& affinity, v1::Plan& plan) {
-  v1::RankPlan& rank = *plan.add_ranks();
-  rank.set_gpu(-1);
-  rank.set_numa_node(affinity.node);
-  rank.set_cpus(FormatCpuList(affinity.cpus));
-  return rank;
+v1::Plan RanksWith(const v1::Topology& topology, std::vector<Affinity> affinities) {
+  v1::Plan plan;
+  for (Affinity& affinity : affinities) {
+    // Threads that spin would use up a quota early in each period, and then all stand still.
+    const size_t allowance = std::max<size_t>(topology.cpu_quota() / affinities.size(), 1);
+    if (topology.cpu_quota() > 0 && affinity.cpus.size() > allowance)
+      affinity.cpus.resize(allowance);
+    v1::RankPlan& rank = *plan.add_ranks();
+    rank.set_gpu(-1);
+    rank.set_numa_node(affinity.node);
+    rank.set_cpus(FormatCpuList(affinity.cpus));
+  }
+  return plan;
 }
 
 }  // namespace
@@ -142,14 +142,10 @@ int UsableCores(const v1::Topology& topology) {
 }
 
 v1::Plan PlaceGpuRanks(const v1::Topology& topology, const GpuList& gpus, bool shares_machine) {
-  std::vector<Affinity> affinities = PinAmongOthers(topology, gpus, shares_machine);
-  affinities.resize(gpus.size());
-  KeepWithinQuota(topology, affinities);
-  v1::Plan plan;
-  for (size_t i = 0; i < gpus.size(); ++i) {
-    v1::RankPlan& rank = AddRank(affinities[i], plan);
-    rank.set_gpu(gpus[i]->index());
-    rank.set_gpu_uuid(gpus[i]->uuid());
+  v1::Plan plan = RanksWith(topology, PinAmongOthers(topology, gpus, shares_machine));
+  for (int rank = 0; const v1::Gpu* gpu : gpus) {
+    plan.mutable_ranks(rank)->set_gpu(gpu->index());
+    plan.mutable_ranks(rank++)->set_gpu_uuid(gpu->uuid());
   }
   return plan;
 }
@@ -165,10 +161,7 @@ v1::Plan PlaceCpuRanks(const v1::Topology& topology, int ranks) {
     poorest.cpus.insert(poorest.cpus.end(), node->cpus().begin(), node->cpus().end());
     poorest.node = -1;
   }
-  KeepWithinQuota(topology, affinities);
-  v1::Plan plan;
-  for (const Affinity& affinity : affinities) AddRank(affinity, plan);
-  return plan;
+  return RanksWith(topology, std::move(affinities));
 }
 
 int CoresOf(const v1::RankPlan& rank) {

@@ -32,12 +32,6 @@ constexpr size_t kMostSetsCompared = 6;  // For each number of ranks: enough for
 constexpr double kClearGain = 0.05;
 constexpr double kNotableGain = 0.2;
 
-absl::Status CheckRange(const char* option, std::optional<int64_t> value, int64_t most,
-                        int64_t least = 1) {
-  if (!value || (*value >= least && *value <= most)) return absl::OkStatus();
-  return Invalid("%s is %d, but must be from %d to %d", option, *value, least, most);
-}
-
 absl::Status CheckOptions(const PlanOptions& options) {
   if (options.exact && options.speculate == "on") {
     return Invalid("--exact runs one token at a time, so it cannot go with --speculate on");
@@ -45,23 +39,29 @@ absl::Status CheckOptions(const PlanOptions& options) {
   if (options.exact && options.prompt_path == "cpu") {
     return Invalid("--exact computes every expert on the GPU, so --prompt-path cannot be cpu");
   }
-  RETURN_IF_ERROR(CheckRange("--ranks", options.ranks, kMaxRanks));
-  RETURN_IF_ERROR(CheckRange("--context", options.context, kMaxContext));
-  RETURN_IF_ERROR(CheckRange("--parallel", options.parallel, kMaxParallel));
-  RETURN_IF_ERROR(CheckRange("--vram-mib", options.vram_mib, kMaxMib));
-  RETURN_IF_ERROR(
-      CheckRange("--conversation-cache-mib", options.conversation_cache_mib, kMaxMib, 0));
-  RETURN_IF_ERROR(CheckRange("--expert-cache-slots", options.expert_cache_slots, kMaxMib));
-  RETURN_IF_ERROR(CheckRange("--image-tokens", options.image_tokens, kMaxImageTokens));
-  return CheckRange("--ram-mib", options.ram_mib, kMaxMib);
+  absl::Status status;
+  const auto check = [&](const char* option, std::optional<int64_t> value, int least,
+                         int64_t most) {
+    if (!value || (*value >= least && *value <= most)) return;
+    status.Update(Invalid("%s is %d, but must be from %d to %d", option, *value, least, most));
+  };
+  check("--ranks", options.ranks, 1, kMaxRanks);
+  check("--context", options.context, 1, kMaxContext);
+  check("--parallel", options.parallel, 1, kMaxParallel);
+  check("--vram-mib", options.vram_mib, 1, kMaxMib);
+  check("--conversation-cache-mib", options.conversation_cache_mib, 0, kMaxMib);
+  check("--expert-cache-slots", options.expert_cache_slots, 1, kMaxMib);
+  check("--image-tokens", options.image_tokens, 1, kMaxImageTokens);
+  check("--ram-mib", options.ram_mib, 1, kMaxMib);
+  return status;
 }
 
 bool RunsOnCpu(const PlanInputs& inputs) {
   return yoke::RunsOnCpu(inputs.topology, inputs.options.devices);
 }
 
-absl::StatusOr<std::vector<RankedSet>> RankGpus(const PlanInputs& inputs, const GpuChoice& choice,
-                                                size_t most_sets) {
+absl::StatusOr<v1::Plan> PlaceOnGpus(const PlanInputs& inputs, const GpuChoice& choice,
+                                     size_t most_sets) {
   const auto& [usable, left_out] = choice;
   const std::optional<int> ranks = inputs.options.ranks;
   if (!inputs.options.devices.empty()) {
@@ -69,7 +69,7 @@ absl::StatusOr<std::vector<RankedSet>> RankGpus(const PlanInputs& inputs, const 
     if (ranks && *ranks != std::ssize(gpus)) {
       return Invalid("--ranks is %d, but the --devices list has %d", *ranks, gpus.size());
     }
-    return RankSubsets(inputs, {gpus}, {});
+    return ChooseSubset(inputs, {gpus}, {});
   }
   if (usable.empty()) {
     return absl::FailedPreconditionError(
@@ -80,25 +80,21 @@ absl::StatusOr<std::vector<RankedSet>> RankGpus(const PlanInputs& inputs, const 
                    left_out.empty() ? "" : "; ", absl::StrJoin(left_out, "; "));
   }
   const auto sets = [&](int size) { return GpuSets(inputs.topology, usable, size, most_sets); };
-  if (ranks || usable.size() == 1) return RankSubsets(inputs, sets(ranks.value_or(1)), {});
-  return RankSubsets(inputs, sets(2), sets(1));
+  if (ranks || usable.size() == 1) return ChooseSubset(inputs, sets(ranks.value_or(1)), {});
+  return ChooseSubset(inputs, sets(2), sets(1));
 }
 
 // A plan with only its ranks' places, and the ranking that led to them.
 absl::StatusOr<v1::Plan> Place(const PlanInputs& inputs, size_t most_sets = kMostGpuSets) {
   if (!inputs.options.hosts.empty()) return PlaceOnHosts(inputs);
-  const int subset = inputs.options.subset.value_or(1);
   if (RunsOnCpu(inputs)) {
+    const int subset = inputs.options.subset.value_or(1);
     if (subset != 1) return Invalid("--subset is %d, but CPU ranks have no subsets", subset);
     const int ranks = inputs.options.ranks.value_or(1);
     return PlaceCpuRanks(WithoutColdCores(inputs, ranks), ranks);
   }
   const GpuChoice choice = ChooseGpus(inputs.topology);
-  ASSIGN_OR_RETURN(const std::vector<RankedSet> ranking, RankGpus(inputs, choice, most_sets));
-  RETURN_IF_ERROR(CheckRange("--subset", subset, std::ssize(ranking)));
-  v1::Plan plan = ranking[subset - 1].placed;
-  plan.set_subset(subset);
-  for (const RankedSet& set : ranking) *plan.add_subsets() = set.subset;
+  ASSIGN_OR_RETURN(v1::Plan plan, PlaceOnGpus(inputs, choice, most_sets));
   for (const std::string& reason : choice.left_out) plan.add_left_out(reason);
   return plan;
 }

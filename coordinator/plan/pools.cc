@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <limits>
-#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -133,9 +132,9 @@ std::vector<int64_t> RoomOfRanks(const std::vector<Pool>& pools, const v1::Plan&
   return rooms;
 }
 
-void ShareRam(const std::vector<Pool>& pools, v1::Plan& plan) {
+std::vector<double> RamShares(const std::vector<Pool>& pools, int ranks) {
   // A node's pool comes last, so it is the one that divides, and the wider ones only scale down.
-  std::vector<double> shares(plan.ranks_size());
+  std::vector<double> shares(ranks);
   for (const Pool& pool : pools) {
     if (pool.is_vram || pool.ranks.empty()) continue;
     const int64_t part = pool.free_bytes / std::ssize(pool.ranks);
@@ -148,9 +147,7 @@ void ShareRam(const std::vector<Pool>& pools, v1::Plan& plan) {
     if (pool.is_vram || sum <= limit) continue;
     for (const int rank : pool.ranks) shares[rank] *= limit / sum;
   }
-  for (int rank = 0; rank < plan.ranks_size(); ++rank) {
-    plan.mutable_ranks(rank)->set_ram_share_bytes(static_cast<int64_t>(shares[rank]));
-  }
+  return shares;
 }
 
 int64_t LeastUsefulVramBytes() { return kCudaRuntimeBytes + kVramReserveBytes; }
@@ -175,21 +172,19 @@ std::vector<RankFootprint> Trial::Measure() const {
                      .working_bytes = layout.working_bytes,
                      .runtime_bytes = RuntimeBytes(plan_),
                      .page_bytes = layout.page_bytes};
-    Footprint host{.weight_bytes = tiers.hot_bytes() + layout.weights.host_bytes,
-                   .working_bytes = rank.gpu() < 0 ? 0 : kStepsInFlight * layout.staging.bytes};
-    host.working_bytes += layout.lookup_bytes;
+    RankFootprint own{.ram = {.weight_bytes = tiers.hot_bytes() + layout.weights.host_bytes,
+                              .working_bytes = layout.lookup_bytes},
+                      .cold_bytes = tiers.cold_bytes(),
+                      .swaps_to_cold = rank.has_cold_node(),
+                      .state_bytes = plan_.has_state() ? layout.state_bytes : 0};
+    if (rank.gpu() >= 0) own.ram.working_bytes += kStepsInFlight * layout.staging.bytes;
     if (tiers.has_cache()) {
       const CacheLayout cache = LayOutCache(layout, plan_);
       device.working_bytes += cache.device_bytes;
-      host.working_bytes += cache.host_bytes + CpuScratchBytes(cache.host_limits, CoresOf(rank));
+      own.ram.working_bytes += cache.host_bytes + CpuScratchBytes(cache.host_limits, CoresOf(rank));
     }
-    const int64_t checkpoint_bytes = plan_.has_state() ? layout.state_bytes : 0;
-    RankFootprint& footprint =
-        footprints.emplace_back(RankFootprint{.ram = host,
-                                              .cold_bytes = tiers.cold_bytes(),
-                                              .swaps_to_cold = rank.has_cold_node(),
-                                              .state_bytes = checkpoint_bytes});
-    (rank.gpu() < 0 ? footprint.ram : footprint.vram) += device;
+    (rank.gpu() < 0 ? own.ram : own.vram) += device;
+    footprints.push_back(own);
   }
   const int64_t pages = PagesPerCheckpoint(footprints, plan_.context());
   for (RankFootprint& rank : footprints) {
@@ -200,7 +195,7 @@ std::vector<RankFootprint> Trial::Measure() const {
 }
 
 int64_t Trial::SpareBytes(const Pool& pool, const std::vector<RankFootprint>& ranks) const {
-  return pool.free_bytes - MakeBudget(DrawOn(pool, ranks), plan_.kv_pages()).total_bytes();
+  return pool.free_bytes - DrawOn(pool, ranks).BytesWith(plan_.kv_pages());
 }
 
 bool Trial::Fits() const {
@@ -226,7 +221,7 @@ int64_t Trial::PagesWithin(int parts) const {
   for (const Pool& pool : pools_) {
     const Footprint need = DrawOn(pool, ranks);
     if (need.page_bytes == 0) continue;
-    pages = std::min(pages, (pool.free_bytes - need.fixed_bytes()) / parts / need.page_bytes);
+    pages = std::min(pages, (pool.free_bytes - need.BytesWith(0)) / parts / need.page_bytes);
   }
   return pages;
 }
@@ -260,16 +255,6 @@ int64_t SwapPageBytes(const Pool& pool, const std::vector<RankFootprint>& ranks)
   }
   for (const int rank : pool.guests) bytes += ranks[rank].swap_page_bytes;
   return bytes;
-}
-
-v1::MemoryBudget MakeBudget(const Footprint& need, int kv_pages) {
-  v1::MemoryBudget budget;
-  budget.set_weight_bytes(need.weight_bytes);
-  budget.set_kv_bytes(need.page_bytes * kv_pages);
-  budget.set_working_bytes(need.working_bytes);
-  budget.set_runtime_bytes(need.runtime_bytes);
-  budget.set_total_bytes(need.fixed_bytes() + budget.kv_bytes());
-  return budget;
 }
 
 std::string FormatBytes(int64_t bytes) {

@@ -29,8 +29,8 @@ std::vector<Pool> MakePools(const PlanInputs& inputs, const v1::Plan& plan);
 // The most that each rank could take of the memory that holds its weights.
 std::vector<int64_t> RoomOfRanks(const std::vector<Pool>& pools, const v1::Plan& plan);
 
-// Sets each rank's `ram_share_bytes`, so that together they exceed no pool.
-void ShareRam(const std::vector<Pool>& pools, v1::Plan& plan);
+// Each rank's bytes of RAM, which together exceed no pool.
+std::vector<double> RamShares(const std::vector<Pool>& pools, int ranks);
 
 // A card with less free VRAM than this could hold no part of any model.
 int64_t LeastUsefulVramBytes();
@@ -42,7 +42,9 @@ struct Footprint {
   int64_t runtime_bytes = 0;
   int64_t page_bytes = 0;  // For each KV page.
 
-  int64_t fixed_bytes() const { return weight_bytes + working_bytes + runtime_bytes; }
+  int64_t BytesWith(int kv_pages) const {
+    return weight_bytes + working_bytes + runtime_bytes + page_bytes * kv_pages;
+  }
   Footprint& operator+=(const Footprint& other);
 };
 
@@ -92,8 +94,6 @@ int64_t PagesPerCheckpoint(const std::vector<RankFootprint>& ranks, int context)
 
 // What one page of swap space takes of the pool.
 int64_t SwapPageBytes(const Pool& pool, const std::vector<RankFootprint>& ranks);
-
-v1::MemoryBudget MakeBudget(const Footprint& need, int kv_pages);
 
 // As in "1073741824 bytes (1024 MiB)".
 std::string FormatBytes(int64_t bytes);

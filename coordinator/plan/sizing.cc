@@ -71,11 +71,20 @@ void GrowResidentPlan(const PlanInputs& inputs, Trial& trial) {
 
 void SetBudgets(Trial& trial) {
   v1::Plan& plan = trial.plan();
+  const std::vector<double> ram_shares = RamShares(trial.pools(), plan.ranks_size());
   for (int index = 0; const RankFootprint& footprint : trial.Measure()) {
     const int64_t expert_bytes = trial.Layout(index).weights.ExpertBytes();
-    v1::RankPlan& rank = *plan.mutable_ranks(index++);
-    v1::MemoryBudget& budget = *rank.mutable_memory() =
-        MakeBudget(footprint.device(), plan.kv_pages());
+    v1::RankPlan& rank = *plan.mutable_ranks(index);
+    rank.set_ram_share_bytes(static_cast<int64_t>(ram_shares[index++]));
+    const Footprint& need = footprint.device();
+    v1::MemoryBudget& budget = *rank.mutable_memory();
+    budget.set_weight_bytes(need.weight_bytes);
+    budget.set_kv_bytes(need.page_bytes * plan.kv_pages());
+    budget.set_working_bytes(need.working_bytes);
+    budget.set_runtime_bytes(need.runtime_bytes);
+    budget.set_total_bytes(need.BytesWith(plan.kv_pages()));
+    budget.set_parked_bytes(plan.parked_pages() * need.page_bytes +
+                            plan.parked_states() * footprint.state_bytes);
     if (!rank.has_tiers()) continue;
     const v1::ExpertTiers& tiers = rank.tiers();
     const int64_t on_device =
@@ -126,10 +135,6 @@ absl::Status SizeSwapSpace(const PlanOptions& options, Trial& trial) {
   plan.set_parked_pages(static_cast<int>(pages));
   if (checkpoint_pages > 0) {
     plan.set_parked_states(static_cast<int>(std::min(pages / checkpoint_pages, kMostCheckpoints)));
-  }
-  for (int rank = 0; rank < plan.ranks_size(); ++rank) {
-    plan.mutable_ranks(rank)->mutable_memory()->set_parked_bytes(
-        pages * ranks[rank].device().page_bytes + plan.parked_states() * ranks[rank].state_bytes);
   }
   return absl::OkStatus();
 }

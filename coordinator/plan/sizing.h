@@ -38,12 +38,11 @@ inline int SpareMemoryParts(const PlanOptions& options, const v1::Plan& plan) {
 // cache.
 void GrowResidentPlan(const PlanInputs& inputs, Trial& trial);
 
-// Writes each rank's `memory` for the trial's sizes.
-void SetBudgets(Trial& trial);
-
-// Gives a trial with budgets its swap space in RAM for idle conversations. Fails with
-// ResourceExhausted.
+// Gives a trial its swap space in RAM for idle conversations. Fails with ResourceExhausted.
 absl::Status SizeSwapSpace(const PlanOptions& options, Trial& trial);
+
+// Writes each rank's `memory` and `ram_share_bytes` for the trial's sizes.
+void SetBudgets(Trial& trial);
 
 // The pages of swap space that offloaded experts must leave room for.
 int64_t ReservedSwapPages(const PlanOptions& options, const std::vector<RankFootprint>& ranks,

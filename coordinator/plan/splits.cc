@@ -165,20 +165,17 @@ void SplitIntoStages(const ModelSpec& model, const std::vector<Interval>& stages
 
 std::vector<Interval> StagesOf(std::string_view split, const v1::Plan& plan) {
   if (split == "tensor") return {{0, plan.ranks_size()}};
+  if (split == "expert") return {{0, 1}};
   if (split == kHybridSplit) return RanksOfHosts(plan);
   std::vector<Interval> stages(plan.ranks_size());
   for (int rank = 0; rank < plan.ranks_size(); ++rank) stages[rank] = {rank, rank + 1};
   return stages;
 }
 
-void SplitExperts(const ModelSpec& model, const std::vector<double>& weights, v1::Plan& plan) {
-  *plan.mutable_ranks(0)->mutable_vocabulary() = MakeRange(0, model.vocabulary);
+void DealExperts(const ModelSpec& model, const std::vector<double>& weights, v1::Plan& plan) {
   Dealer dealer(weights);
   for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
     const FeedForward& ffn = model.layers[layer].ffn;
-    v1::LayerShare& first = *plan.mutable_ranks(0)->mutable_layers(layer);
-    *first.mutable_heads() = MakeRange(0, model.layers[layer].mixer.heads);
-    *first.mutable_dense_columns() = MakeRange(0, ffn.dense_width());
     const std::vector<v1::Range> experts = dealer.Deal(ffn.expert_count(), 1);
     for (int rank = 0; rank < plan.ranks_size(); ++rank) {
       v1::LayerShare& share = *plan.mutable_ranks(rank)->mutable_layers(layer);
@@ -208,8 +205,7 @@ absl::Status CheckSplit(const ModelSpec& model, std::string_view split, int rank
                    hosts, model.layers.size());
   }
   if (std::ranges::count(kSplits, split) == 0) {
-    return Invalid("--split is \"%s\", but must be auto, tensor, layer or expert",
-                   std::string(split));
+    return Invalid("--split is \"%s\", but must be auto, tensor, layer or expert", split);
   }
   if (split == "layer" && ranks > std::ssize(model.layers)) {
     return Invalid(
@@ -232,11 +228,8 @@ absl::Status SplitModel(const ModelSpec& model, std::string_view split,
   RETURN_IF_ERROR(CheckSplit(model, split, plan.ranks_size(), CountHosts(plan)));
   plan.set_split(std::string(split));
   for (v1::RankPlan& rank : *plan.mutable_ranks()) EmptyRanges(model, rank);
-  if (split == "expert") {
-    SplitExperts(model, weights, plan);
-  } else {
-    SplitIntoStages(model, StagesOf(split, plan), weights, plan);
-  }
+  SplitIntoStages(model, StagesOf(split, plan), weights, plan);
+  if (split == "expert") DealExperts(model, weights, plan);
   return absl::OkStatus();
 }
 

@@ -9,6 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "common/base/arithmetic.h"
+#include "common/files/errors.h"
 #include "coordinator/plan/cold_nodes.h"
 #include "coordinator/plan/fitting.h"
 #include "coordinator/plan/placement.h"
@@ -155,18 +156,21 @@ Standing StandingOf(const v1::Topology& topology, const v1::Plan& plan, int most
   return {-claimed, std::min(plan.context(), most_context)};
 }
 
-std::vector<RankedSet> RankSubsets(const PlanInputs& inputs, const std::vector<GpuList>& sets,
-                                   const std::vector<GpuList>& fallbacks) {
+absl::StatusOr<v1::Plan> ChooseSubset(const PlanInputs& inputs, const std::vector<GpuList>& sets,
+                                      const std::vector<GpuList>& fallbacks) {
   const PlanInputs nominal{inputs.topology, inputs.model, inputs.options};
   std::vector<Candidate> candidates = Compare(nominal, /*uses_cold_node=*/false, sets, fallbacks);
   if (!candidates[0].standing) {
     candidates = Compare(nominal, /*uses_cold_node=*/true, sets, fallbacks);
   }
-  std::vector<RankedSet> ranking(candidates.size());
-  std::ranges::transform(candidates, ranking.begin(), [&](const Candidate& candidate) {
-    return RankedSet{candidate.placed, Describe(candidate)};
-  });
-  return ranking;
+  const int subset = inputs.options.subset.value_or(1);
+  if (subset < 1 || subset > std::ssize(candidates)) {
+    return Invalid("--subset is %d, but must be from 1 to %d", subset, candidates.size());
+  }
+  v1::Plan plan = candidates[subset - 1].placed;
+  plan.set_subset(subset);
+  for (const Candidate& candidate : candidates) *plan.add_subsets() = Describe(candidate);
+  return plan;
 }
 
 }  // namespace yoke

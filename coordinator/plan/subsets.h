@@ -17,11 +17,9 @@ using Standing = std::tuple<int, int>;
 Standing StandingOf(const v1::Topology& topology, const v1::Plan& plan,
                     int most_context = kMaxContext);
 
-struct RankedSet {
-  v1::Plan placed;  // With the context that the set was timed with.
-  v1::Subset subset;
-};
-
+// The ranks' places on the set that --subset names, with the context that it was timed with, and
+// with the ranking. Fails with InvalidArgument if there is no such set.
+//
 // Best first: by standing, cost, links, locality and free VRAM. Each set that can is timed with the
 // context of the one that stands best. One of `fallbacks` is listed only if it stands better than
 // all of `sets`, or is faster than a best one that is too cramped for some split.
@@ -29,7 +27,7 @@ struct RankedSet {
 // Measured rates are ignored, so that noise cannot reorder equal sets between `yoke plan` and
 // `yoke serve --subset`. So is a cold node, unless no set fits without it; but a set that lies
 // wholly on a named one counts as not fitting.
-std::vector<RankedSet> RankSubsets(const PlanInputs& inputs, const std::vector<GpuList>& sets,
-                                   const std::vector<GpuList>& fallbacks);
+absl::StatusOr<v1::Plan> ChooseSubset(const PlanInputs& inputs, const std::vector<GpuList>& sets,
+                                      const std::vector<GpuList>& fallbacks);
 
 }  // namespace yoke

@@ -16,82 +16,81 @@ constexpr double kFurtherRowPart = 0.4;        // Of what an expert's first row 
 constexpr double kRepackPasses = 4;   // Over a streamed expert's bytes, at the VRAM's rate.
 constexpr double kStagingPasses = 3;  // Over RAM, for an expert that comes from the file.
 
+struct LayerCosts {
+  const v1::RankPlan& rank;
+  const RankLayout& layout;
+  const CacheLayout& cache;
+  const RankSpeed& speed;
+  const ExpertShard& shard;
+  const LayerDemand& demand;
+  double slot_bytes = static_cast<double>(shard.slot.bytes);
+  double expert_bytes = static_cast<double>(std::max<int64_t>(layout.weights.ExpertBytes(), 1));
+  double part_in_file = static_cast<double>(rank.memory().spilled_file_bytes()) / expert_bytes;
+  double pcie = speed.pcie_bytes_per_second.value;
+
+  // The KV pages that the sequence has not reached serve as slots of the expert cache.
+  double PartAbsent() const {
+    const double used_bytes =
+        static_cast<double>(layout.page_bytes) * (demand.position + demand.rows) / kPageTokens;
+    const double unused_bytes = static_cast<double>(rank.memory().kv_bytes()) - used_bytes;
+    const double lent_bytes =
+        rank.tiers().cache().most_slots() > 0 ? 0 : std::max(unused_bytes, 0.0);
+    const double in_ram = static_cast<double>(rank.memory().spilled_ram_bytes()) - lent_bytes;
+    return part_in_file + std::max(in_ram, 0.0) / expert_bytes;
+  }
+
+  // The cores and the bus share the misses. The bus draws on RAM even where the cores cannot.
+  double MissSeconds() const {
+    const double power = 1 + (kSkew - 1) * (1 - demand.experts / shard.held.size());
+    const double bytes = demand.experts * slot_bytes;
+    const double from_file = bytes * std::pow(part_in_file, power) / kFileBytesPerSecond;
+    if (!rank.tiers().has_cache()) return from_file;
+    const double cores = speed.cores_bytes_per_second.value /
+                         (1 + kFurtherRowPart * std::max(demand.pairs / demand.experts - 1, 0.0));
+    const double both = std::min(pcie + cores, speed.ram_bytes_per_second.value + pcie / 2);
+    const double row_bytes = 2.0 * sizeof(float) * demand.rows * layout.limits.hidden;
+    return kMissRequestSeconds + row_bytes / pcie + bytes * std::pow(PartAbsent(), power) / both +
+           from_file;
+  }
+
+  double StreamSeconds() const {
+    int64_t loan_bytes = 0;
+    int staging_slots = cache.staging_buffer_slots;
+    if (demand.path >= v1::PROMPT_PATH_BORROWED && rank.tiers().has_cache()) {
+      loan_bytes = LayOutLoan(layout, demand.rows).bytes;
+      const int slots =
+          cache.BorrowedStagingSlots(demand.rows, rank.tiers().cache().bytes() - loan_bytes);
+      loan_bytes += kStagingBuffers * cache.slot_bytes * slots;
+      staging_slots = std::max(staging_slots, slots);
+    }
+    const double experts =
+        (demand.path == v1::PROMPT_PATH_SHARED ? shard.shared : shard.held).size();
+    // A rank that only helps reads the file, which is in RAM only if that has room for a second
+    // copy.
+    const bool helps = shard.held.empty();
+    const bool has_room_for_file = rank.ram_share_bytes() >= 2 * layout.weights.ExpertBytes();
+    const double part_lent = static_cast<double>(loan_bytes) / expert_bytes;
+    const double absent = experts * (helps ? 1 : std::min(PartAbsent() + part_lent, 1.0));
+    const double on_disk = experts * (!helps ? part_in_file : has_room_for_file ? 0 : 1);
+    const double rate =
+        helps ? std::min(pcie, speed.ram_bytes_per_second.value / kStagingPasses) : pcie;
+
+    const double transfer = slot_bytes * std::max(absent / rate, on_disk / kFileBytesPerSecond);
+    const double handling =
+        kWaveSeconds * std::ceil(absent / staging_slots) +
+        kRepackPasses * absent * slot_bytes / speed.weight_bytes_per_second.value;
+    const double hidden = demand.experts_seconds +
+                          std::min(demand.attention_seconds, 2 * staging_slots * slot_bytes / rate);
+    return std::max(transfer - hidden, handling);
+  }
+};
+
 }  // namespace
 
-TierCosts::TierCosts(const v1::Plan& plan, const v1::RankPlan& rank, const RankLayout& layout,
-                     const RankSpeed& speed)
-    : rank_(rank),
-      layout_(layout),
-      cache_(rank.tiers().has_cache() ? LayOutCache(layout, plan) : CacheLayout()),
-      speed_(speed),
-      expert_bytes_(static_cast<double>(std::max<int64_t>(layout.weights.ExpertBytes(), 1))),
-      part_in_file_(static_cast<double>(rank.memory().spilled_file_bytes()) / expert_bytes_) {}
-
-// The KV pages that the sequence has not reached serve as slots of the expert cache.
-double TierCosts::PartAbsent(const Demand& demand) const {
-  const v1::MemoryBudget& memory = rank_.memory();
-  const double used_bytes =
-      static_cast<double>(layout_.page_bytes) * (demand.position + demand.rows) / kPageTokens;
-  const double free_bytes =
-      rank_.tiers().cache().most_slots() > 0
-          ? 0
-          : std::max(static_cast<double>(memory.kv_bytes()) - used_bytes, 0.0);
-  return part_in_file_ +
-         std::max(static_cast<double>(memory.spilled_ram_bytes()) - free_bytes, 0.0) /
-             expert_bytes_;
-}
-
-double TierCosts::LayerSeconds(const ExpertShard& shard, const Demand& demand) const {
-  if (!rank_.has_tiers()) return 0;
-  return demand.path == v1::PROMPT_PATH_CPU ? MissSeconds(shard, demand)
-                                            : StreamSeconds(shard, demand);
-}
-
-// The cores and the bus share the misses. The bus draws on RAM even where the cores cannot.
-double TierCosts::MissSeconds(const ExpertShard& shard, const Demand& demand) const {
-  const double power = 1 + (kSkew - 1) * (1 - demand.experts / shard.held.size());
-  const double bytes = demand.experts * static_cast<double>(shard.slot.bytes);
-  const double from_file = bytes * std::pow(part_in_file_, power) / kFileBytesPerSecond;
-  if (!rank_.tiers().has_cache()) return from_file;
-  const double pcie = speed_.pcie_bytes_per_second.value;
-  const double cores = speed_.cores_bytes_per_second.value /
-                       (1 + kFurtherRowPart * std::max(demand.pairs / demand.experts - 1, 0.0));
-  const double both = std::min(pcie + cores, speed_.ram_bytes_per_second.value + pcie / 2);
-  const double row_bytes = 2.0 * sizeof(float) * demand.rows * layout_.limits.hidden;
-  return kMissRequestSeconds + row_bytes / pcie +
-         bytes * std::pow(PartAbsent(demand), power) / both + from_file;
-}
-
-TierCosts::Loan TierCosts::LoanFor(v1::PromptPath path, int rows) const {
-  if (path < v1::PROMPT_PATH_BORROWED || !rank_.tiers().has_cache())
-    return {0, cache_.staging_buffer_slots};
-  const int64_t bytes = LayOutLoan(layout_, rows).bytes;
-  const int slots = cache_.BorrowedStagingSlots(rows, rank_.tiers().cache().bytes() - bytes);
-  return {static_cast<double>(bytes + kStagingBuffers * cache_.slot_bytes * slots),
-          std::max(slots, cache_.staging_buffer_slots)};
-}
-
-double TierCosts::StreamSeconds(const ExpertShard& shard, const Demand& demand) const {
-  const Loan loan = LoanFor(demand.path, demand.rows);
-  const auto slot_bytes = static_cast<double>(shard.slot.bytes);
-  const double experts = (demand.path == v1::PROMPT_PATH_SHARED ? shard.shared : shard.held).size();
-  // A rank that only helps reads the file, which is in RAM only if that has room for a second copy.
-  const bool helps = shard.held.empty();
-  const bool has_room_for_file = rank_.ram_share_bytes() >= 2 * layout_.weights.ExpertBytes();
-  const double absent =
-      experts * (helps ? 1 : std::min(PartAbsent(demand) + loan.bytes / expert_bytes_, 1.0));
-  const double on_disk = experts * (!helps ? part_in_file_ : has_room_for_file ? 0 : 1);
-  double rate = speed_.pcie_bytes_per_second.value;
-  if (helps) rate = std::min(rate, speed_.ram_bytes_per_second.value / kStagingPasses);
-
-  const double transfer = slot_bytes * std::max(absent / rate, on_disk / kFileBytesPerSecond);
-  const double handling =
-      kWaveSeconds * std::ceil(absent / loan.staging_buffer_slots) +
-      kRepackPasses * absent * slot_bytes / speed_.weight_bytes_per_second.value;
-  const double hidden =
-      demand.experts_seconds +
-      std::min(demand.attention_seconds, 2 * loan.staging_buffer_slots * slot_bytes / rate);
-  return std::max(transfer - hidden, handling);
+double OffloadSeconds(const v1::RankPlan& rank, const RankLayout& layout, const CacheLayout& cache,
+                      const RankSpeed& speed, int layer, const LayerDemand& demand) {
+  const LayerCosts costs = {rank, layout, cache, speed, layout.weights.experts[layer], demand};
+  return demand.path == v1::PROMPT_PATH_CPU ? costs.MissSeconds() : costs.StreamSeconds();
 }
 
 }  // namespace yoke
