@@ -36,9 +36,16 @@ def quantize_q6_k(rows: np.ndarray, std: float) -> np.ndarray:
     return blocks
 
 
+def quantize_q8_0(rows: np.ndarray, std: float) -> np.ndarray:
+    codes = np.clip(np.rint(rows * (32 / std)), -127, 127).astype(np.int8).reshape(-1, 32)
+    return np.hstack([half_bytes(std / 32).repeat(len(codes), 0), codes.view(np.uint8)])
+
+
 def encode(rows: np.ndarray, kind: int, std: float) -> np.ndarray:
     if kind == Q6_K:
         return quantize_q6_k(rows, std)
+    if kind == Q8_0:
+        return quantize_q8_0(rows, std)
     floats = rows.astype(np.float32)
     return (floats.view(np.uint32) >> 16).astype(np.uint16) if kind == BF16 else floats
 

@@ -2,11 +2,13 @@
 
 import dataclasses
 import json
+import math
 
 import pytest
-from gguf_writer import F32, MXFP4, Q4_K, Q8_0, Tensor, write_gguf
+from gguf_writer import F32, Q4_K, Q8_0, Tensor, write_gguf
 from harness import run_yoke
-from shapes import SHAPES, Options, experts, shared_expert, usual_settings
+from shapes import SHAPES, Options
+from shapes.common import experts, shared_expert, usual_settings
 from synthetic_weights import tokenizer
 
 ONE_CARD = "\tGPU0\tCPU Affinity\tNUMA Affinity\nGPU0\t X \t0-15\t0\n"
@@ -51,6 +53,14 @@ def test_qwen36_35b_with_its_head(tmp_path):
     assert len(tensors) == 753
     planned = plan(tmp_path, "qwen35moe", settings, tensors, tokenizer(248320, "qwen35"))
     assert (count_layers(planned), planned["draft_head"]) == (40, "built-in")
+
+
+def test_qwen38_27b_with_its_head(tmp_path):
+    settings, tensors = full_size("qwen3.8-27b", draft_head=True)
+    settings["nextn_predict_layers"] = 1
+    assert round(sum(math.prod(tensor.shape) for tensor in tensors) / 1e9) == 27
+    planned = plan(tmp_path, "qwen35", settings, tensors, tokenizer(248320, "qwen35"))
+    assert (count_layers(planned), planned["draft_head"]) == (64, "built-in")
 
 
 def test_an_unknown_setting_is_named(tmp_path):
@@ -142,16 +152,8 @@ def test_glm_45_air_offloads_the_experts_after_its_dense_layer(tmp_path):
 
 
 def test_gpt_oss_120b(tmp_path):
-    settings = usual_settings(2880, (64, 8, 64), (4, 128, 2880))
-    settings |= {"block_count": 36, "attention.sliding_window": 128}
-    tensors = list(biased_attention(2880, 64 * 64, 8 * 64, 201088, 36))
-    for block in (f"blk.{layer}." for layer in range(36)):
-        tensors += experts(block, 2880, 2880, 128, MXFP4, MXFP4)
-        tensors += [header(f"{block}ffn_{n}_exps.bias", 2880, 128) for n in ("gate", "up", "down")]
-        tensors += [header(block + "ffn_gate_inp.weight", 2880, 128)]
-        tensors += [header(block + "ffn_gate_inp.bias", 128)]
-        tensors += [header(block + "attn_output.bias", 2880)]
-        tensors += [header(block + "attn_sinks.weight", 64)]
+    settings, tensors = full_size("gpt-oss-120b")
+    assert len(tensors) == 687
     planned = plan(tmp_path, "gpt-oss", settings, tensors, tokenizer(201088, "gpt-4o"))
     (rank,) = planned["ranks"]
     assert count_layers(planned) == 36 and int(rank["tiers"]["hot_bytes"]) > 0

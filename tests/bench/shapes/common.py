@@ -1,0 +1,64 @@
+"""What the shapes share."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from gguf_writer import Q8_0, Tensor, Value
+from synthetic_weights import matrix
+
+
+@dataclass
+class Options:
+    layers: int
+    vocabulary: int
+    loud: bool
+    table_rows: int  # For each head of an n-gram table.
+    draft_head: bool = False
+    experts: int = 512  # Of Flash-Next.
+
+    def blocks(self) -> int:
+        return self.layers + self.draft_head
+
+
+@dataclass
+class Shape:
+    architecture: str
+    splitting: str
+    layers: int
+    vocabulary: int
+    settings: Callable[[Options], dict[str, Value]]
+    tensors: Callable[[Options], Iterator[Tensor]]
+    has_draft_head: bool = False
+
+
+def experts(block: str, hidden: int, width: int, count: int, up: int, down: int) -> list[Tensor]:
+    return [
+        matrix(block + "ffn_gate_exps", (hidden, width, count), up),
+        matrix(block + "ffn_up_exps", (hidden, width, count), up),
+        matrix(block + "ffn_down_exps", (width, hidden, count), down, 0.277),
+    ]
+
+
+def shared_expert(block: str, hidden: int, width: int, up: int) -> list[Tensor]:
+    return [
+        matrix(block + "ffn_gate_shexp", (hidden, width), up),
+        matrix(block + "ffn_up_shexp", (hidden, width), up),
+        matrix(block + "ffn_down_shexp", (width, hidden), Q8_0, 0.064),
+    ]
+
+
+def usual_settings(
+    hidden: int, heads: tuple[int, int, int], routing: tuple[int, int, int] | None = None
+) -> dict[str, Value]:
+    keys = "expert_used_count", "expert_count", "expert_feed_forward_length"
+    return {
+        "context_length": 262144,
+        "embedding_length": hidden,
+        "attention.head_count": heads[0],
+        "attention.head_count_kv": heads[1],
+        "attention.key_length": heads[2],
+        "attention.value_length": heads[2],
+        "attention.layer_norm_rms_epsilon": 1e-6,
+        "rope.freq_base": 1e7,
+        **(dict(zip(keys, routing, strict=True)) if routing else {}),
+    }
