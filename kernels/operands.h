@@ -58,6 +58,9 @@ struct Matrix {
   WeightType type = WeightType::kF32;
   int rows = 0;
   int columns = 0;
+  // The matrix is its stored weights times this. Those can reach 2,688, so a kernel scales before
+  // it rounds a product or a sum to float16. Always 1 for a router and for hyper-connections.
+  float scale = 1;
 };
 
 // The sequence and position that a row of a batch belongs to. A negative slot marks a padding row:
@@ -173,6 +176,8 @@ struct ExpertPart {
   // outside the slots, and on a GPU each expert's start at a multiple of 16 bytes.
   const float* biases = nullptr;
   int bias_stride = 0;
+  const float* scales =
+      nullptr;  // If set, each expert's Matrix::scale. It leaves the biases alone.
 };
 
 // An expert where it lies in RAM, or in the model's file.
@@ -197,7 +202,6 @@ struct Experts {
   int first = 0;
   int end = kMaxExperts;
   SwiGluForm activation;
-  const float* scales = nullptr;  // If set, each expert's routing weight is multiplied by its own.
 
   // Only for the CPU back end, and indexed by id.
   const HostExpert* hosted = nullptr;  // Stands in for `slots`, if set.

@@ -79,6 +79,7 @@ int NgramTable::Read(int32_t row, std::span<float> out) {
     cached_rows_[line] = row;
   }
   Dequantise(spec_.rows.type, bytes, out);
+  for (float& value : out) value *= spec_.rows.scale;
   return 0;
 }
 

@@ -11,6 +11,7 @@
   X(F32, 0, 1, 4)            \
   X(F16, 1, 1, 2)            \
   X(BF16, 30, 1, 2)          \
+  X(F8_E4M3, 43, 1, 1)       \
   X(Q2_0, 42, 64, 18)        \
   X(Q4_0, 2, 32, 18)         \
   X(Q4_1, 3, 32, 20)         \
@@ -31,7 +32,8 @@
   X(IQ3_S, 21, 256, 110)     \
   X(IQ4_NL, 20, 32, 18)      \
   X(IQ4_XS, 23, 256, 136)    \
-  X(MXFP4, 39, 32, 17)
+  X(MXFP4, 39, 32, 17)       \
+  X(NVFP4, 40, 64, 36)
 
 namespace yoke {
 
@@ -77,6 +79,11 @@ constexpr WeightFormat FormatOf(WeightType type) {
 }
 
 constexpr bool IsFloat(WeightType type) { return FormatOf(type).block_weights == 1; }
+
+// Of 16 bits or more, so that its values need no scale beside them.
+constexpr bool IsWideFloat(WeightType type) {
+  return IsFloat(type) && FormatOf(type).block_bytes > 1;
+}
 
 // A matrix's input width can be cut only at multiples of this.
 constexpr int CutWeights(WeightType type) {

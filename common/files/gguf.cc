@@ -149,9 +149,9 @@ absl::StatusOr<Metadata> ReadMetadata(Cursor& cursor, uint64_t count) {
 
 absl::Status UnsupportedType(const std::string& tensor, uint32_t id) {
   static constexpr std::pair<uint32_t, const char*> kNames[] = {
-      {9, "Q8_1"},   {15, "Q8_K"},     {24, "I8"},       {25, "I16"},      {27, "I64"},
-      {28, "F64"},   {31, "Q4_0_4_4"}, {32, "Q4_0_4_8"}, {33, "Q4_0_8_8"}, {34, "TQ1_0"},
-      {35, "TQ2_0"}, {40, "NVFP4"},    {41, "Q1_0"},     {43, "F8_E4M3"}};
+      {9, "Q8_1"},      {15, "Q8_K"},  {24, "I8"},       {25, "I16"},
+      {27, "I64"},      {28, "F64"},   {31, "Q4_0_4_4"}, {32, "Q4_0_4_8"},
+      {33, "Q4_0_8_8"}, {34, "TQ1_0"}, {35, "TQ2_0"},    {41, "Q1_0"}};
   for (const auto& [known_id, name] : kNames) {
     if (known_id != id) continue;
     return Invalid("tensor %s has the unsupported weight type %d (%s)", Quoted(tensor), id, name);

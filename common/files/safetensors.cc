@@ -30,7 +30,7 @@ std::optional<std::vector<int64_t>> ReadSizes(const json& entry, const char* key
 
 absl::StatusOr<WeightType> ReadType(const std::string& name, const std::string& dtype) {
   for (const WeightFormat& format : kWeightFormats) {
-    if (IsFloat(format.type) && dtype == format.name) return format.type;
+    if (IsWideFloat(format.type) && dtype == format.name) return format.type;
   }
   return Invalid(
       "tensor %s has the unsupported weight type %s; safetensors must hold BF16, F16 or F32",

@@ -33,7 +33,7 @@ struct FeedForward {
 
   std::vector<FfnWeights> experts;  // All of the same types.
   FfnWeights expert_biases;         // Each with a row for each expert. May be empty.
-  TensorView expert_scales;         // Of each one's output. May be empty.
+  FfnWeights expert_scales;         // Of each expert's stored weights. Any may be empty.
   SwiGluForm activation;
   TensorView router, router_bias, selection_bias, hash_table;
   RouterRule rule;

@@ -1,6 +1,7 @@
 #include "common/model/model_reader.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -44,6 +45,32 @@ constexpr Rename kUsualRenames[] = {
     {"ffn_up.weight", "mlp.up_proj.weight"},
     {"ffn_down.weight", "mlp.down_proj.weight"},
 };
+
+// Empty unless `name` is that of weights.
+std::string ScaleName(std::string_view name) {
+  return name.ends_with(".weight") ? std::string(name.substr(0, name.rfind('.'))) + ".scale" : "";
+}
+
+// Whether the kernels that read the matrix `name` apply a scale. These are the projections that FP8
+// and NVFP4 checkpoints quantise, and the n-gram table.
+bool TakesScale(std::string_view name) {
+  if (!name.starts_with("blk.")) {
+    return name == "output.weight" || name == "per_layer_token_embd.weight";
+  }
+  name.remove_prefix(name.find('.', name.find('.') + 1) + 1);
+  return !name.starts_with("ffn_gate_inp") &&
+         std::ranges::any_of(
+             std::array{"attn_", "ffn_", "ssm_", "nextn.eh_proj", "nextn.shared_head_head"},
+             [&](const char* start) { return name.starts_with(start); });
+}
+
+// These serve engines that round activations or the KV cache to FP8 or FP4. Old checkpoints store
+// the RoPE table, which Transformers too computes from the settings.
+bool IsSpare(std::string_view name, bool is_gguf) {
+  return is_gguf ? name.ends_with(".input_scale") || name.ends_with(".attn_k.k_scale") ||
+                       name.ends_with(".attn_v.v_scale")
+                 : name.ends_with(".rotary_emb.inv_freq");
+}
 
 }  // namespace
 
@@ -202,14 +229,21 @@ TensorView ModelReader::Read(std::string_view name, const std::vector<int64_t>& 
   if (!status_.ok()) return {};
   read_.insert(tensor);
   const int64_t row_bytes = WeightBytes(tensor->type, shape.back());
-  return {tensor->bytes.data(), row_bytes, tensor->type,
-          static_cast<int>(std::ssize(tensor->bytes) / row_bytes), static_cast<int>(shape.back())};
+  TensorView view = {tensor->bytes.data(), row_bytes, tensor->type,
+                     static_cast<int>(std::ssize(tensor->bytes) / row_bytes),
+                     static_cast<int>(shape.back())};
+  if (shape.size() == 2 && TakesScale(name) && Find(ScaleName(name)) != nullptr) {
+    const TensorView scale = Vector(ScaleName(name), 1);
+    if (status().ok()) view.scale = ReadFloats(scale).front();
+  }
+  return view;
 }
 
 TensorView ModelReader::Vector(std::string_view name, int size) {
   const TensorView vector = Read(name, {size});
-  RequireOfTensors(IsFloat(vector.type), "tensor %s is %s, but a vector must be F32, F16 or BF16",
-                   Quoted(name), FormatOf(vector.type).name);
+  RequireOfTensors(IsWideFloat(vector.type),
+                   "tensor %s is %s, but a vector must be F32, F16 or BF16", Quoted(name),
+                   FormatOf(vector.type).name);
   return vector;
 }
 
@@ -226,6 +260,7 @@ TensorView ModelReader::Indices(std::string_view name, int rows, int columns, in
 
 void ModelReader::Ignore(std::string_view name) {
   if (const Tensor* tensor = Find(name)) read_.insert(tensor);
+  if (const Tensor* scale = Find(ScaleName(name))) read_.insert(scale);
 }
 
 bool ModelReader::HasTensors(std::string_view prefix) const {
@@ -235,12 +270,13 @@ bool ModelReader::HasTensors(std::string_view prefix) const {
 
 void ModelReader::RequireAllTensorsRead() {
   for (const auto& [name, tensor] : files_.tensors) {
-    // Old checkpoints store this table, which Transformers too computes from the settings.
-    if (read_.contains(&tensor) || (!gguf() && name.ends_with(".rotary_emb.inv_freq"))) continue;
-    status_.Update(
-        Invalid("unknown tensor %s for the architecture %s%s", Quoted(name),
-                std::string(gguf() ? family_.architecture : family_.hugging_face.model_type),
-                name.ends_with(".bias") ? ": biases are not supported" : ""));
+    if (read_.contains(&tensor) || IsSpare(name, gguf())) continue;
+    const char* reason = name.ends_with(".bias")    ? ": biases are not supported"
+                         : name.ends_with(".scale") ? ": Yoke cannot scale that tensor"
+                                                    : "";
+    status_.Update(Invalid(
+        "unknown tensor %s for the architecture %s%s", Quoted(name),
+        std::string(gguf() ? family_.architecture : family_.hugging_face.model_type), reason));
     return;
   }
 }

@@ -90,7 +90,7 @@ class ModelReader {
   int RowsOf(std::string_view name) const;
 
   // Tensors, which must be present and have the given shape. Its last dimension gives the columns,
-  // and the others together the rows.
+  // and the others together the rows. A projection comes with its `.scale` tensor, if it has one.
   TensorView Read(std::string_view name, const std::vector<int64_t>& shape, bool integers = false);
   TensorView Vector(std::string_view name, int size);
   // Rows of int32 values, each from 0 to `end` - 1.
@@ -98,7 +98,7 @@ class ModelReader {
 
   bool HasTensors(std::string_view prefix) const;
   bool WasRead(const Tensor& tensor) const { return read_.contains(&tensor); }
-  // Accepts a tensor, if there is one, that Yoke knows and has no use for.
+  // Accepts a tensor, if there is one, that Yoke knows and has no use for, and its scale.
   void Ignore(std::string_view name);
 
   // Fails if the files hold a tensor that nobody asked for.

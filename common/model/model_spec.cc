@@ -74,19 +74,11 @@ void IgnoreDraftingBlocks(ModelReader& file, const ModelSpec& model) {
 }
 
 // Ollama's files bundle encoders and an MTP head in a layout of their own, which text does not
-// need. A matrix may have scales beside it: of its input for engines that round that, and of its
-// output.
-void IgnoreSpareTensors(ModelReader& file, const ModelSpec& model) {
+// need.
+void IgnoreBundledTensors(ModelReader& file, const ModelSpec& model) {
   for (const auto& [name, tensor] : model.files->tensors) {
     const std::string_view first = std::string_view(name).substr(0, name.find('.'));
     if (first == "v" || first == "a" || first == "mm" || first == "mtp") file.Ignore(name);
-    if (file.WasRead(tensor) || !file.Find(name.substr(0, name.rfind('.')) + ".weight")) continue;
-    if (name.ends_with(".input_scale")) file.Ignore(name);
-    if (!name.ends_with(".scale")) continue;
-    const TensorView scales = file.Vector(name, file.RowsOf(name));
-    file.RequireOfTensors(
-        !file.status().ok() || std::ranges::count(ReadFloats(scales), 1.0F) == scales.columns,
-        "tensor %s scales a matrix, which is not supported", Quoted(name));
   }
 }
 
@@ -107,7 +99,7 @@ void ReadBlocks(ModelReader& file, ModelSpec& model) {
                    ? model.embedding
                    : top.Matrix("output.weight", model.vocabulary, model.hidden);
   IgnoreDraftingBlocks(file, model);
-  if (file.gguf()) IgnoreSpareTensors(file, model);
+  if (file.gguf()) IgnoreBundledTensors(file, model);
 }
 
 ModelSpec Read(ModelReader& file, std::shared_ptr<const ModelFiles> files, const Family& family) {

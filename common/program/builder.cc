@@ -8,7 +8,7 @@ namespace {
 using Form = WeightLoad::Form;
 
 op::Matrix MatrixAt(int64_t offset_bytes, const TensorView& shape) {
-  return {offset_bytes, shape.rows, shape.columns, shape.type};
+  return {offset_bytes, shape.rows, shape.columns, shape.type, false, shape.scale};
 }
 
 }  // namespace
@@ -40,6 +40,7 @@ op::Matrix ProgramBuilder::Matrix(WeightSource source) {
 op::Vector ProgramBuilder::Vector(WeightSource source, float scale) {
   const int64_t bytes = kWordBytes * source.whole.rows * source.whole.columns;
   if (bytes == 0) return {};
+  scale *= source.whole.scale;
   return {Place({std::move(source), Form::kFloats, scale}, bytes)};
 }
 

@@ -52,6 +52,7 @@ struct Matrix {
   int columns = 0;  // Inputs.
   WeightType type = WeightType::kF32;
   bool is_on_host = false;  // In page-locked RAM, which the device reads over PCIe.
+  float scale = 1;          // Of the stored weights.
 
   bool empty() const { return rows == 0; }
   int64_t bytes() const { return rows * WeightBytes(type, columns); }
@@ -120,7 +121,7 @@ struct Rope {
 };
 
 // A table with a row for each of a layer's experts, for each of their matrices. Any may be empty.
-struct ExpertBiases {
+struct ExpertTables {
   Vector gate, up, down;
 };
 

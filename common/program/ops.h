@@ -221,8 +221,8 @@ struct Experts {
   int layer = 0;
   Normed input;  // That of Route.
   ExpertSlot slot;
-  ExpertBiases biases;
-  Vector scales;  // Of each expert's output. May be empty.
+  ExpertTables biases;
+  ExpertTables scales;  // Of the stored weights.
   SwiGluForm activation;
   int count = 0;  // That this rank computes,
   int total = 0;  // out of these.

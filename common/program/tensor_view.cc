@@ -8,7 +8,7 @@
 namespace yoke {
 
 std::vector<float> ReadFloats(const TensorView& vector) {
-  YOKE_CHECK(IsFloat(vector.type) && !vector.empty());
+  YOKE_CHECK(IsWideFloat(vector.type) && !vector.empty());
   const int64_t size = WeightBytes(vector.type, 1);
   std::vector<float> values(vector.columns);
   for (int i = 0; i < vector.columns; ++i) {

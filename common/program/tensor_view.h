@@ -29,6 +29,7 @@ struct TensorView {
   WeightType type = WeightType::kF32;
   int rows = 0;     // Outputs.
   int columns = 0;  // Inputs.
+  float scale = 1;  // The matrix is its stored weights times this.
 
   bool empty() const { return rows == 0 || columns == 0; }
   int64_t bytes() const { return rows * WeightBytes(type, columns); }
@@ -36,17 +37,18 @@ struct TensorView {
   // Any part of an empty view is empty.
   TensorView CutRows(Interval part) const {
     if (empty()) return {};
-    return {data + part.begin * row_stride_bytes, row_stride_bytes, type, part.size(), columns};
+    return {
+        data + part.begin * row_stride_bytes, row_stride_bytes, type, part.size(), columns, scale};
   }
 
   // Both ends of `part` are multiples of CutWeights(type).
   TensorView CutColumns(Interval part) const {
     if (empty()) return {};
-    return {data + WeightBytes(type, part.begin), row_stride_bytes, type, rows, part.size()};
+    return {data + WeightBytes(type, part.begin), row_stride_bytes, type, rows, part.size(), scale};
   }
 };
 
-// The first row of `vector`, whose type IsFloat.
+// The first row of `vector`, whose type IsWideFloat.
 std::vector<float> ReadFloats(const TensorView& vector);
 
 }  // namespace yoke

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "common/base/arithmetic.h"
+#include "common/base/status.h"
 
 namespace yoke {
 
@@ -11,7 +12,10 @@ WeightSource WeightSource::Join(Axis axis, std::vector<TensorView> views) {
   WeightSource joined = views.empty() ? TensorView() : views.front();
   if (views.size() <= 1) return joined;
   const auto size = axis == Axis::kRows ? &TensorView::rows : &TensorView::columns;
-  for (const TensorView& view : std::span(views).subspan(1)) joined.whole.*size += view.*size;
+  for (const TensorView& view : std::span(views).subspan(1)) {
+    YOKE_CHECK(view.type == joined.whole.type && view.scale == joined.whole.scale);
+    joined.whole.*size += view.*size;
+  }
   joined.pieces = std::move(views);
   return joined;
 }

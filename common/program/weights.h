@@ -16,7 +16,7 @@ enum class Axis : uint8_t { kRows, kColumns };
 struct WeightSource {
   WeightSource(const TensorView& view) : whole(view) {}  // NOLINT(google-explicit-constructor)
 
-  // The views must have one type. Empty ones count for nothing.
+  // The views must have one type and one scale. Empty ones count for nothing.
   static WeightSource Join(Axis axis, std::vector<TensorView> views);
   // Some ranges of one view, in the given order.
   static WeightSource Gather(Axis axis, const TensorView& view, std::span<const Interval> ranges);
@@ -55,7 +55,7 @@ struct ExpertShard {
   Interval shared;  // What the rank computes on the shared prompt path.
   Interval columns;
   FfnWeights biases;  // For those columns, in float32, with a row for each expert. May be empty.
-  TensorView scales;  // In float32, one for each expert. May be empty.
+  FfnWeights scales;  // In float32, one for each expert. Any may be empty.
   SwiGluForm activation;
   op::ExpertSlot slot;
   op::Vector table;  // Empty if they are offloaded, and so no part of the weights' allocation.

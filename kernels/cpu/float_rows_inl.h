@@ -15,6 +15,15 @@ template <class T>
 HWY_INLINE Floats LoadFloats(const T* from) {
   if constexpr (std::is_same_v<T, float>) {
     return hn::LoadU(kFloats, from);
+  } else if constexpr (std::is_same_v<T, int8_t>) {
+    // E4M3 codes, by the method of formats::ShrunkHalves. The shift leaves the sign in the top bit
+    // of the exponent too. There the XOR clears it, but sets it for NaN, whose sum carries into it.
+    const hn::Rebind<int16_t, FloatTag> shorts;
+    const auto shifted =
+        hn::ShiftLeft<7>(hn::PromoteTo(shorts, hn::LoadU(hn::Rebind<T, FloatTag>(), from)));
+    const auto halves = shifted ^ ((shifted + hn::Set(shorts, 0x80)) & hn::Set(shorts, 0x4000));
+    return hn::PromoteTo(kFloats, hn::BitCast(hn::Rebind<hwy::float16_t, FloatTag>(), halves)) *
+           hn::Set(kFloats, formats::kE4m3Shrinking);
   } else {
     return hn::PromoteTo(kFloats, hn::LoadU(hn::Rebind<T, FloatTag>(), from));
   }

@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #include "kernels/cpu/gemm/quantised.h"
+#include "kernels/formats/floats.h"
 
 // clang-format off
 #define HWY_DISABLED_TARGETS ((HWY_AVX3 - 1) | HWY_SSE4 | HWY_SSSE3)

@@ -22,7 +22,7 @@ void CpuOps::Embed(const Batch& batch, const TokenTable& tokens, const Matrix& t
       return;
     }
     Dequantise(table.type, table.data + index * WeightBytes(table.type, table.columns), values);
-    for (float& value : values) value *= scale;
+    for (float& value : values) value *= scale * table.scale;
     for (int first = table.columns; first < out.width; first += table.columns) {
       std::ranges::copy(values, values.data() + first);
     }

@@ -77,7 +77,7 @@ void CudaOps::UseStream(int stream) {
 
 void CudaOps::Embed(const Batch& batch, const TokenTable& tokens, const Matrix& table,
                     int first_token, float scale, Rows out) {
-  cuda::Embed(launcher_, batch, tokens, table, first_token, scale, out);
+  cuda::Embed(launcher_, batch, tokens, table, first_token, scale * table.scale, out);
 }
 
 void CudaOps::NormGemm(int rows, const Normed& input, std::span<const Matrix> matrices, Rows out) {
@@ -246,6 +246,7 @@ GemmProblem CudaOps::GroupedGemm(const Batch& batch, const Routing& routing, con
           .first_expert = experts.first,
           .end_expert = experts.end,
           .bias_stride = part.bias_stride,
+          .scales = part.scales,
           .groups = PairsOf(batch, routing),
           .pairs_per_input_row = input.data == routing.input.data ? routing.experts_per_row : 1,
           .out = {.biases = part.biases}};

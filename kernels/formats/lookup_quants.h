@@ -57,11 +57,14 @@ YOKE_PORTABLE void LookUpNibbles(SplitTable table, const uint32_t* words, uint32
   }
 }
 
-// Puts in order the nibbles of 16 bytes that lie as UnpackNibbles expects.
+// Puts in order the nibbles of 16 bytes. In each run of `kRunWords` words, the low nibbles are the
+// first half of the run's codes and the high nibbles the second.
+template <int kRunWords = 4>
 YOKE_PORTABLE GroupBits<4> ReadNibblesInOrder(const uint8_t* bytes) {
   GroupBits<4> bits = {};
   for (int i = 0; i < 8; ++i) {
-    uint32_t four = ReadWord(bytes + i % 4 * 4) >> i / 4 * 4 & 0x0F0F0F0FU;
+    const int word = i / (2 * kRunWords) * kRunWords + i % kRunWords;
+    uint32_t four = ReadWord(bytes + word * 4) >> i / kRunWords % 2 * 4 & 0x0F0F0F0FU;
     four = (four | four >> 4) & 0x00FF00FFU;
     bits.words[i / 2] |= ((four | four >> 8) & 0xFFFFU) << i % 2 * 16;
   }
@@ -164,6 +167,44 @@ struct MXFP4 {
     LookUpNibbles(kTable, bits.words, tile.codes);
     const float scale = Scale(head.words[0] & 0xFF);
     SetScale(tile, scale, -kFp4Zero * scale);
+    return tile;
+  }
+};
+
+// Block: an unsigned E4M3 scale for each 16 weights, then 8 bytes of E2M1 nibbles for each.
+// Weight = scale * value. The matrix usually has a scale of its own as well.
+struct NVFP4 {
+  static constexpr WeightType kType = WeightType::kNVFP4;
+  static constexpr TileForm kForm = {.has_offset = true, .split_scale = true};
+  using Group = GroupBits<4, 2>;  // The side bytes are the two scales.
+  using Head = HeadBits<0>;
+
+  // As in ggml, this code means zero, and the sign bit of any other means nothing.
+  static constexpr uint32_t kNanScale = 0x7F;
+
+  static YOKE_PORTABLE Group ReadGroup(const uint8_t* block, int group) {
+    Group bits = {};
+    memcpy(bits.words, ReadNibblesInOrder<2>(block + 4 + 16 * group).words, sizeof(bits.words));
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t scale = block[2 * group + half];
+      bits.side |= (scale == kNanScale ? 0 : scale & 0x7F) << 8 * half;
+    }
+    return bits;
+  }
+
+  static YOKE_PORTABLE Head ReadHead(const uint8_t* /*block*/) { return {}; }
+
+  static YOKE_PORTABLE Tile Unpack(const Group& bits, const Head& /*head*/, int /*group*/) {
+    constexpr SplitTable kTable(kFp4Codes);
+    Tile tile;
+    LookUpNibbles(kTable, bits.words, tile.codes);
+    // An E4M3 code's bits make a float16 that is 256 times smaller, and the table is doubled.
+    const uint32_t halves = PermuteBytes(bits.side, 0x4140) << 7;
+    YOKE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      tile.scale[half] = HalfToFloat(halves >> 16 * half) * 128;
+      tile.offset[half] = -kFp4Zero * tile.scale[half];
+    }
     return tile;
   }
 };

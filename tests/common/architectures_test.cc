@@ -266,17 +266,21 @@ TEST(ModelSpecTest, RefusesTheSmallGemmas) {
                  {"gemma4.attention.shared_kv_layers", 1, "share a KV cache"}});
 }
 
-TEST(ModelSpecTest, TakesAMatrixsScaleOnlyIfItChangesNothing) {
-  TestModel model = ReadReference("qwen35moe");
-  const auto one_value = [](float value) {
-    return TestTensor{.shape = {1},
-                      .bytes = {reinterpret_cast<const char*>(&value), sizeof(value)}};
+TEST(ModelSpecTest, RefusesAScaleThatItWouldNotApply) {
+  const auto with_scale = [](const std::string& name, int64_t count) {
+    TestModel model = ReadReference("qwen4exp");
+    model.tensors[name] = {.shape = {count}, .bytes = std::string(count * sizeof(float), '?')};
+    return Describe(model).status();
   };
-  model.tensors["blk.0.ssm_out.scale"] = one_value(1);
-  model.tensors["blk.0.ssm_out.input_scale"] = one_value(3);
-  EXPECT_OK(Describe(model));
-  model.tensors["blk.0.ssm_out.scale"] = one_value(2);
-  EXPECT_THAT(Describe(model).status(), FailsWith("\"blk.0.ssm_out.scale\" scales a matrix"));
+  for (const char* spare : {"blk.0.ssm_out.input_scale", "blk.3.attn_k.k_scale"}) {
+    EXPECT_OK(with_scale(spare, 1));
+  }
+  for (const std::string name :
+       {"token_embd", "blk.0.ffn_gate_inp", "blk.0.hc_attn_up", "blk.0.ssm_norm", "blk.0.attn_q"}) {
+    EXPECT_THAT(with_scale(name + ".scale", 1), FailsWith("cannot scale")) << name;
+  }
+  EXPECT_THAT(with_scale("blk.0.ssm_out.scale", 2), FailsWith("call for [1]"));
+  EXPECT_THAT(with_scale("blk.0.ffn_up_exps.scale", 1), FailsWith("has the shape [1]"));
 }
 
 TEST(ModelSpecTest, FollowsGlmsExpertGroups) {

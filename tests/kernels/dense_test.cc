@@ -156,6 +156,16 @@ TEST_P(OpsTest, NormGemmTakesMixedFormatsSideBySide) {
                 kBatchSizes);
 }
 
+TEST_P(OpsTest, GivesEachMatrixItsOwnScale) {
+  CheckNormGemm(device(), random(), rounding(), 320,
+                {{kNVFP4, 128}, {kQ8_0, 32}, {kNVFP4, 40}, {kF8_E4M3, 64}, {kF8_E4M3, 3}},
+                batches());
+  CheckFeedForward(device(), random(), rounding(), {kNVFP4, kF8_E4M3, kNVFP4, 320, 192, 96},
+                   batches());
+  Open({.rows = 4, .hidden = 16384}, 3);
+  CheckNormGemm(device(), random(), rounding(), 16384, {{kF8_E4M3, 5}}, std::array{1, 4});
+}
+
 TEST_P(OpsTest, NormGemmTakesRealShapes) {
   const std::span sizes(kBatchSizes, is_slow() ? 2 : 8);
   CheckNormGemm(device(), random(), rounding(), 2048, {{kQ4_K, 4096}, {kQ4_K, 512}, {kQ6_K, 512}},
@@ -178,7 +188,7 @@ TEST_P(OpsTest, NormGemmTakesVeryWideFloatMatricesInFloat32) {
 TEST_P(OpsTest, BatchedGemmGivesEachOperandItsOwnMatrix) {
   constexpr int kWidth = 256;
   constexpr int kOutputs = 36;
-  constexpr std::array kTypes = {kQ8_0, kQ8_0, kQ4_K, kQ8_0, kQ6_K, kBF16, kQ8_0};
+  constexpr std::array kTypes = {kQ8_0, kQ8_0, kQ4_K, kQ8_0, kQ6_K, kBF16, kQ8_0, kNVFP4};
   constexpr int kCount = kTypes.size();
   Open({.rows = 40, .hidden = kWidth, .operand_width = kCount * kWidth}, 3);
   for (const int rows : {1, 3, 4, 5, 40}) {

@@ -155,6 +155,7 @@ TEST_P(OpsTest, MixesExpertsOfMixedFormats) {
   CheckLayer(device(), random(), rounding(), {kIQ2_XS, kF16, kQ8_0, 256, 96});
   CheckLayer(device(), random(), rounding(), {kBF16, kMXFP4, kF16, 576, 32});
   CheckLayer(device(), random(), rounding(), {kF32, kF32, kIQ4_XS, 32, 768});
+  CheckLayer(device(), random(), rounding(), {kQ8_0, kNVFP4, kF8_E4M3, 128, 96});
 }
 
 TEST_P(OpsTest, RoutesAmongAnyNumberOfExperts) {

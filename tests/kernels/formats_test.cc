@@ -48,6 +48,13 @@ TEST(Formats, ConvertEveryFloat16) {
   }
 }
 
+TEST(Formats, KeepBothNansOfFp8) {
+  const std::byte codes[] = {std::byte{0x7F}, std::byte{0xFF}};
+  float weights[2];
+  Dequantise(WeightType::kF8_E4M3, codes, weights);
+  EXPECT_TRUE(std::isnan(weights[0]) && std::isnan(weights[1]));
+}
+
 // The GPU stores only the declared bytes, and picks its arithmetic by the declared form.
 template <class Format>
 void CheckDeclarations(const uint8_t* block) {

@@ -1,5 +1,6 @@
 #include "tests/kernels/ops_fixture.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "common/base/arithmetic.h"
@@ -47,7 +48,9 @@ Rows Device::FilledRows(int rows, int width, float value) {
 }
 
 Matrix Device::Load(const Weights& weights) {
-  return backend_->LoadMatrix(weights.View(), Allocate(BytesOf(weights.bytes)));
+  Matrix matrix = backend_->LoadMatrix(weights.View(), Allocate(BytesOf(weights.bytes)));
+  matrix.scale = weights.scale;
+  return matrix;
 }
 
 Experts Device::Load(std::span<const Expert> experts) {
@@ -69,6 +72,15 @@ Experts Device::Load(std::span<const Expert> experts) {
     slots[id] = slot;
   }
   loaded.slots = Upload(slots);
+  const auto scales_of = [&](Weights Expert::* part) {
+    std::vector<float> scales(experts.size());
+    std::ranges::transform(experts, scales.begin(),
+                           [&](const Expert& expert) { return (expert.*part).scale; });
+    return (first.*part).scale == 1 ? nullptr : Upload(scales);
+  };
+  loaded.gate.scales = scales_of(&Expert::gate);
+  loaded.up.scales = scales_of(&Expert::up);
+  loaded.down.scales = scales_of(&Expert::down);
   return loaded;
 }
 

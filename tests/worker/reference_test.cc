@@ -163,8 +163,14 @@ class ReferenceTest : public ::testing::TestWithParam<std::tuple<std::string, Ra
 
   const std::string name_ = std::get<0>(GetParam());
   const Ranks ranks_ = std::get<1>(GetParam());
-  const Expected expected_ = ReadExpected(name_);
-  const ModelSpec model_ = OpenModel(ReferencePath(name_)).value();
+  const std::string reference_ = name_.substr(0, name_.find("-scaled"));
+  const Expected expected_ = ReadExpected(reference_);
+  const ModelFolder folder_;
+  const ModelSpec model_ =
+      OpenModel(name_ == reference_
+                    ? ReferencePath(name_)
+                    : folder_.WriteGguf(WithScales(ReadReference(reference_))).string())
+          .value();
   v1::Plan plan_ = DividedPlan(model_, ranks_.weights, ranks_.whole_experts);
   Script script_{plan_};
   MakeBackend make_backend_ = OneCpuThread;
@@ -376,6 +382,23 @@ INSTANTIATE_TEST_SUITE_P(Tiers, VerifyBatchTest,
                                                               "deepseek4", "glm4moe", "gpt-oss",
                                                               "gemma4"),
                                             ::testing::ValuesIn(kVerifyRanks)),
+                         NameOf);
+
+const Ranks kScaledRanks[] = {
+    {"Cpu3", {1, 1, 1}},
+    {.name = "Cpu1FewSlots", .weights = {1}, .tiering = kFewOnCpu},
+    {.name = "Cpu2Own", .weights = {1, 1}, .tiering = kHalfOwn},
+#ifdef YOKE_CUDA
+    {"Cuda", {1}, false, true},
+    {.name = "CudaFewSlots", .weights = {1}, .cuda = true, .tiering = kFewOnCpu},
+    {.name = "CudaOwn", .weights = {1}, .cuda = true, .tiering = kHalfOwn},
+#endif
+};
+
+INSTANTIATE_TEST_SUITE_P(Scales, ReferenceTest,
+                         ::testing::Combine(::testing::Values("qwen4exp-unmerged-scaled",
+                                                              "gpt-oss-scaled", "gemma4-scaled"),
+                                            ::testing::ValuesIn(kScaledRanks)),
                          NameOf);
 
 class LayoutTest : public ::testing::Test {

@@ -25,14 +25,14 @@ void ForEachPart(Expert& expert, const Experts& shape, const Visit& visit) {
 // With the biases and scales where they lie in the file.
 Experts ShapeOnHost(const ExpertShard& shard) {
   Experts shape = ShapeOfExperts(shard.slot, shard.activation);
-  const auto add_biases = [](ExpertPart& part, const TensorView& table) {
-    part.biases = reinterpret_cast<const float*>(table.data);
-    part.bias_stride = static_cast<int>(table.row_stride_bytes / sizeof(float));
+  const auto add_tables = [](ExpertPart& part, const TensorView& biases, const TensorView& scales) {
+    part.biases = reinterpret_cast<const float*>(biases.data);
+    part.bias_stride = static_cast<int>(biases.row_stride_bytes / sizeof(float));
+    part.scales = reinterpret_cast<const float*>(scales.data);
   };
-  add_biases(shape.gate, shard.biases.gate);
-  add_biases(shape.up, shard.biases.up);
-  add_biases(shape.down, shard.biases.down);
-  shape.scales = reinterpret_cast<const float*>(shard.scales.data);
+  add_tables(shape.gate, shard.biases.gate, shard.scales.gate);
+  add_tables(shape.up, shard.biases.up, shard.scales.up);
+  add_tables(shape.down, shard.biases.down, shard.scales.down);
   return shape;
 }
 

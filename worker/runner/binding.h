@@ -32,7 +32,7 @@ class Binding {
 
   Matrix operator()(const op::Matrix& matrix) const {
     const std::byte* memory = matrix.is_on_host ? pass_.weights.host : pass_.weights.device;
-    return {memory + matrix.offset_bytes, matrix.type, matrix.rows, matrix.columns};
+    return {memory + matrix.offset_bytes, matrix.type, matrix.rows, matrix.columns, matrix.scale};
   }
 
   absl::InlinedVector<Matrix, 8> operator()(const std::vector<op::Matrix>& matrices) const {

@@ -239,14 +239,14 @@ class Runner {
 
   void Run(const op::Experts& op) const {
     Experts experts = ShapeOfExperts(op.slot, op.activation);
-    const auto add_biases = [&](ExpertPart& part, op::Vector table, const op::Matrix& matrix) {
-      part.biases = bind_(table);
-      part.bias_stride = matrix.rows;
+    const auto add_tables = [&](ExpertPart& part, op::Vector op::ExpertTables::* table, int rows) {
+      part.biases = bind_(op.biases.*table);
+      part.bias_stride = rows;
+      part.scales = bind_(op.scales.*table);
     };
-    add_biases(experts.gate, op.biases.gate, op.slot.gate);
-    add_biases(experts.up, op.biases.up, op.slot.up);
-    add_biases(experts.down, op.biases.down, op.slot.down);
-    experts.scales = bind_(op.scales);
+    add_tables(experts.gate, &op::ExpertTables::gate, op.slot.gate.rows);
+    add_tables(experts.up, &op::ExpertTables::up, op.slot.up.rows);
+    add_tables(experts.down, &op::ExpertTables::down, op.slot.down.rows);
     if (op.table.empty()) {
       return pass_.offload->RunExperts(op.layer, batch_, bind_(op.input), routing_, experts,
                                        bind_(op.out));

@@ -67,6 +67,17 @@ TensorView ReadInPlace(const LayerReader& layer, const char* name,
   return table;
 }
 
+// Gemma 4's scale of each expert's output is stored as that of `down`.
+FfnWeights ReadExpertScales(const LayerReader& layer, int count) {
+  const auto read = [&](const char* name) {
+    return layer.Has(name) ? ReadInPlace(layer, name, {count}) : TensorView();
+  };
+  const bool is_fused = layer.Has("ffn_gate_up_exps.weight");
+  return {read(is_fused ? "ffn_gate_up_exps.scale" : "ffn_gate_exps.scale"),
+          read(is_fused ? "ffn_gate_up_exps.scale" : "ffn_up_exps.scale"),
+          read("ffn_down_exps.scale")};
+}
+
 RouterRule ReadRule(ModelReader& file, const MoeOptions& options, int experts) {
   RouterRule rule = {file.Count("expert_used_count", std::min(experts, kMaxExpertsPerRow)),
                      options.score};
@@ -120,7 +131,7 @@ FeedForward Moe(const LayerReader& layer, const MoeOptions& options) {
                          ReadInPlace(layer, "ffn_up_exps.bias", {count, width}),
                          ReadInPlace(layer, "ffn_down_exps.bias", {count, layer.model.hidden})};
   }
-  if (options.has_scales) ffn.expert_scales = ReadInPlace(layer, "ffn_down_exps.scale", {count});
+  ffn.expert_scales = ReadExpertScales(layer, count);
   if (const int shared = ReadSharedWidth(file, options.shared, width); shared > 0) {
     ffn.dense = ReadSwiGlu(layer, "_shexp.weight", shared);
   }
@@ -176,12 +187,15 @@ void EmitFeedForward(ProgramBuilder& builder, const FeedForward& ffn, const FfnS
         builder.Experts({ffn.experts, shard.experts, shard.shared_path_experts, columns, biases,
                          ffn.expert_scales, ffn.activation},
                         shard.is_offloaded);
+    const auto tables = [&](const FfnWeights& views) {
+      return op::ExpertTables{builder.Vector(views.gate), builder.Vector(views.up),
+                              builder.Vector(views.down)};
+    };
     builder.Emit(op::Experts{.layer = builder.layer(),
                              .input = tokens,
                              .slot = placed.slot,
-                             .biases = {builder.Vector(biases.gate), builder.Vector(biases.up),
-                                        builder.Vector(biases.down)},
-                             .scales = builder.Vector(ffn.expert_scales),
+                             .biases = tables(biases),
+                             .scales = tables(ffn.expert_scales),
                              .activation = ffn.activation,
                              .count = computed.size(),
                              .total = ffn.expert_count(),

@@ -25,7 +25,6 @@ struct MoeOptions {
   bool is_group_limited = false;                 // If the file has groups. Not with kSoftmax.
   double routed_scale = 1;
   bool has_biases = false;  // The router and all of an expert's matrices.
-  bool has_scales = false;  // One for each expert's output.
   SwiGluForm activation;
   SharedExpert shared = SharedExpert::kNone;
   const char* width_key = "expert_feed_forward_length";

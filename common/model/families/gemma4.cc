@@ -54,8 +54,7 @@ Layer ReadLayer(const LayerReader& layer) {
   }
   if (!layer.Has("ffn_gate_inp.weight")) return result;
 
-  FeedForward ffn =
-      Moe(layer, {.has_scales = layer.Has("ffn_down_exps.scale"), .activation = kGeGlu});
+  FeedForward ffn = Moe(layer, {.activation = kGeGlu});
   ffn.dense = result.ffn.dense;
   ffn.dense_activation = kGeGlu;
   ffn.experts_norm = norm("pre_ffw_norm_2.weight");

@@ -23,7 +23,7 @@ void CpuOps::Gemm(int rows, const Operand& input, const Matrix& matrix, const Su
     for (int i = 0; i < tile.rows; ++i) {
       float* out = RowOf(sum.rows, tile.input_rows[i]) + tile.first_output;
       for (int j = 0; j < tile.outputs; ++j) {
-        out[j] = (sum.keep ? out[j] : 0) + sum.scale * results[i][j];
+        out[j] = (sum.keep ? out[j] : 0) + sum.scale * matrix.scale * results[i][j];
       }
     }
   });
@@ -45,7 +45,8 @@ Operand CpuOps::GateUpGemm(int rows, const Normed& input, const Matrix& gate, co
                                      IsQuantised(gate) || IsQuantised(up));
   const Rows out = {work_.At<float>(work_.layout.gated), gate.rows};
   ForEachOutputTile(work_, rows, gate.rows, [&](const OutputTile& tile, int thread) {
-    GateUpTile(work_, thread, OnHost(gate), OnHost(up), {activation}, normed, tile, out,
+    GateUpTile(work_, thread, OnHost(gate), OnHost(up),
+               {activation, {.scales = &gate.scale}, {.scales = &up.scale}}, normed, tile, out,
                tile.input_rows[0]);
   });
   return {out.data, out.width};

@@ -97,6 +97,7 @@ void MultiplyMatrix(const GemmTask& task) {
 void MultiplyFloats(const GemmTask& task) {
   if (task.matrix.type == WeightType::kBF16) return MultiplyMatrix<hwy::bfloat16_t>(task);
   if (task.matrix.type == WeightType::kF16) return MultiplyMatrix<hwy::float16_t>(task);
+  if (task.matrix.type == WeightType::kF8_E4M3) return MultiplyMatrix<int8_t>(task);
   MultiplyMatrix<float>(task);
 }
 

@@ -184,8 +184,8 @@ void MultiplyQuantised(const GemmTask& task) {  // NOLINT(misc-definitions-in-he
                Q2_KUnpacker, Q3_KUnpacker, NibbleUnpacker<kQ4_0, 4, false>,
                NibbleUnpacker<kQ4_1, 4, true>, NibbleUnpacker<kQ5_0, 5, false>,
                NibbleUnpacker<kQ5_1, 5, true>, IQ4_NLUnpacker, IQ4_XSUnpacker, MXFP4Unpacker,
-               Q2_0Unpacker, IQ1_SUnpacker, IQ1_MUnpacker, IQ2_XXSUnpacker, IQ2_XSUnpacker,
-               IQ2_SUnpacker, IQ3_XXSUnpacker, IQ3_SUnpacker>(task);
+               NVFP4Unpacker, Q2_0Unpacker, IQ1_SUnpacker, IQ1_MUnpacker, IQ2_XXSUnpacker,
+               IQ2_XSUnpacker, IQ2_SUnpacker, IQ3_XXSUnpacker, IQ3_SUnpacker>(task);
 }
 
 }  // namespace yoke::cpu::YOKE_TARGET

@@ -58,7 +58,10 @@ void GemmTile(const Workspace& work, int thread, const HostMatrix& matrix, const
             .weight_tile = work.At<void>(work.layout.tiles + thread * work.layout.tile_bytes)});
 }
 
-void AddBias(const ExpertPart& part, int expert, const OutputTile& tile, Results& results) {
+void ScaleAndBias(const ExpertPart& part, int expert, const OutputTile& tile, Results& results) {
+  for (int i = 0; part.scales != nullptr && i < tile.rows; ++i) {
+    for (int j = 0; j < tile.outputs; ++j) results[i][j] *= part.scales[expert];
+  }
   if (part.biases == nullptr) return;
   const float* bias = part.biases + int64_t{expert} * part.bias_stride + tile.first_output;
   for (int i = 0; i < tile.rows; ++i) {
@@ -73,8 +76,8 @@ void GateUpTile(const Workspace& work, int thread, const HostMatrix& gate, const
   alignas(64) Results ups;
   GemmTile(work, thread, gate, input, tile, gates);
   GemmTile(work, thread, up, input, tile, ups);
-  AddBias(gating.gate, gating.expert, tile, gates);
-  AddBias(gating.up, gating.expert, tile, ups);
+  ScaleAndBias(gating.gate, gating.expert, tile, gates);
+  ScaleAndBias(gating.up, gating.expert, tile, ups);
   const auto [limit, alpha, up_offset, cubic] = gating.form;
   const bool is_plain = limit == kNoLimit && alpha == 1 && up_offset == 0 && cubic == 0;
   for (int i = 0; i < tile.rows; ++i) {
@@ -105,8 +108,8 @@ void MultiplyAll(const Workspace& work, int rows, const Activations& input,
         alignas(64) Results results;
         GemmTile(work, thread, OnHost(matrix), input, tile, results);
         for (int i = 0; i < tile.rows; ++i) {
-          std::copy_n(results[i], tile.outputs,
-                      RowOf(out, tile.input_rows[i]) + start + tile.first_output);
+          float* row = RowOf(out, tile.input_rows[i]) + start + tile.first_output;
+          for (int j = 0; j < tile.outputs; ++j) row[j] = matrix.scale * results[i][j];
         }
       }
       start += matrix.rows;

@@ -36,13 +36,13 @@ int ChooseTileWidth(const Workspace& work, int64_t outputs);
 void GemmTile(const Workspace& work, int thread, const HostMatrix& matrix, const Activations& input,
               const OutputTile& tile, Results& results);
 
-// Adds the expert's bias, if the part has any.
-void AddBias(const ExpertPart& part, int expert, const OutputTile& tile, Results& results);
+// Applies the expert's scale and then its bias, if the part has those.
+void ScaleAndBias(const ExpertPart& part, int expert, const OutputTile& tile, Results& results);
 
 // The epilogue of the gate and up GEMMs of one dense block, or of one expert.
 struct Gating {
   SwiGluForm form;
-  ExpertPart gate, up;  // For their biases.
+  ExpertPart gate, up;  // For their scales and biases.
   int expert = 0;
 };
 

@@ -260,5 +260,39 @@ struct MXFP4Unpacker : Unpacker<WeightType::kMXFP4, Codes::kFiveBits> {
   }
 };
 
+struct NVFP4Unpacker : Unpacker<WeightType::kNVFP4, Codes::kFiveBits> {
+  // The two words of each lane's half, for the two groups of one block of each half span.
+  static HWY_INLINE Words LoadBlock(const uint8_t* block, int part) {
+    Words first, second;
+    Interleave32(Load16(block + 4, 2 * kBlock, part), Load16(block + 20, 2 * kBlock, part), first,
+                 second);
+    return GroupHalf(part) == 0 ? first : second;
+  }
+
+  static HWY_INLINE Floats LoadScales(const uint8_t* span, int part) {
+    Words scales, unused;
+    Interleave32(Load16(span, 2 * kBlock, part), Load16(span + kBlock, 2 * kBlock, part), scales,
+                 unused);
+    Words codes = PickByte(scales, Sixteen(part) & 7);
+    codes = codes == formats::NVFP4::kNanScale ? Words{} : codes & 0x7F;
+    // Both are halved, since the table's values are doubled.
+    const auto normal = reinterpret_cast<Floats>((codes << 20) + ((127U - 7 - 1) << 23));
+    return codes >> 3 == 0 ? ToFloats(codes) * 0x1p-10F : normal;
+  }
+
+  static HWY_INLINE Weights Unpack(const uint8_t* span, int part) {
+    Weights w;
+    Words words[2];
+    Interleave64(LoadBlock(span, part), LoadBlock(span + kBlock, part), words[0], words[1]);
+    const Words table =
+        Load16(reinterpret_cast<const uint8_t*>(formats::kFp4Codes.data()), 0, part);
+    YOKE_CPU_UNROLL
+    for (int i = 0; i < 4; ++i) w.codes[i] = LookUp(table, words[i % 2] >> i / 2 * 4 & 0x0F0F0F0FU);
+    w.scales = LoadScales(span, part);
+    w.offsets = w.scales * static_cast<float>(-formats::kFp4Zero);
+    return w;
+  }
+};
+
 }  // namespace
 }  // namespace yoke::cpu::YOKE_TARGET

@@ -169,12 +169,10 @@ void CpuOps::MoeDown(const Batch& batch, const Routing& routing, const Operand& 
       for (int i = 0; i < tile.rows; ++i) tile.input_rows[i] = bundle.first + i;
       alignas(64) Results results;
       GemmTile(work_, thread, down, gated, tile, results);
-      AddBias(experts.down, bundle.expert, tile, results);
-      const float scale =
-          sum.scale * (experts.scales != nullptr ? experts.scales[bundle.expert] : 1);
+      ScaleAndBias(experts.down, bundle.expert, tile, results);
       for (int i = 0; i < tile.rows; ++i) {
         const Pair& pair = sorted[bundle.first + i];
-        const float factor = scale * pair.weight;
+        const float factor = sum.scale * pair.weight;
         float* out = RowOf(sum.rows, pair.row) + tile.first_output;
         for (int j = 0; j < tile.outputs; ++j) out[j] += factor * results[i][j];
       }

@@ -45,6 +45,7 @@ struct GemmOutput {
   uint8_t* exponents = nullptr;  // Of kScaledQuads: one for every four elements of `data`.
   // Added to the product. Only for a grouped GEMM, where they are ExpertPart's.
   const float* biases = nullptr;
+  float weight_scale = 1;  // Of the product, before the biases. The kernel fills it in.
 };
 
 struct GemmProblem {
@@ -58,6 +59,7 @@ struct GemmProblem {
   int first_expert = 0;  // Only these experts' pairs are multiplied.
   int end_expert = 0;
   int bias_stride = 0;
+  const float* scales = nullptr;  // ExpertPart's.
   PairsByExpert groups;
   int pairs_per_input_row = 1;
   GemmOutput out;

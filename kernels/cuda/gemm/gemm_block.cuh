@@ -141,10 +141,14 @@ class SlabWeights {
       LoadRecord<sizeof(words)>(planes_.words, 2 * Index(row) + half, words);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float4 w = LoadFloats<Format>(reinterpret_cast<const uint8_t*>(words), i);
-        quads[i] = Format::kType == WeightType::kF16
-                       ? uint2{words[2 * i], words[2 * i + 1]}
-                       : uint2{PackHalves(w.x, w.y), PackHalves(w.z, w.w)};
+        if constexpr (Format::kType == WeightType::kF8_E4M3) {
+          quads[i] = formats::E4m3ToHalves(words[i]);
+        } else if constexpr (Format::kType == WeightType::kF16) {
+          quads[i] = {words[2 * i], words[2 * i + 1]};
+        } else {
+          const float4 w = LoadFloats<Format>(reinterpret_cast<const uint8_t*>(words), i);
+          quads[i] = {PackHalves(w.x, w.y), PackHalves(w.z, w.w)};
+        }
       }
     } else {
       constexpr formats::TileForm kForm = Format::kForm;
@@ -197,9 +201,12 @@ YOKE_DEVICE void StageResults(const Results& results, int first_row, float4* sta
   }
 }
 
-// The output of block `blockIdx.y`, with its own expert's biases.
+// The output of block `blockIdx.y`, with its own expert's scale and biases.
 YOKE_DEVICE GemmOutput OutputOf(const GemmProblem& problem) {
   GemmOutput out = problem.out;
+  out.weight_scale = problem.scales != nullptr
+                         ? problem.scales[problem.groups.tiles[blockIdx.y].expert]
+                         : problem.matrix.scale;
   if (out.biases != nullptr)
     out.biases += problem.groups.tiles[blockIdx.y].expert * problem.bias_stride;
   return out;
@@ -223,6 +230,7 @@ class OutputQuad {
 
   YOKE_DEVICE void Write(int row, float4 old, float4 product) const {
     if (row < 0 || count_ <= 0) return;
+    product = product * out_.weight_scale;
     if (out_.biases != nullptr) {
       product = product + *reinterpret_cast<const float4*>(out_.biases + column_);
     }

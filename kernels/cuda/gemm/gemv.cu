@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(kGemvThreads, 2)
   input.Load();
   AllowNext();
   block.Multiply(input);
-  if (block.has_row()) out.Add(block.RowSum(0) * input.scale());
+  if (block.has_row()) out.Add(block.RowSum(0) * input.scale() * args.matrices[matrix].scale);
 }
 
 struct GatedArgs {
@@ -79,6 +79,7 @@ struct GatedArgs {
   SwiGluForm activation;
   const float* biases[2];  // The experts' of gate and up: both, or neither.
   int bias_stride;
+  const float* scales[2];  // Likewise, but either may be null.
   half* out;
 };
 
@@ -115,10 +116,14 @@ __global__ void __launch_bounds__(kGemvThreads, 2)
   }
   AllowNext();
 
+  const auto scale_of = [&](int i) {
+    return args.scales[i] != nullptr ? args.scales[i][expert] : args.gate_and_up[i].scale;
+  };
+  const float2 scales = {scale_of(0), scale_of(1)};
   block.Multiply(input);
   if (!block.has_row()) return;
-  float gate = block.RowSum(0) * input.scale();
-  float up = block.RowSum(1) * input.scale();
+  float gate = block.RowSum(0) * input.scale() * scales.x;
+  float up = block.RowSum(1) * input.scale() * scales.y;
   if (args.biases[0] != nullptr) {
     const int index = expert * args.bias_stride + first_row + threadIdx.x;
     gate += args.biases[0][index];
@@ -152,7 +157,7 @@ __global__ void __launch_bounds__(kGemvThreads, 2)
                                         args.router.experts, count);
     if (Lane() < count) {
       slots[Lane()] = args.slots[choice.expert];
-      weights[Lane()] = choice.weight * (args.scales != nullptr ? args.scales[choice.expert] : 1);
+      weights[Lane()] = choice.weight;
       experts[Lane()] = choice.expert;
     }
   }
@@ -162,12 +167,13 @@ __global__ void __launch_bounds__(kGemvThreads, 2)
   const int choice = min(block.branch(), count - 1);
   if (block.branch() < count && slots[choice] != nullptr) block.RequestWeights(slots[choice]);
 
+  const float scale = args.scales != nullptr ? args.scales[experts[choice]] : 1;
   const SumElement out(args.sum, blockIdx.y, first_row + threadIdx.x);
 
   AwaitPrevious();
   input.Load();
   AllowNext();
-  block.Multiply(input, choice, weights[choice]);
+  block.Multiply(input, choice, weights[choice] * scale);
   if (!block.has_row()) return;
   float sum = block.RowSum(0, count);
 #pragma unroll 1
@@ -180,7 +186,7 @@ __global__ void __launch_bounds__(kGemvThreads, 2)
 
 GemvWeights WeightsOf(const Matrix& matrix) {
   return {reinterpret_cast<int64_t>(matrix.data), matrix.rows, matrix.type,
-          PlaneWidthsOf(matrix.type)};
+          PlaneWidthsOf(matrix.type), matrix.scale};
 }
 
 GemvWeights WeightsOf(const ExpertPart& part, int rows) {
@@ -301,6 +307,7 @@ void MoeGateUpGemv(Launcher& launcher, int rows, const Normed& input, const Rout
        .activation = experts.activation,
        .biases = {experts.gate.biases, experts.up.biases},
        .bias_stride = experts.gate.bias_stride,
+       .scales = {experts.gate.scales, experts.up.scales},
        .out = static_cast<half*>(out)});
 }
 
@@ -311,7 +318,7 @@ void MoeDownGemv(Launcher& launcher, int rows, const Operand& input, const Route
       DownShape(launcher, rows, hidden, router.experts_per_row, experts).value();
   launcher.Launch(MoeDownKernel, GridOf(shape, DivideUp(hidden, shape.block_rows), rows),
                   {shape, InputOf(input), WeightsOf(experts.down, hidden), experts.slots, router,
-                   sum, experts.down.biases, experts.down.bias_stride, experts.scales});
+                   sum, experts.down.biases, experts.down.bias_stride, experts.down.scales});
 }
 
 }  // namespace yoke::cuda

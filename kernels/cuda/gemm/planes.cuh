@@ -100,6 +100,8 @@ YOKE_DEVICE float4 LoadFloats(const uint8_t* weights, uint32_t quad) {
     return reinterpret_cast<const float4*>(weights)[quad];
   } else if constexpr (Format::kType == WeightType::kF16) {
     return UnpackHalves(reinterpret_cast<const uint2*>(weights)[quad]);
+  } else if constexpr (Format::kType == WeightType::kF8_E4M3) {
+    return UnpackHalves(formats::E4m3ToHalves(reinterpret_cast<const uint32_t*>(weights)[quad]));
   } else {
     static_assert(Format::kType == WeightType::kBF16);
     const uint2 bits = reinterpret_cast<const uint2*>(weights)[quad];

@@ -20,6 +20,7 @@ struct GemvWeights {
   int rows;
   WeightType type;
   PlaneWidths widths;
+  float scale = 1;  // Matrix::scale.
 };
 
 // On Hopper, bulk copies (TMA) fetch the three planes of plane_widths.h: the side bytes, the heads,

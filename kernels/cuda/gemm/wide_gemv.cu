@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kThreads) WideGemvKernel(const __grid_constant
   }
   if (threadIdx.x != 0) return;
   float& out = args.sum.rows.data[int64_t{blockIdx.y} * args.sum.rows.width + blockIdx.x];
-  out = fmaf(args.sum.scale, product, args.sum.keep ? out : 0);
+  out = fmaf(args.sum.scale * args.matrix.scale, product, args.sum.keep ? out : 0);
 }
 
 }  // namespace

@@ -153,8 +153,6 @@ __global__ void __launch_bounds__(kThreads) SumRow(SumArgs args) {
       place += __shfl_sync(kAllLanes, here ? choice.expert : kMaxExperts, i) < choice.expert;
     }
     if (here) pairs[place] = pair, factors[place] = choice.weight * args.sum.scale;
-    if (here && args.experts.scales != nullptr)
-      factors[place] *= args.experts.scales[choice.expert];
   }
   const int count = __syncthreads_count(here);
   AwaitPrevious();

@@ -200,6 +200,37 @@ TestModel GraniteToHuggingFace(const TestModel& gguf, Metadata::Values config,
 
 }  // namespace
 
+TestModel WithScales(TestModel model) {
+  int turn = 0;
+  for (auto [name, tensor] : std::map(model.tensors)) {
+    const auto has = [&](const char* part) { return absl::StrContains(name, part); };
+    const std::string scale_name = absl::StrReplaceAll(name, {{".weight", ".scale"}});
+    const bool is_projection = has(".attn_") || (has(".ffn_") && !has("_inp")) || has(".ssm_") ||
+                               name == "output.weight" || has("per_layer_token_embd");
+    if (!is_projection || tensor.shape.size() < 2 || model.tensors.contains(scale_name)) continue;
+    const bool is_stack = tensor.shape.size() == 3;
+    std::vector<TestTensor> matrices(is_stack ? tensor.shape[0] : 1);
+    std::vector<float> scales;
+    for (TestTensor& matrix : matrices) {
+      matrix = is_stack ? Item(tensor, std::ssize(scales)) : tensor;
+      const int shift = 1 + turn++ % 11;
+      if (matrix.type == WeightType::kMXFP4) {
+        for (size_t i = 0; i < matrix.bytes.size(); i += FormatOf(matrix.type).block_bytes) {
+          matrix.bytes[i] = static_cast<char>(matrix.bytes[i] + shift);
+        }
+      } else {
+        Scale(matrix, static_cast<float>(1 << shift));
+      }
+      scales.push_back(1 / static_cast<float>(1 << shift));
+    }
+    model.tensors[name] = is_stack ? Stack(matrices) : matrices[0];
+    model.tensors[scale_name] = {
+        .shape = {std::ssize(scales)},
+        .bytes = {reinterpret_cast<const char*>(scales.data()), scales.size() * sizeof(float)}};
+  }
+  return model;
+}
+
 TestModel FusedQwen3Moe() {
   TestModel model = ReadReference("qwen3moe");
   FuseGateAndUp(model);

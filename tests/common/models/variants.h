@@ -9,6 +9,10 @@ namespace yoke::testing {
 // qwen3moe with attn_qkv and ffn_gate_up_exps.
 TestModel FusedQwen3Moe();
 
+// `model` with larger weights in its float and MXFP4 projections, and `.scale` tensors to undo
+// that.
+TestModel WithScales(TestModel model);
+
 // Hugging Face checkpoints.
 TestModel HuggingFaceLlama();
 TestModel HuggingFaceQwen3Moe(bool fused);

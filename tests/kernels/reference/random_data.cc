@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <optional>
 
 #include "kernels/formats/dequantise.h"
 
@@ -55,11 +56,22 @@ void FillFloats(Random& random, WeightType type, float size, std::byte* block) {
   }
 }
 
-// Fills CutWeights(type) weights, with a root mean square near `size`.
+// The root mean square of random bits in the formats that leave the size to the matrix's scale.
+std::optional<float> UnscaledSize(WeightType type) {
+  if (type == WeightType::kF8_E4M3) return 100;
+  if (type == WeightType::kNVFP4) return 300;
+  return std::nullopt;
+}
+
+// Fills CutWeights(type) weights, with a root mean square near UnscaledSize or else `size`.
 void FillBlock(Random& random, WeightType type, float size, std::byte* block) {
-  if (IsFloat(type)) return FillFloats(random, type, size, block);
-  std::generate_n(block, FormatOf(type).block_bytes,
-                  [&] { return static_cast<std::byte>(random()); });
+  if (IsWideFloat(type)) return FillFloats(random, type, size, block);
+  std::generate_n(block, WeightBytes(type, CutWeights(type)), [&] {
+    const auto byte = static_cast<uint8_t>(random());
+    const bool is_nan = type == WeightType::kF8_E4M3 && byte % 128 == 127;
+    return static_cast<std::byte>(is_nan ? 0 : byte);
+  });
+  if (UnscaledSize(type)) return;
   const float min = Uniform(random, -8, 8);
   SetScales(type, 1, min, block);
   std::vector<float> weights(CutWeights(type));
@@ -95,6 +107,7 @@ std::vector<float> RandomActivations(Random& random, int rows, int width) {
 std::vector<float> Weights::Row(int row) const {
   std::vector<float> values(columns);
   Dequantise(type, bytes.data() + row * WeightBytes(type, columns), values);
+  for (float& value : values) value *= scale;
   return values;
 }
 
@@ -104,10 +117,14 @@ Weights RandomWeights(Random& random, WeightType type, int rows, int columns) {
   const int64_t block_bytes = WeightBytes(type, CutWeights(type));
   const int64_t blocks = int64_t{rows} * columns / CutWeights(type);
   Weights weights = {type, rows, columns, std::vector<std::byte>(blocks * block_bytes)};
+  const float size = 1 / std::sqrt(static_cast<float>(columns));
+  if (const auto stored = UnscaledSize(type)) {
+    weights.scale = size / *stored * Uniform(random, 0.5F, 1.5F);
+  }
   std::byte* data = weights.bytes.data();
   for (int64_t i = 0; i < blocks; ++i) {
     if (i < kFreshBlocks) {
-      FillBlock(random, type, 1 / std::sqrt(static_cast<float>(columns)), data + i * block_bytes);
+      FillBlock(random, type, size, data + i * block_bytes);
     } else {
       memcpy(data + i * block_bytes, data + random() % kFreshBlocks * block_bytes, block_bytes);
     }

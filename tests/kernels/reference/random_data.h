@@ -22,6 +22,7 @@ struct Weights {
   int rows = 0;
   int columns = 0;
   std::vector<std::byte> bytes;
+  float scale = 1;  // Matrix::scale, which Row applies.
 
   HostMatrix View() const {
     return {bytes.data(), WeightBytes(type, columns), type, rows, columns};
@@ -30,6 +31,7 @@ struct Weights {
 };
 
 // Valid blocks with random codes and scales of either sign. Products keep their input's size.
+// As in real files, FP8 and NVFP4 weights fill their type's range and the matrix has a small scale.
 Weights RandomWeights(Random& random, WeightType type, int rows, int columns);
 
 // As F32.
