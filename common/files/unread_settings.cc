@@ -79,14 +79,14 @@ const Catalogue& GgufCatalogue() {
           {"tokenizer.ggml.normalizer.strip_accents", "normalisers other than NFC", {0.0}},
           {"tokenizer.ggml.normalizer.nf[kd]*", "normalisers other than NFC", {0.0}},
           {"tokenizer.ggml.dna_auto_tags", "DNA tags", {0.0}},
-          {"tokenizer.ggml.suppress_tokens", "suppressed tokens", {}},
       },
       {// The tokenizer and the sampling defaults have readers of their own.
        "tokenizer.ggml.model", "tokenizer.ggml.pre", "tokenizer.ggml.tokens",
        "tokenizer.ggml.token_type*", "tokenizer.ggml.merges", "tokenizer.ggml.scores",
        "tokenizer.ggml.*_token_id", "tokenizer.ggml.eos_token_ids", "tokenizer.ggml.add_bos_token",
-       "tokenizer.ggml.normalizer.nfc", "tokenizer.chat_template*", "general.sampling.temp",
-       "general.sampling.top_[kp]", "general.sampling.min_p", "general.sampling.penalty_repeat",
+       "tokenizer.ggml.suppress_tokens", "tokenizer.ggml.normalizer.nfc",
+       "tokenizer.chat_template*", "general.sampling.temp", "general.sampling.top_[kp]",
+       "general.sampling.min_p", "general.sampling.penalty_repeat",
        // Cleaning up spaces would change generated code, so replies never get it.
        "tokenizer.ggml.clean_spaces", "tokenizer.ggml.add_sep_token",
        "tokenizer.ggml.add_padding_token", "tokenizer.ggml.add_unknown_token",

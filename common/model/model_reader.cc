@@ -138,9 +138,10 @@ int ModelReader::HeadWidth(std::string_view key, std::span<const int> widths,
 }
 
 int ModelReader::HeadDim(int hidden) {
-  const int usual = gguf() ? 0 : family_.hugging_face.default_head_dim;
-  return HeadWidth("attention.key_length", kSparseHeadDims,
-                   usual != 0 ? usual : hidden / Count("attention.head_count", kMaxHeads));
+  constexpr const char* kKey = "attention.key_length";
+  int usual = gguf() ? 0 : family_.hugging_face.default_head_dim;
+  if (usual == 0 && !Has(kKey)) usual = hidden / Count("attention.head_count", kMaxHeads);
+  return HeadWidth(kKey, kSparseHeadDims, usual);
 }
 
 double ModelReader::Positive(std::string_view key, std::optional<double> fallback) {

@@ -92,7 +92,8 @@ void ReadBlocks(ModelReader& file, ModelSpec& model) {
     model.experts_per_row = std::max(model.experts_per_row, layer.ffn.rule.top_k);
   }
   file.Require(model.experts > 0 || file.Number("expert_count", 0) == 0,
-               "the architecture %s is not supported with experts", model.architecture);
+               "%s asks for experts, but Yoke finds none in this %s model",
+               file.Key("expert_count"), model.architecture);
   model.output = model.family->read_output({file, model, layers});
   const bool may_be_tied = file.gguf() || file.Flag("tie_word_embeddings", false);
   model.head = may_be_tied && !top.Has("output.weight")

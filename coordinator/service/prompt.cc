@@ -215,6 +215,7 @@ SamplingOptions WithDefaults(const v1::Sampling& given, const SamplingDefaults& 
   if (given.has_presence_penalty()) options.presence_penalty = given.presence_penalty();
   if (given.has_frequency_penalty()) options.frequency_penalty = given.frequency_penalty();
   options.logit_bias = {given.logit_bias().begin(), given.logit_bias().end()};
+  for (const int32_t token : model.suppressed) options.logit_bias[token] = -100;  // The API's ban.
   options.seed = given.has_seed() ? given.seed() : NewSeed();
   return options;
 }

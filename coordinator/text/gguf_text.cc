@@ -2,6 +2,7 @@
 #include <optional>
 
 #include "absl/strings/numbers.h"
+#include "common/base/op_limits.h"
 #include "common/files/errors.h"
 #include "coordinator/text/pre_tokenizers.h"
 #include "coordinator/text/text_sources.h"
@@ -125,6 +126,22 @@ absl::StatusOr<ChatTemplate::Source> ReadTemplate(const Metadata& metadata,
   return source;
 }
 
+// Gemma 4 12B lists the markers of its images and audio.
+absl::StatusOr<std::vector<int32_t>> ReadSuppressed(const Metadata& metadata,
+                                                    const Vocabulary& vocabulary) {
+  constexpr const char* kKey = "tokenizer.ggml.suppress_tokens";
+  constexpr size_t kMost = kMaxLogitBiases / 4;  // They share that room with a request's biases.
+  std::vector<int32_t> tokens;
+  if (!metadata.Has(kKey)) return tokens;
+  ASSIGN_OR_RETURN(const std::span<const int64_t> ids, metadata.Integers(kKey));
+  for (const int64_t id : ids) {
+    if (id >= 0 && id < std::ssize(vocabulary.tokens)) tokens.push_back(static_cast<int32_t>(id));
+  }
+  if (tokens.size() <= kMost) return tokens;
+  return absl::UnimplementedError(
+      absl::StrFormat("%s has %d tokens, but Yoke supports %d", kKey, tokens.size(), kMost));
+}
+
 }  // namespace
 
 absl::StatusOr<TextSource> ReadGgufText(const Metadata& metadata) {
@@ -132,6 +149,7 @@ absl::StatusOr<TextSource> ReadGgufText(const Metadata& metadata) {
   ASSIGN_OR_RETURN(source.vocabulary, ReadVocabulary(metadata));
   source.chat_template = ReadTemplate(metadata, source.vocabulary);
   source.sampling = ReadSamplingDefaults(metadata);
+  ASSIGN_OR_RETURN(source.sampling.suppressed, ReadSuppressed(metadata, source.vocabulary));
   return source;
 }
 

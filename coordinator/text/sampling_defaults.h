@@ -1,6 +1,7 @@
 // The sampling that a model's makers recommend.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
@@ -16,6 +17,7 @@ struct SamplingDefaults {
   std::optional<double> top_p;
   std::optional<double> min_p;
   std::optional<double> repetition_penalty;
+  std::vector<int32_t> suppressed;    // Tokens that are never drawn, whatever a request says.
   std::vector<std::string> warnings;  // One for each value that was left out as unusable.
 };
 

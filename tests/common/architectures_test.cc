@@ -87,12 +87,14 @@ TEST(ModelSpecTest, NamesTheGgufSettingThatItCannotHonour) {
           {"qwen3moe.attention.sliding_window", 128, "sliding-window"},
           {"qwen3moe.expert_count", 1024, "expert_count is 1024, but Yoke supports 1 to 512"},
           {"qwen3moe.expert_used_count", 9, "expert_used_count is 9"},
+          {"qwen3moe.expert_used_count", std::vector<int64_t>{2, 3}, "holds both 2 and 3"},
           {"qwen3moe.rope.scaling.type", "longrope"s, "RoPE scaling \"longrope\""},
           {"qwen3moe.rope.scaling.type", "yarn"s, "rope.scaling.factor"},
           {"qwen3moe.rope.scaling.factor", 4.0, "RoPE scaling \"linear\""},
           {"qwen3moe.rope.dimension_count", 33, "must be even"},
       });
-  ExpectRefused(ReadReference("llama"), {{"llama.expert_count", 8, "not supported with experts"}});
+  ExpectRefused(ReadReference("llama"),
+                {{"llama.expert_count", 8, "expert_count asks for experts"}});
 }
 
 TEST(ModelSpecTest, NamesTheConfigSettingThatItCannotHonour) {
@@ -154,8 +156,7 @@ TEST(ModelSpecTest, RefusesAGgufSettingOfAnyNamespaceThatChangesResults) {
        {"qwen3moe.swiglu_clamp_exp", std::vector{0.0, 7.0}, std::vector{0.0, 0.0}},
        {"tokenizer.ggml.add_eos_token", true, false},
        {"tokenizer.ggml.add_space_prefix", true, false},
-       {"tokenizer.ggml.normalizer.lowercase", true, false},
-       {"tokenizer.ggml.suppress_tokens", List{7}, List{}}});
+       {"tokenizer.ggml.normalizer.lowercase", true, false}});
   TestModel rotated = ReadReference("qwen3moe");
   rotated.metadata.insert({{"prism.hadamard.block_size", 32}, {"prism.hadamard.version", 1}});
   EXPECT_THAT(Describe(rotated).status(), FailsWith("prism.hadamard.version"));
@@ -375,9 +376,9 @@ TEST(ModelSpecTest, NamesAStrayTensorInADraftingBlockAndABadRoutingTable) {
 
 TEST(ModelSpecTest, NamesTheTensorThatItCannotUse) {
   TestModel biased = ReadReference("llama");
-  biased.tensors["blk.0.attn_q.bias"] = biased.tensors.at("output_norm.weight");
+  biased.tensors["blk.0.ffn_down.bias"] = biased.tensors.at("output_norm.weight");
   EXPECT_THAT(Describe(biased).status(),
-              FailsWith("\"blk.0.attn_q.bias\" for the architecture llama: biases"));
+              FailsWith("\"blk.0.ffn_down.bias\" for the architecture llama: biases"));
 
   TestModel quantised_norm = ReadReference("llama");
   quantised_norm.tensors.at("output_norm.weight").type = WeightType::kQ8_0;

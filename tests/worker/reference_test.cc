@@ -154,6 +154,13 @@ class ReferenceTest : public ::testing::TestWithParam<std::tuple<std::string, Ra
     if (ranks_.tiering) AddTiers(model_, *ranks_.tiering, plan_);
   }
 
+  // After an underscore, a name may give a variant that has the reference's results.
+  std::filesystem::path PathOfModel() const {
+    if (name_ == reference_) return ReferencePath(name_);
+    return folder_.WriteGguf(name_ == "qwen3moe_uneven" ? UnevenQwen3Moe()
+                                                        : WithScales(ReadReference(reference_)));
+  }
+
   // A cache's misses are summed apart from its hits.
   bool IsBitExact() const { return !ranks_.cuda && plan_.own_rows() == 0; }
 
@@ -163,14 +170,10 @@ class ReferenceTest : public ::testing::TestWithParam<std::tuple<std::string, Ra
 
   const std::string name_ = std::get<0>(GetParam());
   const Ranks ranks_ = std::get<1>(GetParam());
-  const std::string reference_ = name_.substr(0, name_.find("-scaled"));
+  const std::string reference_ = name_.substr(0, name_.find('_'));
   const Expected expected_ = ReadExpected(reference_);
   const ModelFolder folder_;
-  const ModelSpec model_ =
-      OpenModel(name_ == reference_
-                    ? ReferencePath(name_)
-                    : folder_.WriteGguf(WithScales(ReadReference(reference_))).string())
-          .value();
+  const ModelSpec model_ = OpenModel(PathOfModel()).value();
   v1::Plan plan_ = DividedPlan(model_, ranks_.weights, ranks_.whole_experts);
   Script script_{plan_};
   MakeBackend make_backend_ = OneCpuThread;
@@ -384,7 +387,7 @@ INSTANTIATE_TEST_SUITE_P(Tiers, VerifyBatchTest,
                                             ::testing::ValuesIn(kVerifyRanks)),
                          NameOf);
 
-const Ranks kScaledRanks[] = {
+const Ranks kVariantRanks[] = {
     {"Cpu3", {1, 1, 1}},
     {.name = "Cpu1FewSlots", .weights = {1}, .tiering = kFewOnCpu},
     {.name = "Cpu2Own", .weights = {1, 1}, .tiering = kHalfOwn},
@@ -395,10 +398,11 @@ const Ranks kScaledRanks[] = {
 #endif
 };
 
-INSTANTIATE_TEST_SUITE_P(Scales, ReferenceTest,
-                         ::testing::Combine(::testing::Values("qwen4exp-unmerged-scaled",
-                                                              "gpt-oss-scaled", "gemma4-scaled"),
-                                            ::testing::ValuesIn(kScaledRanks)),
+INSTANTIATE_TEST_SUITE_P(Variants, ReferenceTest,
+                         ::testing::Combine(::testing::Values("qwen4exp-unmerged_scaled",
+                                                              "gpt-oss_scaled", "gemma4_scaled",
+                                                              "qwen3moe_uneven"),
+                                            ::testing::ValuesIn(kVariantRanks)),
                          NameOf);
 
 class LayoutTest : public ::testing::Test {
@@ -532,6 +536,22 @@ TEST_P(RelativeTest, Qwen2) {
   ASSERT_GT(std::abs(biased.next_logprob[9] - llama.next_logprob[9]), 0.05);
   ExpectMatches(Qwen2(kBias), biased);
   ExpectMatches(HuggingFaceQwen2(kBias), biased);
+}
+
+TEST_P(RelativeTest, LlamaWithBiasesOrExperts) {
+  const Expected llama = ReadExpected("llama");
+  ExpectMatches(LlamaWithBiases(0.25), Like(ScoresOf(HuggingFaceQwen2(0.25), llama), llama));
+  ExpectMatches(LlamaWithExperts(), llama);
+}
+
+TEST_P(RelativeTest, SettingsThatAreListedOrLeftOut) {
+  TestModel listed = ReadReference("gpt-oss");
+  listed.metadata["gpt-oss.attention.sliding_window_pattern"] = std::vector<int64_t>{1, 0, 1, 0};
+  ExpectMatches(listed, ReadExpected("gpt-oss"));
+  TestModel terse = ReadReference("qwen35moe");
+  terse.metadata.erase("qwen35moe.expert_feed_forward_length");
+  terse.metadata.erase("qwen35moe.expert_shared_feed_forward_length");
+  ExpectMatches(terse, ReadExpected("qwen35moe"));
 }
 
 TEST_P(RelativeTest, DenseGemma4) {

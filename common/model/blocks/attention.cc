@@ -86,9 +86,14 @@ Mixer GroupedQueryAttention(const LayerReader& layer, const AttentionOptions& op
                       {options.has_values ? "attn_v.weight" : "attn_k.weight", value_rows}},
                      hidden);
   const TensorView output = layer.Matrix("attn_output.weight", hidden, all_heads * value_dim);
-  const auto biases = options.qkv_bias ? ReadQkvBiases(layer, query_rows, key_rows, value_rows)
-                                       : std::array<TensorView, 3>();
-  const TensorView output_bias = vector_if(options.output_bias, "attn_output.bias", hidden);
+  // An indexer's projections join these, and have no place for a bias.
+  const bool has_biases =
+      options.indexer_block == 0 &&
+      (layer.Has("attn_q.bias") || layer.Has("attn_k.bias") || layer.Has("attn_qkv.bias"));
+  const auto biases = has_biases ? ReadQkvBiases(layer, query_rows, key_rows, value_rows)
+                                 : std::array<TensorView, 3>();
+  const TensorView output_bias =
+      vector_if(layer.Has("attn_output.bias"), "attn_output.bias", hidden);
   const TensorView sinks = vector_if(options.sinks, "attn_sinks.weight", all_heads);
   const TensorView query_norm = vector_if(options.qk_norm, "attn_q_norm.weight", dim);
   const TensorView key_norm = vector_if(options.qk_norm, "attn_k_norm.weight", dim);
@@ -141,15 +146,16 @@ Mixer GroupedQueryAttention(const LayerReader& layer, const AttentionOptions& op
     builder.Emit(attention);
     if (!attention.is_output_used) return;
     // The bias must enter the all-reduce once.
-    builder.Emit(op::Gemm{attention.out, builder.Matrix(output.CutColumns(heads * value_dim)), out,
-                          builder.Vector(heads.begin == 0 ? output_bias : TensorView())});
+    builder.Emit(
+        op::Gemm{attention.out, builder.Matrix(output.CutColumns(heads * value_dim)), out,
+                 builder.Vector(heads.begin == 0 ? output_bias : TensorView(), out.scale)});
   };
   return {"attention", all_heads, UnitsPerCut(output, value_dim), group, emit};
 }
 
 HeadShape ReadHeadShape(const LayerReader& layer, const AttentionOptions& options) {
   ModelReader& file = layer.file;
-  const int heads = file.Count("attention.head_count", kMaxHeads);
+  const int heads = file.Within("attention.head_count", 1, kMaxHeads, {}, layer.index);
   const int kv_heads = file.Within("attention.head_count_kv", 1, kMaxHeads, heads, layer.index);
   file.Require(heads % kv_heads == 0, "%d heads cannot share %d KV heads evenly", heads, kv_heads);
   // Sliding-window layers may have sizes of their own.

@@ -13,8 +13,6 @@ struct AttentionOptions {
   bool qk_norm = false;     // Queries and keys get an RMS norm per head.
   bool value_norm = false;  // Values get one without weights.
   bool has_values = true;   // Or else they come from the keys' matrix.
-  bool qkv_bias = false;    // Added before those norms.
-  bool output_bias = false;
   bool sinks = false;
   bool output_gate = false;  // In attn_q, each head's query is followed by a gate for its output.
   float scale = 0;           // Of the scores. 0 for 1 / sqrt(head_dim).
@@ -24,6 +22,7 @@ struct AttentionOptions {
   int indexer_block = 0;
 };
 
+// The projections have biases if the file has them. Those of queries and keys precede their norms.
 Mixer GroupedQueryAttention(const LayerReader& layer, const AttentionOptions& options);
 
 // The rest serves every kind of attention.

@@ -78,9 +78,24 @@ FfnWeights ReadExpertScales(const LayerReader& layer, int count) {
           read("ffn_down_exps.scale")};
 }
 
-RouterRule ReadRule(ModelReader& file, const MoeOptions& options, int experts) {
-  RouterRule rule = {file.Count("expert_used_count", std::min(experts, kMaxExpertsPerRow)),
-                     options.score};
+// llama.cpp loads files that lack the setting, so there the matrix `down` gives the width.
+int ReadWidth(const LayerReader& layer, const char* key, const char* down) {
+  const std::span<const int64_t> shape = layer.file.ShapeOf(layer(down));
+  const bool is_implied = layer.file.gguf() && !layer.file.Has(key) && !shape.empty() &&
+                          shape.back() <= kMaxWidth && shape.back() % kGroupWeights == 0;
+  return is_implied ? static_cast<int>(shape.back()) : layer.file.Width(key, layer.index);
+}
+
+RouterRule ReadRule(const LayerReader& layer, const MoeOptions& options, int experts) {
+  constexpr const char* kUsedKey = "expert_used_count";
+  ModelReader& file = layer.file;
+  RouterRule rule = {
+      file.Within(kUsedKey, 1, std::min(experts, kMaxExpertsPerRow), {}, layer.index),
+      options.score};
+  const int earlier = layer.model.experts_per_row;
+  file.Require(earlier == 0 || earlier == rule.top_k,
+               "%s holds both %d and %d, but Yoke needs one value for all layers with experts",
+               file.Key(kUsedKey), earlier, rule.top_k);
   file.RefuseOtherThan("expert_gating_func", static_cast<int>(options.score));
   file.RefuseOtherThan("expert_weights_scale", options.routed_scale);
   file.Require(file.Flag("expert_weights_norm", true), "%s is false, which is not supported",
@@ -96,13 +111,14 @@ RouterRule ReadRule(ModelReader& file, const MoeOptions& options, int experts) {
   return rule;
 }
 
-int ReadSharedWidth(ModelReader& file, SharedExpert kind, int expert_width) {
+int ReadSharedWidth(const LayerReader& layer, SharedExpert kind, int expert_width) {
+  ModelReader& file = layer.file;
   constexpr const char* kCountKey = "expert_shared_count";
   constexpr const char* kWidthKey = "expert_shared_feed_forward_length";
   if (kind == SharedExpert::kNone) return 0;
   if (kind == SharedExpert::kGated) {
     file.Within(kCountKey, 0, 1, 1);
-    return file.Width(kWidthKey);
+    return ReadWidth(layer, kWidthKey, "ffn_down_shexp.weight");
   }
   const int width = file.Within(kCountKey, 0, kMaxExpertsPerRow) * expert_width;
   if (width > 0) file.Within(kWidthKey, expert_width, width, width);  // Of one, or of all.
@@ -119,10 +135,10 @@ FeedForward DenseFfn(const LayerReader& layer, const SwiGluForm& activation) {
 FeedForward Moe(const LayerReader& layer, const MoeOptions& options) {
   ModelReader& file = layer.file;
   const int count = file.Count("expert_count", kMaxExperts);
-  const int width = file.Width(options.width_key);
+  const int width = ReadWidth(layer, options.width_key, "ffn_down_exps.weight");
   FeedForward ffn = {.activation = options.activation,
                      .router = layer.Matrix("ffn_gate_inp.weight", count, layer.model.hidden),
-                     .rule = ReadRule(file, options, count),
+                     .rule = ReadRule(layer, options, count),
                      .routed_scale = static_cast<float>(options.routed_scale)};
   ffn.experts = ReadExperts(layer, count, width);
   if (options.has_biases) {
@@ -132,7 +148,7 @@ FeedForward Moe(const LayerReader& layer, const MoeOptions& options) {
                          ReadInPlace(layer, "ffn_down_exps.bias", {count, layer.model.hidden})};
   }
   ffn.expert_scales = ReadExpertScales(layer, count);
-  if (const int shared = ReadSharedWidth(file, options.shared, width); shared > 0) {
+  if (const int shared = ReadSharedWidth(layer, options.shared, width); shared > 0) {
     ffn.dense = ReadSwiGlu(layer, "_shexp.weight", shared);
   }
   if (options.shared == SharedExpert::kGated) {

@@ -15,10 +15,8 @@ Layer ReadLayer(const LayerReader& layer) {
                           .is_group_limited = true,
                           .routed_scale = file.Positive("expert_weights_scale", 1),
                           .shared = SharedExpert::kPlain};
-  // No setting says whether the model has these.
-  const AttentionOptions attention = {
-      .qk_norm = layer.Has("attn_q_norm.weight"),
-      .qkv_bias = layer.Has("attn_q.bias") || layer.Has("attn_qkv.bias")};
+  // No setting says whether the model has these norms.
+  const AttentionOptions attention = {.qk_norm = layer.Has("attn_q_norm.weight")};
   return {.mixer = GroupedQueryAttention(layer, attention),
           .ffn = is_dense ? DenseFfn(layer) : Moe(layer, moe),
           .mixer_residual = PreNorm(layer, "attn_norm.weight"),

@@ -17,18 +17,29 @@ void ReadSettings(ModelReader& file, ModelSpec& model) {
   file.RefuseOtherThan("rope.dimension_count_swa", model.rope.rotary_dim());
 }
 
+// The setting is a flag for each layer, or the period of the full layers.
+std::vector<int64_t> ReadSlidingLayers(ModelReader& file, const ModelSpec& model) {
+  constexpr const char* kKey = "attention.sliding_window_pattern";
+  std::vector<int64_t> slides(model.layers.size());
+  if (file.Integers(kKey).size() > 1) {
+    slides = file.List<int64_t>(kKey, slides.size());
+  } else {
+    const int period = file.Count(kKey, kMaxWidth, 2);
+    for (int i = 0; i < std::ssize(slides); ++i) slides[i] = (i + 1) % period;
+  }
+  // The context is planned and cached by its KV pages, which only full attention has.
+  file.Require(std::ranges::count(slides, 0) > 0,
+               "%s leaves the model no full-attention layer, which is not supported",
+               file.Key(kKey));
+  return slides;
+}
+
 Layer ReadLayer(const LayerReader& layer) {
   const int window = layer.file.Count("attention.sliding_window", kMaxWidth);
-  const int period = layer.file.Count("attention.sliding_window_pattern", kMaxWidth, 2);
-  // The context is planned and cached by its KV pages, which only full attention has.
-  layer.file.Require(period <= std::ssize(layer.model.layers),
-                     "%s leaves the model no full-attention layer, which is not supported",
-                     layer.file.Key("attention.sliding_window_pattern"));
+  layer.Vector("attn_output.bias", layer.model.hidden);  // Optional in other families.
   const AttentionOptions attention = {
-      .qkv_bias = true,
-      .output_bias = true,
       .sinks = true,
-      .sliding_window = (layer.index + 1) % period == 0 ? 0 : window};
+      .sliding_window = ReadSlidingLayers(layer.file, layer.model)[layer.index] != 0 ? window : 0};
   return {.mixer = GroupedQueryAttention(layer, attention),
           .ffn = Moe(layer, {.has_biases = true, .activation = kActivation}),
           .mixer_residual = PreNorm(layer, "attn_norm.weight"),

@@ -13,7 +13,7 @@ constexpr Rename kRenames[] = {
 };
 
 Layer ReadLayer(const LayerReader& layer) {
-  return {.mixer = GroupedQueryAttention(layer, {.qkv_bias = true}),
+  return {.mixer = GroupedQueryAttention(layer, {}),
           .ffn = DenseFfn(layer),
           .mixer_residual = PreNorm(layer, "attn_norm.weight"),
           .ffn_residual = PreNorm(layer, "ffn_norm.weight")};

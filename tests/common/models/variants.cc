@@ -76,20 +76,17 @@ TestModel Qwen35MoeOfGroupedHeads() {
   return model;
 }
 
-// With llama's own order of rows.
-TestModel LlamaWithBiases(float bias) {
-  TestModel model = ReadReference("llama");
+void RepeatDenseBlocksAsExperts(TestModel& model, const std::string& architecture) {
+  model.metadata.insert(
+      {{architecture + ".expert_count", 2}, {architecture + ".expert_used_count", 2}});
   for (const std::string layer : kLayers) {
-    for (const char* name : {"attn_q", "attn_k", "attn_v"}) {
-      std::vector<float> values(model.tensors.at(layer + name + ".weight").shape[0]);
-      for (size_t i = 0; i < values.size(); ++i) values[i] = bias * static_cast<float>(i % 7);
-      model.tensors[layer + name + ".bias"] = {
-          WeightType::kF32,
-          {std::ssize(values)},
-          {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)}};
+    const TestTensor any = model.tensors.at(layer + "ffn_up.weight");
+    model.tensors[layer + "ffn_gate_inp.weight"] = Stack({Item(any, 0), Item(any, 1)});
+    for (const char* part : {"ffn_gate", "ffn_up", "ffn_down"}) {
+      const TestTensor matrix = model.Take(layer + part + ".weight");
+      model.tensors[layer + part + "_exps.weight"] = Stack({matrix, matrix});
     }
   }
-  return model;
 }
 
 void RenameArchitecture(TestModel& model, const std::string& from, const std::string& to) {
@@ -293,15 +290,7 @@ TestModel DenseGranite() {
 TestModel Granite() {
   TestModel model = DenseGranite();
   RenameArchitecture(model, "granite", "granitemoe");
-  model.metadata.insert({{"granitemoe.expert_count", 2}, {"granitemoe.expert_used_count", 2}});
-  for (const std::string layer : kLayers) {
-    const TestTensor any = model.tensors.at(layer + "ffn_up.weight");
-    model.tensors[layer + "ffn_gate_inp.weight"] = Stack({Item(any, 0), Item(any, 1)});
-    for (const char* part : {"ffn_gate", "ffn_up", "ffn_down"}) {
-      const TestTensor matrix = model.Take(layer + part + ".weight");
-      model.tensors[layer + part + "_exps.weight"] = Stack({matrix, matrix});
-    }
-  }
+  RepeatDenseBlocksAsExperts(model, "granitemoe");
   return model;
 }
 
@@ -429,6 +418,48 @@ TestModel OllamaQwen35Moe(bool reorders_heads) {
                {"qwen35moe.norm_top_k_prob", true},
                {"qwen35moe.image_token_id", 7},
                {"qwen35moe.vision.block_count", 1}});
+  return model;
+}
+
+TestModel LlamaWithBiases(float bias) {
+  TestModel model = ReadReference("llama");
+  for (const std::string layer : kLayers) {
+    for (const char* name : {"attn_q", "attn_k", "attn_v"}) {
+      std::vector<float> values(model.tensors.at(layer + name + ".weight").shape[0]);
+      for (size_t i = 0; i < values.size(); ++i) values[i] = bias * static_cast<float>(i % 7);
+      model.tensors[layer + name + ".bias"] = {
+          WeightType::kF32,
+          {std::ssize(values)},
+          {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)}};
+    }
+  }
+  return model;
+}
+
+TestModel LlamaWithExperts() {
+  TestModel model = ReadReference("llama");
+  RepeatDenseBlocksAsExperts(model, "llama");
+  return model;
+}
+
+TestModel UnevenQwen3Moe() {
+  TestModel model = ReadReference("qwen3moe");
+  model.metadata["qwen3moe.attention.head_count"] = std::vector<int64_t>{8, 16};
+  model.metadata["qwen3moe.expert_feed_forward_length"] = std::vector<int64_t>{64, 128};
+  model.metadata["qwen3moe.expert_used_count"] = std::vector<int64_t>{2, 2};
+  const auto tensor = [&](const std::string& name) -> TestTensor& {
+    return model.tensors.at("blk.1." + name + ".weight");
+  };
+  const std::vector<int> heads = {0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7};
+  tensor("attn_q") = TakeUnits(tensor("attn_q"), kHeadWidth, heads);
+  tensor("attn_output") = TakeColumnUnits(tensor("attn_output"), kHeadWidth, heads);
+  for (const std::string name : {"ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"}) {
+    const auto take = name == "ffn_down_exps" ? TakeColumnUnits : TakeUnits;
+    std::vector<TestTensor> experts(kQwenExperts);
+    for (int i = 0; i < kQwenExperts; ++i) experts[i] = take(Item(tensor(name), i), 64, {0, 0});
+    tensor(name) = Stack(experts);
+  }
+  for (const char* name : {"attn_output", "ffn_down_exps"}) Scale(tensor(name), 0.5);
   return model;
 }
 

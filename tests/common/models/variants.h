@@ -45,6 +45,15 @@ TestModel Qwen2(float bias);
 TestModel HuggingFaceQwen2(float bias);
 TestModel GlmThatEqualsQwen2(float bias);
 
+// Qwen2(bias) under llama's name, and with llama's order of rows.
+TestModel LlamaWithBiases(float bias);
+// llama with its dense block twice, as two experts.
+TestModel LlamaWithExperts();
+
+// qwen3moe whose second layer has each head and each column of its experts twice, so that its sizes
+// are listed by layer.
+TestModel UnevenQwen3Moe();
+
 // qwen3moe with only the first half of each value head, or with zeros for the second.
 TestModel Qwen3MoeOfHalfValues(bool is_padded);
 
