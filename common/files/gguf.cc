@@ -57,11 +57,13 @@ class Cursor {
 
   uint64_t offset() const { return offset_; }
   const absl::Status& status() const { return status_; }
+  bool has_met_end() const { return has_met_end_; }
 
  private:
   bool Holds(uint64_t count, uint64_t item_bytes) {
     if (!status_.ok()) return false;
     if (count > (file_.size() - offset_) / item_bytes) {
+      has_met_end_ = count <= (kMaxHeaderBytes - offset_) / item_bytes;
       status_ = Invalid(
           "the file is truncated or corrupt: from byte %d, its header runs past the end at byte %d",
           offset_, file_.size());
@@ -79,6 +81,7 @@ class Cursor {
   std::span<const std::byte> file_;
   uint64_t offset_ = 0;
   absl::Status status_;
+  bool has_met_end_ = false;  // Within a header that more bytes could complete.
 };
 
 // One value, or a list of them, each of at least `item_bytes`.
@@ -231,12 +234,9 @@ absl::Status ReadMagicAndVersion(Cursor& cursor) {
   return Invalid("GGUF version %d is not supported, only 2 and 3", version);
 }
 
-}  // namespace
-
-absl::StatusOr<GgufContents> ParseGguf(std::span<const std::byte> file) {
+absl::StatusOr<GgufContents> Parse(Cursor& cursor, std::span<const std::byte> file) {
   constexpr uint64_t kLeastTensorBytes = 24;
   constexpr uint64_t kLeastPairBytes = 13;
-  Cursor cursor(file);
   RETURN_IF_ERROR(ReadMagicAndVersion(cursor));
   const uint64_t tensor_count = cursor.ReadCount(kLeastTensorBytes);
   const uint64_t pair_count = cursor.ReadCount(kLeastPairBytes);
@@ -256,6 +256,18 @@ absl::StatusOr<GgufContents> ParseGguf(std::span<const std::byte> file) {
   ASSIGN_OR_RETURN(contents.tensors,
                    LocateTensors(std::move(entries), file, cursor.offset(), alignment));
   return contents;
+}
+
+}  // namespace
+
+absl::StatusOr<GgufContents> ParseGguf(std::span<const std::byte> file) {
+  Cursor cursor(file);
+  return Parse(cursor, file);
+}
+
+bool EndsWithinGgufHeader(std::span<const std::byte> start) {
+  Cursor cursor(start);
+  return !Parse(cursor, start).ok() && cursor.has_met_end();
 }
 
 }  // namespace yoke

@@ -18,4 +18,7 @@ struct GgufContents {
 // Parses one file, which may be a part of a split model. Safe on any bytes.
 absl::StatusOr<GgufContents> ParseGguf(std::span<const std::byte> file);
 
+// Whether the start of a file is too short to show either its whole header or a fault in that.
+bool EndsWithinGgufHeader(std::span<const std::byte> start);
+
 }  // namespace yoke

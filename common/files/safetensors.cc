@@ -83,6 +83,14 @@ absl::StatusOr<Tensors> ParseSafetensors(std::span<const std::byte> file) {
   return tensors;
 }
 
+bool EndsWithinSafetensorsHeader(std::span<const std::byte> start) {
+  constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
+  uint64_t header_bytes = 0;
+  if (start.size() < sizeof(header_bytes)) return true;
+  std::memcpy(&header_bytes, start.data(), sizeof(header_bytes));
+  return header_bytes <= kMaxHeaderBytes && start.size() < sizeof(header_bytes) + header_bytes;
+}
+
 absl::StatusOr<std::map<std::string, std::string>> ParseSafetensorsIndex(std::string_view text) {
   ASSIGN_OR_RETURN(const json index, ParseJsonObject(text));
   const auto weight_map = index.find("weight_map");

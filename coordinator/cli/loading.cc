@@ -12,9 +12,11 @@
 #include "coordinator/chat/text_model.h"
 #include "coordinator/cli/console.h"
 #include "coordinator/cli/hosts.h"
+#include "coordinator/cli/quant_speeds.h"
 #include "coordinator/cli/stop_signals.h"
 #include "coordinator/engine/open_disk_cache.h"
 #include "coordinator/engine/popularity.h"
+#include "coordinator/hub/headers.h"
 #include "coordinator/hub/hub.h"
 #include "coordinator/plan/describe.h"
 #include "coordinator/plan/planner.h"
@@ -151,6 +153,26 @@ ImageInput ImageInputOf(const ModelSpec& model, const v1::Plan& plan) {
           vision.opening, vision.placeholder, vision.closing};
 }
 
+absl::Status CheckHeaders(const std::string& path) {
+  RETURN_IF_ERROR(OpenModel(path).status());
+  return LoadTextModel(path).status();
+}
+
+HubOptions HubFor(const ModelOptions& options, const MachineOptions& machine,
+                  const ProgressReport& report) {
+  HubOptions hub = HubOptions::FromEnvironment();
+  hub.on_progress = [report](const DownloadProgress& download) {
+    report(MakeProgress("downloading " + download.file, download.done_bytes, download.total_bytes));
+  };
+  hub.on_notice = Log;
+  hub.check_config = CheckConfig;
+  hub.check_headers = CheckHeaders;
+  hub.describe =
+      std::bind_front(&QuantSpeeds::Describe, std::make_shared<QuantSpeeds>(options.plan, machine));
+  hub.cancelled = WasStopped;
+  return hub;
+}
+
 }  // namespace
 
 std::string ModelName(const std::string& model) {
@@ -163,14 +185,7 @@ std::string ModelName(const std::string& model) {
 
 absl::StatusOr<OpenedModel> DownloadModel(const ModelOptions& options,
                                           const ProgressReport& report) {
-  HubOptions hub = HubOptions::FromEnvironment();
-  hub.on_progress = [&](const DownloadProgress& download) {
-    report(MakeProgress("downloading " + download.file, download.done_bytes, download.total_bytes));
-  };
-  hub.on_notice = Log;
-  hub.check_config = CheckConfig;
-  hub.cancelled = WasStopped;
-  return FetchAndOpen(options, std::move(hub));
+  return FetchAndOpen(options, HubFor(options, {}, report));
 }
 
 std::vector<WatchedFile> AllFilesOf(const ModelSpec& model) {
@@ -185,8 +200,12 @@ std::vector<WatchedFile> AllFilesOf(const ModelSpec& model) {
 }
 
 absl::StatusOr<PlannedModel> PlanModel(const ModelOptions& options, const MachineOptions& machine) {
-  ASSIGN_OR_RETURN(const OpenedModel opened, DownloadModel(options, ShowProgress));
-  const ModelSpec& model = opened.spec;
+  hub::HeaderFolder headers;
+  HubOptions hub = HubFor(options, machine, ShowProgress);
+  hub.headers_only = &headers;
+  const absl::StatusOr<OpenedModel> opened = FetchAndOpen(options, std::move(hub));
+  RETURN_IF_ERROR(headers.Tidy(opened.status()));
+  const ModelSpec& model = opened->spec;
   ASSIGN_OR_RETURN(MachinePlan planned, PlanToShow(model, options.plan, machine));
   WarnOfUntrainedContext(model, planned.plan);
   return PlannedModel{model, std::move(planned)};

@@ -27,7 +27,8 @@ struct PlannedModel {
   MachinePlan machine;
 };
 
-// Downloads the model if need be, and plans it without loading it.
+// Plans the model without loading it. Of a hub name it fetches only headers, so the result's
+// weights may be zeros.
 absl::StatusOr<PlannedModel> PlanModel(const ModelOptions& options, const MachineOptions& machine);
 
 using ProgressReport = std::function<void(const v1::Progress&)>;

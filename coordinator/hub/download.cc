@@ -19,8 +19,6 @@ namespace {
 namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
-constexpr int kAttempts = 3;  // In a row that bring nothing new.
-
 struct Close {
   void operator()(std::FILE* file) const { std::fclose(file); }
 };
@@ -141,6 +139,7 @@ absl::Status DownloadBlob(const std::string& url, const RemoteFile& file, const 
 
   HttpRequest request{.url = url,
                       .token = options.token,
+                      .offset_bytes = blob.size_bytes(),
                       .cancelled = options.cancelled,
                       .on_notice = options.on_notice};
   request.on_data = [&](std::string_view data) {
@@ -148,20 +147,13 @@ absl::Status DownloadBlob(const std::string& url, const RemoteFile& file, const 
     on_bytes(blob.size_bytes());
     return absl::OkStatus();
   };
-  for (int failures = 0; blob.size_bytes() < file.size_bytes;) {
-    std::this_thread::sleep_for(failures * 400ms);
-    const int64_t earlier_bytes = blob.size_bytes();
-    request.offset_bytes = earlier_bytes;
-    absl::Status status = HttpGet(request).status();
-    if (!status.ok() && !absl::IsUnavailable(status)) return status;
-    failures = blob.size_bytes() > earlier_bytes ? 0 : failures + 1;
-    if (failures == kAttempts) {
-      return absl::UnavailableError(
-          absl::StrFormat("the download stopped at %d of %d bytes, and will resume from there: %s",
-                          blob.size_bytes(), file.size_bytes,
-                          status.ok() ? "the server sent no more" : status.message()));
-    }
+  const absl::Status status = HttpGetUntil(request, file.size_bytes);
+  if (absl::IsUnavailable(status)) {
+    return absl::UnavailableError(
+        absl::StrFormat("the download stopped at %d of %d bytes, and will resume from there: %s",
+                        blob.size_bytes(), file.size_bytes, status.message()));
   }
+  RETURN_IF_ERROR(status);
   return blob.MoveTo(cache.blob(file.digest));
 }
 

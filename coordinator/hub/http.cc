@@ -26,6 +26,7 @@ constexpr long kMaxRedirects = 10;
 constexpr std::chrono::seconds kMostWait(330);
 constexpr std::chrono::seconds kUsualWait(10);
 constexpr int kMostWaits = 5;
+constexpr int kAttempts = 3;  // In a row that bring nothing new.
 
 absl::Status StatusFromHttp(long code) {
   const std::string message = absl::StrFormat("the server answered with HTTP status %d", code);
@@ -43,6 +44,7 @@ class Transfer {
     Configure();
     const CURLcode result = curl_easy_perform(curl_.get());
     RETURN_IF_ERROR(failure_);
+    if (has_surplus_) return "";
     if (result != CURLE_OK) {
       return absl::UnavailableError(error_[0] != '\0' ? error_ : curl_easy_strerror(result));
     }
@@ -97,7 +99,8 @@ class Transfer {
     Set(CURLOPT_NOPROGRESS, 0L);
     if (const char* bundle = std::getenv("SSL_CERT_FILE")) Set(CURLOPT_CAINFO, bundle);
     if (request_.offset_bytes) {
-      Set(CURLOPT_RANGE, absl::StrFormat("%d-", *request_.offset_bytes).c_str());
+      const std::string last = request_.end_bytes ? std::to_string(*request_.end_bytes - 1) : "";
+      Set(CURLOPT_RANGE, absl::StrFormat("%d-%s", *request_.offset_bytes, last).c_str());
     }
     if (!request_.token.empty()) {
       Set(CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
@@ -121,6 +124,13 @@ class Transfer {
       skipped_bytes_ += known;
       data.remove_prefix(known);
     }
+    if (request_.end_bytes) {
+      const int64_t wanted =
+          *request_.end_bytes - request_.offset_bytes.value_or(0) - passed_bytes_;
+      has_surplus_ = std::ssize(data) > wanted;
+      data = data.substr(0, wanted);
+    }
+    passed_bytes_ += std::ssize(data);
     return request_.on_data(data);
   }
 
@@ -136,7 +146,7 @@ class Transfer {
   static size_t OnData(char* data, size_t /*size*/, size_t count, void* context) {
     auto& self = *static_cast<Transfer*>(context);
     self.failure_ = self.Receive({data, count});
-    return self.failure_.ok() ? count : 0;
+    return self.failure_.ok() && !self.has_surplus_ ? count : 0;
   }
 
   static int OnTick(void* context, curl_off_t, curl_off_t, curl_off_t, curl_off_t) {
@@ -149,6 +159,8 @@ class Transfer {
   char error_[CURL_ERROR_SIZE] = {};
   std::unique_ptr<CURL, decltype(&curl_easy_cleanup)> curl_{curl_easy_init(), curl_easy_cleanup};
   int64_t skipped_bytes_ = 0;
+  int64_t passed_bytes_ = 0;
+  bool has_surplus_ = false;  // The server sends more than the range, and is cut off.
   absl::Status failure_;
 };
 
@@ -179,6 +191,25 @@ absl::StatusOr<std::string> HttpGet(const HttpRequest& request) {
       std::this_thread::sleep_for(std::chrono::milliseconds(100));
     }
   }
+}
+
+absl::Status HttpGetUntil(HttpRequest request, int64_t until_bytes) {
+  int64_t next = request.offset_bytes.value_or(0);
+  request.on_data = [&next, on_data = std::move(request.on_data)](std::string_view data) {
+    next += std::ssize(data);
+    return on_data(data);
+  };
+  for (int failures = 0; next < until_bytes;) {
+    std::this_thread::sleep_for(failures * std::chrono::milliseconds(400));
+    RETURN_IF_ERROR(CheckCancelled(request.cancelled));
+    request.offset_bytes = next;
+    absl::Status status = HttpGet(request).status();
+    if (!status.ok() && !absl::IsUnavailable(status)) return status;
+    failures = next > request.offset_bytes ? 0 : failures + 1;
+    if (failures < kAttempts) continue;
+    return status.ok() ? absl::UnavailableError("the server sent no more") : status;
+  }
+  return absl::OkStatus();
 }
 
 std::string EscapeUrlPath(std::string_view path) {

@@ -17,6 +17,7 @@ struct HttpRequest {
   // For a file, since some mirrors serve those only by range. What precedes this is not passed on,
   // even if the server sends it.
   std::optional<int64_t> offset_bytes;
+  std::optional<int64_t> end_bytes;  // Likewise for what follows this. Only with an offset.
   std::function<absl::Status(std::string_view)> on_data;  // A failure ends the request.
   std::function<bool()> cancelled;                        // Optional.
   std::function<void(const std::string&)> on_notice;      // Optional.
@@ -27,6 +28,10 @@ struct HttpRequest {
 // Cancelled, ResourceExhausted (a rate limit that lasts), what `on_data` failed with, or else
 // Unavailable.
 absl::StatusOr<std::string> HttpGet(const HttpRequest& request);
+
+// Gets a file from the request's offset until byte `until_bytes`. Goes on from where a connection
+// broke, for as long as that makes progress. Unavailable means that some bytes are still missing.
+absl::Status HttpGetUntil(HttpRequest request, int64_t until_bytes);
 
 // `cancelled` may be empty.
 absl::Status CheckCancelled(const std::function<bool()>& cancelled);

@@ -2,28 +2,24 @@
 
 #include <algorithm>
 #include <optional>
+#include <utility>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "common/base/arithmetic.h"
 #include "common/files/errors.h"
 #include "common/files/open_failure.h"
 #include "coordinator/hub/cache.h"
-#include "coordinator/hub/download.h"
 #include "coordinator/hub/gguf_names.h"
 #include "coordinator/hub/http.h"
-#include "coordinator/hub/listing.h"
+#include "coordinator/hub/repository.h"
 #include "coordinator/hub/selection.h"
 
 namespace yoke {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr char kAccessAdvice[] =
-    "if it is private or gated, set HF_TOKEN to a token that has access";
 
 struct HubName {
   std::string repository;
@@ -50,6 +46,24 @@ std::optional<HubName> ParseHubName(absl::string_view model) {
   const std::vector<std::string> parts = absl::StrSplit(halves.first, '/');
   if (parts.size() != 2 || !std::ranges::all_of(parts, IsNamePart)) return std::nullopt;
   return HubName{halves.first, halves.second};
+}
+
+using Names = hub::Repository::Names;
+using Failures = std::map<std::string, absl::Status>;
+using Bring = std::function<absl::Status(const Names&)>;
+
+absl::Status FirstFailure(const Failures& failures, const Names& files) {
+  for (const std::string& name : files) {
+    if (failures.contains(name)) return failures.at(name);
+  }
+  return absl::OkStatus();
+}
+
+// In the hub's own units.
+std::string FormatSize(int64_t bytes) {
+  const double megabytes = static_cast<double>(bytes) / 1e6;
+  return megabytes < 1000 ? absl::StrFormat("%.1f MB", megabytes)
+                          : absl::StrFormat("%.1f GB", megabytes / 1000);
 }
 
 class Resolver {
@@ -89,7 +103,7 @@ class Resolver {
       return absl::StrFormat("%s cannot be reached (%s)", options_.endpoint, failure.message());
     }
     return absl::StrFormat("%s shows no such repository (%s; %s)", options_.endpoint,
-                           failure.message(), kAccessAdvice);
+                           failure.message(), hub::kAccessAdvice);
   }
 
   std::string PathOf(const std::string& commit, const std::string& name) const {
@@ -120,33 +134,57 @@ class Resolver {
     return std::nullopt;
   }
 
-  absl::StatusOr<std::string> Download(const hub::Listing& listing) const {
-    std::set<std::string> names;
-    for (const auto& [name, file] : listing.files) names.insert(name);
+  absl::StatusOr<std::string> Download(const hub::Listing& listing) {
+    const hub::Repository repository(name_.repository, listing, cache_, options_);
     const auto fetch_one = [&](const std::string& name) -> absl::StatusOr<std::string> {
-      RETURN_IF_ERROR(Fetch(listing, {name}, nullptr));
+      RETURN_IF_ERROR(repository.Fetch({name}, nullptr));
       return PathOf(listing.commit, name);
     };
-    ASSIGN_OR_RETURN(const hub::Selection selection, Select(names, fetch_one));
-    Tell(selection.notice);
-    if (selection.entry.empty() && options_.check_config) {
+    const absl::StatusOr<hub::Selection> selection = Select(repository.Files(), fetch_one);
+    const bool is_cached = selection.ok() && repository.AreCached(selection->files);
+    // A start from the cache does not wait for the other choices' headers.
+    const std::string choices =
+        is_cached && options_.headers_only == nullptr ? "" : DescribeChoices(repository);
+    RETURN_IF_ERROR(hub::CheckCancelled(options_.cancelled));
+    if (!selection.ok()) {
+      return absl::Status(selection.status().code(),
+                          std::string(selection.status().message()) + choices);
+    }
+    Tell(selection->notice + choices);
+    if (selection->entry.empty() && options_.check_config) {
       ASSIGN_OR_RETURN(const std::string config, fetch_one("config.json"));
       RETURN_IF_ERROR(options_.check_config(config));
     }
-    RETURN_IF_ERROR(Fetch(listing, selection.files, options_.on_progress));
+
+    const bool previews = options_.headers_only != nullptr && !HasAll(repository, *selection);
+    const Bring bring = [&](const Names& files) {
+      return previews ? Preview(repository, files) : repository.Fetch(files, options_.on_progress);
+    };
+    if (!previews && !is_cached) RETURN_IF_ERROR(CheckHeaders(repository, *selection));
+    RETURN_IF_ERROR(bring(selection->files));
     // A cache that is complete but read-only still serves.
-    cache_.SetMain(listing.commit).IgnoreError();
-    if (!selection.entry.empty() && !options_.wants_only) {
-      RETURN_IF_ERROR(FetchCompanions(listing, names, selection.entry));
-    }
-    return PathOf(listing.commit, selection.entry);
+    if (!previews) cache_.SetMain(listing.commit).IgnoreError();
+    RETURN_IF_ERROR(BringCompanions(repository, *selection, bring));
+    return previews ? PreviewOf(selection->entry) : PathOf(listing.commit, selection->entry);
   }
 
-  absl::Status FetchCompanions(const hub::Listing& listing, const std::set<std::string>& names,
-                               const std::string& entry) const {
+  Names CompanionOf(const hub::Repository& repository, const hub::Selection& selection,
+                    Companion kind) const {
+    if (selection.entry.empty() || options_.wants_only) return {};
+    return hub::SelectCompanion(repository.Files(), selection.entry, kind);
+  }
+
+  bool HasAll(const hub::Repository& repository, const hub::Selection& selection) const {
+    return repository.AreCached(selection.files) &&
+           std::ranges::all_of(options_.companions, [&](Companion kind) {
+             return repository.AreCached(CompanionOf(repository, selection, kind));
+           });
+  }
+
+  absl::Status BringCompanions(const hub::Repository& repository, const hub::Selection& selection,
+                               const Bring& bring) const {
     for (const Companion kind : options_.companions) {
-      absl::Status status =
-          Fetch(listing, hub::SelectCompanion(names, entry, kind), options_.on_progress);
+      absl::Status status = bring(CompanionOf(repository, selection, kind));
       if (absl::IsCancelled(status)) return status;
       if (status.ok()) continue;
       Tell(absl::StrFormat("going on without the %s file: %s", NameOf(kind), status.message()));
@@ -154,68 +192,58 @@ class Resolver {
     return absl::OkStatus();
   }
 
-  absl::Status CheckSpace(int64_t needed_bytes) const {
-    std::error_code error;
-    const uintmax_t free_bytes = fs::space(cache_.blob(""), error).available;
-    if (error || std::cmp_less_equal(needed_bytes, free_bytes)) return absl::OkStatus();
-    return absl::ResourceExhaustedError(absl::StrFormat(
-        "the download needs %d MiB, but %s has %d MiB free (HF_HOME moves the cache)",
-        DivideUp(needed_bytes, kMib), options_.cache_folder, free_bytes / kMib));
+  absl::Status Preview(const hub::Repository& repository, const Names& files) {
+    return FirstFailure(repository.Preview(files, headers_), files);
   }
 
-  // Puts `names` into the listing's snapshot.
-  absl::Status Fetch(const hub::Listing& listing, std::vector<std::string> names,
-                     const std::function<void(const DownloadProgress&)>& report) const {
-    std::erase_if(names, [&](const std::string& name) {
-      std::error_code ignored;
-      return std::cmp_equal(file_size(cache_.snapshot(listing.commit) / name, ignored),
-                            listing.files.at(name).size_bytes);
-    });
-    if (names.empty()) return absl::OkStatus();
-
-    DownloadProgress progress;
-    int64_t present_bytes = 0;
-    for (const std::string& name : names) {
-      const hub::RemoteFile& file = listing.files.at(name);
-      if (file.digest.empty()) {
-        return absl::PermissionDeniedError(name + " has no usable checksum; " + kAccessAdvice);
-      }
-      progress.total_bytes += file.size_bytes;
-      present_bytes += BytesPresent(file, cache_);
-    }
-    RETURN_IF_ERROR(cache_.Prepare());
-    RETURN_IF_ERROR(CheckSpace(progress.total_bytes - present_bytes));
-
-    for (const std::string& name : names) {
-      progress.file = name;
-      const auto on_bytes = [&, earlier_bytes = progress.done_bytes](int64_t bytes) {
-        progress.done_bytes = earlier_bytes + bytes;
-        if (report) report(progress);
-      };
-      RETURN_IF_ERROR(InFile(name, FetchFile(listing, name, on_bytes)));
-    }
-    return absl::OkStatus();
+  absl::StatusOr<std::string> PreviewOf(const std::string& entry) {
+    ASSIGN_OR_RETURN(const fs::path path, headers_.Place(name_.repository, entry));
+    return (entry.empty() ? path.parent_path() : path).string();
   }
 
-  absl::Status FetchFile(const hub::Listing& listing, const std::string& name,
-                         const std::function<void(int64_t)>& on_bytes) const {
-    const hub::RemoteFile& file = listing.files.at(name);
-    const std::string url =
-        absl::StrFormat("%s/%s/resolve/%s/%s", options_.endpoint, name_.repository, listing.commit,
-                        hub::EscapeUrlPath(name));
-    absl::Status status = DownloadBlob(url, file, cache_, options_, on_bytes);
-    if (absl::IsPermissionDenied(status)) {
-      status =
-          absl::PermissionDeniedError(absl::StrFormat("%s; %s", status.message(), kAccessAdvice));
-    }
+  absl::Status CheckHeaders(const hub::Repository& repository, const hub::Selection& selection) {
+    if (!options_.check_headers || options_.wants_only) return absl::OkStatus();
+    absl::Status status = Preview(repository, selection.files);
+    // The download needs no temporary folder, so the lack of one must not stop it.
+    if (absl::IsFailedPrecondition(status)) return absl::OkStatus();
     RETURN_IF_ERROR(status);
-    on_bytes(file.size_bytes);
-    return cache_.Link(listing.commit, name, file.digest);
+    ASSIGN_OR_RETURN(const std::string path, PreviewOf(selection.entry));
+    return headers_.Tidy(options_.check_headers(path));
+  }
+
+  // A line for each, by size, if the name leaves a choice.
+  std::string DescribeChoices(const hub::Repository& repository) {
+    if (!name_.quant.empty() || options_.wants_only || !options_.describe) return "";
+    std::vector<hub::Quantisation> choices = hub::ListQuantisations(repository.Files());
+    if (choices.size() < 2) return "";
+    std::ranges::stable_sort(choices, {},
+                             [&](const auto& choice) { return repository.SizeOf(choice.files); });
+    Tell(absl::StrFormat("reading the headers of %d quantisations", choices.size()));
+    Names files;
+    size_t width = 0;
+    for (const hub::Quantisation& choice : choices) {
+      files.insert(files.end(), choice.files.begin(), choice.files.end());
+      width = std::max(width, choice.name.size());
+    }
+    const Failures failures = repository.Preview(files, headers_);
+    std::string lines;
+    for (const auto& [name, parts] : choices) {
+      if (!hub::CheckCancelled(options_.cancelled).ok()) break;
+      const absl::Status status = FirstFailure(failures, parts);
+      const std::string line = status.ok() ? options_.describe(PreviewOf(parts[0]).value_or(""))
+                                           : std::string(status.message());
+      absl::StrAppendFormat(&lines, "\n  %-*s %10s  %s", static_cast<int>(width), name,
+                            FormatSize(repository.SizeOf(parts)), headers_.Tidy(line));
+    }
+    return lines;
   }
 
   HubName name_;
   const HubOptions& options_;
   hub::Cache cache_;
+  hub::HeaderFolder own_headers_;
+  hub::HeaderFolder& headers_ =
+      options_.headers_only != nullptr ? *options_.headers_only : own_headers_;
 };
 
 }  // namespace
@@ -243,6 +271,9 @@ CompanionPaths FilesBeside(const std::string& path, Companion kind) {
   CompanionPaths paths;
   for (const auto& file : files.likely) paths.likely.push_back(hub::PartName(file, 1));
   for (const auto& file : files.foreign) paths.foreign.push_back(hub::PartName(file, 1));
+  for (const auto& other : hub::FindGgufModels(names)) {
+    paths.models.push_back(hub::PartName(other, 1));
+  }
   return paths;
 }
 

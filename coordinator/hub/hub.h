@@ -11,6 +11,10 @@
 
 namespace yoke {
 
+namespace hub {
+class HeaderFolder;
+}
+
 struct DownloadProgress {
   std::string file;        // The one now arriving, as the repository names it.
   int64_t done_bytes = 0;  // Over all the files that the cache lacked, resumed bytes included.
@@ -35,6 +39,9 @@ struct HubOptions {
   // Fetched with the model where the repository has them. Failing to is only a notice.
   std::vector<Companion> companions;
   std::optional<Companion> wants_only;  // In place of the model.
+  // If set, no weights are downloaded. Unless the cache has them all, the result lies in this
+  // folder and is a header-only copy (headers.h).
+  hub::HeaderFolder* headers_only = nullptr;
 
   // All optional, and called on the caller's thread.
   std::function<void(const DownloadProgress&)> on_progress;  // Often; last with done == total.
@@ -42,6 +49,11 @@ struct HubOptions {
   std::function<bool()> cancelled;                    // Asked at least once a second.
   // Gets the path of a checkpoint's config.json before its weights are fetched, and may refuse it.
   std::function<absl::Status(const std::string&)> check_config;
+  // Likewise gets the path of the model's header-only copy.
+  std::function<absl::Status(const std::string&)> check_headers;
+  // Gets such a path for each quantisation of a name that has none, and returns its line in the
+  // list of the choices.
+  std::function<std::string(const std::string&)> describe;
 };
 
 // Returns the path of a GGUF file or of a Hugging Face folder. `model` is a path that exists, which
@@ -56,6 +68,7 @@ absl::StatusOr<std::string> ResolveModel(const std::string& model, const HubOpti
 struct CompanionPaths {
   std::vector<std::string> likely;
   std::vector<std::string> foreign;  // Their names are more like another model's.
+  std::vector<std::string> models;   // All that lie beside it, and itself.
 };
 CompanionPaths FilesBeside(const std::string& path, Companion kind);
 

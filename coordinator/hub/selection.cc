@@ -1,7 +1,6 @@
 #include "coordinator/hub/selection.h"
 
 #include <algorithm>
-#include <map>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
@@ -38,11 +37,13 @@ std::vector<GgufModel> Matching(const std::vector<GgufModel>& models, const std:
   return matches;
 }
 
+std::string NameAmong(const std::vector<GgufModel>& models, const GgufModel& model) {
+  return std::ranges::count(models, model.label, &GgufModel::label) == 1 ? model.label : model.stem;
+}
+
 std::string Choices(const std::vector<GgufModel>& models) {
-  std::map<std::string, int> uses;
-  for (const GgufModel& model : models) ++uses[model.label];
   return absl::StrJoin(models, ", ", [&](std::string* out, const GgufModel& model) {
-    *out += uses[model.label] == 1 ? model.label : model.stem;
+    *out += NameAmong(models, model);
   });
 }
 
@@ -62,13 +63,22 @@ absl::StatusOr<GgufModel> ChooseGguf(const std::vector<GgufModel>& models,
                                              Choices(matches.empty() ? models : matches)));
 }
 
-absl::StatusOr<Selection> SelectGguf(const std::set<std::string>& names, const std::string& quant) {
+std::vector<GgufModel> Candidates(const std::set<std::string>& names, const std::string& quant) {
   std::vector<GgufModel> models = FindGgufModels(names);
   if (!std::ranges::all_of(models, MayBeDrafter)) {
     std::erase_if(models, [&](const GgufModel& model) {
       return MayBeDrafter(model) && !IsNamed(model, quant);
     });
   }
+  return models;
+}
+
+bool HasCheckpoint(const std::set<std::string>& names) {
+  return names.contains(kSingleWeights) || names.contains(kWeightIndex);
+}
+
+absl::StatusOr<Selection> SelectGguf(const std::set<std::string>& names, const std::string& quant) {
+  const std::vector<GgufModel> models = Candidates(names, quant);
   if (models.empty()) {
     return absl::NotFoundError(quant.empty() ? "there are no GGUF or safetensors weights"
                                              : "there are no GGUF files, so leave out :" + quant);
@@ -112,11 +122,21 @@ absl::StatusOr<Selection> Complete(const std::set<std::string>& names, Selection
 
 absl::StatusOr<Selection> SelectFiles(const std::set<std::string>& names, const std::string& quant,
                                       const FileSource& source) {
-  const bool folder =
-      quant.empty() && (names.contains(kSingleWeights) || names.contains(kWeightIndex));
+  const bool folder = quant.empty() && HasCheckpoint(names);
   ASSIGN_OR_RETURN(Selection selection,
                    folder ? SelectFolder(names, source) : SelectGguf(names, quant));
   return Complete(names, std::move(selection));
+}
+
+std::vector<Quantisation> ListQuantisations(const std::set<std::string>& names) {
+  if (HasCheckpoint(names)) return {};
+  const std::vector<GgufModel> models = Candidates(names, "");
+  std::vector<Quantisation> list;
+  for (const GgufModel& model : models) {
+    if (!Complete(names, {.files = PartNames(model)}).ok()) continue;
+    list.push_back({NameAmong(models, model), PartNames(model)});
+  }
+  return list;
 }
 
 absl::StatusOr<Selection> SelectAlone(const std::set<std::string>& names, const std::string& quant,

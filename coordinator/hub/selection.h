@@ -25,7 +25,16 @@ using FileSource = std::function<absl::StatusOr<std::string>(const std::string&)
 absl::StatusOr<Selection> SelectFiles(const std::set<std::string>& names, const std::string& quant,
                                       const FileSource& source);
 
-// Likewise for a companion without its model.
+// One of the GGUF models that SelectFiles chooses among.
+struct Quantisation {
+  std::string name;  // For after the colon.
+  std::vector<std::string> files;
+};
+
+// Those whose parts are all there. None if a safetensors checkpoint would be taken.
+std::vector<Quantisation> ListQuantisations(const std::set<std::string>& names);
+
+// Like SelectFiles, for a companion without its model.
 absl::StatusOr<Selection> SelectAlone(const std::set<std::string>& names, const std::string& quant,
                                       Companion kind);
 

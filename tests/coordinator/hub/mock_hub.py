@@ -4,8 +4,10 @@ import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
+DATA = Path(__file__).resolve().parents[2] / "data"
 REPOSITORY = "owner/model"
 PAGE_ENTRIES = 3
 
@@ -31,7 +33,8 @@ class MockHub(ThreadingHTTPServer):
         self.honours_ranges = True
         self.needs_ranges = False
         self.rate_limits = {}  # By a part of the path, the headers of each 429 to come.
-        self.downloads = []  # Names and offsets.
+        self.downloads = []  # Names and offsets, of requests for all the rest of a file.
+        self.parts = []  # Names and sizes, of requests for a part.
         self.authorizations = set()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -84,9 +87,13 @@ class Handler(BaseHTTPRequestHandler):
 
     def send_file(self, name):
         hub, data = self.server, self.server.files[name]
-        offset = int(self.headers.get("Range", "bytes=0-")[6:-1]) if hub.honours_ranges else 0
-        hub.downloads.append((name, offset))
+        first, last = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").split("-")
         is_part = hub.honours_ranges and "Range" in self.headers
-        span = {"Content-Range": f"bytes {offset}-{len(data) - 1}/{len(data)}"}
-        headers = span if is_part else {}
-        self.reply(206 if is_part else 200, data[offset:], headers, hub.most_bytes)
+        begin = int(first) if is_part else 0
+        end = min(int(last) + 1, len(data)) if is_part and last else len(data)
+        if last:
+            hub.parts.append((name, end - begin))
+        else:
+            hub.downloads.append((name, begin))
+        headers = {"Content-Range": f"bytes {begin}-{end - 1}/{len(data)}"} if is_part else {}
+        self.reply(206 if is_part else 200, data[begin:end], headers, hub.most_bytes)

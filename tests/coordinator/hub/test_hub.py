@@ -10,11 +10,12 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import hf_hub_download
-from mock_hub import REPOSITORY, MockHub, describe
+from mock_hub import DATA, REPOSITORY, MockHub, describe
 
 WEIGHTS = random.Random(0).randbytes(8 << 20)
 DIGEST = hashlib.sha256(WEIGHTS).hexdigest()
 FOLDER = "models--owner--model"
+BRIEF_BENCH = ["--prefill", 8, "--streams", 2, "--tokens", 2, "--runs", 1, "--context", 256]
 QUANTS = [
     "M-Q4_K_M.gguf",
     "M-UD-IQ4_XS.gguf",
@@ -23,19 +24,6 @@ QUANTS = [
     "Q8_0/M #1-Q8_0-00002-of-00002.gguf",
     "mmproj-F16.gguf",
 ]
-
-
-@pytest.fixture
-def hub():
-    server = MockHub()
-    server.files = {"M-Q4_0.gguf": WEIGHTS}
-    yield server
-    server.close()
-
-
-@pytest.fixture
-def environment(hub, tmp_path):
-    return {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path)}
 
 
 @pytest.fixture
@@ -50,6 +38,11 @@ def resolve(programs, environment):
         return result
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def one_file(hub):
+    hub.files = {"M-Q4_0.gguf": WEIGHTS}
 
 
 def named(names):
@@ -72,11 +65,10 @@ def test_paths_need_no_hub(resolve, hub, tmp_path):
         ({"model_type": "llama", "num_hidden_layers": 5000}, "num_hidden_layers is 5000"),
     ],
 )
-def test_a_checkpoint_that_cannot_run_is_not_downloaded(programs, hub, environment, config, reason):
+def test_a_checkpoint_that_cannot_run_is_not_downloaded(yoke, hub, config, reason):
     hub.files = named(["tokenizer.json", "model.safetensors"])
     hub.files["config.json"] = json.dumps(config).encode()
-    command = [programs.parents[1] / "bin/yoke", "plan", REPOSITORY]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    done = yoke("plan", REPOSITORY)
     assert done.returncode == 1 and reason in done.stderr
     assert len(hub.downloads) == 1
 
@@ -119,30 +111,29 @@ def test_a_quantisation_brings_only_its_parts(resolve, hub, quant, files):
         (["--mmproj", REPOSITORY + ":BF16", "--speculate", "off"], ["mmproj-BF16.gguf"]),
     ],
 )
-def test_a_model_brings_its_companions(programs, hub, environment, options, fetched):
-    data = programs.parents[2] / "tests/data/images"
+def test_a_model_brings_its_companions(yoke, hub, options, fetched):
+    data = DATA / "images"
     encoder = (data / "mmproj-F16.gguf").read_bytes()
     hub.files = named(["mtp-M-BF16.gguf", "mtp-M-Q8_0.gguf", "mtp-N-Q8_0.gguf", "N-Q8_0.gguf"])
     hub.files |= {"mmproj-BF16.gguf": encoder + bytes(32), "mmproj-F16.gguf": encoder}
     hub.files["Q4_0/M-Q4_0.gguf"] = (data / "qwen35moe.gguf").read_bytes()
-    command = [programs.parents[1] / "bin/yoke", "plan", REPOSITORY + ":Q4_0", "--devices", "cpu"]
-    for offline in ({}, {"HF_HUB_OFFLINE": "1"}):
-        done = subprocess.run(
-            command + options, env=environment | offline, capture_output=True, text=True
-        )
+    command = [REPOSITORY + ":Q4_0", *options]
+    previewed = yoke("plan", *command)
+    assert not hub.downloads
+    assert yoke("bench", *command, *BRIEF_BENCH).returncode == 0
+    for done in (previewed, yoke("plan", *command), yoke("plan", *command, HF_HUB_OFFLINE="1")):
         assert done.returncode == 0, done.stderr
         assert ("images of up to" in done.stdout) == ("mmproj" in fetched[0])
     assert [name for name, _ in hub.downloads] == ["Q4_0/M-Q4_0.gguf", *fetched]
 
 
 @pytest.mark.parametrize("options, quant", [([], "Q8_0"), (["--mtp", REPOSITORY + ":F16"], "F16")])
-def test_a_head_is_fetched_from_its_own_folder(programs, hub, environment, options, quant):
-    data = programs.parents[2] / "tests/data"
-    head = (data / "drafts/mtp-qwen4exp.gguf").read_bytes()
+def test_a_head_is_fetched_from_its_own_folder(yoke, hub, options, quant):
+    head = (DATA / "drafts/mtp-qwen4exp.gguf").read_bytes()
     hub.files = {"MTP/mtp-M-F16.gguf": head + bytes(32), "MTP/mtp-M-Q8_0.gguf": head}
-    hub.files["Q4_0/M-Q4_0.gguf"] = (data / "reference/qwen4exp.gguf").read_bytes()
-    command = [programs.parents[1] / "bin/yoke", "plan", REPOSITORY, "--devices", "cpu", *options]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    hub.files["Q4_0/M-Q4_0.gguf"] = (DATA / "reference/qwen4exp.gguf").read_bytes()
+    assert yoke("bench", REPOSITORY, *options, *BRIEF_BENCH).returncode == 0
+    done = yoke("plan", REPOSITORY, *options)
     wanted = f"MTP/mtp-M-{quant}.gguf"
     assert f"holds the draft head (../{wanted})" in done.stdout, done.stderr
     assert [name for name, _ in hub.downloads] == ["Q4_0/M-Q4_0.gguf", wanted]
