@@ -27,9 +27,10 @@ struct RecoveryOptions {
 class ClusterServer;
 
 struct ModelOptions {
-  std::string model;            // A path or a hub name.
-  std::string mmproj = "auto";  // Or "off", a path or a hub name.
-  std::string mtp = "auto";     // Likewise.
+  std::string model;                     // A path or a hub name.
+  std::string mmproj = "auto";           // Or "off", a path or a hub name.
+  std::string mtp = "auto";              // Likewise.
+  std::vector<std::string> named_files;  // What any of the server's models gives for those two.
   PlanOptions plan;
   std::optional<std::string> chat_template;  // A file to use in place of the model's.
   bool logs_requests = true;                 // Where there are expert tiers.
@@ -57,9 +58,10 @@ struct Addresses {
   std::string http = "127.0.0.1:8080";
 };
 
-struct AddedModel {
-  std::string name;
-  std::string model;  // A path or a hub name.
+// An option's NAME=FILE.
+struct NamedFile {
+  std::string name;  // Of an added model.
+  std::string file;  // A path or a hub name, or for a companion "auto" or "off".
 };
 
 struct ClusterOptions {
@@ -80,7 +82,7 @@ struct ServeOptions {
   bool no_auth = false;
   std::vector<std::string> cors_origins;
   std::optional<std::string> alias;
-  std::vector<AddedModel> added_models;
+  std::vector<NamedFile> added_models, added_mmprojs, added_mtps;
   std::optional<double> idle_unload_seconds;
   v1::Sampling sampling;                         // For the requests that do not say.
   std::string chat_template_kwargs;              // Likewise.

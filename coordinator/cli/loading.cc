@@ -260,13 +260,15 @@ absl::StatusOr<OpenedModel> ModelLoader::Open() {
   // A later load must not ask the hub, which may be out of reach, or have a new revision.
   const ModelSpec& model = opened.spec;
   options_.model = opened.path;
-  if (model.vision) options_.mmproj = model.vision->files->path;
+  if (model.vision && options_.mmproj != "auto") options_.mmproj = model.vision->files->path;
   if (model.draft_head && options_.mtp != "auto") options_.mtp = model.draft_head->files->path;
   return opened;
 }
 
 absl::Status ModelLoader::UpdateFrontend(const OpenedModel& opened, const v1::Plan& plan) {
-  if (frontend_files_ && frontend_files_->CheckPaths().ok()) return absl::OkStatus();
+  const bool has_same_files = frontend_files_ && frontend_files_->CheckPaths().ok();
+  const std::string encoder = opened.spec.vision ? opened.spec.vision->files->path.string() : "";
+  if (has_same_files && encoder == frontend_encoder_) return absl::OkStatus();
   FileWatch files(FilesToWatch(opened.spec, plan));
   // --chat-template is written for the first model. A further one takes it only for want of its
   // own.
@@ -279,7 +281,10 @@ absl::Status ModelLoader::UpdateFrontend(const OpenedModel& opened, const v1::Pl
   RETURN_IF_ERROR(text.status());
   for (const std::string& warning : text->sampling.warnings) Warn(warning);
   WarnOfSurplusTokens(opened.spec, text->tokenizer);
-  frontend_ = std::make_shared<Frontend>(*std::move(text), ImageInputOf(opened.spec, plan));
+  frontend_ =
+      std::make_shared<Frontend>(*std::move(text), ImageInputOf(opened.spec, plan),
+                                 has_same_files && frontend_encoder_.empty() ? frontend_ : nullptr);
+  frontend_encoder_ = encoder;
   frontend_files_ = std::move(files);
   return absl::OkStatus();
 }

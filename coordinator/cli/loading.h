@@ -73,6 +73,7 @@ class ModelLoader {
   std::optional<std::string> chat_template_;
   std::shared_ptr<const Frontend> frontend_;
   std::optional<FileWatch> frontend_files_;
+  std::string frontend_encoder_;  // The path of the one that `frontend_` was made for, if any.
 };
 
 // For a command with one model, which it loads once.

@@ -119,6 +119,17 @@ void ApplyInstance(const std::string& name, CLI::App& command, Addresses& addres
 }
 
 void CheckModelNames(const ModelOptions& first, const ServeOptions& options) {
+  for (const auto& [option, files] :
+       {std::pair{"--add-mmproj", options.added_mmprojs}, {"--add-mtp", options.added_mtps}}) {
+    for (const NamedFile& file : files) {
+      if (std::ranges::count(options.added_models, file.name, &NamedFile::name) == 0) {
+        throw CLI::ValidationError(option, "no --add-model has the name " + file.name);
+      }
+      if (std::ranges::count(files, file.name, &NamedFile::name) > 1) {
+        throw CLI::ValidationError(option, "it is given twice for " + file.name);
+      }
+    }
+  }
   std::vector<std::string> names = ServedNames(first, options);
   std::ranges::sort(names);
   const auto repeated = std::ranges::adjacent_find(names);

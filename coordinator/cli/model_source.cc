@@ -25,8 +25,40 @@ absl::StatusOr<std::string> FetchAlone(const std::string& name, HubOptions hub, 
 }
 
 void WarnOfForeign(const std::string& path, Companion kind) {
-  Warn(absl::StrCat(path, " is not used, since its name is more like another model's; --",
-                    NameOf(kind), " takes it"));
+  Warn(absl::StrCat(path, " is not used, since its owner seems to be another model; --",
+                    NameOf(kind), " or --add-", NameOf(kind), " takes it"));
+}
+
+// The converter writes the checkpoint's name into a model and its companions alike.
+std::string CheckpointOf(const ModelFiles& files) {
+  return files.metadata.Text("general.name").value_or("");
+}
+
+std::string CheckpointAt(const std::string& path) {
+  const absl::StatusOr<ModelFiles> files = OpenModelFiles(path);
+  return files.ok() ? CheckpointOf(*files) : "";
+}
+
+// Two models' companions can have the same shapes. A file is foreign if its name says so, if
+// another of the server's models names it, or if it comes from the checkpoint of another model
+// beside it. A checkpoint that merely differs from this model's says nothing, as a fine-tune shares
+// its base's encoder.
+CompanionPaths CompanionsBeside(const OpenedModel& model, Companion kind,
+                                const ModelOptions& options) {
+  CompanionPaths paths = FilesBeside(model.path, kind);
+  std::erase_if(paths.likely, [&](const std::string& path) {
+    const bool is_named = std::ranges::any_of(options.named_files, [&](const std::string& named) {
+      std::error_code ignored;
+      return std::filesystem::equivalent(named, path, ignored);
+    });
+    const std::string checkpoint = CheckpointAt(path);
+    const bool is_foreign =
+        is_named || (!checkpoint.empty() && checkpoint != CheckpointOf(*model.spec.files) &&
+                     std::ranges::count(paths.models, checkpoint, CheckpointAt) > 0);
+    if (is_foreign) paths.foreign.push_back(path);
+    return is_foreign;
+  });
+  return paths;
 }
 
 void WarnOfUnknown(const ModelFiles& files, std::span<const std::string> keys) {
@@ -42,9 +74,9 @@ void WarnOfUnknown(const ModelFiles& files, std::span<const std::string> keys) {
                     names, keys.size() > kMostNamed ? " and more" : ""));
 }
 
-std::optional<VisionSpec> VisionBeside(const OpenedModel& model) {
+std::optional<VisionSpec> VisionBeside(const OpenedModel& model, const ModelOptions& options) {
   if (!model.spec.family->takes_images) return std::nullopt;
-  const CompanionPaths paths = FilesBeside(model.path, Companion::kMmproj);
+  const CompanionPaths paths = CompanionsBeside(model, Companion::kMmproj, options);
   absl::Status failure;
   for (const std::string& path : paths.likely) {
     absl::StatusOr<VisionSpec> vision = OpenVision(path, model.spec);
@@ -58,8 +90,8 @@ std::optional<VisionSpec> VisionBeside(const OpenedModel& model) {
   return std::nullopt;
 }
 
-void AddHeadBeside(OpenedModel& model) {
-  const CompanionPaths paths = FilesBeside(model.path, Companion::kMtp);
+void AddHeadBeside(OpenedModel& model, const ModelOptions& options) {
+  const CompanionPaths paths = CompanionsBeside(model, Companion::kMtp, options);
   for (const std::string& problem : FindDraftHead(model.spec, paths.likely)) {
     Warn("no draft head from " + problem);
   }
@@ -82,13 +114,13 @@ absl::StatusOr<OpenedModel> FetchAndOpen(const ModelOptions& options, HubOptions
   ASSIGN_OR_RETURN(model.spec, OpenModel(model.path));
   WarnOfUnknown(*model.spec.files, model.spec.unknown_settings);
   if (mtp == "auto") {
-    AddHeadBeside(model);
+    AddHeadBeside(model, options);
   } else if (mtp != "off") {
     ASSIGN_OR_RETURN(const std::string path, FetchAlone(mtp, hub, Companion::kMtp));
     RETURN_IF_ERROR(AddDraftHeadFile(model.spec, path));
   }
   if (options.mmproj == "auto") {
-    model.spec.vision = VisionBeside(model);
+    model.spec.vision = VisionBeside(model, options);
   } else if (options.mmproj != "off") {
     ASSIGN_OR_RETURN(const std::string path, FetchAlone(options.mmproj, hub, Companion::kMmproj));
     ASSIGN_OR_RETURN(model.spec.vision, OpenVision(path, model.spec));

@@ -162,31 +162,39 @@ void AddConversationDir(CLI::App& command, decltype(ModelOptions::conversation_d
       ->type_name("DIR|off");
 }
 
+// `form` is NAME= and what the file is.
+void AddNamedFiles(CLI::App& command, const std::string& option, std::vector<NamedFile>& files,
+                   const std::string& form, const std::string& help) {
+  const auto store = [=, &files](const std::vector<std::string>& values) {
+    files.clear();
+    for (const std::string& value : values) {
+      std::pair<std::string, std::string> parts = absl::StrSplit(value, absl::MaxSplits('=', 1));
+      auto& [name, file] = parts;
+      absl::StripAsciiWhitespace(&name);
+      absl::StripAsciiWhitespace(&file);
+      if (file.size() > 1 && file.starts_with('"') && file.ends_with('"')) {
+        file = file.substr(1, file.size() - 2);  // As a settings file may have it.
+      }
+      if (name.empty() || file.empty()) {
+        throw CLI::ValidationError(option, absl::StrCat(value, " is not supported; use ", form));
+      }
+      files.push_back({name, file});
+    }
+  };
+  command.add_option_function<std::vector<std::string>>(option, store, help + ". May be repeated")
+      ->type_name(form)
+      ->allow_extra_args(false);
+}
+
 void AddModelChoice(CLI::App& command, ServeOptions& options) {
   command.add_option("--alias", options.alias, "The model's name in the APIs [that of its file]")
       ->type_name("NAME");
-  const auto store = [&options](const std::vector<std::string>& values) {
-    options.added_models.clear();
-    for (const std::string& value : values) {
-      std::pair<std::string, std::string> parts = absl::StrSplit(value, absl::MaxSplits('=', 1));
-      auto& [name, model] = parts;
-      absl::StripAsciiWhitespace(&name);
-      absl::StripAsciiWhitespace(&model);
-      if (model.size() > 1 && model.starts_with('"') && model.ends_with('"')) {
-        model = model.substr(1, model.size() - 2);  // As a settings file may have it.
-      }
-      if (name.empty() || model.empty()) {
-        throw CLI::ValidationError("--add-model", value + " is not supported; use NAME=MODEL");
-      }
-      options.added_models.push_back({name, model});
-    }
-  };
-  command
-      .add_option_function<std::vector<std::string>>(
-          "--add-model", store,
-          "A further model, which is swapped in when a request names it. May be repeated")
-      ->type_name("NAME=MODEL")
-      ->allow_extra_args(false);
+  AddNamedFiles(command, "--add-model", options.added_models, "NAME=MODEL",
+                "A further model, which is swapped in when a request names it");
+  AddNamedFiles(command, "--add-mmproj", options.added_mmprojs, "NAME=FILE",
+                "As --mmproj, for a further model");
+  AddNamedFiles(command, "--add-mtp", options.added_mtps, "NAME=FILE",
+                "As --mtp, for a further model");
   AddSeconds(command, "--idle-unload", options.idle_unload_seconds, 0.1F,
              "Free the GPUs after this long without a request; the next one reloads [never]");
 }

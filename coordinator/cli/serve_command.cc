@@ -50,15 +50,25 @@ void RaiseDescriptorLimit() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-// The options that name a file are for the first model. The others look beside themselves.
+// --mmproj or --mtp is for the first model, unless it is "off". Another has its own, or looks.
+std::string CompanionOf(const std::string& model, const std::vector<NamedFile>& added,
+                        const std::string& of_first) {
+  const auto own = std::ranges::find(added, model, &NamedFile::name);
+  if (own != added.end()) return own->file;
+  return of_first == "off" ? "off" : "auto";
+}
+
 std::vector<ModelOptions> ListModels(const ModelOptions& first, const ServeOptions& serve) {
   std::vector<ModelOptions> models = {first};
-  for (const AddedModel& added : serve.added_models) {
+  for (const auto& [name, file] : serve.added_models) {
     ModelOptions& options = models.emplace_back(first);
-    options.model = added.model;
-    if (options.mmproj != "off") options.mmproj = "auto";
-    if (options.mtp != "off") options.mtp = "auto";
+    options.model = file;
+    options.mmproj = CompanionOf(name, serve.added_mmprojs, first.mmproj);
+    options.mtp = CompanionOf(name, serve.added_mtps, first.mtp);
   }
+  std::vector<std::string> named;
+  for (const ModelOptions& model : models) named.insert(named.end(), {model.mmproj, model.mtp});
+  for (ModelOptions& model : models) model.named_files = named;
   return models;
 }
 
@@ -128,7 +138,7 @@ class Watch {
 
 std::vector<std::string> ServedNames(const ModelOptions& first, const ServeOptions& serve) {
   std::vector<std::string> names = {serve.alias.value_or(ModelName(first.model))};
-  for (const AddedModel& added : serve.added_models) names.push_back(added.name);
+  for (const NamedFile& added : serve.added_models) names.push_back(added.name);
   return names;
 }
 

@@ -142,7 +142,8 @@ absl::Status Generation::SubmitOnceLoaded(std::chrono::milliseconds patience) {
     sample_.is_accepted = true;
     return absl::OkStatus();
   }
-  if (model->frontend != prepared_->frontend) {
+  if (model->frontend != prepared_->frontend &&
+      model->frontend->without_images.lock() != prepared_->frontend) {
     return absl::UnavailableError(
         "the model's files have changed since the request was tokenized; send it again");
   }

@@ -25,12 +25,14 @@ from harness import (
     send,
     wait_until,
 )
+from test_images import MMPROJ, stripes, user
 from test_metrics import scrape
 from test_systemd import manager  # noqa: F401
 
 grpc = pytest.importorskip("grpc")
 
 FILES = {"a": TINY, "team/b": TINY.with_name("qwen35moe.gguf")}
+SEEING = MMPROJ.with_name("qwen35moe.gguf")
 SMALL = [*CPU, "--context", 256]
 TWO = ["--alias", "a", "--add-model", f"team/b={FILES['team/b']}"]
 GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
@@ -236,6 +238,50 @@ def test_a_replaced_file_never_gets_tokens_of_the_old_one(tmp_path):
         reply = server.post({"prompt": "Hi"})
         assert reply.status_code == 503 and "send it again" in reply.text
         assert ask(server, "a") == alone("team/b")
+
+
+def sees(server, name):
+    reply = server.post({"model": name, "messages": [user("Hi", stripes(1))], "max_tokens": 1})
+    assert reply.status_code == 200 or "the model takes only text" in reply.text, reply.text
+    return reply.status_code == 200
+
+
+def test_an_encoder_may_come_and_go_while_the_model_is_unloaded(tmp_path):
+    (tmp_path / "a.gguf").symlink_to(SEEING)
+    with Server(tmp_path / "a.gguf", *SMALL, "--image-tokens", 64, "--idle-unload", 0.1) as server:
+        await_state(server, "UNLOADED")
+        (tmp_path / MMPROJ.name).symlink_to(MMPROJ)
+        reply = ask(server, "a")
+        assert sees(server, "a")
+        await_state(server, "UNLOADED")
+        (tmp_path / MMPROJ.name).unlink()
+        assert "send it again" in server.post({"prompt": "Hi"}).text
+        assert ask(server, "a") == reply and not sees(server, "a")
+
+
+@pytest.mark.parametrize(
+    "checkpoint, options, expected",
+    [
+        (b"Tiny", [], [True, True]),
+        (b"Huge", [], [True, False]),
+        (b"Tiny", ["--mmproj", MMPROJ], [True, False]),
+        (b"Tiny", ["--add-mmproj", "b=off"], [True, False]),
+        (b"Tiny", ["--add-mmproj", f"b={MMPROJ}"], [False, True]),
+        (b"Huge", ["--mmproj", "off", "--add-mmproj", f"b={MMPROJ}"], [False, True]),
+    ],
+)
+def test_an_encoder_serves_only_its_own_model(tmp_path, checkpoint, options, expected):
+    (tmp_path / MMPROJ.name).symlink_to(MMPROJ)
+    (tmp_path / "a.gguf").symlink_to(SEEING)
+    (tmp_path / "b.gguf").write_bytes(SEEING.read_bytes().replace(b"Tiny", checkpoint, 1))
+    added = ["--add-model", f"b={tmp_path}/b.gguf", "--image-tokens", 64]
+    with Server(tmp_path / "a.gguf", *SMALL, *added, *options) as server:
+        assert [sees(server, "a"), sees(server, "b")] == expected
+
+
+def test_a_companion_must_be_for_an_added_model():
+    message = refusal("serve", TINY, *CPU, *FREE_PORTS, *TWO, "--add-mtp", "b=off")
+    assert "no --add-model has the name b" in message
 
 
 def test_the_settings_file(tmp_path):
