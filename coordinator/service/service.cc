@@ -193,7 +193,7 @@ absl::StatusOr<std::shared_ptr<const PreparedPrompt>> Service::MakePrepared(
   ASSIGN_OR_RETURN(const ServedModel model, Find(request.model()));
   if (request.reasoning_budget() < 0)
     return ParameterError("reasoning_budget", "must be 0 or more");
-  const auto& [text, images, constraints] = *model.frontend;
+  const auto& [text, images, without_images, constraints] = *model.frontend;
   PreparedPrompt prepared{model.index, model.frontend, metrics_, model.slots};
   Prompt& prompt = prepared.prompt;
   TokenRequest& tokens = prepared.tokens;
