@@ -42,6 +42,7 @@ class Ops {
   virtual void Gemm(int rows, const Operand& input, const Matrix& matrix, const Sum& sum) = 0;
 
   // Like NormGemm, but matrix i takes the i-th of as many operands, which follow `first` in memory.
+  // Matrices that are alike, and evenly spaced in memory, run as one kernel.
   virtual void BatchedGemm(int rows, const Operand& first, std::span<const Matrix> matrices,
                            Rows out) = 0;
 

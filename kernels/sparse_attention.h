@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/history.h"
+#include "kernels/sampling_math.h"
 
 namespace yoke {
 
@@ -60,6 +61,16 @@ struct KvEntries {
   }
 };
 
+// Valid until the next IndexerTopK. A row that sees no more than `count` keys has no list.
+struct TopKIndices {
+  const int32_t* keys = nullptr;  // [rows][count], in the back end's own order.
+  int count = 0;                  // 0 if nothing is selected.
+  int ratio = 1;                  // Tokens for each of the indexer's keys.
+  int stride = count;             // From row to row.
+
+  YOKE_PORTABLE const int32_t* Of(int row) const { return keys + int64_t{row} * stride; }
+};
+
 // Ops::IndexerTopK gives each row the `count` visible keys with the best scores, ties to the
 // lowest. A score is the sum over heads of weight * max(query . key, 0).
 struct IndexerProblem {
@@ -70,13 +81,53 @@ struct IndexerProblem {
   int count = 0;
   // If set, a row with a NaN among its scores gets one here too, since a choice would hide it.
   Rows spoiled;
+  // If above 1, the choice is among blocks of so many keys, each with its best key's score. The
+  // last block, which may be incomplete, is always chosen.
+  int block = 1;
+  // If given, a copy of such a choice, whose blocks alone have contenders: at least `count`.
+  TopKIndices candidates;
+
+  // A row that sees no more keys than this has no list.
+  YOKE_PORTABLE int most_unlisted() const { return count * block; }
+  TopKIndices ResultIn(const int32_t* chosen) const { return {chosen, count, keys.ratio * block}; }
 };
 
-// Valid until the next IndexerTopK. A row that sees no more than `count` keys has no list.
-struct TopKIndices {
-  const int32_t* keys = nullptr;  // [rows][count], in the back end's own order.
-  int count = 0;                  // 0 if nothing is selected.
-  int ratio = 1;                  // Tokens for each of the indexer's keys.
+// The keys or blocks among which one row of an IndexerProblem chooses.
+class Contenders {
+ public:
+  YOKE_PORTABLE Contenders(const IndexerProblem& indexer, int row, int visible)
+      : visible_(visible), block_(indexer.block), size_((visible + block_ - 1) / block_) {
+    const TopKIndices& candidates = indexer.candidates;
+    if (candidates.count == 0) return;
+    block_ = candidates.ratio / indexer.keys.ratio;
+    if (visible <= candidates.count * block_) {
+      block_ = 1;
+    } else {
+      candidates_ = candidates.Of(row);
+      size_ = candidates.count * block_;
+    }
+  }
+
+  YOKE_PORTABLE int size() const { return size_; }
+
+  // The RankKey of contender i, given score(key).
+  template <class Score>
+  YOKE_PORTABLE uint64_t Rank(int i, Score score) const {
+    if (candidates_ != nullptr) {
+      const int key = candidates_[i / block_] * block_ + i % block_;
+      return RankKey(key < visible_ ? score(key) : -INFINITY, key);
+    }
+    if (block_ > 1 && i == size_ - 1) return RankKey(INFINITY, i);
+    float best = score(i * block_);
+    for (int j = 1; j < block_; ++j) best = fmaxf(best, score(i * block_ + j));
+    return RankKey(best, i);
+  }
+
+ private:
+  int visible_;
+  int block_;
+  int size_;
+  const int32_t* candidates_ = nullptr;
 };
 
 // Ops::SparseAttention replaces each query by the result of its attention: to the uncompressed
@@ -146,9 +197,7 @@ class KeyList {
     index -= window_;
     int entry = index + left_out_;
     if (index < chosen_) {
-      const TopKIndices& selection = attention_.selection;
-      const int block =
-          selection.keys[int64_t{row_.index} * selection.count + index / block_entries_];
+      const int block = attention_.selection.Of(row_.index)[index / block_entries_];
       entry = block * block_entries_ + index % block_entries_;
     }
     return attention_.entries.At(row_, entry, kv_head);

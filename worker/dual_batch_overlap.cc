@@ -25,9 +25,10 @@ void UseStream(const Pass& pass, int stream) {
   pass.offload->UseStream(stream);
 }
 
-// A pipeline stage ends with a send, which takes both halves at once.
+// A pipeline stage ends with sends, which take both halves at once.
 std::span<const Op> WithoutSend(std::span<const Op> ops) {
-  return ops.first(ops.size() - (std::holds_alternative<op::Collective>(ops.back()) ? 1 : 0));
+  while (std::holds_alternative<op::Collective>(ops.back())) ops = ops.first(ops.size() - 1);
+  return ops;
 }
 
 }  // namespace

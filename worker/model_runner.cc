@@ -18,6 +18,7 @@ void ModelRunner::UseMemory(std::byte* memory, const PassLayout& layout) {
   };
   activations_.residual = rows(layout.residual, layout_.widths.residual);
   activations_.working = rows(layout.working, layout_.widths.working);
+  activations_.carried = rows(layout.carried, layout_.widths.carried);
   activations_.looked_up = rows(layout.looked_up, layout_.widths.looked_up);
 }
 

@@ -117,6 +117,15 @@ ModelSpec Read(ModelReader& file, std::shared_ptr<const ModelFiles> files, const
 
 }  // namespace
 
+void ModelSpec::Carry(std::string_view name, int width) {
+  carried[name] = std::exchange(carried_width, carried_width + RoundUp(width, 4));
+}
+
+op::Rows ModelSpec::Carried(std::string_view name) const {
+  if (!carried.contains(name)) return {};
+  return {op::Buffer::kCarried, carried_width, 0, carried.at(name)};
+}
+
 Residual OutputNorm(const LayerReader& end) {
   return end.is_draft ? end.model.output : PreNorm(end.Under(""), "output_norm.weight");
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -40,6 +41,9 @@ struct ModelSpec {
   int vocabulary = 0;  // Rows of the embedding; the tokenizer may have fewer tokens.
   int hidden = 0;
   int streams = 1;  // Of the residual: more than one with hyper-connections.
+  // What blocks leave for later ones in each row, beside the residual: where each part starts.
+  std::map<std::string_view, int> carried;
+  int carried_width = 0;
   // In each layer that has experts, or 0 in a dense model.
   int experts = 0;
   int experts_per_row = 0;
@@ -64,6 +68,9 @@ struct ModelSpec {
   std::shared_ptr<const DraftHead> draft_head;
 
   int residual_width() const { return streams * hidden; }
+  // A family declares those parts with its settings. One that it has not declared is empty.
+  void Carry(std::string_view name, int width);
+  op::Rows Carried(std::string_view name) const;
 };
 
 // Reads no weights beyond RoPE and routing tables. Fails, naming the thing, on an unknown

@@ -85,7 +85,9 @@ void SetLimits(const ModelSpec& model, const v1::Plan& plan, const v1::RankPlan&
   limits.experts = model.experts;
   limits.experts_per_row = model.experts_per_row;
   limits.vocabulary = ToInterval(rank.vocabulary()).empty() ? 0 : model.vocabulary;
-  layout.widths = {.residual = model.residual_width(), .looked_up = layout.forward.looked_up_width};
+  layout.widths = {.residual = model.residual_width(),
+                   .carried = model.carried_width,
+                   .looked_up = layout.forward.looked_up_width};
   const auto fit = [&](const Program& program) {
     RaiseLimits(program, plan.context(), limits);
     layout.widths.working = std::max(layout.widths.working, program.working_width);

@@ -28,6 +28,7 @@ inline constexpr int64_t kSampledTokenBytes = 8 + 8 * kMaxTopLogprobs;
 struct PassWidths {
   int residual = 0;
   int working = 0;
+  int carried = 0;
   int looked_up = 0;  // What the host supplies.
 };
 
@@ -40,6 +41,7 @@ struct PassLayout {
   Packer memory;
   int64_t residual = memory.Take(kWordBytes * rows * widths.residual);
   int64_t working = memory.Take(kWordBytes * rows * widths.working);
+  int64_t carried = memory.Take(kWordBytes * rows * widths.carried);
   int64_t looked_up = memory.Take(kWordBytes * rows * widths.looked_up);
 };
 

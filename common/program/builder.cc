@@ -100,6 +100,17 @@ op::PagedCache ProgramBuilder::PagedCache(std::string_view name, int tables, int
   return {Keep(name, true, bytes), tables, width, ratio};
 }
 
+ProgramBuilder::SharedCache ProgramBuilder::ShareCache(int source, std::string_view name, int width,
+                                                       int ratio) {
+  const int reader = std::exchange(layer_, source);
+  const bool is_new = Kept(name) == kept_.end();
+  const op::PagedCache cache = PagedCache(name, 1, width, ratio);
+  int& writer = Kept(name)->writer;
+  if (is_new) writer = reader;
+  layer_ = reader;
+  return {cache, writer == reader};
+}
+
 op::State ProgramBuilder::State(std::string_view name, int64_t floats) {
   return {Keep(name, false, kWordBytes * floats)};
 }

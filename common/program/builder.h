@@ -30,6 +30,7 @@ struct KeptTensor {
   bool is_paged;
   int64_t offset_bytes, bytes;
   CacheShard shard;
+  int writer = layer;  // Another layer in a rank's copy of a shared cache.
 };
 
 // Builds all of one rank's programs, one after another. They share its memory: the same weights,
@@ -61,6 +62,13 @@ class ProgramBuilder {
   op::History History(std::string_view name, op::Rows rows, int width, int length);
   // What a PagedCache would hold, in the same number format, for the last `length` tokens only.
   op::History SlidingWindow(std::string_view name, int tables, int width, int length);
+  // A cache that a run of layers reads, from `source` on. Each rank has a copy, which the first of
+  // its layers to ask for it must write.
+  struct SharedCache {
+    op::PagedCache cache;
+    bool is_written_here;
+  };
+  SharedCache ShareCache(int source, std::string_view name, int width, int ratio);
   // Says that the rank has only a part of one of the above.
   void NoteShard(std::string_view name, CacheShard shard) { Kept(name)->shard = std::move(shard); }
 

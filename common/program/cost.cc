@@ -58,7 +58,11 @@ struct KernelCounter {
     if (!gemm.bias.empty()) Rowwise(gemm.matrix.rows);
   }
 
-  void operator()(const op::BatchedGemm& gemm) const { Gemms(gemm.matrices); }
+  void operator()(const op::BatchedGemm& gemm) const {
+    op::Matrix all = gemm.matrices.front();
+    all.rows *= gemm.input.count;
+    Gemms({&all, 1});
+  }
 
   void operator()(const op::SwiGlu& swiglu) const {
     Gemms(std::array{swiglu.gate, swiglu.up});
@@ -84,9 +88,15 @@ struct KernelCounter {
     if (indexer.top_k > 0) {
       const double blocks = tokens / indexer.cache.ratio;
       const int width = indexer.cache.width;
-      add({Kind::kAttention, blocks * VectorBytes(width),
-           2 * load.rows * blocks * width * indexer.queries.count});
-      add({Kind::kAttention});  // The top-k.
+      const int choices = indexer.candidates.are_chosen_here ? 2
+                          : indexer.queries.count > 0        ? 1
+                                                             : 0;
+      for (int i = 0; i < choices; ++i) {
+        add({Kind::kAttention, blocks * VectorBytes(width),
+             2 * load.rows * blocks * width * indexer.queries.count});
+        add({Kind::kAttention});  // The top-k.
+        if (!indexer.kept.empty()) Rowwise(indexer.top_k);
+      }
       keys *= std::min(indexer.top_k / blocks, 1.0);
     }
     const int sliding_window = attention.sliding_window.length;
@@ -116,6 +126,7 @@ struct KernelCounter {
 
   void operator()(const op::AddNgrams& ngrams) const {
     Rowwise(2 * ngrams.streams.rows.width);
+    if (ngrams.convolution.taps == 0) return;
     Rowwise(2 * ngrams.streams.rows.width);  // The convolution.
     Rowwise(0);
   }

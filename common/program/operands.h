@@ -14,6 +14,7 @@ enum class Buffer : uint8_t {
   kNone,
   kResidual,
   kWorking,   // Temporary activations, which ProgramBuilder::Rows hands out.
+  kCarried,   // What blocks leave for later ones beside the residual. It travels with that.
   kLookedUp,  // The n-gram embeddings that the host has read.
   kOutput,    // Logits, or an image's embeddings.
 };

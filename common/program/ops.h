@@ -53,6 +53,15 @@ struct RmsNorm {
   Vector scale;       // One value, by which all of `out` is then multiplied.
 };
 
+// Of the first `width` values of each row.
+struct LayerNormInPlace {
+  static constexpr const char* kName = "layer norm";
+  Rows out;
+  int width = 0;
+  Vector scales, biases;
+  float epsilon = 0;
+};
+
 // Multiplies one input by several matrices, and writes the results side by side.
 struct NormGemm {
   static constexpr const char* kName = "norm + GEMM";
@@ -78,7 +87,8 @@ struct BatchedGemm {
   Rows out;
 };
 
-// Takes the first `width` values of each row, and pads them with zeros.
+// Takes the first `width` values of each row, and pads them with zeros or deals them out to
+// several operands.
 struct Pack {
   static constexpr const char* kName = "pack";
   Rows input;
@@ -100,6 +110,15 @@ struct Heads {
   int stride = 0;  // From head to head.
   bool is_normed = false;
   Vector norm;  // Empty for ones.
+  bool is_rotated = true;
+};
+
+// A first, coarse choice that later layers' indexers keep within: the `count` best blocks of keys.
+struct IndexerCandidates {
+  int count = 0;
+  int block = 0;
+  Rows kept;
+  bool are_chosen_here = false;  // Then this indexer is not bound by them.
 };
 
 // Sparse attention: chooses the `top_k` blocks of tokens with the best sum over heads of
@@ -110,6 +129,9 @@ struct Indexer {
   Heads key;     // Of the block that ends at the row.
   PagedCache cache;
   int top_k = 0;  // 0 for dense attention.
+  // If given, it gets the choice for later layers. Without queries, it has an earlier layer's.
+  Rows kept;
+  IndexerCandidates candidates;
 };
 
 // The one attention contract. Heads get their norms and RoPE, keys and values enter the cache, and
@@ -182,6 +204,10 @@ struct GatedDeltaRule {
   Packed out;
   // Value head j reads key head j % key_heads. With this, `out` has them by key head instead.
   bool groups_output = false;
+  // In Kimi delta attention (KDA), these take the place of the alphas, and have one value and one
+  // bias for each key channel. Overwritten.
+  Rows channel_alphas;
+  float decay_limit = kNoLimit;
 };
 
 // The activation of gate x and up x, times sigmoid(output_gate . x) if that is given, which needs
@@ -259,6 +285,7 @@ struct GateStreams {
 };
 
 // Sums the streams by `mixes`, which also give the matrix that Sinkhorn iterations balance.
+// Without them, `bases` are the streams' weights.
 struct WeighStreams {
   static constexpr const char* kName = "weigh streams";
   Streams streams;
@@ -268,6 +295,7 @@ struct WeighStreams {
   float epsilon = 0;
   StreamFactors factors;  // Empty if the streams will not be written.
   Rows out;
+  Rows given, passed;  // Weights to sum by in place of the op's own, and where its own go.
 };
 
 struct WriteStreams {
@@ -286,7 +314,7 @@ struct AddNgrams {
   Rows keys_and_value;
   Vector key_norm, stream_norm, convolution_norm;
   float epsilon = 0;
-  Convolution convolution;  // The op fills its input.
+  Convolution convolution;  // The op fills its input. Without taps, there is none.
 };
 
 // The input of an MTP head: for each stream, the normed embedding and then the normed stream of
@@ -380,13 +408,12 @@ struct AttendPatches {
 
 namespace yoke {
 
-using Op =
-    std::variant<op::Embed, op::InsertImages, op::Collective, op::Clear, op::RmsNorm, op::NormGemm,
-                 op::Gemm, op::BatchedGemm, op::Pack, op::SaveHistory, op::Attention,
-                 op::PoolBlocks, op::GatedDeltaRule, op::SwiGlu, op::Route, op::ForecastRouting,
-                 op::Experts, op::AwaitExperts, op::NormStreams, op::GateStreams, op::WeighStreams,
-                 op::WriteStreams, op::AddNgrams, op::JoinWithPrevious, op::SoftCap,
-                 op::GatherLogits, op::Sample, op::AppendTokens, op::CutPatches, op::PlacePatches,
-                 op::LayerNorm, op::Gelu, op::StorePatchHeads, op::AttendPatches>;
+using Op = std::variant<
+    op::Embed, op::InsertImages, op::Collective, op::Clear, op::RmsNorm, op::NormGemm, op::Gemm,
+    op::BatchedGemm, op::Pack, op::SaveHistory, op::Attention, op::PoolBlocks, op::GatedDeltaRule,
+    op::SwiGlu, op::Route, op::ForecastRouting, op::Experts, op::AwaitExperts, op::NormStreams,
+    op::GateStreams, op::WeighStreams, op::WriteStreams, op::AddNgrams, op::JoinWithPrevious,
+    op::SoftCap, op::GatherLogits, op::Sample, op::AppendTokens, op::CutPatches, op::PlacePatches,
+    op::LayerNorm, op::Gelu, op::StorePatchHeads, op::AttendPatches, op::LayerNormInPlace>;
 
 }  // namespace yoke

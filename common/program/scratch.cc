@@ -24,14 +24,15 @@ struct LimitRaiser {
     Raise(limits.sparse_heads, attention.queries.count);
     Fit(attention.out);
     const op::Indexer& indexer = attention.indexer;
-    if (indexer.top_k == 0) return;
+    if (indexer.queries.count == 0) return;
     Raise(limits.indexer_keys, context / indexer.cache.ratio);
-    Raise(limits.indexer_top_k, indexer.top_k);
+    Raise(limits.indexer_top_k, std::max(indexer.top_k, indexer.candidates.count));
   }
 
   void operator()(const op::GatedDeltaRule& rule) const {
     Raise(limits.recurrent_heads, rule.value_heads);
-    Raise(limits.recurrent_head_dim, rule.head_dim);
+    // KDA keeps a chunk's keys a second time, and its decays.
+    Raise(limits.recurrent_head_dim, (rule.channel_alphas.empty() ? 1 : 2) * rule.head_dim);
     Fit(rule.out);
   }
 

@@ -38,6 +38,18 @@ std::span<const Matrix> FirstAlike(std::span<const Matrix> matrices) {
   return matrices.first(count);
 }
 
+// The first matrices that one launch can take as a batch.
+std::span<const Matrix> FirstEvenlySpaced(std::span<const Matrix> matrices) {
+  const auto follows = [&](size_t i) {
+    return matrices[i].type == matrices[0].type && matrices[i].rows == matrices[0].rows &&
+           matrices[i].scale == matrices[0].scale &&
+           matrices[i].data - matrices[i - 1].data == matrices[1].data - matrices[0].data;
+  };
+  size_t count = 1;
+  while (count < matrices.size() && follows(count)) ++count;
+  return matrices.first(count);
+}
+
 // Tensor cores win from the second row on if the matrices are large, or have many outputs for each
 // input. But few outputs would give them too few blocks.
 bool SuitsGemv(int rows, std::span<const Matrix> matrices) {
@@ -112,10 +124,15 @@ void CudaOps::Gemm(int rows, const Operand& input, const Matrix& matrix, const S
 void CudaOps::BatchedGemm(int rows, const Operand& first, std::span<const Matrix> matrices,
                           Rows out) {
   for (Operand input = first; !matrices.empty();) {
-    std::span<const Matrix> done = FirstAlike(matrices);
+    const std::span<const Matrix> done = FirstEvenlySpaced(matrices);
     if (!SuitsGemv(rows, done) || !BatchedGemv(launcher_, rows, input, done, out)) {
-      done = done.first(1);
-      Gemm(rows, input, done[0], {out, false});
+      LaunchGemm(launcher_,
+                 {.input = input.data,
+                  .rows = rows,
+                  .matrix = done[0],
+                  .batch = static_cast<int>(done.size()),
+                  .batch_stride_bytes = done[done.size() > 1 ? 1 : 0].data - done[0].data,
+                  .out = {out.data, out.width}});
     }
     for (const Matrix& matrix : done) out.data += matrix.rows;
     input.data = static_cast<uint16_t*>(input.data) + std::ssize(done) * rows * input.width;
@@ -159,7 +176,7 @@ TopKIndices CudaOps::IndexerTopK(const Batch& batch, const IndexerProblem& index
   cuda::IndexerTopK(launcher_, batch, indexer,
                     {chosen, Scratch<float>(layout_.index_scores), layout_.index_score_count,
                      reserved_limits_.indexer_keys});
-  return {chosen, indexer.count, indexer.keys.ratio};
+  return indexer.ResultIn(chosen);
 }
 
 void CudaOps::SparseAttention(const Batch& batch, const SparseAttentionProblem& attention) {

@@ -211,8 +211,7 @@ struct FinishHeads {
     const float scale = norm != nullptr ? InverseRms(team, head, heads.width, epsilon) : 1;
     const int run = heads.count / group;
     const int column = (index % run * group + index / run) * heads.width;
-    const int64_t first =
-        (int64_t{column / out.width} * row.rows + row.index) * out.width + column % out.width;
+    const int64_t first = IndexIn(out, row, column);
     const auto normed = [&](int i) { return head[i] * scale * (norm != nullptr ? norm[i] : 1); };
     if (gates.count == 0) return Fill(team, out, first, heads.width, normed);
     const float* gate = gates.At(row.index, index);

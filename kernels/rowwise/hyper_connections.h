@@ -84,7 +84,8 @@ struct GateStreams {
 // Manifold-constrained hyper-connections (mHC). Each row of `mixes` has a number for each stream to
 // weigh it in `out`. If `factors` is set, it also has one for each stream to weigh the block's
 // output, and a matrix that mixes the streams, which Sinkhorn iterations make doubly stochastic.
-// Each of the three has a scale, and each number a base.
+// Each of the three has a scale, and each number a base. Without `mixes`, the bases are the
+// weights.
 struct WeighStreams {
   static constexpr int kLanes = kBlockLanes;
   Streams streams;
@@ -95,6 +96,9 @@ struct WeighStreams {
   float epsilon = 0;
   StreamFactors* factors = nullptr;
   Rows out;
+  // Where the weights lag by one block: `out` is weighed by those `given`, and the row's own are
+  // `passed` on. Either may be null.
+  Rows given, passed;
 
   YOKE_PORTABLE int parts() const { return PiecesOf(streams.width) + (factors != nullptr ? 1 : 0); }
 
@@ -107,7 +111,13 @@ struct WeighStreams {
     float weights[kMaxResidualStreams];
     YOKE_UNROLL
     for (int stream = 0; stream < kMaxResidualStreams; ++stream) {
-      weights[stream] = stream < streams.count ? Sigmoid(Mix(row.index, 0, stream)) + epsilon : 0;
+      weights[stream] = stream >= streams.count ? 0
+                        : given.data != nullptr ? RowOf(given, row.index)[stream]
+                                                : OwnWeight(row.index, stream);
+    }
+    if (part == 0 && passed.data != nullptr) {
+      Fill(team, RowOf(passed, row.index), streams.count,
+           [&](int stream) { return OwnWeight(row.index, stream); });
     }
     EachInPiece(team, part, streams.width, [&](int i) {
       float sum = 0;
@@ -117,6 +127,10 @@ struct WeighStreams {
       }
       RowOf(out, row.index)[i] = sum;
     });
+  }
+
+  YOKE_PORTABLE float OwnWeight(int row, int stream) const {
+    return mixes.data != nullptr ? Sigmoid(Mix(row, 0, stream)) + epsilon : bases[stream];
   }
 
   YOKE_PORTABLE float Mix(int row, int kind, int index) const {
@@ -204,7 +218,7 @@ struct WriteStreams {
 };
 
 // With a = norm(key) . norm(stream) / sqrt(width), each stream gains u = sigmoid(a / sqrt(|a|))
-// times the value. `normed` gets norm(u).
+// times the value. `normed` gets norm(u), unless it is null.
 struct AddNgrams {
   static constexpr int kLanes = kBlockLanes;
   Streams streams;
@@ -230,9 +244,10 @@ struct AddNgrams {
     const float match = product * InverseRms(team, key, width, epsilon) *
                         InverseRms(team, stream, width, epsilon) / sqrtf(static_cast<float>(width));
     const float gate = Sigmoid(copysignf(sqrtf(std::max(fabsf(match), 1e-6F)), match));
+    Fill(team, stream, width, [&](int i) { return stream[i] + gate * value[i]; });
+    if (normed.data == nullptr) return;
     const float squares = team.Sum(width, [&](int i) { return value[i] * value[i]; });
     const float scale = gate / sqrtf(gate * gate * squares / static_cast<float>(width) + epsilon);
-    Fill(team, stream, width, [&](int i) { return stream[i] + gate * value[i]; });
     Fill(team, RowOf(normed, row.index) + first, width,
          [&](int i) { return value[i] * scale * result_norm[first + i]; });
   }

@@ -5,7 +5,7 @@
 
 namespace yoke::rowwise {
 
-// Writes a norm's result to `out`, or adds it there, and then scales the row.
+// Writes a norm's result to `out`, or adds it there, and then scales the row. `out` may be wider.
 struct Normalise {
   static constexpr int kLanes = kBlockLanes;
   Normed input;
@@ -19,11 +19,46 @@ struct Normalise {
   YOKE_PORTABLE void operator()(Team team, const BatchRow& row, int /*part*/) const {
     const float* values = RowOf(input.rows, row.index);
     float* results = RowOf(out, row.index);
-    const float inverse = InverseRms(team, values, out.width, input.epsilon);
+    const int width = input.rows.width;
+    const float inverse = InverseRms(team, values, width, input.epsilon);
     const float factor = scale != nullptr ? *scale : 1;
-    Fill(team, results, out.width, [&](int i) {
+    Fill(team, results, width, [&](int i) {
       return factor * ((adds ? results[i] : 0) + values[i] * inverse * input.weights[i]);
     });
+  }
+};
+
+// A LayerNorm of each row's first `width` values.
+struct LayerNormInPlace {
+  static constexpr int kLanes = kWarpLanes;
+  Rows rows;
+  int width = 0;
+  const float* scales = nullptr;
+  const float* biases = nullptr;
+  float epsilon = 0;
+
+  YOKE_PORTABLE static int parts() { return 1; }
+
+  template <class Team>
+  YOKE_PORTABLE void operator()(Team team, const BatchRow& row, int /*part*/) const {
+    float* values = RowOf(rows, row.index);
+    Fill(team, values, width, LayerNormOf(team, values, width, scales, biases, epsilon));
+  }
+};
+
+// Copies `count` integers of each row, which lie side by side in `input`.
+struct CopyIndices {
+  static constexpr int kLanes = kBlockLanes;
+  const int32_t* input = nullptr;
+  int count = 0;
+  Rows out;
+
+  YOKE_PORTABLE static int parts() { return 1; }
+
+  template <class Team>
+  YOKE_PORTABLE void operator()(Team team, const BatchRow& row, int /*part*/) const {
+    auto* copies = reinterpret_cast<int32_t*>(RowOf(out, row.index));
+    team.Each(count, [&](int i) { copies[i] = input[int64_t{row.index} * count + i]; });
   }
 };
 
@@ -57,7 +92,8 @@ struct AddBiases {
   }
 };
 
-// Makes an operand of each row's first `width` values, and of zeros after them.
+// Makes an operand of each row's first `width` values, and of zeros after them. If the operand is
+// narrower than that, further operands for all rows follow it.
 struct Pack {
   static constexpr int kLanes = kBlockLanes;
   Rows input;
@@ -65,14 +101,14 @@ struct Pack {
   float silu_scale = 0;  // If not 0, a value x becomes SiLU(silu_scale * x).
   Operand out;
 
-  YOKE_PORTABLE int parts() const { return PiecesOf(out.width); }
+  YOKE_PORTABLE int parts() const { return PiecesOf(columns()); }
+  YOKE_PORTABLE int columns() const { return width > out.width ? width : out.width; }
 
   template <class Team>
   YOKE_PORTABLE void operator()(Team team, const BatchRow& row, int part) const {
-    EachInPiece(team, part, out.width, [&](int i) {
+    EachInPiece(team, part, columns(), [&](int i) {
       const float value = i < width ? RowOf(input, row.index)[i] : 0;
-      team.Store(out, int64_t{row.index} * out.width + i,
-                 silu_scale != 0 ? Silu(silu_scale * value) : value);
+      team.Store(out, IndexIn(out, row, i), silu_scale != 0 ? Silu(silu_scale * value) : value);
     });
   }
 };

@@ -16,11 +16,12 @@
 namespace yoke {
 namespace rowwise {
 
-using AnyOp = std::variant<Normalise, SoftCap, Pack, GateOperand, SaveHistory, CheckpointHistory,
-                           Halt, Rescore, NormStreams, GateStreams, WeighStreams, WriteStreams,
-                           AddNgrams, AddConvolution, PrepareDelta, StepDelta, PrepareHeads,
-                           PoolBlocks, FinishHeads, JoinWithPrevious, CutPatches, PlacePatches,
-                           AddBiases, LayerNorm, Gelu, StorePatchHeads, RepeatRows>;
+using AnyOp =
+    std::variant<Normalise, SoftCap, Pack, GateOperand, SaveHistory, CheckpointHistory, Halt,
+                 Rescore, NormStreams, GateStreams, WeighStreams, WriteStreams, AddNgrams,
+                 AddConvolution, PrepareDelta, StepDelta, PrepareHeads, PoolBlocks, FinishHeads,
+                 JoinWithPrevious, CutPatches, PlacePatches, AddBiases, LayerNorm, Gelu,
+                 StorePatchHeads, RepeatRows, LayerNormInPlace, CopyIndices>;
 
 }  // namespace rowwise
 

@@ -48,6 +48,12 @@ YOKE_PORTABLE void Fill(Team team, const Operand& out, int64_t first, int count,
   team.Map(count, value, [&](int i, float result) { team.Store(out, first + i, result); });
 }
 
+// Where a row's `column` lies among operands that follow one another, each with all rows.
+YOKE_PORTABLE int64_t IndexIn(const Operand& first, const BatchRow& row, int column) {
+  const int64_t line = int64_t{column / first.width} * row.rows + row.index;
+  return line * first.width + column % first.width;
+}
+
 YOKE_PORTABLE float Sigmoid(float x) { return 1 / (1 + expf(-x)); }
 YOKE_PORTABLE float Silu(float x) { return x * Sigmoid(x); }
 YOKE_PORTABLE float Softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
@@ -57,6 +63,18 @@ template <class Team>
 YOKE_PORTABLE float InverseRms(Team team, const float* values, int width, float epsilon) {
   const float squares = team.Sum(width, [&](int i) { return values[i] * values[i]; });
   return 1 / sqrtf(squares / static_cast<float>(width) + epsilon);
+}
+
+// A function that gives value i of the LayerNorm of `values`.
+template <class Team>
+YOKE_PORTABLE auto LayerNormOf(Team team, const float* values, int width, const float* scales,
+                               const float* biases, float epsilon) {
+  const auto count = static_cast<float>(width);
+  const float mean = team.Sum(width, [&](int i) { return values[i]; }) / count;
+  const float squares =
+      team.Sum(width, [&](int i) { return (values[i] - mean) * (values[i] - mean); });
+  const float scale = 1 / sqrtf(squares / count + epsilon);
+  return [=](int i) { return (values[i] - mean) * scale * scales[i] + biases[i]; };
 }
 
 }  // namespace yoke::rowwise

@@ -84,14 +84,8 @@ struct LayerNorm {
 
   template <class Team>
   YOKE_PORTABLE void operator()(Team team, const BatchRow& row, int /*part*/) const {
-    const float* values = RowOf(input, row.index);
-    const auto count = static_cast<float>(input.width);
-    const float mean = team.Sum(input.width, [&](int i) { return values[i]; }) / count;
-    const float squares =
-        team.Sum(input.width, [&](int i) { return (values[i] - mean) * (values[i] - mean); });
-    const float scale = 1 / sqrtf(squares / count + epsilon);
     Fill(team, out, int64_t{row.index} * input.width, input.width,
-         [&](int i) { return (values[i] - mean) * scale * scales[i] + biases[i]; });
+         LayerNormOf(team, RowOf(input, row.index), input.width, scales, biases, epsilon));
   }
 };
 

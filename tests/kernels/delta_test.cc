@@ -12,8 +12,13 @@ constexpr int kSlots = 5;
 
 class Sequences {
  public:
-  Sequences(Device& device, Random& random, double rounding, DeltaRule shape)
-      : device_(device), random_(random), rounding_(rounding), rule_(shape), states_(kSlots) {
+  Sequences(Device& device, Random& random, double rounding, DeltaRule shape, bool is_kda)
+      : device_(device),
+        random_(random),
+        rounding_(rounding),
+        is_kda_(is_kda),
+        rule_(shape),
+        states_(kSlots) {
     const int floats = shape.value_heads * shape.head_dim * shape.head_dim;
     rule_.state = {reinterpret_cast<std::byte*>(device.FilledRows(kSlots, floats, NAN).data),
                    floats * int64_t{sizeof(float)}};
@@ -25,15 +30,18 @@ class Sequences {
     for (const auto& [slot, count] : prefills) slots.insert(slots.end(), count, slot);
     const int rows = static_cast<int>(slots.size());
     const int gates = (2 * rule_.key_heads + rule_.value_heads) * rule_.head_dim;
-    const int width = gates + 4 * rule_.value_heads;
+    const int retention = gates + 4 * rule_.value_heads;
+    const int width = retention + (is_kda_ ? rule_.value_heads * rule_.head_dim : 0);
     std::vector<float> values = RandomNormal(random_, int64_t{rows} * width);
     DeltaRule host = rule_;
     host.heads = {values.data(), width};
     host.gates = ColumnsOf(host.heads, gates);
+    if (is_kda_) host.retention = ColumnsOf(host.heads, retention);
     std::vector<RowPlace> places;
     for (int row = 0; row < rows; ++row) Shape(host, row);
     rule_.heads = {device_.Upload(values), width};
     rule_.gates = ColumnsOf(rule_.heads, gates);
+    if (is_kda_) rule_.retention = ColumnsOf(rule_.heads, retention);
     for (int row = 0; const int slot : slots) {
       places.push_back({slot, slot < 0 ? 0 : states_[slot].position});
       if (slot >= 0) Advance(host, row, states_[slot]);
@@ -79,6 +87,11 @@ class Sequences {
       rule.Beta(row, head) = rowwise::Sigmoid(rule.Beta(row, head));
       rule.Decay(row, head) =
           -std::exp(rule.Decay(row, head) + static_cast<float>(head % 4 * 2 - 5));
+      // Some channels forget so fast that the inverse of a chunk's decay is beyond float32.
+      for (int i = 0; rule.decays_by_channel() && i < rule.head_dim; ++i) {
+        float& retention = rule.Retention(row, head)[i];
+        retention = std::exp(-std::exp(retention + static_cast<float>(i % 5 * 2 - 6)));
+      }
     }
   }
 
@@ -90,11 +103,14 @@ class Sequences {
       const auto head = static_cast<int>(line / width);
       const std::span<double> own(&state.values[line * width], width);
       const float* key = rule.Key(row, head);
-      const double kept = std::exp(rule.Decay(row, head));
+      for (size_t i = 0; i < width; ++i) {
+        own[i] *= rule.decays_by_channel() ? rule.Retention(row, head)[i]
+                                           : std::exp(rule.Decay(row, head));
+      }
       float& value = rule.Value(row, head)[line % width];
-      const double change = rule.Beta(row, head) *
-                            (value - kept * std::inner_product(own.begin(), own.end(), key, 0.0));
-      for (size_t i = 0; i < width; ++i) own[i] = kept * own[i] + change * key[i];
+      const double change =
+          rule.Beta(row, head) * (value - std::inner_product(own.begin(), own.end(), key, 0.0));
+      for (size_t i = 0; i < width; ++i) own[i] += change * key[i];
       value = static_cast<float>(
           std::inner_product(own.begin(), own.end(), rule.Query(row, head), 0.0));
     }
@@ -103,6 +119,7 @@ class Sequences {
   Device& device_;
   Random& random_;
   double rounding_;
+  bool is_kda_;
   DeltaRule rule_;
   std::vector<State> states_;
 };
@@ -110,8 +127,11 @@ class Sequences {
 TEST_P(OpsTest, FollowsTheDeltaRuleThroughChunksAndCheckpoints) {
   Open({.rows = 320, .recurrent_heads = 12, .recurrent_head_dim = 128}, 3);
   for (const DeltaRule& shape : {DeltaRule{.key_heads = 2, .value_heads = 6, .head_dim = 128},
-                                 DeltaRule{.key_heads = 2, .value_heads = 12, .head_dim = 64}}) {
-    Sequences sequences(device(), random(), rounding(), shape);
+                                 DeltaRule{.key_heads = 2, .value_heads = 12, .head_dim = 64},
+                                 DeltaRule{.key_heads = 3, .value_heads = 3, .head_dim = 128},
+                                 DeltaRule{.key_heads = 5, .value_heads = 5, .head_dim = 64}}) {
+    Sequences sequences(device(), random(), rounding(), shape,
+                        shape.key_heads == shape.value_heads);
     sequences.Step({0});
     sequences.Step({-1, 0}, {{1, 16}, {2, 3}});
     sequences.Step({1}, {{2, 200}, {0, 33}}, {{1, 3}, {150, 4}});

@@ -188,26 +188,33 @@ TEST_P(OpsTest, NormGemmTakesVeryWideFloatMatricesInFloat32) {
 TEST_P(OpsTest, BatchedGemmGivesEachOperandItsOwnMatrix) {
   constexpr int kWidth = 256;
   constexpr int kOutputs = 36;
-  constexpr std::array kTypes = {kQ8_0, kQ8_0, kQ4_K, kQ8_0, kQ6_K, kBF16, kQ8_0, kNVFP4};
+  constexpr std::array kTypes = {kQ8_0, kQ8_0, kQ4_K, kQ8_0, kQ6_K, kBF16, kQ8_0,  kQ8_0, kQ8_0,
+                                 kQ8_0, kQ8_0, kQ8_0, kF16,  kF16,  kF16,  kNVFP4, kNVFP4};
+  constexpr int64_t kStrideBytes = kWidth * kOutputs * 2;
   constexpr int kCount = kTypes.size();
-  Open({.rows = 40, .hidden = kWidth, .operand_width = kCount * kWidth}, 3);
-  for (const int rows : {1, 3, 4, 5, 40}) {
-    std::vector<float> inputs;
+  Open({.rows = 140, .hidden = kWidth, .operand_width = kCount * kWidth}, 3);
+  for (const int rows : {1, 3, 4, 5, 40, 140}) {
+    std::vector<float> inputs(size_t{1} * rows * kCount * kWidth);
+    std::byte* memory = device().Allocate(kCount * kStrideBytes);
     std::vector<Matrix> matrices;
     Table expected(rows);
     for (const WeightType type : kTypes) {
       const std::vector<float> input = RandomActivations(random(), rows, kWidth);
-      inputs.insert(inputs.end(), input.begin(), input.end());
+      for (size_t i = 0; i < input.size(); ++i) {
+        inputs[(i / kWidth * kCount + matrices.size()) * kWidth + i % kWidth] = input[i];
+      }
       const Weights weights = RandomWeights(random(), type, kOutputs, kWidth);
-      matrices.push_back(device().Load(weights));
+      matrices.push_back(
+          device()->LoadMatrix(weights.View(), memory + matrices.size() * kStrideBytes));
       const Table part = Multiply(weights, Exactly(input, kWidth), rounding());
       for (int row = 0; row < rows; ++row) {
         expected[row].insert(expected[row].end(), part[row].begin(), part[row].end());
       }
     }
     const Operand first = device()->NewOperand(kWidth);
-    device()->Apply({kCount * rows},
-                    rowwise::Pack{{device().Upload(inputs), kWidth}, kWidth, 0, first});
+    device()->Apply(
+        {rows},
+        rowwise::Pack{{device().Upload(inputs), kCount * kWidth}, kCount * kWidth, 0, first});
     const Rows out = device().FilledRows(rows + 1, kCount * kOutputs, kUntouched);
     device()->BatchedGemm(rows, first, matrices, out);
     EXPECT_TABLE(device().Download(out, rows + 1), out.width,

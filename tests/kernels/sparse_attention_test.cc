@@ -30,9 +30,11 @@ struct Shape {
   int first_in_group = 0;
   int ratio = 1;   // Of the entries; 0 for none.
   int window = 0;  // With one, keys are values, and heads have sinks.
+  bool keys_are_values = window > 0;
   int index_heads = 0;
   int index_width = 128;
   int chosen = 0;
+  int candidates = 0;  // Blocks of the index's keys, which its first head chooses.
   KvType type = KvType::kF16;
 };
 
@@ -72,7 +74,7 @@ class Sequences {
         .scale = 1 / std::sqrt(static_cast<float>(shape.width)),
         .sinks = shape.window > 0 ? device.Upload(sinks_) : nullptr,
         .entries = entries,
-        .keys_are_values = shape.window > 0,
+        .keys_are_values = shape.keys_are_values,
         .window = {
             {}, shape.width, shape.window, {device.Allocate(kSlots * ring_bytes), ring_bytes}}};
   }
@@ -101,6 +103,7 @@ class Sequences {
 
  private:
   static constexpr int kIndexRatio = 4;
+  static constexpr int kCandidateBlock = 3;
 
   std::vector<float> RandomRow() {
     std::vector<float> row = RandomNormal(random_, row_width_);
@@ -123,10 +126,19 @@ class Sequences {
         {.heads = {ColumnsOf(rows, index_key_), 1, shape_.index_width}, .entries = index_keys_});
     device_->Apply(batch, store);
     if (shape_.chosen > 0) {
-      attention.selection =
-          device_->IndexerTopK(batch, {ColumnsOf(rows, index_queries_), shape_.index_heads,
-                                       shape_.window > 0 ? ColumnsOf(rows, weights_) : Rows(),
-                                       index_keys_, shape_.chosen});
+      IndexerProblem indexer = {ColumnsOf(rows, index_queries_), shape_.index_heads,
+                                shape_.window > 0 ? ColumnsOf(rows, weights_) : Rows(), index_keys_,
+                                shape_.chosen};
+      if (shape_.candidates > 0) {
+        const TopKIndices blocks = device_->IndexerTopK(
+            batch,
+            {indexer.queries, 1, indexer.weights, index_keys_, shape_.candidates, {}, kCandidateBlock});
+        const Rows kept = device_.FilledRows(batch.rows, blocks.count + 1, 0);
+        device_->Apply(batch, rowwise::CopyIndices{blocks.keys, blocks.count, kept});
+        indexer.candidates = {reinterpret_cast<int32_t*>(kept.data), blocks.count, blocks.ratio,
+                              kept.width};
+      }
+      attention.selection = device_->IndexerTopK(batch, indexer);
     }
     device_->SparseAttention(batch, attention);
     if (shape_.window > 0) device_->Apply(batch, rowwise::SaveHistory{attention.window});
@@ -136,14 +148,15 @@ class Sequences {
     return Vector(rows_[slot][position]).subspan(first, width);
   }
 
-  // The positions of the rows whose keys count.
-  std::vector<int> Attended(RowPlace place) const {
+  // The negated score of each of the index's keys by its first `heads`, and the key's number.
+  using Ranking = std::vector<std::pair<double, int>>;
+  Ranking Scores(RowPlace place, int heads) const {
     const auto [slot, position] = place;
     const int width = shape_.index_width;
-    std::vector<std::pair<double, int>> blocks;
+    Ranking blocks;
     for (int last = kIndexRatio - 1; shape_.chosen > 0 && last <= position; last += kIndexRatio) {
       double score = 0;
-      for (int head = 0; head < shape_.index_heads; ++head) {
+      for (int head = 0; head < heads; ++head) {
         score += rows_[slot][position][weights_ + head] *
                  std::max(Dot(At(slot, position, index_queries_ + head * width, width),
                               At(slot, last, index_key_, width)),
@@ -151,6 +164,28 @@ class Sequences {
       }
       blocks.emplace_back(-score, last / kIndexRatio);
     }
+    return blocks;
+  }
+
+  void KeepCandidates(RowPlace place, Ranking& keys) const {
+    Ranking blocks;
+    for (const auto& [score, key] : Scores(place, 1)) {
+      if (key % kCandidateBlock == 0) blocks.emplace_back(score, key / kCandidateBlock);
+      blocks.back().first = std::min(blocks.back().first, score);
+    }
+    if (!blocks.empty()) blocks.back().first = -HUGE_VAL;
+    std::ranges::sort(blocks);
+    for (size_t i = shape_.candidates; i < blocks.size(); ++i) {
+      for (int j = 0; j < kCandidateBlock; ++j)
+        keys[blocks[i].second * kCandidateBlock + j].first = HUGE_VAL;
+    }
+  }
+
+  // The positions of the rows whose keys count.
+  std::vector<int> Attended(RowPlace place) const {
+    const int position = place.position;
+    Ranking blocks = Scores(place, shape_.index_heads);
+    if (shape_.candidates > 0) KeepCandidates(place, blocks);
     std::ranges::sort(blocks);
     std::vector<bool> is_left_out(position / kIndexRatio + 1);
     for (size_t i = shape_.chosen; i < blocks.size(); ++i) is_left_out[blocks[i].second] = true;
@@ -170,7 +205,7 @@ class Sequences {
     double worst = 0;
     for (int head = 0; head < shape_.heads; ++head) {
       const int key = keys_ + (head + shape_.first_in_group) / shape_.group_size * width;
-      const int value = shape_.window > 0 ? key : key + shape_.kv_heads * width;
+      const int value = shape_.keys_are_values ? key : key + shape_.kv_heads * width;
       double total = shape_.window > 0 ? std::exp(sinks_[head]) : 0;
       std::vector<double> sum(width);
       for (const int at : attended) {
@@ -264,6 +299,29 @@ TEST_P(EntriesTest, AttendsToAWindowAndChosenEntries) {
            .index_heads = heads,
            .chosen = 50});
   }
+}
+
+TEST_P(EntriesTest, ChoosesEntriesWithinCandidateBlocks) {
+  Check({.heads = 4,
+         .kv_heads = 1,
+         .width = 128,
+         .group_size = 4,
+         .ratio = 4,
+         .window = 8,
+         .index_heads = 4,
+         .chosen = 10,
+         .candidates = 7});
+}
+
+// As in multi-head latent attention.
+TEST_P(EntriesTest, AttendsToChosenBlocksOfKeysThatAreValues) {
+  Check({.heads = 6,
+         .kv_heads = 1,
+         .width = 512,
+         .group_size = 6,
+         .keys_are_values = true,
+         .index_heads = 32,
+         .chosen = 50});
 }
 
 TEST_P(EntriesTest, AttendsToAWindowAndAllEntriesOrNone) {

@@ -16,7 +16,8 @@ class Binding {
   // An empty operand gives a null one.
   Rows operator()(const op::Rows& rows) const {
     const Activations& all = pass_.activations;
-    const std::array buffers = {Rows(), all.residual, all.working, all.looked_up, all.output};
+    const std::array buffers = {Rows(),      all.residual,  all.working,
+                                all.carried, all.looked_up, all.output};
     if (rows.empty()) return {};
     float* buffer = buffers[static_cast<size_t>(rows.buffer)].data;
     return {buffer + int64_t{pass_.batch.rows} * rows.offset + rows.column, rows.width};

@@ -66,6 +66,7 @@ class Runner {
   }
 
   void Run(const op::RmsNorm& op) { ApplyAs<rowwise::Normalise>(op); }
+  void Run(const op::LayerNormInPlace& op) { ApplyAs<rowwise::LayerNormInPlace>(op); }
   void Run(const op::SoftCap& op) { ApplyAs<rowwise::SoftCap>(op); }
   void Run(const op::Pack& op) { ApplyAs<rowwise::Pack>(op); }
   void Run(const op::PoolBlocks& op) { ApplyAs<rowwise::PoolBlocks>(op); }
@@ -160,7 +161,7 @@ class Runner {
     const auto add = [&](const op::Heads& heads, int head_dim, const KvEntries& entries) {
       if (heads.count == 0) return;
       prepare.Add({bind_(heads, head_dim), heads.is_normed, bind_(heads.norm),
-                   bind_(op.rope, head_dim), entries});
+                   heads.is_rotated ? bind_(op.rope, head_dim) : rowwise::Rope(), entries});
     };
     add(op.queries, op.head_dim, {});
     if (op.window.length > 0) {
@@ -178,6 +179,24 @@ class Runner {
     Apply(prepare);
   }
 
+  TopKIndices Select(const op::Indexer& indexer, Rows spoiled) const {
+    const auto recall = [&](op::Rows kept, int count, int block) {
+      return TopKIndices{reinterpret_cast<const int32_t*>(bind_(kept).data), count,
+                         indexer.cache.ratio * block, kept.width};
+    };
+    if (indexer.queries.count == 0) return recall(indexer.kept, indexer.top_k, 1);
+    const auto choose = [&](op::Rows kept, int count, int block, TopKIndices within) {
+      const TopKIndices chosen = backend_.IndexerTopK(
+          batch_, {bind_(indexer.queries.rows), indexer.queries.count, bind_(indexer.weights),
+                   bind_(indexer.cache), count, spoiled, block, within});
+      if (!kept.empty()) Apply(rowwise::CopyIndices{chosen.keys, count, bind_(kept)});
+      return chosen;
+    };
+    const auto& [count, block, kept, are_chosen_here] = indexer.candidates;
+    if (are_chosen_here) choose(kept, count, block, {});
+    return choose(indexer.kept, indexer.top_k, 1, recall(kept, are_chosen_here ? 0 : count, block));
+  }
+
   void Attend(const op::Attention& op) const {
     SparseAttentionProblem attention = {.queries = bind_(op.queries.rows),
                                         .query_stride = op.queries.stride,
@@ -190,19 +209,16 @@ class Runner {
                                         .entries = EntriesOf(op),
                                         .keys_are_values = op.values.count == 0,
                                         .window = bind_(op.window)};
-    if (const op::Indexer& indexer = op.indexer; indexer.top_k > 0) {
-      attention.selection = backend_.IndexerTopK(
-          batch_, {bind_(indexer.queries.rows), indexer.queries.count, bind_(indexer.weights),
-                   bind_(indexer.cache), indexer.top_k, attention.queries});
-    }
+    if (op.indexer.top_k > 0) attention.selection = Select(op.indexer, attention.queries);
     backend_.SparseAttention(batch_, attention);
   }
 
   void Run(const op::GatedDeltaRule& op) {
-    const DeltaRule rule = {bind_(op.convolved), bind_(op.beta_alpha), op.key_heads,
-                            op.value_heads,      op.head_dim,          bind_(op.state)};
+    const DeltaRule rule = {bind_(op.convolved),     bind_(op.beta_alpha), op.key_heads,
+                            op.value_heads,          op.head_dim,          bind_(op.state),
+                            bind_(op.channel_alphas)};
     Apply(rowwise::PrepareDelta{rule, bind_(op.convolution), bind_(op.decay_rates),
-                                bind_(op.alpha_bias)});
+                                bind_(op.alpha_bias), op.decay_limit});
     Save(bind_(op.convolution.input));
     backend_.GatedDeltaRule(batch_, rule);
     const Rows values = ColumnsOf(rule.heads, 2 * op.key_heads * op.head_dim);
@@ -262,6 +278,7 @@ class Runner {
     Apply(rowwise::AddNgrams{bind_(op.streams), bind_(op.keys_and_value), bind_(op.key_norm),
                              bind_(op.stream_norm), bind_(op.convolution_norm), op.epsilon,
                              convolution.input.rows});
+    if (convolution.taps == 0) return;
     Apply(rowwise::AddConvolution{convolution, bind_(op.streams.rows)});
     Save(convolution.input);
   }
@@ -328,7 +345,7 @@ class Runner {
 
 Activations Activations::From(int first_row) const {
   const auto from = [=](Rows rows) { return Rows{RowOf(rows, first_row), rows.width}; };
-  return {from(residual), from(working), from(looked_up), from(output)};
+  return {from(residual), from(working), from(carried), from(looked_up), from(output)};
 }
 
 void RunOps(std::span<const Op> ops, const Pass& pass) { Runner(pass).RunAll(ops); }

@@ -35,7 +35,7 @@ struct WeightMemory {
 
 // The memory of each op::Buffer, from the batch's first row on.
 struct Activations {
-  Rows residual, working, looked_up, output;
+  Rows residual, working, carried, looked_up, output;
 
   // Those of a batch that starts at `first_row` of this one. They overlap no earlier row's.
   Activations From(int first_row) const;

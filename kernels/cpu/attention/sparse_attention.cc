@@ -106,23 +106,25 @@ TopKIndices CpuOps::IndexerTopK(const Batch& batch, const IndexerProblem& indexe
   work_.pool->Run(batch.rows, [&](int row, int thread) {
     const auto [slot, position] = batch.places[row];
     const int visible = slot < 0 ? 0 : indexer.keys.VisibleAt(position);
-    if (visible <= indexer.count) return;
+    if (visible <= indexer.most_unlisted()) return;
     YOKE_CHECK(visible <= work_.limits.indexer_keys);
     auto* ranks = work_.At<uint64_t>(work_.layout.rankings + thread * work_.layout.ranking_bytes);
     alignas(64) float room[kWidest];
-    for (int entry = 0; entry < visible; ++entry) {
+    const auto score = [&](int entry) {
       const float* key =
           Read(work_.kernels, indexer.keys.At(slot, entry), indexer.keys.width, room);
-      ranks[entry] = RankKey(IndexScore(work_.kernels, indexer, row, key), entry);
-    }
-    std::partial_sort(ranks, ranks + indexer.count, ranks + visible, std::greater<>());
+      return IndexScore(work_.kernels, indexer, row, key);
+    };
+    const Contenders contenders(indexer, row, visible);
+    for (int i = 0; i < contenders.size(); ++i) ranks[i] = contenders.Rank(i, score);
+    std::partial_sort(ranks, ranks + indexer.count, ranks + contenders.size(), std::greater<>());
     if (std::isnan(KeyValue(ranks[0])) && indexer.spoiled.data != nullptr) {
       *RowOf(indexer.spoiled, row) = NAN;
     }
     std::transform(ranks, ranks + indexer.count, chosen + int64_t{row} * indexer.count,
                    [](uint64_t key) { return KeyIndex(key); });
   });
-  return {chosen, indexer.count, indexer.keys.ratio};
+  return indexer.ResultIn(chosen);
 }
 
 void CpuOps::SparseAttention(const Batch& batch, const SparseAttentionProblem& attention) {

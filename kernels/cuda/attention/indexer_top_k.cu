@@ -137,7 +137,7 @@ __global__ void __launch_bounds__(kWarps* kWarp) ScoreKeys(const __grid_constant
   const int first_row = blockIdx.y * block_rows;
   const int end_row = min(first_row + block_rows, wave.rows);
   const int visible = wave.VisibleTo(end_row - 1);
-  if (visible <= wave.indexer.count) return;
+  if (visible <= wave.indexer.most_unlisted()) return;
   const int slot = wave.places[wave.first_row + first_row].slot;
 #pragma unroll 1
   for (int first = blockIdx.x * kBlockKeys + Warp() * kWarpKeys; first < visible;
@@ -155,12 +155,13 @@ __global__ void __launch_bounds__(kSelectThreads) ChooseKeys(const __grid_consta
   AllowNext();
   const int visible = wave.VisibleTo(blockIdx.x);
   const int count = wave.indexer.count;
-  if (visible <= count) return;
+  if (visible <= wave.indexer.most_unlisted()) return;
+  const Contenders contenders(wave.indexer, wave.first_row + blockIdx.x, visible);
   const float* scores = wave.scores + int64_t{blockIdx.x} * wave.stride;
   const auto for_each = [&](auto visit) {
 #pragma unroll 4
-    for (int i = threadIdx.x; i < visible; i += kSelectThreads)
-      visit(Key{RankKey(scores[i], i)}, Key{1});
+    for (int i = threadIdx.x; i < contenders.size(); i += kSelectThreads)
+      visit(Key{contenders.Rank(i, [&](int key) { return scores[key]; })}, Key{1});
   };
   Key high = 0;
   Key not_low = 0;
@@ -199,16 +200,16 @@ void IndexerTopK(Launcher& launcher, const Batch& batch, const IndexerProblem& i
     LaunchWave(launcher, {indexer, batch.places, first_row, rows, is_prefill, scratch.scores,
                           stride, scratch.chosen});
   };
-  if (scratch.most_entries <= indexer.count) return;
+  if (scratch.most_entries <= indexer.most_unlisted()) return;
   const int decode_rows = batch.verify_checkpoints != nullptr ? batch.rows : batch.decode_rows;
   if (decode_rows > 0) launch(0, decode_rows, false, scratch.most_entries);
   for (const PrefillChunk& prefill : batch.prefills) {
     const int stride = indexer.keys.VisibleAt(prefill.first.position + prefill.rows - 1);
-    if (stride <= indexer.count) continue;
+    if (stride <= indexer.most_unlisted()) continue;
     const auto wave_rows =
         static_cast<int>(std::min<int64_t>(scratch.score_count / stride, prefill.rows));
     // The first with more than top-k keys.
-    const int first_position = (indexer.count + 1) * indexer.keys.ratio - 1;
+    const int first_position = (indexer.most_unlisted() + 1) * indexer.keys.ratio - 1;
     for (int row = std::max(first_position - prefill.first.position, 0); row < prefill.rows;
          row += wave_rows) {
       launch(prefill.first_row + row, std::min(wave_rows, prefill.rows - row), true, stride);

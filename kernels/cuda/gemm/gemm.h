@@ -54,6 +54,10 @@ struct GemmProblem {
   // With `slots`, the GEMM is grouped: matrix.data is unused, each pair is multiplied by the
   // matrix at `slot_offset_bytes` in its expert's slot, and pair p writes row p.
   Matrix matrix;
+  // A batched GEMM has several matrices, this far apart. Each takes the next `rows` of the input,
+  // and writes the next columns of a float32 output.
+  int batch = 1;
+  int64_t batch_stride_bytes = 0;
   const std::byte* const* slots = nullptr;
   int64_t slot_offset_bytes = 0;
   int first_expert = 0;  // Only these experts' pairs are multiplied.

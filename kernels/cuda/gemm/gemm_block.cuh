@@ -16,7 +16,7 @@ inline constexpr int kWarpRows = 32;
 inline constexpr int kSlabGroups = 4;
 inline constexpr int kSlabColumns = kSlabGroups * kGroupWeights;
 
-// The matrix and the rows of block `blockIdx.y`.
+// The matrix and the rows of block `blockIdx.y`. In a batched GEMM, `blockIdx.z` is the matrix.
 struct TileWork {
   const std::byte* matrix = nullptr;  // Null if the block has nothing to do.
   const int32_t* pairs = nullptr;     // Null unless the GEMM is grouped.
@@ -25,7 +25,7 @@ struct TileWork {
 
   YOKE_DEVICE TileWork(const GemmProblem& problem, int tile_rows) {
     if (problem.slots == nullptr) {
-      matrix = problem.matrix.data;
+      matrix = problem.matrix.data + blockIdx.z * problem.batch_stride_bytes;
       first = blockIdx.y * tile_rows;
       rows = min(tile_rows, problem.rows - first);
       return;
@@ -52,7 +52,8 @@ struct TileWork {
 
 // Exact below a million rows, and quicker than dividing integers.
 YOKE_DEVICE uint32_t InputRow(const GemmProblem& problem, int output_row) {
-  return __float2uint_rz(__fdividef(static_cast<float>(output_row) + 0.5F,
+  return blockIdx.z * problem.rows +
+         __float2uint_rz(__fdividef(static_cast<float>(output_row) + 0.5F,
                                     static_cast<float>(problem.pairs_per_input_row)));
 }
 
@@ -207,6 +208,7 @@ YOKE_DEVICE GemmOutput OutputOf(const GemmProblem& problem) {
   out.weight_scale = problem.scales != nullptr
                          ? problem.scales[problem.groups.tiles[blockIdx.y].expert]
                          : problem.matrix.scale;
+  out.data = static_cast<float*>(out.data) + blockIdx.z * problem.matrix.rows;
   if (out.biases != nullptr)
     out.biases += problem.groups.tiles[blockIdx.y].expert * problem.bias_stride;
   return out;

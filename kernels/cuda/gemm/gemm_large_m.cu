@@ -73,8 +73,9 @@ __global__ void __launch_bounds__(kLargeMThreads, 1)
 
 void LaunchLargeMGemm(Launcher& launcher, const GemmProblem& problem, int tiles) {
   const int stages = launcher.traits().has_wgmma ? kWgmmaStages : kMmaStages;
-  const Grid grid = {dim3(DivideUp(problem.matrix.rows, kLargeMWarps * kWarpRows), tiles),
-                     kLargeMThreads, stages * kStagePieces * int{sizeof(uint4)}};
+  const Grid grid = {
+      dim3(DivideUp(problem.matrix.rows, kLargeMWarps * kWarpRows), tiles, problem.batch),
+      kLargeMThreads, stages * kStagePieces * int{sizeof(uint4)}};
   WithFormat(problem.matrix.type,
              [&]<typename Format>(Format) { launcher.Launch(LargeMGemm<Format>, grid, problem); });
 }

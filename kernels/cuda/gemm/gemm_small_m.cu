@@ -116,11 +116,12 @@ int ChooseWarps(int blocks, int slabs) {
 
 void LaunchSmallMGemm(Launcher& launcher, const GemmProblem& problem, int tiles) {
   const int blocks = DivideUp(problem.matrix.rows, kWarpRows);
-  const int warps = ChooseWarps(blocks * tiles, DivideUp(problem.matrix.columns, kSlabColumns));
-  const Grid grid = {dim3(blocks, tiles), warps * kWarp,
+  const int all_blocks = blocks * tiles * problem.batch;
+  const int warps = ChooseWarps(all_blocks, DivideUp(problem.matrix.columns, kSlabColumns));
+  const Grid grid = {dim3(blocks, tiles, problem.batch), warps * kWarp,
                      warps * kWarpQuads * static_cast<int>(sizeof(float4))};
   const SmallMArgs args = {
-      problem, blocks * tiles * warps <= kResidentWarps * launcher.traits().multiprocessors};
+      problem, all_blocks * warps <= kResidentWarps * launcher.traits().multiprocessors};
   WithFormat(problem.matrix.type,
              [&]<typename Format>(Format) { launcher.Launch(SmallMGemm<Format>, grid, args); });
 }

@@ -45,11 +45,11 @@ struct GemvArgs {
   GemvWeights matrices[kMaxGemvMatrices];
   int first_block[kMaxGemvMatrices];
   int first_column[kMaxGemvMatrices];
-  int input_step;  // In rows, from one matrix's input to the next's.
+  int64_t batch_stride_bytes;
   Sum sum;
 };
 
-// The grid is (blocks of each matrix in turn, input rows).
+// The grid is (blocks of each matrix in turn, input rows, the matrices of a batched GEMV).
 __global__ void __launch_bounds__(kGemvThreads, 2)
     GemvKernel(const __grid_constant__ GemvArgs args) {
   FetchArguments(args);
@@ -57,11 +57,14 @@ __global__ void __launch_bounds__(kGemvThreads, 2)
 #pragma unroll
   for (int i = 1; i < kMaxGemvMatrices; ++i) matrix += blockIdx.x >= args.first_block[i];
   const int first_row = (blockIdx.x - args.first_block[matrix]) * args.shape.block_rows;
-  StagedInput input(args.shape, args.input, matrix * args.input_step + blockIdx.y, 1);
-  GemvBlock block(args.shape, args.matrices[matrix], first_row);
+  StagedInput input(args.shape, args.input, blockIdx.z * gridDim.y + blockIdx.y, 1);
+  GemvWeights weights = args.matrices[matrix];
+  weights.address += blockIdx.z * args.batch_stride_bytes;
+  GemvBlock block(args.shape, weights, first_row);
   block.RequestWeights();
 
-  const SumElement out(args.sum, blockIdx.y, args.first_column[matrix] + first_row + threadIdx.x);
+  const int first_column = args.first_column[matrix] + blockIdx.z * weights.rows;
+  const SumElement out(args.sum, blockIdx.y, first_column + first_row + threadIdx.x);
 
   AwaitPrevious();
   input.Load();
@@ -202,13 +205,12 @@ Grid GridOf(const GemvShape& shape, int x, int y, int z = 1) {
 }
 
 bool LaunchGemv(Launcher& launcher, int rows, const GemvInput& input,
-                std::span<const Matrix> matrices, const Sum& sum, int input_step = 0) {
-  YOKE_CHECK(matrices.size() <= kMaxGemvMatrices);
+                std::span<const Matrix> matrices, const Sum& sum, bool is_batched = false) {
   if (TakesWideGemv(matrices)) {
     Sum part = sum;
     for (int first_vector = 0; const Matrix& matrix : matrices) {
       WideGemv(launcher, rows, input, first_vector, matrix, part);
-      first_vector += input_step;
+      first_vector += is_batched ? rows : 0;
       part.rows.data += matrix.rows;
     }
     return true;
@@ -216,7 +218,13 @@ bool LaunchGemv(Launcher& launcher, int rows, const GemvInput& input,
   const std::optional<GemvShape> shape = ChooseGemvShape(
       {.matrices = matrices, .side_by_side = true, .copies = rows}, launcher.traits());
   if (!shape) return false;
-  GemvArgs args = {.shape = *shape, .input = input, .input_step = input_step, .sum = sum};
+  GemvArgs args = {.shape = *shape, .input = input, .sum = sum};
+  const int batch = is_batched ? static_cast<int>(matrices.size()) : 1;
+  if (batch > 1) {
+    args.batch_stride_bytes = matrices[1].data - matrices[0].data;
+    matrices = matrices.first(1);
+  }
+  YOKE_CHECK(matrices.size() <= kMaxGemvMatrices);
   int blocks = 0;
   int columns = 0;
   for (size_t i = 0; i < kMaxGemvMatrices; ++i) {
@@ -227,7 +235,7 @@ bool LaunchGemv(Launcher& launcher, int rows, const GemvInput& input,
     blocks += DivideUp(matrices[i].rows, shape->block_rows);
     columns += matrices[i].rows;
   }
-  launcher.Launch(GemvKernel, GridOf(*shape, blocks, rows), args);
+  launcher.Launch(GemvKernel, GridOf(*shape, blocks, rows, batch), args);
   return true;
 }
 
@@ -267,7 +275,7 @@ bool Gemv(Launcher& launcher, int rows, const Operand& input, const Matrix& matr
 
 bool BatchedGemv(Launcher& launcher, int rows, const Operand& first,
                  std::span<const Matrix> matrices, Rows out) {
-  return LaunchGemv(launcher, rows, InputOf(first), matrices, {.rows = out, .keep = false}, rows);
+  return LaunchGemv(launcher, rows, InputOf(first), matrices, {.rows = out, .keep = false}, true);
 }
 
 bool GateUpGemv(Launcher& launcher, int rows, const Normed& input, const Matrix& gate,

@@ -31,6 +31,7 @@ struct RouterLogits {
 bool NormGemv(Launcher& launcher, int rows, const Normed& input, std::span<const Matrix> matrices,
               Rows out);
 bool Gemv(Launcher& launcher, int rows, const Operand& input, const Matrix& matrix, const Sum& sum);
+// The matrices are alike, and evenly spaced in memory.
 bool BatchedGemv(Launcher& launcher, int rows, const Operand& first,
                  std::span<const Matrix> matrices, Rows out);
 bool GateUpGemv(Launcher& launcher, int rows, const Normed& input, const Matrix& gate,

@@ -8,6 +8,9 @@
 // M(i, j) = G(i) / G(j) q(i) . k(j) for j <= i. T = inverse(I + L) diag(beta), where L(i, j) =
 // beta(i) G(i) / G(j) k(i) . k(j) for j < i. A first kernel finds T and M for all chunks at once.
 // In the second, each warp keeps 16 rows of one head's S in registers and walks along the chunks.
+//
+// In KDA, G is a vector over the key channels. The first kernel then multiplies it into the queries
+// and keys. It forms G(i) / G(j) as a product of retentions, since 1 / G(j) alone can overflow.
 #include <algorithm>
 
 #include "common/base/arithmetic.h"
@@ -46,13 +49,21 @@ struct ChunkHeads {
   }
 };
 
+// What else KDA needs of a chunk to update S.
+template <int kHeadDim, int kSpare>
+struct ChunkUpdate {
+  static constexpr int kPieces = kHeadDim / 8;
+  uint4 keys[kRows][kPieces + kSpare];  // G(15) / G(j) k(j)
+  float4 kept[kHeadDim / 4];            // G(15)
+};
+
 // Consecutive rows of one sequence.
 struct Segment {
   DeltaRule rule;
   PrefillChunk prefill;
   int copy_slot;          // Gets the state too, unless it is negative.
   ChunkFactors* factors;  // [value heads][chunks]
-  void* heads;            // [key heads][chunks]
+  void* heads;            // [key heads][chunks], and in KDA then as many ChunkUpdates.
   int chunks;
 };
 
@@ -60,6 +71,12 @@ template <int kHeadDim>
 YOKE_DEVICE ChunkHeads<kHeadDim, 0>& StoredHeads(const Segment& segment, int head, int chunk) {
   return static_cast<ChunkHeads<kHeadDim, 0>*>(
       segment.heads)[head % segment.rule.key_heads * segment.chunks + chunk];
+}
+
+template <int kHeadDim>
+YOKE_DEVICE ChunkUpdate<kHeadDim, 0>& StoredUpdate(const Segment& segment, int head, int chunk) {
+  auto* end = &StoredHeads<kHeadDim>(segment, 0, segment.rule.key_heads * segment.chunks);
+  return reinterpret_cast<ChunkUpdate<kHeadDim, 0>*>(end)[head * segment.chunks + chunk];
 }
 
 // Of a lane's element i in a 16 x 16 result.
@@ -72,7 +89,8 @@ YOKE_DEVICE void FindFactors(const DeltaRule& rule, int head, int first_row, int
   __shared__ float lower[kWarps][kRows][kRows + 1];
   const int token = Lane() % kRows;
   const float beta = token < rows ? rule.Beta(first_row + token, head) : 0;
-  float log_decay = token < rows ? rule.Decay(first_row + token, head) : 0;
+  float log_decay =
+      token < rows && !rule.decays_by_channel() ? rule.Decay(first_row + token, head) : 0;
 #pragma unroll
   for (int distance = 1; distance < kRows; distance *= 2) {
     const float before = __shfl_up_sync(kAllLanes, log_decay, distance, kRows);
@@ -147,6 +165,82 @@ __global__ void __launch_bounds__(kThreads) PrepareChunks(const __grid_constant_
   }
 }
 
+// PrepareChunks for KDA. A few lanes share the channels of key j, which decays as they go through
+// the tokens i.
+template <int kHeadDim>
+__global__ void __launch_bounds__(kThreads)
+    PrepareChunksByChannel(const __grid_constant__ Segment segment) {
+  constexpr int kKeyLanes = kThreads / kRows;
+  constexpr int kQuads = kHeadDim / 4;
+  constexpr int kOwn = kQuads / kKeyLanes;
+  __shared__ float4 queries[kRows][kQuads], keys[kRows][kQuads], retentions[kRows][kQuads];
+  __shared__ float all_products[2][kRows][kRows + 1];
+  AwaitPrevious();
+  AllowNext();
+  const DeltaRule& rule = segment.rule;
+  const int head = blockIdx.y;
+  const int first_row = segment.prefill.first_row + blockIdx.x * kRows;
+  const int rows = segment.prefill.rows - blockIdx.x * kRows;
+  const int j = threadIdx.x / kKeyLanes;
+  const auto quad = [](int n) { return n * kKeyLanes + threadIdx.x % kKeyLanes; };
+  const float4 ones = {1, 1, 1, 1};
+  float4 key[kOwn];
+  float4 since_start[kOwn];
+#pragma unroll
+  for (int n = 0; n < kOwn; ++n) {
+    const auto read = [&](const float* values, float4 past_end) {
+      return j < rows ? reinterpret_cast<const float4*>(values)[quad(n)] : past_end;
+    };
+    queries[j][quad(n)] = read(rule.Query(first_row + j, head), {});
+    keys[j][quad(n)] = key[n] = read(rule.Key(first_row + j, head), {});
+    retentions[j][quad(n)] = read(rule.Retention(first_row + j, head), ones);
+    since_start[n] = ones;
+  }
+  __syncthreads();
+
+#pragma unroll 2
+  for (int i = 0; i < kRows; ++i) {
+    float with_query = 0;
+    float with_key = 0;
+#pragma unroll
+    for (int n = 0; n < kOwn; ++n) {
+      const float4 retention = retentions[i][quad(n)];
+      if (i > j) {
+        key[n] = key[n] * retention;
+      } else {
+        since_start[n] = since_start[n] * retention;
+      }
+      with_query = AddDot(with_query, queries[i][quad(n)], key[n]);
+      with_key = AddDot(with_key, keys[i][quad(n)], key[n]);
+    }
+    with_query = SumLanes<kKeyLanes>(with_query);
+    with_key = SumLanes<kKeyLanes>(with_key);
+    if (quad(0) == 0) all_products[0][i][j] = with_query, all_products[1][i][j] = with_key;
+  }
+  auto& stored = StoredHeads<kHeadDim>(segment, head, blockIdx.x);
+  auto& update = StoredUpdate<kHeadDim>(segment, head, blockIdx.x);
+#pragma unroll
+  for (int n = 0; n < kOwn; ++n) {
+    const auto write = [&](uint4* line, float4 values) {
+      reinterpret_cast<uint2*>(line)[quad(n)] = PackActivations(values);
+    };
+    write(stored.pieces[j], queries[j][quad(n)] * since_start[n]);
+    write(stored.pieces[kRows + j], keys[j][quad(n)] * since_start[n]);
+    write(update.keys[j], key[n]);
+    if (j == kRows - 1) update.kept[quad(n)] = since_start[n];
+  }
+  __syncthreads();
+
+  if (Warp() != 0) return;
+  float products[2][2][4];
+#pragma unroll
+  for (int i = 0; i < 16; ++i) {
+    products[i / 8][i / 4 % 2][i % 4] = all_products[i / 8][ResultRow(i % 8)][ResultColumn(i % 8)];
+  }
+  FindFactors(rule, head, first_row, rows, products,
+              segment.factors[head * segment.chunks + blockIdx.x]);
+}
+
 // 16 values by 16 tokens.
 struct Block16 {
   float at[2][4] = {};
@@ -175,6 +269,7 @@ template <int kHeadDim>
 struct Stage {
   ChunkHeads<kHeadDim, 1> heads;
   ChunkFactors factors;
+  ChunkUpdate<kHeadDim, 1> update;
 
   YOKE_DEVICE void Request(const Segment& segment, int head, int chunk) {
     constexpr int kPieces = kHeadDim / 8;
@@ -183,6 +278,14 @@ struct Stage {
     for (int i = threadIdx.x; i < 2 * kRows * kPieces; i += kThreads) {
       CopyAsync(&heads.pieces[i / kPieces][i % kPieces], &stored.pieces[i / kPieces][i % kPieces]);
     }
+    if (segment.rule.decays_by_channel()) {
+      const auto& from = StoredUpdate<kHeadDim>(segment, head, chunk);
+#pragma unroll
+      for (int i = threadIdx.x; i < kRows * kPieces; i += kThreads) {
+        CopyAsync(&update.keys[i / kPieces][i % kPieces], &from.keys[i / kPieces][i % kPieces]);
+      }
+      if (threadIdx.x < kHeadDim / 4) CopyAsync(&update.kept[threadIdx.x], &from.kept[threadIdx.x]);
+    }
     if (threadIdx.x >= sizeof(factors) / sizeof(uint4)) return;
     CopyAsync(reinterpret_cast<uint4*>(&factors) + threadIdx.x,
               reinterpret_cast<const uint4*>(segment.factors + head * segment.chunks + chunk) +
@@ -190,7 +293,7 @@ struct Stage {
   }
 };
 
-template <int kHeadDim>
+template <int kHeadDim, bool kByChannel>
 class WarpState {
  public:
   YOKE_DEVICE void Load(const float* rows) {
@@ -257,12 +360,17 @@ class WarpState {
     uint32_t a[4];
     changes.ToOperand(a);
     const float kept = stage.factors.since_start[kRows - 1];
+    const auto* kept_by_channel = reinterpret_cast<const float*>(stage.update.kept);
+    const auto* keys = kByChannel ? stage.update.keys : stage.heads.pieces + kRows;
 #pragma unroll
     for (int piece = 0; piece < kPieces; piece += 2) {
       uint32_t k[4];
-      LoadTransposedTiles(k, &stage.heads.pieces[kRows + Lane() % 16][piece + Lane() / 16]);
+      LoadTransposedTiles(k, &keys[Lane() % 16][piece + Lane() / 16]);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) state_[piece + i / 4][i % 4] *= kept;
+      for (int i = 0; i < 8; ++i) {
+        state_[piece + i / 4][i % 4] *=
+            kByChannel ? kept_by_channel[8 * piece + ResultColumn(i)] : kept;
+      }
       Mma(state_[piece], a, k[0], k[1]);
       Mma(state_[piece + 1], a, k[2], k[3]);
     }
@@ -272,7 +380,7 @@ class WarpState {
 };
 
 // The grid is (value heads, blocks of a head's values).
-template <int kHeadDim>
+template <int kHeadDim, bool kByChannel>
 __global__ void __launch_bounds__(kThreads) WalkChunks(const __grid_constant__ Segment segment) {
   __shared__ Stage<kHeadDim> stages[2];
   AwaitPrevious();
@@ -290,7 +398,7 @@ __global__ void __launch_bounds__(kThreads) WalkChunks(const __grid_constant__ S
       if (token < prefill.rows) visit(i, first + int64_t{token} * rule.heads.width + ResultRow(i));
     }
   };
-  WarpState<kHeadDim> state;
+  WarpState<kHeadDim, kByChannel> state;
   if (prefill.first.position > 0) state.Load(rule.StateOf(prefill.first.slot, head, first_value));
   Block16 next;
   stages[0].Request(segment, head, 0);
@@ -316,8 +424,10 @@ void LaunchSegment(Launcher& launcher, const DeltaRule& rule, const PrefillChunk
   const Segment segment = {rule,  prefill, copy_slot, factors, factors + rule.value_heads * chunks,
                            chunks};
   WithHeadDim(rule.head_dim, [&](auto head_dim) {
-    launcher.Launch(PrepareChunks<head_dim()>, {dim3(chunks, rule.key_heads), kThreads}, segment);
-    launcher.Launch(WalkChunks<head_dim()>,
+    const bool by_channel = rule.decays_by_channel();
+    launcher.Launch(by_channel ? PrepareChunksByChannel<head_dim()> : PrepareChunks<head_dim()>,
+                    {dim3(chunks, rule.key_heads), kThreads}, segment);
+    launcher.Launch(by_channel ? WalkChunks<head_dim(), true> : WalkChunks<head_dim(), false>,
                     {dim3(rule.value_heads, head_dim() / 16 / kWarps), kThreads}, segment);
   });
 }

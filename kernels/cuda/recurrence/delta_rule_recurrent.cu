@@ -69,7 +69,15 @@ __global__ void __launch_bounds__(kThreads)
     key.Load(rule.Key(row, head));
     query.Load(rule.Query(row, head));
     float& given = rule.Value(row, head)[value];
-    const float kept = expf(rule.Decay(row, head));
+    const float kept = rule.decays_by_channel() ? 1 : expf(rule.Decay(row, head));
+    if (rule.decays_by_channel()) {
+      LaneQuads<kHeadDim> retention;
+      retention.Load(rule.Retention(row, head));
+#pragma unroll
+      for (int j = 0; j < LaneQuads<kHeadDim>::kCount; ++j) {
+        state.quads[j] = state.quads[j] * retention.quads[j];
+      }
+    }
     const float change = rule.Beta(row, head) * (given - kept * state.Dot(key));
 #pragma unroll
     for (int j = 0; j < LaneQuads<kHeadDim>::kCount; ++j) {
