@@ -46,20 +46,6 @@ NgramTable::NgramTable(const NgramTableSpec& spec, FileDescriptor file, int64_t 
                    kNoRow),
       lines_(cached_rows_.size() * row_bytes_) {}
 
-// Tokens before the sequence, or before an end token, count as end tokens.
-void NgramTable::FindRows(std::span<const int32_t> tokens, int32_t* rows) const {
-  uint64_t hash = static_cast<uint64_t>(tokens.back()) * spec_.multipliers[0];
-  bool has_ended = false;
-  for (size_t back = 1, head = 0; back < spec_.multipliers.size(); ++back) {
-    has_ended = has_ended || back >= tokens.size() || tokens.last(back + 1)[0] == spec_.end_token;
-    const int32_t token = has_ended ? spec_.end_token : tokens.last(back + 1)[0];
-    hash ^= static_cast<uint64_t>(token) * spec_.multipliers[back];
-    for (int i = 0; i < spec_.heads_per_ngram; ++i, ++head) {
-      rows[head] = spec_.heads[head].begin + static_cast<int32_t>(hash % spec_.heads[head].size());
-    }
-  }
-}
-
 void NgramTable::AskFor(std::span<const int32_t> rows) {
   for (const int32_t row : rows) {
     const size_t line = row % cached_rows_.size();
@@ -90,7 +76,7 @@ absl::StatusOr<std::span<const float>> NgramTable::LookUp(
   const size_t width = RoundUp(spec_.width(), kGroupWeights);
   wanted_.resize(sequences.size() * heads);
   result_.resize(std::max(result_.size(), sequences.size() * width));
-  for (size_t i = 0; i < sequences.size(); ++i) FindRows(sequences[i], &wanted_[i * heads]);
+  for (size_t i = 0; i < sequences.size(); ++i) spec_.FindRows(sequences[i], &wanted_[i * heads]);
 
   const int tasks = DivideUp(static_cast<int>(wanted_.size()), kTaskRows);
   std::atomic<int> failure = 0;

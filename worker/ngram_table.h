@@ -32,7 +32,6 @@ class NgramTable {
   NgramTable(const NgramTableSpec& spec, FileDescriptor file, int64_t offset_bytes,
              std::unique_ptr<cpu::ThreadPool> readers);
 
-  void FindRows(std::span<const int32_t> tokens, int32_t* rows) const;
   // Has the disk fetch those that are not cached, all at once and without waiting for it.
   void AskFor(std::span<const int32_t> rows);
   // Returns 0, or the number of the error.

@@ -15,9 +15,15 @@ using EmitBlock = absl::FunctionRef<void(const op::Normed& input, const op::Sum&
 class Decoder {
  public:
   Decoder(ProgramBuilder& builder, const ModelSpec& model, int rank = 0)
-      : builder_(builder), model_(model), rank_(rank) {}
+      : builder_(builder), model_(model), rank_(rank), streams_(model.streams) {}
+  // For an MTP layer, which may have a single stream where the model has several.
+  Decoder(ProgramBuilder& builder, const ModelSpec& model, const Layer& layer)
+      : Decoder(builder, model) {
+    if (layer.mixer_residual.blend == nullptr) streams_ = 1;
+  }
 
-  op::Rows residual() const { return {op::Buffer::kResidual, model_.residual_width()}; }
+  op::Rows residual() const { return {op::Buffer::kResidual, streams_ * model_.hidden}; }
+  op::Streams streams() const { return {residual(), streams_}; }
   op::Rows logits() const { return {op::Buffer::kOutput, model_.vocabulary}; }
 
   op::Normed Norm(op::Rows rows, const TensorView& weights, float scale = 1) const {
@@ -70,15 +76,24 @@ class Decoder {
     if (model_.logit_cap > 0) builder_.Emit(op::SoftCap{own, head.rows, model_.logit_cap});
   }
 
- private:
-  op::Streams streams() const { return {residual(), model_.streams}; }
-
   op::Normed Read(const Residual& link, float scale = 1, op::StreamFactors factors = {}) const {
     if (link.blend == nullptr) return Norm(residual(), link.norm, scale);
     if (factors.rows.empty()) factors = {builder_.Rows(op::StreamFactors::kFloats)};
     const op::Rows blend = builder_.Rows(model_.hidden);
     builder_.Scoped([&] { link.blend(builder_, streams(), factors, blend); });
     return Norm(blend, link.norm, scale);
+  }
+
+ private:
+  // The owners each have all that blocks carry, so the first one's is copied, not summed.
+  void HandOnStreams(const Block& block) const {
+    HandOn(block, residual());
+    if (model_.carried_width == 0) return;
+    Exchange copy = {Exchange::Kind::kSend, block.owners.front(), block.after.to};
+    if (block.after.spreads()) {
+      copy = {Exchange::Kind::kBroadcast, copy.from, 0, block.after.sources, block.after.targets};
+    }
+    HandOn({{copy.from}, copy}, {op::Buffer::kCarried, model_.carried_width});
   }
 
   // Only the first owner keeps the residual in its term, so the all-reduce is also the residual
@@ -129,17 +144,19 @@ class Decoder {
       builder_.Emit(
           op::Collective{.exchange = agreement, .rows = input.rows, .is_for_unlike_devices = true});
     }
-    if (!is_owner) return HandOn(block, block.owners_go_on ? output : residual());
+    if (!is_owner) return block.owners_go_on ? HandOn(block, output) : HandOnStreams(block);
     emit(input, {output, false});
     if (block.owners_go_on) HandOn(block, output);
     builder_.Emit(op::WriteStreams{streams(), output, factors, link.mixes_streams,
                                    block.owners_go_on || block.owners.front() == rank_});
-    if (!block.owners_go_on) HandOn(block, residual());
+    if (link.after_writing != nullptr) link.after_writing(builder_, streams());
+    if (!block.owners_go_on) HandOnStreams(block);
   }
 
   ProgramBuilder& builder_;
   const ModelSpec& model_;
   int rank_;
+  int streams_;
 };
 
 // The next layer of which the rank holds experts, or null.
@@ -212,12 +229,13 @@ Program EmitForward(ProgramBuilder& builder, const ModelSpec& model, const v1::P
 DraftPrograms EmitDraftHead(ProgramBuilder& builder, const ModelSpec& model, const Flow& flow,
                             bool on_gpu) {
   const DraftHead& head = *model.draft_head;
-  const Decoder decoder(builder, model);
+  const Decoder decoder(builder, model, head.layer);
+  const int streams = decoder.streams().count;
   const auto index = static_cast<int>(model.layers.size());
   const op::Rows residual = decoder.residual();
   const op::Matrix output = builder.Matrix(head.head);
   const op::Matrix embedding = builder.EmbeddingTable(head.embedding, on_gpu);
-  const op::Packed joined = {2 * model.hidden, model.streams};
+  const op::Packed joined = {2 * model.hidden, streams};
   const int norm_copies = residual.width / (head.hidden_norm.rows * head.hidden_norm.columns);
 
   DraftPrograms programs = {.state_offset_bytes = builder.state_bytes(),
@@ -228,9 +246,8 @@ DraftPrograms EmitDraftHead(ProgramBuilder& builder, const ModelSpec& model, con
     return builder.History("hidden state", residual, residual.width, kept_rows);
   };
   // A single stream is handed on after its final norm, and several as they are.
-  const auto finish_hidden = [&](const Residual& link) {
-    if (model.streams > 1) return;
-    builder.Emit(op::RmsNorm{decoder.Norm(residual, link.norm, model.logit_scale), residual});
+  const auto finish_hidden = [&](const Decoder& from, const Residual& link) {
+    if (streams == 1) builder.Emit(op::RmsNorm{from.Read(link, model.logit_scale), residual});
   };
   const auto join = [&] {
     const op::Rows embeddings = builder.Rows(model.hidden);
@@ -240,11 +257,11 @@ DraftPrograms EmitDraftHead(ProgramBuilder& builder, const ModelSpec& model, con
         builder.Vector(WeightSource::Join(Axis::kRows, std::vector(norm_copies, head.hidden_norm))),
         model.norm_epsilon, joined});
   };
-  const op::BatchedGemm project = {
-      joined, std::vector(model.streams, builder.Matrix(head.projection)), residual};
+  const op::BatchedGemm project = {joined, std::vector(streams, builder.Matrix(head.projection)),
+                                   residual};
 
   builder.BeginSegment("MTP input", index);
-  finish_hidden(model.output);
+  finish_hidden(Decoder(builder, model), model.output);
   join();
   builder.Emit(op::SaveHistory{hidden()});
   builder.Emit(project);
@@ -257,7 +274,7 @@ DraftPrograms EmitDraftHead(ProgramBuilder& builder, const ModelSpec& model, con
   decoder.EmitWholeLayer(head.layer, index);
   builder.BeginSegment("MTP output", index);
   decoder.EmitLogits(head.output, output, 0);
-  finish_hidden(head.output);
+  finish_hidden(decoder, head.output);
   builder.Emit(op::SaveHistory{hidden()});
   builder.Emit(op::Sample{decoder.logits()});
   builder.Emit(op::AppendTokens{});
@@ -268,7 +285,7 @@ DraftPrograms EmitDraftHead(ProgramBuilder& builder, const ModelSpec& model, con
 
 LayerSize MeasureLayer(const ModelSpec& model, const Layer& layer) {
   ProgramBuilder builder(KvType::kF16);
-  Decoder(builder, model).EmitWholeLayer(layer, 0);
+  Decoder(builder, model, layer).EmitWholeLayer(layer, 0);
   return {.weight_bytes = builder.TakeWeights().bytes, .state_bytes = builder.state_bytes()};
 }
 

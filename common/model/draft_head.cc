@@ -22,15 +22,16 @@ DraftHead ReadBlock(const LayerReader& block) {
   const auto table = [&](const char* name, const TensorView& usual) {
     return block.Has(name) ? block.Matrix(name, model.vocabulary, model.hidden) : usual;
   };
-  const int norms =
-      block.file.RowsOf(block("nextn.hnorm.weight")) == model.hidden ? 1 : model.streams;
+  const Layer layer = model.family->read_layer(block);
+  const bool has_one_norm = layer.mixer_residual.blend == nullptr ||
+                            block.file.RowsOf(block("nextn.hnorm.weight")) == model.hidden;
   DraftHead head = {
       .embedding = table("nextn.embed_tokens.weight", model.embedding),
       .head = table("nextn.shared_head_head.weight", model.head),
       .embedding_norm = block.Vector("nextn.enorm.weight", model.hidden),
-      .hidden_norm = block.Vectors("nextn.hnorm.weight", norms),
+      .hidden_norm = block.Vectors("nextn.hnorm.weight", has_one_norm ? 1 : model.streams),
       .projection = block.Matrix("nextn.eh_proj.weight", model.hidden, 2 * model.hidden),
-      .layer = model.family->read_layer(block),
+      .layer = layer,
       .output = model.family->read_output(block)};
   if (constexpr const char* kNorm = "nextn.shared_head_norm.weight"; block.Has(kNorm)) {
     head.output.norm = block.Vector(kNorm, model.hidden);

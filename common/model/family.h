@@ -33,7 +33,8 @@ struct Family {
   // Reads what lies between the last layer and the output head.
   Residual (*read_output)(const LayerReader& end) = OutputNorm;
 
-  bool has_draft_head = false;  // The last two then also read the layer and the output of MTP.
+  bool has_rope = true;
+  bool has_draft_head = false;  // The last two functions also read the layer and the output of MTP.
   bool takes_images = false;    // With the encoder of blocks/vision_encoder.h.
 };
 

@@ -59,6 +59,7 @@ struct Residual {
   std::function<void(ProgramBuilder&, const op::Streams&, op::StreamFactors factors, op::Rows out)>
       blend;
   bool mixes_streams = false;  // Among themselves, as it writes them.
+  std::function<void(ProgramBuilder&, const op::Streams&)> after_writing;  // Linear. May be null.
 };
 
 struct Layer {

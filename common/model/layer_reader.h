@@ -63,6 +63,16 @@ struct LayerReader {
     const size_t layers = model.layers.size();
     return file.List<T>(key, layers)[std::min<size_t>(index, layers - 1)];
   }
+  // A setting that lists some of the layers, or none if it is absent.
+  std::span<const int64_t> LayersIn(std::string_view key) const {
+    const std::span<const int64_t> list = file.Integers(key);
+    file.Require(
+        list.empty() || (list.front() >= 0 && list.back() < std::ssize(model.layers) &&
+                         std::ranges::adjacent_find(list, std::greater_equal()) == list.end()),
+        "%s must list some of the %d layers in ascending order", file.Key(key),
+        model.layers.size());
+    return list;
+  }
 };
 
 // A single residual stream, of which the block reads the RMS norm with the weights `name`.

@@ -50,7 +50,7 @@ void ReadSettings(ModelReader& file, ModelSpec& model) {
       file.Count("vocab_size", kMaxVocabulary, file.RowsOf(file.Local("token_embd.weight")));
   model.hidden = file.Width("embedding_length");
   model.norm_epsilon = static_cast<float>(file.Positive("attention.layer_norm_rms_epsilon"));
-  model.rope = ReadRope(file, file.HeadDim(model.hidden));
+  if (model.family->has_rope) model.rope = ReadRope(file, file.HeadDim(model.hidden));
   model.trained_context =
       static_cast<int>(std::clamp<double>(model.rope.context, context, kMaxModelContext));
   if (model.family->read_settings != nullptr) model.family->read_settings(file, model);

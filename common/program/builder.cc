@@ -37,6 +37,15 @@ op::Matrix ProgramBuilder::Matrix(WeightSource source) {
   return MatrixAt(Place({std::move(source), Form::kMatrix}, shape.bytes()), shape);
 }
 
+std::vector<op::Matrix> ProgramBuilder::Stack(const TensorView& stack, Interval matrices,
+                                              int rows) {
+  std::vector<op::Matrix> placed(matrices.size());
+  for (int i = matrices.begin; op::Matrix & matrix : placed) {
+    matrix = Matrix(stack.CutRows(Interval{0, rows} + rows * i++));
+  }
+  return placed;
+}
+
 op::Vector ProgramBuilder::Vector(WeightSource source, float scale) {
   const int64_t bytes = kWordBytes * source.whole.rows * source.whole.columns;
   if (bytes == 0) return {};

@@ -47,6 +47,8 @@ class ProgramBuilder {
 
   // Weights. An empty source gives an empty result.
   op::Matrix Matrix(WeightSource source);
+  // Some of the matrices, each of so many `rows`, that lie one below the other in `stack`.
+  std::vector<op::Matrix> Stack(const TensorView& stack, Interval matrices, int rows);
   op::Vector Vector(WeightSource source, float scale = 1);
   op::Vector Integers(const TensorView& table);
   // Computed values, which must outlive the layout's loading. Equal ones are stored once.

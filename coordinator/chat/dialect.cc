@@ -15,8 +15,8 @@ bool ChatDialect::Uses(std::string_view token) const {
 }
 
 std::span<const ChatDialect* const> Dialects() {
-  static constexpr const ChatDialect* kAll[] = {&kQwenTags, &kQwenJson, &kDsml,  &kGlm,
-                                                &kGemma,    &kHarmony,  &kLlama3};
+  static constexpr const ChatDialect* kAll[] = {&kQwenTags, &kQwenJson, &kDsml,    &kSpacedDsml,
+                                                &kGlm,      &kGemma,    &kHarmony, &kLlama3};
   return kAll;
 }
 

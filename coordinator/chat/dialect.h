@@ -47,8 +47,8 @@ struct ChatDialect {
   CallLayout layout;
 };
 
-// Each is one file in dialects/.
-extern const ChatDialect kQwenJson, kQwenTags, kDsml, kGlm, kGemma, kHarmony, kLlama3;
+// These are in dialects/.
+extern const ChatDialect kQwenJson, kQwenTags, kDsml, kSpacedDsml, kGlm, kGemma, kHarmony, kLlama3;
 std::span<const ChatDialect* const> Dialects();
 
 // For a template that writes no calls in any of those.

@@ -328,6 +328,24 @@ TEST(ModelSpecTest, NamesTheSettingThatContradictsALaterArchitecture) {
        {"deepseek4.expert_gating_func", 2, "expert_gating_func is 2"},
        {"deepseek4.expert_shared_feed_forward_length", 4096, "forward_length is 4096"},
        {"deepseek4.attention.output_group_count", 3, "does not divide the 8 heads"}});
+  ExpectRefused(
+      ReadReference("glm5-next"),
+      {{"glm5-next.attention.head_count_kv", List(4), "leaves the model no attention layer"},
+       {"glm5-next.attention.head_count_kv", List{0, 2, 0, 1}, "head_count_kv is 2"},
+       {"glm5-next.attention.indexer.types", List{1, 0, 1}, "gives layer 1 no indexer"},
+       {"glm5-next.attention.indexer.kpool_select_tail", false, "kpool_select_tail is false"},
+       {"glm5-next.attention.indexer.top_k", 25, "top_k is 25"},
+       {"glm5-next.kda.gate_lower_bound", 1.0, "a decay cannot be positive"},
+       {"glm5-next.rope.dimension_count", 64, "dimension_count is 64"}});
+  ExpectRefused(
+      ReadReference("deepseek41"),
+      {{"deepseek41.attention.kv_source_layers", List{1}, "do not fit layer 4"},
+       {"deepseek41.attention.kv_source_layers", List{4, 1}, "in ascending order"},
+       {"deepseek41.attention.indexer.source_layers", List{3, 4, 6}, "do not fit layer 1"},
+       {"deepseek41.attention.indexer.candidate_source_layer", 5, "a layer with an indexer"},
+       {"deepseek41.attention.indexer.candidate_top_k_blocks", 2, "fewer entries than it must"},
+       {"deepseek41.engram.token_map", List{0}, "must give each of the 512 tokens an id"},
+       {"deepseek41.ple.layers", List{1, 7}, "some of the 7 layers"}});
 }
 
 // As published files have them.

@@ -95,6 +95,8 @@ def serve_family(reciter, tmp_path_factory):
             template.write_bytes(b"{%% set family = '%s' %%}" % family.encode() + source)
         elif folder := os.environ.get("YOKE_PUBLIC_CASES"):
             template = f"{folder}/templates/{TEMPLATES[family]}.jinja"
+            if not os.path.exists(template):
+                pytest.skip(f"{template} is missing")
         else:
             pytest.skip("YOKE_PUBLIC_CASES is not set")
         return servers.enter_context(Server(model, *CPU, "--chat-template", template))

@@ -32,6 +32,7 @@ INVOKES = "".join(
     "</｜DSML｜invoke>\n"
     for a in ARGUMENTS
 )
+SPACED_INVOKES = INVOKES.replace("｜DSML｜", "｜DSML｜ ")
 GLM_CALLS = "".join(
     f"<tool_call>weather<arg_key>city</arg_key><arg_value>{a['city']}</arg_value>"
     f"<arg_key>days</arg_key><arg_value>{a['days']}</arg_value></tool_call>"
@@ -45,6 +46,7 @@ SCRIPTS = {
     "qwen3.5": f"{THOUGHT}{PROSE}\n{XML_CALLS}",
     "llama3": f"{PROSE} {LLAMA_CALLS}",
     "deepseek-v4": f"{THOUGHT}{PROSE}\n\n<｜DSML｜tool_calls>\n{INVOKES}</｜DSML｜tool_calls>",
+    "deepseek-v4.1": f"{THOUGHT}{PROSE}\n\n<｜DSML｜ calls>\n{SPACED_INVOKES}</｜DSML｜ calls>",
     "glm": f"{THOUGHT}{PROSE}{GLM_CALLS}",
     "unclosed": f"<think>\n{REASONING}{JSON_CALLS}",
     "broken": '<tool_call>\n{"name": "weather", "arguments": {"city": }}\n</tool_call>',
@@ -59,6 +61,7 @@ PUBLISHED = {
     "qwen3.5": "Qwen3.5-4B",
     "llama3": "meta-llama-Llama-3.1-8B-Instruct",
     "deepseek-v4": "deepseek-ai-DeepSeek-V4",
+    "deepseek-v4.1": "deepseek-ai-DeepSeek-V4.1-Flash",
     "glm": "GLM-4.7-Flash",
 }
 # The replies of these are in test_harmony.py and test_gemma.py.

@@ -15,8 +15,8 @@ REPETITIVE = {"frequency_penalty": -0.1, "presence_penalty": -2}
 SETTINGS = [{}, REPETITIVE, {**REPETITIVE, "temperature": 0.7, "top_k": 3, "seed": 1}]
 PROMPT = [random.Random(i).choice([5, 6, 7]) for i in range(50)]
 HEADS = REFERENCE.parent / "drafts"
-WITH_HEAD = ["qwen35moe", "qwen4exp", "deepseek4", "glm4moe"]
-LIMITS = {**REFERENCE_LIMITS, "glm4moe": F16_CACHE}
+WITH_HEAD = ["qwen35moe", "qwen4exp", "deepseek4", "glm4moe", "glm5-next"]
+LIMITS = {**REFERENCE_LIMITS, "glm4moe": F16_CACHE, "glm5-next": F16_CACHE}
 STAGES_WITH_CACHES = ["--split", "layer", "--expert-cache-slots", 6]
 GPU = pytest.mark.gpu
 

@@ -1,4 +1,4 @@
-"""One reference check for each family that only rewires blocks which other tests cover in depth."""
+"""One reference check for each family whose blocks other tests cover in depth."""
 
 import json
 
@@ -11,13 +11,16 @@ LIMITS = {
     "glm4moe": F16_CACHE,
     "gpt-oss": EIGHT_BIT_ACTIVATIONS,
     "gemma4": F16_CACHE,
+    "glm5-next": F16_CACHE,
+    "deepseek41": F16_CACHE,
 }
+SPLITS = {"qwen35": ["tensor", "layer"], "deepseek41": ["tensor", "layer", "expert"]}
 DEVICES = {"cpu": [*CPU, "--ranks", 2], "nccl": ["--devices", "0,0"]}
 CASES = [
     pytest.param(name, devices, split, marks=[pytest.mark.gpu] * (devices == "nccl"))
     for name in LIMITS
     for devices in DEVICES
-    for split in ("tensor", "layer" if name == "qwen35" else "expert")
+    for split in SPLITS.get(name, ["tensor", "expert"])
 ]
 
 

@@ -98,6 +98,7 @@ def make_streams(server, **settings):
         ("qwen3moe", "expert"),
         ("qwen4exp", "tensor"),  # It has recurrent state,
         ("deepseek4", "layer"),  # this one has compressed KV,
+        ("deepseek41", "layer"),  # this one shares it among layers,
         ("gpt-oss", "expert"),  # and this one has sliding windows.
     ],
 )

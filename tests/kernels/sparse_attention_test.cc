@@ -130,9 +130,13 @@ class Sequences {
                                 shape_.window > 0 ? ColumnsOf(rows, weights_) : Rows(), index_keys_,
                                 shape_.chosen};
       if (shape_.candidates > 0) {
-        const TopKIndices blocks = device_->IndexerTopK(
-            batch,
-            {indexer.queries, 1, indexer.weights, index_keys_, shape_.candidates, {}, kCandidateBlock});
+        const TopKIndices blocks = device_->IndexerTopK(batch, {indexer.queries,
+                                                                1,
+                                                                indexer.weights,
+                                                                index_keys_,
+                                                                shape_.candidates,
+                                                                {},
+                                                                kCandidateBlock});
         const Rows kept = device_.FilledRows(batch.rows, blocks.count + 1, 0);
         device_->Apply(batch, rowwise::CopyIndices{blocks.keys, blocks.count, kept});
         indexer.candidates = {reinterpret_cast<int32_t*>(kept.data), blocks.count, blocks.ratio,

@@ -78,9 +78,8 @@ TEST_P(CorruptWeightsTest, ANanInAnyKindOfTensorIsRefusedOrReachesTheLogits) {
   std::set<std::string> kinds;
   for (const auto& [name, tensor] : model_.tensors) {
     const std::string kind = name.starts_with("blk.") ? name.substr(name.find('.', 4)) : name;
-    if (tensor.holds_integers || absl::StrContains(name, "nextn") || !kinds.insert(kind).second) {
-      continue;
-    }
+    const bool is_unused = absl::StrContains(name, "nextn") || name.ends_with("_vl.bias");
+    if (tensor.holds_integers || is_unused || !kinds.insert(kind).second) continue;
     TestModel corrupt = model_;
     std::string& bytes = corrupt.tensors[name].bytes;
     const bool is_read_in_part =
@@ -118,7 +117,8 @@ TEST_P(CorruptWeightsTest, ANanLeavesNothingInThePagesOrTheStateThatTheNextReque
 
 INSTANTIATE_TEST_SUITE_P(Families, CorruptWeightsTest,
                          ::testing::Combine(::testing::Values("qwen3moe", "qwen4exp", "deepseek4",
-                                                              "glm4moe", "gpt-oss", "gemma4"),
+                                                              "glm4moe", "gpt-oss", "gemma4",
+                                                              "glm5-next", "deepseek41"),
                                             ::testing::ValuesIn(kDevices)),
                          [](const auto& test) {
                            return absl::StrReplaceAll(std::get<0>(test.param), {{"-", "_"}}) + "_" +

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <optional>
 
+#include "absl/strings/str_replace.h"
 #include "common/model/flow.h"
 #include "coordinator/plan/splits.h"
 #include "tests/common/models/test_plan.h"
@@ -196,12 +197,13 @@ TEST(RelativesDraftHeadTest, DraftsAsAnEqualQwen35MoeDoes) {
 }
 
 std::string NameOf(const ::testing::TestParamInfo<DraftHeadTest::ParamType>& test) {
-  return std::get<0>(test.param) + "_" + std::get<1>(test.param).name;
+  return absl::StrReplaceAll(std::get<0>(test.param), {{"-", "_"}}) + "_" +
+         std::get<1>(test.param).name;
 }
 
 INSTANTIATE_TEST_SUITE_P(Models, DraftHeadTest,
                          ::testing::Combine(::testing::Values("qwen35moe", "qwen4exp", "deepseek4",
-                                                              "glm4moe"),
+                                                              "glm4moe", "glm5-next"),
                                             ::testing::ValuesIn(kRanks)),
                          NameOf);
 INSTANTIATE_TEST_SUITE_P(Models, StatelessDraftHeadTest,

@@ -346,16 +346,18 @@ std::string NameOf(const ::testing::TestParamInfo<ReferenceTest::ParamType>& tes
   return name;
 }
 
-INSTANTIATE_TEST_SUITE_P(
-    Models, ReferenceTest,
-    ::testing::Combine(::testing::Values("llama", "qwen3moe", "qwen3moe-quant", "qwen35moe",
-                                         "qwen4exp", "qwen4exp-unmerged", "deepseek4", "gemma4"),
-                       ::testing::ValuesIn(kRanks)),
-    NameOf);
+INSTANTIATE_TEST_SUITE_P(Models, ReferenceTest,
+                         ::testing::Combine(::testing::Values("llama", "qwen3moe", "qwen3moe-quant",
+                                                              "qwen35moe", "qwen4exp",
+                                                              "qwen4exp-unmerged", "deepseek4",
+                                                              "gemma4", "glm5-next", "deepseek41"),
+                                            ::testing::ValuesIn(kRanks)),
+                         NameOf);
 INSTANTIATE_TEST_SUITE_P(Tiers, ReferenceTest,
                          ::testing::Combine(::testing::Values("qwen3moe", "qwen3moe-quant",
                                                               "qwen35moe", "qwen4exp", "deepseek4",
-                                                              "glm4moe", "gpt-oss", "gemma4"),
+                                                              "glm4moe", "gpt-oss", "gemma4",
+                                                              "glm5-next", "deepseek41"),
                                             ::testing::ValuesIn(kTieredRanks)),
                          NameOf);
 
@@ -376,14 +378,26 @@ INSTANTIATE_TEST_SUITE_P(Families, ReferenceTest,
 
 INSTANTIATE_TEST_SUITE_P(Models, SequenceTest,
                          ::testing::Combine(::testing::Values("qwen3moe", "qwen35moe", "qwen4exp",
-                                                              "deepseek4", "gpt-oss", "gemma4"),
+                                                              "deepseek4", "gpt-oss", "gemma4",
+                                                              "glm5-next", "deepseek41"),
                                             ::testing::ValuesIn(kSequenceRanks)),
+                         NameOf);
+
+// Its layers share entries, choices and the streams' weights, which must cross every cut.
+const Ranks kCutRanks[] = {
+    {.name = "Cpu7Layer", .weights = std::vector(7, 1), .split = "layer"},
+    {.name = "Cpu3Expert", .weights = {1, 1, 1}, .split = "expert"},
+};
+
+INSTANTIATE_TEST_SUITE_P(Cuts, SequenceTest,
+                         ::testing::Combine(::testing::Values("deepseek41"),
+                                            ::testing::ValuesIn(kCutRanks)),
                          NameOf);
 
 INSTANTIATE_TEST_SUITE_P(Tiers, VerifyBatchTest,
                          ::testing::Combine(::testing::Values("qwen3moe", "qwen35moe", "qwen4exp",
                                                               "deepseek4", "glm4moe", "gpt-oss",
-                                                              "gemma4"),
+                                                              "gemma4", "glm5-next", "deepseek41"),
                                             ::testing::ValuesIn(kVerifyRanks)),
                          NameOf);
 
@@ -483,7 +497,8 @@ const Ranks kFloatRanks[] = {
 };
 
 INSTANTIATE_TEST_SUITE_P(Models, FloatWeightsTest,
-                         ::testing::Combine(::testing::Values("deepseek4", "gpt-oss", "gemma4"),
+                         ::testing::Combine(::testing::Values("deepseek4", "gpt-oss", "gemma4",
+                                                              "glm5-next", "deepseek41"),
                                             ::testing::ValuesIn(kFloatRanks)),
                          NameOf);
 
@@ -557,6 +572,12 @@ TEST_P(RelativeTest, SettingsThatAreListedOrLeftOut) {
 TEST_P(RelativeTest, DenseGemma4) {
   const Expected gemma = ReadExpected("gemma4");
   ExpectMatches(DenseGemma4(), Like(ScoresOf(Gemma4OfSilentExperts(), gemma), gemma));
+}
+
+TEST_P(RelativeTest, Glm5NextInOtherForms) {
+  const Expected expected = ReadExpected("glm5-next");
+  ExpectMatches(Glm5NextThatReusesAChoice(), expected);
+  ExpectMatches(EarlyGlm5Next(), expected);
 }
 
 TEST_P(RelativeTest, ValuesThatAreNarrowerThanKeys) {

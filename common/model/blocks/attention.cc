@@ -33,10 +33,7 @@ struct BlockIndexer {
 
   static BlockIndexer Read(const LayerReader& layer, int block) {
     if (block == 0) return {};
-    const IndexerShape shape = ReadIndexerShape(layer);
-    layer.file.Require(shape.top_k % block == 0,
-                       "%s is %d, which is no whole number of blocks of %d",
-                       layer.file.Key("attention.indexer.top_k"), shape.top_k, block);
+    const IndexerShape shape = ReadIndexerShape(layer, block);
     return {shape,
             block,
             layer.Matrix("indexer.q_proj.weight", shape.heads * shape.head_dim, layer.model.hidden),
@@ -55,7 +52,7 @@ struct BlockIndexer {
     return {.queries = {projected, shape.heads, dim, true, builder.Vector(query_norm)},
             .key = {pooled, 1, dim, true, builder.Vector(key_norm)},
             .cache = builder.PagedCache("index keys", 1, dim, block),
-            .top_k = shape.top_k / block};
+            .top_k = shape.top_k};
   }
 };
 
@@ -172,26 +169,42 @@ HeadShape ReadHeadShape(const LayerReader& layer, const AttentionOptions& option
   return {heads, kv_heads, dim, value_dim, scale};
 }
 
-IndexerShape ReadIndexerShape(const LayerReader& layer) {
+IndexerShape ReadIndexerShape(const LayerReader& layer, int block) {
+  constexpr const char* kTopKey = "attention.indexer.top_k";
   constexpr const char* kDimKey = "attention.indexer.key_length";
   ModelReader& file = layer.file;
+  const int top_k = file.Count(kTopKey, kMaxWidth);
+  file.Require(top_k % block == 0, "%s is %d, which is no whole number of blocks of %d",
+               file.Key(kTopKey), top_k, block);
   const IndexerShape shape = {file.Count("attention.indexer.head_count", kMaxHeads),
-                              file.HeadWidth(kDimKey, kHeadDims),
-                              file.Count("attention.indexer.top_k", kMaxWidth)};
+                              file.HeadWidth(kDimKey, kHeadDims), top_k / block};
   const int rotary_dim = layer.model.rope.rotary_dim();
   file.Require(shape.head_dim >= rotary_dim, "%s is %d, but RoPE turns %d values",
                file.Key(kDimKey), shape.head_dim, rotary_dim);
   return shape;
 }
 
-std::vector<int> ReadCompressRatios(ModelReader& file, const ModelSpec& model) {
+LowRankQueries LowRankQueries::Read(const LayerReader& layer, int width,
+                                    const IndexerShape* indexer) {
+  const int rank = layer.file.Width("attention.q_lora_rank");
+  LowRankQueries queries = {layer.Matrix("attn_q_a.weight", rank, layer.model.hidden),
+                            layer.Vector("attn_q_a_norm.weight", rank),
+                            layer.Matrix("attn_q_b.weight", width, rank)};
+  if (indexer == nullptr) return queries;
+  queries.index_up =
+      layer.Matrix("indexer.attn_q_b.weight", indexer->heads * indexer->head_dim, rank);
+  queries.index_weights = layer.Matrix("indexer.proj.weight", indexer->heads, layer.model.hidden);
+  return queries;
+}
+
+std::vector<int> ReadCompressRatios(ModelReader& file, const ModelSpec& model, int least) {
   constexpr const char* kKey = "attention.compress_ratios";
   constexpr int kMostTokens = 1024;
   std::vector<int> ratios;
   for (const int64_t ratio : file.List<int64_t>(kKey, model.layers.size())) {
-    const bool fits = ratio == 0 || (ratio >= 2 && ratio <= kMostTokens);
-    file.Require(fits, "%s holds %d, but Yoke supports 0, and 2 to %d", file.Key(kKey), ratio,
-                 kMostTokens);
+    const bool fits = ratio == 0 || (ratio >= least && ratio <= kMostTokens);
+    file.Require(fits, "%s holds %d, but Yoke supports 0, and %d to %d", file.Key(kKey), ratio,
+                 least, kMostTokens);
     ratios.push_back(fits ? static_cast<int>(ratio) : 0);
   }
   return ratios;

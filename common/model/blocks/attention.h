@@ -40,13 +40,25 @@ HeadShape ReadHeadShape(const LayerReader& layer, const AttentionOptions& option
 struct IndexerShape {
   int heads = 0;
   int head_dim = 0;
-  int top_k = 0;  // As the file counts it.
+  int top_k = 0;
 };
 
-IndexerShape ReadIndexerShape(const LayerReader& layer);
+// If the file's top-k counts tokens, the result's counts blocks of `block` tokens.
+IndexerShape ReadIndexerShape(const LayerReader& layer, int block = 1);
+
+// Queries that pass through a low rank, and those of an indexer that starts from there too.
+struct LowRankQueries {
+  TensorView down, norm, up;
+  TensorView index_up, index_weights;  // Empty without an indexer.
+
+  static LowRankQueries Read(const LayerReader& layer, int width, const IndexerShape* indexer);
+};
+
+// The name under which an indexer's choice is carried to the layers that reuse it.
+inline constexpr const char* kCarriedChoice = "top-k";
 
 // For each layer, the tokens that it pools into one entry, or 0.
-std::vector<int> ReadCompressRatios(ModelReader& file, const ModelSpec& model);
+std::vector<int> ReadCompressRatios(ModelReader& file, const ModelSpec& model, int least = 2);
 
 // The fewest units of `width` columns after which `matrix` can be cut.
 int UnitsPerCut(const TensorView& matrix, int width);

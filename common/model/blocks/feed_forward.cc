@@ -163,6 +163,17 @@ FeedForward Moe(const LayerReader& layer, const MoeOptions& options) {
   return ffn;
 }
 
+FeedForward Clamped(const LayerReader& layer, FeedForward ffn) {
+  const auto read = [&](const char* key, double fallback) {
+    return layer.file.Has(key) ? layer.Listed<double>(key) : fallback;
+  };
+  const double routed = read("swiglu_clamp_exp", 0);
+  const double shared = read("swiglu_clamp_shexp", routed);
+  if (routed > 0) ffn.activation.limit = static_cast<float>(routed);  // 0 means no limit.
+  if (shared > 0) ffn.dense_activation.limit = static_cast<float>(shared);
+  return ffn;
+}
+
 // The shared expert comes last, while the host computes the experts that the cache has missed.
 void EmitFeedForward(ProgramBuilder& builder, const FeedForward& ffn, const FfnShard& shard,
                      const op::Normed& input, const op::Sum& out) {

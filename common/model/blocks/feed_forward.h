@@ -32,6 +32,10 @@ struct MoeOptions {
 
 FeedForward Moe(const LayerReader& layer, const MoeOptions& options = {});
 
+// With the limits on its SwiGLUs that the file lists by layer. A dense block has the shared
+// expert's.
+FeedForward Clamped(const LayerReader& layer, FeedForward ffn);
+
 // A rank's part of the block in one pass.
 struct FfnShard {
   Interval dense_columns;

@@ -24,6 +24,19 @@ std::vector<Interval> RangesOf(Interval keys, int unit, std::initializer_list<He
   return ranges;
 }
 
+// KDA's three convolutions, whose tensors have one or two further dimensions of 1.
+std::array<TensorView, 3> ReadConvolutions(const LayerReader& layer, int channels, int taps) {
+  const auto read = [&](const char* part) {
+    const std::string name = layer(absl::StrFormat("ssm_conv1d_%s.weight", part));
+    return layer.file.ShapeOf(name).size() == 4 ? layer.file.Read(name, {1, channels, 1, taps})
+                                                : layer.file.Read(name, {channels, 1, taps});
+  };
+  const std::array all = {read("q"), read("k"), read("v")};
+  layer.file.RequireOfTensors(all[0].type == all[1].type && all[0].type == all[2].type,
+                              "the tensors %s differ in type", layer("ssm_conv1d_?.weight"));
+  return all;
+}
+
 }  // namespace
 
 Mixer GatedDeltaNet(const LayerReader& layer, OutputGate gate) {
@@ -115,6 +128,73 @@ Mixer GatedDeltaNet(const LayerReader& layer, OutputGate gate) {
   };
   const int cut = UnitsPerCut(output, is_grouped ? inner / all_keys : dim);
   return {"delta net", all_keys, all_keys % cut == 0 ? cut : all_keys, 1, emit};
+}
+
+Mixer KimiDeltaAttention(const LayerReader& layer) {
+  constexpr const char* kBoundKey = "kda.gate_lower_bound";
+  ModelReader& file = layer.file;
+  const int all_heads = file.Count("attention.head_count", kMaxHeads);
+  const int dim = file.HeadWidth("kda.head_dim", kHeadDims);
+  const int taps = file.Count("ssm.conv_kernel", kMaxTaps);
+  const auto limit = static_cast<float>(-file.Number(kBoundKey, -kNoLimit));
+  file.Require(limit >= 0, "%s is %g, but a decay cannot be positive", file.Key(kBoundKey), -limit);
+  const int hidden = layer.model.hidden;
+  const int inner = all_heads * dim;
+  const auto qkv = layer.Matrices(
+      "attn_qkv.weight",
+      {{"attn_q.weight", inner}, {"attn_k.weight", inner}, {"attn_v.weight", inner}}, hidden);
+  const auto convolutions = ReadConvolutions(layer, inner, taps);
+  const TensorView alpha_down = layer.Matrix("ssm_f_a.weight", dim, hidden);
+  const TensorView alpha_up = layer.Matrix("ssm_f_b.weight", inner, dim);
+  const TensorView gate_down = layer.Matrix("ssm_g_a.weight", dim, hidden);
+  const TensorView gate_up = layer.Matrix("ssm_g_b.weight", inner, dim);
+  const TensorView beta = layer.Matrix("ssm_beta.weight", all_heads, hidden);
+  const TensorView decay_rates = layer.Vector("ssm_a", all_heads);
+  const TensorView alpha_bias = layer.Vector("ssm_dt.bias", inner);
+  const TensorView norm = layer.Vector("ssm_norm.weight", dim);
+  const TensorView output = layer.Matrix("attn_output.weight", hidden, inner);
+
+  const auto emit = [=, epsilon = layer.model.norm_epsilon](ProgramBuilder& builder, Interval heads,
+                                                            const op::Normed& input,
+                                                            const op::Sum& out) {
+    const Interval own = heads * dim;
+    const int inputs = 3 * own.size();
+    const op::Rows projected =
+        builder.Project(input, {qkv[0].CutRows(own), qkv[1].CutRows(own), qkv[2].CutRows(own),
+                                alpha_down, gate_down, beta.CutRows(heads)});
+    const op::Packed low = {dim, 2};
+    const op::Rows alphas_and_gates = builder.Rows(2 * own.size());
+    builder.Emit(op::Pack{projected.From(inputs), 2 * dim, 0, low});
+    builder.Emit(op::BatchedGemm{
+        low,
+        {builder.Matrix(alpha_up.CutRows(own)), builder.Matrix(gate_up.CutRows(own))},
+        alphas_and_gates});
+    const WeightSource filters = WeightSource::Join(
+        Axis::kRows,
+        {convolutions[0].CutRows(own), convolutions[1].CutRows(own), convolutions[2].CutRows(own)});
+    const op::Packed results = {own.size()};
+    builder.Emit(
+        op::GatedDeltaRule{.key_heads = heads.size(),
+                           .value_heads = heads.size(),
+                           .head_dim = dim,
+                           .convolution = {builder.History("convolution", projected, inputs, taps),
+                                           builder.Vector(filters), taps},
+                           .convolved = builder.Rows(inputs),
+                           .beta_alpha = projected.From(inputs + 2 * dim),
+                           .decay_rates = builder.Vector(decay_rates.CutColumns(heads)),
+                           .alpha_bias = builder.Vector(alpha_bias.CutColumns(own)),
+                           .state = builder.State("recurrence", int64_t{own.size()} * dim),
+                           .norm = builder.Vector(norm),
+                           .epsilon = epsilon,
+                           .gates = alphas_and_gates.From(own.size()),
+                           .out = results,
+                           .channel_alphas = alphas_and_gates,
+                           .decay_limit = limit});
+    builder.NoteShard("convolution", {{heads}, 3 * taps});
+    builder.NoteShard("recurrence", {{heads}});
+    builder.Emit(op::Gemm{results, builder.Matrix(output.CutColumns(own)), out});
+  };
+  return {"delta net", all_heads, UnitsPerCut(output, dim), 1, emit};
 }
 
 bool IsRecurrent(const LayerReader& layer) {

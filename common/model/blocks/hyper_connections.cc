@@ -1,6 +1,12 @@
 #include "common/model/blocks/hyper_connections.h"
 
 namespace yoke {
+namespace {
+
+// A block reads one while it writes the other.
+constexpr const char* kLaggingWeights[] = {"mixer's weights", "FFN's weights"};
+
+}  // namespace
 
 void ReadStreamCount(ModelReader& file, ModelSpec& model) {
   model.streams = file.Within("hyper_connection.count", 2, kMaxResidualStreams);
@@ -42,7 +48,8 @@ Residual GatedHyperConnection(const LayerReader& part, StreamUse use) {
   return {.blend = blend};
 }
 
-Residual SinkhornHyperConnection(const LayerReader& part, const TensorView& norm, StreamUse use) {
+Residual SinkhornHyperConnection(const LayerReader& part, const TensorView& norm, StreamUse use,
+                                 op::Rows given, op::Rows passed) {
   constexpr int kMaxIterations = 1000;
   const bool writes = use == StreamUse::kReadAndWrite;
   const int iterations = part.file.Count("hyper_connection.sinkhorn_iterations", kMaxIterations);
@@ -57,10 +64,45 @@ Residual SinkhornHyperConnection(const LayerReader& part, const TensorView& norm
                          op::StreamFactors factors, op::Rows out) {
     const op::Rows mixes = builder.Project({streams.rows, {}, norm_epsilon}, {matrix});
     builder.Emit(op::WeighStreams{streams, mixes, builder.Vector(scales), builder.Vector(bases),
-                                  iterations, epsilon, writes ? factors : op::StreamFactors(),
-                                  out});
+                                  iterations, epsilon, writes ? factors : op::StreamFactors(), out,
+                                  given, passed});
   };
   return {.norm = norm, .blend = blend, .mixes_streams = true};
+}
+
+Residual FixedBlend(const StreamWeights& weights, const TensorView& norm) {
+  const auto blend = [=](ProgramBuilder& builder, const op::Streams& streams, op::StreamFactors,
+                         op::Rows out) {
+    builder.Emit(
+        op::WeighStreams{.streams = streams, .bases = builder.Constants(weights), .out = out});
+  };
+  return {.norm = norm, .blend = blend};
+}
+
+void CarryLaggingWeights(ModelSpec& model) {
+  for (const char* name : kLaggingWeights) model.Carry(name, model.streams);
+}
+
+Residual LaggingHyperConnection(const LayerReader& part, const TensorView& norm, bool is_ffn) {
+  const op::Rows given = part.model.Carried(kLaggingWeights[is_ffn ? 1 : 0]);
+  const op::Rows passed = part.model.Carried(kLaggingWeights[is_ffn ? 0 : 1]);
+  Residual link = SinkhornHyperConnection(part, norm, StreamUse::kReadAndWrite, given, passed);
+  if (!is_ffn && part.index == 0) {
+    link.blend = [=, blend = link.blend](ProgramBuilder& builder, const op::Streams& streams,
+                                         op::StreamFactors factors, op::Rows out) {
+      builder.Emit(op::WeighStreams{.streams = streams,
+                                    .bases = builder.Constants(kFirstStream),
+                                    .out = out,
+                                    .passed = given});
+      blend(builder, streams, factors, out);
+    };
+  }
+  if (is_ffn && part.index + 1 == std::ssize(part.model.layers)) {
+    link.after_writing = [=](ProgramBuilder& builder, const op::Streams& streams) {
+      builder.Emit(op::WeighStreams{.streams = streams, .out = streams.rows, .given = passed});
+    };
+  }
+  return link;
 }
 
 }  // namespace yoke

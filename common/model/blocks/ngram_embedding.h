@@ -6,14 +6,20 @@
 
 namespace yoke {
 
-// For each n from 2 on, `heads_per_ngram` heads hash the last n tokens.
+// In each layer that has it, and for each n from 2 to `longest`, `heads_per_ngram` heads hash the
+// last n tokens.
 struct NgramTableSpec {
   TensorView rows;
-  std::vector<uint64_t> multipliers;  // By a token's distance.
-  std::vector<Interval> heads;        // Their rows.
+  int longest = 0;
   int heads_per_ngram = 0;
-  int end_token = 0;  // No n-gram reaches past it.
+  std::vector<uint64_t> multipliers;   // By layer, and then by a token's distance.
+  std::vector<Interval> heads;         // Their rows, by layer.
+  int pad_token = 0;                   // Stands in for the tokens that an n-gram cannot reach.
+  int end_token = -1;                  // No n-gram reaches past it.
+  std::span<const int64_t> token_map;  // What is hashed for each token, if not itself.
 
+  // Gives each head's row for the last of `tokens`.
+  void FindRows(std::span<const int32_t> tokens, int32_t* found) const;
   int width() const { return static_cast<int>(heads.size()) * rows.columns; }
 };
 
@@ -24,6 +30,9 @@ struct NgramEmbedding {
 
 // Null unless this is the one layer that has it.
 std::shared_ptr<const NgramEmbedding> ReadNgramEmbedding(const LayerReader& layer);
+
+// DeepSeek's Engram, which several layers may have, and which has no convolution. Null in the rest.
+std::shared_ptr<const NgramEmbedding> ReadEngram(const LayerReader& layer);
 
 // The model must have one.
 const NgramTableSpec& NgramTableOf(const ModelSpec& model);

@@ -33,19 +33,11 @@ void ReadSettings(ModelReader& file, ModelSpec& model) {
 FeedForward ReadMoe(const LayerReader& layer) {
   ModelReader& file = layer.file;
   const bool is_hashed = layer.index < file.Within("hash_layer_count", 0, kMaxWidth);
-  FeedForward ffn =
-      Moe(layer, {.score = RouterScore::kSqrtSoftplus,
-                  .choice = is_hashed ? ExpertChoice::kByToken : ExpertChoice::kByBiasedScore,
-                  .routed_scale = file.Positive("expert_weights_scale"),
-                  .shared = SharedExpert::kPlain});
   file.Ignore(layer("exp_probs_b_vl.bias"));  // Only image tokens are routed by it.
-
-  const auto routed = layer.Listed<double>("swiglu_clamp_exp");
-  const double shared =
-      file.Has("swiglu_clamp_shexp") ? layer.Listed<double>("swiglu_clamp_shexp") : routed;
-  if (routed > 0) ffn.activation.limit = static_cast<float>(routed);  // 0 means no limit.
-  if (shared > 0) ffn.dense_activation.limit = static_cast<float>(shared);
-  return ffn;
+  return Moe(layer, {.score = RouterScore::kSqrtSoftplus,
+                     .choice = is_hashed ? ExpertChoice::kByToken : ExpertChoice::kByBiasedScore,
+                     .routed_scale = file.Positive("expert_weights_scale"),
+                     .shared = SharedExpert::kPlain});
 }
 
 Layer ReadLayer(const LayerReader& layer) {
@@ -53,8 +45,8 @@ Layer ReadLayer(const LayerReader& layer) {
   const auto connect = [&](const char* prefix, const char* norm) {
     return SinkhornHyperConnection(layer.Under(layer(prefix)), PreNorm(layer, norm).norm);
   };
-  return {.mixer = CompressedAttention(layer, ratio, ratio == kSparseRatio),
-          .ffn = ReadMoe(layer),
+  return {.mixer = CompressedAttention(layer, {.ratio = ratio, .overlaps = ratio == kSparseRatio}),
+          .ffn = Clamped(layer, ReadMoe(layer)),
           .mixer_residual = connect("hc_attn_", "attn_norm.weight"),
           .ffn_residual = connect("hc_ffn_", "ffn_norm.weight")};
 }

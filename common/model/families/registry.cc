@@ -19,6 +19,9 @@
   X(kQwen35Moe)          \
   X(kQwen4Exp)           \
   X(kDeepSeek4)          \
+  X(kDeepSeek41)         \
+  X(kGlm5Next)           \
+  X(kEarlyGlm5Next)      \
   X(kGlm4Moe)            \
   X(kGptOss)             \
   X(kGemma4)

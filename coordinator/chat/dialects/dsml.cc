@@ -4,6 +4,7 @@
 //   <｜DSML｜parameter name="KEY" string="true">VALUE</｜DSML｜parameter>
 //   </｜DSML｜invoke>
 //   </｜DSML｜tool_calls>
+// V4.1 has a space before each tag's name, and calls the block ` calls`.
 #include "coordinator/chat/dialect.h"
 
 namespace yoke {
@@ -50,6 +51,10 @@ constexpr TagSyntax kTags = {.lex = Lex,
                              .pads_values = false,
                              .block_end = "</｜DSML｜tool_calls>",
                              .call_end = "</｜DSML｜invoke>"};
+constexpr TagSyntax kSpacedTags = {.lex = Lex,
+                                   .pads_values = false,
+                                   .block_end = "</｜DSML｜ calls>",
+                                   .call_end = "</｜DSML｜ invoke>"};
 
 }  // namespace
 
@@ -68,6 +73,23 @@ constinit const ChatDialect kDsml = {
                .after_arguments = "</｜DSML｜invoke>",
                .close = "\n</｜DSML｜tool_calls>",
                .other_openers = {"<｜DSML｜invoke"}},
+};
+
+constinit const ChatDialect kSpacedDsml = {
+    .reasoning = {.ending = "</think>"},
+    .find_call = [](std::string_view chat, size_t) { return chat.rfind("<｜DSML｜ calls>"); },
+    .open_call = [](Cursor& in, const Toolbox&) { return OpenTaggedCall(in, kSpacedTags); },
+    .tags = &kSpacedTags,
+    .layout = {.open = "<｜DSML｜ calls>",
+               .before_name = "\n<｜DSML｜ invoke name=\"",
+               .after_name = "\">\n",
+               .tags = ArgumentTags{.before_name = "<｜DSML｜ parameter name=\"",
+                                    .before_string = "\" string=\"true\">",
+                                    .before_json = "\" string=\"false\">",
+                                    .end = "</｜DSML｜ parameter>"},
+               .after_arguments = "</｜DSML｜ invoke>",
+               .close = "\n</｜DSML｜ calls>",
+               .other_openers = {"<｜DSML｜ invoke"}},
 };
 
 }  // namespace yoke

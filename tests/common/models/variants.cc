@@ -514,6 +514,41 @@ TestModel Gemma4OfSilentExperts() {
   return model;
 }
 
+TestModel Glm5NextThatReusesAChoice() {
+  const TestModel usual = ReadReference("glm5-next");
+  TestModel model = {.metadata = usual.metadata};
+  model.metadata.erase("glm5-next.nextn_predict_layers");
+  model.metadata["glm5-next.attention.head_count_kv"] = std::vector<int64_t>{0, 1, 1, 0};
+  model.metadata["glm5-next.attention.indexer.types"] = std::vector<int64_t>{1, 1, 0, 1};
+  for (auto [name, tensor] : usual.tensors) {
+    if (name.starts_with("blk.3.")) continue;
+    if (name.starts_with("blk.1.")) {
+      if (!absl::StrContains(name, "indexer")) model.tensors["blk.2." + name.substr(6)] = tensor;
+      if (absl::StrContains(name, "attn_output") || absl::StrContains(name, "ffn_down")) {
+        Scale(tensor, 0);
+      }
+      // The diagonal of the matrix that mixes the streams, which thus becomes the identity.
+      constexpr float kLarge = 40;
+      for (size_t i = 8; name.ends_with("_base.weight") && i < 24; i += 5) {
+        tensor.bytes.replace(i * sizeof(float), sizeof(float),
+                             reinterpret_cast<const char*>(&kLarge), sizeof(float));
+      }
+    }
+    if (absl::StrContains(name, "conv1d")) tensor.shape.erase(tensor.shape.begin());
+    model.tensors[absl::StrReplaceAll(name, {{"blk.2.", "blk.3."}})] = tensor;
+  }
+  return model;
+}
+
+TestModel EarlyGlm5Next() {
+  TestModel model = ReadReference("glm5-next");
+  RenameArchitecture(model, "glm5-next", "glm5next");
+  model.metadata.erase("glm5next.attention.indexer.types");
+  model.metadata.erase("glm5next.attention.indexer.kpool_select_tail");
+  model.metadata["glm5next.expert_shared_feed_forward_length"] = 32;
+  return model;
+}
+
 TestModel DenseGemma4() {
   TestModel model = ReadReference("gemma4");
   std::erase_if(model.metadata,

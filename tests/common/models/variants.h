@@ -62,4 +62,9 @@ TestModel Qwen3MoeOfHalfValues(bool is_padded);
 TestModel Gemma4OfSilentExperts();
 TestModel DenseGemma4();
 
+// glm5-next whose attention layer has no indexer, and follows a silent copy of itself that has one.
+TestModel Glm5NextThatReusesAChoice();
+// glm5-next under the name, and with the settings, of the first published files.
+TestModel EarlyGlm5Next();
+
 }  // namespace yoke::testing

@@ -16,7 +16,8 @@ using Json = nlohmann::ordered_json;
 using Arguments = std::vector<std::pair<std::string, std::string>>;
 
 // Those whose calls stand in the text of one message.
-constexpr const ChatDialect* kInlineDialects[] = {&kQwenTags, &kQwenJson, &kDsml, &kGlm, &kLlama3};
+constexpr const ChatDialect* kInlineDialects[] = {&kQwenTags,   &kQwenJson, &kDsml,
+                                                  &kSpacedDsml, &kGlm,      &kLlama3};
 
 std::string AsJson(const Arguments& arguments) {
   Json object = Json::object();
@@ -208,7 +209,7 @@ TEST(ReplyParser, WhatIsQuotedInAValueStaysThere) {
 }
 
 TEST(ReplyParser, ACallThatLacksOnlyClosingTagsIsACall) {
-  for (const ChatDialect* dialect : {&kQwenJson, &kQwenTags, &kDsml, &kGlm}) {
+  for (const ChatDialect* dialect : {&kQwenJson, &kQwenTags, &kDsml, &kSpacedDsml, &kGlm}) {
     const std::string call = Shell(*dialect);
     for (size_t size = call.rfind("ls") + (dialect->layout.tags ? 2 : 3); size < call.size();
          ++size) {
@@ -221,7 +222,7 @@ TEST(ReplyParser, ACallThatLacksOnlyClosingTagsIsACall) {
 }
 
 TEST(ReplyParser, AValueWhoseTurnEndsWithinQuotesIsCutOff) {
-  for (const ChatDialect* dialect : {&kQwenTags, &kDsml, &kGlm}) {
+  for (const ChatDialect* dialect : {&kQwenTags, &kDsml, &kSpacedDsml, &kGlm}) {
     for (const auto& [value, is_complete] : std::vector<std::pair<std::string, bool>>{
              {"a = 1\nEND = \"", false},
              {"stops = ['a', '", false},
@@ -240,7 +241,7 @@ TEST(ReplyParser, AValueWhoseTurnEndsWithinQuotesIsCutOff) {
 }
 
 TEST(ReplyParser, DropsTextBetweenParameters) {
-  for (const ChatDialect* dialect : {&kQwenTags, &kDsml, &kGlm}) {
+  for (const ChatDialect* dialect : {&kQwenTags, &kDsml, &kSpacedDsml, &kGlm}) {
     const Arguments arguments = {{"path", "a"}, {"text", "b"}};
     std::string call = Write(*dialect, "save", arguments);
     call.insert(call.rfind(dialect->layout.tags->before_name), "and\n");
@@ -369,7 +370,7 @@ TEST(ReplyParser, ReturnsWhatIsNoCallAsText) {
 }
 
 TEST(ReplyParser, ACallThatIsCutOffOrBrokenIsNeitherCompleteNorText) {
-  for (const ChatDialect* dialect : {&kQwenJson, &kQwenTags, &kDsml, &kGlm}) {
+  for (const ChatDialect* dialect : {&kQwenJson, &kQwenTags, &kDsml, &kSpacedDsml, &kGlm}) {
     const std::string call = Shell(*dialect, "ls -l");
     for (size_t size = 2; size <= call.rfind("-l") + 2; ++size) {
       if ((call[size] & 0xC0) == 0x80) continue;
