@@ -1,4 +1,4 @@
-"""The shapes of Qwen3.8-Flash-Next and DeepSeek-V4-Flash, whose heads the reference files lack.
+"""The shapes of the large published models, whose heads the reference files lack.
 
 YOKE_PEER may name a llama-server to compare with.
 """
@@ -32,10 +32,14 @@ GPU1\t{link}\t X \t{second}
 """
 
 
-@pytest.fixture(scope="module", params=["flash-next", "deepseek-v4"])
+@pytest.fixture(
+    scope="module", params=["flash-next", "deepseek-v4", "deepseek-v4.1", "glm-5.3-flash"]
+)
 def model(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("model") / "four-layers.gguf"
     sizes = ["--layers", 4, "--vocabulary", VOCABULARY, "--table-rows", 20000]
+    if request.param == "deepseek-v4.1":
+        sizes += ["--experts", 96]  # All 384 would take 29 GB.
     make_model(path, "--shape", request.param, *sizes, "--loud")
     yield path
     path.unlink()

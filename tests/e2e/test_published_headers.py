@@ -37,9 +37,9 @@ def plan(*model):
     return json.loads(result.stdout)
 
 
-def full_size(name, draft_head=False):
+def full_size(name, draft_head=False, table_rows=20_000_096):
     shape = SHAPES[name]
-    options = Options(shape.layers, shape.vocabulary, False, 20_000_096, draft_head)
+    options = Options(shape.layers, shape.vocabulary, False, table_rows, draft_head)
     return {"block_count": options.blocks()} | shape.settings(options), list(shape.tensors(options))
 
 
@@ -106,6 +106,25 @@ def test_deepseek_that_announces_a_head_and_lacks_it(tmp_path, spare_ratios):
     del settings["swiglu_clamp_shexp"]
     planned = plan(tmp_path, "deepseek4", settings, tensors, tokenizer(129280, "joyai-llm"))
     assert (count_layers(planned), planned["draft_head"]) == (43, "")
+
+
+def test_deepseek_v41_flash(tmp_path):
+    settings, tensors = full_size("deepseek-v4.1", table_rows=16_000_476)
+    assert settings["attention.kv_source_layers"] == [2, 8, 14, 20]
+    assert settings["attention.indexer.source_layers"] == [2, 8, 14, 20, 24, 28, 32, 36]
+    planned = plan(tmp_path, "deepseek41", settings, tensors, tokenizer(129280, "joyai-llm"))
+    (rank,) = planned["ranks"]
+    assert count_layers(planned) == 40
+    # Only the four sources have pages: for 64 tokens, 160 entries with index keys, in float16.
+    assert int(rank["memory"]["kv_bytes"]) == planned["kv_pages"] * 160 * (512 + 128) * 2
+
+
+def test_glm_53_flash_with_its_head(tmp_path):
+    settings, tensors = full_size("glm-5.3-flash", draft_head=True)
+    settings["nextn_predict_layers"] = 1
+    assert round(sum(math.prod(tensor.shape) for tensor in tensors) / 1e10) == 32
+    planned = plan(tmp_path, "glm5-next", settings, tensors, tokenizer(154880, "glm4"))
+    assert count_layers(planned) == 45
 
 
 def header(name, *shape, kind=F32):

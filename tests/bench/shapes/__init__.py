@@ -4,7 +4,7 @@ Blocks add little to the residual, so that a token's topic lasts to the head. In
 mixers add enough for a mistake in them to show in the logits.
 """
 
-from shapes import deepseek, flash_next, gpt_oss, qwen3, qwen35
+from shapes import deepseek, deepseek41, flash_next, glm, gpt_oss, qwen3, qwen35
 from shapes.common import Options
 
 __all__ = ["SHAPES", "Options"]
@@ -15,5 +15,7 @@ SHAPES = {
     "qwen3.8-27b": qwen35.QWEN38_27B,
     "flash-next": flash_next.FLASH_NEXT,
     "deepseek-v4": deepseek.DEEPSEEK_V4,
+    "deepseek-v4.1": deepseek41.DEEPSEEK_V41,
+    "glm-5.3-flash": glm.GLM53_FLASH,
     "gpt-oss-120b": gpt_oss.GPT_OSS_120B,
 }

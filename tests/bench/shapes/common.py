@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from gguf_writer import Q8_0, Tensor, Value
-from synthetic_weights import matrix
+from gguf_writer import F32, Q8_0, Tensor, Value
+from synthetic_weights import first_half, matrix, vector
 
 
 @dataclass
@@ -14,10 +14,14 @@ class Options:
     loud: bool
     table_rows: int  # For each head of an n-gram table.
     draft_head: bool = False
-    experts: int = 512  # Of Flash-Next.
+    experts: int = 512  # At most, in the shapes that follow it.
 
     def blocks(self) -> int:
         return self.layers + self.draft_head
+
+    def attends(self, layer: int) -> bool:
+        """In a hybrid model, every fourth layer does, and so does the draft head's."""
+        return layer % 4 == 3 or layer == self.layers
 
 
 @dataclass
@@ -44,6 +48,21 @@ def shared_expert(block: str, hidden: int, width: int, up: int) -> list[Tensor]:
         matrix(block + "ffn_gate_shexp", (hidden, width), up),
         matrix(block + "ffn_up_shexp", (hidden, width), up),
         matrix(block + "ffn_down_shexp", (width, hidden), Q8_0, 0.064),
+    ]
+
+
+def draft_head(options: Options, hidden: int) -> Iterator[Tensor]:
+    if options.draft_head:
+        block = f"blk.{options.layers}.nextn."
+        yield from (vector(f"{block}{name}norm", hidden) for name in ("e", "h", "shared_head_"))
+        yield first_half(block + "eh_proj", hidden)
+
+
+def hyper_connection(prefix: str, hidden: int, mixes: int = 24, scales: int = 3) -> list[Tensor]:
+    return [
+        matrix(prefix + "fn", (4 * hidden, mixes), F32, 0.5),
+        vector(prefix + "base", mixes, 0),
+        vector(prefix + "scale", scales),
     ]
 
 

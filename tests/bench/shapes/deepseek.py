@@ -6,7 +6,7 @@ import numpy as np
 from gguf_writer import BF16, F32, I32, MXFP4, Q8_0, Tensor, Value
 from synthetic_weights import embedding_and_head, matrix, rng, router, vector
 
-from shapes.common import Options, Shape, experts, shared_expert, usual_settings
+from shapes.common import Options, Shape, experts, hyper_connection, shared_expert, usual_settings
 
 
 def deepseek_ratio(layer: int) -> int:
@@ -45,15 +45,21 @@ def deepseek_settings(options: Options) -> dict[str, Value]:
     }
 
 
+def window_attention(block: str, hidden: int, query_rank: int, loud: bool) -> Iterator[Tensor]:
+    yield from hyper_connection(block + "hc_attn_", hidden)
+    yield vector(block + "attn_norm", hidden)
+    yield matrix(block + "attn_q_a", (hidden, query_rank), Q8_0)
+    yield vector(block + "attn_q_a_norm", query_rank)
+    yield matrix(block + "attn_q_b", (query_rank, 64 * 512), Q8_0)
+    yield matrix(block + "attn_kv", (hidden, 512), Q8_0)
+    yield vector(block + "attn_kv_a_norm", 512)
+    yield vector(block + "attn_sinks", 64, 3)
+    yield matrix(block + "attn_output_a", (4096, 8192), Q8_0)
+    yield matrix(block + "attn_output_b", (8192, hidden), Q8_0, 2 if loud else 0.064)
+
+
 def deepseek_tensors(options: Options) -> Iterator[Tensor]:
     hidden = 4096
-
-    def link(prefix: str, mixes: int, scales: int) -> list[Tensor]:
-        return [
-            matrix(prefix + "fn", (4 * hidden, mixes), F32, 0.5),
-            vector(prefix + "base", mixes, 0),
-            vector(prefix + "scale", scales),
-        ]
 
     def compressor(prefix: str, ratio: int, width: int) -> list[Tensor]:
         projected = 2 * width if ratio == 4 else width
@@ -69,27 +75,18 @@ def deepseek_tensors(options: Options) -> Iterator[Tensor]:
         return [np.argpartition(chances, 6)[:, :6].astype(np.int32)]
 
     yield from embedding_and_head(hidden, options.vocabulary, BF16, options.loud)
-    yield from link("output_hc_", 4, 1)
+    yield from hyper_connection("output_hc_", hidden, 4, 1)
     yield vector("output_norm", hidden)
     for layer in range(options.layers):
         block, ratio = f"blk.{layer}.", deepseek_ratio(layer)
-        yield from link(block + "hc_attn_", 24, 3)
-        yield vector(block + "attn_norm", hidden)
-        yield matrix(block + "attn_q_a", (hidden, 1024), Q8_0)
-        yield vector(block + "attn_q_a_norm", 1024)
-        yield matrix(block + "attn_q_b", (1024, 64 * 512), Q8_0)
-        yield matrix(block + "attn_kv", (hidden, 512), Q8_0)
-        yield vector(block + "attn_kv_a_norm", 512)
-        yield vector(block + "attn_sinks", 64, 3)
-        yield matrix(block + "attn_output_a", (4096, 8192), Q8_0)
-        yield matrix(block + "attn_output_b", (8192, hidden), Q8_0, 2 if options.loud else 0.064)
+        yield from window_attention(block, hidden, 1024, options.loud)
         if ratio > 0:
             yield from compressor(block + "attn_compressor_", ratio, 512)
         if ratio == 4:
             yield from compressor(block + "indexer_compressor_", ratio, 128)
             yield matrix(block + "indexer.attn_q_b", (1024, 64 * 128), Q8_0)
             yield matrix(block + "indexer.proj", (hidden, 64), BF16)
-        yield from link(block + "hc_ffn_", 24, 3)
+        yield from hyper_connection(block + "hc_ffn_", hidden)
         yield vector(block + "ffn_norm", hidden)
         yield router(block + "ffn_gate_inp", hidden, 256, BF16)
         if layer < 3:

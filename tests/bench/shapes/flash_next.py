@@ -7,7 +7,7 @@ from gguf_writer import BF16, F32, IQ3_XXS, IQ4_NL, Q6_K, Q8_0, Tensor, Value
 from synthetic_weights import embedding_and_head, first_half, matrix, router, vector
 
 from shapes.common import Options, Shape, experts, shared_expert, usual_settings
-from shapes.qwen35 import attends, delta_net_constants, hybrid_settings
+from shapes.qwen35 import delta_net_constants, hybrid_settings
 
 
 def flash_next_settings(options: Options) -> dict[str, Value]:
@@ -20,7 +20,7 @@ def flash_next_settings(options: Options) -> dict[str, Value]:
         "attention.indexer.head_count": 4,
         "attention.indexer.key_length": 128,
         "attention.indexer.top_k": 2048,
-        "attention.compress_ratios": [4 * attends(i, options) for i in range(options.blocks())],
+        "attention.compress_ratios": [4 * options.attends(i) for i in range(options.blocks())],
         "embedding_length_per_layer_input": 160,
         "ple.layers": [1],
         "ple.ngram_size": 3,
@@ -53,7 +53,7 @@ def flash_next_tensors(options: Options) -> Iterator[Tensor]:
     for layer in range(options.blocks()):
         block = f"blk.{layer}."
         yield from link(block + "hc_attn_", "down_inject", 324)
-        if attends(layer, options):
+        if options.attends(layer):
             yield matrix(block + "attn_q", (hidden, 2 * 6144), Q6_K)
             yield matrix(block + "attn_k", (hidden, 512), Q6_K)
             yield matrix(block + "attn_v", (hidden, 512), Q6_K)

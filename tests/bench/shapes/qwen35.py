@@ -3,13 +3,9 @@
 from collections.abc import Iterator
 
 from gguf_writer import BF16, F32, Q4_K, Q6_K, Q8_0, Tensor, Value
-from synthetic_weights import embedding_and_head, first_half, matrix, router, vector
+from synthetic_weights import embedding_and_head, matrix, router, vector
 
-from shapes.common import Options, Shape, experts, shared_expert, usual_settings
-
-
-def attends(layer: int, options: Options) -> bool:
-    return layer % 4 == 3 or layer == options.layers
+from shapes.common import Options, Shape, draft_head, experts, shared_expert, usual_settings
 
 
 def hybrid_settings(value_heads: int) -> dict[str, Value]:
@@ -43,7 +39,7 @@ def mixer(
     hidden, heads, kv_heads = sizes
     inner = 256 * heads
     yield from (vector(block + name, hidden) for name in ("attn_norm", "post_attention_norm"))
-    if attends(layer, options):
+    if options.attends(layer):
         rows = {"attn_q": 2 * inner, "attn_k": 256 * kv_heads, "attn_v": 256 * kv_heads}
         output, loud_gain = "attn_output", 8.0
         yield from (vector(f"{block}attn_{name}_norm", 256) for name in "qk")
@@ -55,13 +51,6 @@ def mixer(
     for name, count in rows.items():
         yield matrix(block + name, (hidden, count), kinds[name.endswith("v")])
     yield matrix(block + output, (inner, hidden), kinds[0], loud_gain if options.loud else 0.064)
-
-
-def draft_head(options: Options, hidden: int) -> Iterator[Tensor]:
-    if options.draft_head:
-        block = f"blk.{options.layers}.nextn."
-        yield from (vector(f"{block}{name}norm", hidden) for name in ("e", "h", "shared_head_"))
-        yield first_half(block + "eh_proj", hidden)
 
 
 def qwen36_settings(_: Options) -> dict[str, Value]:
