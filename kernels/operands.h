@@ -152,6 +152,7 @@ struct Router {
   ExpertSelection selection;
   const float* logit_bias = nullptr;
   const float* norm = nullptr;  // If set, the logits take these weights in place of the input's.
+  bool serves_unlike_devices = false;  // Which must all compute the same logits, to the bit.
 };
 
 // Each row's experts, their weights and their input, in the back end's own layout and working

@@ -74,7 +74,7 @@ class Ops {
   virtual Operand GateUpGemm(int rows, const Normed& input, const Matrix& gate, const Matrix& up,
                              const SwiGluForm& activation) = 0;
 
-  // Chooses each row's experts. Equal batches give equal choices on any two devices of a back end.
+  // Chooses each row's experts. Equal batches give equal choices on like devices, and see Router.
   // The rows of `input` must stay as they are until MoeGateUp has run.
   virtual Routing Route(const Batch& batch, const Normed& input, const Router& router) = 0;
 

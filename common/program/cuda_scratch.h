@@ -39,6 +39,8 @@ struct CudaScratchLayout {
   int64_t partial_head_bytes = (limits.head_dim + 4) * kWordBytes;
   int64_t index_score_count =
       std::max(decode_rows, std::min(rows, kIndexerWaveRows)) * limits.indexer_keys;
+  // A dense GEMM's split-K has room for twelve times the hidden state of one tile of rows.
+  int64_t split_sum_count = 12 * std::min<int64_t>(rows, 128) * limits.hidden;
 
   // Offsets in bytes. The first four hold float16, and the fifth a scale for each four outputs.
   Packer memory;
@@ -46,7 +48,8 @@ struct CudaScratchLayout {
   int64_t attended =  // Or any NewOperand.
       memory.Take(rows * std::max(limits.heads * limits.head_dim, limits.operand_width) * 2);
   int64_t gated = memory.Take(std::max(pairs * limits.expert_width, rows* limits.dense_width) * 2);
-  int64_t expert_outputs = memory.Take(pairs * limits.hidden * 2);
+  int64_t expert_outputs =  // Or the sums of split-K.
+      memory.Take(std::max(pairs * limits.hidden * 2, split_sum_count* kWordBytes));
   int64_t expert_exponents = memory.Take(pairs * limits.hidden / 4);
   int64_t router_logits = memory.Take(rows * limits.experts * kWordBytes);
   int64_t choices = memory.Take(pairs * 2 * kWordBytes);  // An expert and its weight.

@@ -25,8 +25,6 @@ constexpr int kGemvRows = 4;
 static_assert(kGemvRows <= kMostRowsWithoutWaves);
 // A router is small enough to be read again and again from the cache.
 constexpr int kGemvRouterRows = 64;
-// The grouped GEMM's tile height suits an expert that gets this many times the mean number of rows.
-constexpr int kPopularity = 4;
 
 // A launch has one shape for all of its matrices, which a float matrix would shrink for the others.
 std::span<const Matrix> FirstAlike(std::span<const Matrix> matrices) {
@@ -101,24 +99,23 @@ void CudaOps::NormGemm(int rows, const Normed& input, std::span<const Matrix> ma
   }
   if (matrices.empty()) return;
   Normalise(launcher_, rows, input, Scratch(layout_.normed));
-  int column = 0;
-  for (const Matrix& matrix : matrices) {
-    LaunchGemm(launcher_, {.input = Scratch(layout_.normed),
-                           .rows = rows,
-                           .matrix = matrix,
-                           .out = {.data = out.data + column, .row_stride = out.width},
-                           .shares_input = column > 0});
-    column += matrix.rows;
-  }
+  GemmProblem problem = DenseGemm(rows, Scratch(layout_.normed));
+  problem.out = {out.data, out.width};
+  LaunchGemms(launcher_, problem, matrices);
+}
+
+GemmProblem CudaOps::DenseGemm(int rows, const void* input, const Matrix& matrix) const {
+  return {.input = input,
+          .rows = rows,
+          .matrix = matrix,
+          .split_sums = std::span(Scratch<float>(layout_.expert_outputs), layout_.split_sum_count)};
 }
 
 void CudaOps::Gemm(int rows, const Operand& input, const Matrix& matrix, const Sum& sum) {
   if (SuitsGemv(rows, {&matrix, 1}) && Gemv(launcher_, rows, input, matrix, sum)) return;
-  LaunchGemm(launcher_,
-             {.input = input.data,
-              .rows = rows,
-              .matrix = matrix,
-              .out = {sum.rows.data, sum.rows.width, Epilogue::kSum, sum.keep, sum.scale}});
+  GemmProblem problem = DenseGemm(rows, input.data, matrix);
+  problem.out = {sum.rows.data, sum.rows.width, Epilogue::kSum, sum.keep, sum.scale};
+  LaunchGemm(launcher_, problem);
 }
 
 void CudaOps::BatchedGemm(int rows, const Operand& first, std::span<const Matrix> matrices,
@@ -189,18 +186,6 @@ Operand CudaOps::AttendPatches(const PatchHeads& heads, int first, int rows) {
   return out;
 }
 
-// Two passes, so that kernels are compiled for each format and not for each pair of formats.
-void CudaOps::LaunchGateUp(GemmProblem gate, GemmProblem up, const SwiGluForm& activation) {
-  gate.out.data = up.out.data = Scratch(layout_.gated);
-  gate.out.row_stride = up.out.row_stride = gate.matrix.rows;
-  gate.out.epilogue = Epilogue::kHalves;
-  up.out.epilogue = Epilogue::kGate;
-  up.out.activation = activation;
-  up.shares_input = true;
-  LaunchGemm(launcher_, gate);
-  LaunchGemm(launcher_, up);
-}
-
 Operand CudaOps::GateUpGemm(int rows, const Normed& input, const Matrix& gate, const Matrix& up,
                             const SwiGluForm& activation) {
   const Operand out = {Scratch(layout_.gated), gate.rows};
@@ -208,8 +193,8 @@ Operand CudaOps::GateUpGemm(int rows, const Normed& input, const Matrix& gate, c
     return out;
   void* normed = Scratch(layout_.normed);
   Normalise(launcher_, rows, input, normed);
-  LaunchGateUp({.input = normed, .rows = rows, .matrix = gate},
-               {.input = normed, .rows = rows, .matrix = up}, activation);
+  LaunchGateUp(launcher_, DenseGemm(rows, normed, gate), DenseGemm(rows, normed, up), activation,
+               out.data);
   return out;
 }
 
@@ -225,7 +210,11 @@ Routing CudaOps::Route(const Batch& batch, const Normed& input, const Router& ro
       !NormGemv(launcher_, batch.rows, routed, {&router.logits, 1}, logits)) {
     if (router.norm == nullptr) unnormalised_.reset();  // The experts take the same norm.
     Normalise(launcher_, batch.rows, routed, routing.input.data);
-    RouterGemm(launcher_, batch.rows, routing.input.data, router.logits, logits.data);
+    if (router.serves_unlike_devices) {
+      RouterGemm(launcher_, batch.rows, routing.input.data, router.logits, logits.data);
+    } else {
+      Gemm(batch.rows, routing.input, router.logits, {logits, false});
+    }
   }
   if (router.logit_bias != nullptr) Apply(batch, rowwise::AddBiases{logits, router.logit_bias});
   if (router.rule.score != RouterScore::kSoftmax) {
@@ -250,8 +239,7 @@ PairsByExpert CudaOps::PairsOf(const Batch& batch, const Routing& routing) const
           .experts = routing.experts,
           .experts_per_row = routing.experts_per_row,
           .rows = batch.rows,
-          .tile_rows =
-              ChooseTileRows(kPopularity * batch.rows * routing.experts_per_row / routing.experts)};
+          .tile_rows = ChooseExpertTileRows(batch.rows * routing.experts_per_row, routing.experts)};
 }
 
 GemmProblem CudaOps::GroupedGemm(const Batch& batch, const Routing& routing, const Experts& experts,
@@ -282,9 +270,10 @@ Operand CudaOps::MoeGateUp(const Batch& batch, const Routing& routing, const Exp
     GroupByExpert(launcher_, batch.places, LogitsOf(routing).logits, Scratch(layout_.choices),
                   PairsOf(batch, routing));
   }
-  LaunchGateUp(GroupedGemm(batch, routing, experts, experts.gate, routing.input, experts.width),
+  LaunchGateUp(launcher_,
+               GroupedGemm(batch, routing, experts, experts.gate, routing.input, experts.width),
                GroupedGemm(batch, routing, experts, experts.up, routing.input, experts.width),
-               experts.activation);
+               experts.activation, out.data);
   return out;
 }
 

@@ -63,7 +63,7 @@ class CudaOps : public Backend {
   PairsByExpert PairsOf(const Batch& batch, const Routing& routing) const;
   GemmProblem GroupedGemm(const Batch& batch, const Routing& routing, const Experts& experts,
                           const ExpertPart& part, const Operand& input, int width) const;
-  void LaunchGateUp(GemmProblem gate, GemmProblem up, const SwiGluForm& activation);
+  GemmProblem DenseGemm(int rows, const void* input, const Matrix& matrix = {}) const;
 
   OpLimits reserved_limits_;
   Buffer reserved_;

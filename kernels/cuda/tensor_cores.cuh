@@ -16,6 +16,19 @@ namespace yoke::cuda {
 YOKE_DEVICE int LaneRow() { return Lane() / 4; }     // g
 YOKE_DEVICE int LaneColumn() { return Lane() % 4; }  // t
 
+// Whether the MMA runs twice as fast with float16 accumulators, as on a GeForce. The cards for
+// data centres, which have architectures of their own, gain nothing.
+#if __CUDA_ARCH__ >= 750 && __CUDA_ARCH__ != 800 && __CUDA_ARCH__ / 100 != 10
+inline constexpr bool kHalfSumsAreFaster = true;
+#else
+inline constexpr bool kHalfSumsAreFaster = false;
+#endif
+
+YOKE_DEVICE void AddHalves(float (&c)[4], const uint32_t (&halves)[2]) {
+  const float4 sums = UnpackHalves(uint2{halves[0], halves[1]});
+  c[0] += sums.x, c[1] += sums.y, c[2] += sums.z, c[3] += sums.w;
+}
+
 #if __CUDA_ARCH__ >= 750
 // C += A B
 YOKE_DEVICE void Mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
@@ -32,6 +45,19 @@ YOKE_DEVICE void Mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 #endif
+  PadMma(c);
+}
+
+// Likewise, with C as two pairs of float16 values.
+YOKE_DEVICE void Mma(uint32_t (&c)[2], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ >= 800
+  asm("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0,%1}, {%2,%3,%4,%5}, {%6,%7}, {%0,%1};"
+#else
+  asm("mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {%0,%1}, {%2,%3}, {%6}, {%0,%1};\n"
+      "mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {%0,%1}, {%4,%5}, {%7}, {%0,%1};"
+#endif
+      : "+r"(c[0]), "+r"(c[1])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
   PadMma(c);
 }
 

@@ -173,6 +173,35 @@ TEST_P(OpsTest, NormGemmTakesRealShapes) {
   CheckNormGemm(device(), random(), rounding(), 256, {{kQ6_K, 151936}}, std::array{1, 5});
 }
 
+// A GPU takes the rows in several bands of tiles, and cuts the last matrices' K into splits.
+TEST_P(OpsTest, NormGemmTakesLongPromptsAndManyMatrices) {
+  if (GetParam() != "Cuda") GTEST_SKIP() << "the CPU has no other kernels for these";
+  Open({.rows = 1200, .hidden = 1024}, 3);
+  CheckNormGemm(device(), random(), rounding(), 256, {{kQ4_K, 300}, {kF16, 260}},
+                std::array{33, 97, 1200});
+  CheckNormGemm(device(), random(), rounding(), 1024, std::vector<Shape>(8, {kQ8_0, 18}),
+                std::array{33, 129});
+}
+
+// A GeForce accumulates in float16, which these rows' sums overflow or underflow.
+TEST_P(OpsTest, GemmKeepsTheSumsOfHugeAndTinyRows) {
+  constexpr int kRows = 70;
+  constexpr int kWidth = 512;
+  constexpr int kOutputs = 300;
+  std::vector<float> input = RandomActivations(random(), kRows, kWidth);
+  for (int i = 0; i < kWidth; ++i) {
+    input[3 * kWidth + i] = std::copysign(60000.0F, input[3 * kWidth + i]);
+    input[4 * kWidth + i] *= 1e-3F;
+  }
+  const Weights weights = RandomWeights(random(), kQ8_0, kOutputs, kWidth);
+  const Operand operand = device()->NewOperand(kWidth);
+  device()->Apply({kRows}, rowwise::Pack{{device().Upload(input), kWidth}, kWidth, 0, operand});
+  const Rows out = device().FilledRows(kRows, kOutputs, 0);
+  device()->Gemm(kRows, operand, device().Load(weights), {out, true});
+  EXPECT_TABLE(device().Download(out, kRows), kOutputs,
+               Multiply(weights, Exactly(input, kWidth), rounding()), "Gemm");
+}
+
 // The first is how DeepSeek-V4 mixes its hyper-connections. A GPU has no room to stage such rows,
 // and must still keep the precision of float32.
 TEST_P(OpsTest, NormGemmTakesVeryWideFloatMatricesInFloat32) {

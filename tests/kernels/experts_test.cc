@@ -23,6 +23,7 @@ struct Layer {
   bool tied = false;     // All logits are equal.
   // Every fifth output of expert 1, whose down matrix must be F32, is multiplied by this.
   float outlier = 1;
+  bool serves_unlike_devices = false;
 };
 
 void ScaleEveryFifthRow(Weights& floats, float factor) {
@@ -66,6 +67,7 @@ class LayerCheck {
     output_ = RunMoe(normed, logits, experts, layer.per_row, rounding);
     experts_ = device.Load(experts);
     router_ = {device.Load(router), {layer.per_row}};
+    router_.serves_unlike_devices = layer.serves_unlike_devices;
     norm_ = device.Upload(norm);
   }
 
@@ -166,8 +168,11 @@ TEST_P(OpsTest, RoutesAmongAnyNumberOfExperts) {
 }
 
 TEST_P(OpsTest, RoutesWithRoutersOfOtherFormats) {
-  for (const WeightType router : {kF16, kBF16, kQ8_0, kQ4_K}) {
-    CheckLayer(device(), random(), rounding(), {kF16, kQ8_0, kF16, 256, 32, 8, 2, router});
+  for (const WeightType router : {kF32, kF16, kBF16, kQ8_0, kQ4_K}) {
+    Layer layer = {kF16, kQ8_0, kF16, 256, 32, 8, 2, router};
+    CheckLayer(device(), random(), rounding(), layer);
+    layer.serves_unlike_devices = true;
+    CheckLayer(device(), random(), rounding(), layer);
   }
 }
 

@@ -11,6 +11,11 @@
 #include "kernels/rowwise/row_op.h"
 #include "tests/kernels/ops_fixture.h"
 
+#ifdef YOKE_CUDA
+#include "kernels/cuda/cuda_backend.h"
+#include "tests/stand_in_card/stand_in_card.h"
+#endif
+
 namespace yoke::testing {
 namespace {
 
@@ -338,6 +343,19 @@ TEST_P(EntriesTest, AttendsToAWindowAndAllEntriesOrNone) {
            .window = 20});
   }
 }
+
+#ifdef YOKE_CUDA
+// Gemma's global layers have the widest keys and values.
+TEST(CudaEntriesTest, WidestHeadsFitInTuringsSharedMemory) {
+  const StandInCard card({.shared_bytes = 64 * 1024});
+  absl::StatusOr<std::unique_ptr<Backend>> backend = MakeCudaBackend("");
+  if (absl::IsNotFound(backend.status())) GTEST_SKIP() << backend.status();
+  Device device(std::move(backend).value(), kLimits);
+  Random random(1);
+  CheckShape(device, random, {16, 2, 512, 8}, 1);
+  CheckShape(device, random, {16, 2, 256, 8}, 1);
+}
+#endif
 
 INSTANTIATE_TEST_SUITE_P(, EntriesTest, ::testing::ValuesIn(kBackends), NameOfBackend);
 

@@ -42,7 +42,8 @@ class UnlikeCudaCardsTest : public ::testing::Test {
 
   // Each row's experts and their weights, as the host is told them. The router's rows differ so
   // little that every choice is a near tie.
-  static std::vector<float> Choices(const CardDifferences& card, int rows, int width) {
+  static std::vector<float> Choices(const CardDifferences& card, int rows, int width,
+                                    bool serves_unlike_devices) {
     Device device = Open(card);
     constexpr int kExperts = 64;
     constexpr int kPerRow = 4;
@@ -61,8 +62,9 @@ class UnlikeCudaCardsTest : public ::testing::Test {
                                  device.Upload(std::vector<Choice>(size_t{1} * rows * kPerRow)),
                                  device.FilledRows(rows, width, 0)};
     const Batch batch = device.MakeBatch(std::vector<RowPlace>(rows, {0, 0}), 0);
-    device->RequestExperts(batch, input, device->Route(batch, input, {logits, kPerRow}),
-                           {.width = 32}, request);
+    const Router rule = {
+        .logits = logits, .rule = {kPerRow}, .serves_unlike_devices = serves_unlike_devices};
+    device->RequestExperts(batch, input, device->Route(batch, input, rule), {.width = 32}, request);
     std::vector<float> found;
     for (const Choice choice : device.Download(request.choices, int64_t{rows} * kPerRow)) {
       found.insert(found.end(), {static_cast<float>(choice.expert), choice.weight});
@@ -86,11 +88,22 @@ TEST_F(UnlikeCudaCardsTest, OfOneGenerationBlendHyperConnectionsToTheSameBits) {
   }
 }
 
+// On Hopper, the lone block takes more tiles than it looks up at once.
+TEST_F(UnlikeCudaCardsTest, MultiplyManyTilesToTheSameBits) {
+  Device large = Open({});
+  Device small = Open({.multiprocessors = 1});
+  EXPECT_TRUE(Product(large, kMostRows, kQ8_0, 70000, 160) ==
+              Product(small, kMostRows, kQ8_0, 70000, 160));
+}
+
 TEST_F(UnlikeCudaCardsTest, ChooseTheSameExpertsWhateverTheirSharedMemory) {
   const CardDifferences small = {.multiprocessors = 28, .shared_bytes = 64 * 1024};
   for (const int width : {2048, 8192}) {
     for (const int rows : {1, 8, kMostRows}) {
-      EXPECT_EQ(Choices({}, rows, width), Choices(small, rows, width)) << rows << " x " << width;
+      for (const bool unlike : {false, true}) {
+        EXPECT_EQ(Choices({}, rows, width, unlike), Choices(small, rows, width, unlike))
+            << rows << " x " << width;
+      }
     }
   }
 }

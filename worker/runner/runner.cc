@@ -241,9 +241,11 @@ class Runner {
   void Run(const op::Route& op) {
     const ExpertSelection selection = {bind_(op.selection_bias),
                                        bind_.Table<int32_t>(op.hash_table), pass_.tokens};
-    routing_ = backend_.Route(
-        batch_, bind_(op.input),
-        {bind_(op.logits), op.rule, selection, bind_(op.logit_bias), bind_(op.norm)});
+    const Collectives* collectives = pass_.context.collectives;
+    routing_ =
+        backend_.Route(batch_, bind_(op.input),
+                       {bind_(op.logits), op.rule, selection, bind_(op.logit_bias), bind_(op.norm),
+                        collectives != nullptr && collectives->joins_unlike_devices()});
   }
 
   void Run(const op::ForecastRouting& op) const {

@@ -29,18 +29,22 @@ struct SharedHeads {
     return data + Line(row, piece) + (piece % 8 ^ row % 8);
   }
 
-  YOKE_DEVICE void RequestPage(PagedHead<kHeadDim, KvType::kF16> source) const {
-    uint4* target = At(threadIdx.x / kPieces, threadIdx.x % kPieces);
+  // Rows from `tokens` on become zero.
+  YOKE_DEVICE void RequestPage(PagedHead<kHeadDim, KvType::kF16> source, int tokens = kRows) const {
+    const int own = threadIdx.x / kPieces;
 #pragma unroll
     for (int row = 0; row < kRows; row += kPrefillThreads / kPieces) {
-      CopyAsync(target + Line(row, 0),
-                reinterpret_cast<const uint4*>(source.data) + threadIdx.x + row * kPieces);
+      CopyAsync(At(own + row % 8, threadIdx.x % kPieces) + Line(row / 8 * 8, 0),
+                reinterpret_cast<const uint4*>(source.data) + threadIdx.x + row * kPieces,
+                tokens == kRows || own + row < tokens);
     }
   }
 
-  YOKE_DEVICE void RequestPage(PagedHead<kHeadDim, KvType::kInt8> source) const {
+  YOKE_DEVICE void RequestPage(PagedHead<kHeadDim, KvType::kInt8> source,
+                               int tokens = kRows) const {
     ForEachSixteen(source.scales, [&](const SixteenCodes& codes, int i) {
-      codes.Request(reinterpret_cast<const uint4*>(source.data) + i);
+      codes.Request(reinterpret_cast<const uint4*>(source.data) + i,
+                    tokens == kRows || 2 * i / kPieces < tokens);
     });
   }
 
@@ -136,6 +140,29 @@ class WarpQueries {
     }
   }
 
+  // Drops the scores of token i of the page unless bit i >> shift is set, in the lane's word for
+  // its row. `shift` is at least 1. A row may lose a whole page.
+  YOKE_DEVICE void Select(const uint32_t (&bits)[2 * kTiles], int shift) {
+#pragma unroll
+    for (int eight = 0; eight < kEights; ++eight) {
+      const uint32_t bit = 1U << ((8 * eight + 2 * LaneColumn()) >> shift);
+#pragma unroll
+      for (int i = 0; i < 4 * kTiles; ++i) {
+        if ((bits[i / 2] & bit) == 0) scores_[i / 4][eight][i % 4] = -INFINITY;
+      }
+    }
+  }
+
+  // Comes first. A sink has the exponent `sink_of(row)`, in base 2, and no value.
+  template <typename SinkOf>
+  YOKE_DEVICE void AddSinks(SinkOf sink_of) {
+#pragma unroll
+    for (int i = 0; i < 2 * kTiles; ++i) {
+      best_[i / 2][i % 2] = sink_of(FirstRow(i / 2) + i % 2 * 8 + LaneRow());
+      totals_[i / 2][i % 2] = LaneColumn() == 0 ? 1 : 0;
+    }
+  }
+
   // Turns scores into weights. `scale` leads from a score to its exponent in base 2.
   YOKE_DEVICE void OnlineSoftmax(float scale) {
 #pragma unroll
@@ -143,7 +170,7 @@ class WarpQueries {
       const int tile = i / 2;
       const int low = i % 2 * 2;
       float& best = best_[tile][i % 2];
-      float page_best = kNoScore;
+      float page_best = -INFINITY;
 #pragma unroll
       for (const auto& scores : scores_[tile]) {
         page_best = fmaxf(page_best, fmaxf(scores[low], scores[low + 1]));
@@ -179,8 +206,8 @@ class WarpQueries {
       for (int i = 0; i < kTiles * Heads::kPieces / 8; ++i) {
         const int tile = i % kTiles;
         const int piece = i / kTiles * 8;
-        Wgmma<true>([&](int eight) { return sums_[tile][piece + eight]; }, weights_[tile][step],
-                    SharedOperand(values.data).After(Heads::Line(step * 16, piece)));
+        Wgmma<64, true>([&](int eight) { return sums_[tile][piece + eight]; }, weights_[tile][step],
+                        SharedOperand(values.data).After(Heads::Line(step * 16, piece)));
       }
     }
     WgmmaCommit();
@@ -204,16 +231,17 @@ class WarpQueries {
 #endif
   }
 
-  YOKE_DEVICE void Finish(Heads out) const {
+  // Calls writer_of(row)(piece, pair) for the lane's pair of results in each piece.
+  template <typename WriterOf>
+  YOKE_DEVICE void Finish(WriterOf writer_of) const {
 #pragma unroll
     for (int i = 0; i < 2 * kTiles; ++i) {
       const float inverse = __fdividef(1, SumLanes<4>(totals_[i / 2][i % 2]));
+      const auto write = writer_of(FirstRow(i / 2) + i % 2 * 8 + LaneRow());
 #pragma unroll
       for (int piece = 0; piece < Heads::kPieces; ++piece) {
         const float* sums = sums_[i / 2][piece] + i % 2 * 2;
-        auto* words = reinterpret_cast<uint32_t*>(
-            out.Next(i / 2).At(FirstRow(0) + i % 2 * 8 + LaneRow(), piece));
-        words[LaneColumn()] = PackActivations(sums[0] * inverse, sums[1] * inverse);
+        write(piece, float2{sums[0] * inverse, sums[1] * inverse});
       }
     }
   }

@@ -22,9 +22,9 @@ struct SixteenCodes {
   uint4* high;
   const uint16_t* scale;
 
-  YOKE_DEVICE void Request(const void* codes) const {
-    CopyAsync(low, codes);
-    CopyAsync(high, scale - PlaceOfScale());
+  YOKE_DEVICE void Request(const void* codes, bool present = true) const {
+    CopyAsync(low, codes, present);
+    CopyAsync(high, scale - PlaceOfScale(), present);
   }
 
   // Follows AwaitOwnCopies.

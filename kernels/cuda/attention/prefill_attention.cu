@@ -141,7 +141,12 @@ __global__ void __launch_bounds__(kPrefillThreads, 2)
     });
   }
   __syncthreads();
-  warp.Finish(queries);
+  warp.Finish([&](int row) {
+    return [tile = queries.Next(row / Heads::kRows), row](int piece, float2 pair) {
+      reinterpret_cast<uint32_t*>(tile.At(row % Heads::kRows, piece))[LaneColumn()] =
+          PackActivations(pair.x, pair.y);
+    };
+  });
   __syncthreads();
   for_each_piece([&](int row, uint4* shared, uint4* global) {
     if (row < rows) *global = *shared;

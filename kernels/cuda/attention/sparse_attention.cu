@@ -10,6 +10,7 @@
 #include "kernels/cuda/attention/attention_heads.cuh"
 #include "kernels/cuda/attention/kv_codes.cuh"
 #include "kernels/cuda/attention/sparse_attention.h"
+#include "kernels/cuda/attention/tiled_attention.h"
 #include "kernels/cuda/tensor_cores.cuh"
 
 namespace yoke::cuda {
@@ -19,6 +20,7 @@ constexpr int kMostWarps = 8;
 constexpr int kTile = 16;  // Queries, and keys.
 // Finding a key takes two dependent reads, so this many are found at once.
 constexpr int kStretchKeys = 256;
+constexpr int kStaticBytes = 1024;  // Of shared memory.
 constexpr int kFewestSplitKeys = 2 * kTile;
 
 struct GatherArgs {
@@ -29,6 +31,7 @@ struct GatherArgs {
   int head_blocks;  // For each KV head.
   int slices;
   int tiles;
+  int stages;  // Two, if they fit.
   float* split_results;
 
   __host__ __device__ int row_pieces() const { return attention.entries.width / 8 + 1; }
@@ -36,7 +39,7 @@ struct GatherArgs {
   __host__ __device__ int stage_pieces() const { return tables() * kTile * row_pieces(); }
 };
 
-// Brings tiles of keys, and their values, into two stages of shared memory as float16.
+// Brings tiles of keys, and their values, into the stages of shared memory as float16.
 class KeyStages {
  public:
   YOKE_DEVICE KeyStages(const GatherArgs& args, const StoredVector* found)
@@ -46,7 +49,7 @@ class KeyStages {
         value_offset_bytes_(args.attention.value_offset_bytes()) {}
 
   YOKE_DEVICE uint4* Keys(int tile) const {
-    return Shared<uint4>() + tile % 2 * args_.stage_pieces();
+    return Shared<uint4>() + (tile & (args_.stages - 1)) * args_.stage_pieces();
   }
   YOKE_DEVICE uint4* Values(int tile) const {
     return Keys(tile) + (args_.tables() - 1) * kTile * args_.row_pieces();
@@ -224,7 +227,7 @@ class WarpSlice {
   }
 
   YOKE_DEVICE void AddOtherSlices(float (&scores)[2][4]) const {
-    float4* parts = Shared<float4>() + 2 * args_.stage_pieces() + Lane();
+    float4* parts = Shared<float4>() + args_.stages * args_.stage_pieces() + Lane();
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       parts[(2 * Warp() + i) * kWarp] = {scores[i][0], scores[i][1], scores[i][2], scores[i][3]};
@@ -300,8 +303,8 @@ __global__ void __launch_bounds__(kMostWarps* kWarp)
   const int end = min(begin + SplitKeys(list.size(), gridDim.z), list.size());
   if (begin >= end) return;
 
-  auto* found =
-      reinterpret_cast<StoredVector*>(Shared<uint4>() + 2 * args.stage_pieces() + 2 * blockDim.x);
+  auto* found = reinterpret_cast<StoredVector*>(Shared<uint4>() +
+                                                args.stages * args.stage_pieces() + 2 * blockDim.x);
   KeyStages stages(args, found);
   WarpSlice<kSlice> warp(args);
 #pragma unroll 1
@@ -315,8 +318,11 @@ __global__ void __launch_bounds__(kMostWarps* kWarp)
 #pragma unroll 1
     for (int tile = 0; tile < tiles; ++tile) {
       stages.Await(tile);
-      if (tile + 1 < tiles) stages.Request(tile + 1);
+      if (args.stages > 1 && tile + 1 < tiles) stages.Request(tile + 1);
       warp.Attend(stages.Keys(tile), stages.Values(tile), first + tile * kTile);
+      if (args.stages > 1 || tile + 1 == tiles) continue;
+      __syncthreads();
+      stages.Request(tile + 1);
     }
   }
   warp.Finish();
@@ -382,8 +388,12 @@ void LaunchGather(Launcher& launcher, GatherArgs args, int first_row, int rows, 
   args.head_blocks = DivideUp(row_heads, args.tiles * kTile);
   const int splits = shares_lists ? 1 : std::max(kGatherSplits / rows, 1);
   const int threads = args.tiles * args.slices * kWarp;
-  const int shared_bytes = (2 * args.stage_pieces() + 2 * threads) * int{sizeof(uint4)} +
-                           kStretchKeys * int{sizeof(StoredVector)};
+  const int stage_bytes = args.stage_pieces() * int{sizeof(uint4)};
+  const int other_bytes =
+      2 * threads * int{sizeof(uint4)} + kStretchKeys * int{sizeof(StoredVector)};
+  args.stages =
+      2 * stage_bytes + other_bytes + kStaticBytes <= launcher.traits().shared_bytes ? 2 : 1;
+  const int shared_bytes = args.stages * stage_bytes + other_bytes;
   launcher.Launch(
       slice == 128 ? Gather<128> : Gather<64>,
       {dim3(DivideUp(rows, args.block_rows), attention.kv_heads * args.head_blocks, splits),
@@ -406,13 +416,22 @@ void SparseAttention(Launcher& launcher, const Batch& batch,
   static_assert(kMaxVerifyRows <= kMostSplitRows);
   const bool is_dense =
       attention.selection.count == 0 && attention.window.length == 0 && !attention.entries.slides();
-  if (!is_dense || batch.rows <= kMostSplitRows) {
-    return LaunchGather(launcher, args, 0, batch.rows, false);
-  }
-  if (batch.decode_rows > 0) LaunchGather(launcher, args, 0, batch.decode_rows, false);
+  int done = 0;  // Rows between the long chunks are gathered together.
+  const auto gather_until = [&](int end) {
+    if (end > done) LaunchGather(launcher, args, done, end - done, false);
+  };
   for (const PrefillChunk& prefill : batch.prefills) {
-    LaunchGather(launcher, args, prefill.first_row, prefill.rows, prefill.rows > kMostSplitRows);
+    if (prefill.rows <= kMostSplitRows) continue;
+    int taken = TiledAttention(launcher, attention, prefill);
+    if (taken == 0 && is_dense) {
+      LaunchGather(launcher, args, prefill.first_row, prefill.rows, true);
+      taken = prefill.rows;
+    }
+    if (taken == 0) continue;
+    gather_until(prefill.first_row);
+    done = prefill.first_row + taken;
   }
+  gather_until(batch.rows);
 }
 
 }  // namespace yoke::cuda

@@ -10,6 +10,7 @@ namespace yoke::cuda {
 // The M of a block's tile. The small-M kernel splits K among its warps.
 inline constexpr int kSmallMTileRows = 16;
 inline constexpr int kLargeMTileRows = 128;
+inline constexpr int kMostLargeMMatrices = 6;  // In one launch.
 
 struct ExpertTile {
   int32_t expert;
@@ -32,6 +33,7 @@ enum class Epilogue : uint8_t {
   kSum,          // float32 out = (keep ? out : 0) + scale * product
   kHalves,       // float16 out = product
   kGate,         // float16 out = SiLU(out) * product
+  kGateUp,       // float16 out = SiLU(gate's product) * up's product
   kScaledQuads,  // out = product, as the halves of scaled_quad.cuh
 };
 
@@ -41,7 +43,7 @@ struct GemmOutput {
   Epilogue epilogue = Epilogue::kSum;
   bool keep = false;
   float scale = 1;
-  SwiGluForm activation;         // Of kGate.
+  SwiGluForm activation;         // Of kGate and kGateUp.
   uint8_t* exponents = nullptr;  // Of kScaledQuads: one for every four elements of `data`.
   // Added to the product. Only for a grouped GEMM, where they are ExpertPart's.
   const float* biases = nullptr;
@@ -69,11 +71,27 @@ struct GemmProblem {
   GemmOutput out;
   // The previous kernel was a GEMM that had this input too, so the two may run side by side.
   bool shares_input = false;
+  // Scratch memory for split-K, which the large-M kernel uses as far as this allows.
+  std::span<float> split_sums;
+  int64_t up_offset_bytes = 0;  // With kGateUp, from the gate to an up of the same type.
 };
 
-// The tile height for matrices that each get `rows` rows on average.
-int ChooseTileRows(int rows);
+// The tile height of a grouped GEMM with that many pairs.
+int ChooseExpertTileRows(int pairs, int experts);
 
 void LaunchGemm(Launcher& launcher, const GemmProblem& problem);
+
+// Takes each of `matrices` in place of the problem's. Their float32 results lie side by side.
+void LaunchGemms(Launcher& launcher, GemmProblem problem, std::span<const Matrix> matrices);
+
+// Writes the activation of the two products into `out`, as float16 rows.
+void LaunchGateUp(Launcher& launcher, GemmProblem gate, GemmProblem up,
+                  const SwiGluForm& activation, void* out);
+
+// The kernels that those choose between. A grouped GEMM has at most `tiles` tiles of rows.
+void LaunchSmallMGemm(Launcher& launcher, const GemmProblem& problem, int tiles);
+void LaunchLargeMGemm(Launcher& launcher, const GemmProblem& problem,
+                      std::span<const Matrix> matrices);
+void LaunchGroupedLargeMGemm(Launcher& launcher, const GemmProblem& problem, int tiles);
 
 }  // namespace yoke::cuda

@@ -16,23 +16,23 @@ inline constexpr int kWarpRows = 32;
 inline constexpr int kSlabGroups = 4;
 inline constexpr int kSlabColumns = kSlabGroups * kGroupWeights;
 
-// The matrix and the rows of block `blockIdx.y`. In a batched GEMM, `blockIdx.z` is the matrix.
+// The matrix and the rows of one tile. In a batched GEMM, `blockIdx.z` is the matrix.
 struct TileWork {
   const std::byte* matrix = nullptr;  // Null if the block has nothing to do.
   const int32_t* pairs = nullptr;     // Null unless the GEMM is grouped.
   int first = 0;
   int rows = 0;
 
-  YOKE_DEVICE TileWork(const GemmProblem& problem, int tile_rows) {
+  YOKE_DEVICE TileWork(const GemmProblem& problem, int tile_rows, int index = blockIdx.y) {
     if (problem.slots == nullptr) {
       matrix = problem.matrix.data + blockIdx.z * problem.batch_stride_bytes;
-      first = blockIdx.y * tile_rows;
+      first = index * tile_rows;
       rows = min(tile_rows, problem.rows - first);
       return;
     }
     const PairsByExpert& groups = problem.groups;
-    const ExpertTile tile = groups.tiles[blockIdx.y];
-    if (blockIdx.y >= groups.counts[groups.experts]) return;
+    const ExpertTile tile = groups.tiles[index];
+    if (index >= groups.counts[groups.experts]) return;
     if (tile.expert < problem.first_expert || tile.expert >= problem.end_expert) return;
     const std::byte* slot = problem.slots[tile.expert];
     rows = min(tile_rows, groups.counts[tile.expert] - tile.first);
@@ -60,26 +60,59 @@ YOKE_DEVICE uint32_t InputRow(const GemmProblem& problem, int output_row) {
 // The A operands for 16 weights of a lane's four rows: [pair of rows][step of 4 weights].
 using HalfSlab = uint32_t[2][4][4];
 
+// The registers for a PackedGroup of any quantised format.
+struct AnyPackedGroup {
+  static constexpr int kWords = 8;
+  uint32_t words[kWords];
+  uint32_t extra;
+
+  // Calls visit(own register, the group's word) for each word that the format uses.
+  template <typename Format, typename Visit>
+  YOKE_DEVICE void Match(PackedGroup<Format>& group, Visit visit) {
+    constexpr int kHeadBytes = Format::Head::kBytes;
+    static_assert(Format::Group::kWords + (kHeadBytes > 4 ? 2 : Format::Group::kSideBytes > 0) <=
+                  kWords);
+#pragma unroll
+    for (int i = 0; i < Format::Group::kWords; ++i) visit(words[i], group.bits.words[i]);
+    if constexpr (kHeadBytes > 4) {  // One load fills an aligned pair of registers.
+      visit(words[kWords - 2], group.head.words[0]);
+      visit(words[kWords - 1], group.head.words[1]);
+      if constexpr (Format::Group::kSideBytes > 0) visit(extra, group.bits.side);
+    } else {
+      if constexpr (kHeadBytes > 0) visit(extra, group.head.words[0]);
+      if constexpr (Format::Group::kSideBytes > 0) visit(words[kWords - 1], group.bits.side);
+    }
+  }
+};
+
 // A lane's fragment of one slab. Rows and groups past the matrix's end repeat its last ones; such
 // results are dropped, and such inputs are zero.
-template <typename Format>
+//
+// With `up_offset_bytes`, a warp has 16 rows of a gate and the same rows of its up: each lane two
+// of the one, and then two of the other.
+//
+// The format is a parameter of the methods, so that one main loop can serve all formats.
 class SlabWeights {
  public:
-  YOKE_DEVICE SlabWeights(const std::byte* data, const Matrix& shape, int first_row)
-      : groups_(shape.columns / kGroupWeights) {
+  YOKE_DEVICE SlabWeights(const std::byte* data, const Matrix& shape, PlaneWidths widths,
+                          int first_row, int64_t up_offset_bytes = 0)
+      : widths_(widths), groups_(shape.columns / kGroupWeights), up_offset_bytes_(up_offset_bytes) {
     first_row = min(first_row, shape.rows - 1);
-    planes_ = Planes::Of(data, kPlaneWidths<Format>, int64_t{shape.rows} * groups_)
-                  .Skip(kPlaneWidths<Format>, int64_t{first_row} * groups_);
+    planes_ = Planes::Of(data, widths, int64_t{shape.rows} * groups_)
+                  .Skip(widths, int64_t{first_row} * groups_);
     last_row_ = shape.rows - 1 - first_row;
   }
 
   // Tells pacing.cuh that all of the warp's rows are being read.
   YOKE_DEVICE void PaceRows(int thread, int threads) {
     const Planes end = End();
-    reads_.Add(thread, threads,
-               {{planes_.words, end.words - planes_.words},
-                {planes_.sides, end.sides - planes_.sides},
-                {planes_.heads, end.heads - planes_.heads}});
+    for (int row = 0; row < 4; row += LaneRows()) {
+      const Planes first = PlanesOf(row);
+      reads_.Add(thread, threads,
+                 {{first.words, end.words - planes_.words},
+                  {first.sides, end.sides - planes_.sides},
+                  {first.heads, end.heads - planes_.heads}});
+    }
   }
 
   // The block's threads start to bring the warp's rows into the L2 cache, or only their scales.
@@ -93,11 +126,13 @@ class SlabWeights {
   // The warp does so for a slab's words.
   YOKE_DEVICE void PrefetchSlab(int slab) const {
     if (slab * kSlabGroups >= groups_) return;
-    const int group = min(Lane(), last_row_) * groups_ + slab * kSlabGroups;
-    PrefetchToL2(planes_.words + group * kPlaneWidths<Format>.word_bytes);
+    const int row = Lane() / 4 * LaneRows() + Lane() % LaneRows();
+    const int group = min(row, last_row_) * groups_ + slab * kSlabGroups;
+    PrefetchToL2(PlanesOf(Lane() % 4).words + group * widths_.word_bytes);
   }
 
   // Starts to load a slab. Float weights would fill the registers, so they wait in the cache.
+  template <typename Format>
   YOKE_DEVICE void Request(int slab) {
     group_ = min(slab * kSlabGroups + LaneColumn(), groups_ - 1);
     // A pointer from the slot table might otherwise lead to shared memory.
@@ -107,18 +142,22 @@ class SlabWeights {
 #pragma unroll
     for (int row = 0; row < 4; ++row) {
       if constexpr (IsFloat(Format::kType)) {
-        PrefetchToL2(planes_.words + Index(row) * kPlaneWidths<Format>.word_bytes);
+        PrefetchToL2(PlanesOf(row).words + Index(row) * kPlaneWidths<Format>.word_bytes);
+        packed_[row] = {};
       } else {
-        packed_[row] = PackedGroup<Format>::Load(planes_, Index(row));
+        auto group = PackedGroup<Format>::Load(PlanesOf(row), Index(row));
+        packed_[row].Match(group, [](uint32_t& own, uint32_t& word) { own = word; });
       }
     }
   }
 
-  YOKE_DEVICE void Unpack(int half, HalfSlab& a) const {
+  // Quantised weights are multiplied by `gain`.
+  template <typename Format>
+  YOKE_DEVICE void Unpack(int half, HalfSlab& a, float gain = 1) {
 #pragma unroll
     for (int row = 0; row < 4; ++row) {
       uint2 quads[4];
-      UnpackRow(row, half, quads);
+      UnpackRow<Format>(row, half, gain, quads);
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
         a[row / 2][step][row % 2] = quads[step].x;
@@ -128,18 +167,28 @@ class SlabWeights {
   }
 
  private:
+  // Of one matrix.
+  YOKE_DEVICE int LaneRows() const { return up_offset_bytes_ != 0 ? 2 : 4; }
+
+  YOKE_DEVICE Planes PlanesOf(int row) const {
+    const int64_t offset = row < 2 ? 0 : up_offset_bytes_;
+    return {planes_.words + offset, planes_.sides + offset, planes_.heads + offset};
+  }
+
   YOKE_DEVICE Planes End() const {
-    return planes_.Skip(kPlaneWidths<Format>, min(kWarpRows, last_row_ + 1) * groups_);
+    return planes_.Skip(widths_, min(8 * LaneRows(), last_row_ + 1) * groups_);
   }
 
   YOKE_DEVICE uint32_t Index(int row) const {
-    return min(4 * LaneRow() + row, last_row_) * groups_ + group_;
+    return min(LaneRows() * LaneRow() + (row & (LaneRows() - 1)), last_row_) * groups_ + group_;
   }
 
-  YOKE_DEVICE void UnpackRow(int row, int half, uint2 (&quads)[4]) const {
+  template <typename Format>
+  YOKE_DEVICE void UnpackRow(int row, int half, float gain, uint2 (&quads)[4]) {
     if constexpr (IsFloat(Format::kType)) {
+      packed_[row] = {};  // Frees the registers.
       uint32_t words[Format::Group::kWords / 2];
-      LoadRecord<sizeof(words)>(planes_.words, 2 * Index(row) + half, words);
+      LoadRecord<sizeof(words)>(PlanesOf(row).words, 2 * Index(row) + half, words);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         if constexpr (Format::kType == WeightType::kF8_E4M3) {
@@ -153,10 +202,12 @@ class SlabWeights {
       }
     } else {
       constexpr formats::TileForm kForm = Format::kForm;
-      const formats::Tile tile = packed_[row].Unpack(group_);
+      PackedGroup<Format> group = {};
+      packed_[row].Match(group, [](uint32_t& own, uint32_t& word) { word = own; });
+      const formats::Tile tile = group.Unpack(group_);
       const int part = kForm.split_scale ? half : 0;
-      const half2 factors =
-          __floats2half2_rn(tile.scale[part], kForm.has_offset ? tile.offset[part] : 0.0F);
+      const half2 factors = __floats2half2_rn(gain * tile.scale[part],
+                                              kForm.has_offset ? gain * tile.offset[part] : 0.0F);
       // A byte under 0x64 is the float16 1024 + byte.
       const half2 bias = AsHalves(kForm.is_signed ? 0x64806480U : 0x64006400U);
       const auto weights = [&](uint32_t codes, uint32_t selector) {
@@ -172,10 +223,12 @@ class SlabWeights {
   }
 
   Planes planes_;
+  PlaneWidths widths_;
   int groups_;
+  int64_t up_offset_bytes_;
   int last_row_;
   int group_ = 0;
-  PackedGroup<Format> packed_[4];
+  AnyPackedGroup packed_[4] = {};
   PacedReads reads_;
 };
 
@@ -183,7 +236,8 @@ class SlabWeights {
 using Results = float[2][4];
 
 // Multiplies 8 of each lane's weights in `a` by `x`, the lane's 8 values of input row g.
-YOKE_DEVICE void MultiplyEight(const HalfSlab& a, int eighth, uint4 x, Results& results) {
+template <typename Sums>
+YOKE_DEVICE void MultiplyEight(const HalfSlab& a, int eighth, uint4 x, Sums (&results)[2]) {
   Mma(results[0], a[0][2 * eighth], x.x, x.y);
   Mma(results[1], a[1][2 * eighth], x.x, x.y);
   Mma(results[0], a[0][2 * eighth + 1], x.z, x.w);
@@ -222,27 +276,30 @@ class OutputQuad {
       : out_(out), column_(column), count_(min(4, width - column)) {
     whole_ = count_ == 4 && out.row_stride % 4 == 0 &&
              reinterpret_cast<uintptr_t>(out.data) % sizeof(float4) == 0;
+    if (out.biases != nullptr && count_ > 0)
+      biases_ = *reinterpret_cast<const float4*>(out.biases + column);
   }
 
   YOKE_DEVICE float4 Read(int row) const {
     if (row < 0 || !whole_) return {};
     if (out_.epilogue == Epilogue::kGate) return UnpackHalves(*At<uint2, half>(row));
-    return out_.keep ? *At<float4, float>(row) : float4{};
+    return out_.epilogue == Epilogue::kSum && out_.keep ? *At<float4, float>(row) : float4{};
   }
 
   YOKE_DEVICE void Write(int row, float4 old, float4 product) const {
     if (row < 0 || count_ <= 0) return;
-    product = product * out_.weight_scale;
-    if (out_.biases != nullptr) {
-      product = product + *reinterpret_cast<const float4*>(out_.biases + column_);
-    }
-    if (out_.epilogue == Epilogue::kScaledQuads) {
+    product = product * out_.weight_scale + biases_;
+    const SwiGluForm& form = out_.activation;
+    if (out_.epilogue == Epilogue::kGateUp) {  // Two gates, and then their ups.
+      static_cast<uint32_t*>(out_.data)[int64_t{row} * (out_.row_stride / 2) + column_ / 4] =
+          PackHalves(Saturate(Gated(product.x, product.z, form)),
+                     Saturate(Gated(product.y, product.w, form)));
+    } else if (out_.epilogue == Epilogue::kScaledQuads) {
       const ScaledQuad quad = ScaledQuad::Of(product);
       *At<uint2, half>(row) = quad.halves;
       out_.exponents[Index(row) >> 2] = quad.exponent;
     } else if (out_.epilogue != Epilogue::kSum) {  // Operands have whole groups.
       if (out_.epilogue == Epilogue::kGate) {
-        const SwiGluForm& form = out_.activation;
         product = {Gated(old.x, product.x, form), Gated(old.y, product.y, form),
                    Gated(old.z, product.z, form), Gated(old.w, product.w, form)};
       }
@@ -270,10 +327,7 @@ class OutputQuad {
   const int column_;
   const int count_;
   bool whole_;
+  float4 biases_ = {};
 };
-
-// Each is defined beside its kernel.
-void LaunchSmallMGemm(Launcher& launcher, const GemmProblem& problem, int tiles);
-void LaunchLargeMGemm(Launcher& launcher, const GemmProblem& problem, int tiles);
 
 }  // namespace yoke::cuda

@@ -11,7 +11,6 @@ namespace {
 
 constexpr int kMostWarps = 8;
 constexpr int kResidentWarps = 2 * kMostWarps;  // On a multiprocessor.
-constexpr int kMostSmallMRows = 64;
 constexpr int kEights = kSmallMTileRows / 8;
 constexpr int kWarpQuads = kSmallMTileRows * kWarpRows / 4;
 static_assert(kSmallMTileRows >= kMinTileRows);
@@ -37,8 +36,8 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 2)
   const int warps = blockDim.x / kWarp;
   const int columns = problem.matrix.columns;
   const int slabs = (columns + kSlabColumns - 1) / kSlabColumns;
-  SlabWeights<Format> weights(work.matrix, problem.matrix, blockIdx.x * kWarpRows);
-  weights.Request(Warp());
+  SlabWeights weights(work.matrix, problem.matrix, kPlaneWidths<Format>, blockIdx.x * kWarpRows);
+  weights.Request<Format>(Warp());
   weights.PaceRows(threadIdx.x, blockDim.x);
   weights.PrefetchRows(args.is_one_wave);
   weights.PrefetchSlab(Warp() + warps);
@@ -70,8 +69,8 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 2)
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       HalfSlab a;
-      weights.Unpack(half, a);
-      if (half == 1 && slab + warps < slabs) weights.Request(slab + warps);
+      weights.Unpack<Format>(half, a);
+      if (half == 1 && slab + warps < slabs) weights.Request<Format>(slab + warps);
 #pragma unroll
       for (int i = 0; i < kEights; ++i) {
         if (8 * i >= work.rows) break;
@@ -124,22 +123,6 @@ void LaunchSmallMGemm(Launcher& launcher, const GemmProblem& problem, int tiles)
       problem, all_blocks * warps <= kResidentWarps * launcher.traits().multiprocessors};
   WithFormat(problem.matrix.type,
              [&]<typename Format>(Format) { launcher.Launch(SmallMGemm<Format>, grid, args); });
-}
-
-int ChooseTileRows(int rows) { return rows <= kMostSmallMRows ? kSmallMTileRows : kLargeMTileRows; }
-
-void LaunchGemm(Launcher& launcher, const GemmProblem& problem) {
-  const PairsByExpert& groups = problem.groups;
-  int tile_rows = ChooseTileRows(problem.rows);
-  int tiles = DivideUp(problem.rows, tile_rows);
-  if (problem.slots != nullptr) {
-    // The most that any routing can give; spare blocks return at once.
-    const int pairs = groups.rows * groups.experts_per_row;
-    const int used = std::min(groups.experts, pairs);
-    tile_rows = groups.tile_rows;
-    tiles = std::min(used * DivideUp(groups.rows, tile_rows), used + (pairs - used) / tile_rows);
-  }
-  (tile_rows == kSmallMTileRows ? LaunchSmallMGemm : LaunchLargeMGemm)(launcher, problem, tiles);
 }
 
 }  // namespace yoke::cuda

@@ -1,50 +1,145 @@
-// The shape of the large-M GEMM's block, and the copying of its input.
+// The tiles of the large-M GEMM: 256 outputs of up to 128 rows, over all of K or a split of it.
 #pragma once
 
 #include "kernels/cuda/gemm/gemm_block.cuh"
+#include "kernels/cuda/gemm/large_m_shape.h"
 
 namespace yoke::cuda {
 
-inline constexpr int kLargeMWarps = 8;
-inline constexpr int kLargeMThreads = kLargeMWarps * kWarp;
+inline constexpr int kLargeMWarps = kLargeMTileColumns / kWarpRows;  // That multiply.
 inline constexpr int kLargeMEights = kLargeMTileRows / 8;
+using TileResults = Results[kLargeMEights];
 
 // A pipeline stage holds one slab of the input, as 16-byte pieces.
 inline constexpr int kRowPieces = kSlabColumns / 8;
 inline constexpr int kStagePieces = kLargeMTileRows * kRowPieces;
-inline constexpr int kMmaStages = 2;
-inline constexpr int kWgmmaStages = 4;
 
-// The input rows of which a thread copies one piece in each slab.
-class InputRows {
- public:
-  // Rows past the tile's last repeat it.
-  YOKE_DEVICE InputRows(const GemmProblem& problem, const TileWork& work, int first, int step)
-      : problem_(problem) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) first_pieces_[i] = work.ClampedRow(first + i * step);
-#pragma unroll
-    for (uint32_t& piece : first_pieces_)
-      piece = InputRow(problem, piece) * (problem.matrix.columns / 8);
+// One of the matrices that multiply the same input.
+struct LargeMPart {
+  Matrix matrix;
+  PlaneWidths widths;
+  int products;  // In a row. A gate and an up count apart.
+  // Where it starts: among the column blocks, the outputs, and the products of a split.
+  int first_block;
+  int first_output;
+  int first_sum;
+  bool is_float;
+};
+
+struct LargeMArgs {
+  GemmProblem problem;
+  LargeMPart parts[kMostLargeMMatrices];
+  int part_count;
+  int column_blocks;
+  int row_tiles;
+  int slabs;
+  LargeMShape shape;
+  int split_width;  // The splits' products are [split][row][split_width].
+
+  __host__ __device__ int tiles() const { return column_blocks * row_tiles * shape.splits; }
+};
+
+struct Tile {
+  const std::byte* matrix;  // Null if there is nothing to do.
+  const int32_t* pairs;     // Null unless the GEMM is grouped.
+  int first_row;
+  int rows;
+  int part;
+  int first_column;  // Among the part's products.
+  int expert;
+  int split;
+  int first_slab;
+  int end_slab;
+
+  // Where row `i` goes, or the last row if `i` is past that.
+  YOKE_DEVICE int OutputRow(int i) const {
+    i = min(i, rows - 1);
+    return pairs != nullptr ? __ldcg(pairs + i) : first_row + i;
   }
 
-  // Starts to copy that piece of row i to target(i), for the first `count` rows. Pieces past a
-  // row's end are zero.
-  template <typename Target>
-  YOKE_DEVICE void Copy(int piece, Target target, int count = kCount) const {
-    const bool inside = piece * 8 < problem_.matrix.columns;
-    const uint4* source = static_cast<const uint4*>(problem_.input) + (inside ? piece : 0);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (i < count) CopyAsync(target(i), source + first_pieces_[i], inside);
-    }
+  // The first 16-byte piece of that row's input.
+  static YOKE_DEVICE uint32_t InputPiece(const GemmProblem& problem, int output_row) {
+    return InputRow(problem, output_row) * (problem.matrix.columns / 8);
+  }
+};
+
+YOKE_DEVICE int PartOf(const LargeMArgs& args, int column_block) {
+  int part = args.part_count - 1;
+  while (args.parts[part].first_block > column_block) --part;
+  return part;
+}
+
+// Tiles that run at the same time should share weights as well as inputs in the L2 cache, so a
+// dense GEMM's are numbered in bands of several row tiles.
+YOKE_DEVICE Tile FindTile(const LargeMArgs& args, uint32_t index) {
+  constexpr int kBandTiles = 8;
+  const GemmProblem& problem = args.problem;
+  const bool is_grouped = problem.slots != nullptr;
+  const int split = index / (args.column_blocks * args.row_tiles);
+  index -= split * args.column_blocks * args.row_tiles;
+  uint32_t band = is_grouped ? 1 : kBandTiles;
+  const int first_tile = index / (band * args.column_blocks) * band;
+  index -= first_tile * args.column_blocks;
+  band = min(band, args.row_tiles - first_tile);
+  const int block = index / band;
+  const int row_tile = first_tile + index % band;
+
+  Tile tile = {.part = PartOf(args, block)};
+  const LargeMPart& part = args.parts[tile.part];
+  tile.first_column = (block - part.first_block) * kLargeMTileColumns;
+  tile.split = split;
+  tile.first_slab = tile.split * args.slabs / args.shape.splits;
+  tile.end_slab = (tile.split + 1) * args.slabs / args.shape.splits;
+  if (split >= args.shape.splits) return tile;
+  if (!is_grouped) {
+    tile.matrix = part.matrix.data + blockIdx.z * problem.batch_stride_bytes;
+    tile.first_row = row_tile * args.shape.tile_rows;
+    tile.rows = min(args.shape.tile_rows, problem.rows - tile.first_row);
+    return tile;
+  }
+  const TileWork work(problem, args.shape.tile_rows, row_tile);
+  tile.matrix = work.matrix;
+  tile.pairs = work.pairs;
+  tile.rows = work.rows;
+  tile.expert = problem.groups.tiles[row_tile].expert;
+  return tile;
+}
+
+// Tells the compiler that a warp takes the branches on `value` as a whole.
+YOKE_DEVICE int Uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+// The weights of one of the multiplying warps. Only these steps are compiled for each format.
+class TileWeights {
+ public:
+  YOKE_DEVICE TileWeights(const LargeMArgs& args, const Tile& tile)
+      : weights_(
+            tile.matrix, args.parts[tile.part].matrix, args.parts[tile.part].widths,
+            (tile.first_column + Warp() * kWarpRows) >> (args.problem.up_offset_bytes != 0 ? 1 : 0),
+            args.problem.up_offset_bytes),
+        type_(args.parts[tile.part].matrix.type) {
+    WithOwnFormat([&]<typename Format>(Format) { weights_.Request<Format>(tile.first_slab); });
+    weights_.PrefetchSlab(tile.first_slab + 1);
+    weights_.PaceRows(Lane(), kWarp);
+  }
+
+  // Follows the half before it. Quantised weights are multiplied by `gain`.
+  template <int kHalf>
+  YOKE_DEVICE void Unpack(int slab, HalfSlab& a, float gain = 1) {
+    if (kHalf == 0) weights_.PrefetchSlab(slab + 2);
+    WithOwnFormat([&]<typename Format>(Format) {
+      weights_.Unpack<Format>(kHalf, a, gain);
+      if (kHalf == 1) weights_.Request<Format>(slab + 1);
+    });
   }
 
  private:
-  static constexpr int kCount = kStagePieces / kLargeMThreads;
+  template <typename F>
+  YOKE_DEVICE void WithOwnFormat(F f) const {
+    WithFormat(static_cast<WeightType>(Uniform(static_cast<int>(type_))), f);
+  }
 
-  const GemmProblem& problem_;
-  uint32_t first_pieces_[kCount];
+  SlabWeights weights_;
+  const WeightType type_;
 };
 
 }  // namespace yoke::cuda

@@ -1,123 +1,114 @@
-// The large-M GEMM's main loop with Hopper's wgmma, which reads the input from shared memory and
-// runs while the warps dequantise the next weights.
+// The large-M GEMM with Hopper's wgmma: a persistent, warp-specialised kernel. Two warpgroups
+// dequantise and multiply, while a third fills the pipeline.
 #pragma once
 
-#include "kernels/cuda/gemm/large_m_tile.cuh"
-#include "kernels/cuda/wgmma.cuh"
+#include "kernels/cuda/gemm/large_m_epilogue.cuh"
+#include "kernels/cuda/gemm/large_m_pipeline.cuh"
 
-#ifdef YOKE_WGMMA
 namespace yoke::cuda {
 
-// A lane unpacks a whole group, while the tensor cores expect the four lanes of a row to alternate
-// in pairs of values. So the input is rearranged to match: piece 4e + i of a row gets pair i of
-// eighth e of each of the four groups. A stage holds the rows' first halves, then their second.
-//
-// Each warp copies and rearranges its own 16 rows, so that no barrier lies between the two.
-class InterleavedInput {
- public:
-  YOKE_DEVICE InterleavedInput(const GemmProblem& problem, const TileWork& work)
-      : rows_(problem, work, FirstRow(), 2), has_rows_(Warp() * 16 < work.rows) {}
+inline constexpr int kWgmmaThreads = (kLargeMWarps + kProducerWarps) * kWarp;
 
-  static YOKE_DEVICE uint4* Stage(int slab) {
-    return Shared<uint4>() + slab % kWgmmaStages * kStagePieces;
-  }
-  static constexpr int kHalfPieces = kStagePieces / 2;
+#ifdef YOKE_WGMMA
+inline constexpr int kLargeMThreads = kWgmmaThreads;
 
-  YOKE_DEVICE void Request(int slab) const {
-    if (!has_rows_) return;
-    const int piece = Lane() % kRowPieces;
-    rows_.Copy(slab * kRowPieces + piece,
-               [&](int i) { return Landing(slab, FirstRow() + 2 * i, piece / 4, piece % 4); });
-  }
+YOKE_DEVICE void AwaitStage(uint32_t step) {
+  AwaitBarrier(HeaderOf(step).filled, step / kWgmmaStages % 2);
+}
 
-  // Waits for the warp's copies, and rearranges a slab of them.
-  YOKE_DEVICE void Interleave(int slab) const {
-    AwaitOwnCopies();
-    __syncwarp();
-    if (!has_rows_) return;
-    const int row = Warp() * 16 + Lane() / 2;
+YOKE_DEVICE void ReleaseStage(uint32_t step) {
+  __syncwarp();
+  if (Lane() == 0) Arrive(HeaderOf(step).emptied);
+}
+
+// The two warpgroups take turns on the tensor cores, so that each dequantises while the other
+// multiplies. Barriers 1 and 2 give them their turns.
+YOKE_DEVICE void AwaitTurn() { asm volatile("bar.sync %0, 256;" ::"r"(1 + Warp() / 4) : "memory"); }
+YOKE_DEVICE void PassTurn() {
+  asm volatile("bar.arrive %0, 256;" ::"r"(2 - Warp() / 4) : "memory");
+}
+
+template <int kRows>
+YOKE_DEVICE void MultiplyHalf(const HalfSlab& a, SharedOperand input, TileResults& results) {
+  WgmmaFence();
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int eighth = 2 * half + Lane() % 2;
-      uint4 x[4];
-#pragma unroll
-      for (int group = 0; group < 4; ++group) x[group] = *Landing(slab, row, group, eighth);
-      *At(slab, row, eighth, 0) = {x[0].x, x[1].x, x[2].x, x[3].x};
-      *At(slab, row, eighth, 1) = {x[0].y, x[1].y, x[2].y, x[3].y};
-      *At(slab, row, eighth, 2) = {x[0].z, x[1].z, x[2].z, x[3].z};
-      *At(slab, row, eighth, 3) = {x[0].w, x[1].w, x[2].w, x[3].w};
-    }
-    FenceAsyncProxy();
+  for (int i = 0; i < 8; ++i) {
+    Wgmma<kRows>([&](int eight) { return results[eight][i % 2]; }, a[i % 2][i / 2],
+                 input.After(i / 2 * 2));
   }
-
- private:
-  static YOKE_DEVICE int FirstRow() { return Warp() * 16 + Lane() / kRowPieces; }
-
-  static YOKE_DEVICE uint4* At(int slab, int row, int eighth, int i) {
-    return Stage(slab) + eighth / 2 * kHalfPieces + row * 8 + ((eighth % 2 * 4 + i) ^ row % 8);
-  }
-
-  // Where a copy puts a piece: among the four that it will be spread over, and in a free bank.
-  static YOKE_DEVICE uint4* Landing(int slab, int row, int group, int eighth) {
-    return At(slab, row, eighth, group ^ (eighth & 2));
-  }
-
-  const InputRows rows_;
-  const bool has_rows_;
-};
-
-// For the first 64 * kChunks input rows.
-template <int kChunks, typename Format>
-YOKE_DEVICE void MultiplyChunks(SlabWeights<Format>& next, const InterleavedInput& input, int slabs,
-                                Results (&results)[kLargeMEights]) {
-#pragma unroll 1
-  for (int slab = 0; slab < slabs; ++slab) {
-    const SlabWeights<Format> weights = next;
-    const SharedOperand stage(InterleavedInput::Stage(slab));
-#pragma unroll
-    for (int eighth = 0; eighth < 4; ++eighth) {
-      WgmmaWait<1>();
-      HalfSlab a;  // Only the eighth that is used is computed.
-      weights.Unpack(eighth / 2, a);
-      const int first_step = eighth % 2 * 2;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) Pin(a[i % 2][first_step + i / 2]);
-      if (eighth == 0) __syncthreads();
-      WgmmaFence();
-#pragma unroll
-      for (int i = 0; i < 4 * kChunks; ++i) {
-        const int pair = i % 2;
-        const int chunk = i / 2 % kChunks;
-        const int step = first_step + i / 2 / kChunks;
-        Wgmma([&](int eight) { return results[8 * chunk + eight][pair]; }, a[pair][step],
-              stage.After(eighth / 2 * InterleavedInput::kHalfPieces + chunk * 64 * 8 + 2 * step));
-      }
-      WgmmaCommit();
-      if (eighth == 1 && slab + 1 < slabs) input.Interleave(slab + 1);
-      if (eighth == 1 && slab + 2 < slabs) input.Request(slab + 2);
-      if (eighth == 2) next.Request(slab + 1);
-    }
-  }
+  WgmmaCommit();
+  PassTurn();
   WgmmaWait<0>();
+}
+
+YOKE_DEVICE void MultiplyHalf(HalfSlab& a, SharedOperand input, int rows, TileResults& results) {
+  Pin(a);
+  AwaitTurn();
+  if (rows > 96) {
+    MultiplyHalf<128>(a, input, results);
+  } else if (rows > 64) {
+    MultiplyHalf<96>(a, input, results);
+  } else if (rows > 32) {
+    MultiplyHalf<64>(a, input, results);
+  } else {
+    MultiplyHalf<32>(a, input, results);
+  }
+}
+
+// Starts at the stage of `step`, which has been filled, and leaves `step` at the tile's last.
+YOKE_DEVICE void MultiplyTile(const LargeMArgs& args, uint32_t& step, TileResults& results) {
+  const Tile& tile = HeaderOf(step).tile;
+  const int rows = Uniform(tile.rows);
+  const int end_slab = Uniform(tile.end_slab);
+  int slab = Uniform(tile.first_slab);
+  TileWeights weights(args, tile);
+#pragma unroll 1
+  for (;; ReleaseStage(step++)) {
+    const auto& stage = Shared<Pipeline>()->stages[Uniform(step) % kWgmmaStages];
+    HalfSlab a;
+    weights.Unpack<0>(slab, a);
+    AwaitStage(step);
+    MultiplyHalf(a, SharedOperand(stage[0]), rows, results);
+    weights.Unpack<1>(slab, a);
+    MultiplyHalf(a, SharedOperand(stage[1]), rows, results);
+    if (++slab == end_slab) break;
+  }
   Pin(results);
 }
 
-template <typename Format>
-YOKE_DEVICE void MultiplyTile(const GemmProblem& problem, const TileWork& work,
-                              SlabWeights<Format>& weights, int slabs,
-                              Results (&results)[kLargeMEights]) {
-  const InterleavedInput input(problem, work);
-  input.Request(0);
-  if (slabs > 1) input.Request(1);
-  input.Interleave(0);
-  Pin(results);
-  // The shuffle tells the compiler that a warp takes one branch as a whole.
-  if (__shfl_sync(kAllLanes, work.rows, 0) > 64) {
-    MultiplyChunks<2>(weights, input, slabs, results);
+YOKE_DEVICE void ConsumeTiles(const LargeMArgs& args) {
+  if (Warp() / 4 == 1) PassTurn();
+#pragma unroll 1
+  for (uint32_t step = 0;; ReleaseStage(step++)) {
+    AwaitStage(step);
+    const Tile& tile = HeaderOf(step).tile;
+    if (Uniform(tile.matrix == nullptr)) break;
+    TileResults results = {};
+    Pin(results);
+    MultiplyTile(args, step, results);
+    const Pipeline::Header& last = HeaderOf(step);
+    WriteTile(args, last.tile, 1, kAllQuads, [&](int i) { return last.output_rows[i]; }, results);
+  }
+  if (Warp() / 4 == 0) AwaitTurn();
+}
+
+YOKE_DEVICE void RunTiles(const LargeMArgs& args) {
+  if (threadIdx.x < kWgmmaStages) {
+    InitBarrier(HeaderOf(threadIdx.x).filled, kProducerThreads);
+    InitBarrier(HeaderOf(threadIdx.x).emptied, kLargeMWarps);
+  }
+  __syncthreads();
+  AwaitPrevious();
+  AllowNext();
+  // The producers give registers to the accumulators.
+  if (Uniform(Warp()) < kLargeMWarps) {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    ConsumeTiles(args);
   } else {
-    MultiplyChunks<1>(weights, input, slabs, results);
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    ProduceTiles(args);
   }
 }
+#endif
 
 }  // namespace yoke::cuda
-#endif

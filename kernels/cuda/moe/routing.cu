@@ -96,14 +96,43 @@ struct GroupArgs {
   PairsByExpert groups;
 };
 
+// Lists the tiles by expert, so that a range of experts is a range of tiles, and the tiles that
+// share weights run together. Takes a warp.
+YOKE_DEVICE void ListTiles(const PairsByExpert& groups, const volatile int32_t* counts) {
+  constexpr int kPerLane = kMaxExperts / kWarp;
+  const int per_lane = (groups.experts + kWarp - 1) / kWarp;
+  const int shift = __ffs(groups.tile_rows) - 1;
+  int tiles[kPerLane];
+  int own = 0;
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    const int expert = Lane() * per_lane + i;
+    const int count = i < per_lane && expert < groups.experts ? counts[expert] : 0;
+    own += tiles[i] = (count + groups.tile_rows - 1) >> shift;
+  }
+  int end = own;
+#pragma unroll
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    const int before = __shfl_up_sync(kAllLanes, end, distance);
+    if (Lane() >= distance) end += before;
+  }
+  ExpertTile* out = groups.tiles + end - own;
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+#pragma unroll 1
+    for (int tile = 0; tile < tiles[i]; ++tile) *out++ = {Lane() * per_lane + i, tile << shift};
+  }
+  if (Lane() == kWarp - 1) groups.counts[groups.experts] = end;
+}
+
 // A warp for each row. The order within an expert's list varies from run to run, and no result
 // depends on it. One block keeps the counts in shared memory; several need them cleared first.
 __global__ void __launch_bounds__(1024) GroupRows(GroupArgs args) {
-  __shared__ int32_t block_counts[kMaxExperts + 1];
+  __shared__ int32_t block_counts[kMaxExperts];
   const PairsByExpert& groups = args.groups;
   const bool alone = gridDim.x == 1;
   int32_t* counts = alone ? block_counts : groups.counts;
-  for (int i = threadIdx.x; i <= groups.experts; i += blockDim.x) block_counts[i] = 0;
+  for (int i = threadIdx.x; i < groups.experts; i += blockDim.x) block_counts[i] = 0;
   __syncthreads();
   AwaitPrevious();
   AllowNext();
@@ -116,16 +145,21 @@ __global__ void __launch_bounds__(1024) GroupRows(GroupArgs args) {
     const int pair = row * groups.experts_per_row + Lane();
     if (Lane() < groups.experts_per_row) args.choices[pair] = padding ? Choice{-1, 0} : choice;
     if (Lane() < groups.experts_per_row && !padding) {
-      const int index = atomicAdd(counts + choice.expert, 1);
-      groups.pairs[choice.expert * groups.rows + index] = pair;
-      if (index % groups.tile_rows == 0) {
-        groups.tiles[atomicAdd(counts + groups.experts, 1)] = {choice.expert, index};
-      }
+      groups.pairs[choice.expert * groups.rows + atomicAdd(counts + choice.expert, 1)] = pair;
     }
   }
-  if (!alone) return;
   __syncthreads();
-  for (int i = threadIdx.x; i <= groups.experts; i += blockDim.x) groups.counts[i] = counts[i];
+  for (int i = threadIdx.x; alone && i < groups.experts; i += blockDim.x)
+    groups.counts[i] = counts[i];
+  if (Warp() > 0) return;
+  // The place for the number of tiles first counts the blocks that are done. The last goes on.
+  int done = 0;
+  if (!alone && Lane() == 0) {
+    __threadfence();
+    done = atomicAdd(counts + groups.experts, 1);
+    __threadfence();
+  }
+  if (__shfl_sync(kAllLanes, done, 0) == gridDim.x - 1) ListTiles(groups, counts);
 }
 
 struct SumArgs {

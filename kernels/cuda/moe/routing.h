@@ -5,8 +5,8 @@
 
 namespace yoke::cuda {
 
-// logits = input * router, from float16 rows. Tensor cores round differently from one generation to
-// the next, so this uses plain multiply-adds in a fixed order.
+// logits = input * router, from float16 rows, for unlike cards. Tensor cores round differently from
+// one generation to the next, so this uses plain multiply-adds in a fixed order.
 void RouterGemm(Launcher& launcher, int rows, const void* input, const Matrix& router,
                 float* logits);
 

@@ -26,6 +26,7 @@ namespace {
 constexpr int kRows = kDeltaChunkRows;
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarp;
+constexpr int kChunksAhead = 4;  // That the walk prefetches.
 
 // What a value head needs of one chunk.
 struct alignas(16) ChunkFactors {
@@ -379,6 +380,25 @@ class WarpState {
   float state_[kPieces][4] = {};
 };
 
+// Brings what the block needs of a chunk into the L2 cache. The walk is one long chain, so it would
+// otherwise take the latency of VRAM at every step.
+template <int kHeadDim>
+YOKE_DEVICE void PrefetchChunk(const Segment& segment, int head, int chunk) {
+  constexpr int kSectorPairBytes = 64;
+  constexpr int kRowThreads = kWarps * 16 * sizeof(float) / kSectorPairBytes;
+  if (chunk >= segment.chunks) return;
+  const auto prefetch = [](const auto& whole) {
+    if (threadIdx.x * kSectorPairBytes >= sizeof(whole)) return;
+    PrefetchToL2(reinterpret_cast<const uint8_t*>(&whole) + threadIdx.x * kSectorPairBytes);
+  };
+  prefetch(StoredHeads<kHeadDim>(segment, head, chunk));
+  prefetch(segment.factors[head * segment.chunks + chunk]);
+  const int token = chunk * kRows + threadIdx.x / kRowThreads;
+  if (threadIdx.x >= kRows * kRowThreads || token >= segment.prefill.rows) return;
+  PrefetchToL2(segment.rule.Value(segment.prefill.first_row + token, head) +
+               (blockIdx.y * kWarps + threadIdx.x % kRowThreads) * 16);
+}
+
 // The grid is (value heads, blocks of a head's values).
 template <int kHeadDim, bool kByChannel>
 __global__ void __launch_bounds__(kThreads) WalkChunks(const __grid_constant__ Segment segment) {
@@ -410,6 +430,7 @@ __global__ void __launch_bounds__(kThreads) WalkChunks(const __grid_constant__ S
     next = {};
     if (chunk + 1 < chunks) stages[(chunk + 1) % 2].Request(segment, head, chunk + 1);
     for_each_value(chunk + 1, [&](int i, const float* value) { next[i] = *value; });
+    PrefetchChunk<kHeadDim>(segment, head, chunk + kChunksAhead);
     Block16 results = state.Advance(stages[chunk % 2], values);
     for_each_value(chunk, [&](int i, float* value) { *value = results[i]; });
   }
