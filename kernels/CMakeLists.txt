@@ -6,5 +6,5 @@ target_compile_options(yoke_cpu_kernels PRIVATE -ffp-contract=off $<$<CONFIG:Rel
 
 if(YOKE_CUDA)
   yoke_library(yoke_cuda_kernels FOLDERS cuda cuda/attention cuda/gemm cuda/moe cuda/recurrence
-               cuda/sampling USES yoke_program cuda_runtime)
+               cuda/residual cuda/sampling USES yoke_program cuda_runtime)
 endif()

@@ -63,6 +63,10 @@ struct Matrix {
   float scale = 1;
 };
 
+inline std::span<const std::byte> BytesOf(const Matrix& matrix) {
+  return {matrix.data, static_cast<size_t>(matrix.rows * WeightBytes(matrix.type, matrix.columns))};
+}
+
 // The sequence and position that a row of a batch belongs to. A negative slot marks a padding row:
 // it touches no sequence's state, and its results are unspecified.
 struct RowPlace {
@@ -133,8 +137,6 @@ struct Attention {
   float epsilon = 0;                   // Of those norms.
   const float* frequencies = nullptr;  // [head_dim / 2] radians per position.
   RopePairs pairs = RopePairs::kHalves;
-  std::span<const std::byte>
-      next_weights;  // Of the op that follows. A back end may read them ahead.
 };
 
 // What chooses a row's experts, where that is not their scores alone. Not for a softmax router.
@@ -191,6 +193,14 @@ struct HostExpert {
 struct Fetch {
   const std::byte* from;
   std::byte* to;
+};
+
+// A shared expert, which takes the routed ones' input.
+struct SharedFfn {
+  Matrix gate, up;
+  Matrix down;  // Its scale takes the place of the sum's.
+  SwiGluForm activation;
+  const float* output_gate = nullptr;  // If set, sigmoid(this . input) multiplies the output.
 };
 
 // A rank's shard of a layer's experts. Ops find an expert only through `slots`, so the table can

@@ -2,6 +2,7 @@
 // each implement all of them.
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "kernels/miss_channel.h"
@@ -15,6 +16,11 @@ struct DeltaRule;               // kernels/rowwise/gated_delta_rule.h
 struct SparseAttentionProblem;  // These three are in kernels/sparse_attention.h.
 struct IndexerProblem;
 struct TopKIndices;
+struct GatedStreams;  // kernels/rowwise/hyper_connections.h
+namespace rowwise {
+struct PrepareDelta;
+struct FinishHeads;
+}  // namespace rowwise
 
 // Ops run in the order of the calls, perhaps after the call returns. They allocate nothing, and
 // their sizes must be positive and lie within the limits given to Backend::Reserve. A failure on
@@ -112,6 +118,26 @@ class Ops {
   // Stores each row's token in the table, at the position after the row's place.
   virtual void AppendTokens(int rows, const RowPlace* places, const SampledToken* sampled,
                             const TokenTable& tokens) = 0;
+
+  // The rest are optional, and save a back end time where the rows are few.
+
+  // Names the weights of the op after the next, which the next may bring into a cache.
+  virtual void ExpectWeights(std::span<const std::byte> /*weights*/) {}
+
+  // Either does nothing, or is Route, after which the first MoeDown also adds the shared expert's
+  // output. `shape.slots` is not used.
+  virtual std::optional<Routing> RouteWithShared(const Batch& /*batch*/, const Normed& /*input*/, const Router& /*router*/,
+                                                 const Experts& /*shape*/, const SharedFfn& /*ffn*/) {
+    return std::nullopt;
+  }
+
+  // These two do the work of several ops, or else nothing, and return whether they did.
+  virtual bool FuseGatedStreams(int /*rows*/, const GatedStreams& /*problem*/) { return false; }
+  // `prepare`, GatedDeltaRule and `finish`; for decode rows, also SaveHistory of the convolution.
+  virtual bool FuseDeltaNet(const Batch& /*batch*/, const rowwise::PrepareDelta& /*prepare*/,
+                            const rowwise::FinishHeads& /*finish*/) {
+    return false;
+  }
 };
 
 inline void RunMoe(Ops& ops, const Batch& batch, const Routing& routing, const Experts& experts,

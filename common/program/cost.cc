@@ -124,6 +124,12 @@ struct KernelCounter {
     Rowwise(rule.out.width);
   }
 
+  void operator()(const op::GateStreams& gate) const {
+    Gemms(std::array{gate.down, gate.inject});
+    Gemms({&gate.up, 1});
+    if (load.rows > kMaxVerifyRows) Rowwise(3 * gate.gates.width);
+  }
+
   void operator()(const op::AddNgrams& ngrams) const {
     Rowwise(2 * ngrams.streams.rows.width);
     if (ngrams.convolution.taps == 0) return;

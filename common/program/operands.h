@@ -44,6 +44,7 @@ struct Vector {
   int64_t offset_bytes = -1;
 
   bool empty() const { return offset_bytes < 0; }
+  bool operator==(const Vector&) const = default;
 };
 
 // Weights in their quantised form.
@@ -65,6 +66,8 @@ struct Normed {
   Vector weights;  // Empty for ones.
   float epsilon = 0;
   bool divides = true;  // Or else the rows are taken as they are.
+
+  bool operator==(const Normed&) const = default;
 };
 
 // Where an output goes: rows = (keep ? rows : 0) + scale * output.

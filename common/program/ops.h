@@ -264,22 +264,16 @@ struct AwaitExperts {
   Sum out;
 };
 
-struct NormStreams {
-  static constexpr const char* kName = "norm streams";
-  Streams streams;
-  Vector weights;
-  float epsilon = 0;
-  StreamFactors factors;
-  Packed out;
-};
-
-// Follows NormStreams, and averages the normed streams under their gates.
+// Norms each stream, and averages them under gates that a low-rank projection of them gives.
 struct GateStreams {
   static constexpr const char* kName = "gate streams";
   Streams streams;
-  Vector weights;
-  Rows gates;
-  Rows injections;  // Empty if the streams will not be written.
+  Vector norm;
+  float epsilon = 0;
+  int rank = 0;
+  // If the streams will be written, further rows of `down` or else `inject` give the factors.
+  Matrix down, inject, up;
+  Rows low, gates;  // Scratch.
   StreamFactors factors;
   Rows out;
 };
@@ -411,7 +405,7 @@ namespace yoke {
 using Op = std::variant<
     op::Embed, op::InsertImages, op::Collective, op::Clear, op::RmsNorm, op::NormGemm, op::Gemm,
     op::BatchedGemm, op::Pack, op::SaveHistory, op::Attention, op::PoolBlocks, op::GatedDeltaRule,
-    op::SwiGlu, op::Route, op::ForecastRouting, op::Experts, op::AwaitExperts, op::NormStreams,
+    op::SwiGlu, op::Route, op::ForecastRouting, op::Experts, op::AwaitExperts,
     op::GateStreams, op::WeighStreams, op::WriteStreams, op::AddNgrams, op::JoinWithPrevious,
     op::SoftCap, op::GatherLogits, op::Sample, op::AppendTokens, op::CutPatches, op::PlacePatches,
     op::LayerNorm, op::Gelu, op::StorePatchHeads, op::AttendPatches, op::LayerNormInPlace>;

@@ -10,6 +10,8 @@
 #include "kernels/cuda/gemm/repack.h"
 #include "kernels/cuda/moe/miss_request.h"
 #include "kernels/cuda/moe/routing.h"
+#include "kernels/cuda/recurrence/delta_net_step.h"
+#include "kernels/cuda/residual/gated_streams.h"
 #include "kernels/cuda/recurrence/delta_rule_chunked.h"
 #include "kernels/cuda/recurrence/delta_rule_recurrent.h"
 #include "kernels/cuda/row_ops.h"
@@ -20,20 +22,15 @@
 namespace yoke::cuda {
 namespace {
 
-// The GEMV kernels read the weights again for each row, so tensor cores soon win.
+// The GEMV's time grows with its rows, so tensor cores soon win.
 constexpr int kGemvRows = 4;
+constexpr int kFewOutputsRows = 16;
 static_assert(kGemvRows <= kMostRowsWithoutWaves);
 // A router is small enough to be read again and again from the cache.
 constexpr int kGemvRouterRows = 64;
 
-// A launch has one shape for all of its matrices, which a float matrix would shrink for the others.
-std::span<const Matrix> FirstAlike(std::span<const Matrix> matrices) {
-  size_t count = 1;
-  while (count < std::min<size_t>(matrices.size(), kMaxGemvMatrices) &&
-         IsFloat(matrices[count].type) == IsFloat(matrices[0].type)) {
-    ++count;
-  }
-  return matrices.first(count);
+std::span<const Matrix> FirstLaunchOf(std::span<const Matrix> matrices) {
+  return matrices.first(std::min<size_t>(matrices.size(), kMaxGemvMatrices));
 }
 
 // The first matrices that one launch can take as a batch.
@@ -48,21 +45,12 @@ std::span<const Matrix> FirstEvenlySpaced(std::span<const Matrix> matrices) {
   return matrices.first(count);
 }
 
-// Tensor cores win from the second row on if the matrices are large, or have many outputs for each
-// input. But few outputs would give them too few blocks.
+// Few outputs would give tensor cores too few blocks.
 bool SuitsGemv(int rows, std::span<const Matrix> matrices) {
-  constexpr int kOutputsPerInput = 8;
-  constexpr int64_t kMostRereadBytes = 12 * kMib;
-  if (rows == 1) return true;
   int outputs = 0;
-  int64_t bytes = 0;
-  for (const Matrix& matrix : matrices) {
-    outputs += matrix.rows;
-    bytes += matrix.rows * WeightBytes(matrix.type, matrix.columns);
-  }
-  if (rows > kGemvRows) return rows <= kFewOutputs / outputs && TakesWideGemv(matrices);
-  return outputs <= kFewOutputs || (outputs < kOutputsPerInput * matrices[0].columns &&
-                                    (rows - 1) * bytes <= kMostRereadBytes);
+  for (const Matrix& matrix : matrices) outputs += matrix.rows;
+  if (TakesWideGemv(matrices)) return rows <= std::max(kGemvRows, kFewOutputs / outputs);
+  return rows <= (outputs <= kFewOutputs ? kFewOutputsRows : Tune("ROWS", 4));
 }
 
 }  // namespace
@@ -92,7 +80,7 @@ void CudaOps::Embed(const Batch& batch, const TokenTable& tokens, const Matrix& 
 
 void CudaOps::NormGemm(int rows, const Normed& input, std::span<const Matrix> matrices, Rows out) {
   while (!matrices.empty()) {
-    const std::span<const Matrix> alike = FirstAlike(matrices);
+    const std::span<const Matrix> alike = FirstLaunchOf(matrices);
     if (!SuitsGemv(rows, alike) || !NormGemv(launcher_, rows, input, alike, out)) break;
     for (const Matrix& matrix : alike) out.data += matrix.rows;
     matrices = matrices.subspan(alike.size());
@@ -198,12 +186,23 @@ Operand CudaOps::GateUpGemm(int rows, const Normed& input, const Matrix& gate, c
   return out;
 }
 
-Routing CudaOps::Route(const Batch& batch, const Normed& input, const Router& router) {
-  const Routing routing = {
-      {Scratch(layout_.normed), input.rows.width}, router.logits.rows, router.rule.top_k};
-  const Rows logits = {Scratch<float>(layout_.router_logits), routing.experts};
+Routing CudaOps::BeginRouting(const Normed& input, const Router& router) {
   unnormalised_ = input;
   is_grouped_ = false;
+  shared_ = {};
+  return {{Scratch(layout_.normed), input.rows.width}, router.logits.rows, router.rule.top_k};
+}
+
+void CudaOps::ScoreExperts(const Batch& batch, const Router& router, Rows logits) {
+  if (router.logit_bias != nullptr) Apply(batch, rowwise::AddBiases{logits, router.logit_bias});
+  if (router.rule.score != RouterScore::kSoftmax) {
+    Apply(batch, rowwise::Rescore{logits, router.rule, router.selection});
+  }
+}
+
+Routing CudaOps::Route(const Batch& batch, const Normed& input, const Router& router) {
+  const Routing routing = BeginRouting(input, router);
+  const Rows logits = {Scratch<float>(layout_.router_logits), routing.experts};
   Normed routed = input;
   if (router.norm != nullptr) routed.weights = router.norm;
   if (batch.rows > kGemvRouterRows ||
@@ -216,10 +215,23 @@ Routing CudaOps::Route(const Batch& batch, const Normed& input, const Router& ro
       Gemm(batch.rows, routing.input, router.logits, {logits, false});
     }
   }
-  if (router.logit_bias != nullptr) Apply(batch, rowwise::AddBiases{logits, router.logit_bias});
-  if (router.rule.score != RouterScore::kSoftmax) {
-    Apply(batch, rowwise::Rescore{logits, router.rule, router.selection});
+  ScoreExperts(batch, router, logits);
+  return routing;
+}
+
+std::optional<Routing> CudaOps::RouteWithShared(const Batch& batch, const Normed& input, const Router& router,
+                                                const Experts& shape, const SharedFfn& ffn) {
+  const Routing routing = BeginRouting(input, router);
+  const Rows logits = {Scratch<float>(layout_.router_logits), routing.experts};
+  // Only the grouped GEMM needs the room of the experts' outputs.
+  const SharedProducts shared = {ffn, {Scratch<float>(layout_.expert_outputs), SharedProducts::WidthFor(ffn)}};
+  if (router.norm != nullptr || !UsesGemv(batch, routing, shape) || Tune("NOSHARED", 0) ||
+      kWordBytes * batch.rows * shared.products.width > layout_.router_logits - layout_.expert_outputs ||
+      !RouterAndSharedGemv(launcher_, batch.rows, input, router, shape, shared, logits)) {
+    return std::nullopt;
   }
+  shared_ = shared;
+  ScoreExperts(batch, router, logits);
   return routing;
 }
 
@@ -280,7 +292,7 @@ Operand CudaOps::MoeGateUp(const Batch& batch, const Routing& routing, const Exp
 void CudaOps::MoeDown(const Batch& batch, const Routing& routing, const Operand& input,
                       const Experts& experts, const Sum& sum) {
   if (UsesGemv(batch, routing, experts)) {
-    MoeDownGemv(launcher_, batch.rows, input, LogitsOf(routing), experts, sum);
+    MoeDownGemv(launcher_, batch.rows, input, LogitsOf(routing), experts, std::exchange(shared_, {}), sum);
     return;
   }
   GemmProblem down = GroupedGemm(batch, routing, experts, experts.down, input, sum.rows.width);
@@ -321,6 +333,16 @@ void CudaOps::Sample(int rows, const RowPlace* places, Rows logits, const TokenT
 void CudaOps::AppendTokens(int rows, const RowPlace* places, const SampledToken* sampled,
                            const TokenTable& tokens) {
   cuda::AppendTokens(launcher_, rows, places, sampled, tokens);
+}
+
+bool CudaOps::FuseGatedStreams(int rows, const GatedStreams& problem) {
+  // The room of the normed streams, which is the same on every rank.
+  const size_t room = 2 * layout_.rows * problem.streams.rows.width;
+  return rows <= kFewOutputsRows && cuda::FuseGatedStreams(launcher_, rows, problem, {Scratch<std::byte>(layout_.attended), room});
+}
+
+bool CudaOps::FuseDeltaNet(const Batch& batch, const rowwise::PrepareDelta& prepare, const rowwise::FinishHeads& finish) {
+  return batch.prefills.empty() && DeltaNetStep(launcher_, batch, prepare, finish);
 }
 
 }  // namespace yoke::cuda

@@ -46,6 +46,11 @@ class CudaOps : public Backend {
               const Sampling* sampling, SampledToken* out) override;
   void AppendTokens(int rows, const RowPlace* places, const SampledToken* sampled,
                     const TokenTable& tokens) override;
+  void ExpectWeights(std::span<const std::byte> weights) override { launcher_.ExpectWeights(weights); }
+  std::optional<Routing> RouteWithShared(const Batch& batch, const Normed& input, const Router& router,
+                                         const Experts& shape, const SharedFfn& ffn) override;
+  bool FuseGatedStreams(int rows, const GatedStreams& problem) override;
+  bool FuseDeltaNet(const Batch& batch, const rowwise::PrepareDelta& prepare, const rowwise::FinishHeads& finish) override;
 
  protected:
   CudaOps(cudaStream_t stream, const DeviceTraits& traits) : launcher_(stream, traits) {}
@@ -58,6 +63,8 @@ class CudaOps : public Backend {
     return reinterpret_cast<T*>(scratch_ + offset);
   }
 
+  Routing BeginRouting(const Normed& input, const Router& router);
+  void ScoreExperts(const Batch& batch, const Router& router, Rows logits);
   bool UsesGemv(const Batch& batch, const Routing& routing, const Experts& experts) const;
   RouterLogits LogitsOf(const Routing& routing) const;
   PairsByExpert PairsOf(const Batch& batch, const Routing& routing) const;
@@ -72,6 +79,7 @@ class CudaOps : public Backend {
   // The input of the last Route, until that is written out normalised.
   std::optional<Normed> unnormalised_;
   bool is_grouped_ = false;  // Whether the last Route's pairs are sorted by expert.
+  SharedProducts shared_;  // That the next MoeDown finishes.
 };
 
 }  // namespace yoke::cuda

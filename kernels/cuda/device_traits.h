@@ -3,6 +3,8 @@
 
 namespace yoke::cuda {
 
+int Tune(const char* name, int otherwise);
+
 // The least that any card lets a block have: Turing's.
 inline constexpr int kLeastSharedBytes = 64 * 1024;
 
@@ -18,6 +20,8 @@ struct DeviceTraits {
 
   // Whether a kernel starts while the one before it still runs (PDL).
   bool overlaps_kernels() const { return architecture >= 90; }
+  // See read_ahead.cuh.
+  int read_ahead_bytes() const { return Tune("AHEAD", overlaps_kernels() ? 0 : 3) << 20; }
 };
 
 }  // namespace yoke::cuda

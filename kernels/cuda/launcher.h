@@ -4,7 +4,9 @@
 #include <cuda_runtime_api.h>
 
 #include <mutex>
+#include <span>
 #include <unordered_set>
+#include <utility>
 
 #include "common/base/op_limits.h"
 #include "common/base/status.h"
@@ -45,6 +47,10 @@ class Launcher {
   void Copy(const void* from, void* to, int64_t bytes, cudaMemcpyKind kind);
   void Clear(void* device, int64_t bytes);
 
+  // See Ops::ExpectWeights. The first kernel that takes them reads them ahead.
+  void ExpectWeights(std::span<const std::byte> weights) { next_weights_ = weights; }
+  std::span<const std::byte> TakeNextWeights() { return std::exchange(next_weights_, {}); }
+
   // Makes the next kernel start only when all earlier work is done.
   void ForbidOverlap() { streams_[index_].may_overlap = false; }
 
@@ -69,6 +75,7 @@ class Launcher {
   int index_ = 0;
   cudaEvent_t reached_ = nullptr;
   DeviceTraits traits_;
+  std::span<const std::byte> next_weights_;
   std::unordered_set<const void*> configured_;
   mutable std::mutex mutex_;
   absl::Status status_;  // Guarded by mutex_.

@@ -61,14 +61,19 @@ YOKE_DEVICE void PrefetchToL2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// The block's threads share the work.
-YOKE_DEVICE void PrefetchToL2(const uint8_t* begin, const uint8_t* end) {
+// `threads` threads share the work, each with its own number.
+YOKE_DEVICE void PrefetchToL2(int thread, int threads, ByteRange range) {
   constexpr int kLineBytes = 128;
 #pragma unroll 1
-  for (int i = threadIdx.x * kLineBytes; i < end - begin; i += blockDim.x * kLineBytes) {
-    PrefetchToL2(begin + i);
+  for (int i = thread * kLineBytes; i < static_cast<int>(range.bytes); i += threads * kLineBytes) {
+    PrefetchToL2(static_cast<const uint8_t*>(range.first) + i);
   }
-  PacedReads::Prefetch(threadIdx.x, blockDim.x, {begin, end - begin});
+  PacedReads::Prefetch(thread, threads, range);
+}
+
+// The block's threads share the work.
+YOKE_DEVICE void PrefetchToL2(const uint8_t* begin, const uint8_t* end) {
+  PrefetchToL2(threadIdx.x, blockDim.x, {begin, end - begin});
 }
 
 // One thread brings a range of whole 16-byte pieces. Cards before Hopper do nothing.
@@ -197,6 +202,8 @@ YOKE_DEVICE float Exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
+
+YOKE_DEVICE float Sigmoid(float x) { return __fdividef(1, 1 + Exp2(-kLog2E * x)); }
 
 YOKE_DEVICE float Gated(float gate, float up, const SwiGluForm& form) {
   gate = gate > form.limit ? form.limit : gate;

@@ -162,11 +162,14 @@ struct IQ3_XXS : LeadingScale {
              ReadSevenSigns(block + 66 + 4 * group)}};
   }
 
-  static YOKE_PORTABLE Tile Unpack(const Group& bits, const Head& head, int /*group*/) {
+  static YOKE_PORTABLE const uint32_t* Codebook() { return &YOKE_CODEBOOK(kIq3Xxs)[0]; }
+
+  static YOKE_PORTABLE Tile Unpack(const Group& bits, const Head& head, int /*group*/,
+                                   const uint32_t* codebook = Codebook()) {
     Tile tile;
     YOKE_UNROLL
     for (int i = 0; i < 8; ++i) {
-      tile.codes[i] = YOKE_CODEBOOK(kIq3Xxs)[bits.words[i / 4] >> i % 4 * 8 & 0xFF];
+      tile.codes[i] = codebook[bits.words[i / 4] >> i % 4 * 8 & 0xFF];
     }
     ApplySigns(CompleteSigns(bits.words[2]), tile.codes);
     SetScale(tile, OddScale(head.words[0], 0.25F, bits.words[2] >> 28));
@@ -197,13 +200,16 @@ struct IQ3_S {
     return {{ReadWord(block + 106), ReadWord<2>(block)}};
   }
 
-  static YOKE_PORTABLE Tile Unpack(const Group& bits, const Head& head, int group) {
+  static YOKE_PORTABLE const uint32_t* Codebook() { return &YOKE_CODEBOOK(kIq3S)[0]; }
+
+  static YOKE_PORTABLE Tile Unpack(const Group& bits, const Head& head, int group,
+                                   const uint32_t* codebook = Codebook()) {
     Tile tile;
     YOKE_UNROLL
     for (int i = 0; i < 7; ++i) {
-      tile.codes[i] = YOKE_CODEBOOK(kIq3S)[BitField(bits.words[1], bits.words[2], 9 * i, 9)];
+      tile.codes[i] = codebook[BitField(bits.words[1], bits.words[2], 9 * i, 9)];
     }
-    tile.codes[7] = YOKE_CODEBOOK(kIq3S)[BitField(bits.words[2], bits.side, 31, 9)];
+    tile.codes[7] = codebook[BitField(bits.words[2], bits.side, 31, 9)];
     ApplySigns(bits.words[0], tile.codes);
     SetScale(tile, OddScale(head.words[1], 1, head.words[0] >> 4 * group & 15));
     return tile;

@@ -209,17 +209,18 @@ struct FinishHeads {
     float* head = heads.At(row.index, index);
     if (rope.count > 0) rope.Rotate(team, head, {.time = -row.place().position});
     const float scale = norm != nullptr ? InverseRms(team, head, heads.width, epsilon) : 1;
+    const float* gate = gates.count > 0 ? gates.At(row.index, index) : nullptr;
+    Fill(team, out, FirstOf(row, index), heads.width, [&](int i) {
+      const float normed = head[i] * scale * (norm != nullptr ? norm[i] : 1);
+      return gate != nullptr ? normed * Sigmoid(gate[i]) * (gates_by_silu ? gate[i] : 1) : normed;
+    });
+  }
+
+  // Where a head starts in `out`.
+  YOKE_PORTABLE int64_t FirstOf(const BatchRow& row, int index) const {
     const int run = heads.count / group;
     const int column = (index % run * group + index / run) * heads.width;
-    const int64_t first = IndexIn(out, row, column);
-    const auto normed = [&](int i) { return head[i] * scale * (norm != nullptr ? norm[i] : 1); };
-    if (gates.count == 0) return Fill(team, out, first, heads.width, normed);
-    const float* gate = gates.At(row.index, index);
-    team.Map(
-        heads.width, [&](int i) { return gate[i]; },
-        [&](int i, float value) {
-          team.Store(out, first + i, normed(i) * Sigmoid(value) * (gates_by_silu ? value : 1));
-        });
+    return IndexIn(out, row, column);
   }
 };
 

@@ -254,3 +254,22 @@ struct AddNgrams {
 };
 
 }  // namespace yoke::rowwise
+
+namespace yoke {
+
+// A gated hyper-connection: NormStreams, a low-rank projection with a SiLU that gives the gates,
+// and GateStreams.
+struct GatedStreams {
+  rowwise::WriteStreams write;  // Comes first, if it has an output. It keeps, and does not mix.
+  rowwise::Streams streams;
+  const float* norm = nullptr;
+  float epsilon = 0;
+  int rank = 0;
+  Matrix down;    // Its rows past `rank`, if any, give the injections,
+  Matrix inject;  // or else this does, if it has rows.
+  Matrix up;      // With zeros in its columns past `rank`.
+  rowwise::StreamFactors* factors = nullptr;
+  Rows out;
+};
+
+}  // namespace yoke

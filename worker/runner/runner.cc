@@ -9,6 +9,20 @@
 namespace yoke {
 namespace {
 
+// The weights that an op reads first, where the program knows them.
+std::optional<op::Matrix> FirstMatrixOf(const Op& any) {
+  return std::visit(
+      []<typename Kind>(const Kind& op) -> std::optional<op::Matrix> {
+        if constexpr (requires { op.matrices; }) return op.matrices.front();
+        if constexpr (requires { op.matrix; }) return op.matrix;
+        if constexpr (std::is_same_v<Kind, op::GateStreams>) return op.down;
+        if constexpr (std::is_same_v<Kind, op::SwiGlu>) return op.gate;
+        if constexpr (std::is_same_v<Kind, op::Route>) return op.logits;
+        return std::nullopt;
+      },
+      any);
+}
+
 // Has one method for each op, which queues its kernels.
 class Runner {
  public:
@@ -16,13 +30,30 @@ class Runner {
       : pass_(pass), backend_(pass.context.backend), batch_(pass.batch), bind_(pass) {}
 
   void RunAll(std::span<const Op> ops) {
-    for (size_t i = 0; i < ops.size(); ++i) {
-      next_ = i + 1 < ops.size() ? &ops[i + 1] : nullptr;
-      std::visit([this](const auto& op) { Run(op); }, ops[i]);
+    for (later_ = ops; !later_.empty();) {
+      const Op& op = TakeOp();
+      ExpectWeights();
+      std::visit([this](const auto& each) { Run(each); }, op);
     }
   }
 
  private:
+  const Op& TakeOp() { return std::exchange(later_, later_.subspan(1)).front(); }
+
+  // Null if the op so many after the next is of another kind.
+  template <typename Kind>
+  const Kind* Next(size_t skipped = 0) const {
+    return skipped < later_.size() ? std::get_if<Kind>(&later_[skipped]) : nullptr;
+  }
+
+  void ExpectWeights() const {
+    for (const Op& op : later_) {
+      const std::optional<op::Matrix> matrix = FirstMatrixOf(op);
+      if (matrix) return backend_.ExpectWeights(yoke::BytesOf(bind_(*matrix)));
+    }
+    backend_.ExpectWeights({});
+  }
+
   void Apply(const RowOp& op) const { backend_.Apply(batch_, op); }
   Operand NewOperand(op::Packed packed) { return packed_ = backend_.NewOperand(packed.width); }
 
@@ -65,15 +96,11 @@ class Runner {
                boost::pfr::structure_tie(op));
   }
 
-  void Run(const op::RmsNorm& op) { ApplyAs<rowwise::Normalise>(op); }
   void Run(const op::LayerNormInPlace& op) { ApplyAs<rowwise::LayerNormInPlace>(op); }
   void Run(const op::SoftCap& op) { ApplyAs<rowwise::SoftCap>(op); }
   void Run(const op::Pack& op) { ApplyAs<rowwise::Pack>(op); }
   void Run(const op::PoolBlocks& op) { ApplyAs<rowwise::PoolBlocks>(op); }
-  void Run(const op::NormStreams& op) { ApplyAs<rowwise::NormStreams>(op); }
-  void Run(const op::GateStreams& op) { ApplyAs<rowwise::GateStreams>(op); }
   void Run(const op::WeighStreams& op) { ApplyAs<rowwise::WeighStreams>(op); }
-  void Run(const op::WriteStreams& op) { ApplyAs<rowwise::WriteStreams>(op); }
   void Run(const op::JoinWithPrevious& op) { ApplyAs<rowwise::JoinWithPrevious>(op); }
   void Run(const op::Gelu& op) { ApplyAs<rowwise::Gelu>(op); }
 
@@ -104,6 +131,31 @@ class Runner {
 
   void Run(const op::BatchedGemm& op) const {
     backend_.BatchedGemm(batch_.rows, packed_, bind_(op.matrices), bind_(op.out));
+  }
+
+  void Run(const op::WriteStreams& op) {
+    const rowwise::WriteStreams write = {bind_(op.streams), bind_(op.output), bind_(op.factors), op.mixes, op.keep};
+    const auto* gate = Next<op::GateStreams>();
+    if (gate == nullptr || op.mixes || !op.keep) return Apply(write);
+    TakeOp();
+    ExpectWeights();
+    Run(*gate, write);
+  }
+
+  void Run(const op::GateStreams& op, const rowwise::WriteStreams& write = {}) {
+    const GatedStreams all = {write, bind_(op.streams), bind_(op.norm), op.epsilon, op.rank, bind_(op.down),
+                              bind_(op.inject), bind_(op.up), bind_(op.factors), bind_(op.out)};
+    if (backend_.FuseGatedStreams(batch_.rows, all)) return;
+    const Rows low = bind_(op.low);
+    const Rows gates = bind_(op.gates);
+    const Rows injections = all.down.rows + all.inject.rows > op.rank ? ColumnsOf(low, op.rank) : Rows();
+    if (write.output.data != nullptr) Apply(write);
+    Apply(rowwise::NormStreams{all.streams, all.norm, op.epsilon, all.factors, NewOperand({gates.width})});
+    backend_.Gemm(batch_.rows, packed_, all.down, {low, false});
+    if (all.inject.rows > 0) backend_.Gemm(batch_.rows, packed_, all.inject, {injections, false});
+    Apply(rowwise::Pack{low, op.rank, 1 / static_cast<float>(op.streams.count), NewOperand({all.up.columns})});
+    backend_.Gemm(batch_.rows, packed_, all.up, {gates, false});
+    Apply(rowwise::GateStreams{all.streams, all.norm, gates, injections, all.factors, all.out});
   }
 
   void Run(const op::SaveHistory& op) const { Save(bind_(op.history)); }
@@ -138,10 +190,6 @@ class Runner {
                            .epsilon = op.epsilon,
                            .frequencies = bind_(op.rope.frequencies),
                            .pairs = op.rope.pairs};
-    if (const auto* gemm = std::get_if<op::Gemm>(next_)) {
-      attention.next_weights = {bind_(gemm->matrix).data,
-                                static_cast<size_t>(gemm->matrix.bytes())};
-    }
     KvEntries cache = bind_(op.cache);
     const int64_t layer_bytes = op.cache.tables * cache.table_bytes();
     cache.kv.has_next_layer = op.cache.offset_bytes + 2 * layer_bytes <= cache.kv.page_stride_bytes;
@@ -217,18 +265,24 @@ class Runner {
     const DeltaRule rule = {bind_(op.convolved),     bind_(op.beta_alpha), op.key_heads,
                             op.value_heads,          op.head_dim,          bind_(op.state),
                             bind_(op.channel_alphas)};
-    Apply(rowwise::PrepareDelta{rule, bind_(op.convolution), bind_(op.decay_rates),
-                                bind_(op.alpha_bias), op.decay_limit});
-    Save(bind_(op.convolution.input));
-    backend_.GatedDeltaRule(batch_, rule);
+    const rowwise::PrepareDelta prepare = {rule, bind_(op.convolution), bind_(op.decay_rates),
+                                           bind_(op.alpha_bias), op.decay_limit};
     const Rows values = ColumnsOf(rule.heads, 2 * op.key_heads * op.head_dim);
-    Apply(rowwise::FinishHeads{.heads = {values, op.value_heads, op.head_dim},
+    const rowwise::FinishHeads finish = {.heads = {values, op.value_heads, op.head_dim},
                                .norm = bind_(op.norm),
                                .epsilon = op.epsilon,
                                .gates = {bind_(op.gates), op.value_heads, op.head_dim},
                                .gates_by_silu = op.gates_by_silu,
                                .out = NewOperand(op.out),
-                               .group = op.groups_output ? op.value_heads / op.key_heads : 1});
+                               .group = op.groups_output ? op.value_heads / op.key_heads : 1};
+    if (backend_.FuseDeltaNet(batch_, prepare, finish)) {
+      if (batch_.decode_rows == 0) Save(prepare.convolution.input);
+      return;
+    }
+    Apply(prepare);
+    Save(prepare.convolution.input);
+    backend_.GatedDeltaRule(batch_, rule);
+    Apply(finish);
   }
 
   void Run(const op::SwiGlu& op) {
@@ -238,14 +292,50 @@ class Runner {
     Apply(rowwise::GateOperand{input.rows, bind_(op.output_gate), packed_});
   }
 
-  void Run(const op::Route& op) {
+  Router RouterOf(const op::Route& op) const {
     const ExpertSelection selection = {bind_(op.selection_bias),
                                        bind_.Table<int32_t>(op.hash_table), pass_.tokens};
     const Collectives* collectives = pass_.context.collectives;
-    routing_ =
-        backend_.Route(batch_, bind_(op.input),
-                       {bind_(op.logits), op.rule, selection, bind_(op.logit_bias), bind_(op.norm),
-                        collectives != nullptr && collectives->joins_unlike_devices()});
+    return {bind_(op.logits), op.rule, selection, bind_(op.logit_bias), bind_(op.norm),
+            collectives != nullptr && collectives->joins_unlike_devices()};
+  }
+
+  // Runs `route`, which comes before the op so many after the next, and the routed and shared
+  // experts that follow it, all on `input`. Returns false if the back end does not fuse them.
+  bool RunWithSharedExpert(const op::Route& route, size_t skipped, const op::Normed& input) {
+    const auto* routed = Next<op::Experts>(skipped);
+    const auto* first = Next<op::SwiGlu>(skipped + 1);
+    const auto* second = Next<op::Gemm>(skipped + 2);
+    if (routed == nullptr || first == nullptr || second == nullptr || first->input != route.input ||
+        second->out.rows != routed->out.rows) {
+      return false;
+    }
+    SharedFfn shared = {bind_(first->gate), bind_(first->up), bind_(second->matrix), first->activation, bind_(first->output_gate)};
+    shared.down.scale *= second->out.scale;
+    backend_.ExpectWeights(yoke::BytesOf(shared.down));
+    const std::optional<Routing> routing = backend_.RouteWithShared(
+        batch_, bind_(input), RouterOf(route), ShapeOfExperts(routed->slot, routed->activation), shared);
+    if (!routing) return false;
+    routing_ = *routing;
+    later_ = later_.subspan(skipped + 3);
+    ExpectWeights();
+    RunExperts(*routed, input);
+    return true;
+  }
+
+  // A copy that keeps a shared expert's input from the routed experts' output is needless if one
+  // kernel writes both outputs. But ranks must route alike to the bit, so then all keep it.
+  void Run(const op::RmsNorm& op) {
+    const auto* route = Next<op::Route>();
+    if (route != nullptr && pass_.context.collectives == nullptr && route->input == op::Normed{.rows = op.out, .divides = false} &&
+        RunWithSharedExpert(*route, 1, op.input)) {
+      return;
+    }
+    ApplyAs<rowwise::Normalise>(op);
+  }
+
+  void Run(const op::Route& op) {
+    if (!RunWithSharedExpert(op, 0, op.input)) routing_ = backend_.Route(batch_, bind_(op.input), RouterOf(op));
   }
 
   void Run(const op::ForecastRouting& op) const {
@@ -255,7 +345,9 @@ class Runner {
     backend_.NormGemm(batch_.rows, bind_(op.input), {&logits, 1}, forecast);
   }
 
-  void Run(const op::Experts& op) const {
+  void Run(const op::Experts& op) const { RunExperts(op, op.input); }
+
+  void RunExperts(const op::Experts& op, const op::Normed& input) const {
     Experts experts = ShapeOfExperts(op.slot, op.activation);
     const auto add_tables = [&](ExpertPart& part, op::Vector op::ExpertTables::* table, int rows) {
       part.biases = bind_(op.biases.*table);
@@ -266,7 +358,7 @@ class Runner {
     add_tables(experts.up, &op::ExpertTables::up, op.slot.up.rows);
     add_tables(experts.down, &op::ExpertTables::down, op.slot.down.rows);
     if (op.table.empty()) {
-      return pass_.offload->RunExperts(op.layer, batch_, bind_(op.input), routing_, experts,
+      return pass_.offload->RunExperts(op.layer, batch_, bind_(input), routing_, experts,
                                        bind_(op.out));
     }
     experts.slots = bind_.Table<const std::byte*>(op.table);
@@ -337,7 +429,7 @@ class Runner {
   Backend& backend_;
   const Batch& batch_;
   const Binding bind_;
-  const Op* next_ = nullptr;
+  std::span<const Op> later_;
   // The results that lie in the back end's scratch memory.
   Operand packed_;
   Routing routing_;

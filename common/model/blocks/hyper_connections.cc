@@ -26,24 +26,12 @@ Residual GatedHyperConnection(const LayerReader& part, StreamUse use) {
   const float epsilon = part.model.norm_epsilon;
   const auto blend = [=](ProgramBuilder& builder, const op::Streams& streams,
                          op::StreamFactors factors, op::Rows out) {
-    const op::Vector norm = builder.Vector(norms);
-    const op::Rows low = builder.Rows(rank + inject.rows);
-    const op::Rows injections = inject.empty() ? op::Rows() : low.From(rank);
-    const op::Rows gates = builder.Rows(width);
-    const op::Packed normed = {width};
-    builder.Emit(op::NormStreams{streams, norm, epsilon, factors, normed});
-    if (inject.empty() || inject.type == down.type) {
-      const op::Matrix both = builder.Matrix(WeightSource::Join(Axis::kRows, {down, inject}));
-      builder.Emit(op::Gemm{normed, both, {low, false}});
-    } else {
-      builder.Emit(op::Gemm{normed, builder.Matrix(down), {low, false}});
-      builder.Emit(op::Gemm{normed, builder.Matrix(inject), {injections, false}});
-    }
-    const op::Matrix padded = builder.Matrix(WeightSource::Padded(up));
-    const op::Packed activated = {padded.columns};
-    builder.Emit(op::Pack{low, rank, 1 / static_cast<float>(count), activated});
-    builder.Emit(op::Gemm{activated, padded, {gates, false}});
-    builder.Emit(op::GateStreams{streams, norm, gates, injections, factors, out});
+    const bool is_joined = inject.empty() || inject.type == down.type;
+    builder.Emit(op::GateStreams{
+        streams, builder.Vector(norms), epsilon, rank,
+        builder.Matrix(is_joined ? WeightSource::Join(Axis::kRows, {down, inject}) : down),
+        is_joined ? op::Matrix() : builder.Matrix(inject), builder.Matrix(WeightSource::Padded(up)),
+        builder.Rows(rank + inject.rows), builder.Rows(width), factors, out});
   };
   return {.blend = blend};
 }

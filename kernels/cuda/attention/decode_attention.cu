@@ -31,6 +31,7 @@ struct DecodeArgs {
   int next_layer_rounds;  // Of the next layer's keys and values, to bring into the L2 cache.
   float* split_results;
   int32_t* split_counts;
+  ByteRange next_weights;
 };
 
 // A lane's pieces of eight values from one token's key or value: `kStride` pieces apart, from
@@ -177,19 +178,6 @@ YOKE_DEVICE bool ArrivesLast(int32_t* count, int splits) {
   return __syncthreads_or(last);
 }
 
-// Before Hopper, the next kernel cannot load its weights while this one runs. So the blocks that a
-// short context leaves idle bring them into the L2 cache.
-YOKE_DEVICE void ReadAhead([[maybe_unused]] std::span<const std::byte> weights,
-                           [[maybe_unused]] int busy_splits) {
-#if __CUDA_ARCH__ < 900
-  const size_t block = (blockIdx.y - busy_splits) * gridDim.x + blockIdx.x;
-  const size_t blocks = (gridDim.y - busy_splits) * gridDim.x;
-  const auto* first = reinterpret_cast<const uint8_t*>(weights.data());
-  PrefetchToL2(first + weights.size() * block / blocks,
-               first + weights.size() * (block + 1) / blocks);
-#endif
-}
-
 template <int kHeadDim>
 struct SharedHeads {
   __align__(16) half queries[kBlockHeads][kHeadDim + 32];
@@ -217,7 +205,10 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
   const int splits =
       position <= kWholeTokens ? 1 : min((position + kRoundTokens - 1) / kRoundTokens, gridDim.y);
   if (slot < 0 || split >= splits || tile * kBlockHeads >= group.count) {
-    if (split >= splits && row == 0) ReadAhead(attention.next_weights, splits);
+    // The blocks that a short context leaves idle fetch the next kernel's weights.
+    if (split >= splits && row == 0) {
+      PrefetchToL2(((split - splits) * gridDim.x + blockIdx.x) * blockDim.x + threadIdx.x, (gridDim.y - splits) * gridDim.x * blockDim.x, args.next_weights);
+    }
     if (split == 0) AwaitPrevious();
     return;
   }
@@ -317,11 +308,12 @@ void DecodeAttention(Launcher& launcher, const AttentionProblem& problem, int ro
   const bool keeps_apart =
       launcher.traits().overlaps_kernels() && blocks * splits * rows <= multiprocessors;
   WithKvShape(problem, [&](auto head_dim, auto type) {
+    const std::span<const std::byte> next = launcher.TakeNextWeights();
     const int padding = launcher.traits().shared_bytes / 2 - int{sizeof(SharedHeads<head_dim()>)};
     launcher.Launch(DecodeKernel<head_dim(), type()>,
                     {dim3(blocks, splits, rows), kWarps * kWarp,
                      keeps_apart ? std::max(padding, 0) : 0, Cache::kSmallest},
-                    {problem, head_tiles, next_layer_rounds, split_results, split_counts});
+                    {problem, head_tiles, next_layer_rounds, split_results, split_counts, {next.data(), launcher.traits().overlaps_kernels() ? 0 : std::ssize(next)}});
   });
 }
 

@@ -5,12 +5,12 @@
 
 #include <span>
 
+#include "kernels/cuda/gemm/gemv_shape.h"
 #include "kernels/cuda/launcher.h"
 #include "kernels/operands.h"
 
 namespace yoke::cuda {
 
-inline constexpr int kMaxGemvMatrices = 4;  // Of one call.
 // A GEMM with no more outputs than this would leave most of a GPU idle.
 inline constexpr int kFewOutputs = 1024;
 
@@ -37,12 +37,25 @@ bool BatchedGemv(Launcher& launcher, int rows, const Operand& first,
 bool GateUpGemv(Launcher& launcher, int rows, const Normed& input, const Matrix& gate,
                 const Matrix& up, const SwiGluForm& activation, void* out);
 
+// A shared expert on its way from the router's launch to the down projections'. Empty for none.
+struct SharedProducts {
+  SharedFfn ffn;
+  Rows products;  // Of gate, then of up, then of the output's gate.
+
+  static int WidthFor(const SharedFfn& ffn) { return 2 * ffn.gate.rows + 4; }
+};
+
+// Computes a router's `logits` and a shared expert's products in one launch, if MoeDownGemv can
+// finish that expert.
+bool RouterAndSharedGemv(Launcher& launcher, int rows, const Normed& input, const Router& router,
+                         const Experts& experts, const SharedProducts& shared, Rows logits);
+
 // Whether the next two, which have the contracts of Ops::MoeGateUp and MoeDown, can run.
 bool GemvFitsExperts(const Launcher& launcher, int hidden, int experts_per_row,
                      const Experts& experts);
 void MoeGateUpGemv(Launcher& launcher, int rows, const Normed& input, const RouterLogits& router,
                    const Experts& experts, void* out);
 void MoeDownGemv(Launcher& launcher, int rows, const Operand& input, const RouterLogits& router,
-                 const Experts& experts, const Sum& sum);
+                 const Experts& experts, const SharedProducts& shared, const Sum& sum);
 
 }  // namespace yoke::cuda

@@ -10,42 +10,56 @@
 namespace yoke::cuda {
 
 inline constexpr int kGemvThreads = 512;
-// A team of this many lanes multiplies a span of as many groups, in kTeamRows rows at once.
+// A team of this many lanes multiplies a span of as many groups, in up to kTeamRows rows at once.
 inline constexpr int kTeamLanes = 8;
 inline constexpr int kTeamRows = 4;
 // A block's rows arrive in at most this many chunks.
 inline constexpr int kMostChunks = 4;
+inline constexpr int kMaxGemvMatrices = 6;  // Of one launch.
+inline constexpr int kMostGemvInputs = 8;   // That a block multiplies its weights by.
+// The IQ3 codebooks, which start the shared memory of a block that needs either.
+inline constexpr int kCodebookBytes = 3 * 1024;
 
 // A block computes the same rows of `branches` matrices: one for a projection, gate and up for a
 // gated one, and the down projections of all of a row's experts.
 struct GemvProblem {
-  std::span<const Matrix> matrices;  // Only their types and sizes count. All have one width.
-  bool side_by_side = false;         // Each of `matrices` has blocks of its own.
+  // Only their types and sizes count. All have one width. If they do not stand side by side, the
+  // last is the last branch's, and the first is that of the others.
+  std::span<const Matrix> matrices;
+  bool side_by_side = false;  // Each of `matrices` has blocks of its own.
   int branches = 1;
-  int inputs = 1;  // Vectors that a block reads.
+  int vectors = 1;  // That a block reads: one for each branch, or else one for each of its inputs.
+  int inputs = 1;
   int copies = 1;  // How many times the whole problem occurs in the grid.
 };
 
 struct GemvShape {
-  int block_rows = 0;  // 1, or a multiple of kTeamRows.
-  int groups = 0;      // In a row.
-  int spans = 0;       // In a row.
+  int block_rows[kMaxGemvMatrices] = {};  // For each matrix: all 1, or multiples of kTeamRows.
+  int inputs = 1;
+  int groups = 0;  // In a row.
+  int spans = 0;   // In a row.
   int branch_threads = 0;
-  int chunk_shift = 0;      // A chunk has kTeamRows << chunk_shift rows.
+  int last_branch_thread = 0;  // The last branch starts a warp, since its type may differ.
+  int chunk_shift = 0;         // A chunk has kTeamRows << chunk_shift rows.
   int quad_row_groups = 0;  // From one of a team's rows to the next: 0 if the block has only one.
   int branch_partials = 0;  // Sums of spans: room for those of one branch's row,
   int row_partials = 0;     // and of all branches'.
 
-  // Offsets in shared memory. The weights come first, branch after branch.
+  // Offsets in shared memory.
+  int weights = 0;  // Branch after branch.
   int branch_bytes = 0;
   int codes = -1;   // The input in 8 bits, if a matrix is quantised.
   int floats = -1;  // The input as floats, if a matrix is not.
   int partials = 0;
+  int squares = 0;  // Of each group of the inputs.
   int shared_bytes = 0;
 };
 
 // Whether one row of each of `matrices` fits in the shared memory of every card.
 bool FitsEveryCard(std::span<const Matrix> matrices);
+
+// How many of a batch's `rows` a block takes.
+int ChooseGemvInputs(std::span<const Matrix> matrices, int rows);
 
 // Empty if not even one row fits in shared memory.
 std::optional<GemvShape> ChooseGemvShape(const GemvProblem& problem, const DeviceTraits& traits);

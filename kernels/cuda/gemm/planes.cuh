@@ -40,35 +40,38 @@ struct Planes {
 };
 
 // Loads element `index` of an array of `kBytes`-byte records, in the widest pieces that stay
-// aligned.
-template <int kBytes>
+// aligned. What is read `kOnce` is the first to leave the caches.
+template <int kBytes, bool kOnce = false>
 YOKE_DEVICE void LoadRecord(const uint8_t* array, uint32_t index, uint32_t* words) {
-  const uint8_t* record = array + index * kBytes;
+  const uint8_t* record = array + uint64_t{index} * kBytes;
+  const auto read = [record]<typename Piece>(Piece, int i) {
+    const Piece* piece = reinterpret_cast<const Piece*>(record) + i;
+    return kOnce ? __ldcs(piece) : *piece;
+  };
   if constexpr (kBytes % 16 == 0) {
 #pragma unroll
     for (int i = 0; i < kBytes / 16; ++i) {
-      const uint4 piece = reinterpret_cast<const uint4*>(record)[i];
+      const uint4 piece = read(uint4{}, i);
       words[4 * i] = piece.x, words[4 * i + 1] = piece.y;
       words[4 * i + 2] = piece.z, words[4 * i + 3] = piece.w;
     }
   } else if constexpr (kBytes % 8 == 0) {
 #pragma unroll
     for (int i = 0; i < kBytes / 8; ++i) {
-      const uint2 piece = reinterpret_cast<const uint2*>(record)[i];
+      const uint2 piece = read(uint2{}, i);
       words[2 * i] = piece.x, words[2 * i + 1] = piece.y;
     }
   } else if constexpr (kBytes % 4 == 0) {
 #pragma unroll
-    for (int i = 0; i < kBytes / 4; ++i) words[i] = reinterpret_cast<const uint32_t*>(record)[i];
+    for (int i = 0; i < kBytes / 4; ++i) words[i] = read(uint32_t{}, i);
   } else if constexpr (kBytes == 6) {
-    const auto* halves = reinterpret_cast<const uint16_t*>(record);
-    words[0] = halves[0] | uint32_t{halves[1]} << 16;
-    words[1] = halves[2];
+    words[0] = read(uint16_t{}, 0) | uint32_t{read(uint16_t{}, 1)} << 16;
+    words[1] = read(uint16_t{}, 2);
   } else if constexpr (kBytes == 2) {
-    words[0] = *reinterpret_cast<const uint16_t*>(record);
+    words[0] = read(uint16_t{}, 0);
   } else {
     static_assert(kBytes == 1);
-    words[0] = *record;
+    words[0] = read(uint8_t{}, 0);
   }
 }
 
@@ -79,11 +82,12 @@ struct PackedGroup {
   typename Format::Head head;
 
   // `index` counts groups from `planes`, which must start a block.
+  template <bool kOnce = false>
   static YOKE_DEVICE PackedGroup Load(const Planes& planes, uint32_t index) {
     PackedGroup group = {};
-    LoadRecord<Format::Group::kWords * 4>(planes.words, index, group.bits.words);
-    LoadRecord<Format::Group::kSideBytes>(planes.sides, index, &group.bits.side);
-    LoadRecord<Format::Head::kBytes>(planes.heads, index / kBlockGroups<Format>, group.head.words);
+    LoadRecord<Format::Group::kWords * 4, kOnce>(planes.words, index, group.bits.words);
+    LoadRecord<Format::Group::kSideBytes, kOnce>(planes.sides, index, &group.bits.side);
+    LoadRecord<Format::Head::kBytes, kOnce>(planes.heads, index / kBlockGroups<Format>, group.head.words);
     return group;
   }
 

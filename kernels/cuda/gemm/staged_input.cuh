@@ -1,14 +1,11 @@
-// Brings a GEMV's input into shared memory: as floats for float weights, and for quantised ones in
+// Brings a GEMV's inputs into shared memory: as floats for float weights, and for quantised ones in
 // 8 bits with a scale for each group.
 #pragma once
 
 #include "kernels/cuda/gemm/gemv_shape.h"
-#include "kernels/cuda/primitives.cuh"
+#include "kernels/cuda/gemm/staged_group.cuh"
 
 namespace yoke::cuda {
-
-// The warp with the least of the input to load, which gets the block's serial work.
-inline constexpr int kIdlestWarp = kGemvThreads / kWarp - 1;
 
 // Normalised rows if `halves` is null, and otherwise float16 values.
 struct GemvInput {
@@ -16,131 +13,102 @@ struct GemvInput {
   const half* halves;
 };
 
-// A thread takes pieces of 8 values. The division by the RMS is left to the epilogue, which saves a
-// barrier.
+// The division by the RMS is left to the epilogue, which saves a barrier. Only if `kMany` may there
+// be several normalised rows. The order of a row's sum of squares does not depend on that.
+template <bool kMany>
 class StagedInput {
  public:
   // For `vectors` consecutive vectors from number `first` on. Reads only the norm's weights.
   YOKE_DEVICE StagedInput(const GemvShape& shape, const GemvInput& input, int first, int vectors)
       : shape_(shape),
         input_(input),
-        groups_(vectors * shape.groups),
-        first_piece_(first * shape.groups * 4) {
+        vectors_(vectors),
+        first_piece_(first * RowPieces()) {
     if (input.halves == nullptr) weights_ = ReadWeights(threadIdx.x);
   }
 
   // Whole warps iterate together, since neighbouring lanes exchange their maxima.
-  YOKE_DEVICE void Load() {
-    if (input_.halves != nullptr) {
-      uint4 next = ReadHalves(threadIdx.x);
-#pragma unroll 1
-      for (int piece = threadIdx.x; piece - Lane() < 4 * groups_; piece += kGemvThreads) {
-        const uint4 bits = next;
-        next = ReadHalves(piece + kGemvThreads);
-        Store(piece, {UnpackHalves(uint2{bits.x, bits.y}), UnpackHalves(uint2{bits.z, bits.w})});
-      }
-      return;
-    }
-    float squares = 0;
-#pragma unroll 1
-    for (int piece = threadIdx.x; piece - Lane() < 4 * groups_; piece += kGemvThreads) {
-      const Piece values = ReadFloats(input_.normed.rows.data, first_piece_, piece);
-      if (piece >= kGemvThreads) weights_ = ReadWeights(piece);
-      squares += AddDot(0, values.low, values.low) + AddDot(0, values.high, values.high);
-      Store(piece, {values.low * weights_.low, values.high * weights_.high});
-    }
-    Squares()[threadIdx.x] = squares;
+  YOKE_DEVICE void Load() { input_.halves != nullptr ? LoadHalves() : LoadNormed(); }
+
+  // The whole warp calls this.
+  YOKE_DEVICE void Store(const Piece& values, int piece, bool exists) const {
+    if (shape_.floats >= 0 && exists) Shared<Piece>(shape_.floats)[piece] = values;
+    if (shape_.codes >= 0) Quantise(values, piece, exists, Shared<StagedGroup>(shape_.codes));
   }
 
-  // Comes between two barriers, after Load and before scale().
-  YOKE_DEVICE void FindScale() const {
-    if (Warp() != kIdlestWarp || input_.halves != nullptr) return;
-    float4 sums = {};
-#pragma unroll
-    for (int i = 0; i < kGemvThreads / 4; i += kWarp) {
-      sums = sums + reinterpret_cast<const float4*>(Squares())[i + Lane()];
-    }
-    const float squares = SumLanes(sums.x + sums.y + (sums.z + sums.w));
+  // Comes between two barriers, after Load and before scale(). The last warps have the least to do.
+  YOKE_DEVICE void FindScales() const {
+    const int row = kGemvThreads / kWarp - 1 - Warp();
+    if (row >= (kMany ? vectors_ : 1) || input_.halves != nullptr) return;
+    float sum = 0;
+#pragma unroll 4
+    for (int i = Lane(); i < shape_.groups; i += kWarp) sum += Squares()[row * shape_.groups + i];
+    const float squares = SumLanes(sum);
     const Normed& normed = input_.normed;
-    if (Lane() == 0)
-      Scale() = normed.divides ? InverseRms(squares, normed.rows.width, normed.epsilon) : 1;
+    if (Lane() > 0) return;
+    Scales()[row] = normed.divides ? InverseRms(squares, normed.rows.width, normed.epsilon) : 1;
   }
 
-  // What dot products with this input must be multiplied by.
-  YOKE_DEVICE float scale() const { return input_.halves != nullptr ? 1 : Scale(); }
+  // What dot products with a vector must be multiplied by.
+  YOKE_DEVICE float scale(int vector) const { return input_.halves != nullptr ? 1 : Scales()[vector]; }
 
+  YOKE_DEVICE int vectors() const { return vectors_; }
   YOKE_DEVICE const float4* floats() const { return Shared<float4>(shape_.floats); }
-  // Codes 16 * half to 16 * half + 15 of each group.
-  YOKE_DEVICE int4* codes(int half) const { return Shared<int4>(shape_.codes) + half * groups_; }
-  // Each group's scale, then the sums of its first half, its second half and all of it.
-  YOKE_DEVICE float4* factors() const { return Shared<float4>(shape_.codes) + 2 * groups_; }
+  YOKE_DEVICE const StagedGroup* groups() const { return Shared<StagedGroup>(shape_.codes); }
 
  private:
-  struct Piece {
-    float4 low, high;
-  };
+  // Of each group.
+  YOKE_DEVICE float* Squares() const { return Shared<float>(shape_.squares); }
 
-  static YOKE_DEVICE float* Squares() {
-    __shared__ __align__(16) float squares[kGemvThreads];
-    return squares;
+  static YOKE_DEVICE float* Scales() {
+    __shared__ float scales[kMostGemvInputs];
+    return scales;
   }
 
-  static YOKE_DEVICE float& Scale() {
-    __shared__ float scale;
-    return scale;
+  YOKE_DEVICE int RowPieces() const { return 4 * shape_.groups; }
+
+  YOKE_DEVICE void LoadHalves() const {
+    const int pieces = vectors_ * RowPieces();
+    const auto read = [&](int piece) {
+      return piece < pieces ? reinterpret_cast<const uint4*>(input_.halves)[first_piece_ + piece] : uint4{};
+    };
+    uint4 next = read(threadIdx.x);
+#pragma unroll 1
+    for (int piece = threadIdx.x; piece - Lane() < pieces; piece += kGemvThreads) {
+      const uint4 bits = next;
+      next = read(piece + kGemvThreads);
+      Store({UnpackHalves(uint2{bits.x, bits.y}), UnpackHalves(uint2{bits.z, bits.w})}, piece, piece < pieces);
+    }
   }
 
-  YOKE_DEVICE Piece ReadFloats(const float* values, int first, int piece) const {
-    if (piece >= 4 * groups_) return {};
-    const float4* quads = reinterpret_cast<const float4*>(values) + 2 * (first + piece);
-    return {quads[0], quads[1]};
+  YOKE_DEVICE void LoadNormed() {
+    const int pieces = vectors_ * RowPieces();
+    const auto read = [&](int piece) {
+      return piece < pieces ? Piece::At(input_.normed.rows.data, first_piece_ + piece) : Piece{};
+    };
+    Piece next = read(threadIdx.x);
+#pragma unroll 1
+    for (int piece = threadIdx.x; piece - Lane() < pieces; piece += kGemvThreads) {
+      const float squares = next.Squares();
+      const Piece values = next * weights_;
+      if (piece - Lane() + kGemvThreads < pieces) {
+        next = read(piece + kGemvThreads);
+        weights_ = ReadWeights(piece + kGemvThreads);
+      }
+      const float group_squares = SumLanes<4>(squares);
+      Store(values, piece, piece < pieces);
+      if (piece < pieces && piece % 4 == 0) Squares()[piece / 4] = group_squares;
+    }
   }
 
   YOKE_DEVICE Piece ReadWeights(int piece) const {
     if (input_.normed.weights == nullptr) return {{1, 1, 1, 1}, {1, 1, 1, 1}};
-    return ReadFloats(input_.normed.weights, 0, piece);
-  }
-
-  YOKE_DEVICE uint4 ReadHalves(int piece) const {
-    if (piece >= 4 * groups_) return {};
-    return reinterpret_cast<const uint4*>(input_.halves)[first_piece_ + piece];
-  }
-
-  YOKE_DEVICE void Store(int piece, const Piece& values) const {
-    if (shape_.floats >= 0 && piece < 4 * groups_) Shared<Piece>(shape_.floats)[piece] = values;
-    if (shape_.codes >= 0) Quantise(piece, values);
-  }
-
-  // Four neighbouring lanes hold a group.
-  YOKE_DEVICE void Quantise(uint32_t piece, const Piece& values) const {
-    const auto largest = [](float4 v) {
-      return max(max(MagnitudeBits(v.x), MagnitudeBits(v.y)),
-                 max(MagnitudeBits(v.z), MagnitudeBits(v.w)));
-    };
-    const float scale =
-        __uint_as_float(MaxLanes<4>(max(largest(values.low), largest(values.high)))) * (1.0F / 127);
-    const float inverse = __frcp_rn(fmaxf(scale, 1e-30F));
-    const auto pack = [inverse](float4 v) {
-      // Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.
-      const auto code = [inverse](float x) { return __float_as_uint(fmaf(x, inverse, 0x1.8p23F)); };
-      return static_cast<int>(__byte_perm(__byte_perm(code(v.x), code(v.y), 0x40),
-                                          __byte_perm(code(v.z), code(v.w), 0x40), 0x5410));
-    };
-    const int2 packed = {pack(values.low), pack(values.high)};
-    constexpr int kOnes = 0x01010101;
-    const int first = SumLanes<2>(__dp4a(packed.x, kOnes, __dp4a(packed.y, kOnes, 0)));
-    const int second = __shfl_xor_sync(kAllLanes, first, 2);
-    if (piece >= 4 * groups_) return;
-    reinterpret_cast<int2*>(codes(piece / 2 % 2) + piece / 4)[piece % 2] = packed;
-    if (piece % 4 != 0) return;
-    factors()[piece / 4] = float4{1, static_cast<float>(first), static_cast<float>(second),
-                                  static_cast<float>(first + second)} *
-                           scale;
+    return Piece::At(input_.normed.weights, kMany ? piece % RowPieces() : min(piece, RowPieces() - 1));
   }
 
   const GemvShape& shape_;
   const GemvInput& input_;
-  const int groups_;
+  const int vectors_;
   const int first_piece_;
   Piece weights_;
 };

@@ -18,6 +18,7 @@ namespace yoke::cuda {
 struct GemvWeights {
   int64_t address;
   int rows;
+  int block_rows;
   WeightType type;
   PlaneWidths widths;
   float scale = 1;  // Matrix::scale.
@@ -32,13 +33,13 @@ class StagedRows {
   // `thread` counts within `branch`. The block must pass a barrier before the first Request.
   YOKE_DEVICE StagedRows(const GemvShape& shape, const GemvWeights& weights, int first_row,
                          int branch, int thread)
-      : shape_(shape), thread_(thread), rows_(min(shape.block_rows, weights.rows - first_row)) {
+      : shape_(shape), thread_(thread), rows_(min(weights.block_rows, weights.rows - first_row)) {
     const PlaneWidths widths = weights.widths;
     const Planes begin = Planes::Of(reinterpret_cast<const void*>(weights.address), widths,
                                     int64_t{weights.rows} * shape.groups)
                              .Skip(widths, int64_t{first_row} * shape.groups);
     const int groups = rows_ * shape.groups;
-    words_ = Cover(begin.words, groups * widths.word_bytes, branch * shape.branch_bytes);
+    words_ = Cover(begin.words, groups * widths.word_bytes, shape.weights + branch * shape.branch_bytes);
     sides_ = Cover(begin.sides, groups * widths.side_bytes, words_.end());
     heads_ = Cover(begin.heads, (groups >> widths.block_shift) * widths.head_bytes, sides_.end());
 #if __CUDA_ARCH__ >= 900

@@ -12,24 +12,35 @@ namespace yoke::cuda {
 inline constexpr uint32_t kExpertBits = kMaxExperts - 1;
 static_assert(std::has_single_bit(static_cast<unsigned>(kMaxExperts)));
 
+YOKE_DEVICE uint32_t KeyOf(float logit, int expert) { return (OrderedBits(logit) | kExpertBits) - expert; }
+
 template <int kPerLane>
 YOKE_DEVICE uint32_t BestKeysAmong(const float* logits, int experts, int count) {
   uint32_t keys[kPerLane];
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
     const int expert = i * kWarp + Lane();
-    const uint32_t value = expert < experts ? OrderedBits(logits[expert]) : 0;
-    keys[i] = (value | kExpertBits) - expert;
+    keys[i] = expert < experts ? KeyOf(logits[expert], expert) : 0;
   }
+  // Each lane offers its best key, and holds its second ready. Few lanes win more than twice.
+  uint32_t first = 0;
+  uint32_t second = 0;
+  uint32_t winner = 0;
   uint32_t mine = 0;
+#pragma unroll 1
   for (int rank = 0; rank < count; ++rank) {
-    uint32_t best = keys[0];
+    if (__any_sync(kAllLanes, first == 0)) {
+      first = second = 0;
 #pragma unroll
-    for (int i = 1; i < kPerLane; ++i) best = max(best, keys[i]);
-    best = MaxLanes(best);
-    if (Lane() == rank) mine = best;
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) keys[i] = keys[i] == best ? 0 : keys[i];
+      for (uint32_t key : keys) {
+        if (rank > 0 && key >= winner) key = 0;
+        second = max(second, min(first, key));
+        first = max(first, key);
+      }
+    }
+    winner = MaxLanes(first);
+    if (Lane() == rank) mine = winner;
+    if (first == winner) first = second, second = 0;
   }
   return mine;
 }
@@ -42,14 +53,17 @@ YOKE_DEVICE uint32_t BestKeys(const float* logits, int experts, int count) {
 
 YOKE_DEVICE int ExpertOf(uint32_t key) { return static_cast<int>(~key & kExpertBits); }
 
-// Gives lane i < count the i-th best expert and its weight in a softmax over those.
-YOKE_DEVICE Choice ChooseExperts(const float* logits, int experts, int count) {
-  const bool chosen = Lane() < count;
-  const int expert = ExpertOf(BestKeys(logits, experts, count));
-  const float logit = chosen ? logits[expert] : 0;
+// Lane i < count gives the i-th best logit, and gets its weight in a softmax over those.
+YOKE_DEVICE float SoftmaxOfChosen(float logit, int count) {
   const float best = __shfl_sync(kAllLanes, logit, 0);
-  const float share = chosen ? expf(logit - best) : 0;
-  return {expert, share / SumLanes(share)};
+  const float share = Lane() < count ? expf(logit - best) : 0;
+  return share / SumLanes(share);
+}
+
+// Gives lane i < count the i-th best expert and its weight.
+YOKE_DEVICE Choice ChooseExperts(const float* logits, int experts, int count) {
+  const int expert = ExpertOf(BestKeys(logits, experts, count));
+  return {expert, SoftmaxOfChosen(Lane() < count ? logits[expert] : 0, count)};
 }
 
 }  // namespace yoke::cuda

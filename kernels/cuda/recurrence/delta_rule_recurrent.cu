@@ -3,12 +3,12 @@
 
 #include "kernels/cuda/attention/attention_heads.cuh"
 #include "kernels/cuda/recurrence/delta_rule_recurrent.h"
+#include "kernels/cuda/recurrence/state_row.cuh"
 
 namespace yoke::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kValueLanes = 8;
 constexpr int kBlockValues = kThreads / kValueLanes;
 
 struct RecurrentArgs {
@@ -17,32 +17,6 @@ struct RecurrentArgs {
   int first_row, rows;
   const int32_t* verify_checkpoints;  // Stands in for `slots`, if set.
   int slots[kMaxVerifyRows];  // That get the state after each row, unless they are negative.
-};
-
-// A lane's part of a key, or of one value's row of the state.
-template <int kHeadDim>
-struct LaneQuads {
-  static constexpr int kCount = kHeadDim / 4 / kValueLanes;
-  float4 quads[kCount] = {};
-
-  YOKE_DEVICE void Load(const float* whole) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) quads[i] = reinterpret_cast<const float4*>(whole)[Index(i)];
-  }
-
-  YOKE_DEVICE void Store(float* whole) const {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) reinterpret_cast<float4*>(whole)[Index(i)] = quads[i];
-  }
-
-  YOKE_DEVICE float Dot(const LaneQuads& other) const {
-    float sum = 0;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) sum = AddDot(sum, quads[i], other.quads[i]);
-    return SumLanes<kValueLanes>(sum);
-  }
-
-  static YOKE_DEVICE int Index(int i) { return i * kValueLanes + Lane() % kValueLanes; }
 };
 
 // The grid is (value heads, blocks of a head's values).
