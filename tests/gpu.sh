@@ -33,7 +33,7 @@ run_cuda_cases() {
   local shard pids=() failed=0
   echo "== $* ($SECONDS s)"
   for ((shard = 0; shard < shards; ++shard)); do
-    GTEST_TOTAL_SHARDS=$shards GTEST_SHARD_INDEX=$shard "$@" --gtest_filter='*Cuda*' \
+    GTEST_TOTAL_SHARDS=$shards GTEST_SHARD_INDEX=$shard "$@" --gtest_filter="${filter:-*Cuda*}" \
       --gtest_brief=1 --gtest_output="xml:$reports/$shard.xml" >"$reports/$shard.log" 2>&1 &
     pids+=($!)
   done
@@ -48,6 +48,7 @@ run_cuda_cases() {
 
 run_cuda_cases "$build/tests/bin/kernels_test"
 run_cuda_cases "$build/tests/bin/worker_test"
+filter='*DirectLinkTest*' shards=1 run_cuda_cases "$build/tests/bin/worker_test"
 YOKE_BIN=$build/bin "${PYTHON:-python3}" -m pytest -q -ra tests/e2e -m gpu
 
 for tool in ${SANITIZERS-memcheck}; do

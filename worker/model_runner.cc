@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <array>
 
+#include "worker/exchange_overlap.h"
+
 namespace yoke {
 
 ModelRunner::ModelRunner(LoadedRank& rank, const Flow& flow)
-    : rank_(rank), overlap_(DualBatchOverlap::For(flow, rank.context.rank)) {
+    : rank_(rank), flow_(flow), overlap_(DualBatchOverlap::For(flow, rank.context.rank)) {
   activations_.output = {rank.Activation<float>(&ActivationsLayout::logits),
                          layout_.limits.vocabulary};
   UseOwnMemory();
@@ -123,6 +125,7 @@ void ModelRunner::Forward(const Batch& batch, std::span<const StepBatch::ImageCh
     }
   };
   if (overlap_ && batch.verify_checkpoints != nullptr) return overlap_->Run(*program_, pass);
+  if (flow_.OverlapsExchanges(batch.rows)) return RunWithOverlappedExchanges(*program_, pass);
   RunOps(program_->ops, pass);
 }
 

@@ -12,7 +12,7 @@ namespace yoke {
 
 class ModelRunner {
  public:
-  // `rank` must outlive the runner.
+  // `rank` and `flow` must outlive the runner.
   ModelRunner(LoadedRank& rank, const Flow& flow);
 
   // Captures each size of overlapped verify batch. The rank's places must be padding.
@@ -43,6 +43,7 @@ class ModelRunner {
   void UseOwnMemory();
 
   LoadedRank& rank_;
+  const Flow& flow_;
   const RankLayout& layout_ = rank_.layout;
   Backend& backend_ = rank_.context.backend;
   std::optional<DualBatchOverlap> overlap_;

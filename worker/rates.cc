@@ -4,9 +4,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstring>
-#include <functional>
 #include <latch>
-#include <limits>
 #include <numeric>
 #include <thread>
 
@@ -14,6 +12,7 @@
 #include "common/base/arithmetic.h"
 #include "common/model/host_ranks.h"
 #include "kernels/cpu/cpu_backend.h"
+#include "worker/collectives/stopwatch.h"
 
 #ifdef YOKE_CUDA
 #include "kernels/cuda/probes.h"
@@ -24,64 +23,10 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 using Kind = Exchange::Kind;
-using Work = std::function<void()>;
 
 double SecondsSince(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }
-
-// Times work on all ranks at once. They repeat it equally often, so it may hold exchanges.
-class Stopwatch {
- public:
-  Stopwatch(const RankContext& context, int ranks, Buffer word)
-      : context_(context), ranks_(ranks), word_(std::move(word)) {}
-
-  // What `work` takes as one of many in a graph.
-  absl::StatusOr<double> Time(const Work& work) {
-    constexpr double kLongEnoughSeconds = 0.005;
-    constexpr int kMostRepeats = 256;
-    work();  // Kernels load and NCCL connects on first use, which must not fall within a capture.
-    for (int repeats = 1;; repeats *= 4) {
-      ASSIGN_OR_RETURN(const double seconds, TimeGraph([&] {
-                         for (int i = 0; i < repeats; ++i) work();
-                       }));
-      ASSIGN_OR_RETURN(const double mean_seconds, MeanOverRanks(seconds));
-      if (mean_seconds >= kLongEnoughSeconds || repeats == kMostRepeats) return seconds / repeats;
-    }
-  }
-
-  // Also lines the ranks up.
-  absl::StatusOr<double> MeanOverRanks(double value) {
-    auto term = static_cast<float>(value / ranks_);
-    context_.backend.CopyIn(&term, word_.get(), sizeof(term));
-    if (ranks_ > 1)
-      context_.collectives->Run({Exchange::Kind::kAllReduce}, word_.get(), sizeof(term));
-    context_.backend.CopyOut(word_.get(), &term, sizeof(term));
-    RETURN_IF_ERROR(context_.backend.Finish());
-    if (ranks_ > 1) RETURN_IF_ERROR(context_.collectives->status());
-    return term;
-  }
-
- private:
-  // The best of a few runs, of which the first also captures.
-  absl::StatusOr<double> TimeGraph(const Work& work) {
-    constexpr int kRuns = 3;
-    double best_seconds = std::numeric_limits<double>::max();
-    ++graphs_;
-    for (int run = 0; run < kRuns; ++run) {
-      const Clock::time_point start = Clock::now();
-      context_.backend.LaunchGraph(graphs_, work);
-      RETURN_IF_ERROR(context_.backend.Finish());
-      best_seconds = std::min(best_seconds, SecondsSince(start));
-    }
-    return best_seconds;
-  }
-
-  RankContext context_;
-  int ranks_;
-  Buffer word_;
-  int graphs_ = 0;
-};
 
 #ifdef YOKE_CUDA
 absl::Status MeasureGpu(Backend& backend, Stopwatch& stopwatch, const v1::RankPlan& rank,
@@ -149,7 +94,6 @@ absl::Status MeasureLink(const RankContext& context, Stopwatch& stopwatch,
 // Each host times the all-reduce among its own ranks.
 absl::Status MeasureAllReduce(const RankContext& context, Stopwatch& stopwatch,
                               const v1::Plan& plan, v1::ExchangeRates& rates) {
-  constexpr int64_t kRowBytes = 8192;
   const Interval host = RanksOfHost(plan, plan.ranks(context.rank).host());
   for (int rank = host.begin; rank < host.end; ++rank) rates.add_gpus(plan.ranks(rank).gpu());
   std::vector<Exchange> exchanges;
@@ -230,7 +174,7 @@ absl::StatusOr<v1::Rates> MeasureRates(const RankContext& context, const v1::Pla
                                        const std::function<void()>& on_progress) {
   const v1::RankPlan& own = plan.ranks(context.rank);
   ASSIGN_OR_RETURN(Buffer word, context.backend.Allocate(sizeof(float)));
-  Stopwatch stopwatch(context, plan.ranks_size(), std::move(word));
+  Stopwatch stopwatch(context.backend, context.collectives, plan.ranks_size(), std::move(word));
   v1::Rates rates;
 #ifdef YOKE_CUDA
   if (own.gpu() >= 0) {

@@ -96,15 +96,26 @@ class Decoder {
     HandOn({{copy.from}, copy}, {op::Buffer::kCarried, model_.carried_width});
   }
 
-  // Only the first owner keeps the residual in its term, so the all-reduce is also the residual
-  // addition.
+  // Where the residual must move to other ranks, only the first owner keeps it in its term, so the
+  // exchange is also the residual addition.
   void AddBlock(const Residual& link, const Block& block, bool routes, EmitBlock emit) const {
     if (link.blend != nullptr) return AddToStreams(link, block, routes, emit);
     if (!link.post_norm.empty()) return AddPostNormed(link, block, emit);
+    if (block.owners_go_on && block.after.kind == Exchange::Kind::kAllReduce) {
+      return AddAllReduced(link, block, emit);
+    }
     if (block.IsOwnedBy(rank_)) {
       emit(Read(link), {residual(), block.owners.front() == rank_, model_.residual_scale});
     }
     HandOn(block, residual());
+  }
+
+  // Each owner adds the sum of all their outputs to its own copy of the residual.
+  void AddAllReduced(const Residual& link, const Block& block, EmitBlock emit) const {
+    const op::Rows output = builder_.Rows(model_.hidden);
+    if (!block.IsOwnedBy(rank_)) return HandOn(block, output);
+    emit(Read(link), {output, false, model_.residual_scale});
+    builder_.Emit(op::Collective{.exchange = block.after, .rows = output, .residual = residual()});
   }
 
   // A post-norm needs the block's whole output, so the ranks sum that first. Unless all that need

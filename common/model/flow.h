@@ -34,6 +34,12 @@ struct Flow {
   Exchange tokens;
   // How many steps can run at once, each on another rank or host.
   int stages = 1;
+  // Whether every block ends in an all-reduce, and no expert is offloaded.
+  bool can_overlap = false;
+
+  // Whether a batch runs as two halves, each computed during the other's exchanges. Each half reads
+  // all weights, which small halves cannot afford, and nor can experts that cross the same link.
+  bool OverlapsExchanges(int rows) const { return can_overlap && rows >= 1024; }
 
   int sampler() const { return head_owners.front(); }
 };

@@ -37,6 +37,12 @@ struct Collective {
   Rows rows;
   bool has_term = true;
   bool is_for_unlike_devices = false;  // Skipped where all ranks' GEMMs round alike.
+  Rows residual;  // If set, an all-reduce's sum is added to it, and `rows` is left unspecified.
+
+  // Whether it is an all-reduce of a block's output alone.
+  bool IsOfOutput() const {
+    return exchange.kind == Exchange::Kind::kAllReduce && rows.buffer != Buffer::kResidual;
+  }
 };
 
 // Zeroes a term of a reduction.

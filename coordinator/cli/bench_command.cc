@@ -249,12 +249,10 @@ ModelOptions OnFirstRanksOf(const v1::Plan& plan, int ranks, ModelOptions option
 }
 
 absl::StatusOr<std::string> ReportSplits(ModelOptions model, const BenchOptions& options) {
-  model.plan.split = "auto";
+  model.plan.split = model.plan.exchange = "auto";
   if (model.plan.speculate == "auto") model.plan.speculate = "off";
   ASSIGN_OR_RETURN(const PlannedModel planned, PlanSeveralRanks(model));
   const v1::Plan& usual = planned.machine.plan;
-  const PlanInputs inputs{planned.machine.topology, planned.model, model.plan,
-                          planned.machine.rates};
   std::vector<std::pair<std::string, ModelOptions>> rows = {
       {"one rank", OnFirstRanksOf(usual, 1, model)}};
   for (const std::string_view split : kSplits) {
@@ -262,6 +260,9 @@ absl::StatusOr<std::string> ReportSplits(ModelOptions model, const BenchOptions&
     rows.emplace_back(absl::StrFormat("%s on %d ranks%s", model.plan.split, usual.ranks_size(),
                                       split == usual.split() ? " (auto)" : ""),
                       OnFirstRanksOf(usual, usual.ranks_size(), model));
+    if (!OnGpus(usual) || split == "layer") continue;  // Sends always take NCCL.
+    rows.emplace_back(model.plan.split + " with --exchange nccl", rows.back().second);
+    rows.back().second.plan.exchange = "nccl";
   }
 
   std::string table = "| Tokens/s, measured (predicted) |";
@@ -283,6 +284,8 @@ absl::StatusOr<std::string> ReportSplits(ModelOptions model, const BenchOptions&
       continue;
     }
     // A start with a named split measures no rates, and its advice would only repeat the table.
+    const PlanInputs inputs{planned.machine.topology, planned.model, row_options.plan,
+                            planned.machine.rates};
     v1::Plan& plan = *run->status.mutable_plan();
     *plan.mutable_prediction() = Predict(inputs, plan);
     plan.clear_notes();

@@ -124,6 +124,7 @@ EngineOptions OptionsFor(const std::string& path, const ModelSpec& model,
                         .max_restarts = given.recovery.max_restarts,
                         .on_recovery = Log,
                         .max_queue = given.max_queue};
+  options.workers.skips_direct_path = given.plan.exchange == "nccl";
   if (model.vision) options.workers.mmproj_path = model.vision->files->path;
   if (std::ranges::none_of(planned.plan.ranks(), &v1::RankPlan::has_tiers)) return options;
   const auto popularity = std::make_shared<Popularity>(

@@ -237,6 +237,9 @@ void AddModelOptions(CLI::App& command, ModelOptions& options) {
   command.add_option("--split", plan.split, "How ranks share the model [auto]")
       ->type_name("auto|tensor|layer|expert|hybrid")
       ->check(OneOf({"auto", "tensor", "layer", "expert", "hybrid"}));
+  command.add_option("--exchange", plan.exchange, "nccl turns off the direct all-reduce [auto]")
+      ->type_name("auto|nccl")
+      ->check(OneOf({"auto", "nccl"}));
   AddCount(command, "--context", plan.context, 1,
            "Most tokens in a sequence [the trained length up to 262144, as memory allows]");
   AddCount(command, "--parallel", plan.parallel, 1, "Most sequences in a step [up to 16]");

@@ -29,7 +29,10 @@ absl::StatusOr<ProbeReport> Measure(const MachinePlan& draft, const ModelSpec& m
     const absl::StatusOr<v1::Plan> pair = MakePlan(draft.topology, model, options);
     if (pair.ok() && ClaimedRanks(draft.topology, *pair) == 0) placed = *pair;
   }
-  return ProbeRanks(placed, {.hosts = draft.hosts.remote, .network = draft.hosts.network},
+  return ProbeRanks(placed,
+                    {.skips_direct_path = options.exchange == "nccl",
+                     .hosts = draft.hosts.remote,
+                     .network = draft.hosts.network},
                     WasStopped, draft.hosts.on_absence);
 }
 
@@ -48,6 +51,7 @@ void ForgetSpeeds(v1::Rates& rates) {
   for (v1::Rates& host : *rates.mutable_joined_hosts()) ForgetSpeeds(host);
   for (v1::ExchangeRates& sums : *rates.mutable_exchanges()) {
     sums.clear_latency_seconds();
+    sums.clear_direct_latency_seconds();
     sums.clear_bytes_per_second();
   }
 }

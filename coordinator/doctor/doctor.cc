@@ -29,8 +29,10 @@ std::string NameOf(const v1::Plan& placed) {
 std::string DescribeRates(const v1::Rates& rates) {
   if (!rates.exchanges().empty()) {
     const v1::ExchangeRates& sums = rates.exchanges(0);
-    return absl::StrFormat("exchanges give right values; measured %s a sum, and %s",
+    const double direct = sums.direct_latency_seconds();
+    return absl::StrFormat("exchanges give right values; measured %s a sum%s, and %s",
                            FormatSeconds(sums.latency_seconds()),
+                           direct > 0 ? " by NCCL, " + FormatSeconds(direct) + " directly" : "",
                            FormatRate(sums.bytes_per_second()));
   }
   std::string text = "measured ";

@@ -49,8 +49,12 @@ class CostModel {
     }
   }
 
-  // Each block takes as long as its slowest owner.
-  v1::DecodeStep Step(Chunk chunk) const {
+  // Each block takes as long as its slowest owner. Of a batch in two halves, the computing of each
+  // hides the other's exchange.
+  v1::DecodeStep Step(const Chunk& whole) const {
+    const int parts = FlowOn(whole.path).OverlapsExchanges(static_cast<int>(whole.rows)) ? 2 : 1;
+    const double rows = whole.rows / parts;
+    const Chunk chunk = {rows, whole.position + (whole.rows - rows) / 2, whole.path};
     std::vector<double> alone(ranks_.size());
     double path = 0;
     double exchanges = 0;
@@ -61,13 +65,13 @@ class CostModel {
       for (size_t rank = 0; rank < ranks_.size(); ++rank) {
         const Program& program = ranks_[rank].Forward(chunk.path);
         OpTimes::Cost cost = ranks_[rank].Segment(program, block, chunk);
-        alone[rank] += cost.seconds;
+        alone[rank] += parts * cost.seconds;
         if (excess > 0) cost = ranks_[rank].Segment(program, block, chunk, excess);
         slowest.seconds = std::max(slowest.seconds, cost.seconds);
         slowest.exchange_seconds = std::max(slowest.exchange_seconds, cost.exchange_seconds);
       }
-      path += slowest.seconds;
-      exchanges += slowest.exchange_seconds;
+      path += parts * slowest.seconds;
+      exchanges += parts * std::max(slowest.exchange_seconds - (parts - 1) * slowest.seconds, 0.0);
     }
     double slowest_head = 0;
     for (const int rank : flow_.head_owners) {
@@ -86,7 +90,7 @@ class CostModel {
     exchanges += exchanges_.Seconds(flow_.tokens, kSampledTokenBytes) + control_seconds_;
 
     v1::DecodeStep step;
-    step.set_context(static_cast<int>(chunk.position));
+    step.set_context(static_cast<int>(whole.position));
     step.set_seconds(path + slowest_head + sampling + exchanges);
     step.mutable_compute_seconds()->Add(alone.begin(), alone.end());
     step.set_exchange_seconds(exchanges);
@@ -149,6 +153,9 @@ class CostModel {
       if (RanksOfHost(plan_, host).size() == 1) continue;
       const std::string of = hosts > 1 ? absl::StrCat(" of host ", host) : "";
       add("sum latency" + of, exchanges_.within(host).latency_seconds, "s");
+      if (const Rate direct = exchanges_.within(host).direct_seconds; direct.value > 0) {
+        add("direct sum latency" + of, direct, "s");
+      }
       add("sum bandwidth" + of, exchanges_.within(host).bytes_per_second, "bytes/s");
     }
     for (int host = 0; host < (hosts > 2 ? hosts : hosts - 1); ++host) {

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "common/program/exchange_limits.h"
 #include "coordinator/plan/hosts.h"
+#include "coordinator/plan/placement.h"
 
 namespace yoke {
 namespace {
@@ -17,11 +19,26 @@ constexpr NetworkSpeed kGigabitEthernet = {{150e-6}, {117e6}};
 }  // namespace
 
 ExchangeTimes::ExchangeTimes(const PlanInputs& inputs, const v1::Plan& placed)
-    : rates_(inputs.rates), hosts_(RanksOfHosts(placed)) {
+    : rates_(inputs.rates), hosts_(RanksOfHosts(placed)), on_gpus_(OnGpus(placed)) {
   for (int host = 0; host < CountHosts(placed); ++host) {
     within_.push_back(SpeedOfAllReduce(OfHost(inputs.topology, host), OfHost(inputs.rates, host),
                                        PlacementOnHost(placed, host)));
+    if (inputs.options.exchange == "nccl" ||
+        !MayExchangeDirectly(hosts_[host].size(), inputs.options.exact)) {
+      within_.back().direct_seconds = {};
+    }
   }
+}
+
+double ExchangeTimes::Bytes(const op::Collective& collective, double rows) const {
+  const Exchange& exchange = collective.exchange;
+  const double floats = rows * collective.rows.width;
+  const int ranks = exchange.has_groups() ? exchange.sources.size() : hosts_.back().end;
+  const bool is_packed = on_gpus_ && collective.IsOfOutput() &&
+                         exchange.sources == exchange.targets &&
+                         PacksTerms(ranks, static_cast<int64_t>(floats));
+  // Of two ranks' packed terms, each link carries half of what a ring of floats does.
+  return sizeof(float) * floats * (is_packed ? ranks / 4.0 : 1);
 }
 
 double ExchangeTimes::Seconds(const Exchange& exchange, double bytes) const {
@@ -66,8 +83,10 @@ int ExchangeTimes::HostOf(int rank) const {
 
 double ExchangeTimes::SecondsWithin(int host, Kind kind, double bytes) const {
   if (hosts_[host].size() == 1) return 0;
-  const auto& [latency, bandwidth] = within_[host];
-  return (kind == Kind::kAllReduce ? 1 : kOneWayPart) * latency.value + bytes / bandwidth.value;
+  const auto& [latency, bandwidth, direct] = within_[host];
+  const bool is_direct = direct.value > 0 && kind != Kind::kSend && bytes <= kMostDirectBytes;
+  const double by_nccl = (kind == Kind::kAllReduce ? 1 : kOneWayPart) * latency.value;
+  return (is_direct ? direct.value : by_nccl) + bytes / bandwidth.value;
 }
 
 double ExchangeTimes::SecondsBetween(int host, int other, double bytes) const {

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "common/program/exchange.h"
+#include "common/program/ops.h"
 #include "coordinator/plan/inputs.h"
 #include "coordinator/plan/speeds.h"
 
@@ -18,6 +18,9 @@ class ExchangeTimes {
  public:
   // Reads only where the ranks of `placed` sit. The rates of `inputs` must outlive this.
   ExchangeTimes(const PlanInputs& inputs, const v1::Plan& placed);
+
+  // Of the exchange of floats that would load the links as much.
+  double Bytes(const op::Collective& collective, double rows) const;
 
   // On the rank that waits longest.
   double Seconds(const Exchange& exchange, double bytes) const;
@@ -34,6 +37,7 @@ class ExchangeTimes {
 
   const v1::Rates& rates_;
   std::vector<Interval> hosts_;  // Each one's ranks.
+  bool on_gpus_;
   std::vector<AllReduceSpeed> within_;
 };
 

@@ -5,8 +5,6 @@
 namespace yoke {
 namespace {
 
-constexpr double kFloatBytes = 4;
-
 // A decode kernel is too short to fill a large card, so beside its bytes it costs a chain of reads
 // that each wait for the last. These were fitted to the kernels' times on Hopper.
 struct Efficiency {
@@ -71,7 +69,7 @@ OpTimes::Cost OpTimes::Segment(const Program& program, size_t segment, Chunk chu
     Cost cost = Kernels({&op, 1}, workload);
     if (const auto* collective = std::get_if<op::Collective>(&op);
         collective != nullptr && !collective->is_for_unlike_devices) {
-      cost.bytes = kFloatBytes * chunk.rows * collective->rows.width;
+      cost.bytes = exchanges_.Bytes(*collective, chunk.rows);
       cost.exchange_seconds = exchanges_.Seconds(collective->exchange, cost.bytes);
     }
     if (const auto* experts = std::get_if<op::Experts>(&op); experts && experts->table.empty()) {

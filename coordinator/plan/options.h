@@ -25,7 +25,8 @@ struct PlanOptions {
   std::optional<int> ranks;
   bool auto_ranks = false;  // --ranks auto.
   std::optional<int> subset;
-  std::string split = "auto";  // Or one of kSplits.
+  std::string split = "auto";     // Or one of kSplits.
+  std::string exchange = "auto";  // Or "nccl".
   std::optional<int> context;
   std::optional<int> parallel;
   std::optional<int64_t> vram_mib;                // For each rank.

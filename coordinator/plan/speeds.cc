@@ -47,6 +47,9 @@ struct PciePath {
 };
 constexpr PciePath kPciePaths[] = {{14e-6, 0.8}, {16e-6, 0.75}, {18e-6, 0.6},
                                    {20e-6, 0.5}, {22e-6, 0.45}, {26e-6, 0.35}};
+// The direct path makes one trip across the bus with peer access, and two without.
+constexpr double kPeerSeconds = 3e-6;
+constexpr double kThroughRamSeconds = 5e-6;
 constexpr double kNvLinkSeconds = 8e-6;
 constexpr double kNvLinkBytesPerSecond = 13e9;
 constexpr AllReduceSpeed kSharedMemory = {{3e-6}, {4e9}};
@@ -143,21 +146,26 @@ AllReduceSpeed UsualPairSpeed(const v1::Topology& topology, const std::vector<in
   const Link link = std::ranges::min(links, {}, &Link::Merit);
   if (link.nvlinks > 0) {
     return {{kNvLinkSeconds},
-            {std::max(link.nvlinks * kNvLinkBytesPerSecond, kPciePaths[0].part_of_pcie * pcie)}};
+            {std::max(link.nvlinks * kNvLinkBytesPerSecond, kPciePaths[0].part_of_pcie * pcie)},
+            {kPeerSeconds}};
   }
   // Without peer access, data goes through RAM however close the cards are.
   constexpr int kHostBridge = 2;
   const bool goes_through_ram = std::ranges::any_of(links, &Link::lacks_peer_access);
   const PciePath& speed = kPciePaths[std::max(link.Distance(), goes_through_ram ? kHostBridge : 0)];
-  return {{speed.latency_seconds}, {speed.part_of_pcie * pcie}};
+  return {{speed.latency_seconds},
+          {speed.part_of_pcie * pcie},
+          {goes_through_ram ? kThroughRamSeconds : kPeerSeconds}};
 }
 
 // In a ring, each further rank adds two hops, and each link carries 2 (n - 1) / n of the bytes.
 AllReduceSpeed Resized(const AllReduceSpeed& speed, double from_ranks, double to_ranks) {
   constexpr double kStartInRanks = 1;  // What launching it costs, beside its hops.
   const auto load = [](double ranks) { return (ranks - 1) / ranks; };
-  return {{speed.latency_seconds.value * (to_ranks + kStartInRanks) / (from_ranks + kStartInRanks)},
-          {speed.bytes_per_second.value * load(from_ranks) / load(to_ranks)}};
+  const double hops = (to_ranks + kStartInRanks) / (from_ranks + kStartInRanks);
+  return {{speed.latency_seconds.value * hops},
+          {speed.bytes_per_second.value * load(from_ranks) / load(to_ranks)},
+          {speed.direct_seconds.value * hops}};
 }
 
 }  // namespace
@@ -198,13 +206,17 @@ AllReduceSpeed SpeedOfAllReduce(const v1::Topology& topology, const v1::Rates& r
     const std::vector<int> measured = DevicesOf(exchange);
     if (exchange.bytes_per_second() == 0 || measured.size() < 2) continue;
     const AllReduceSpeed theirs = {{exchange.latency_seconds(), true},
-                                   {exchange.bytes_per_second(), true}};
+                                   {exchange.bytes_per_second(), true},
+                                   {exchange.direct_latency_seconds(), true}};
     if (measured == devices) return theirs;
     if (!std::ranges::includes(devices, measured)) continue;
     // More ranks cannot do better than the few among them that were measured.
-    const auto [latency, bandwidth] = Resized(theirs, exchange.gpus_size(), placed.ranks_size());
+    const auto [latency, bandwidth, direct] =
+        Resized(theirs, exchange.gpus_size(), placed.ranks_size());
     speed.latency_seconds.value = std::max(speed.latency_seconds.value, latency.value);
     speed.bytes_per_second.value = std::min(speed.bytes_per_second.value, bandwidth.value);
+    speed.direct_seconds.value =
+        direct.value > 0 ? std::max(speed.direct_seconds.value, direct.value) : 0;
   }
   return speed;
 }

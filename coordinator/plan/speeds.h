@@ -28,6 +28,7 @@ struct RankSpeed {
 // An all-reduce over all ranks takes latency_seconds + bytes / bytes_per_second.
 struct AllReduceSpeed {
   Rate latency_seconds, bytes_per_second;
+  Rate direct_seconds;  // The latency on the direct path, or 0 if that is not used.
 };
 
 // These two read only where the ranks of `placed` sit. The second is for those of one host.

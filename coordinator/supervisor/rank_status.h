@@ -42,9 +42,10 @@ struct WorkerOptions {
   std::chrono::milliseconds step_limit = std::chrono::minutes(15);
   // The time in which ranks must connect and pass the test of their links, at each try.
   std::chrono::milliseconds link_limit = std::chrono::seconds(30);
-  LinkWorkarounds workarounds;   // For the first try.
-  std::string mmproj_path;       // Of the vision encoder, if the plan takes images.
-  int transfer_buffers_fd = -1;  // See DiskCache, if there is one.
+  LinkWorkarounds workarounds;     // For the first try.
+  bool skips_direct_path = false;  // GPU ranks exchange through NCCL alone.
+  std::string mmproj_path;         // Of the vision encoder, if the plan takes images.
+  int transfer_buffers_fd = -1;    // See DiskCache, if there is one.
   // The rows that chose each expert, layer after layer: those before these workers, asked for as
   // they start, and those that one of them has counted. Both may be empty. The supervisor's thread
   // makes the calls.

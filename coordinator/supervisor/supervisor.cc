@@ -172,6 +172,7 @@ absl::Status Supervisor::StartWorkers() {
   internal::Assignment assignment;
   assignment.set_model_path(model_path_);
   assignment.set_mmproj_path(options_.mmproj_path);
+  assignment.set_skips_direct_path(options_.skips_direct_path);
   *assignment.mutable_plan() = plan_;
   if (options_.earlier_expert_uses) {
     const std::vector<int64_t> uses = options_.earlier_expert_uses();

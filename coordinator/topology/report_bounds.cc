@@ -87,6 +87,7 @@ void CheckRates(const v1::Rates& rates, Bounds& bounds) {
   for (const v1::ExchangeRates& exchange : rates.exchanges()) {
     bounds.Within("the number of an exchange's GPUs", exchange.gpus_size(), 0, kMostGpus);
     bounds.Within("latency_seconds", exchange.latency_seconds(), 0, kMostSeconds);
+    bounds.Within("direct_latency_seconds", exchange.direct_latency_seconds(), 0, kMostSeconds);
     bounds.Rate("bytes_per_second", exchange.bytes_per_second());
     for (const auto& [gpu, bytes] : exchange.free_vram_bytes()) {
       bounds.Bytes("free_vram_bytes", bytes);

@@ -52,6 +52,8 @@ class CudaOps : public Backend {
   bool FuseGatedStreams(int rows, const GatedStreams& problem) override;
   bool FuseDeltaNet(const Batch& batch, const rowwise::PrepareDelta& prepare, const rowwise::FinishHeads& finish) override;
 
+  Launcher& launcher() { return launcher_; }
+
  protected:
   CudaOps(cudaStream_t stream, const DeviceTraits& traits) : launcher_(stream, traits) {}
 
@@ -81,5 +83,8 @@ class CudaOps : public Backend {
   bool is_grouped_ = false;  // Whether the last Route's pairs are sorted by expert.
   SharedProducts shared_;  // That the next MoeDown finishes.
 };
+
+// For the kernels of collectives. `backend` must be a CUDA back end.
+inline Launcher& LauncherOf(Backend& backend) { return dynamic_cast<CudaOps&>(backend).launcher(); }
 
 }  // namespace yoke::cuda

@@ -82,13 +82,15 @@ struct AddBiases {
   static constexpr int kLanes = kBlockLanes;
   Rows rows;
   const float* biases = nullptr;
+  int64_t bias_stride = 0;  // From one row's to the next's.
 
   YOKE_PORTABLE static int parts() { return 1; }
 
   template <class Team>
   YOKE_PORTABLE void operator()(Team team, const BatchRow& row, int /*part*/) const {
     float* values = RowOf(rows, row.index);
-    Fill(team, values, rows.width, [&](int i) { return values[i] + biases[i]; });
+    const float* own = biases + row.index * bias_stride;
+    Fill(team, values, rows.width, [&](int i) { return values[i] + own[i]; });
   }
 };
 

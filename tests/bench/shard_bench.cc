@@ -6,17 +6,14 @@
 // Decoding is timed with 1, 2, 4 and so on up to STREAMS streams. Exchanges are left out, so the
 // time is a lower bound for the real split, and the tokens are meaningless.
 #include <algorithm>
-#include <chrono>
 #include <cstdio>
 #include <string>
 
 #include "absl/strings/numbers.h"
 #include "common/base/affinity.h"
-#include "common/base/arithmetic.h"
 #include "common/files/errors.h"
-#include "coordinator/plan/splits.h"
 #include "kernels/cpu/cpu_backend.h"
-#include "worker/step_runner.h"
+#include "tests/bench/timed_steps.h"
 
 #ifdef YOKE_CUDA
 #include "kernels/cuda/cuda_backend.h"
@@ -25,39 +22,21 @@
 namespace yoke {
 namespace {
 
-constexpr size_t kStepsAhead = 3;
-constexpr int kRounds = 5;
-constexpr int kRoundSteps = 64;
-
 struct Options {
   std::string model;
   int ranks = 1;
   int rank = 0;
   bool on_gpu = true;
-  int prompt_tokens = 128;
-  int streams = 1;
-  int step_rows = 512;
-};
-
-class NoExchanges final : public Collectives {
- public:
-  void Run(const Exchange& /*exchange*/, void* /*data*/, int64_t /*bytes*/) override {}
-  void GatherColumns(int /*to*/, int /*rows*/, Rows /*matrix*/,
-                     std::span<const Interval> /*all*/) override {}
-  absl::Status status() override { return absl::OkStatus(); }
-  void Abort() override {}
+  BenchLoad load;
 };
 
 absl::StatusOr<Options> ParseOptions(std::span<char*> words) {
   Options options;
   const std::string device = words.size() > 3 ? words[3] : "gpu";
-  if (words.size() < 3 || words.size() > 7 || !absl::SimpleAtoi(words[1], &options.ranks) ||
+  if (words.size() < 3 || !absl::SimpleAtoi(words[1], &options.ranks) ||
       !absl::SimpleAtoi(words[2], &options.rank) || (device != "gpu" && device != "cpu") ||
-      (words.size() > 4 && !absl::SimpleAtoi(words[4], &options.prompt_tokens)) ||
-      (words.size() > 5 && !absl::SimpleAtoi(words[5], &options.streams)) ||
-      (words.size() > 6 && !absl::SimpleAtoi(words[6], &options.step_rows)) || options.rank < 0 ||
-      options.rank >= options.ranks ||
-      std::min({options.prompt_tokens, options.streams, options.step_rows}) < 1) {
+      !options.load.Parse(words.subspan(std::min<size_t>(words.size(), 4))) || options.rank < 0 ||
+      options.rank >= options.ranks) {
     return Invalid(
         "usage: shard_bench MODEL RANKS RANK [gpu|cpu] [PROMPT_TOKENS] [STREAMS] [STEP_ROWS]");
   }
@@ -69,17 +48,8 @@ absl::StatusOr<Options> ParseOptions(std::span<char*> words) {
 // The timed shard becomes rank 0, which keeps the residual and samples. Any other rank would soon
 // hold only zeros, and route every token to the same experts.
 absl::StatusOr<v1::Plan> PlanShard(const ModelSpec& model, const Options& options) {
-  v1::Plan plan;
-  plan.set_context(options.prompt_tokens + kRounds * kRoundSteps * options.streams);
-  plan.set_parallel(options.streams);
-  plan.set_step_rows(options.step_rows);
-  plan.set_kv_pages(options.streams * DivideUp(plan.context(), kPageTokens));
-  for (int rank = 0; rank < options.ranks; ++rank) {
-    v1::RankPlan& each = *plan.add_ranks();
-    each.set_gpu(options.on_gpu ? 0 : -1);
-    each.set_cpus(FormatCpuList(AllowedCpus()));
-  }
-  RETURN_IF_ERROR(SplitModel(model, "tensor", std::vector<double>(options.ranks, 1), plan));
+  ASSIGN_OR_RETURN(v1::Plan plan,
+                   PlanStreams(model, "tensor", options.ranks, options.on_gpu, options.load));
   plan.mutable_ranks()->SwapElements(0, options.rank);
   return plan;
 }
@@ -93,69 +63,6 @@ absl::StatusOr<std::unique_ptr<Backend>> OpenDevice(bool on_gpu) {
 #endif
 }
 
-void AddChunk(internal::Step& step, int slot, int position, int rows, int outputs) {
-  internal::Chunk& chunk = *step.add_chunks();
-  chunk.set_slot(slot);
-  chunk.set_position(position);
-  chunk.set_rows(rows);
-  chunk.set_outputs(outputs);
-}
-
-// The prompt's tokens lie in the rank's part of the embedding. Sampling is as in measure.py.
-internal::Step AdmissionStep(const v1::Plan& plan, int slot, int tokens) {
-  constexpr int64_t kStride = 7919;
-  constexpr int kTopK = 40;
-  const v1::Range& own = plan.ranks(0).vocabulary();
-  internal::Step step;
-  internal::Admission& admission = *step.add_admissions();
-  admission.set_slot(slot);
-  for (int i = 0; i < tokens; ++i) {
-    const int64_t offset = (slot * tokens + i) * kStride % std::max(own.end() - own.begin(), 1);
-    admission.add_tokens(own.begin() + static_cast<int>(offset));
-  }
-  admission.set_prompt_length(tokens);
-  internal::SamplingParams& sampling = *admission.mutable_sampling();
-  sampling.set_repetition_penalty(1);
-  sampling.set_temperature(1);
-  sampling.set_top_k(kTopK);
-  sampling.set_top_p(1);
-  sampling.set_seed(slot);
-  internal::PageGrant& grant = *step.add_grants();
-  grant.set_slot(slot);
-  const int pages = plan.kv_pages() / plan.parallel();
-  for (int page = 0; page < pages; ++page) grant.add_pages(slot * pages + page);
-  return step;
-}
-
-absl::StatusOr<double> SecondsFor(StepRunner& runner, const std::vector<internal::Step>& steps) {
-  const auto start = std::chrono::steady_clock::now();
-  for (size_t sent = 0, reported = 0; reported < steps.size(); ++reported) {
-    for (; sent < std::min(reported + kStepsAhead, steps.size()); ++sent) {
-      RETURN_IF_ERROR(runner.Submit(steps[sent]));
-    }
-    RETURN_IF_ERROR(runner.NextReport().status());
-  }
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-}
-
-std::vector<internal::Step> PromptSteps(const v1::Plan& plan, int slot, int tokens) {
-  std::vector<internal::Step> steps = {AdmissionStep(plan, slot, tokens)};
-  for (int position = 0; position < tokens; position += plan.step_rows()) {
-    const int rows = std::min(plan.step_rows(), tokens - position);
-    AddChunk(steps.emplace_back(), slot, position, rows, position + rows == tokens ? 1 : 0);
-  }
-  return steps;
-}
-
-// Advances each slot's position.
-std::vector<internal::Step> DecodeSteps(std::span<int> positions) {
-  std::vector<internal::Step> steps(kRoundSteps);
-  for (internal::Step& step : steps) {
-    for (int slot = 0; int& position : positions) AddChunk(step, slot++, position++, 1, 1);
-  }
-  return steps;
-}
-
 absl::Status Bench(std::span<char*> words) {
   ASSIGN_OR_RETURN(const Options options, ParseOptions(words));
   ASSIGN_OR_RETURN(const ModelSpec model, OpenModel(options.model));
@@ -165,25 +72,8 @@ absl::Status Bench(std::span<char*> words) {
       const std::unique_ptr<StepRunner> runner,
       StartRank(model, plan, 0, std::move(backend),
                 options.ranks > 1 ? std::make_unique<NoExchanges>() : nullptr, nullptr));
-  std::printf("rank %d of %d after %d tokens\n", options.rank, options.ranks,
-              options.prompt_tokens);
-  for (int slot = 0; slot < options.streams; ++slot) {
-    ASSIGN_OR_RETURN(const double seconds,
-                     SecondsFor(*runner, PromptSteps(plan, slot, options.prompt_tokens)));
-    if (slot + 1 == options.streams) std::printf("the last prompt: %.3f ms\n", 1e3 * seconds);
-  }
-  std::vector<int> positions(options.streams, options.prompt_tokens);
-  for (int streams = 1; streams <= options.streams; streams *= 2) {
-    std::vector<double> rounds(kRounds);
-    for (double& seconds : rounds) {
-      ASSIGN_OR_RETURN(seconds,
-                       SecondsFor(*runner, DecodeSteps(std::span(positions).first(streams))));
-    }
-    std::ranges::sort(rounds);
-    constexpr double kScale = 1e3 / kRoundSteps;
-    std::printf("%d at once: measured %.3f ms a step (%.3f to %.3f)\n", streams,
-                kScale * rounds[kRounds / 2], kScale * rounds.front(), kScale * rounds.back());
-  }
+  ASSIGN_OR_RETURN(const std::string report, TimeStreams(*runner, plan, options.load));
+  std::printf("rank %d of %d %s", options.rank, options.ranks, report.c_str());
   return absl::OkStatus();
 }
 

@@ -31,7 +31,8 @@ TEST(ProgramTest, TensorParallelismEndsEachBlockWithAnAllReduce) {
                 ElementsAre("norm + GEMM", "attention", "GEMM", "collective", "route", "experts",
                             "collective"));
     EXPECT_TRUE(std::get<op::Attention>(program.OpsOf(1)[1]).IsFused());
-    EXPECT_EQ(std::get<op::Gemm>(program.OpsOf(1)[2]).out.keep, rank == 0);
+    EXPECT_FALSE(std::get<op::Gemm>(program.OpsOf(1)[2]).out.keep);
+    EXPECT_EQ(std::get<op::Collective>(program.OpsOf(1)[3]).residual.buffer, op::Buffer::kResidual);
     EXPECT_EQ(std::get<op::Collective>(program.ops.back()).exchange.kind,
               Exchange::Kind::kAllReduce);
   }

@@ -23,7 +23,8 @@ RANKS = {
     "cpu1": [*CPU, "--ranks", 1],
     "cpu2": [*CPU, "--ranks", 2],
     "gpu1": ["--devices", "0"],
-    "nccl2": ["--devices", "0,0", "--split", "tensor"],
+    "nccl2": ["--devices", "0,0", "--split", "tensor", "--exchange", "nccl"],
+    "direct2": ["--devices", "0,0", "--split", "tensor"],
 }
 CASES = [
     pytest.param(
@@ -42,6 +43,7 @@ def case(request):
     sizes = ["--context", 1024, "--conversation-cache-mib", 256]
     with Server(REFERENCE / f"{name}.gguf", *RANKS[ranks], *sizes) as server:
         assert len(server.workers()) == int(ranks[-1])
+        assert "direct all-reduce" not in server.log
         limits = REFERENCE_LIMITS[name]
         agree = (
             assert_replies_score_alike

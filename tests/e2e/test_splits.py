@@ -102,6 +102,7 @@ def check_split(judge_of, name, split, ranks, devices, in_floats=None):
         together = decode_in_one_request(server, prompts, count)
         assert_decoding_matches(server, expected, batches, limits)
         assert "failed their test" not in server.log
+        assert "direct all-reduce" not in server.log
         if has_near_ties:
             assert_replies_score_alike(server, prompts, together, IDENTICAL)
     assert_close(scores, expected["next_logprob"], limits)

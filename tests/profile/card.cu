@@ -50,6 +50,11 @@ __global__ void OccupyBus(Bus bus, uint64_t lines) {
   SleepUntil(Reserve(bus, Now(), lines) - kHandOver);
 }
 
+__global__ void MarkMultiprocessors(uint8_t* marks) {
+  marks[Multiprocessor()] = 1;
+  SleepUntil(Now() + 10'000 * kTicksPerNanosecond);
+}
+
 // The model's state on the device. It lasts as long as the process, and any thread may use it.
 class Memory {
  public:
@@ -77,8 +82,9 @@ class Memory {
     const Timer timer = TimerOf(stream);
     YOKE_CHECK_CUDA(cudaEventRecord(timer.event, stream));
     YOKE_CHECK_CUDA(cudaStreamWaitEvent(timer.stream, timer.event));
-    OccupyBus<<<1, 1, 0, timer.stream>>>(kind == cudaMemcpyHostToDevice ? model_.upload : download_,
-                                         DivideUp(bytes, kLineBytes));
+    const CardModel& card = model_.cards[std::max(testing::PartOfCard(), 0)];
+    OccupyBus<<<1, 1, 0, timer.stream>>>(
+        kind == cudaMemcpyHostToDevice ? card.upload : card.download, DivideUp(bytes, kLineBytes));
     YOKE_CHECK_CUDA(cudaEventRecord(timer.event, timer.stream));
     const cudaError_t result = __real_cudaMemcpyAsync(to, from, bytes, kind, stream);
     YOKE_CHECK_CUDA(cudaStreamWaitEvent(stream, timer.event));
@@ -99,10 +105,13 @@ class Memory {
     };
     const auto lines = static_cast<uint32_t>(card.l2_kib * 1024 / kLineBytes);
     is_vram_ = Zeros<bool>(kPages);
-    model_ = {bus(card.vram_gb_per_second, kVramLatency),
-              bus(card.pcie_gb_per_second, kPcieLatency), Zeros<CacheEntry>(lines), lines,
-              is_vram_};
-    download_ = bus(card.pcie_gb_per_second, kPcieLatency);
+    model_ = {.cache_lines = lines, .is_vram = is_vram_};
+    for (CardModel& each : model_.cards) {
+      each = {bus(card.vram_gb_per_second, kVramLatency),
+              bus(card.pcie_gb_per_second, kPcieLatency),
+              bus(card.pcie_gb_per_second, kPcieLatency), Zeros<CacheEntry>(lines)};
+    }
+    if (testing::PartOfCard() >= 0) FindSecondCard();
     for (const MemoryModel* symbol : Symbols()) {
       YOKE_CHECK_CUDA(cudaMemcpyToSymbol(*symbol, &model_, sizeof(model_)));
     }
@@ -110,6 +119,20 @@ class Memory {
     cudaFuncAttributes attributes;
     YOKE_CHECK_CUDA(cudaFuncGetAttributes(&attributes, OccupyBus));
     YOKE_CHECK_CUDA(cudaDeviceSynchronize());
+  }
+
+  // Fills the calling thread's part with blocks, which show where they ran.
+  void FindSecondCard() {
+    constexpr int kBlocks = 32 * kMostMultiprocessors;
+    uint8_t* marks = Zeros<uint8_t>(kMostMultiprocessors);
+    cudaStream_t part = nullptr;
+    YOKE_CHECK_CUDA(cudaStreamCreateWithFlags(&part, cudaStreamNonBlocking));
+    YOKE_CHECK_CUDA(cudaDeviceSynchronize());
+    MarkMultiprocessors<<<kBlocks, 1, 0, part>>>(marks);
+    YOKE_CHECK_CUDA(cudaStreamSynchronize(part));
+    YOKE_CHECK_CUDA(cudaMemcpy(model_.card_of_multiprocessor, marks, kMostMultiprocessors,
+                               cudaMemcpyDeviceToHost));
+    for (uint8_t& card : model_.card_of_multiprocessor) card = card == testing::PartOfCard();
   }
 
   template <typename T>
@@ -145,7 +168,6 @@ class Memory {
 
   cudaStream_t setup_ = nullptr;
   MemoryModel model_;
-  Bus download_;
   bool* is_vram_;
   std::mutex mutex_;
   std::map<void*, size_t> whole_pages_;  // Guarded by mutex_, as is timers_.

@@ -26,9 +26,17 @@ struct CacheEntry {
   Ticks arrival;
 };
 
-struct MemoryModel {
-  Bus vram, upload;
+struct CardModel {
+  Bus vram, upload, download;
   CacheEntry* cache;
+};
+
+inline constexpr int kMostMultiprocessors = 256;
+
+// A program that calls UsePartOfCard has two cards, and any other has only the first.
+struct MemoryModel {
+  CardModel cards[2];
+  uint8_t card_of_multiprocessor[kMostMultiprocessors];
   uint32_t cache_lines;
   const bool* is_vram;  // By page, modulo kPages.
 };
@@ -43,6 +51,12 @@ __device__ __forceinline__ Ticks Now() {
   Ticks nanoseconds;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
   return nanoseconds * kTicksPerNanosecond;
+}
+
+__device__ __forceinline__ uint32_t Multiprocessor() {
+  uint32_t index;
+  asm("mov.u32 %0, %%smid;" : "=r"(index));
+  return index;
 }
 
 // Does not wait for a time that only a wrap of the timer can explain.
@@ -63,7 +77,8 @@ __device__ __forceinline__ Ticks Reserve(const Bus& bus, Ticks now, uint64_t lin
 // the bus would be slower than the bus.
 static __device__ __forceinline__ Ticks ReadLine(uint64_t line) {
   const Ticks now = Now();
-  CacheEntry& entry = model.cache[static_cast<uint32_t>(line) % model.cache_lines];
+  const CardModel& card = model.cards[model.card_of_multiprocessor[Multiprocessor()]];
+  CacheEntry& entry = card.cache[static_cast<uint32_t>(line) % model.cache_lines];
   const bool is_vram = __ldcg(reinterpret_cast<const char*>(model.is_vram) +
                               line / (kPageBytes / kLineBytes) % kPages) != 0;
   Ticks arrival = __ldcg(&entry.arrival);
@@ -72,7 +87,7 @@ static __device__ __forceinline__ Ticks ReadLine(uint64_t line) {
   const unsigned lanes = __match_any_sync(__activemask(), static_cast<int>(is_vram));
   const int leader = __ffs(lanes) - 1;
   if (threadIdx.x % warpSize == leader) {
-    arrival = Reserve(is_vram ? model.vram : model.upload, now, __popc(lanes));
+    arrival = Reserve(is_vram ? card.vram : card.upload, now, __popc(lanes));
   }
   arrival = __shfl_sync(lanes, arrival, leader);
   entry.arrival = arrival;

@@ -26,4 +26,15 @@ class StandInCard {
   static int moved_ranges();
 };
 
+// Makes two cards of one. From now on, the calling thread's new streams run only on part 0 or 1 of
+// the multiprocessors, and it sees only those. Part 0 has `first_multiprocessors`, or else half.
+// Returns false if CUDA is older than 12.5. Call it with the same number for both parts.
+//
+// The parts run at once, so their kernels may wait for each other. But while one waits, no thread
+// may load a kernel or free memory, which wait for the whole card.
+bool UsePartOfCard(int part, int first_multiprocessors = 0);
+
+// The calling thread's, or -1.
+int PartOfCard();
+
 }  // namespace yoke::testing

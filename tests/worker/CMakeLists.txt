@@ -1,4 +1,5 @@
 yoke_test(worker_test USES yoke_worker yoke_plan yoke_test_models)
 if(YOKE_CUDA)
-  target_link_libraries(worker_test PRIVATE yoke_stand_in_card)
+  yoke_library(yoke_card_pair FOLDERS card_pair USES yoke_worker yoke_stand_in_card)
+  target_link_libraries(worker_test PRIVATE yoke_card_pair)
 endif()

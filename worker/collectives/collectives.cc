@@ -1,5 +1,6 @@
 #include "worker/collectives/collectives.h"
 
+#include <cmath>
 #include <functional>
 #include <vector>
 
@@ -25,13 +26,34 @@ class Checker {
   absl::Status Check(const char* name, const Exchange& exchange, int count) {
     if (!exchange.involves(rank_)) return absl::OkStatus();
     const bool receives = exchange.kind != Kind::kReduce || rank_ == exchange.to;
-    const int sum_of_factors = ranks_ * (ranks_ + 1) / 2;
     return Compare(
         name, count, [&](float* data) { collectives_.Run(exchange, data, BytesOf(count)); },
         [&](int i) {
           if (!exchange.sums()) return ValueOf(exchange.from, i);
-          return receives ? ValueOf(0, i) * static_cast<float>(sum_of_factors) : ValueOf(rank_, i);
+          return receives ? ValueOf(0, i) * SumOfFactors() : ValueOf(rank_, i);
         });
+  }
+
+  absl::Status CheckSumsAndBroadcast() {
+    RETURN_IF_ERROR(Check("all-reduce", {Kind::kAllReduce}, kFewFloats));
+    RETURN_IF_ERROR(Check("all-reduce", {Kind::kAllReduce}, kManyFloats));
+    RETURN_IF_ERROR(CheckFusedAllReduce());
+    RETURN_IF_ERROR(Check("reduce", {Kind::kReduce}, kFewFloats));
+    return Check("broadcast", {Kind::kBroadcast}, kFewFloats);
+  }
+
+  // As in a decode step, nothing comes between the exchanges. Each after the first multiplies the
+  // values by the number of ranks, which is exact for up to four.
+  absl::Status CheckSeries() {
+    constexpr int kRounds = 8;
+    const double factor = SumOfFactors() * std::pow(ranks_, kRounds - 1);
+    const auto series = [&](float* data) {
+      for (int round = 0; round < kRounds; ++round) {
+        collectives_.Run({Kind::kAllReduce}, data, BytesOf(kFewFloats));
+      }
+    };
+    return Compare("series of all-reduces", kFewFloats, series,
+                   [&](int i) { return static_cast<float>(ValueOf(0, i) * factor); });
   }
 
   absl::Status CheckGather() {
@@ -47,6 +69,18 @@ class Checker {
   }
 
  private:
+  // The values have few enough bits to be packed without loss.
+  absl::Status CheckFusedAllReduce() {
+    const auto exchange = [&](float* data) {
+      if (collectives_.FusedAllReduce({Kind::kAllReduce}, data, nullptr, kManyFloats)) return;
+      collectives_.Run({Kind::kAllReduce}, data, BytesOf(kManyFloats));
+    };
+    return Compare("all-reduce of a prompt", kManyFloats, exchange,
+                   [&](int i) { return ValueOf(0, i) * SumOfFactors(); });
+  }
+
+  float SumOfFactors() const { return static_cast<float>(ranks_ * (ranks_ + 1)) / 2; }
+
   static int64_t BytesOf(int floats) { return floats * int64_t{sizeof(float)}; }
 
   // Runs `exchange` on this rank's values, and compares the result with `expected(index)`.
@@ -79,14 +113,18 @@ class Checker {
 
 absl::Status CheckCollectives(Collectives& collectives, Backend& backend, int rank, int ranks) {
   Checker checker(collectives, backend, rank, ranks);
-  RETURN_IF_ERROR(checker.Check("all-reduce", {Kind::kAllReduce}, kFewFloats));
-  RETURN_IF_ERROR(checker.Check("all-reduce", {Kind::kAllReduce}, kManyFloats));
-  RETURN_IF_ERROR(checker.Check("reduce", {Kind::kReduce}, kFewFloats));
-  RETURN_IF_ERROR(checker.Check("broadcast", {Kind::kBroadcast}, kFewFloats));
+  RETURN_IF_ERROR(checker.CheckSumsAndBroadcast());
   for (int from = 0; from < ranks; ++from) {
     RETURN_IF_ERROR(checker.Check("send", {Kind::kSend, from, (from + 1) % ranks}, kManyFloats));
   }
   return checker.CheckGather();
+}
+
+absl::Status CheckDirectLink(Collectives& link, Backend& backend, int rank, int ranks) {
+  Checker checker(link, backend, rank, ranks);
+  RETURN_IF_ERROR(checker.CheckSumsAndBroadcast());
+  RETURN_IF_ERROR(checker.CheckGather());
+  return checker.CheckSeries();
 }
 
 }  // namespace yoke

@@ -11,6 +11,9 @@
 
 namespace yoke {
 
+// The size by which an exchange's latency is measured: a typical row of activations.
+inline constexpr int64_t kRowBytes = 8192;
+
 // The ranks that exchanges involve call them in one order, from the thread that calls their back
 // end. Exchanges work in place on the back end's memory, run in its stream, and may be captured in
 // a CUDA graph. After a failure they leave their data unspecified, and status() tells why.
@@ -21,6 +24,14 @@ class Collectives {
   // `exchange` must involve this rank. An all-reduce or a reduce sums floats, and gives the same
   // bits to all that get the result.
   virtual void Run(const Exchange& exchange, void* data, int64_t bytes) = 0;
+
+  // An all-reduce of a block's output, whose sum is added to `residual`, or if that is null
+  // replaces `terms`. Returns false, and does nothing, unless it has a faster way than Run and an
+  // addition. Where PacksTerms says so, it may round each term to 16 bits.
+  virtual bool FusedAllReduce(const Exchange& /*exchange*/, float* /*terms*/, float* /*residual*/,
+                              int /*count*/) {
+    return false;
+  }
 
   // Copies columns[r] of rank r's `matrix` into rank `to`'s, for every r. Involves all ranks.
   virtual void GatherColumns(int to, int rows, Rows matrix, std::span<const Interval> columns) = 0;
@@ -39,5 +50,8 @@ class Collectives {
 // Runs each kind of exchange and checks its values, since a broken link can give wrong numbers and
 // no error. Every rank calls it.
 absl::Status CheckCollectives(Collectives& collectives, Backend& backend, int rank, int ranks);
+
+// Likewise for a link without sends, among at most four ranks.
+absl::Status CheckDirectLink(Collectives& link, Backend& backend, int rank, int ranks);
 
 }  // namespace yoke

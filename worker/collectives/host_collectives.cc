@@ -37,6 +37,12 @@ class HostCollectives final : public Collectives {
     }
   }
 
+  bool FusedAllReduce(const Exchange& exchange, float* terms, float* residual, int count) override {
+    if (exchange.sources != exchange.targets) return false;
+    Collectives* group = exchange.has_groups() ? local_.get() : all_.get();
+    return group != nullptr && group->FusedAllReduce({exchange.kind}, terms, residual, count);
+  }
+
   void GatherColumns(int to, int rows, Rows matrix, std::span<const Interval> columns) override {
     const Interval host = HostOf(to);
     if (!std::ranges::all_of(columns.first(host.begin), &Interval::empty) ||

@@ -1,5 +1,8 @@
 #include "worker/rpc/connection.h"
 
+#include <cstdlib>
+#include <set>
+#include <string_view>
 #include <utility>
 
 #include "common/model/host_ranks.h"
@@ -8,6 +11,7 @@
 #include "worker/collectives/shared_memory.h"
 
 #ifdef YOKE_CUDA
+#include "worker/collectives/direct/direct_link.h"
 #include "worker/collectives/nccl/nccl_collectives.h"
 #endif
 
@@ -17,6 +21,7 @@ namespace {
 // Either is null where it is not needed: `all` with one host, and `local` on a host with one rank.
 struct Communicators {
   std::unique_ptr<Collectives> all, local;
+  std::vector<LinkCandidate> direct_links;  // Among the ranks of `local`.
 };
 
 absl::Status ConnectCpus(const internal::Assignment& assignment, int rank, Interval host,
@@ -58,12 +63,64 @@ absl::Status ConnectGpus(int rank, int ranks, Interval host, Backend& backend, c
   }
   return absl::OkStatus();
 }
+
+// Where peer-to-peer access is turned off because it is broken, trying it could wedge a card.
+absl::StatusOr<std::string> OfferInboxIfSafe(DirectRoute& route, int ranks, Backend& backend) {
+  const char* is_off = std::getenv("NCCL_P2P_DISABLE");
+  if (is_off != nullptr && std::string_view(is_off) == "1") {
+    return absl::UnavailableError("NCCL_P2P_DISABLE is set");
+  }
+  return OfferInbox(route, ranks, backend);
+}
+
+// The ranks of all hosts call it, since all must come to a meeting.
+std::vector<LinkCandidate> OpenDirectLinks(const internal::Assignment& assignment, int rank,
+                                           Interval host, Backend& backend, const Meeting& meet) {
+  // The coordinator notices a dead or frozen peer far sooner, and aborts.
+  constexpr std::chrono::hours kTimeout{1};
+  if (assignment.skips_direct_path() ||
+      !MayExchangeDirectly(host.size(), assignment.plan().exact())) {
+    meet({});
+    return {};
+  }
+  std::vector<LinkCandidate> links;
+  const auto add = [&](const char* name, absl::StatusOr<DirectRoute> route) {
+    links.push_back({name, route.ok() ? MakeDirectLink(*std::move(route), rank - host.begin,
+                                                       host.size(), backend, kTimeout)
+                                      : route.status()});
+  };
+  DirectRoute peers;
+  const absl::StatusOr<std::string> handle = OfferInboxIfSafe(peers, host.size(), backend);
+  const std::vector<internal::Rendezvous> offers = meet({handle.value_or("")});
+  absl::Status opened = handle.status();
+  for (int other = host.begin; other < host.end && opened.ok(); ++other) {
+    if (other != rank) opened = OpenOutbox(peers, offers[other].values(0));
+  }
+  add("through peer memory", opened.ok() ? absl::StatusOr<DirectRoute>(std::move(peers)) : opened);
+  add("through RAM", RouteThroughRam(assignment.shared_memory_fd(), host.size(), backend));
+  return links;
+}
 #endif
+
+bool SharesGpu(const v1::Plan& plan, Interval host) {
+  std::set<int> gpus;
+  for (int rank = host.begin; rank < host.end; ++rank) gpus.insert(plan.ranks(rank).gpu());
+  return std::ssize(gpus) < host.size();
+}
+
+absl::StatusOr<FastPathReport> TestHost(Communicators& made, const FastPathTrial& trial) {
+  if (made.local != nullptr) {
+    RETURN_IF_ERROR(CheckCollectives(*made.local, trial.backend, trial.rank, trial.ranks));
+  }
+  if (made.direct_links.empty()) return FastPathReport();
+  return AddFastPath(made.local, std::move(made.direct_links), trial);
+}
 
 }  // namespace
 
-absl::Status ConnectRanks(const internal::Assignment& assignment, int rank, Backend& backend,
-                          const Meeting& meet, std::unique_ptr<Collectives>& collectives) {
+absl::StatusOr<FastPathReport> ConnectRanks(const internal::Assignment& assignment, int rank,
+                                            Backend& backend, const Meeting& meet,
+                                            std::unique_ptr<Collectives>& collectives) {
   const v1::Plan& plan = assignment.plan();
   const Interval host = RanksOfHost(plan, plan.ranks(rank).host());
   Communicators made;
@@ -72,19 +129,21 @@ absl::Status ConnectRanks(const internal::Assignment& assignment, int rank, Back
 #ifdef YOKE_CUDA
   if (plan.ranks(rank).gpu() >= 0) {
     status = ConnectGpus(rank, plan.ranks_size(), host, backend, meet, made);
+    if (status.ok()) made.direct_links = OpenDirectLinks(assignment, rank, host, backend, meet);
   }
 #endif
-  if (status.ok() && made.local != nullptr) {
-    status = CheckCollectives(*made.local, backend, rank - host.begin, host.size());
-  }
+  absl::StatusOr<FastPathReport> report =
+      status.ok() ? TestHost(made, {backend, rank - host.begin, host.size(), SharesGpu(plan, host)})
+                  : status;
   if (made.all == nullptr) {
     collectives = std::move(made.local);
-    return status;
+    return report;
   }
   collectives =
       MakeHostCollectives(RanksOfHosts(plan), rank, std::move(made.all), std::move(made.local));
-  RETURN_IF_ERROR(status);
-  return CheckCollectives(*collectives, backend, rank, plan.ranks_size());
+  RETURN_IF_ERROR(report.status());
+  RETURN_IF_ERROR(CheckCollectives(*collectives, backend, rank, plan.ranks_size()));
+  return report;
 }
 
 }  // namespace yoke

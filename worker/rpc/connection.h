@@ -1,5 +1,5 @@
-// Connects a rank to the others: by NCCL on GPUs; on CPUs by shared memory within a host, and by
-// Gloo between hosts.
+// Connects a rank to the others: on GPUs by NCCL, and by a direct link within a host; on CPUs by
+// shared memory within a host, and by Gloo between hosts.
 #pragma once
 
 #include <functional>
@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "proto/worker.pb.h"
-#include "worker/collectives/collectives.h"
+#include "worker/collectives/fast_path.h"
 
 namespace yoke {
 
@@ -17,7 +17,9 @@ using Meeting = std::function<std::vector<internal::Rendezvous>(const std::vecto
 
 // Every rank calls it, and it tests the links too. It sets `collectives` even if that test fails,
 // since unwinding a broken link could block, and hold up the failure's report.
-absl::Status ConnectRanks(const internal::Assignment& assignment, int rank, Backend& backend,
-                          const Meeting& meet, std::unique_ptr<Collectives>& collectives);
+// The report is empty if no direct link was tried.
+absl::StatusOr<FastPathReport> ConnectRanks(const internal::Assignment& assignment, int rank,
+                                            Backend& backend, const Meeting& meet,
+                                            std::unique_ptr<Collectives>& collectives);
 
 }  // namespace yoke

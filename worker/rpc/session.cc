@@ -102,8 +102,9 @@ class Session {
     message.mutable_link_test()->set_has_peer_access(on_gpu() && HasPeerAccess());
 #endif
     stream_.Write(message);
-    RETURN_IF_ERROR(ConnectRanks(assignment_, rank_, *backend_,
-                                 std::bind_front(&Session::Meet, this), collectives_));
+    ASSIGN_OR_RETURN(fast_path_, ConnectRanks(assignment_, rank_, *backend_,
+                                              std::bind_front(&Session::Meet, this), collectives_));
+    for (const std::string& warning : fast_path_.warnings) SendWarning(warning);
     RETURN_IF_ERROR(more());
     message.mutable_link_test()->set_passed(true);
     stream_.Write(message);
@@ -119,6 +120,10 @@ class Session {
     return OpenDeviceAndLinks([&]() -> absl::Status {
       ASSIGN_OR_RETURN(rates, MeasureRates({*backend_, collectives_.get(), rank_}, plan(),
                                            affinity_.cpus, renew_deadline));
+      if (fast_path_.direct_seconds > 0) {
+        rates.mutable_exchanges(0)->set_latency_seconds(fast_path_.usual_seconds);
+        rates.mutable_exchanges(0)->set_direct_latency_seconds(fast_path_.direct_seconds);
+      }
       return absl::OkStatus();
     });
   }
@@ -243,6 +248,7 @@ class Session {
   std::atomic<int64_t> total_bytes_ = 0;
   Mapping transfer_buffers_;
   std::vector<uint64_t> stand_in_weights_;
+  FastPathReport fast_path_;
   // These two pass to the runner. Unwinding a failed link could block, and hold up the report.
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Collectives> collectives_;

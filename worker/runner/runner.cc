@@ -114,7 +114,15 @@ class Runner {
     Collectives& collectives = *pass_.context.collectives;
     if (op.is_for_unlike_devices && !collectives.joins_unlike_devices()) return;
     if (op.exchange.sums() && !op.has_term) Run(op::Clear{op.rows});
-    collectives.Run(op.exchange, bind_(op.rows).data, BytesOf(op.rows));
+    const Rows rows = bind_(op.rows);
+    const Rows residual = bind_(op.residual);
+    // A fused all-reduce may round, and in the residual itself those errors would pile up.
+    if (op.IsOfOutput() && collectives.FusedAllReduce(op.exchange, rows.data, residual.data,
+                                                      batch_.rows * rows.width)) {
+      return;
+    }
+    collectives.Run(op.exchange, rows.data, BytesOf(op.rows));
+    if (!op.residual.empty()) Apply(rowwise::AddBiases{residual, rows.data, rows.width});
   }
 
   void Run(const op::Clear& op) const { backend_.Clear(bind_(op.out).data, BytesOf(op.out)); }

@@ -8,6 +8,8 @@
 #include <thread>
 
 #include "absl/strings/str_format.h"
+#include "kernels/cuda/cuda_ops.h"
+#include "kernels/cuda/exchange/packed_all_reduce.h"
 #include "worker/collectives/shm_hint.h"
 
 namespace yoke {
@@ -24,8 +26,12 @@ absl::Status ToStatus(ncclResult_t result, const char* doing) {
 
 class NcclCollectives final : public Collectives {
  public:
-  NcclCollectives(ncclComm_t communicator, int rank, Backend& backend)
-      : communicator_(communicator), rank_(rank), backend_(backend) {}
+  NcclCollectives(ncclComm_t communicator, int rank, int ranks, Backend& backend, Buffer parts)
+      : communicator_(communicator),
+        rank_(rank),
+        ranks_(ranks),
+        backend_(backend),
+        parts_(std::move(parts)) {}
 
   // Aborting needs no help from the other ranks, which may be gone.
   ~NcclCollectives() override {
@@ -35,6 +41,20 @@ class NcclCollectives final : public Collectives {
 
   void Run(const Exchange& exchange, void* data, int64_t bytes) override {
     Call("exchanging", [&] { return Enqueue(exchange, data, bytes); });
+  }
+
+  bool FusedAllReduce(const Exchange& /*exchange*/, float* terms, float* residual,
+                      int count) override {
+    if (!PacksTerms(ranks_, count)) return false;
+    const auto all_gather = [this](int64_t bytes) {
+      Call("exchanging", [&] {
+        return ncclAllGather(parts_.get() + rank_ * bytes, parts_.get(), bytes, ncclChar,
+                             communicator_, Stream());
+      });
+    };
+    cuda::PackedAllReduce(cuda::LauncherOf(backend_), cuda::FusedProblem(terms, residual, count),
+                          rank_, ranks_, parts_.get(), all_gather);
+    return true;
   }
 
   void GatherColumns(int to, int rows, Rows matrix, std::span<const Interval> columns) override {
@@ -51,8 +71,8 @@ class NcclCollectives final : public Collectives {
   bool joins_unlike_devices() const override { return joins_unlike_devices_; }
 
   // Every rank calls it. A failure shows in status(), since unwinding a broken link could block.
-  void CompareDevices(int ranks) {
-    const absl::Status compared = CompareCapabilities(ranks);
+  void CompareDevices() {
+    const absl::Status compared = CompareCapabilities();
     const std::lock_guard lock(mutex_);
     failure_.Update(compared);
   }
@@ -83,7 +103,7 @@ class NcclCollectives final : public Collectives {
   cudaStream_t Stream() { return static_cast<cudaStream_t>(backend_.stream()); }
 
   // One all-reduce gives the variance of the compute capabilities, which is zero if all are equal.
-  absl::Status CompareCapabilities(int ranks) {
+  absl::Status CompareCapabilities() {
     int device = 0;
     cudaDeviceProp card = {};
     if (cudaGetDevice(&device) != cudaSuccess ||
@@ -97,7 +117,7 @@ class NcclCollectives final : public Collectives {
     Run({Exchange::Kind::kAllReduce}, buffer.get(), sizeof(sums));
     backend_.CopyOut(buffer.get(), sums.data(), sizeof(sums));
     RETURN_IF_ERROR(backend_.Finish());
-    joins_unlike_devices_ = static_cast<float>(ranks) * sums[1] != sums[0] * sums[0];
+    joins_unlike_devices_ = static_cast<float>(ranks_) * sums[1] != sums[0] * sums[0];
     return absl::OkStatus();
   }
 
@@ -149,8 +169,10 @@ class NcclCollectives final : public Collectives {
 
   ncclComm_t communicator_;  // Not to be used once `failure_` is set, except to abort it.
   int rank_;
+  int ranks_;
   bool joins_unlike_devices_ = false;
   Backend& backend_;    // Gone by the time of the destructor.
+  Buffer parts_;        // Of a PackedAllReduce.
   std::mutex calling_;  // Keeps the communicator from being freed during a call.
   std::mutex mutex_;    // Guards the fields below, and is never held for long.
   absl::Status failure_;
@@ -185,11 +207,15 @@ absl::StatusOr<std::unique_ptr<Collectives>> MakeNcclCollectives(const std::stri
         absl::StrFormat("an NCCL id has %d bytes, not %d", sizeof(unique_id.internal), id.size()));
   }
   std::memcpy(unique_id.internal, id.data(), id.size());
+  ASSIGN_OR_RETURN(
+      Buffer parts,
+      backend.Allocate(ranks <= kMostPackingRanks ? ranks * cuda::kPackedPartBytes : 0));
   ncclComm_t communicator = nullptr;
   RETURN_IF_ERROR(
       ToStatus(ncclCommInitRank(&communicator, ranks, unique_id, rank), "connecting the ranks"));
-  auto collectives = std::make_unique<NcclCollectives>(communicator, rank, backend);
-  collectives->CompareDevices(ranks);
+  auto collectives =
+      std::make_unique<NcclCollectives>(communicator, rank, ranks, backend, std::move(parts));
+  collectives->CompareDevices();
   return collectives;
 }
 
