@@ -44,6 +44,22 @@ class CopyStream {
   virtual void Wait() = 0;
 };
 
+struct SlotUpdate;  // kernels/miss_channel.h
+
+// Host-to-device copies from page-locked RAM that wait for no other work, and that no work waits
+// for. Any thread may call it, one at a time. A failure shows at the next Fence::Wait.
+class UploadStream {
+ public:
+  virtual ~UploadStream() = default;
+
+  // Copies `bytes` as they are, and after them `update` to `inbox`, where running ops can see it.
+  virtual void Send(const Fetch& move, int64_t bytes, const SlotUpdate& update,
+                    SlotUpdate* inbox) = 0;
+
+  // Blocks until all that was sent has landed.
+  virtual void Wait() = 0;
+};
+
 // Copies and ops run in order in one stream. One thread makes all calls.
 class Backend : public Ops {
  public:
@@ -82,14 +98,14 @@ class Backend : public Ops {
   virtual void LaunchGraph(int key, const std::function<void()>& work) = 0;
 
   // Sends later work to compute stream 0, the usual one, or to stream 1, which overlaps it and has
-  // scratch memory of its own. No Operand or Routing outlives this. On a synchronous back end,
-  // these two have nothing to do.
+  // no scratch memory. On a synchronous back end, these two have nothing to do.
   virtual void UseStream(int /*stream*/) {}
   // Makes the other compute stream's later work wait for this one's so far.
   virtual void SignalOtherStream() {}
 
   virtual std::unique_ptr<Fence> MakeFence() = 0;
   virtual std::unique_ptr<CopyStream> MakeCopyStream() = 0;
+  virtual std::unique_ptr<UploadStream> MakeUploadStream() = 0;
 
   // For libraries such as NCCL: a cudaStream_t, or null on a synchronous back end.
   virtual void* stream() = 0;

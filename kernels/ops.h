@@ -5,11 +5,13 @@
 #include <optional>
 #include <span>
 
-#include "kernels/miss_channel.h"
 #include "kernels/operands.h"
 
 namespace yoke {
 
+struct HostLink;  // These two are in kernels/host_link.h.
+struct LookupRequest;
+struct MissRequest;             // kernels/miss_channel.h
 struct PatchHeads;              // kernels/images.h
 struct RowOp;                   // kernels/rowwise/row_op.h
 struct DeltaRule;               // kernels/rowwise/gated_delta_rule.h
@@ -97,14 +99,19 @@ class Ops {
   // `shape.slots` is not used. Each `from` is in the back end's memory, or page-locked.
   virtual void FetchExperts(std::span<const Fetch> fetches, const Experts& shape, int hidden) = 0;
 
-  // Follows Route, with the same `input`, for offloaded experts. Sends the host the rows and their
-  // choices as a miss request, waits for the response, fetches the experts that it names, and
-  // enters its placements in the table at `experts.slots`.
+  // Follows Route, with the same `input`, for offloaded experts. Puts the uploads that have landed
+  // into their slots, and tells the host of the rows' choices and misses. Only if those are many,
+  // it waits for the host's response and fetches the experts that it names.
   virtual void RequestExperts(const Batch& batch, const Normed& input, const Routing& routing,
                               const Experts& experts, const MissRequest& request) = 0;
 
-  // Follows MoeDown. If the host computes a part, waits for that and adds `scale` times it.
-  virtual void AddHostExperts(int rows, const MissRequest& request, float scale, Rows sum) = 0;
+  // Sends the host each row's last tokens, and does not wait.
+  virtual void RequestLookup(const Batch& batch, const TokenTable& tokens,
+                             const LookupRequest& request) = 0;
+
+  // Ends each of those requests, after any work that need not wait. If the host has a result for
+  // it, waits for that, and accumulates it into `sum`.
+  virtual void AddHostRows(int rows, const HostLink& link, const Sum& sum) = 0;
 
   // out[i] = input[indices[i]] for `rows` rows.
   virtual void GatherRows(int rows, const int32_t* indices, Rows input, Rows out) = 0;

@@ -6,7 +6,7 @@ namespace yoke {
 inline constexpr int kKeysOfAKind = 1 << 20;  // More than a step has rows.
 
 constexpr int DecodeKey(int rows, bool withholds_tokens) { return withholds_tokens ? -rows : rows; }
-constexpr int OverlapKey(int rows) { return kKeysOfAKind + rows; }
+constexpr int VerifyKey(int rows) { return kKeysOfAKind + rows; }
 constexpr int DraftKey(int depth) { return 2 * kKeysOfAKind + depth; }
 constexpr int TimingKey(int number) { return 3 * kKeysOfAKind + number; }
 

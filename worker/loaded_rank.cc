@@ -32,7 +32,11 @@ absl::StatusOr<std::unique_ptr<LoadedRank>> LoadRank(const RankContext& context,
   WeightLoader loader(*model.files, backend, total_bytes, progress);
   loader.Load(layout.weights, rank->weights.get(), rank->host_weights.get());
   if (layout.widths.looked_up > 0) {
-    ASSIGN_OR_RETURN(rank->ngrams, NgramTable::Open(model, setting.cpus));
+    ASSIGN_OR_RETURN(std::unique_ptr<NgramTable> table, NgramTable::Open(model, setting.cpus));
+    ASSIGN_OR_RETURN(
+        rank->ngrams,
+        NgramServer::Start(backend, std::move(table), layout.limits.sampled_rows,
+                           rank->Activation<LinkState>(&ActivationsLayout::lookup_state)));
   }
   if (model.vision && layout.vision) {
     ASSIGN_OR_RETURN(rank->images, EncoderCache::Load(backend, {rank->weights.get()}, *model.vision,
@@ -43,7 +47,7 @@ absl::StatusOr<std::unique_ptr<LoadedRank>> LoadRank(const RankContext& context,
     const auto load = tiers.has_cache() ? LoadCachedOffload : LoadPooledOffload;
     ASSIGN_OR_RETURN(rank->offload,
                      load({backend, *rank->pools, loader, model, plan, own, layout, setting.cpus,
-                           setting.popularity, rank->sequences.shareable()}));
+                           setting.popularity, rank->sequences.shareable(), setting.wrap_uploads}));
     if (tiers.has_cache()) rank->sequences.ShareWith(rank->offload.get());
   }
   if (setting.transfer_buffers != nullptr) {

@@ -7,7 +7,7 @@
 
 #include "worker/cache/encoder_cache.h"
 #include "worker/cache/sequences.h"
-#include "worker/ngram_table.h"
+#include "worker/ngram_server.h"
 #include "worker/offload/expert_offload.h"
 
 namespace yoke {
@@ -22,6 +22,7 @@ struct RankSetting {
   // If conversations are kept on disk: the transfer buffers, which must outlive the rank.
   std::byte* transfer_buffers = nullptr;
   PortableLayout portable_layout;
+  WrapUploads wrap_uploads;
 };
 
 struct LoadedRank {
@@ -33,7 +34,7 @@ struct LoadedRank {
   // These three may be null.
   std::unique_ptr<ExpertOffload> offload;
   std::unique_ptr<EncoderCache> images;
-  std::unique_ptr<NgramTable> ngrams;
+  std::unique_ptr<NgramServer> ngrams;
 
   // A part of the activations.
   template <typename T>

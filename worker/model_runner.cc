@@ -1,14 +1,10 @@
 #include "worker/model_runner.h"
 
-#include <algorithm>
-#include <array>
-
 #include "worker/exchange_overlap.h"
 
 namespace yoke {
 
-ModelRunner::ModelRunner(LoadedRank& rank, const Flow& flow)
-    : rank_(rank), flow_(flow), overlap_(DualBatchOverlap::For(flow, rank.context.rank)) {
+ModelRunner::ModelRunner(LoadedRank& rank, const Flow& flow) : rank_(rank), flow_(flow) {
   activations_.output = {rank.Activation<float>(&ActivationsLayout::logits),
                          layout_.limits.vocabulary};
   UseOwnMemory();
@@ -30,42 +26,33 @@ void ModelRunner::UseOwnMemory() {
   backend_.UseScratch(nullptr, layout_.limits);
 }
 
-bool ModelRunner::CanOverlap(int rows) const {
-  return overlap_ && has_captured_ && rows <= 2 * layout_.limits.micro_batch_rows &&
-         std::ranges::count(DualBatchOverlap::kRows, rows) != 0;
+// The device requests the n-gram rows of a decode or verify batch, whose tokens may yet be drawn.
+int ModelRunner::RequestedRows(int rows, int decode_rows) const {
+  if (rank_.ngrams == nullptr) return 0;
+  return rows <= rank_.ngrams->most_rows() ? rows : decode_rows;
 }
 
-Batch ModelRunner::OverlappedBatch(int rows) const {
-  return {.rows = rows,
-          .places = rank_.places(),
-          .verify_checkpoints = rank_.Activation<int32_t>(&ActivationsLayout::verify_checkpoints)};
-}
-
-void ModelRunner::CaptureOverlapped() {
-  has_captured_ = true;
-  const std::vector<int32_t> no_checkpoints(kMaxVerifyRows, -1);
-  for (const int rows : DualBatchOverlap::kRows) {
-    if (!overlap_ || !CanOverlap(rows)) continue;
-    backend_.CopyIn(no_checkpoints.data(),
-                    rank_.Activation<int32_t>(&ActivationsLayout::verify_checkpoints),
-                    rows * int64_t{sizeof(int32_t)});
-    overlap_->Prepare(layout_.forward, Bind(OverlappedBatch(rows)));
+// A prompt's rows are read here, while the device runs what is queued already.
+void ModelRunner::AwaitNgrams(const Batch& batch) {
+  const int requested = RequestedRows(batch.rows, batch.decode_rows);
+  const Rows out = activations_.looked_up;
+  if (requested > 0) backend_.AddHostRows(requested, rank_.ngrams->request().link, {out, false});
+  if (requested == batch.rows) return;
+  row_tokens_.resize(batch.rows - requested);
+  for (size_t i = row_tokens_.size(); i-- > 0;) {
+    row_tokens_[i] = rank_.sequences.TokensUpTo(places_[requested + i]);
   }
+  const std::span<const float> rows = rank_.ngrams->LookUp(row_tokens_);
+  backend_.CopyIn(rows.data(), RowOf(out, requested), static_cast<int64_t>(rows.size_bytes()));
 }
 
-// A prompt's rows are read while the step before it runs, but a sampled token's must wait for it.
-absl::StatusOr<std::span<const float>> ModelRunner::LookUp(std::span<const RowPlace> places) {
-  if (rank_.ngrams == nullptr) return std::span<const float>();
-  row_tokens_.resize(places.size());
-  for (size_t row = places.size(); row-- > 0;) {
-    // Waiting for the stream would spin on a core that the CPU's experts need.
-    if (!rank_.sequences.KnowsToken(places[row]) && last_traffic_.valid()) last_traffic_.wait();
-    row_tokens_[row] = rank_.sequences.TokensUpTo(places[row]);
+void ModelRunner::BeginPass(v1::PromptPath path, std::span<const RowPlace> places,
+                            int decode_rows) {
+  const auto rows = static_cast<int>(places.size());
+  places_ = places;
+  if (const int requested = RequestedRows(rows, decode_rows); requested > 0) {
+    rank_.ngrams->Expect(requested, last_traffic_);
   }
-  return rank_.ngrams->LookUp(row_tokens_);
-}
-
-void ModelRunner::BeginPass(v1::PromptPath path, int rows) {
   if (path == v1::PROMPT_PATH_SHARED && layout_.shared_forward) program_ = &*layout_.shared_forward;
   if (rank_.offload == nullptr) return;
   const LoanLayout loan = LayOutLoan(layout_, rows);
@@ -75,23 +62,6 @@ void ModelRunner::BeginPass(v1::PromptPath path, int rows) {
   scratch_ = memory + loan.scratch;
   scratch_limits_ = loan.limits;
   backend_.UseScratch(scratch_, scratch_limits_);
-}
-
-Batch ModelRunner::BeginPass(v1::PromptPath path, const StepBatch& step, Staging& staging) {
-  const auto rows = static_cast<int>(step.places.size());
-  const Batch whole = {rows, step.decode_rows, rank_.places(), step.prefills, step.checkpoints};
-  if (step.prefills.size() != 1 || step.decode_rows > 0 || path != v1::PROMPT_PATH_CPU ||
-      !CanOverlap(rows)) {
-    BeginPass(path, rows);
-    return whole;
-  }
-  if (!rank_.offload->BeginVerifyBatch(rows)) return whole;
-  std::array<int32_t, kMaxVerifyRows> slots;
-  slots.fill(-1);
-  for (const StateCheckpoint& checkpoint : step.checkpoints)
-    slots[checkpoint.row] = checkpoint.slot;
-  staging.Upload<int32_t>(slots, rank_.Activation<int32_t>(&ActivationsLayout::verify_checkpoints));
-  return OverlappedBatch(rows);
 }
 
 std::shared_future<v1::ExpertTraffic> ModelRunner::EndPass() {
@@ -124,7 +94,11 @@ void ModelRunner::Forward(const Batch& batch, std::span<const StepBatch::ImageCh
       backend_.UseScratch(scratch_, scratch_limits_);
     }
   };
-  if (overlap_ && batch.verify_checkpoints != nullptr) return overlap_->Run(*program_, pass);
+  pass.await_ngrams = [this, &batch] { AwaitNgrams(batch); };
+  if (const int requested = RequestedRows(batch.rows, batch.decode_rows); requested > 0) {
+    backend_.RequestLookup({.rows = requested, .places = batch.places}, pass.tokens,
+                           rank_.ngrams->request());
+  }
   if (flow_.OverlapsExchanges(batch.rows)) return RunWithOverlappedExchanges(*program_, pass);
   RunOps(program_->ops, pass);
 }

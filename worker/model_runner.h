@@ -1,10 +1,8 @@
 // The forward pass: binds a rank's program to memory for a batch, and runs it.
 #pragma once
 
-#include <optional>
 #include <span>
 
-#include "worker/dual_batch_overlap.h"
 #include "worker/loaded_rank.h"
 #include "worker/step_batch.h"
 
@@ -15,17 +13,10 @@ class ModelRunner {
   // `rank` and `flow` must outlive the runner.
   ModelRunner(LoadedRank& rank, const Flow& flow);
 
-  // Captures each size of overlapped verify batch. The rank's places must be padding.
-  void CaptureOverlapped();
-
-  // Reads the n-gram embeddings of the rows, if the rank needs any. Valid until the next call.
-  absl::StatusOr<std::span<const float>> LookUp(std::span<const RowPlace> places);
-
   // BeginPass and EndPass surround each Forward, also one that a graph launch repeats, and all
-  // that reads its result. A large batch borrows its activations from the expert cache.
-  void BeginPass(v1::PromptPath path, int rows);
-  // Likewise, but a lone verify batch may run as two micro-batches. Returns the batch to run.
-  Batch BeginPass(v1::PromptPath path, const StepBatch& step, Staging& staging);
+  // that reads its result. A large batch borrows its activations from the expert cache. `places`
+  // are the batch's, in host memory, and must last until EndPass.
+  void BeginPass(v1::PromptPath path, std::span<const RowPlace> places, int decode_rows);
   // The result is valid if the pass read offloaded experts.
   std::shared_future<v1::ExpertTraffic> EndPass();
 
@@ -37,8 +28,8 @@ class ModelRunner {
   const Activations& activations() const { return activations_; }
 
  private:
-  bool CanOverlap(int rows) const;
-  Batch OverlappedBatch(int rows) const;
+  int RequestedRows(int rows, int decode_rows) const;
+  void AwaitNgrams(const Batch& batch);
   void UseMemory(std::byte* memory, const PassLayout& layout);
   void UseOwnMemory();
 
@@ -46,11 +37,10 @@ class ModelRunner {
   const Flow& flow_;
   const RankLayout& layout_ = rank_.layout;
   Backend& backend_ = rank_.context.backend;
-  std::optional<DualBatchOverlap> overlap_;
-  bool has_captured_ = false;
 
   // Of the pass being queued.
   const Program* program_ = &layout_.forward;
+  std::span<const RowPlace> places_;
   Activations activations_;
   std::byte* scratch_ = nullptr;  // Null for the back end's own.
   OpLimits scratch_limits_;

@@ -69,13 +69,11 @@ int NgramTable::Read(int32_t row, std::span<float> out) {
   return 0;
 }
 
-absl::StatusOr<std::span<const float>> NgramTable::LookUp(
-    std::span<const std::span<const int32_t>> sequences) {
+absl::Status NgramTable::LookUp(std::span<const std::span<const int32_t>> sequences, float* out) {
+  const std::lock_guard lock(lookup_mutex_);
   const size_t heads = spec_.heads.size();
   const size_t columns = spec_.rows.columns;
-  const size_t width = RoundUp(spec_.width(), kGroupWeights);
   wanted_.resize(sequences.size() * heads);
-  result_.resize(std::max(result_.size(), sequences.size() * width));
   for (size_t i = 0; i < sequences.size(); ++i) spec_.FindRows(sequences[i], &wanted_[i * heads]);
 
   const int tasks = DivideUp(static_cast<int>(wanted_.size()), kTaskRows);
@@ -86,12 +84,12 @@ absl::StatusOr<std::span<const float>> NgramTable::LookUp(
     AskFor(std::span(wanted_).subspan(first, end - first));
     for (size_t i = first; i < end; ++i) {
       const int error =
-          Read(wanted_[i], {&result_[i / heads * width + i % heads * columns], columns});
+          Read(wanted_[i], {&out[i / heads * width() + i % heads * columns], columns});
       if (error != 0) failure = error;
     }
   });
   if (failure != 0) return absl::ErrnoToStatus(failure, "cannot read the model's n-gram table");
-  return std::span<const float>(result_).first(sequences.size() * width);
+  return absl::OkStatus();
 }
 
 }  // namespace yoke

@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "common/base/arithmetic.h"
 #include "common/base/file_descriptor.h"
 #include "common/model/blocks/ngram_embedding.h"
 #include "kernels/cpu/thread_pool.h"
@@ -20,10 +21,12 @@ class NgramTable {
   static absl::StatusOr<std::unique_ptr<NgramTable>> Open(const ModelSpec& model,
                                                           const std::vector<int>& cpus);
 
-  // For each sequence, the rows for its last token side by side, and zeros up to a whole group.
-  // The result is valid until the next call. Fails if the file cannot be read.
-  absl::StatusOr<std::span<const float>> LookUp(
-      std::span<const std::span<const int32_t>> sequences);
+  int length() const { return static_cast<int>(spec_.multipliers.size()); }  // Of an n-gram.
+  int width() const { return RoundUp(spec_.width(), kGroupWeights); }
+
+  // For each sequence, writes the rows for its last token side by side, width() floats apart. Fails
+  // if the file cannot be read. Any thread may call it.
+  absl::Status LookUp(std::span<const std::span<const int32_t>> sequences, float* out);
 
  private:
   static constexpr int kLocks = 256;
@@ -46,8 +49,8 @@ class NgramTable {
   std::vector<int32_t> cached_rows_;
   std::vector<std::byte> lines_;
   std::array<std::mutex, kLocks> locks_;  // Likewise for lines.
+  std::mutex lookup_mutex_;               // Guards `readers_` and the next.
   std::vector<int32_t> wanted_;
-  std::vector<float> result_;
 };
 
 }  // namespace yoke

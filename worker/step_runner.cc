@@ -83,6 +83,7 @@ class RingRunner final : public StepRunner {
     flight->outputs = staging.Download(executor_->sampled(), std::ssize(flight->top_logprobs));
     flight->done->Record();
     Advance(submitted_);
+    executor_->UseIdleTime(step);
     return absl::OkStatus();
   }
 
@@ -93,7 +94,7 @@ class RingRunner final : public StepRunner {
     constexpr std::chrono::seconds kPatience{2};
     if (flight->traffic.valid()) flight->traffic.wait_for(kPatience);
     RETURN_IF_ERROR(flight->done->Wait());
-    if (executor_->offload() != nullptr) RETURN_IF_ERROR(executor_->offload()->status());
+    RETURN_IF_ERROR(executor_->status());
     if (collectives_) RETURN_IF_ERROR(collectives_->status());
     internal::StepReport report = ReportOf(*flight);
     const Clock::time_point start = std::max(flight->arrival, last_end_);
@@ -111,7 +112,7 @@ class RingRunner final : public StepRunner {
     }
     changed_.notify_all();
     if (collectives_) collectives_->Abort();
-    if (executor_->offload() != nullptr) executor_->offload()->Abort();
+    executor_->Abort();
   }
 
   const HostPools& pools() const override { return executor_->pools(); }

@@ -65,20 +65,24 @@ CacheLayout LayOutCache(const RankLayout& layout, const v1::Plan& plan) {
       2 * slots_within(kMostBounceBytes / 2, DivideUp(cache.layer_experts, kStagingBuffers)),
       cache.least_slots);
 
+  const int64_t table_bytes =
+      std::ssize(layout.weights.experts) * limits.experts * int64_t{sizeof(void*)};
   Packer device;
-  cache.tables = device.Take(kComputeStreams * std::ssize(layout.weights.experts) * limits.experts *
-                             int64_t{sizeof(void*)});
+  cache.table = device.Take(table_bytes);
+  cache.state = device.Take(CacheLayout::kStateBytes);
+  cache.forecast = device.Take(kWordBytes * CacheLayout::kMostForecastRows * limits.experts);
   cache.staging_buffers =
       device.Take(cache.slot_bytes * kStagingBuffers * cache.staging_buffer_slots);
   cache.device_bytes = device.bytes();
 
   const int64_t row_bytes = limits.hidden * int64_t{sizeof(float)};
   Packer host;
-  cache.miss_channels = host.Take(kComputeStreams * kMissChannelBytes);
-  cache.choices = host.Take(kChoiceBytes * limits.rows * limits.experts_per_row);
+  cache.channel = host.Take(CacheLayout::kChannelBytes);
+  cache.missed = host.Take(kChoiceBytes * limits.rows * limits.experts_per_row);
   cache.inputs = host.Take(row_bytes * limits.rows);
   cache.outputs = host.Take(row_bytes * limits.rows);
-  cache.forecast = host.Take(int64_t{sizeof(float)} * kMaxVerifyRows * limits.experts);
+  cache.outbox = host.Take(CacheLayout::kOutboxBytes);
+  cache.table_copy = host.Take(table_bytes);
   cache.bounce_buffers = host.Take(cache.slot_bytes * cache.bounce_slots);
   cache.host_bytes = host.bytes();
 

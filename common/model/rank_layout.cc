@@ -79,8 +79,6 @@ void SetLimits(const ModelSpec& model, const v1::Plan& plan, const v1::RankPlan&
   OpLimits& limits = layout.limits = {};
   limits.rows = rank.tiers().has_cache() ? plan.own_rows() : plan.step_rows();
   limits.sampled_rows = std::clamp(kLeastSampledRows, plan.parallel(), limits.rows);
-  const bool overlaps = rank.tiers().has_cache() && plan.speculate() != "off" && !plan.exact();
-  limits.micro_batch_rows = overlaps ? std::min(limits.rows, kMaxVerifyRows) / 2 : 0;
   limits.hidden = model.hidden;
   limits.experts = model.experts;
   limits.experts_per_row = model.experts_per_row;
@@ -105,7 +103,7 @@ void SetLimits(const ModelSpec& model, const v1::Plan& plan, const v1::RankPlan&
 StagingLayout PlaceStaging(const v1::Plan& plan, const RankLayout& layout) {
   const SequencesLayout& sequences = layout.sequences;
   Packer memory;
-  memory.Take((kHaltsBytes + kWordBytes * layout.widths.looked_up) * plan.parallel());
+  memory.Take(kHaltsBytes * plan.parallel());
   memory.Take(sequences.has_images ? kImageSpansBytes * plan.parallel() : 0);
   memory.Take((2 * kRowPlaceBytes + kWordBytes) * plan.step_rows() + kWordBytes * kMaxVerifyRows);
   memory.Take(kWordBytes * (sequences.tokens_per_slot + sequences.pages_per_slot));
@@ -132,7 +130,6 @@ LoanLayout LayOutLoan(const RankLayout& layout, int rows) {
   if (rows <= layout.limits.rows) return {layout.limits};
   OpLimits limits = layout.limits;
   limits.rows = rows;
-  limits.micro_batch_rows = 0;
   const PassLayout pass = {layout.widths, rows};
   Packer memory = pass.memory;
   return {limits, pass, memory.Take(ScratchBytes(limits, layout.threads)), memory.bytes()};
@@ -167,8 +164,9 @@ void ResizeRank(const ModelSpec& model, const v1::Plan& plan, int rank, RankLayo
       (layout.vision ? layout.vision->bytes : 0) + ScratchBytes(layout.limits, layout.threads) +
       (layout.threads > 0 ? kStepsInFlight * layout.staging.bytes : 0);
   if (layout.widths.looked_up > 0) {
-    layout.lookup_bytes = std::min(kRowCacheBytes, 2 * NgramTableOf(model).rows.bytes()) +
-                          kWordBytes * plan.step_rows() * layout.widths.looked_up;
+    layout.lookup_bytes =
+        std::min(kRowCacheBytes, 2 * NgramTableOf(model).rows.bytes()) +
+        kWordBytes * (plan.step_rows() + limits.sampled_rows) * layout.widths.looked_up;
   }
 }
 

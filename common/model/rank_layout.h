@@ -60,6 +60,7 @@ struct ActivationsLayout {
   int64_t output_places = memory.Take(kRowPlaceBytes * step_rows);
   int64_t output_rows = memory.Take(kWordBytes * step_rows);
   int64_t sampled = memory.Take(kSampledTokenBytes * step_rows);
+  int64_t lookup_state = memory.Take(pass.widths.looked_up > 0 ? kAlignmentBytes : 0);
   int64_t kept_state = memory.Take(draft_state_bytes);  // A draft head's, while it drafts.
   int64_t bytes = memory.bytes();
 };

@@ -47,6 +47,7 @@ struct KernelCounter {
   // The cost of offloading, which depends on the machine, includes these two.
   void operator()(const op::ForecastRouting& /*forecast*/) const {}
   void operator()(const op::AwaitExperts& /*await*/) const {}
+  void operator()(const op::AwaitNgrams& /*await*/) const {}
 
   void operator()(const op::NormGemm& gemm) const {
     Gemms(gemm.matrices);

@@ -240,11 +240,10 @@ struct Route {
   Vector norm;            // If given, the logits take these weights in place of the input's.
 };
 
-// Gives the host the logits of a later layer's router, so that it can prefetch experts.
+// Runs a later layer's router on the present layer's input, so that its experts can be prefetched.
 struct ForecastRouting {
   static constexpr const char* kName = "forecast routing";
-  Normed input;
-  Matrix logits;
+  Route route;
 };
 
 // A grouped GEMM: adds each row's weighted sum of the SwiGLU experts that this rank computes.
@@ -268,6 +267,11 @@ struct Experts {
 struct AwaitExperts {
   static constexpr const char* kName = "await experts";
   Sum out;
+};
+
+// Waits for the rows that the host has looked up in the n-gram table.
+struct AwaitNgrams {
+  static constexpr const char* kName = "await n-grams";
 };
 
 // Norms each stream, and averages them under gates that a low-rank projection of them gives.
@@ -411,7 +415,7 @@ namespace yoke {
 using Op = std::variant<
     op::Embed, op::InsertImages, op::Collective, op::Clear, op::RmsNorm, op::NormGemm, op::Gemm,
     op::BatchedGemm, op::Pack, op::SaveHistory, op::Attention, op::PoolBlocks, op::GatedDeltaRule,
-    op::SwiGlu, op::Route, op::ForecastRouting, op::Experts, op::AwaitExperts,
+    op::SwiGlu, op::Route, op::ForecastRouting, op::Experts, op::AwaitExperts, op::AwaitNgrams,
     op::GateStreams, op::WeighStreams, op::WriteStreams, op::AddNgrams, op::JoinWithPrevious,
     op::SoftCap, op::GatherLogits, op::Sample, op::AppendTokens, op::CutPatches, op::PlacePatches,
     op::LayerNorm, op::Gelu, op::StorePatchHeads, op::AttendPatches, op::LayerNormInPlace>;

@@ -16,6 +16,9 @@ constexpr double kChunkReach = 0.95;
 constexpr double kOptimism = 0.08;
 // An error fades by this with each prompt that takes another path, so one bad run is not final.
 constexpr double kFading = 0.98;
+// Each chunk streams all absent experts, so a chunk may outgrow the limit that is set for the sake
+// of decoding sequences, if they wait at most this many times as long for their next token.
+constexpr double kMostStall = 1.5;
 
 int Magnitude(int tokens) { return static_cast<int>(std::lround(std::log2(tokens))); }
 
@@ -51,15 +54,21 @@ double PathChooser::Correction(const Kind& kind) const {
   return std::exp(std::lerp(-kOptimism, error, trust));
 }
 
-PathChooser::Choice PathChooser::Choose(int tokens, int most_rows) const {
-  most_rows = std::max(most_rows,
-                       std::ranges::min(options_, {}, &v1::PromptOption::chunk_rows).chunk_rows());
+PathChooser::Choice PathChooser::Choose(int tokens, int most_rows, int decode_rows) const {
+  const int smallest = std::ranges::min(options_, {}, &v1::PromptOption::chunk_rows).chunk_rows();
   Choice best;
   double best_seconds = HUGE_VAL;
   for (const v1::PromptOption& option : options_) {
-    if (option.chunk_rows() > most_rows) continue;
-    const int chunks = DivideUp(tokens, option.chunk_rows());
-    const int rows = DivideUp(tokens, chunks);
+    const auto rows_within = [&](int limit) {
+      return DivideUp(tokens, DivideUp(tokens, std::max(limit, 1)));
+    };
+    int rows = rows_within(option.chunk_rows() - decode_rows);
+    if (rows > most_rows &&
+        Interpolate(option, rows) > kMostStall * Interpolate(option, std::max(most_rows, 1))) {
+      if (option.chunk_rows() > smallest) continue;
+      rows = rows_within(most_rows);
+    }
+    const int chunks = DivideUp(tokens, rows);
     const Choice choice = {option.path(), option.chunk_rows(), rows, tokens,
                            Predict(option, chunks, rows)};
     const double seconds = choice.predicted_seconds * Correction(Kind(choice));

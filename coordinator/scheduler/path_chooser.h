@@ -25,8 +25,10 @@ class PathChooser {
 
   bool has_options() const { return !options_.empty(); }
 
-  // Passes over chunks of more than `most_rows`, if there are others.
-  Choice Choose(int tokens, int most_rows = std::numeric_limits<int>::max()) const;
+  // Passes over chunks of more than `most_rows`, unless they take little longer than one of that
+  // size, as they do while PCIe is the limit. Each step also has `decode_rows`.
+  Choice Choose(int tokens, int most_rows = std::numeric_limits<int>::max(),
+                int decode_rows = 0) const;
   void Learn(const Choice& choice, double seconds);
 
  private:

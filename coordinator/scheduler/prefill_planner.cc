@@ -44,7 +44,6 @@ PrefillPlanner::Plan PrefillPlanner::Divide(const RequestList& running, int deco
 // The start or the end of decoding beside the prompts changes the budget, and so the choice too.
 PrefillPlanner::Plan PrefillPlanner::ChoosePath(const RequestList& prompts, int decode_rows) {
   constexpr int kShortPrefix = 4096;
-  const int budget = Budget(decode_rows);
   const bool is_beside_decoding = decode_rows > 0;
   if (trial_ == nullptr || trial_->is_beside_decoding != is_beside_decoding) {
     int tokens = 0;
@@ -53,12 +52,12 @@ PrefillPlanner::Plan PrefillPlanner::ChoosePath(const RequestList& prompts, int 
       tokens += std::min(request->sequence.prefill_rows_left(), limits_.context - tokens);
       longest_prefix = std::max(longest_prefix, request->sequence.rows_sent());
     }
-    trial_ = std::make_shared<PathTrial>(PathTrial{
-        paths_.Choose(tokens, budget), is_beside_decoding, longest_prefix <= kShortPrefix});
+    trial_ = std::make_shared<PathTrial>(
+        PathTrial{paths_.Choose(tokens, Budget(decode_rows), decode_rows), is_beside_decoding,
+                  longest_prefix <= kShortPrefix});
   }
   const PathChooser::Choice& choice = trial_->choice;
-  const int rows =
-      std::clamp(choice.most_rows - decode_rows, 0, std::min(budget, choice.chunk_rows));
+  const int rows = std::clamp(choice.most_rows - decode_rows, 0, choice.chunk_rows);
   const bool is_tiny = decode_rows + choice.tokens <= kMostRowsWithoutWaves;
   if (rows < choice.chunk_rows || is_tiny) trial_->is_representative = false;
   return {.trial = trial_, .path = is_tiny ? v1::PROMPT_PATH_CPU : choice.path, .chunk_rows = rows};

@@ -6,6 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "common/base/huge_pages.h"
 #include "kernels/cpu/cpu_ops.h"
+#include "kernels/miss_channel.h"
 
 namespace yoke::cpu {
 namespace {
@@ -23,6 +24,19 @@ class InstantCopyStream final : public CopyStream {
     for (const Fetch& move : moves) std::copy_n(move.from, bytes, move.to);
   }
   void Join() override {}
+  void Wait() override {}
+};
+
+class InstantUploadStream final : public UploadStream {
+ public:
+  void Send(const Fetch& move, int64_t bytes, const SlotUpdate& update,
+            SlotUpdate* inbox) override {
+    std::copy_n(move.from, bytes, move.to);
+    inbox->fetch = update.fetch;
+    inbox->entry = update.entry;
+    inbox->victim = update.victim;
+    std::atomic_ref(inbox->format).store(update.format);
+  }
   void Wait() override {}
 };
 
@@ -80,6 +94,9 @@ class CpuBackend final : public CpuOps {
   std::unique_ptr<Fence> MakeFence() override { return std::make_unique<PassedFence>(); }
   std::unique_ptr<CopyStream> MakeCopyStream() override {
     return std::make_unique<InstantCopyStream>();
+  }
+  std::unique_ptr<UploadStream> MakeUploadStream() override {
+    return std::make_unique<InstantUploadStream>();
   }
   void* stream() override { return nullptr; }
 

@@ -88,7 +88,9 @@ class CpuOps : public HostBackend {
   void FetchExperts(std::span<const Fetch> fetches, const Experts& shape, int hidden) override;
   void RequestExperts(const Batch& batch, const Normed& input, const Routing& routing,
                       const Experts& experts, const MissRequest& request) override;
-  void AddHostExperts(int rows, const MissRequest& request, float scale, Rows sum) override;
+  void RequestLookup(const Batch& batch, const TokenTable& tokens,
+                     const LookupRequest& request) override;
+  void AddHostRows(int rows, const HostLink& link, const Sum& sum) override;
 
   // sampling.cc
   void Sample(int rows, const RowPlace* places, Rows logits, const TokenTable& tokens,
@@ -96,8 +98,7 @@ class CpuOps : public HostBackend {
 
  protected:
   Workspace work_;
-  int bundle_count_ = 0;        // Left by the last Route.
-  MissResponse response_ = {};  // To the last RequestExperts.
+  int bundle_count_ = 0;  // Left by the last Route.
 };
 
 }  // namespace yoke::cpu

@@ -31,12 +31,12 @@ bool HasTask(uint64_t share) { return static_cast<uint32_t>(share) < share >> 32
 
 }  // namespace
 
-void ThreadPool::Signal::Raise() {
+void Signal::Raise() {
   ++count_;
   if (sleepers_.load() > 0) syscall(SYS_futex, &count_, FUTEX_WAKE_PRIVATE, INT_MAX);
 }
 
-void ThreadPool::Signal::WaitPast(uint32_t count, std::chrono::microseconds spin) {
+void Signal::WaitPast(uint32_t count, std::chrono::microseconds spin) {
   if (count_.load() != count) return;
   const auto deadline = std::chrono::steady_clock::now() + spin;
   do {
@@ -76,7 +76,7 @@ ThreadPool::~ThreadPool() {
 
 void ThreadPool::RunJob(int tasks, Job job) {
   if (tasks <= 1 || helpers_.empty()) {
-    for (int task = 0; task < tasks; ++task) RunTask(job, task, 0);
+    for (int task = 0; task < tasks; ++task) job.call(job.work, task, 0);
     return;
   }
   const uint32_t jobs_finished = finished_.count();
@@ -89,13 +89,9 @@ void ThreadPool::RunJob(int tasks, Job job) {
     first = end;
   }
   started_.Raise();
+  if (errand_) std::exchange(errand_, nullptr)();
   RunTasks(0);
   finished_.WaitPast(jobs_finished, spin_);
-}
-
-void ThreadPool::RunTask(const Job& job, int task, int thread) const {
-  job.call(job.work, task, thread);
-  if (thread == 0 && poll_hook_) poll_hook_();
 }
 
 // A thread that comes late may find the tasks of a later job here. That is harmless, because it
@@ -107,7 +103,7 @@ void ThreadPool::RunTasks(int thread) {
     while (HasTask(share.load(std::memory_order_relaxed))) {
       const uint64_t claim = share.fetch_add(1, std::memory_order_acquire);
       if (!HasTask(claim)) break;
-      RunTask(job_, static_cast<int>(static_cast<uint32_t>(claim)), thread);
+      job_.call(job_.work, static_cast<int>(static_cast<uint32_t>(claim)), thread);
       ++done;
     }
   }

@@ -14,6 +14,21 @@
 
 namespace yoke::cpu {
 
+// Two cache lines, because processors fetch them in pairs.
+inline constexpr int kApartBytes = 128;
+
+// A counter whose next step other threads can wait for.
+class alignas(kApartBytes) Signal {
+ public:
+  uint32_t count() const { return count_.load(); }
+  void Raise();
+  void WaitPast(uint32_t count, std::chrono::microseconds spin);
+
+ private:
+  std::atomic<uint32_t> count_{0};
+  std::atomic<int> sleepers_{0};
+};
+
 // A work-stealing pool. Each thread starts on its own consecutive share of a job's tasks, which
 // keeps its reads sequential, and then steals from the others. A job ends when its tasks are done,
 // so a thread that is asleep or descheduled delays nobody. Idle threads spin briefly, then sleep.
@@ -38,13 +53,11 @@ class ThreadPool {
                    }});
   }
 
-  // Has thread 0 call `hook` after each of its tasks, unless it is null. It must not call Run.
-  void SetPollHook(std::function<void()> hook) { poll_hook_ = std::move(hook); }
+  // In the next job that other threads help with, thread 0 calls `errand` once they have started,
+  // and only then joins them. It must not call Run. Null cancels it.
+  void SetErrand(std::function<void()> errand) { errand_ = std::move(errand); }
 
  private:
-  // Two cache lines, because processors fetch them in pairs.
-  static constexpr int kApartBytes = 128;
-
   struct Job {
     const void* work;
     void (*call)(const void* work, int task, int thread);
@@ -55,22 +68,9 @@ class ThreadPool {
     std::atomic<uint64_t> tasks{0};
   };
 
-  // A counter whose next step other threads can wait for.
-  class alignas(kApartBytes) Signal {
-   public:
-    uint32_t count() const { return count_.load(); }
-    void Raise();
-    void WaitPast(uint32_t count, std::chrono::microseconds spin);
-
-   private:
-    std::atomic<uint32_t> count_{0};
-    std::atomic<int> sleepers_{0};
-  };
-
   ThreadPool(size_t threads, std::chrono::microseconds spin) : spin_(spin), shares_(threads) {}
 
   void RunJob(int tasks, Job job);
-  void RunTask(const Job& job, int task, int thread) const;
   void RunTasks(int thread);
   void Serve(int thread);
 
@@ -82,7 +82,7 @@ class ThreadPool {
   const std::chrono::microseconds spin_;
   std::vector<Share> shares_;
   std::vector<std::thread> helpers_;
-  alignas(kApartBytes) std::function<void()> poll_hook_;
+  alignas(kApartBytes) std::function<void()> errand_;
 };
 
 }  // namespace yoke::cpu

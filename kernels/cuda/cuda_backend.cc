@@ -10,6 +10,7 @@
 #include "kernels/cuda/cuda_ops.h"
 #include "kernels/cuda/gemm/matrix_loader.h"
 #include "kernels/cuda/row_ops.h"
+#include "kernels/miss_channel.h"
 
 namespace yoke {
 namespace cuda {
@@ -56,8 +57,14 @@ class CudaCopyStream final : public CopyStream {
     Check(cudaEventRecord(ready_, launcher_.stream()));
     launcher_.ForbidOverlap();
     Check(cudaStreamWaitEvent(side_, ready_));
-    for (const Fetch& move : moves) {
-      Check(cudaMemcpyAsync(move.to, move.from, bytes, cudaMemcpyHostToDevice, side_));
+    // PCIe idles between two copies, so moves that adjoin become one.
+    for (size_t first = 0, end = 0; first < moves.size(); first = end) {
+      const auto [from, to] = moves[first];
+      int64_t run = bytes;
+      while (++end < moves.size() && moves[end].from == from + run && moves[end].to == to + run) {
+        run += bytes;
+      }
+      Check(cudaMemcpyAsync(to, from, run, cudaMemcpyHostToDevice, side_));
     }
     Check(cudaEventRecord(done_, side_));
   }
@@ -76,6 +83,30 @@ class CudaCopyStream final : public CopyStream {
   cudaStream_t side_;
   cudaEvent_t ready_ = nullptr;
   cudaEvent_t done_ = nullptr;
+};
+
+class CudaUploadStream final : public UploadStream {
+ public:
+  CudaUploadStream(Launcher& launcher, int device) : launcher_(launcher), device_(device) {
+    Check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
+  }
+  ~CudaUploadStream() override { cudaStreamDestroy(stream_); }
+
+  void Send(const Fetch& move, int64_t bytes, const SlotUpdate& update,
+            SlotUpdate* inbox) override {
+    Check(cudaSetDevice(device_));
+    Check(cudaMemcpyAsync(move.to, move.from, bytes, cudaMemcpyHostToDevice, stream_));
+    Check(cudaMemcpyAsync(inbox, &update, sizeof(update), cudaMemcpyHostToDevice, stream_));
+  }
+
+  void Wait() override { Check(cudaStreamSynchronize(stream_)); }
+
+ private:
+  void Check(cudaError_t result) { launcher_.Check(result, "uploading an expert"); }
+
+  Launcher& launcher_;
+  int device_;
+  cudaStream_t stream_ = nullptr;
 };
 
 absl::Status LockFailure(int64_t bytes, cudaError_t result) {
@@ -166,6 +197,10 @@ class CudaBackend final : public CudaOps {
                       "creating a stream");
     }
     return std::make_unique<CudaCopyStream>(launcher_, side_stream_);
+  }
+
+  std::unique_ptr<UploadStream> MakeUploadStream() override {
+    return std::make_unique<CudaUploadStream>(launcher_, device_);
   }
 
   // What the caller adds to the stream does not follow the rules of PDL.

@@ -67,12 +67,6 @@ void CudaOps::UseScratch(std::byte* memory, const OpLimits& limits) {
   scratch_ = memory != nullptr ? memory : reserved_.get();
 }
 
-void CudaOps::UseStream(int stream) {
-  launcher_.Use(stream);
-  UseScratch(nullptr, {});
-  if (stream == 1) UseScratch(Scratch<std::byte>(layout_.side), SideLimits(reserved_limits_));
-}
-
 void CudaOps::Embed(const Batch& batch, const TokenTable& tokens, const Matrix& table,
                     int first_token, float scale, Rows out) {
   cuda::Embed(launcher_, batch, tokens, table, first_token, scale * table.scale, out);
@@ -311,12 +305,16 @@ void CudaOps::FetchExperts(std::span<const Fetch> fetches, const Experts& shape,
 
 void CudaOps::RequestExperts(const Batch& batch, const Normed& input, const Routing& routing,
                              const Experts& experts, const MissRequest& request) {
-  cuda::RequestExperts(launcher_, batch, input, LogitsOf(routing), experts, request,
-                       Scratch(layout_.miss_response));
+  cuda::RequestExperts(launcher_, batch, input, LogitsOf(routing), experts, request);
 }
 
-void CudaOps::AddHostExperts(int rows, const MissRequest& request, float scale, Rows sum) {
-  cuda::AddHostExperts(launcher_, rows, request, scale, sum, Scratch(layout_.miss_response));
+void CudaOps::RequestLookup(const Batch& batch, const TokenTable& tokens,
+                            const LookupRequest& request) {
+  cuda::RequestLookup(launcher_, batch, tokens, request);
+}
+
+void CudaOps::AddHostRows(int rows, const HostLink& link, const Sum& sum) {
+  cuda::AddHostRows(launcher_, rows, link, sum);
 }
 
 void CudaOps::GatherRows(int rows, const int32_t* indices, Rows input, Rows out) {

@@ -14,7 +14,7 @@ class CudaOps : public Backend {
  public:
   absl::Status Reserve(const OpLimits& limits) override;
   void UseScratch(std::byte* memory, const OpLimits& limits) override;
-  void UseStream(int stream) override;
+  void UseStream(int stream) override { launcher_.Use(stream); }
   void SignalOtherStream() override { launcher_.SignalOther(); }
 
   void Embed(const Batch& batch, const TokenTable& tokens, const Matrix& table, int first_token,
@@ -40,7 +40,9 @@ class CudaOps : public Backend {
   void FetchExperts(std::span<const Fetch> fetches, const Experts& shape, int hidden) override;
   void RequestExperts(const Batch& batch, const Normed& input, const Routing& routing,
                       const Experts& experts, const MissRequest& request) override;
-  void AddHostExperts(int rows, const MissRequest& request, float scale, Rows sum) override;
+  void RequestLookup(const Batch& batch, const TokenTable& tokens,
+                     const LookupRequest& request) override;
+  void AddHostRows(int rows, const HostLink& link, const Sum& sum) override;
   void GatherRows(int rows, const int32_t* indices, Rows input, Rows out) override;
   void Sample(int rows, const RowPlace* places, Rows logits, const TokenTable& tokens,
               const Sampling* sampling, SampledToken* out) override;

@@ -6,6 +6,11 @@
 
 namespace yoke::rowwise {
 
+// Under a rule other than softmax.
+YOKE_PORTABLE float ScoreOf(RouterScore rule, float logit) {
+  return rule == RouterScore::kSigmoid ? Sigmoid(logit) : sqrtf(Softplus(logit));
+}
+
 // Rewrites a router's logits so that top-k with a softmax gives this rule's choices and weights: a
 // chosen expert gets the logarithm of its score, and the others next to minus infinity.
 struct Rescore {
@@ -28,8 +33,7 @@ struct Rescore {
       });
     };
     team.Each(logits.width, [&](int i) {
-      const bool is_sigmoid = rule.score == RouterScore::kSigmoid;
-      const float score = is_sigmoid ? Sigmoid(scores[i]) : sqrtf(Softplus(scores[i]));
+      const float score = ScoreOf(rule.score, scores[i]);
       scores[i] = std::isnan(Biased(scores, i)) ? NAN : fmaxf(score, 1e-20F);
     });
 

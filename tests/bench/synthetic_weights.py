@@ -2,18 +2,22 @@
 
 So an expert cache gets neither a free ride nor pure noise: some experts are more popular than
 others, and tokens come in topics of 32 that route alike. Sampled at temperature 1 with top-k 40, as
-measure.py does, the text stays in a topic for about ten tokens.
+measure.py does, the text stays in a topic for about ten tokens. check_routing.py compares the
+result with the routing that is published for the real models.
 """
 
 import functools
 import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import numpy as np
 from gguf_writer import BF16, BLOCKS, F32, IQ3_XXS, IQ4_NL, MXFP4, Q4_K, Q6_K, Q8_0, Tensor, Value
 
-TOPIC_SIZE, FIRST_WORD, POPULARITY_SPREAD = 32, 288, 0.25
+TOPIC_SIZE, FIRST_WORD = 32, 288
+# The topic's part of the variance in each half of an embedding. The rest is the token's own.
+TOPIC_PARTS = np.array([0.9, 0.1], np.float32)
 POOL_WEIGHTS = 1 << 27
 # Where a block's float16 scale lies, and the root mean square of random weights with a scale of 1.
 SCALES = {Q8_0: (0, 73.9), IQ4_NL: (0, 67.5), IQ3_XXS: (0, 138.0), Q6_K: (208, 73.9 * 18.5)}
@@ -97,12 +101,39 @@ def first_half(name: str, hidden: int) -> Tensor:
     return Tensor(f"{name}.weight", (2 * hidden, hidden), BF16, lambda: [encode(rows(), BF16, 1)])
 
 
-def router(name: str, hidden: int, experts: int, kind: int = F32) -> Tensor:
+@dataclass(frozen=True)
+class Routing:
+    topic_part: float  # Of the variance of a router's logits. Within TOPIC_PARTS.
+    popularity_spread: float  # The standard deviation of the logarithm of an expert's scale.
+
+    def weights(self, hidden: int, experts: int) -> np.ndarray:
+        first = (self.topic_part - TOPIC_PARTS[1]) / (TOPIC_PARTS[0] - TOPIC_PARTS[1])
+        columns = np.repeat(np.sqrt(np.array([first, 1 - first]) * 2 / hidden), hidden // 2)
+        popularity = np.exp(self.popularity_spread * rng.standard_normal((experts, 1)))
+        weights: np.ndarray = rng.standard_normal((experts, hidden)) * popularity * columns
+        return weights
+
+
+QWEN3_ROUTING = Routing(0.35, 0.7)
+FLASH_NEXT_ROUTING = Routing(0.2, 0.1)
+DEEPSEEK_ROUTING = Routing(0.5, 0.5)
+
+
+def router(
+    name: str, hidden: int, experts: int, kind: int = F32, routing: Routing = QWEN3_ROUTING
+) -> Tensor:
     def make() -> list[np.ndarray]:
-        popularity = np.exp(POPULARITY_SPREAD * rng.standard_normal((experts, 1)))
-        return [encode(rng.standard_normal((experts, hidden)) * popularity / hidden**0.5, kind, 1)]
+        return [encode(routing.weights(hidden, experts), kind, 1)]
 
     return Tensor(f"{name}.weight", (hidden, experts), kind, make)
+
+
+def embeddings(topics: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Of new tokens, given their topics' vectors."""
+    parts = np.repeat(TOPIC_PARTS, topics.shape[1] // 2)
+    own = random.standard_normal(topics.shape, np.float32)
+    rows: np.ndarray = topics * np.sqrt(parts) + own * np.sqrt(1 - parts)
+    return rows
 
 
 def embedding_and_head(hidden: int, vocabulary: int, kind: int, loud: bool) -> list[Tensor]:
@@ -118,11 +149,10 @@ def embedding_and_head(hidden: int, vocabulary: int, kind: int, loud: bool) -> l
             return list(pool.map(make, parts, generators))
 
     def embed(tokens: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        own = random.standard_normal((len(tokens), hidden), np.float32)
-        return encode((topics()[tokens // TOPIC_SIZE] + own) * 0.5**0.5, kind, 1)
+        return encode(embeddings(topics()[tokens // TOPIC_SIZE], random), kind, 1)
 
     def predict(tokens: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        std = 1.6 / hidden
+        std = 1.8 / hidden
         factors = (random.uniform(0.95, 1.05, len(tokens)) * std).astype(np.float32)
         factors[tokens < FIRST_WORD] = 0  # Byte and control tokens never reach the top 40.
         return encode(topics()[tokens // TOPIC_SIZE] * factors[:, None], kind, std)

@@ -58,21 +58,16 @@ TEST(ThreadPool, NamesACpuThatItCannotUse) {
   EXPECT_THAT(ThreadPool::Create({}), FailsWith("at least one CPU"));
 }
 
-TEST(ThreadPool, OnlyTheCallerRunsTheErrandAfterEachOfItsTasks) {
-  for (const int threads : {1, 3}) {
-    const auto pool = ThreadPool::Create(std::vector(threads, -1)).value();
-    int tasks = 0;
-    int errands = 0;
-    const auto count = [&](int /*task*/, int thread) {
-      if (thread == 0) ++tasks;
-    };
-    pool->SetPollHook([&] { EXPECT_EQ(++errands, tasks); });
-    for (const int size : {1, 1000}) pool->Run(size, count);
-    EXPECT_EQ(errands, tasks);
-    pool->SetPollHook(nullptr);
-    pool->Run(1, count);
-    EXPECT_EQ(errands, tasks - 1);
-  }
+TEST(ThreadPool, TheCallerRunsAnErrandOnceWhileTheOthersWork) {
+  const auto pool = ThreadPool::Create(std::vector(3, -1)).value();
+  std::atomic<int> tasks = 0;
+  int errands = 0;
+  pool->SetErrand([&] {
+    while (tasks < 1001) std::this_thread::yield();
+    ++errands;
+  });
+  for (const int size : {1, 1000, 1000}) pool->Run(size, [&](int, int) { ++tasks; });
+  EXPECT_EQ(errands, 1);
 }
 
 }  // namespace

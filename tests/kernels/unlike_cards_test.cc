@@ -2,6 +2,7 @@
 // different experts.
 #ifdef YOKE_CUDA
 #include "kernels/cuda/cuda_backend.h"
+#include "kernels/miss_channel.h"
 #include "tests/kernels/ops_fixture.h"
 #include "tests/stand_in_card/stand_in_card.h"
 
@@ -56,18 +57,23 @@ class UnlikeCudaCardsTest : public ::testing::Test {
     const Normed input = {
         {device.Upload(RandomActivations(random, rows, width)), width}, nullptr, kEpsilon};
 
-    MissChannel channel = {};
-    channel.response.number = 1;  // The first request has its response already.
-    const MissRequest request = {device.Upload(std::vector{channel}),
-                                 device.Upload(std::vector<Choice>(size_t{1} * rows * kPerRow)),
-                                 device.FilledRows(rows, width, 0)};
+    // No expert has a slot, so every choice is a miss.
+    const MissRequest request = {
+        .channel = device.Upload(std::vector<MissChannel>(1)),
+        .state = device.Upload(std::vector{MissState{.most_unasked_misses = kExperts}}),
+        .missed = device.Upload(std::vector<MissedPair>(size_t{1} * rows * kPerRow)),
+        .inputs = device.FilledRows(rows, width, 0),
+        .end_held = kExperts,
+        .format = 1};
     const Batch batch = device.MakeBatch(std::vector<RowPlace>(rows, {0, 0}), 0);
     const Router rule = {
         .logits = logits, .rule = {kPerRow}, .serves_unlike_devices = serves_unlike_devices};
-    device->RequestExperts(batch, input, device->Route(batch, input, rule), {.width = 32}, request);
-    std::vector<float> found;
-    for (const Choice choice : device.Download(request.choices, int64_t{rows} * kPerRow)) {
-      found.insert(found.end(), {static_cast<float>(choice.expert), choice.weight});
+    device->RequestExperts(
+        batch, input, device->Route(batch, input, rule),
+        {.slots = device.Upload(std::vector<const std::byte*>(kExperts)), .width = 32}, request);
+    std::vector<float> found(size_t{1} * rows * kExperts);
+    for (const MissedPair pair : device.Download(request.missed, int64_t{rows} * kPerRow)) {
+      found.at((pair.row_number - 1) * kExperts + pair.expert) = pair.weight;
     }
     return found;
   }

@@ -30,8 +30,9 @@ class NgramTableTest : public ::testing::Test {
   absl::StatusOr<std::vector<float>> LookUp(size_t first, size_t end) {
     std::vector<std::span<const int32_t>> sequences;
     for (size_t i = first; i < end; ++i) sequences.push_back(std::span(tokens_).first(i + 1));
-    ASSIGN_OR_RETURN(const std::span<const float> rows, table_->LookUp(sequences));
-    return std::vector(rows.begin(), rows.end());
+    std::vector<float> rows(sequences.size() * table_->width());
+    RETURN_IF_ERROR(table_->LookUp(sequences, rows.data()));
+    return rows;
   }
 
   void SetUp() override { std::iota(tokens_.begin(), tokens_.end(), 0); }

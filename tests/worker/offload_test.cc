@@ -26,7 +26,7 @@ class CacheTest : public ::testing::Test {
   }
 
   // One pass of one layer, which fetches every miss. Returns their number.
-  static int Visit(ExpertCache& cache, const std::vector<int>& ids) {
+  int Visit(ExpertCache& cache, const std::vector<int>& ids) {
     cache.BeginLayer();
     for (const int id : ids) cache.Use(id, 1);
     int misses = 0;
@@ -35,12 +35,14 @@ class CacheTest : public ::testing::Test {
       cache.Admit(id);
       ++misses;
     }
+    room_ = cache.Room(8);
     cache.EndPass();
     return misses;
   }
 
   std::vector<std::byte> arena_ = std::vector<std::byte>(4096);
   std::vector<int> ids_;
+  int room_ = 0;  // For experts of 8 bytes, at the end of the last layer.
 };
 
 TEST_F(CacheTest, SizesShareTheArenaInProportionAndGetTheirLeast) {
@@ -86,7 +88,7 @@ TEST_F(CacheTest, ALayerKeepsItsOwnExpertsAndSlotsNeverOverlap) {
     std::vector<int> ids;
     std::ranges::sample(ids_, std::back_inserter(ids), 1 + pass % 100, random);
     Visit(cache, ids);
-    ASSERT_EQ(cache.Room(8), 100 - std::ssize(ids));
+    ASSERT_EQ(room_, 100 - std::ssize(ids));
     ASSERT_TRUE(std::ranges::all_of(ids, [&](int id) { return cache.Find(id) != nullptr; }));
     std::multiset<std::byte*> slots;
     for (const int id : ids_) slots.insert(cache.Find(id));
@@ -94,26 +96,20 @@ TEST_F(CacheTest, ALayerKeepsItsOwnExpertsAndSlotsNeverOverlap) {
   }
 }
 
-TEST_F(CacheTest, EachStreamKeepsItsExpertsUntilItsNextLayer) {
-  ExpertCache cache = Make(std::vector<int64_t>(20, 1), 4);
-  const auto begin = [&](int stream, const std::vector<int>& ids) {
-    cache.BeginLayer(stream);
-    for (const int id : ids) {
-      cache.Use(id, static_cast<float>(1 + id) / 20);
-      if (cache.Find(id) == nullptr) cache.Admit(id);
-    }
-  };
-  begin(0, {0, 1});
-  begin(1, {1, 2});
-  EXPECT_EQ(cache.Room(1), 1);
-  for (int id = 3; id < 10; ++id) begin(1, {id, id + 10});
-  EXPECT_EQ(cache.Room(1), 0);
-  EXPECT_TRUE(cache.Find(0) != nullptr && cache.Find(1) != nullptr) << "they score lowest";
-  begin(0, {10, 11});
-  EXPECT_TRUE(cache.Find(9) != nullptr && cache.Find(19) != nullptr);
+TEST_F(CacheTest, AHeldExpertStaysAndABetterOneIsNotEvictedForAWorse) {
+  ExpertCache cache = Make(std::vector<int64_t>(20, 1), 2);
+  Visit(cache, {0});
+  cache.Hold(0);
+  for (int id = 1; id < 10; ++id) Visit(cache, {id});
+  EXPECT_NE(cache.Find(0), nullptr) << "it scores lowest";
+  EXPECT_EQ(cache.Admit(10, cache.Score(9)), std::nullopt);
+  cache.Release(0);
+  EXPECT_EQ(cache.Admit(10, cache.Score(9)).value().victim, 0);
+  EXPECT_EQ(cache.Admit(11).value().victim, 9);
+  EXPECT_EQ(cache.Admit(12), std::nullopt) << "the layer uses both slots";
   cache.EndPass();
-  cache.BeginLayer();
-  EXPECT_EQ(cache.Room(1), 4);
+  cache.Evict(11);
+  EXPECT_EQ(cache.Admit(12, 0).value().victim, ExpertCache::kEmpty);
 }
 
 TEST_F(CacheTest, AFrequentExpertOutlivesAScanAndANewTopicTakesOver) {
@@ -187,12 +183,10 @@ TEST(MissBalancerTest, FetchesLessForAVerifyBatchThatKeepsTheDeviceBusy) {
   EXPECT_EQ(balancer.Split(misses, 8, kExpertBytes, 1), 4);
 }
 
-TEST(MissBalancerTest, FetchesMoreWhileTheCpuIsBusy) {
-  MissBalancer balancer(50e9, 50e9);
-  const std::vector<MissBalancer::Miss> misses(8);
-  const double busy_seconds = balancer.CpuSeconds(std::span(misses).first(4), kExpertBytes);
-  EXPECT_NEAR(busy_seconds, 252e-6, 1e-9);
-  EXPECT_EQ(balancer.Split(misses, 8, kExpertBytes, 1, busy_seconds), 6);
+TEST(MissBalancerTest, TheDeviceWaitsForAResponseOnlyWhereTheBusBeatsTheCores) {
+  EXPECT_EQ(MissBalancer(6e9, 35e9).MostUnaskedMisses(kExpertBytes, 1), kMaxExperts);
+  EXPECT_EQ(MissBalancer(25e9, 20e9).MostUnaskedMisses(kExpertBytes, 1), 1);
+  EXPECT_EQ(MissBalancer(50e9, 10e9).MostUnaskedMisses(kExpertBytes, 1), 0);
 }
 
 TEST(MissBalancerTest, LeavesTheCpuMoreOfWhatIsInItsCaches) {

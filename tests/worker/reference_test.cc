@@ -308,7 +308,7 @@ TEST_P(SequenceTest, MatchesWithKeysAndValuesIn8Bits) {
   ExpectScores(slots[0], rounded);
 }
 
-// The first verify batches of each size are overlapped and whole in turn.
+// With an expert cache, those of 2, 4 and 8 rows are graphs.
 class VerifyBatchTest : public ReferenceTest {};
 
 TEST_P(VerifyBatchTest, MatchesInEachSize) {
@@ -317,10 +317,10 @@ TEST_P(VerifyBatchTest, MatchesInEachSize) {
   ExpectScores(slots[0], expected_);
 }
 
-TEST_P(VerifyBatchTest, GoesOnFromEachRowOfAnOverlappedBatch) {
+TEST_P(VerifyBatchTest, GoesOnFromEachRowOfAGraph) {
   constexpr int kBefore = 125;  // Batches then cross the end of a page, and of a 128:1 entry.
   plan_.set_parked_states(kMaxStepCheckpoints);
-  for (const int rows : DualBatchOverlap::kRows) {
+  for (const int rows : {2, 4, 8}) {
     Script script(plan_);
     script.Step().Admit(0, expected_.tokens).Chunk(0, kBefore, kBefore).Step().Chunk(0, rows, rows);
     for (int kept = 1; kept < rows; ++kept) script.CheckpointAfter(kept, kept - 1);

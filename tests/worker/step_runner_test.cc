@@ -4,6 +4,7 @@
 
 #include "common/model/rank_layout.h"
 #include "coordinator/plan/splits.h"
+#include "kernels/miss_channel.h"
 #include "kernels/sparse_attention.h"
 #include "tests/common/models/test_model.h"
 #include "tests/common/models/test_plan.h"
@@ -63,6 +64,7 @@ class NotingBackend final : public Backend {
   void LaunchGraph(int key, const std::function<void()>&) override { log_.graphs.push_back(key); }
   std::unique_ptr<Fence> MakeFence() override { return memory_->MakeFence(); }
   std::unique_ptr<CopyStream> MakeCopyStream() override { return memory_->MakeCopyStream(); }
+  std::unique_ptr<UploadStream> MakeUploadStream() override { return memory_->MakeUploadStream(); }
   void* stream() override { return nullptr; }
 
   void Embed(const Batch&, const TokenTable&, const Matrix&, int, float, Rows) override { Op(); }
@@ -91,10 +93,15 @@ class NotingBackend final : public Backend {
   void FetchExperts(std::span<const Fetch>, const Experts&, int) override { Op(); }
   void RequestExperts(const Batch&, const Normed&, const Routing&, const Experts&,
                       const MissRequest& request) override {
-    std::atomic_ref(request.channel->closed).store(1);  // So that the host expects no requests.
+    // So that the host expects no requests.
+    std::atomic_ref(request.channel->signals.closed).store(1);
     Op();
   }
-  void AddHostExperts(int, const MissRequest&, float, Rows) override { Op(); }
+  void RequestLookup(const Batch&, const TokenTable&, const LookupRequest& request) override {
+    std::atomic_ref(request.link.signals->closed).store(1);
+    Op();
+  }
+  void AddHostRows(int, const HostLink&, const Sum&) override { Op(); }
   void GatherRows(int, const int32_t*, Rows, Rows) override { Op(); }
   void Sample(int, const RowPlace*, Rows, const TokenTable&, const Sampling*,
               SampledToken*) override {
@@ -210,7 +217,7 @@ TEST_F(StepRunnerTest, ADecodeStepIsOneCopyInOneGraphAndOneCopyOut) {
   EXPECT_EQ(std::tuple(log_.copies_in, log_.copies_out, log_.ops), std::tuple(1, 1, 0));
 }
 
-TEST_F(StepRunnerTest, TheFirstVerifyBatchesAreOverlappedAndWholeInTurnUnlessNothingDrafts) {
+TEST_F(StepRunnerTest, AVerifyBatchWithOffloadedExpertsIsOneGraphUnlessNothingDrafts) {
   for (const std::string speculate : {"auto", "off"}) {
     v1::Plan plan = plan_;
     plan.set_speculate(speculate);
@@ -219,15 +226,42 @@ TEST_F(StepRunnerTest, TheFirstVerifyBatchesAreOverlappedAndWholeInTurnUnlessNot
         const auto runner,
         StartRank(model_, plan, 0, std::make_unique<NotingBackend>(log_), nullptr, nullptr));
     Script script(plan);
-    std::vector<int> overlapped;
-    for (const int rows : {2, 2, 2, 4, 3, 8, 8}) {
+    std::vector<int> launched;
+    for (const int rows : {2, 2, 4, 3, 8}) {
       log_.graphs.clear();
       ASSERT_OK(runner->Submit(
           script.Step().Admit(0, std::vector(rows, 7)).Chunk(0, rows, 1).steps().back()));
       ASSERT_OK(runner->NextReport());
-      if (log_.graphs == std::vector{OverlapKey(rows)}) overlapped.push_back(rows);
+      if (log_.graphs == std::vector{VerifyKey(rows)}) launched.push_back(rows);
     }
-    EXPECT_EQ(overlapped, speculate == "off" ? std::vector<int>() : (std::vector{2, 2, 4, 8}));
+    EXPECT_EQ(launched, speculate == "off" ? std::vector<int>() : (std::vector{2, 2, 4, 8}));
+  }
+}
+
+TEST_F(StepRunnerTest, ADecodeStepWithAnNgramTableDoesNotReadItsTokenBack) {
+  const ModelSpec model = OpenModel(ReferencePath("qwen4exp")).value();
+  const v1::Plan plan = DividedPlan(model, {1});
+  ASSERT_OK_AND_ASSIGN(
+      runner_, StartRank(model, plan, 0, std::make_unique<NotingBackend>(log_), nullptr, nullptr));
+  Script script(plan);
+  ASSERT_OK(runner_->Submit(script.Step().Admit(0, {1, 2}).Chunk(0, 2, 1).steps().back()));
+  log_ = {};
+  ASSERT_OK(runner_->Submit(script.Step().Chunk(0, 1, 1).steps().back()));
+  EXPECT_EQ(std::tuple(log_.copies_in, log_.copies_out, log_.ops), std::tuple(1, 1, 0));
+}
+
+TEST(NgramStepTest, ATableThatCannotBeReadFailsTheStep) {
+  for (const int rows : {1, 100}) {
+    const ModelFolder folder;
+    const std::filesystem::path path = folder.WriteGguf(ReadReference("qwen4exp"));
+    const ModelSpec model = OpenModel(path).value();
+    const v1::Plan plan = DividedPlan(model, {1});
+    const auto runner = StartRank(model, plan, 0, OneCpuThread().value(), nullptr, nullptr).value();
+    std::filesystem::resize_file(path, 0);
+    Script script(plan);
+    ASSERT_OK(runner->Submit(
+        script.Step().Admit(0, std::vector(rows, 7)).Chunk(0, rows, 1).steps().back()));
+    EXPECT_THAT(runner->NextReport().status(), FailsWith("cannot read the model's n-gram table"));
   }
 }
 

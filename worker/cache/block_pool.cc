@@ -1,5 +1,7 @@
 #include "worker/cache/block_pool.h"
 
+#include <algorithm>
+
 #include "proto/step.pb.h"
 #include "worker/offload/expert_offload.h"
 
@@ -15,8 +17,9 @@ BlockPool::BlockPool(Backend& backend, std::byte* memory, int64_t block_bytes, i
       is_taken_(blocks) {}
 
 bool BlockPool::SetTaken(int block, bool is_taken) {
-  if (offload_ == nullptr || block_bytes_ == 0 || is_taken_[block] == is_taken) return false;
+  if (block_bytes_ == 0 || is_taken_[block] == is_taken) return false;
   is_taken_[block] = is_taken;
+  if (offload_ == nullptr) return false;
   offload_->Reserve({Block(block), static_cast<size_t>(block_bytes_)}, is_taken);
   return true;
 }
@@ -27,6 +30,13 @@ void BlockPool::Take(int block) {
 }
 
 void BlockPool::Free(int block) { SetTaken(block, false); }
+
+// Idle conversations leave at once for an expert cache's sake, and otherwise when the pool is full.
+int64_t BlockPool::PrepareSwap(int64_t most_bytes) {
+  const auto taken = static_cast<int>(std::ranges::count(is_taken_, true));
+  if (offload_ == nullptr && taken <= std::ssize(is_taken_) / 2) return 0;
+  return swap_space_.LockAhead(taken, most_bytes);
+}
 
 void BlockPool::Copy(const google::protobuf::RepeatedPtrField<internal::PageCopy>& copies) {
   using internal::PageCopy;

@@ -40,6 +40,10 @@ class BlockPool {
   // swap-in before it where they have no block in common.
   void Copy(const google::protobuf::RepeatedPtrField<internal::PageCopy>& copies);
 
+  // Page-locks swap space for the blocks that are taken, if they are likely to be swapped out.
+  // Returns the bytes, which are at most `most_bytes`.
+  int64_t PrepareSwap(int64_t most_bytes);
+
  private:
   std::byte* Block(int number) const { return memory_ + number * block_bytes_; }
   // Takes the block from the expert cache, or gives it back. Returns whether that changed anything.

@@ -101,6 +101,12 @@ void Sequences::Update(const internal::Step& step, Staging& staging) {
   for (const internal::Chunk& chunk : step.chunks()) Prepare(chunk, staging);
 }
 
+// Locking twice the rows' KV takes less time than computing them, even on the fastest card.
+void Sequences::PrepareSwap(int prefill_rows) {
+  const int64_t bytes = 2 * pages_.block_bytes() * (prefill_rows / kPageTokens);
+  if (bytes > 0) states_.PrepareSwap(bytes - pages_.PrepareSwap(bytes));
+}
+
 void Sequences::UploadSampling(const internal::Admission& admission, Staging& staging) {
   const int64_t slot = admission.slot();
   Sampling sampling = SamplingOf(admission);
@@ -160,7 +166,7 @@ void Sequences::Halt(int rows, RowPlace* places) const {
 
 std::span<const int32_t> Sequences::TokensUpTo(RowPlace place) {
   std::vector<int32_t>& known = known_[place.slot];
-  if (const int64_t count = std::ssize(known); !KnowsToken(place)) {
+  if (const int64_t count = std::ssize(known); place.position >= count) {
     known.resize(place.position + 1);
     backend_.CopyOut(tokens().tokens + int64_t{place.slot} * layout_.tokens_per_slot + count,
                      &known[count], (std::ssize(known) - count) * int64_t{sizeof(int32_t)});

@@ -38,15 +38,18 @@ class Sequences {
   // Queues all that a step which StepChecker has accepted does before its rows run.
   void Update(const internal::Step& step, Staging& staging);
 
+  // Call it once a step with so many `prefill_rows` is queued. Page-locks swap space while the
+  // device is busy, since a later step would otherwise have to wait for that.
+  void PrepareSwap(int prefill_rows);
+
   // Replaces a slot's tokens from `first` on.
   void SetTokens(RowPlace first, std::span<const int32_t> given, Staging& staging);
 
   // If the rank has recurrent state, turns the decode rows that follow a stop token into padding.
   void Halt(int rows, RowPlace* places) const;
 
-  // Whether TokensUpTo can do without waiting for the stream, where a token may yet be drawn.
-  bool KnowsToken(RowPlace place) const { return place.position < std::ssize(known_[place.slot]); }
-  // Valid until the next call for that slot with a later position.
+  // Waits for the stream if the device has drawn any of them. Valid until the next call for that
+  // slot with a later position.
   std::span<const int32_t> TokensUpTo(RowPlace place);
 
   TokenTable tokens() const;

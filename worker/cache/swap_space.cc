@@ -24,16 +24,30 @@ SwapSpace::SwapSpace(HostPools& pools, std::byte* memory, int64_t block_bytes, i
       block_bytes_(block_bytes),
       blocks_(blocks),
       piece_blocks_(static_cast<int>(DivideUp(kPieceBytes, std::max<int64_t>(block_bytes, 1)))),
-      is_piece_used_(DivideUp(blocks, piece_blocks_)) {}
+      is_locked_(DivideUp(blocks, piece_blocks_)) {}
+
+int64_t SwapSpace::Lock(int piece) {
+  if (is_locked_[piece]) return 0;
+  is_locked_[piece] = true;
+  const int first = piece * piece_blocks_;
+  const int64_t bytes = block_bytes_ * std::min(piece_blocks_, blocks_ - first);
+  pools_.Lock(memory_ + first * block_bytes_, bytes);
+  return bytes;
+}
 
 std::byte* SwapSpace::Block(int block) {
-  if (!is_piece_used_[block / piece_blocks_]) {
-    is_piece_used_[block / piece_blocks_] = true;
-    const int first = block - block % piece_blocks_;
-    pools_.Lock(memory_ + first * block_bytes_,
-                block_bytes_ * std::min(piece_blocks_, blocks_ - first));
-  }
+  used_blocks_ = std::max(used_blocks_, block + 1);
+  Lock(block / piece_blocks_);
   return memory_ + block * block_bytes_;
+}
+
+int64_t SwapSpace::LockAhead(int blocks, int64_t most_bytes) {
+  const int pieces = DivideUp(std::min(used_blocks_ + blocks, blocks_), piece_blocks_);
+  int64_t bytes = 0;
+  for (int piece = 0; piece < pieces && block_bytes_ > 0; ++piece) {
+    if (bytes + piece_blocks_ * block_bytes_ <= most_bytes) bytes += Lock(piece);
+  }
+  return bytes;
 }
 
 }  // namespace yoke

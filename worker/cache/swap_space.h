@@ -8,8 +8,8 @@
 
 namespace yoke {
 
-// Page-locking is slow and takes the RAM from other programs, so it is done in pieces, each when it
-// is first used.
+// Page-locking is slow and takes the RAM from other programs, so it is done in pieces, each shortly
+// before it is first used, or else then.
 class SwapSpace {
  public:
   // `pools` must outlive the result.
@@ -18,15 +18,22 @@ class SwapSpace {
 
   std::byte* Block(int block);
 
+  // Locks pieces for up to `blocks` beyond the last that has been used, as far as `most_bytes` go.
+  // Returns the bytes.
+  int64_t LockAhead(int blocks, int64_t most_bytes);
+
  private:
   SwapSpace(HostPools& pools, std::byte* memory, int64_t block_bytes, int blocks);
+
+  int64_t Lock(int piece);
 
   HostPools& pools_;
   std::byte* memory_;
   int64_t block_bytes_;
   int blocks_;
   int piece_blocks_;
-  std::vector<bool> is_piece_used_;
+  int used_blocks_ = 0;          // Up to the last that has been used.
+  std::vector<bool> is_locked_;  // By piece.
 };
 
 }  // namespace yoke

@@ -1,10 +1,12 @@
-// Offloading for a rank with an expert cache in VRAM. A pass either requests each layer's experts
-// on demand from the miss server, or streams every absent expert.
+// Offloading for a rank with an expert cache in VRAM. A pass either leaves each layer's misses to
+// the miss server, or streams every absent expert.
 #include <algorithm>
 #include <utility>
 
+#include "common/base/arithmetic.h"
 #include "common/model/cache_layout.h"
 #include "worker/offload/expert_streamer.h"
+#include "worker/offload/knobs.h"  // TEMP
 #include "worker/offload/miss_server.h"
 #include "worker/runner/runner.h"
 
@@ -12,9 +14,16 @@ namespace yoke {
 namespace {
 
 // The threads that compute misses stay awake from one token to the next.
-constexpr std::chrono::milliseconds kSpin{2};
+constexpr std::chrono::microseconds kSpin{2000};
+constexpr std::chrono::microseconds kNoSpin{0};
 // With this many cores, RAM is the limit, and one is left to the threads that feed the GPU.
 constexpr size_t kAmpleCores = 8;
+// Staging buffers grow beyond the plan's only while they take a small part of the cache.
+constexpr int64_t kSparePerAmpleStaging = 4;
+
+static_assert(sizeof(MissChannel) <= CacheLayout::kChannelBytes &&
+              sizeof(MissState) <= CacheLayout::kStateBytes &&
+              sizeof(SlotUpdate) * kMostUploads <= CacheLayout::kOutboxBytes);
 
 struct Memory {
   Buffer slots;  // The cache's evictable slots, then the resident experts'.
@@ -33,6 +42,11 @@ std::vector<ExpertCache::Expert> CacheableExperts(const HostExpertStore& store,
   return experts;
 }
 
+std::unique_ptr<UploadStream> MakeUploadStream(const OffloadSource& source) {
+  std::unique_ptr<UploadStream> stream = source.backend.MakeUploadStream();
+  return source.wrap_uploads ? source.wrap_uploads(std::move(stream)) : std::move(stream);
+}
+
 class CachedOffload final : public ExpertOffload {
  public:
   CachedOffload(const OffloadSource& source, const CacheLayout& layout, Memory memory,
@@ -45,74 +59,79 @@ class CachedOffload final : public ExpertOffload {
                source.rank.tiers().cache().most_slots(), source.free_kv_memory},
         bounce_buffers_{memory_.host.get() + layout.bounce_buffers, layout.slot_bytes,
                         layout.bounce_slots},
-        channels_(new(memory_.host.get() + layout.miss_channels) MissChannel[kComputeStreams](),
-                  kComputeStreams),
-        experts_per_row_(source.model.experts_per_row),
+        request_(MakeRequest(source.model.hidden)),
         store_(std::move(store)),
         cache_(arena_, CacheableExperts(store_, source.model.experts_per_row)),
-        streamer_(backend_, store_, tables(), bounce_buffers_),
-        tuner_(source.rank.tiers().cache().pcie_bytes_per_second() +
-               source.rank.tiers().cache().cores_bytes_per_second()),
-        server_({channels_, experts_per_row_, {store_, cache_, uses_, is_exact_, bounce_buffers_}},
+        streamer_(backend_, store_, table(), bounce_buffers_),
+        uploader_(MakeUploadStream(source), store_,
+                  {DedicatedStaging(), bounce_buffers_, At<SlotUpdate>(memory_.host, layout.outbox),
+                   request_.state->inbox},
+                  source.rank.gpu() >= 0 && source.cpus.size() >= kAmpleCores ? kSpin : kNoSpin),
+        admitter_(store_, cache_, uploader_, table(),
+                  source.rank.tiers().cache().pcie_bytes_per_second()),
+        server_({request_,
+                 source.model.experts_per_row,
+                 {store_, cache_, uses_, table(), is_exact_, bounce_buffers_},
+                 is_exact_ ? nullptr : &admitter_},
                 std::move(host),
                 {source.rank.tiers().cache().pcie_bytes_per_second(),
                  source.rank.tiers().cache().cores_bytes_per_second()},
                 source.cpus[0]) {
     LoadResidents(source.loader);
-    Refill();
+    Fill();
   }
 
   ~CachedOffload() override {
-    server_.Close();
+    server_.link().Close();
     backend_.Finish().IgnoreError();  // The device must be done with this memory.
   }
 
   std::byte* BeginPass(v1::PromptPath path, int rows, int64_t loan_bytes) override {
-    if (path == v1::PROMPT_PATH_CPU) {
-      BeginOnDemand(rows, false, nullptr);
+    traffic_.Clear();
+    is_streaming_ = path != v1::PROMPT_PATH_CPU;
+    if (!is_streaming_) {
+      BeginOnDemand(rows);
       return nullptr;
     }
-    traffic_.Clear();
-    is_streaming_ = true;
-    if (last_served_.valid()) {
-      last_served_.wait();
-      backend_.Finish().IgnoreError();  // Its last fetch may still be reading a bounce buffer.
-    }
-    last_served_ = {};
+    TakeOverCache();
+    // The last pass's last fetch may still be reading a bounce buffer.
+    if (std::exchange(last_served_, {}).valid() && is_exact_) backend_.Finish().IgnoreError();
     const Slots staging = path == v1::PROMPT_PATH_OWN ? DedicatedStaging() : Lend(rows, loan_bytes);
     streamer_.Begin(cache_, path == v1::PROMPT_PATH_SHARED, staging, traffic_);
     return arena_.data;
   }
 
-  bool BeginVerifyBatch(int rows) override {
-    const bool is_overlapped = tuner_.Choose(rows);
-    BeginOnDemand(rows, is_overlapped, &tuner_);
-    return is_overlapped;
-  }
-
-  void BeginOverlappedBatch(int rows) override { BeginOnDemand(rows, true, nullptr); }
-  void UseStream(int stream) override { stream_ = stream; }
-
-  Rows forecast() const override {
-    return is_streaming_ ? Rows() : micro_batches_[stream_].forecast;
+  void Forecast(const Batch& batch, const Normed& input, const Router& router) override {
+    static const bool off = getenv("T_NOFORECAST") != nullptr;
+    if (is_streaming_ || off || batch.rows > CacheLayout::kMostForecastRows) return;
+    forecast_ = {At<float>(memory_.device, layout_.forecast), router};
+    if (router.selection.token_experts != nullptr) return;
+    backend_.NormGemm(batch.rows, input, {&router.logits, 1},
+                      {forecast_.logits, router.logits.rows});
   }
 
   void RunExperts(int index, const Batch& batch, const Normed& input, const Routing& routing,
                   Experts experts, const Sum& sum) override {
     const HostExpertStore::Layer& layer = store_.layers()[index];
-    experts.slots = tables() + int64_t{stream_} * store_.ids() + layer.first_id;
+    experts.slots = table() + layer.first_id;
     if (is_streaming_) return streamer_.RunExperts(batch, routing, experts, sum);
-    backend_.RequestExperts(batch, input, routing, experts, micro_batches_[stream_].request);
+    MissRequest request = request_;
+    request.first_held = layer.held.begin;
+    request.end_held = layer.held.end;
+    request.format = layer.format;
+    request.always_asks = is_exact_ || batch.rows > kMaxVerifyRows;
+    request.forecast = std::exchange(forecast_, {});
+    backend_.RequestExperts(batch, input, routing, experts, request);
     RunMoe(backend_, batch, routing, experts, sum);
   }
 
   void AwaitExperts(const Batch& batch, const Sum& sum) override {
-    if (!is_streaming_)
-      backend_.AddHostExperts(batch.rows, micro_batches_[stream_].request, sum.scale, sum.rows);
+    if (is_streaming_) return;
+    backend_.AddHostRows(batch.rows, request_.link(), {sum.rows, true, sum.scale});
   }
 
   void Reserve(std::span<std::byte> memory, bool is_reserved) override {
-    if (last_served_.valid()) last_served_.wait();
+    TakeOverCache();
     cache_.Reserve(memory, is_reserved);
   }
 
@@ -121,39 +140,44 @@ class CachedOffload final : public ExpertOffload {
   }
 
   absl::Status status() const override {
-    if (!server_.has_device_given_up()) return absl::OkStatus();
+    if (!server_.link().has_device_given_up()) return store_.status();
     return absl::DeadlineExceededError("the GPU stopped waiting for the CPU's experts");
   }
 
-  void Abort() override { server_.Close(); }
+  void Abort() override { server_.link().Close(); }
 
  private:
-  const std::byte** tables() const { return At<const std::byte*>(memory_.device, layout_.tables); }
+  const std::byte** table() const { return At<const std::byte*>(memory_.device, layout_.table); }
 
-  MissRequest RequestOf(int stream, int64_t first_row, bool is_overlapped) const {
-    const auto rows_at = [&](int64_t offset_bytes) {
-      return Rows{At<float>(memory_.host, offset_bytes) + first_row * store_.hidden(),
-                  store_.hidden()};
-    };
-    return {&channels_[stream],
-            At<Choice>(memory_.host, layout_.choices) + first_row * experts_per_row_,
-            rows_at(layout_.inputs), rows_at(layout_.outputs), is_overlapped};
+  MissRequest MakeRequest(int hidden) const {
+    std::fill_n(memory_.host.get(), layout_.inputs, std::byte{0});
+    return {.channel = At<MissChannel>(memory_.host, layout_.channel),
+            .state = At<MissState>(memory_.device, layout_.state),
+            .missed = At<MissedPair>(memory_.host, layout_.missed),
+            .inputs = {At<float>(memory_.host, layout_.inputs), hidden},
+            .outputs = {At<float>(memory_.host, layout_.outputs), hidden}};
   }
 
-  // Overlapped micro-batches leave the CPU no time to prefetch.
-  void BeginOnDemand(int rows, bool is_overlapped, OverlapTuner* tuner) {
-    traffic_.Clear();
-    is_streaming_ = false;
-    if (std::exchange(is_lent_, false)) Refill();
-    if (is_overlapped) {
-      micro_batches_ = {{rows / 2, RequestOf(0, 0, true)},
-                        {rows / 2, RequestOf(1, rows / 2, true)}};
-    } else {
-      const Rows forecast = {At<float>(memory_.host, layout_.forecast), store_.layer_experts()};
-      micro_batches_ = {
-          {rows, RequestOf(0, 0, false), is_exact_ || rows > kMaxVerifyRows ? Rows() : forecast}};
+  // Waits until the miss server is done with the cache, and no expert is on its way there. The
+  // device gets a new table with the next pass.
+  void TakeOverCache() {
+    if (std::exchange(is_taken_over_, true)) return;
+    last_served_.wait();
+    if (admitter_.Cancel()) backend_.Clear(request_.state->inbox, sizeof(MissState::inbox));
+  }
+
+  void BeginOnDemand(int rows) {
+    if (std::exchange(is_taken_over_, false)) {
+      auto* copy = At<std::byte*>(memory_.host, layout_.table_copy);
+      std::ranges::copy(cache_.places(), copy);
+      backend_.CopyIn(static_cast<void*>(copy), static_cast<void*>(table()),
+                      store_.ids() * int64_t{sizeof(void*)});
     }
-    last_served_ = server_.Expect(micro_batches_, traffic_, tuner);
+    if (const int most = server_.most_unasked_misses(); most != most_unasked_misses_) {
+      most_unasked_misses_ = most;
+      backend_.CopyIn(&most, &request_.state->most_unasked_misses, sizeof(most));
+    }
+    last_served_ = server_.Expect(rows, traffic_);
   }
 
   Slots DedicatedStaging() const {
@@ -162,13 +186,18 @@ class CachedOffload final : public ExpertOffload {
   }
 
   // Evicts the start of the arena for the loan, and for staging buffers after it, which it returns.
+  // The admitter refills those slots in the background.
   Slots Lend(int rows, int64_t loan_bytes) {
     YOKE_CHECK(loan_bytes <= arena_.bytes);
-    const Slots staging = {
-        arena_.data + loan_bytes, layout_.slot_bytes,
-        kStagingBuffers * layout_.BorrowedStagingSlots(rows, arena_.bytes - loan_bytes)};
+    const int64_t spare_bytes = arena_.bytes - loan_bytes;
+    int slots = layout_.BorrowedStagingSlots(rows, spare_bytes);
+    // Half as many again, and the two buffers that fill during attention hold what all three would.
+    const int ample = DivideUp(slots * kStagingBuffers, 2);
+    if (Knob(6, kSparePerAmpleStaging) * kStagingBuffers * ample * layout_.slot_bytes <= spare_bytes) {
+      slots = ample;
+    }
+    const Slots staging = {arena_.data + loan_bytes, layout_.slot_bytes, kStagingBuffers * slots};
     cache_.Vacate(staging[staging.count] - arena_.data);
-    is_lent_ = true;
     backend_.Clear(arena_.data, loan_bytes);
     return staging.count > 0 ? staging : DedicatedStaging();
   }
@@ -184,13 +213,12 @@ class CachedOffload final : public ExpertOffload {
     }
   }
 
-  // Reading the file would stall decoding, so only experts in RAM refill the slots.
-  void Refill() {
+  // Reading the file would delay the start, so only experts in RAM fill the slots.
+  void Fill() {
     std::vector<int> candidates = store_.ranking();
     std::erase_if(candidates, [&](int id) { return store_.TierOf(id) == Tier::kFile; });
     std::vector<std::vector<Fetch>> fetches(store_.layers().size());
     for (const int id : cache_.Refill(std::move(candidates))) {
-      traffic_.set_pcie_bytes(traffic_.pcie_bytes() + store_.LayerOf(id).slot_bytes);
       if (const std::byte* from = store_.Locked(id)) {
         fetches[id / store_.layer_experts()].push_back({from, cache_.Find(id)});
       } else {
@@ -209,18 +237,18 @@ class CachedOffload final : public ExpertOffload {
   const Memory memory_;
   const ExpertCache::Arena arena_;
   const Slots bounce_buffers_;
-  const std::span<MissChannel, kComputeStreams> channels_;
-  const int experts_per_row_;
-  const HostExpertStore store_;
+  const MissRequest request_;  // Only its memory.
+  HostExpertStore store_;
   ExpertCache cache_;
   ExpertStreamer streamer_;
-  OverlapTuner tuner_;
+  ExpertUploader uploader_;
+  ExpertAdmitter admitter_;
   MissServer server_;
 
-  bool is_lent_ = false;  // Slots stay empty until a pass wants them, as more chunks may follow.
+  bool is_taken_over_ = true;
+  int most_unasked_misses_ = 0;  // As the device has it.
   bool is_streaming_ = false;
-  MissServer::MicroBatches micro_batches_;
-  int stream_ = 0;
+  RoutingForecast forecast_;  // For the next request.
   v1::ExpertTraffic traffic_;
   std::shared_future<v1::ExpertTraffic> last_served_;
 };
@@ -241,6 +269,7 @@ absl::StatusOr<std::unique_ptr<ExpertOffload>> LoadCachedOffload(const OffloadSo
 
   std::vector<int> cpus = source.cpus;
   if (cpus.size() >= kAmpleCores) cpus.pop_back();
+  if (getenv("T_SPARE")) cpus.pop_back();
   cpus[0] = -1;  // That core is the miss server's, and not this thread's.
   ASSIGN_OR_RETURN(
       const std::shared_ptr<cpu::ThreadPool> threads,

@@ -1,10 +1,6 @@
 #include "worker/offload/cpu_prefetcher.h"
 
 #include <algorithm>
-#include <functional>
-#include <numeric>
-
-#include "kernels/sampling_math.h"
 
 namespace yoke {
 namespace {
@@ -24,44 +20,25 @@ int64_t Read(const std::byte* data, int64_t bytes, const IsDue& is_due) {
 
 }  // namespace
 
-// Those with the lowest scores come first, since the others are the ones worth fetching.
-void CpuPrefetcher::ChooseExperts(const HostExpertStore::Layer& layer) {
-  const size_t experts = store_.layer_experts();
-  const size_t rows = logits_.size() / experts;
-  ids_.clear();
-  ranked_.resize(experts);
-  for (size_t row = 0; row < rows; ++row) {
-    std::iota(ranked_.begin(), ranked_.end(), 0);
-    std::ranges::nth_element(ranked_, ranked_.begin() + experts_per_row_ - 1, std::greater(),
-                             [&](int i) { return OrderedBits(logits_[row * experts + i]); });
-    for (const int expert : std::span(ranked_).first(experts_per_row_)) {
-      const int id = layer.first_id + expert;
-      const bool is_missed = cache_.Find(id) == nullptr && store_.Locked(id) != nullptr;
-      if (is_missed && std::ranges::count(ids_, id) == 0) ids_.push_back(id);
-    }
-  }
-  logits_.clear();
-  std::ranges::sort(ids_, {}, [&](int id) { return cache_.Score(id); });
-  ids_.resize(std::min({ids_.size(), rows * kMostExpertsPerRow, kMostExperts}));
-}
-
 // A thread reads the same part of each matrix as it would multiply.
-void CpuPrefetcher::Prefetch(const HostExpertStore::Layer& layer, uint32_t& word, uint32_t value) {
-  ChooseExperts(layer);
+void CpuPrefetcher::Prefetch(std::span<const int> ids, int rows, absl::FunctionRef<bool()> is_due) {
+  ids_.clear();
   bytes_ = 0;
+  for (const int id : ids) {
+    const bool has_room = ids_.size() < std::min(rows * kMostExpertsPerRow, kMostExperts);
+    if (has_room && store_.Locked(id) != nullptr) ids_.push_back(id);
+  }
   if (ids_.empty()) return;
+  const HostExpertStore::Layer& layer = store_.LayerOf(ids_[0]);
   const int64_t ends[] = {0, layer.shape.up.offset_bytes, layer.shape.down.offset_bytes,
                           layer.slot_bytes};
-  const auto is_due = [&] {
-    return std::atomic_ref(word).load(std::memory_order_relaxed) != value;
-  };
   const int threads = store_.threads().threads();
   store_.threads().Run(threads, [&](int task, int /*thread*/) {
     int64_t read = 0;
     for (const int id : ids_) {
       for (size_t part = 0; part + 1 < std::size(ends); ++part) {
         const int64_t bytes = (ends[part + 1] - ends[part]) / threads;
-        read += Read(store_.Locked(id) + ends[part] + task * bytes, bytes, is_due);
+        read += Read(store_.LockedOnHost(id) + ends[part] + task * bytes, bytes, is_due);
       }
     }
     bytes_.fetch_add(read, std::memory_order_relaxed);

@@ -7,22 +7,18 @@
 #include <span>
 #include <vector>
 
-#include "worker/offload/expert_cache.h"
+#include "absl/functional/function_ref.h"
 #include "worker/offload/host_expert_store.h"
 
 namespace yoke {
 
 class CpuPrefetcher {
  public:
-  CpuPrefetcher(const HostExpertStore& store, const ExpertCache& cache, int experts_per_row)
-      : store_(store), cache_(cache), experts_per_row_(experts_per_row) {}
+  explicit CpuPrefetcher(const HostExpertStore& store) : store_(store) {}
 
-  // Takes the logits that the next layer's router gives for each row of the present layer's input.
-  void Forecast(std::span<const float> logits) { logits_.assign(logits.begin(), logits.end()); }
-
-  // Reads for `layer` until it is done, or until `word` differs from `value`. Each call uses up the
-  // forecast, and does nothing without one.
-  void Prefetch(const HostExpertStore::Layer& layer, uint32_t& word, uint32_t value);
+  // Reads the first of `ids`, which are of one layer, for a step of `rows`. Stops when `is_due`,
+  // which any thread may call.
+  void Prefetch(std::span<const int> ids, int rows, absl::FunctionRef<bool()> is_due);
 
   // Of an expert, by the last call.
   int64_t PrefetchedBytes(int id) const;
@@ -32,13 +28,8 @@ class CpuPrefetcher {
   static constexpr size_t kMostExpertsPerRow = 3;
   static constexpr size_t kMostExperts = 6;
 
-  void ChooseExperts(const HostExpertStore::Layer& layer);
-
   const HostExpertStore& store_;
-  const ExpertCache& cache_;
-  const int experts_per_row_;
-  std::vector<float> logits_;
-  std::vector<int> ranked_, ids_;
+  std::vector<int> ids_;
   std::atomic<int64_t> bytes_ = 0;  // Of those, in their order.
 };
 

@@ -1,10 +1,7 @@
 #include "worker/offload/expert_cache.h"
 
 #include <algorithm>
-#include <limits>
 #include <utility>
-
-#include "common/base/status.h"
 
 namespace yoke {
 namespace {
@@ -15,14 +12,13 @@ constexpr float kSteadyRate = 1.0F / 300;
 // Averages are cut off here, since arithmetic on subnormal floats is slow.
 constexpr float kNegligible = 1e-20F;
 
-// Sampled eviction: the worst of this many slots is nearly the worst of all, and the GPU is
-// waiting.
+// Sampled eviction: the worst of this many slots is nearly the worst of all.
 constexpr size_t kSampledSlots = 64;
 
 }  // namespace
 
 ExpertCache::ExpertCache(const Arena& arena, std::span<const Expert> experts)
-    : arena_(arena.data), places_(experts.size()), recent_(experts.size()), users_(experts.size()) {
+    : arena_(arena.data), places_(experts.size()), recent_(experts.size()), holds_(experts.size()) {
   for (const Expert& expert : experts) {
     bytes_.push_back(expert.bytes);
     steady_.push_back(expert.popularity);
@@ -35,6 +31,7 @@ ExpertCache::ExpertCache(const Arena& arena, std::span<const Expert> experts)
   for (auto& [bytes, size_class] : size_classes_) {
     size_class.kv_slots += static_cast<int>(size_class.slots.size());
     std::ranges::rotate(size_class.slots, size_class.slots.end() - size_class.kv_slots);
+    for (int slot = 0; slot < std::ssize(size_class.slots); ++slot) size_class.empty.insert(slot);
   }
 }
 
@@ -61,71 +58,90 @@ void ExpertCache::AddSlots(std::span<std::byte> memory, int least_slots, int mos
   }
 }
 
-void ExpertCache::BeginLayer(int stream) {
-  stream_ = stream;
-  for (const int id : in_use_[stream]) {
-    if (--users_[id] == 0) --size_classes_.at(bytes_[id]).in_use;
-  }
-  in_use_[stream].clear();
+void ExpertCache::BeginLayer() {
+  for (const int id : in_use_) Release(id);
+  in_use_.clear();
 }
 
 void ExpertCache::Use(int id, float part) {
   recent_[id] += kRecentRate * part;
   steady_[id] += kSteadyRate * part;
-  if (places_[id] != nullptr && bytes_[id] > 0) MarkInUse(id);
+  if (places_[id] != nullptr && bytes_[id] > 0) Hold(in_use_.emplace_back(id));
 }
 
-void ExpertCache::MarkInUse(int id) {
-  in_use_[stream_].push_back(id);
-  if (users_[id]++ == 0) ++size_classes_.at(bytes_[id]).in_use;
+void ExpertCache::Hold(int id) {
+  if (holds_[id]++ == 0) ++size_classes_.at(bytes_[id]).held;
+}
+
+void ExpertCache::Release(int id) {
+  if (--holds_[id] == 0) --size_classes_.at(bytes_[id]).held;
 }
 
 int ExpertCache::Room(int64_t bytes) const {
   const auto found = size_classes_.find(bytes);
   if (found == size_classes_.end()) return 0;
   const SizeClass& size_class = found->second;
-  return std::max(
-      static_cast<int>(size_class.slots.size()) - size_class.reserved_slots - size_class.in_use, 0);
+  return static_cast<int>(size_class.slots.size()) - size_class.reserved_slots - size_class.held;
 }
 
-std::byte* ExpertCache::Admit(int id) {
-  YOKE_CHECK(Room(bytes_[id]) > 0);
-  SizeClass& size_class = size_classes_.at(bytes_[id]);
-  Slot* victim = nullptr;
-  float lowest = std::numeric_limits<float>::infinity();
+// There must be room. The end of the arena is filled first, since it is lent last.
+int ExpertCache::FindVictim(SizeClass& size_class, float most_score) const {
+  if (!size_class.empty.empty()) return *size_class.empty.rbegin();
+  int victim = kEmpty;
+  float lowest = kAnyScore;
   const size_t samples = std::min(kSampledSlots, size_class.slots.size());
-  for (size_t seen = 0; seen < samples || victim == nullptr;) {
-    Slot& slot = size_class.slots[size_class.hand];
+  for (size_t seen = 0; seen < samples || victim == kEmpty;) {
+    const size_t index = size_class.hand;
     if (++size_class.hand == size_class.slots.size()) size_class.hand = 0;
+    const Slot& slot = size_class.slots[index];
     if (slot.reservations > 0) continue;
     ++seen;
-    if (slot.expert != kEmpty && users_[slot.expert] > 0) continue;
-    const float score = slot.expert == kEmpty ? -1 : Score(slot.expert);
-    if (score >= lowest) continue;
-    lowest = score;
-    victim = &slot;
+    if (holds_[slot.expert] > 0 || Score(slot.expert) >= lowest) continue;
+    lowest = Score(slot.expert);
+    victim = static_cast<int>(index);
   }
-  Occupy(*victim, id);
-  MarkInUse(id);
-  return victim->data;
+  return lowest < most_score ? victim : kEmpty;
 }
 
-void ExpertCache::Occupy(Slot& slot, int id) {
+std::optional<ExpertCache::Admitted> ExpertCache::Admit(int id, float most_score) {
+  if (Room(bytes_[id]) == 0) return std::nullopt;
+  SizeClass& size_class = size_classes_.at(bytes_[id]);
+  const int slot = FindVictim(size_class, most_score);
+  if (slot == kEmpty) return std::nullopt;
+  const Admitted admitted = {id, size_class.slots[slot].data, size_class.slots[slot].expert};
+  Occupy(size_class, slot, id);
+  Hold(in_use_.emplace_back(id));
+  return admitted;
+}
+
+void ExpertCache::Evict(int id) {
+  SizeClass& size_class = size_classes_.at(bytes_[id]);
+  const auto slot = std::ranges::find(size_class.slots, id, &Slot::expert);
+  Occupy(size_class, static_cast<int>(slot - size_class.slots.begin()), kEmpty);
+}
+
+void ExpertCache::Occupy(SizeClass& size_class, int index, int id) {
+  Slot& slot = size_class.slots[index];
   if (slot.expert != kEmpty) places_[slot.expert] = nullptr;
   slot.expert = id;
   if (id != kEmpty) places_[id] = slot.data;
+  if (id == kEmpty && slot.reservations == 0) {
+    size_class.empty.insert(index);
+  } else {
+    size_class.empty.erase(index);
+  }
 }
 
 void ExpertCache::EndPass() {
-  BeginLayer(1);  // The second stream may not run again for a long time.
+  BeginLayer();
   for (float& average : recent_) average = std::max(average * (1 - kRecentRate), kNegligible);
   for (float& average : steady_) average = std::max(average * (1 - kSteadyRate), kNegligible);
 }
 
 void ExpertCache::Vacate(int64_t bytes) {
   for (auto& [size, size_class] : size_classes_) {
-    for (Slot& slot : std::span(size_class.slots).subspan(size_class.kv_slots)) {
-      if (slot.data < arena_ + bytes) Occupy(slot, kEmpty);
+    for (int slot = size_class.kv_slots; slot < std::ssize(size_class.slots); ++slot) {
+      if (size_class.slots[slot].data < arena_ + bytes) Occupy(size_class, slot, kEmpty);
     }
   }
 }
@@ -140,24 +156,19 @@ void ExpertCache::Reserve(std::span<std::byte> memory, bool is_reserved) {
       size_class.reserved_slots -= slot->reservations > 0 ? 1 : 0;
       slot->reservations += is_reserved ? 1 : -1;
       size_class.reserved_slots += slot->reservations > 0 ? 1 : 0;
-      Occupy(*slot, kEmpty);
+      Occupy(size_class, static_cast<int>(slot - kv_memory.begin()), kEmpty);
     }
   }
 }
 
-// The best go to the end of the arena, which is lent last.
 std::vector<int> ExpertCache::Refill(std::vector<int> candidates) {
   std::erase_if(candidates, [&](int id) { return places_[id] != nullptr; });
   std::ranges::stable_sort(candidates, std::greater(), [&](int id) { return Score(id); });
   std::vector<int> admitted;
   for (auto& [bytes, size_class] : size_classes_) {
-    auto slot = size_class.slots.rbegin();
     for (const int id : candidates) {
-      if (bytes_[id] != bytes) continue;
-      while (slot != size_class.slots.rend() && (slot->expert != kEmpty || slot->reservations > 0))
-        ++slot;
-      if (slot == size_class.slots.rend()) break;
-      Occupy(*slot, id);
+      if (bytes_[id] != bytes || size_class.empty.empty()) continue;
+      Occupy(size_class, *size_class.empty.rbegin(), id);
       admitted.push_back(id);
     }
   }

@@ -2,14 +2,16 @@
 // bytes.
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <map>
+#include <optional>
+#include <set>
 #include <span>
 #include <vector>
 
-#include "common/base/op_limits.h"
+#include "kernels/miss_channel.h"
 
 namespace yoke {
 
@@ -31,6 +33,20 @@ class ExpertCache {
     std::span<std::byte> kv_memory;
   };
 
+  static constexpr int kEmpty = -1;
+  static constexpr float kAnyScore = std::numeric_limits<float>::infinity();
+
+  struct Admitted {
+    int id = 0;
+    std::byte* slot = nullptr;
+    int victim = kEmpty;
+
+    // For a device whose slot table, by id, is at `table`.
+    SlotUpdate Update(const std::byte** table, const std::byte* from, int format) const {
+      return {{from, slot}, table + id, table + (victim == kEmpty ? id : victim), format};
+    }
+  };
+
   // Each size gets slots in proportion to its number of experts. All start empty.
   ExpertCache(const Arena& arena, std::span<const Expert> experts);
 
@@ -39,20 +55,26 @@ class ExpertCache {
 
   // Null if the expert is not in VRAM.
   std::byte* Find(int id) const { return places_[id]; }
+  std::span<std::byte* const> places() const { return places_; }  // By id.
   float Score(int id) const { return recent_[id] + kSteadyWeight * steady_[id]; }
 
-  // Starts a layer in one of the device's compute streams. No expert that it uses is evicted before
-  // that stream's next layer, or for the second stream the pass's end.
-  void BeginLayer(int stream = 0);
+  // No expert that a layer uses or admits is evicted before the next layer.
+  void BeginLayer();
   // `part` of the pass's rows chose the expert.
   void Use(int id, float part);
   // How many of the layer's experts, which have `bytes` each, Admit could take now.
   int Room(int64_t bytes) const;
-  // Gives the expert the slot of one with a low score. There must be room.
-  std::byte* Admit(int id);
+  // Gives an absent expert an empty slot, or else that of one with a low score. Fails if there is
+  // no room, or if that score is not below `most_score`.
+  std::optional<Admitted> Admit(int id, float most_score = kAnyScore);
+  // Keeps an expert that has a slot from being evicted by Admit, until as many calls of Release.
+  void Hold(int id);
+  void Release(int id);
+  bool IsHeld(int id) const { return holds_[id] > 0; }
+  void Evict(int id);
   void EndPass();
 
-  // Empties the slots that reach into the first `bytes` of the arena. Admit must wait for Refill.
+  // Empties the slots that reach into the first `bytes` of the arena.
   void Vacate(int64_t bytes);
   // Empties the slots that overlap a part of `kv_memory`, and keeps them so until it is given back.
   void Reserve(std::span<std::byte> memory, bool is_reserved);
@@ -62,7 +84,6 @@ class ExpertCache {
 
  private:
   static constexpr float kSteadyWeight = 1.5F;
-  static constexpr int kEmpty = -1;
 
   struct Slot {
     std::byte* data;
@@ -77,22 +98,22 @@ class ExpertCache {
     int kv_slots = 0;
     int reserved_slots = 0;
     size_t hand = 0;  // Where the next search for a victim starts.
-    int in_use = 0;   // By any stream's layer.
+    int held = 0;
+    std::set<int> empty;  // Of those that are not reserved.
   };
 
   void AddSlots(std::span<std::byte> memory, int least_slots, int most_slots);
-  void Occupy(Slot& slot, int id);
-  void MarkInUse(int id);
+  void Occupy(SizeClass& size_class, int index, int id);
+  int FindVictim(SizeClass& size_class, float most_score) const;
 
   std::byte* arena_;
   std::map<int64_t, SizeClass> size_classes_;
-  int stream_ = 0;
-  std::array<std::vector<int>, kComputeStreams> in_use_;
+  std::vector<int> in_use_;  // Held for the layer.
   // By id.
   std::vector<int64_t> bytes_;
   std::vector<std::byte*> places_;
   std::vector<float> recent_, steady_;
-  std::vector<int8_t> users_;  // How often `in_use_` has it.
+  std::vector<int8_t> holds_;
 };
 
 }  // namespace yoke

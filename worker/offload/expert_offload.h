@@ -23,16 +23,10 @@ class ExpertOffload {
   // PROMPT_PATH_CPU. Returns `loan_bytes` of the expert cache's memory for the pass's activations.
   virtual std::byte* BeginPass(v1::PromptPath path, int rows, int64_t loan_bytes) = 0;
 
-  // These are only for a rank with a cache. The first two replace BeginPass for a verify batch that
-  // can run as two micro-batches. The first returns whether it is to; the second forces that.
-  virtual bool BeginVerifyBatch(int /*rows*/) { return false; }
-  virtual void BeginOverlappedBatch(int /*rows*/) {}
-  // Follows Backend::UseStream.
-  virtual void UseStream(int /*stream*/) {}
-
-  // Host memory for the next layer's predicted router logits, from which the CPU prefetches
-  // experts. Null if this pass has no use for them.
-  virtual Rows forecast() const { return {}; }
+  // Precedes Route. Guesses from `input` what the router of the next layer with experts will
+  // choose.
+  virtual void Forecast(const Batch& /*batch*/, const Normed& /*input*/, const Router& /*router*/) {
+  }
 
   // Follows Route, with its `input`, for each layer in which the pass gives this rank experts.
   // Finds the `experts`, which have no slots yet, and accumulates their outputs into `sum`.
@@ -50,7 +44,7 @@ class ExpertOffload {
 
   // Any thread may call the rest.
 
-  // Fails if the device has stopped waiting for the host.
+  // Fails if the device has stopped waiting for the host, or the file could not be read.
   virtual absl::Status status() const { return absl::OkStatus(); }
   // Releases every wait of the device or the host for the other, now and later.
   virtual void Abort() {}
@@ -67,6 +61,9 @@ class ExpertOffload {
   ExpertUses uses_;
 };
 
+// If not null, puts another stream in front of the back end's, so that a test can delay its copies.
+using WrapUploads = std::function<std::unique_ptr<UploadStream>(std::unique_ptr<UploadStream>)>;
+
 // What an ExpertOffload is made from. The back end and the pools must outlive it.
 struct OffloadSource {
   Backend& backend;
@@ -80,6 +77,7 @@ struct OffloadSource {
   std::span<const int64_t> popularity;  // Like ExpertUses::Totals, or empty.
   // KV pages and states, which an expert cache may use while no sequence does.
   std::span<std::byte> free_kv_memory;
+  WrapUploads wrap_uploads;
 };
 
 // For a CPU rank, which computes each expert where it lies.

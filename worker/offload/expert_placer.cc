@@ -2,48 +2,48 @@
 
 #include <algorithm>
 #include <tuple>
-#include <utility>
 
 namespace yoke {
 
-ExpertPlacer::ExpertPlacer(const Parts& parts)
+ExpertPlacer::ExpertPlacer(const Parts& parts, MissBalancer& balancer,
+                           const CpuPrefetcher& prefetcher)
     : parts_(parts),
-      rows_(parts.store.ids()),
+      balancer_(balancer),
+      prefetcher_(prefetcher),
       counts_(parts.store.ids()),
-      is_hosted_(parts.store.ids()) {}
+      is_fetched_(parts.store.ids()) {}
 
-void ExpertPlacer::Place(const Request& request, Placement* placements, Decision& decision,
-                         v1::ExpertTraffic& traffic) {
+const ExpertPlacer::Decision& ExpertPlacer::Place(const Request& request,
+                                                  v1::ExpertTraffic& traffic) {
   const HostExpertStore::Layer& layer = request.layer;
   FindMisses(request, traffic);
-  const int fetches = ChooseFetches(request);
-  // The CPU computes what the other stream is still fetching. Waiting for that could deadlock, on a
-  // device that runs one kernel at a time.
-  for (const int id : request.arriving) {
-    if (rows_[id] == 0) continue;
-    misses_.push_back(id);
-    demands_.push_back({rows_[id]});
+  if (parts_.store.lacks_ram() && !request.is_read_ahead) BringIntoRam(layer);
+  const bool splits = request.fetches != nullptr && !parts_.fetches_all;
+  if (splits) SortForFetching();
+  std::vector<MissBalancer::Miss>& hosted = decision_.hosted;
+  hosted.clear();
+  for (const auto [id, rows] : misses_) {
+    hosted.push_back({rows, static_cast<double>(prefetcher_.PrefetchedBytes(id)) /
+                                static_cast<double>(layer.slot_bytes)});
   }
-  decision.fetched.assign(misses_.begin(), misses_.begin() + fetches);
-  decision.hosted.assign(demands_.end() - (std::ssize(misses_) - fetches), demands_.end());
-  for (const int id : std::span(misses_).subspan(fetches)) is_hosted_[id] = true;
-  traffic.set_pcie_bytes(traffic.pcie_bytes() + fetches * layer.slot_bytes);
 
-  int count = 0;
-  for (const int id : decision.fetched) {
-    // With two streams, only a request's first fetch can need a bounce buffer.
-    const Fetch fetch = {SourceOf(id, request.stream + count), parts_.cache.Admit(id)};
-    placements[count++] = {fetch, id - layer.first_id};
+  int& fetches = decision_.fetches = parts_.fetches_all ? static_cast<int>(misses_.size()) : 0;
+  if (splits) {
+    const auto fetchable = static_cast<int>(
+        std::ranges::count_if(misses_, [&](const Miss& miss) { return IsFetchable(miss.id); }));
+    fetches = balancer_.Split(hosted, std::min(fetchable, parts_.cache.Room(layer.slot_bytes)),
+                              layer.slot_bytes, request.rows);
   }
-  for (const int id : chosen_) {
-    if (std::ranges::find(decision.fetched, id) != decision.fetched.end()) continue;
-    std::byte* slot = is_hosted_[id] ? nullptr : parts_.cache.Find(id);
-    placements[count++] = {{nullptr, slot}, id - layer.first_id};
+  hosted.erase(hosted.begin(), hosted.begin() + fetches);
+  for (int i = 0; i < fetches; ++i) {
+    const int id = misses_[i].id;
+    const std::optional<ExpertCache::Admitted> admitted = parts_.cache.Admit(id);
+    YOKE_CHECK(admitted.has_value());
+    request.fetches[i] = admitted->Update(parts_.table, SourceOf(id, i), layer.format);
+    is_fetched_[id] = true;
   }
-  decision.placements = count;
-  for (Choice& choice : request.choices) {
-    if (choice.expert >= 0 && !is_hosted_[layer.first_id + choice.expert]) choice.expert = -1;
-  }
+  traffic.set_pcie_bytes(traffic.pcie_bytes() + fetches * layer.slot_bytes);
+  return decision_;
 }
 
 void ExpertPlacer::EndPass() {
@@ -53,65 +53,57 @@ void ExpertPlacer::EndPass() {
 
 void ExpertPlacer::FindMisses(const Request& request, v1::ExpertTraffic& traffic) {
   const HostExpertStore::Layer& layer = request.layer;
-  ExpertCache& cache = parts_.cache;
-  for (const int id : chosen_) rows_[id] = 0;
-  for (const int id : misses_) is_hosted_[id] = false;
-  chosen_.clear();
   misses_.clear();
-  demands_.clear();
-  for (const Choice& choice : request.choices) {
-    const int id = layer.first_id + choice.expert;
-    if (choice.expert >= 0 && rows_[id]++ == 0) chosen_.push_back(id);
-  }
-  cache.BeginLayer(request.stream);
-  for (const int id : chosen_) {
-    // The second micro-batch adds no traffic for what the first has chosen.
-    const bool is_new = std::exchange(counts_[id], counts_[id] + rows_[id]) == 0;
-    const int expert = id - layer.first_id;
+  parts_.cache.BeginLayer();
+  for (const ExpertCount chosen : request.chosen) {
+    const int expert = chosen.expert;
+    const int rows = chosen.count;
+    const int id = layer.first_id + expert;
+    counts_[id] += rows;
     if (expert < layer.held.begin || expert >= layer.held.end) continue;
-    cache.Use(id, static_cast<float>(rows_[id]) / static_cast<float>(request.pass_rows));
-    const bool hits = cache.Find(id) != nullptr;
-    if (is_new) CountBytes(hits ? Tier::kVram : parts_.store.TierOf(id), layer.slot_bytes, traffic);
-    if (!hits) misses_.push_back(id);
+    parts_.cache.Use(id, static_cast<float>(rows) / static_cast<float>(request.rows));
+    CountBytes(chosen.is_missed ? parts_.store.TierOf(id) : Tier::kVram, layer.slot_bytes, traffic);
+    if (!chosen.is_missed) continue;
+    misses_.push_back({id, rows});
+    is_fetched_[id] = false;
   }
 }
 
-// Puts first the best miss that is not page-locked, if it recurs so often that a slot is worth the
-// copy through a bounce buffer.
-bool ExpertPlacer::Promote(const HostExpertStore::Layer& layer) {
-  constexpr float kRecurring = 0.25F;
-  const auto merit = [&](int id) {
-    return parts_.store.Locked(id) == nullptr ? parts_.cache.Score(id) : 0;
-  };
-  const auto best = std::ranges::max_element(misses_, {}, merit);
-  if (best == misses_.end() || merit(*best) < kRecurring ||
-      parts_.cache.Room(layer.slot_bytes) == 0)
-    return false;
-  std::rotate(misses_.begin(), best, best + 1);
-  return true;
+// The pools are a cache of the file, by the same scores as VRAM's. An expert that is held may be on
+// its way to the device. A miss that finds no victim is computed from the file's mapping.
+void ExpertPlacer::BringIntoRam(const HostExpertStore::Layer& layer) {
+  HostExpertStore& store = parts_.store;
+  const ExpertCache& cache = parts_.cache;
+  std::vector<int> ids;
+  for (const Miss& miss : misses_) {
+    if (store.TierOf(miss.id) == Tier::kFile && !cache.IsHeld(miss.id)) ids.push_back(miss.id);
+  }
+  if (ids.empty()) return;
+  std::vector<int> victims;
+  for (int id = layer.first_id + layer.held.begin; id < layer.first_id + layer.held.end; ++id) {
+    const bool is_pooled = store.TierOf(id) == Tier::kHot || store.TierOf(id) == Tier::kCold;
+    if (is_pooled && !cache.IsHeld(id) && std::ranges::count(misses_, id, &Miss::id) == 0) {
+      victims.push_back(id);
+    }
+  }
+  ids.resize(std::min(ids.size(), victims.size()));
+  std::ranges::partial_sort(victims, victims.begin() + std::ssize(ids), {},
+                            [&](int id) { return cache.Score(id); });
+  store.Replace(std::span(victims).first(ids.size()), ids);
 }
 
-// Sorts the misses to fetch first: those with the most rows, those that the CPU has not prefetched,
-// and those most likely to be needed again.
-int ExpertPlacer::ChooseFetches(const Request& request) {
-  const HostExpertStore::Layer& layer = request.layer;
-  if (parts_.fetches_all) return static_cast<int>(misses_.size());
-  const auto is_locked = [&](int id) { return parts_.store.Locked(id) != nullptr; };
-  std::ranges::sort(misses_, std::greater(), [&](int id) {
-    return std::tuple(is_locked(id), rows_[id], -request.prefetcher.PrefetchedBytes(id),
-                      parts_.cache.Score(id));
+// A miss that has a slot is still on its way there.
+bool ExpertPlacer::IsFetchable(int id) const {
+  return parts_.store.Locked(id) != nullptr && parts_.cache.Find(id) == nullptr;
+}
+
+// First come the misses with the most rows, those that the CPU has not prefetched, and those most
+// likely to be needed again.
+void ExpertPlacer::SortForFetching() {
+  std::ranges::sort(misses_, std::greater(), [&](const Miss& miss) {
+    return std::tuple(IsFetchable(miss.id), miss.rows, -prefetcher_.PrefetchedBytes(miss.id),
+                      parts_.cache.Score(miss.id));
   });
-  // The copy into a bounce buffer needs the CPU.
-  const int promoted = !request.busy_seconds && Promote(layer) ? 1 : 0;
-  for (const int id : misses_) {
-    demands_.push_back({rows_[id], static_cast<double>(request.prefetcher.PrefetchedBytes(id)) /
-                                       static_cast<double>(layer.slot_bytes)});
-  }
-  const auto locked = static_cast<int>(std::ranges::count_if(misses_, is_locked));
-  const int most = std::min(locked + promoted, parts_.cache.Room(layer.slot_bytes));
-  return std::max(request.balancer.Split(demands_, most, layer.slot_bytes, request.rows,
-                                         request.busy_seconds.value_or(0)),
-                  promoted);
 }
 
 const std::byte* ExpertPlacer::SourceOf(int id, int bounce_slot) const {

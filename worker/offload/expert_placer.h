@@ -1,8 +1,7 @@
-// Decides where each expert of a miss request is computed: in its slot in VRAM, in a slot that it
-// is fetched into, or on the CPU.
+// Scores a layer's choices, brings its misses from the file into RAM, and decides which misses the
+// device fetches at once, and which the CPU computes.
 #pragma once
 
-#include <optional>
 #include <span>
 #include <vector>
 
@@ -17,53 +16,56 @@ namespace yoke {
 class ExpertPlacer {
  public:
   struct Parts {
-    const HostExpertStore& store;
+    HostExpertStore& store;
     ExpertCache& cache;
     ExpertUses& uses;
+    const std::byte** table;  // The device's slot table.
     bool fetches_all = false;
-    Slots bounce_buffers;  // For fetches of experts that are not page-locked.
+    Slots bounce_buffers;  // For the fetches of experts that are not page-locked, if it does.
   };
 
   struct Request {
     const HostExpertStore::Layer& layer;
-    std::span<Choice> choices;  // Those that the CPU is not to compute become -1.
+    std::span<const ExpertCount> chosen;
     int rows = 0;
-    int pass_rows = 0;
-    int stream = 0;
-    MissBalancer& balancer;
-    const CpuPrefetcher& prefetcher;
-    // If the CPU is at work for the other stream, for how much longer.
-    std::optional<double> busy_seconds;
-    std::span<const int> arriving;  // What the other stream is still fetching.
+    bool is_read_ahead = false;  // The layer's experts of the file are in the page cache.
+    SlotUpdate* fetches = nullptr;  // Receives the fetches. Null if the device awaits none.
   };
 
   struct Decision {
-    int placements = 0;
-    std::vector<int> fetched;                // The ids of the first placements.
+    int fetches = 0;
     std::vector<MissBalancer::Miss> hosted;  // What the CPU is to compute.
   };
 
-  explicit ExpertPlacer(const Parts& parts);
+  // `balancer` and `prefetcher` must outlive the placer.
+  ExpertPlacer(const Parts& parts, MissBalancer& balancer, const CpuPrefetcher& prefetcher);
 
-  // Fills `placements` and `decision`, and adds to `traffic`.
-  void Place(const Request& request, Placement* placements, Decision& decision,
-             v1::ExpertTraffic& traffic);
+  // Adds to `traffic`. The result is valid until the next call.
+  const Decision& Place(const Request& request, v1::ExpertTraffic& traffic);
+  // Of the last request's misses.
+  bool IsFetched(int id) const { return is_fetched_[id]; }
   void EndPass();
 
  private:
+  struct Miss {
+    int id;
+    int rows;
+  };
+
   void FindMisses(const Request& request, v1::ExpertTraffic& traffic);
-  bool Promote(const HostExpertStore::Layer& layer);
-  int ChooseFetches(const Request& request);
+  void BringIntoRam(const HostExpertStore::Layer& layer);
+  bool IsFetchable(int id) const;
+  void SortForFetching();
   const std::byte* SourceOf(int id, int bounce_slot) const;
 
   const Parts parts_;
-  // Of the last request.
-  std::vector<int> chosen_, misses_;
-  std::vector<MissBalancer::Miss> demands_;  // Of those misses, unless all must be fetched.
+  MissBalancer& balancer_;
+  const CpuPrefetcher& prefetcher_;
+  std::vector<Miss> misses_;  // Of the last request, with its fetches first.
+  Decision decision_;
   // By id.
-  std::vector<int32_t> rows_;    // That chose it in the last request,
-  std::vector<int32_t> counts_;  // and in this pass.
-  std::vector<bool> is_hosted_;  // Whether the last request left it to the CPU.
+  std::vector<int32_t> counts_;  // Of the rows that chose it in this pass.
+  std::vector<bool> is_fetched_;
 };
 
 }  // namespace yoke

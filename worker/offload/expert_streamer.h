@@ -16,8 +16,8 @@ namespace yoke {
 // to.
 class ExpertStreamer {
  public:
-  // `tables` has a pointer for each id, on the device. All arguments must outlive the streamer.
-  ExpertStreamer(Backend& backend, const HostExpertStore& store, const std::byte** tables,
+  // `table` has a pointer for each id, on the device. All arguments must outlive the streamer.
+  ExpertStreamer(Backend& backend, const HostExpertStore& store, const std::byte** table,
                  Slots bounce_buffers);
 
   // `staging` is divided into kStagingBuffers equal parts. Adds to `traffic` what the whole pass
@@ -32,20 +32,22 @@ class ExpertStreamer {
     int layer = 0;
     Interval experts;
     std::vector<int> absent;  // Ids.
+    bool bounces = false;     // Some of those are not page-locked.
   };
 
   void PlanLayer(const ExpertCache& cache, int index, Interval range, v1::ExpertTraffic& traffic);
+  Slots StagingOf(size_t wave) const;
   void StartWave(size_t number);
 
   Backend& backend_;
   const HostExpertStore& store_;
-  const std::byte** device_tables_;
+  const std::byte** device_table_;
   Slots bounce_buffers_;
   std::array<std::unique_ptr<CopyStream>, 2> copy_streams_;
 
   // Of the pass. Wave n uses copy stream, staging buffer and half of the bounce buffers n % 2.
   Slots staging_;
-  std::vector<const std::byte*> tables_;
+  std::vector<const std::byte*> table_;
   std::vector<Wave> waves_;
   size_t next_wave_ = 0;
   size_t next_to_read_ = 0;

@@ -6,11 +6,14 @@
 #include <array>
 #include <numeric>
 #include <tuple>
+#include <utility>
 
 #include "common/base/arithmetic.h"
 
 namespace yoke {
 namespace {
+
+constexpr int kBands = 4;  // Of an expert's rows, so that few experts still occupy many threads.
 
 int64_t RowBytes(const HostMatrix& matrix) { return WeightBytes(matrix.type, matrix.columns); }
 
@@ -56,8 +59,12 @@ absl::StatusOr<HostExpertStore> HostExpertStore::Load(const OffloadSource& sourc
   HostExpertStore store(source, std::move(threads));
   store.Rank(source.popularity);
   store.Assign(source.rank.tiers());
+  if (std::ranges::any_of(store.ranking_, [&](int id) { return store.TierOf(id) == Tier::kFile; })) {
+    ASSIGN_OR_RETURN(store.reader_, FileReader::Open(store.files_->mappings));
+  }
   RETURN_IF_ERROR(store.FillPool(source, Tier::kHot, "hot", source.rank.numa_node()));
   RETURN_IF_ERROR(store.FillPool(source, Tier::kCold, "cold", source.rank.cold_node()));
+  RETURN_IF_ERROR(store.status());
   return store;
 }
 
@@ -74,6 +81,12 @@ HostExpertStore::HostExpertStore(const OffloadSource& source,
   for (const ExpertShard& shard : source.layout.weights.experts) {
     const int first_id = static_cast<int>(layers_.size()) * layer_experts_;
     layers_.push_back({shard.held, shard.shared, first_id, shard.slot.bytes, ShapeOnHost(shard)});
+    const auto format_of = [](const Layer& layer) {
+      const Experts& shape = layer.shape;
+      return std::tuple(shape.gate.type, shape.up.type, shape.down.type, shape.width);
+    };
+    const auto alike = std::ranges::find(layers_, format_of(layers_.back()), format_of);
+    layers_.back().format = static_cast<int>(alike - layers_.begin()) + 1;
     for (const Interval range : {shard.held, shard.shared}) {
       for (int expert = range.begin; expert < range.end; ++expert) {
         const auto [gate, up, down] = shard.all[expert].Cut(shard.columns);
@@ -81,6 +94,7 @@ HostExpertStore::HostExpertStore(const OffloadSource& source,
       }
     }
   }
+  in_file_ = weights_;
 }
 
 // Equally popular experts take turns by layer, so that every layer gets its part of each tier.
@@ -140,15 +154,32 @@ absl::Status HostExpertStore::FillPool(const OffloadSource& source, Tier tier,
     source.loader.NoteLoaded(bytes_of(ids));
     const std::byte* locked = source.pools.Lock(piece, bytes_of(ids));
     for (size_t i = 0; i < ids.size(); ++i) {
-      ForEachPart(weights_[ids[i]], layer.shape, [&](HostMatrix& matrix, int64_t offset_bytes) {
-        matrix.data = slots[i] + offset_bytes;
-        matrix.row_stride_bytes = RowBytes(matrix);
-      });
-      if (locked != nullptr) locked_[ids[i]] = locked + i * layer.slot_bytes;
+      PutInSlot(ids[i], slots[i], locked != nullptr ? locked + i * layer.slot_bytes : nullptr);
     }
     piece += bytes_of(ids);
   }
   return absl::OkStatus();
+}
+
+void HostExpertStore::PutInSlot(int id, const std::byte* slot, const std::byte* locked) {
+  ForEachPart(weights_[id], LayerOf(id).shape, [&](HostMatrix& matrix, int64_t offset_bytes) {
+    matrix.data = slot + offset_bytes;
+    matrix.row_stride_bytes = RowBytes(matrix);
+  });
+  locked_[id] = locked;
+}
+
+void HostExpertStore::Replace(std::span<const int> victims, std::span<const int> ids) {
+  std::vector<std::byte*> slots;
+  for (const int victim : victims) {
+    slots.push_back(const_cast<std::byte*>(weights_[victim].gate.data));
+    weights_[victim] = in_file_[victim];
+  }
+  Copy(ids, slots);
+  for (size_t i = 0; i < ids.size(); ++i) {
+    PutInSlot(ids[i], slots[i], std::exchange(locked_[victims[i]], nullptr));
+    std::swap(tiers_[ids[i]], tiers_[victims[i]]);
+  }
 }
 
 Experts HostExpertStore::Hosted(const Layer& layer) const {
@@ -158,20 +189,43 @@ Experts HostExpertStore::Hosted(const Layer& layer) const {
 }
 
 void HostExpertStore::Copy(std::span<const int> ids, std::span<std::byte* const> slots) const {
-  constexpr int kBands = 4;  // Of an expert's rows, so that few experts still occupy many threads.
-  threads_->Run(kBands * static_cast<int>(ids.size()), [&](int task, int /*thread*/) {
-    const int id = ids[task / kBands];
-    const int band = task % kBands;
-    ForEachPart(weights_[id], LayerOf(id).shape, [&](const HostMatrix& matrix, int64_t offset) {
-      const int64_t row_bytes = RowBytes(matrix);
-      const int end = matrix.rows * (band + 1) / kBands;
-      const int step = row_bytes == matrix.row_stride_bytes ? end : 1;
-      for (int row = matrix.rows * band / kBands; row < end; row += step) {
-        std::copy_n(matrix.data + row * matrix.row_stride_bytes,
-                    std::min(step, end - row) * row_bytes,
-                    slots[task / kBands] + offset + row * row_bytes);
-      }
-    });
+  int pieces = 0;
+  for (const int id : ids) pieces = std::max(pieces, Pieces(id));
+  threads_->Run(pieces * static_cast<int>(ids.size()), [&](int task, int /*thread*/) {
+    const int id = ids[task / pieces];
+    if (task % pieces < Pieces(id)) CopyPiece(id, slots[task / pieces], task % pieces);
+  });
+}
+
+void HostExpertStore::CopyAlone(int id, std::byte* slot) const {
+  for (int piece = 0; piece < Pieces(id); ++piece) CopyPiece(id, slot, piece);
+}
+
+bool HostExpertStore::UsesReader(int id) const {
+  return lacks_ram() && weights_[id].gate.data == in_file_[id].gate.data;
+}
+
+int HostExpertStore::Pieces(int id) const {
+  if (!UsesReader(id)) return kBands;
+  const auto& [gate, up, down] = in_file_[id];
+  return FileReader::Pieces(gate) + FileReader::Pieces(up) + FileReader::Pieces(down);
+}
+
+void HostExpertStore::CopyPiece(int id, std::byte* slot, int piece) const {
+  ForEachPart(weights_[id], LayerOf(id).shape, [&](const HostMatrix& matrix, int64_t offset) {
+    if (UsesReader(id)) {
+      const int pieces = FileReader::Pieces(matrix);
+      if (piece >= 0 && piece < pieces) reader_->Read(matrix, piece, slot + offset);
+      piece -= pieces;
+      return;
+    }
+    const int64_t row_bytes = RowBytes(matrix);
+    const int end = matrix.rows * (piece + 1) / kBands;
+    const int step = row_bytes == matrix.row_stride_bytes ? end : 1;
+    for (int row = matrix.rows * piece / kBands; row < end; row += step) {
+      std::copy_n(matrix.data + row * matrix.row_stride_bytes,
+                  std::min(step, end - row) * row_bytes, slot + offset + row * row_bytes);
+    }
   });
 }
 
@@ -183,7 +237,7 @@ void HostExpertStore::LoadSlot(Backend& backend, int id, std::byte* slot) const 
 
 void HostExpertStore::ReadAheadAfter(const Layer& layer, int choices) const {
   const size_t next = layer.first_id / layer_experts_ + 1;
-  if (choices <= layer_experts_ || next == layers_.size()) return;
+  if (!UsesMost(choices) || next == layers_.size()) return;
   ReadAhead(layers_[next], layers_[next].held);
 }
 

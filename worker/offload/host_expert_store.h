@@ -8,6 +8,7 @@
 
 #include "kernels/cpu/thread_pool.h"
 #include "worker/offload/expert_offload.h"
+#include "worker/offload/file_reader.h"
 
 namespace yoke {
 
@@ -22,6 +23,7 @@ class HostExpertStore {
     int first_id = 0;
     int64_t slot_bytes = 0;
     Experts shape;
+    int format = 0;  // As MissRequest::format.
   };
 
   // Fills the pools on `threads`. Loading those of kVram is left to the caller.
@@ -51,21 +53,37 @@ class HostExpertStore {
 
   // Copies each of `ids` into its slot in RAM, in the file's block layout.
   void Copy(std::span<const int> ids, std::span<std::byte* const> slots) const;
+  // Likewise for one, without the pool's threads, so any thread may call it.
+  void CopyAlone(int id, std::byte* slot) const;
+  // Reads each of `ids`, which are of kFile, into the place of one of `victims`, which is of the
+  // same layer, lies in a pool and is left to the file. Nothing may be reading any of them.
+  void Replace(std::span<const int> victims, std::span<const int> ids);
+  // Whether some held experts are of kFile. Copies then read the disk past the page cache.
+  bool lacks_ram() const { return reader_ != nullptr; }
+  // Any thread may call it. After a failure, copies are void.
+  absl::Status status() const { return lacks_ram() ? reader_->status() : absl::OkStatus(); }
   // Fills a slot on the device, from wherever the expert lies.
   void LoadSlot(Backend& backend, int id, std::byte* slot) const;
   // Has the operating system start to read the layer's experts of kFile that lie in `range`.
   void ReadAhead(const Layer& layer, Interval range) const;
-  // Does so for the layer after `layer`, if a step with so many `choices` will use most of it.
+  // Whether a step with so many `choices` will use most of a layer's experts.
+  bool UsesMost(int choices) const { return choices > layer_experts_; }
+  // If so, reads ahead in the layer after `layer`.
   void ReadAheadAfter(const Layer& layer, int choices) const;
 
  private:
   HostExpertStore(const OffloadSource& source, std::shared_ptr<cpu::ThreadPool> threads);
 
+  bool UsesReader(int id) const;
+  int Pieces(int id) const;
+  void CopyPiece(int id, std::byte* slot, int piece) const;
+  void PutInSlot(int id, const std::byte* slot, const std::byte* locked);
   void Rank(std::span<const int64_t> uses);
   void Assign(const v1::ExpertTiers& sizes);
   absl::Status FillPool(const OffloadSource& source, Tier tier, const std::string& name, int node);
 
   std::shared_ptr<const ModelFiles> files_;
+  std::unique_ptr<FileReader> reader_;
   std::shared_ptr<cpu::ThreadPool> threads_;
   int hidden_;
   int layer_experts_;
@@ -74,7 +92,8 @@ class HostExpertStore {
   // By id.
   std::vector<float> popularity_;
   std::vector<Tier> tiers_;
-  std::vector<HostExpert> weights_;
+  std::vector<HostExpert> in_file_;
+  std::vector<HostExpert> weights_;  // The same, or else in a pool.
   std::vector<const std::byte*> locked_;
 };
 

@@ -2,16 +2,17 @@
 
 #include <algorithm>
 #include <limits>
+#include "worker/offload/knobs.h"  // TEMP
 
 namespace yoke {
 namespace {
 
 constexpr double kUsualDeviceSeconds = 15e-6;
 constexpr double kCpuStartSeconds = 12e-6;
+constexpr double kResponseSeconds = 8e-6;  // From the device to the host, and back.
 constexpr double kUsualFurtherRowPart = 0.4;
 
-// A side that seems too slow to be of use is still tried this often. That keeps its rate known, and
-// lets new experts into the cache even over a slow link.
+// A side that seems too slow to be of use is still tried this often. That keeps its rate known.
 constexpr int kMostIdleLayers = 64;
 
 // A moving average that clamps outliers, such as a descheduled thread's.
@@ -45,25 +46,41 @@ double MissBalancer::CpuSeconds(std::span<const Miss> misses, int64_t expert_byt
   return seconds;
 }
 
-int MissBalancer::Split(std::span<const Miss> misses, int most_fetches, int64_t expert_bytes,
-                        int rows, double busy_seconds) {
-  if (most_fetches == 0) return 0;
+MissBalancer::Division MissBalancer::Fastest(std::span<const Miss> misses, int most_fetches,
+                                             int64_t expert_bytes, int rows) const {
   const auto count = static_cast<int>(misses.size());
   const auto bytes = static_cast<double>(expert_bytes);
   const double device_seconds = device_seconds_[std::min(rows, kMaxVerifyRows) - 1];
-  int best = count;
-  double best_seconds = std::numeric_limits<double>::infinity();
+  Division best = {count, std::numeric_limits<double>::infinity()};
   double cpu_seconds = 0;
   for (int fetches = count; fetches >= 0; --fetches) {
     if (fetches < count) {
-      cpu_seconds =
-          std::max(cpu_seconds, busy_seconds + kCpuStartSeconds) + bytes * CpuCost(misses[fetches]);
+      cpu_seconds = std::max(cpu_seconds, kCpuStartSeconds) + bytes * CpuCost(misses[fetches]);
     }
     const double seconds = std::max(device_seconds + fetches * bytes * fetch_cost_, cpu_seconds);
-    if (fetches > most_fetches || seconds >= best_seconds) continue;
-    best = fetches;
-    best_seconds = seconds;
+    if (fetches <= most_fetches && seconds < best.seconds) best = {fetches, seconds};
   }
+  return best;
+}
+
+int MissBalancer::MostUnaskedMisses(int64_t expert_bytes, int rows) const {
+  static constexpr std::array<Miss, 2 * kMaxExpertsPerRow> kMisses;
+  const double kLeastSaving = Knob(0, 0.4);
+  for (int count = 1; count <= std::ssize(kMisses); ++count) {
+    const std::span<const Miss> misses = std::span(kMisses).first(count);
+    if (Fastest(misses, count, expert_bytes, rows).seconds + kResponseSeconds <
+        (1 - kLeastSaving) * Fastest(misses, 0, expert_bytes, rows).seconds) {
+      return count - 1;
+    }
+  }
+  return kMaxExperts;
+}
+
+int MissBalancer::Split(std::span<const Miss> misses, int most_fetches, int64_t expert_bytes,
+                        int rows) {
+  if (most_fetches == 0) return 0;
+  const auto count = static_cast<int>(misses.size());
+  int best = Fastest(misses, most_fetches, expert_bytes, rows).fetches;
   if (layers_without_fetch_ >= kMostIdleLayers) best = std::max(best, 1);
   if (layers_without_cpu_ >= kMostIdleLayers) best = std::min(best, count - 1);
   layers_without_fetch_ = best > 0 ? 0 : layers_without_fetch_ + 1;

@@ -20,10 +20,12 @@ class MissBalancer {
 
   MissBalancer(double pcie_bytes_per_second, double cores_bytes_per_second);
 
-  // Returns how many of the first misses to fetch, in a step of `rows`, if the CPU has other work
-  // for `busy_seconds`.
-  int Split(std::span<const Miss> misses, int most_fetches, int64_t expert_bytes, int rows = 1,
-            double busy_seconds = 0);
+  // Returns how many of the first misses to fetch, in a step of `rows`.
+  int Split(std::span<const Miss> misses, int most_fetches, int64_t expert_bytes, int rows = 1);
+
+  // Up to this many misses of a decode step are better left to the CPU alone, without a wait for
+  // Split: the device then runs its hits at once, and PCIe brings the next layer's experts.
+  int MostUnaskedMisses(int64_t expert_bytes, int rows) const;
 
   double CpuSeconds(std::span<const Miss> misses, int64_t expert_bytes) const;
 
@@ -33,7 +35,14 @@ class MissBalancer {
   void NoteDevice(int rows, int64_t fetched_bytes, double seconds);
 
  private:
+  struct Division {
+    int fetches = 0;
+    double seconds = 0;
+  };
+
   double CpuCost(const Miss& miss) const;
+  Division Fastest(std::span<const Miss> misses, int most_fetches, int64_t expert_bytes,
+                   int rows) const;
 
   // In seconds for each byte.
   double fetch_cost_;

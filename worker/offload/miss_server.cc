@@ -1,16 +1,16 @@
 #include "worker/offload/miss_server.h"
 
-#include <emmintrin.h>
-
 #include <algorithm>
-#include <atomic>
 
 #include "common/base/affinity.h"
+#include "worker/offload/knobs.h"  // TEMP
 
 namespace yoke {
 namespace {
 
 using Seconds = std::chrono::duration<double>;
+
+constexpr std::chrono::microseconds kUsualGap{100};
 
 std::vector<const HostExpertStore::Layer*> HeldLayers(const HostExpertStore& store) {
   std::vector<const HostExpertStore::Layer*> layers;
@@ -20,170 +20,184 @@ std::vector<const HostExpertStore::Layer*> HeldLayers(const HostExpertStore& sto
   return layers;
 }
 
-int64_t MissedBytes(const v1::ExpertTraffic& traffic) {
-  return traffic.hot_bytes() + traffic.cold_bytes() + traffic.file_bytes();
+void AddPcieBytes(int64_t bytes, v1::ExpertTraffic& traffic) {
+  traffic.set_pcie_bytes(traffic.pcie_bytes() + bytes);
 }
 
 }  // namespace
 
 MissServer::MissServer(const Parts& parts, std::unique_ptr<HostBackend> host, MissBalancer balancer,
                        int cpu)
-    : channels_(parts.channels),
+    : memory_(parts.request),
+      link_(memory_.channel->signals),
       experts_per_row_(parts.experts_per_row),
       store_(parts.placing.store),
+      cache_(parts.placing.cache),
+      admitter_(parts.admitter),
       layers_(HeldLayers(store_)),
       host_(std::move(host)),
-      placer_(parts.placing),
       balancer_(balancer),
-      overlapped_balancer_(balancer),
-      prefetcher_(store_, parts.placing.cache, experts_per_row_),
+      prefetcher_(store_),
+      placer_(parts.placing, balancer_, prefetcher_),
+      gaps_(layers_.size(), {kUsualGap, kUsualGap}),
       thread_([this, cpu] {
         if (cpu >= 0) SetAllowedCpus({cpu}).IgnoreError();  // The pool's threads were allowed.
         while (std::optional<Pass> pass = passes_.Pop()) Serve(*pass);
       }) {}
 
 MissServer::~MissServer() {
-  Close();
+  link_.Close();
   passes_.Close();
   thread_.join();
 }
 
-std::shared_future<v1::ExpertTraffic> MissServer::Expect(const MicroBatches& batches,
-                                                         const v1::ExpertTraffic& traffic,
-                                                         OverlapTuner* tuner) {
-  Pass pass{batches, traffic, tuner};
+std::shared_future<v1::ExpertTraffic> MissServer::Expect(int rows,
+                                                         const v1::ExpertTraffic& traffic) {
+  Pass pass{rows, traffic};
   std::shared_future<v1::ExpertTraffic> result = pass.done.get_future();
   passes_.Push(std::move(pass));
   return result;
 }
 
-bool MissServer::has_device_given_up() const {
-  return std::ranges::any_of(
-      channels_, [](MissChannel& channel) { return std::atomic_ref(channel.gave_up).load() != 0; });
-}
-
-void MissServer::Close() {
-  for (MissChannel& channel : channels_) std::atomic_ref(channel.closed).store(1);
-}
-
-std::span<Choice> MissServer::Choices(const MicroBatch& batch) const {
-  return {batch.request.choices, size_t{1} * batch.rows * experts_per_row_};
-}
-
 void MissServer::Serve(Pass& pass) {
-  const size_t expected = pass.batches.size() * layers_.size();
-  for (StreamState& state : streams_) state.requests = 0;
-  while (streams_[0].requests + streams_[1].requests < expected) {
-    if (!pass.is_overlapped()) {
-      prefetcher_.Prefetch(*layers_[streams_[0].requests], channels_[0].requested,
-                           streams_[0].number);
-    }
-    if (!AwaitRequest(pass)) break;
-    while (streams_[0].awaits_cpu || streams_[1].awaits_cpu)
-      Compute(pass, streams_[0].awaits_cpu ? 0 : 1);
-  }
-  if (pass.tuner != nullptr) {
-    pass.tuner->Note({pass.rows(), pass.is_overlapped(), Seconds(Clock::now() - pass.start).count(),
-                      MissedBytes(pass.traffic)});
-  }
-  prefetcher_.Forecast({});  // The last layer has no next.
+  for (size_t index = 0; index < layers_.size() && ServeLayer(pass, index);) ++index;
   placer_.EndPass();
+  if (!layers_.empty() && pass.rows <= kMaxVerifyRows) {
+    most_unasked_misses_ = balancer_.MostUnaskedMisses(layers_[0]->slot_bytes, pass.rows);
+  }
   pass.done.set_value(pass.traffic);
 }
 
-// Either stream may come next, since a device need not run them side by side. The device ends this
-// wait by giving up, and the rank by closing.
-bool MissServer::AwaitRequest(Pass& pass) {
-  constexpr int kPollsPerYield = 4096;
-  for (int polls = 1;
-       !(pass.is_overlapped() && RespondIfRequested(pass, 1)) && !RespondIfRequested(pass, 0);
-       ++polls) {
-    _mm_pause();
-    if (polls < kPollsPerYield) continue;
-    if (has_device_given_up() || std::atomic_ref(channels_[0].closed).load() != 0) return false;
-    std::this_thread::yield();
-    polls = 0;
-  }
-  return true;
-}
-
-bool MissServer::RespondIfRequested(Pass& pass, int stream) {
-  const StreamState& state = streams_[stream];
-  // A device that has given up runs on without waiting.
-  if (std::atomic_ref(channels_[stream].requested).load() != state.number + 1 ||
-      state.requests == layers_.size())
-    return false;
-  if (streams_[0].requests + streams_[1].requests == 0) pass.start = Clock::now();
-  Respond(pass, stream);
-  return true;
-}
-
-void MissServer::Respond(Pass& pass, int stream) {
-  const MicroBatch& batch = pass.batches[stream];
-  MissChannel& channel = channels_[stream];
-  StreamState& state = streams_[stream];
-  if (const uint32_t nanoseconds = std::atomic_ref(channel.nanoseconds).load();
-      nanoseconds > 0 && state.layer != nullptr) {
-    state.balancer->NoteDevice(state.rows,
-                               std::ssize(state.decision.fetched) * state.layer->slot_bytes,
-                               1e-9 * nanoseconds);
-  }
-  ++state.number;
-  state.layer = layers_[state.requests++];
-  state.rows = batch.rows;
-  state.balancer = pass.is_overlapped() ? &overlapped_balancer_ : &balancer_;
-  TakeForecast(batch);
-  std::optional<double> busy_seconds;
-  if (computing_until_)
-    busy_seconds = std::max(Seconds(*computing_until_ - Clock::now()).count(), 0.0);
-  placer_.Place({*state.layer, Choices(batch), batch.rows, pass.rows(), stream, *state.balancer,
-                 prefetcher_, busy_seconds, Arriving(1 - stream)},
-                channel.placements, state.decision, pass.traffic);
-  state.awaits_cpu = !state.decision.hosted.empty();
-
-  MissResponse response = {.number = state.number,
-                           .placements = static_cast<uint16_t>(state.decision.placements)};
-  response.fetches = state.decision.fetched.size();
-  response.host_computes = state.awaits_cpu ? 1 : 0;
-  std::atomic_ref(channel.response).store(response, std::memory_order_release);
-  store_.ReadAheadAfter(*state.layer, batch.rows * experts_per_row_);
-}
-
-// Padding comes last.
-void MissServer::TakeForecast(MicroBatch batch) {
-  while (batch.rows > 0 && Choices(batch).back().expert < 0) --batch.rows;
-  prefetcher_.Forecast({batch.forecast.data, size_t{1} * batch.rows * batch.forecast.width});
-}
-
-std::span<const int> MissServer::Arriving(int stream) const {
-  const StreamState& state = streams_[stream];
-  const bool has_fetched =
-      state.requests == 0 || std::atomic_ref(channels_[stream].fetched).load() == state.number;
-  return has_fetched ? std::span<const int>() : state.decision.fetched;
-}
-
-// The other micro-batch gets its response meanwhile, but only once PCIe is free: sharing it would
-// delay both.
-void MissServer::Compute(Pass& pass, int stream) {
-  const MicroBatch& batch = pass.batches[stream];
-  StreamState& state = streams_[stream];
-  const std::span<const MissBalancer::Miss> misses = state.decision.hosted;
+// Returns false if the link has ended.
+bool MissServer::ServeLayer(Pass& pass, size_t index) {
+  const Layer& layer = *layers_[index];
+  if (Knob(3, 0) > 0) expected_misses_.clear();  // TEMP
+  prefetcher_.Prefetch(expected_misses_, pass.rows, [this] { return HasNextRequest(); });
+  expected_misses_.clear();
+  if (!TakeRequest()) return false;
   const Clock::time_point start = Clock::now();
-  computing_until_ = start + std::chrono::duration_cast<Clock::duration>(Seconds(
-                                 state.balancer->CpuSeconds(misses, state.layer->slot_bytes)));
-  const auto respond_to_other = [&] {
-    if (Arriving(stream).empty()) RespondIfRequested(pass, 1 - stream);
-  };
-  if (pass.is_overlapped()) store_.threads().SetPollHook(std::ref(respond_to_other));
-  const Routing routing = host_->RouteAs(Choices(batch), batch.request.inputs,
-                                         store_.layer_experts(), experts_per_row_);
-  RunMoe(*host_, {.rows = batch.rows}, routing, store_.Hosted(*state.layer),
-         {.rows = batch.request.outputs, .keep = false});
-  std::atomic_ref(channels_[stream].computed).store(state.number, std::memory_order_release);
-  store_.threads().SetPollHook(nullptr);
-  computing_until_.reset();
-  state.awaits_cpu = false;
-  state.balancer->NoteCpu(misses, state.layer->slot_bytes, Seconds(Clock::now() - start).count());
+  // TEMP{
+  static double S[12]; static std::vector<ExpertCount> F;
+  if (Knob(7, 0) > 0 && pass.rows <= 4) {
+    S[0]++; S[1] += last_.awaits_response; S[7] += std::min(Seconds(start - last_.finished_at).count(), 1e-3); S[8] += last_.progress.nanoseconds * 1e-9;
+    for (auto c : last_.chosen) { S[2] += c.is_missed; S[9] += c.is_missed && cache_.Find(layer.first_id + c.expert); if (!F.empty()) S[3]++; for (auto g : F) S[4] += g.expert == c.expert; }
+    F = last_.forecast; S[5] += __builtin_popcount(last_.progress.landed);
+    if (S[0] == 2000) { fprintf(stderr, "TS rows %d asked %.2f misses %.2f late %.2f landed %.2f forecast %.2f cpu %.1f gap %.1f dev %.1f\n", pass.rows, S[1] / 2e3, S[2] / 2e3, S[9] / 2e3, S[5] / 2e3, S[4] / S[3], S[6] * 500, S[7] * 500, S[8] * 500); std::fill_n(S, 12, 0); }
+  }
+  // }TEMP
+  LearnFromRequest(start);
+  if (admitter_ != nullptr) admitter_->NoteRequest(layer, last_.progress.landed, start);
+
+  MissChannel& channel = *memory_.channel;
+  const ExpertPlacer::Decision& decision = placer_.Place(
+      {layer, last_.chosen, pass.rows, store_.UsesMost(pass.rows * experts_per_row_), last_.awaits_response ? channel.fetches : nullptr},
+      pass.traffic);
+  last_.index = index;
+  last_.rows = pass.rows;
+  last_.fetched_bytes = decision.fetches * layer.slot_bytes;
+  last_.is_computed = !decision.hosted.empty();
+  if (last_.awaits_response) {
+    std::atomic_ref(channel.response)
+        .store({last_.number, static_cast<uint16_t>(decision.fetches), last_.is_computed},
+               std::memory_order_release);
+  }
+  store_.ReadAheadAfter(layer, pass.rows * experts_per_row_);
+
+  // Uploads start as the other cores begin to compute, unless the device's fetches need the link.
+  if (last_.is_computed) {
+    const Seconds busy(balancer_.CpuSeconds(decision.hosted, layer.slot_bytes));
+    const Clock::time_point due = start + std::chrono::duration_cast<Clock::duration>(busy) + Gap();
+    const auto act = [&] { ActOnForecast(pass, due); };
+    if (decision.fetches == 0) store_.threads().SetErrand(std::ref(act));
+    const bool is_done = Compute(decision);
+    store_.threads().SetErrand(nullptr);
+    if (!is_done) return false;
+  }
+  link_.Finish(last_.number);
+  last_.finished_at = Clock::now();
+  if (pass.rows <= 4) S[6] += Seconds(last_.finished_at - start).count();  // TEMP
+  ActOnForecast(pass, last_.finished_at + Gap());
+  if (admitter_ != nullptr && !HasNextRequest()) {
+    AddPcieBytes(admitter_->AdmitBest(layer, last_.finished_at + Gap()), pass.traffic);
+  }
+  return true;
+}
+
+bool MissServer::HasNextRequest() const {
+  ReportHead& head = memory_.ReportOf(last_.number + 1).head;
+  return std::atomic_ref(head).load(std::memory_order_relaxed).number == last_.number + 1;
+}
+
+bool MissServer::TakeList(ReportHead& head, ExpertCount* posted, std::vector<ExpertCount>& list,
+                          ReportHead* taken) const {
+  const std::optional<ReportHead> found = link_.Take(head);
+  if (!found) return false;
+  if (taken != nullptr) *taken = *found;
+  return link_.TakeAll({posted, found->count}, list);
+}
+
+bool MissServer::TakeRequest() {
+  LayerReport& report = memory_.ReportOf(++last_.number);
+  ReportHead head = {};
+  if (!TakeList(report.head, report.chosen, last_.chosen, &head)) return false;
+  last_.awaits_response = head.awaits_response;
+  const std::optional<DeviceProgress> progress = link_.Take(report.progress);
+  if (!progress) return false;
+  last_.progress = *progress;
+  size_t pairs = 0;
+  for (const ExpertCount chosen : last_.chosen) pairs += chosen.is_missed ? chosen.count : 0;
+  last_.forecast.clear();
+  return link_.TakeAll({memory_.missed, pairs}, last_.missed) &&
+         (!head.has_forecast || TakeList(report.forecast_head, report.forecast, last_.forecast));
+}
+
+// A request tells how long the device took for the one before.
+void MissServer::LearnFromRequest(Clock::time_point now) {
+  if (last_.rows == 0) return;
+  constexpr int kAveragedPasses = 4;
+  Clock::duration& gap = Gap();
+  gap += (std::min<Clock::duration>(now - last_.finished_at, 2 * gap + kUsualGap / 10) - gap) /
+         kAveragedPasses;
+  if (const uint32_t nanoseconds = last_.progress.nanoseconds - 1; nanoseconds > 0) {
+    balancer_.NoteDevice(last_.rows, last_.fetched_bytes, 1e-9 * nanoseconds);
+  }
+}
+
+bool MissServer::Compute(const ExpertPlacer::Decision& decision) {
+  const Layer& layer = *layers_[last_.index];
+  choices_.assign(size_t{1} * last_.rows * experts_per_row_, {-1, 0});
+  choice_counts_.assign(last_.rows, 0);
+  for (const MissedPair pair : last_.missed) {
+    const int row = pair.row_number - 1;
+    if (placer_.IsFetched(layer.first_id + pair.expert)) continue;
+    choices_[row * experts_per_row_ + choice_counts_[row]++] = {static_cast<int>(pair.expert), pair.weight};
+  }
+  const std::atomic_ref inputs_posted(memory_.channel->inputs_posted);
+  if (!link_.Await([&] { return inputs_posted.load() == last_.number; })) return false;
+  const Clock::time_point start = Clock::now();
+  const Routing routing =
+      host_->RouteAs(choices_, memory_.inputs, store_.layer_experts(), experts_per_row_);
+  RunMoe(*host_, {.rows = last_.rows}, routing, store_.Hosted(layer),
+         {.rows = memory_.outputs, .keep = false});
+  balancer_.NoteCpu(decision.hosted, layer.slot_bytes, Seconds(Clock::now() - start).count());
+  return true;
+}
+
+// Uses up the forecast. What cannot be uploaded in time is left for the CPU to prefetch.
+void MissServer::ActOnForecast(Pass& pass, Clock::time_point due) {
+  std::vector<ExpertCount>& forecast = last_.forecast;
+  if (forecast.empty() || admitter_ == nullptr || HasNextRequest()) return;
+  const Layer& next = *layers_[last_.index + 1];
+  std::ranges::sort(forecast, std::greater(), [](ExpertCount each) -> int { return each.count; });
+  for (const ExpertCount each : forecast) {
+    const int expert = each.expert;
+    const bool is_held = expert >= next.held.begin && expert < next.held.end;
+    if (is_held && cache_.Find(next.first_id + expert) == nullptr) {
+      expected_misses_.push_back(next.first_id + expert);
+    }
+  }
+  forecast.clear();
+  AddPcieBytes(admitter_->AdmitForecast(expected_misses_, due), pass.traffic);
 }
 
 }  // namespace yoke

@@ -1,105 +1,102 @@
-// The host's side of kernels/miss_channel.h: a thread that tells the device where each chosen
-// expert is, and has the CPU compute the misses that are not worth fetching. It never calls the
-// device's back end.
+// The host's side of kernels/miss_channel.h: a thread that follows the device from layer to layer,
+// has the CPU compute the misses, and keeps the cache's contents up to date.
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <chrono>
 #include <future>
 #include <memory>
-#include <optional>
 #include <thread>
 #include <vector>
 
-#include "absl/container/inlined_vector.h"
 #include "common/base/blocking_queue.h"
 #include "kernels/cpu/cpu_backend.h"
+#include "worker/link_end.h"
+#include "worker/offload/expert_admitter.h"
 #include "worker/offload/expert_placer.h"
-#include "worker/offload/overlap_tuner.h"
 
 namespace yoke {
 
 class MissServer {
  public:
-  // Rows that share one request in each layer.
-  struct MicroBatch {
-    int rows = 0;
-    MissRequest request;
-    Rows forecast;  // For Warmer::Forecast, if set. The device fills it before each request.
-  };
-  // One for a whole pass, or two that overlap, by compute stream.
-  using MicroBatches = absl::InlinedVector<MicroBatch, kComputeStreams>;
-
   struct Parts {
-    std::span<MissChannel, kComputeStreams> channels;
+    MissRequest request;  // Only its memory is used.
     int experts_per_row = 0;
-    // The server alone uses its cache, from Expect until that pass's result is ready.
+    // The server alone uses the cache and the admitter, from Expect until that pass's result is
+    // ready.
     ExpertPlacer::Parts placing;
+    ExpertAdmitter* admitter = nullptr;  // Null if experts enter the cache only on demand.
   };
 
   // Runs on `cpu`, or anywhere if that is -1.
   MissServer(const Parts& parts, std::unique_ptr<HostBackend> host, MissBalancer balancer, int cpu);
   ~MissServer();
 
-  // Announces a pass in which each micro-batch sends a request for each layer that the rank holds
-  // experts of. `traffic` is what the pass has caused so far. `tuner`, if set, is told of the
-  // pass's time.
-  std::shared_future<v1::ExpertTraffic> Expect(const MicroBatches& batches,
-                                               const v1::ExpertTraffic& traffic,
-                                               OverlapTuner* tuner);
+  // Announces a pass that sends a request for each layer that the rank holds experts of. `traffic`
+  // is what the pass has caused so far.
+  std::shared_future<v1::ExpertTraffic> Expect(int rows, const v1::ExpertTraffic& traffic);
 
   // Any thread may call these.
-  bool has_device_given_up() const;
-  void Close();
+  const LinkEnd& link() const { return link_; }
+  // What MissState's field should be, by the rates measured so far.
+  int most_unasked_misses() const { return most_unasked_misses_; }
 
  private:
   using Clock = std::chrono::steady_clock;
+  using Layer = HostExpertStore::Layer;
 
   struct Pass {
-    MicroBatches batches;
+    int rows = 0;
     v1::ExpertTraffic traffic;
-    OverlapTuner* tuner = nullptr;
     std::promise<v1::ExpertTraffic> done;
-    Clock::time_point start;  // Of the first request.
-
-    int rows() const { return batches.front().rows + (is_overlapped() ? batches.back().rows : 0); }
-    bool is_overlapped() const { return batches.size() > 1; }
   };
 
-  // A compute stream's last request.
-  struct StreamState {
+  // The device's last request.
+  struct Request {
     uint32_t number = 0;
-    size_t requests = 0;  // So far in this pass.
-    const HostExpertStore::Layer* layer = nullptr;
+    size_t index = 0;  // In `layers_`.
     int rows = 0;
-    MissBalancer* balancer = nullptr;
-    ExpertPlacer::Decision decision;
-    bool awaits_cpu = false;
+    bool awaits_response = false;
+    DeviceProgress progress = {};
+    std::vector<ExpertCount> chosen, forecast;
+    std::vector<MissedPair> missed;
+    int64_t fetched_bytes = 0;
+    bool is_computed = false;  // In part by the CPU.
+    Clock::time_point finished_at;
   };
 
   void Serve(Pass& pass);
-  bool AwaitRequest(Pass& pass);
-  bool RespondIfRequested(Pass& pass, int stream);
-  void Respond(Pass& pass, int stream);
-  void TakeForecast(MicroBatch batch);
-  std::span<const int> Arriving(int stream) const;
-  void Compute(Pass& pass, int stream);
+  bool ServeLayer(Pass& pass, size_t index);
+  bool TakeList(ReportHead& head, ExpertCount* posted, std::vector<ExpertCount>& list,
+                ReportHead* taken = nullptr) const;
+  bool TakeRequest();
+  bool HasNextRequest() const;
+  void LearnFromRequest(Clock::time_point now);
+  bool Compute(const ExpertPlacer::Decision& decision);
+  void ActOnForecast(Pass& pass, Clock::time_point due);
+  Clock::duration& Gap() { return gaps_[last_.index][last_.is_computed ? 1 : 0]; }
 
-  std::span<Choice> Choices(const MicroBatch& batch) const;
-
-  const std::span<MissChannel, kComputeStreams> channels_;
+  const MissRequest memory_;
+  const LinkEnd link_;
   const int experts_per_row_;
   const HostExpertStore& store_;
-  const std::vector<const HostExpertStore::Layer*> layers_;  // That the rank holds experts of.
+  const ExpertCache& cache_;
+  ExpertAdmitter* const admitter_;
+  const std::vector<const Layer*> layers_;  // That the rank holds experts of.
   const std::unique_ptr<HostBackend> host_;
-  ExpertPlacer placer_;
   MissBalancer balancer_;
-  // Overlapped micro-batches slow each other, so their rates are learnt apart.
-  MissBalancer overlapped_balancer_;
   CpuPrefetcher prefetcher_;
-  std::array<StreamState, kComputeStreams> streams_;
-  std::optional<Clock::time_point> computing_until_;  // As predicted.
+  ExpertPlacer placer_;
 
+  Request last_;
+  // By layer, without and with work for the CPU: the time from finishing a request until the next.
+  std::vector<std::array<Clock::duration, 2>> gaps_;
+  std::vector<int> expected_misses_;  // Of the next layer, likeliest first.
+  std::vector<Choice> choices_;
+  std::vector<int> choice_counts_;  // By row.
+
+  std::atomic<int> most_unasked_misses_ = kMaxExperts;
   BlockingQueue<Pass> passes_;
   std::thread thread_;
 };

@@ -347,10 +347,7 @@ class Runner {
   }
 
   void Run(const op::ForecastRouting& op) const {
-    const Rows forecast = pass_.offload->forecast();
-    if (forecast.data == nullptr) return;
-    const Matrix logits = bind_(op.logits);
-    backend_.NormGemm(batch_.rows, bind_(op.input), {&logits, 1}, forecast);
+    pass_.offload->Forecast(batch_, bind_(op.route.input), RouterOf(op.route));
   }
 
   void Run(const op::Experts& op) const { RunExperts(op, op.input); }
@@ -374,6 +371,8 @@ class Runner {
   }
 
   void Run(const op::AwaitExperts& op) const { pass_.offload->AwaitExperts(batch_, bind_(op.out)); }
+
+  void Run(const op::AwaitNgrams& /*op*/) const { pass_.await_ngrams(); }
 
   void Run(const op::AddNgrams& op) const {
     const rowwise::Convolution convolution = bind_(op.convolution);

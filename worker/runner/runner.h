@@ -65,6 +65,7 @@ struct Pass {
 
   ExpertOffload* offload = nullptr;
   std::function<void(Rows embeddings)> insert_images;
+  std::function<void()> await_ngrams;  // Fills `activations.looked_up`.
   PatchBand band;
 };
 

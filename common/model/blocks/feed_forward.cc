@@ -196,16 +196,23 @@ void EmitFeedForward(ProgramBuilder& builder, const FeedForward& ffn, const FfnS
     const auto router_norm = [&](const FeedForward& block) {
       return builder.Vector(block.router_norm, block.router_norm_scale);
     };
+    const auto route = [&](const FeedForward& block, const op::Normed& rows) {
+      return op::Route{rows,
+                       builder.Matrix(block.router),
+                       builder.Vector(block.router_bias),
+                       block.rule,
+                       builder.Vector(block.selection_bias),
+                       builder.Integers(block.hash_table),
+                       router_norm(block)};
+    };
     if (const Layer* later = shard.forecast) {
       op::Normed guess = input;
       guess.weights = is_apart ? router_norm(later->ffn) : builder.Vector(later->ffn_residual.norm);
-      builder.Emit(op::ForecastRouting{guess, builder.Matrix(later->ffn.router)});
+      builder.Emit(op::ForecastRouting{route(later->ffn, guess)});
     }
     op::Normed tokens = normed;
     if (is_apart) tokens.weights = builder.Vector(ffn.experts_norm);
-    builder.Emit(op::Route{tokens, builder.Matrix(ffn.router), builder.Vector(ffn.router_bias),
-                           ffn.rule, builder.Vector(ffn.selection_bias),
-                           builder.Integers(ffn.hash_table), router_norm(ffn)});
+    builder.Emit(route(ffn, tokens));
     // Of the ranks that divide an expert by columns, one adds the bias of its output.
     const FfnWeights biases = {ffn.expert_biases.gate.CutColumns(columns),
                                ffn.expert_biases.up.CutColumns(columns),

@@ -74,6 +74,7 @@ std::shared_ptr<const NgramEmbedding> ReadNgramEmbedding(const LayerReader& laye
   const float epsilon = model.norm_epsilon;
   const auto emit = [=](ProgramBuilder& builder, const op::Streams& streams) {
     const op::Rows looked_up = builder.LookedUp(RoundUp(key.columns, kGroupWeights));
+    builder.Emit(op::AwaitNgrams{});
     const op::Rows projected =
         builder.Project({.rows = looked_up, .divides = false},
                         {WeightSource::Padded(key), WeightSource::Padded(value)});

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <type_traits>
 
 #include "common/base/arithmetic.h"
 #include "kernels/cuda/gemm/repack.h"
@@ -9,21 +10,10 @@ namespace yoke::cuda {
 namespace {
 
 constexpr int kThreads = 512;
+constexpr int kWarps = kThreads / kWarp;
+static_assert(kMaxExperts <= kThreads && kMostUploads == kWarp);
 constexpr int kMostAddingBlocks = 32;
-// These saturate PCIe, and leave most multiprocessors wholly to the other stream.
-constexpr int kOverlappedFetchBlocks = 32;
-constexpr uint64_t kTimeoutNanoseconds = std::chrono::nanoseconds(kMissTimeout).count();
-
-struct State {
-  uint32_t number;    // Of the last request.
-  uint32_t arrivals;  // Zero between kernels.
-  bool gave_up;
-  bool host_computes;
-  uint64_t responded_at;
-  int fetch_count;
-  Fetch fetches[kMaxExperts];
-};
-static_assert(sizeof(State) <= kMissChannelBytes);
+constexpr uint64_t kTimeoutNanoseconds = std::chrono::nanoseconds(kHostTimeout).count();
 
 YOKE_DEVICE uint64_t Nanoseconds() {
   uint64_t now;
@@ -31,144 +21,262 @@ YOKE_DEVICE uint64_t Nanoseconds() {
   return now;
 }
 
-// Waits until the low half of `word` is the request's number, and returns the word. Returns 0 if
-// the host will not respond.
-YOKE_DEVICE uint64_t AwaitHost(const void* word, uint32_t number, MissChannel& channel,
-                               State& state) {
+// Writes a word to host memory in one piece.
+template <typename T>
+YOKE_DEVICE void Post(T& word, T value) {
+  std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t> bits;
+  memcpy(&bits, &value, sizeof(T));
+  reinterpret_cast<volatile decltype(bits)&>(word) = bits;
+}
+
+// Waits until the low half of `word` has reached `number`, and returns the word. Returns 0 if the
+// host will not respond.
+YOKE_DEVICE uint64_t AwaitHost(const void* word, uint32_t number, const HostLink& link) {
   constexpr int kPollsPerCheck = 256;
   const uint64_t start = Nanoseconds();
-  for (int polls = 1; !state.gave_up; ++polls) {
+  for (int polls = 1; !link.state->gave_up; ++polls) {
     uint64_t bits;
     asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(bits) : "l"(word) : "memory");
-    if (static_cast<uint32_t>(bits) == number) return bits;
+    if (HasReached(static_cast<uint32_t>(bits), number)) return bits;
     if (polls % kPollsPerCheck != 0) continue;
-    if (__ldcv(&channel.closed) != 0 || Nanoseconds() - start > kTimeoutNanoseconds) break;
+    if (__ldcv(&link.signals->closed) != 0 || Nanoseconds() - start > kTimeoutNanoseconds) break;
   }
-  state.gave_up = true;
-  channel.gave_up = 1;
+  link.state->gave_up = true;
+  Post(link.signals->gave_up, 1U);
   return 0;
 }
 
+YOKE_DEVICE SlotUpdate Load(const volatile SlotUpdate& update) {
+  return {{update.fetch.from, update.fetch.to}, update.entry, update.victim, update.format};
+}
+
+YOKE_DEVICE void Evict(const SlotUpdate& update) {
+  if (*update.victim == update.fetch.to) *update.victim = nullptr;
+}
+
 struct RequestArgs {
+  int rows;
   const RowPlace* places;
   Normed input;
   RouterLogits router;
-  const std::byte** table;
+  const std::byte* const* table;
   MissRequest request;
-  State* state;
 };
 
-YOKE_DEVICE void PostInput(const Normed& input, Rows out) {
-  auto* quads = reinterpret_cast<float4*>(out.data + int64_t{blockIdx.x} * out.width);
-  NormRow(input, blockIdx.x, [&](int i, float4 quad) { quads[i] = quad; });
+// One warp enters the uploads that have landed in the table, and lists them for the next kernel.
+YOKE_DEVICE void TakeUploads(const MissRequest& request, LayerReport& report) {
+  MissState& state = *request.state;
+  const SlotUpdate update = Load(state.inbox[Lane()]);
+  const uint32_t nanoseconds = state.link.nanoseconds;
+  const bool is_taken = HasArrived(update) && update.format == request.format;
+  const uint32_t landed = __ballot_sync(kAllLanes, HasArrived(update));
+  const uint32_t taken = __ballot_sync(kAllLanes, is_taken);
+  if (is_taken) Evict(update);
+  __syncwarp();
+  if (is_taken) {
+    *update.entry = update.fetch.to;
+    state.fetches[__popc(taken & ((1U << Lane()) - 1))] = update.fetch;
+    state.inbox[Lane()] = {};
+  }
+  if (Lane() != 0) return;
+  state.fetch_count = __popc(taken);
+  Post(report.progress, {landed, nanoseconds + 1});
 }
 
-YOKE_DEVICE void PostChoices(const RowPlace* places, const RouterLogits& router, Choice* out) {
-  const int count = router.experts_per_row;
-  const Choice choice =
-      ChooseExperts(router.logits + blockIdx.x * router.experts, router.experts, count);
-  if (Lane() >= count) return;
-  out[blockIdx.x * count + Lane()] = places[blockIdx.x].slot < 0 ? Choice{-1, 0} : choice;
-}
-
-// A block for each row. The last to arrive posts the request, and waits for the response.
-__global__ void __launch_bounds__(kThreads) PostRequest(const __grid_constant__ RequestArgs args) {
-  __shared__ MissResponse response;
-  MissChannel& channel = *args.request.channel;
-  State& state = *args.state;
-  // The previous kernel is the router, and the host is done with the last layer's rows.
-  PostInput(args.input, args.request.inputs);
-  const uint32_t number = state.number + 1;
-  AwaitPrevious();
-  AllowNext();
-  if (Warp() == 0) PostChoices(args.places, args.router, args.request.choices);
+// The whole block lists the experts whose thread has a count, and returns their number.
+YOKE_DEVICE uint32_t PostCounts(uint32_t count, bool is_missed, ExpertCount* list) {
+  __shared__ uint32_t listed;
+  if (threadIdx.x == 0) listed = 0;
   __syncthreads();
-
-  bool posts = threadIdx.x == 0;
-  if (posts && gridDim.x > 1) {
-    __threadfence_system();
-    posts = atomicInc(&state.arrivals, gridDim.x - 1) == gridDim.x - 1;
-  }
-  if (posts) {
-    __threadfence_system();
-    *static_cast<volatile uint32_t*>(&channel.requested) = number;
-    const uint64_t bits = AwaitHost(&channel.response, number, channel, state);
-    memcpy(&response, &bits, sizeof(response));
-    state.number = number;
-    state.host_computes = response.host_computes;
-    state.fetch_count = response.fetches;
-    state.responded_at = Nanoseconds();
-  }
-  if (!__syncthreads_or(posts) || threadIdx.x >= response.placements) return;
-  static_assert(kMaxExperts <= kThreads);
-  const volatile Placement& placement = channel.placements[threadIdx.x];
-  const Fetch fetch = {placement.fetch.from, placement.fetch.to};
-  args.table[placement.expert] = fetch.to;
-  state.fetches[threadIdx.x] = fetch;
+  if (count > 0) Post(list[atomicAdd(&listed, 1)], {threadIdx.x, is_missed, count});
+  return __syncthreads_count(count > 0);
 }
 
-struct SignalArgs {
-  MissChannel* channel;
-  const State* state;
-};
+// The whole block waits for the response, and enters its fetches.
+YOKE_DEVICE void TakeResponse(const MissRequest& request, uint32_t number) {
+  __shared__ MissResponse response;
+  MissState& state = *request.state;
+  const int uploads = state.fetch_count;
+  if (threadIdx.x == 0) {
+    const uint64_t bits = AwaitHost(&request.channel->response, number, request.link());
+    memcpy(&response, &bits, sizeof(response));
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    state.link.has_result = response.has_result;
+    state.fetch_count = uploads + response.fetches;
+  }
+  if (threadIdx.x >= response.fetches) return;
+  const SlotUpdate update = Load(request.channel->fetches[threadIdx.x]);
+  Evict(update);
+  *update.entry = update.fetch.to;
+  state.fetches[uploads + threadIdx.x] = update.fetch;
+}
 
-// It also keeps the next kernel from taking up the multiprocessors for as long as the fetches last.
-__global__ void SignalFetched(const __grid_constant__ SignalArgs args) {
+// A warp for each row, and then a thread for each expert.
+YOKE_DEVICE void PostChoices(const RequestArgs& args, uint32_t number) {
+  __shared__ uint32_t rows_of[kMaxExperts];
+  __shared__ bool is_absent[kMaxExperts];
+  __shared__ uint32_t missed_pairs;
+  const MissRequest& request = args.request;
+  const RouterLogits& router = args.router;
+  LinkState& link = request.state->link;
+  LayerReport& report = request.ReportOf(number);
+  const int most_unasked = request.always_asks ? 0 : request.state->most_unasked_misses;
+  if (Warp() == 0) TakeUploads(request, report);
+  rows_of[threadIdx.x] = missed_pairs = 0;
+  __syncthreads();
+  is_absent[threadIdx.x] = request.Holds(threadIdx.x) && args.table[threadIdx.x] == nullptr;
+  __syncthreads();
   AwaitPrevious();
   AllowNext();
-  *static_cast<volatile uint32_t*>(&args.channel->fetched) = args.state->number;
+
+  for (uint32_t row = Warp(); row < args.rows; row += kWarps) {
+    const bool is_padding = args.places[row].slot < 0;
+    const auto [expert, weight] =
+        ChooseExperts(router.logits + row * router.experts, router.experts, router.experts_per_row);
+    if (is_padding || Lane() >= router.experts_per_row) continue;
+    atomicAdd(&rows_of[expert], 1);
+    if (!is_absent[expert]) continue;
+    Post(request.missed[atomicAdd(&missed_pairs, 1)],
+         {static_cast<uint32_t>(expert), row + 1, weight});
+  }
+  __syncthreads();
+  const uint32_t count = PostCounts(rows_of[threadIdx.x], is_absent[threadIdx.x], report.chosen);
+  const int misses = __syncthreads_count(rows_of[threadIdx.x] > 0 && is_absent[threadIdx.x]);
+  if (threadIdx.x == 0) {
+    Post(report.head, {number, count, misses > most_unasked, request.forecast.logits != nullptr});
+    link.posted = number;
+    link.has_result = misses > 0;
+  }
+  if (misses > most_unasked) TakeResponse(request, number);
+  if (threadIdx.x == 0) link.started_at = Nanoseconds();
+}
+
+YOKE_DEVICE void PostForecast(const RequestArgs& args, uint32_t number) {
+  __shared__ uint32_t votes[kMaxExperts];
+  const RoutingForecast& forecast = args.request.forecast;
+  const int experts = args.router.experts;
+  const int top_k = forecast.router.rule.top_k;
+  votes[threadIdx.x] = 0;
+  __syncthreads();
+  for (int row = Warp(); row < args.rows; row += kWarps) {
+    const RowPlace place = args.places[row];
+    if (place.slot < 0) continue;
+    float* keys = forecast.logits + row * experts;
+    if (!forecast.RanksByLogits()) {
+      for (int i = Lane(); i < experts; i += kWarp) keys[i] = forecast.KeyOf(place, i, keys[i]);
+      __syncwarp();
+    }
+    const int expert = ExpertOf(BestKeys(keys, experts, top_k));
+    if (Lane() < top_k) atomicAdd(&votes[expert], forecast.VotesOf(Lane()));
+  }
+  __syncthreads();
+  LayerReport& report = args.request.ReportOf(number);
+  const uint32_t count = PostCounts(votes[threadIdx.x], false, report.forecast);
+  if (threadIdx.x == 0) Post(report.forecast_head, {number, count, false, true});
+}
+
+// The last block to arrive tells the host.
+YOKE_DEVICE void PostInput(const RequestArgs& args, int row, uint32_t number) {
+  const MissRequest& request = args.request;
+  auto* quads = reinterpret_cast<float4*>(RowOf(request.inputs, row));
+  NormRow(args.input, row, [&](int i, float4 quad) { quads[i] = quad; });
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  __threadfence_system();
+  if (args.rows > 1) {
+    if (atomicInc(&request.state->arrivals, args.rows - 1) != args.rows - 1) return;
+    __threadfence_system();
+  }
+  Post(request.channel->inputs_posted, number);
+}
+
+// The previous kernel is the router's, and only the first block needs its result. Then come a block
+// for the forecast, and one for each row's input.
+__global__ void __launch_bounds__(kThreads) PostRequest(const __grid_constant__ RequestArgs args) {
+  FetchArguments(args);
+  const uint32_t number = args.request.state->link.closed + 1;
+  if (blockIdx.x == 0) {
+    PostChoices(args, number);
+  } else if (blockIdx.x > 1) {
+    PostInput(args, blockIdx.x - 2, number);
+  } else if (args.request.forecast.logits != nullptr) {
+    PostForecast(args, number);
+  }
+}
+
+struct LookupArgs {
+  int words;
+  const RowPlace* places;
+  TokenTable tokens;
+  LookupRequest request;
+};
+
+__global__ void __launch_bounds__(kThreads) PostTokens(const __grid_constant__ LookupArgs args) {
+  AwaitPrevious();
+  AllowNext();
+  for (int i = threadIdx.x; i < args.words; i += kThreads) {
+    Post(args.request.tokens[i], args.request.WordAt(i, args.places, args.tokens));
+  }
+  if (threadIdx.x != 0) return;
+  LinkState& state = *args.request.link.state;
+  state.posted = state.closed + 1;
+  state.has_result = true;
 }
 
 struct AddArgs {
   int quads;
-  MissRequest request;
-  float scale;
-  float4* sum;
-  State* state;
+  HostLink link;
+  Sum sum;
 };
 
-__global__ void __launch_bounds__(kThreads) AddOutputs(const __grid_constant__ AddArgs args) {
-  MissChannel& channel = *args.request.channel;
-  State& state = *args.state;
-  const uint32_t number = state.number;
-  const bool host_computes = state.host_computes;
+__global__ void __launch_bounds__(kThreads) AddResult(const __grid_constant__ AddArgs args) {
+  const LinkState before = *args.link.state;
+  const uint32_t awaited = AwaitedRequest(before);
+  const bool leads = threadIdx.x == 0 && blockIdx.x == 0;
   AwaitPrevious();
   AllowNext();
-  if (threadIdx.x == 0 && blockIdx.x == 0) {
-    channel.nanoseconds = static_cast<uint32_t>(Nanoseconds() - state.responded_at);
+  LinkState& state = *args.link.state;
+  if (leads) {
+    state.closed = before.posted;
+    state.nanoseconds = static_cast<uint32_t>(Nanoseconds() - before.started_at);
   }
-  if (!host_computes) return;
-  if (threadIdx.x == 0) AwaitHost(&channel.computed, number, channel, state);
+  if (before.has_result ? threadIdx.x == 0 : leads && !HasReached(before.finished, awaited)) {
+    const uint64_t bits = AwaitHost(&args.link.signals->finished, awaited, args.link);
+    if (leads) state.finished = static_cast<uint32_t>(bits);
+  }
+  if (!before.has_result) return;
   __syncthreads();
-  const auto* outputs = reinterpret_cast<const float4*>(args.request.outputs.data);
+  const auto* result = reinterpret_cast<const float4*>(args.link.result.data);
+  auto* sum = reinterpret_cast<float4*>(args.sum.rows.data);
   for (int i = blockIdx.x * kThreads + threadIdx.x; i < args.quads; i += gridDim.x * kThreads) {
-    args.sum[i] = args.sum[i] + __ldcv(outputs + i) * args.scale;
+    sum[i] = (args.sum.keep ? sum[i] : float4{}) + __ldcv(result + i) * args.sum.scale;
   }
 }
 
 }  // namespace
 
 void RequestExperts(Launcher& launcher, const Batch& batch, const Normed& input,
-                    const RouterLogits& router, const Experts& experts, const MissRequest& request,
-                    void* state) {
-  auto* own = static_cast<State*>(state);
-  launcher.Launch(
-      PostRequest, {dim3(batch.rows), kThreads, 0, Cache::kSmallest},
-      {batch.places, input, router, const_cast<const std::byte**>(experts.slots), request, own});
-  const int blocks =
-      request.is_overlapped ? kOverlappedFetchBlocks : launcher.traits().multiprocessors;
-  FetchListedExperts(launcher, blocks, &own->fetch_count, own->fetches, experts, input.rows.width);
-  if (!request.is_overlapped) return;
-  launcher.Launch(SignalFetched, {dim3(1), 1, 0, Cache::kSmallest}, {request.channel, own});
+                    const RouterLogits& router, const Experts& experts,
+                    const MissRequest& request) {
+  launcher.Launch(PostRequest, {dim3(2 + batch.rows), kThreads, 0, Cache::kSmallest},
+                  {batch.rows, batch.places, input, router, experts.slots, request});
+  FetchListedExperts(launcher, 2 * launcher.traits().multiprocessors, &request.state->fetch_count,
+                     request.state->fetches, experts, input.rows.width);
 }
 
-void AddHostExperts(Launcher& launcher, int rows, const MissRequest& request, float scale, Rows sum,
-                    void* state) {
-  const int quads = rows * sum.width / 4;
+void RequestLookup(Launcher& launcher, const Batch& batch, const TokenTable& tokens,
+                   const LookupRequest& request) {
+  launcher.Launch(PostTokens, {dim3(1), kThreads, 0, Cache::kSmallest},
+                  {batch.rows * request.length, batch.places, tokens, request});
+  launcher.ForbidOverlap();  // AddResult could be next, and reads the link's state early.
+}
+
+void AddHostRows(Launcher& launcher, int rows, const HostLink& link, const Sum& sum) {
+  const int quads = rows * sum.rows.width / 4;
   const int blocks = std::min(DivideUp(quads, kThreads), kMostAddingBlocks);
-  launcher.Launch(
-      AddOutputs, {dim3(blocks), kThreads, 0, Cache::kSmallest},
-      {quads, request, scale, reinterpret_cast<float4*>(sum.data), static_cast<State*>(state)});
+  launcher.Launch(AddResult, {dim3(blocks), kThreads, 0, Cache::kSmallest}, {quads, link, sum});
 }
 
 }  // namespace yoke::cuda

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 from gguf_writer import BF16, F32, I32, MXFP4, Q8_0, Tensor, Value
-from synthetic_weights import embedding_and_head, matrix, rng, router, vector
+from synthetic_weights import DEEPSEEK_ROUTING, embedding_and_head, matrix, rng, router, vector
 
 from shapes.common import Options, Shape, experts, hyper_connection, shared_expert, usual_settings
 
@@ -88,7 +88,7 @@ def deepseek_tensors(options: Options) -> Iterator[Tensor]:
             yield matrix(block + "indexer.proj", (hidden, 64), BF16)
         yield from hyper_connection(block + "hc_ffn_", hidden)
         yield vector(block + "ffn_norm", hidden)
-        yield router(block + "ffn_gate_inp", hidden, 256, BF16)
+        yield router(block + "ffn_gate_inp", hidden, 256, BF16, DEEPSEEK_ROUTING)
         if layer < 3:
             yield Tensor(
                 block + "ffn_gate_tid2eid.weight", (6, options.vocabulary), I32, token_experts

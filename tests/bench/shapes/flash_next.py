@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 from gguf_writer import BF16, F32, IQ3_XXS, IQ4_NL, Q6_K, Q8_0, Tensor, Value
-from synthetic_weights import embedding_and_head, first_half, matrix, router, vector
+from synthetic_weights import FLASH_NEXT_ROUTING, embedding_and_head, first_half, matrix, router, vector
 
 from shapes.common import Options, Shape, experts, shared_expert, usual_settings
 from shapes.qwen35 import delta_net_constants, hybrid_settings
@@ -68,7 +68,7 @@ def flash_next_tensors(options: Options) -> Iterator[Tensor]:
             yield from delta_net_constants(block, 48)
             yield matrix(block + "ssm_out", (6144, hidden), Q6_K, 0.5 if options.loud else 0.064)
         yield from link(block + "hc_ffn_", "down_inject", 324)
-        yield router(block + "ffn_gate_inp", hidden, options.experts)
+        yield router(block + "ffn_gate_inp", hidden, options.experts, F32, FLASH_NEXT_ROUTING)
         yield from experts(block, hidden, 640, options.experts, IQ3_XXS, IQ4_NL)
         yield matrix(block + "ffn_gate_inp_shexp", (hidden,), F32)
         yield from shared_expert(block, hidden, 640, Q6_K)

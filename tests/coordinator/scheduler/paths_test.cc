@@ -75,6 +75,22 @@ TEST(PathChooserTest, LearnsWhichChunkIsFasterAndKeepsToALimit) {
   EXPECT_EQ(chooser.Choose(8192).chunk_rows, 2048);
 }
 
+TEST(PathChooserTest, BesideDecodingAChunkGrowsWhileStreamingHidesItsRows) {
+  const auto rows_if_streaming_takes = [](double seconds) {
+    std::vector<v1::PromptOption> options;
+    for (const int rows : {16384, 8192, 4096, 2048}) {
+      v1::PromptOption& option = options.emplace_back(Option(v1::PROMPT_PATH_BORROWED, rows, 4096));
+      for (int power = 0; double& time : *option.mutable_seconds()) {
+        time = std::max(time, seconds * std::ceil(std::ldexp(1, power++) / rows));
+      }
+    }
+    return PathChooser(options).Choose(8192, 2048, 1).chunk_rows;
+  };
+  EXPECT_EQ(rows_if_streaming_takes(2), 8192);
+  EXPECT_EQ(rows_if_streaming_takes(1), 4096);
+  EXPECT_LE(rows_if_streaming_takes(0.1), 2048 * 3 / 2);
+}
+
 TEST_F(PathsTest, AVeryShortPromptIsSaidToTakeTheCpuPath) {
   EXPECT_EQ(Run(3).tiers.path, v1::PROMPT_PATH_CPU);
 }
