@@ -133,8 +133,9 @@ class Ops {
 
   // Either does nothing, or is Route, after which the first MoeDown also adds the shared expert's
   // output. `shape.slots` is not used.
-  virtual std::optional<Routing> RouteWithShared(const Batch& /*batch*/, const Normed& /*input*/, const Router& /*router*/,
-                                                 const Experts& /*shape*/, const SharedFfn& /*ffn*/) {
+  virtual std::optional<Routing> RouteWithShared(const Batch& /*batch*/, const Normed& /*input*/,
+                                                 const Router& /*router*/, const Experts& /*shape*/,
+                                                 const SharedFfn& /*ffn*/) {
     return std::nullopt;
   }
 

@@ -29,7 +29,7 @@ Executor::Executor(std::unique_ptr<LoadedRank> rank, const v1::Plan& plan)
                                   ? 0
                                   : std::min(plan.own_rows(), kMaxVerifyRows)),
       flow_(FlowOf(plan)),
-      model_(*rank_),
+      model_(*rank_, flow_),
       sampler_(*rank_, model_),
       drafter_(*rank_, model_) {}
 

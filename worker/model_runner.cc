@@ -1,5 +1,7 @@
 #include "worker/model_runner.h"
 
+#include <utility>
+
 #include "worker/exchange_overlap.h"
 
 namespace yoke {
@@ -94,7 +96,10 @@ void ModelRunner::Forward(const Batch& batch, std::span<const StepBatch::ImageCh
       backend_.UseScratch(scratch_, scratch_limits_);
     }
   };
-  pass.await_ngrams = [this, &batch] { AwaitNgrams(batch); };
+  bool has_ngrams = false;  // Several layers and micro-batches may ask.
+  pass.await_ngrams = [&] {
+    if (!std::exchange(has_ngrams, true)) AwaitNgrams(batch);
+  };
   if (const int requested = RequestedRows(batch.rows, batch.decode_rows); requested > 0) {
     backend_.RequestLookup({.rows = requested, .places = batch.places}, pass.tokens,
                            rank_.ngrams->request());

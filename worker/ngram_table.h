@@ -21,7 +21,7 @@ class NgramTable {
   static absl::StatusOr<std::unique_ptr<NgramTable>> Open(const ModelSpec& model,
                                                           const std::vector<int>& cpus);
 
-  int length() const { return static_cast<int>(spec_.multipliers.size()); }  // Of an n-gram.
+  int length() const { return spec_.longest; }  // Of an n-gram.
   int width() const { return RoundUp(spec_.width(), kGroupWeights); }
 
   // For each sequence, writes the rows for its last token side by side, width() floats apart. Fails

@@ -75,7 +75,7 @@ Flow FlowOn(const v1::Plan& plan, bool is_shared_path) {
   flow.tokens = BetweenHosts(plan, {flow.sampler()}, flow.blocks.front().owners);
   flow.stages = CountStages(flow.blocks);
   const auto all_reduces = [](const Block& block) { return block.after.kind == Kind::kAllReduce; };
-  flow.can_overlap = std::ranges::all_of(flow.blocks, all_reduces) &&
+  flow.can_overlap = flow.stages == 1 && std::ranges::any_of(flow.blocks, all_reduces) &&
                      std::ranges::none_of(plan.ranks(), &v1::RankPlan::has_tiers);
   return flow;
 }

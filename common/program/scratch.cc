@@ -42,7 +42,9 @@ struct LimitRaiser {
     Raise(limits.expert_width, experts.slot.gate.rows);
   }
 
-  void operator()(const op::GateStreams& gate) const { Fit({std::max(gate.gates.width, gate.up.columns)}); }
+  void operator()(const op::GateStreams& gate) const {
+    Fit({std::max(gate.gates.width, gate.up.columns)});
+  }
 
   template <typename Light>
   void operator()(const Light& light) const {

@@ -181,7 +181,7 @@ class CudaBackend final : public CudaOps {
   void Clear(void* device, int64_t bytes) override { launcher_.Clear(device, bytes); }
 
   void LaunchGraph(int key, const std::function<void()>& work) override {
-    const auto [entry, is_new] = graphs_.try_emplace(key + 100000 * Tune("VARIANT", 0), nullptr);
+    const auto [entry, is_new] = graphs_.try_emplace(key, nullptr);
     if (is_new) entry->second = Capture(work);
     launcher_.Check(cudaGraphLaunch(entry->second, launcher_.stream()), "launching a graph");
     launcher_.ForbidOverlap();

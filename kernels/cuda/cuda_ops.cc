@@ -11,9 +11,9 @@
 #include "kernels/cuda/moe/miss_request.h"
 #include "kernels/cuda/moe/routing.h"
 #include "kernels/cuda/recurrence/delta_net_step.h"
-#include "kernels/cuda/residual/gated_streams.h"
 #include "kernels/cuda/recurrence/delta_rule_chunked.h"
 #include "kernels/cuda/recurrence/delta_rule_recurrent.h"
+#include "kernels/cuda/residual/gated_streams.h"
 #include "kernels/cuda/row_ops.h"
 #include "kernels/cuda/rowwise.h"
 #include "kernels/cuda/sampling/sampling.h"
@@ -50,7 +50,7 @@ bool SuitsGemv(int rows, std::span<const Matrix> matrices) {
   int outputs = 0;
   for (const Matrix& matrix : matrices) outputs += matrix.rows;
   if (TakesWideGemv(matrices)) return rows <= std::max(kGemvRows, kFewOutputs / outputs);
-  return rows <= (outputs <= kFewOutputs ? kFewOutputsRows : Tune("ROWS", 4));
+  return rows <= (outputs <= kFewOutputs ? kFewOutputsRows : kGemvRows);
 }
 
 }  // namespace
@@ -213,14 +213,17 @@ Routing CudaOps::Route(const Batch& batch, const Normed& input, const Router& ro
   return routing;
 }
 
-std::optional<Routing> CudaOps::RouteWithShared(const Batch& batch, const Normed& input, const Router& router,
-                                                const Experts& shape, const SharedFfn& ffn) {
+std::optional<Routing> CudaOps::RouteWithShared(const Batch& batch, const Normed& input,
+                                                const Router& router, const Experts& shape,
+                                                const SharedFfn& ffn) {
   const Routing routing = BeginRouting(input, router);
   const Rows logits = {Scratch<float>(layout_.router_logits), routing.experts};
   // Only the grouped GEMM needs the room of the experts' outputs.
-  const SharedProducts shared = {ffn, {Scratch<float>(layout_.expert_outputs), SharedProducts::WidthFor(ffn)}};
-  if (router.norm != nullptr || !UsesGemv(batch, routing, shape) || Tune("NOSHARED", 0) ||
-      kWordBytes * batch.rows * shared.products.width > layout_.router_logits - layout_.expert_outputs ||
+  const SharedProducts shared = {
+      ffn, {Scratch<float>(layout_.expert_outputs), SharedProducts::WidthFor(ffn)}};
+  if (router.norm != nullptr || !UsesGemv(batch, routing, shape) ||
+      kWordBytes * batch.rows * shared.products.width >
+          layout_.router_logits - layout_.expert_outputs ||
       !RouterAndSharedGemv(launcher_, batch.rows, input, router, shape, shared, logits)) {
     return std::nullopt;
   }
@@ -286,7 +289,8 @@ Operand CudaOps::MoeGateUp(const Batch& batch, const Routing& routing, const Exp
 void CudaOps::MoeDown(const Batch& batch, const Routing& routing, const Operand& input,
                       const Experts& experts, const Sum& sum) {
   if (UsesGemv(batch, routing, experts)) {
-    MoeDownGemv(launcher_, batch.rows, input, LogitsOf(routing), experts, std::exchange(shared_, {}), sum);
+    MoeDownGemv(launcher_, batch.rows, input, LogitsOf(routing), experts,
+                std::exchange(shared_, {}), sum);
     return;
   }
   GemmProblem down = GroupedGemm(batch, routing, experts, experts.down, input, sum.rows.width);
@@ -336,10 +340,13 @@ void CudaOps::AppendTokens(int rows, const RowPlace* places, const SampledToken*
 bool CudaOps::FuseGatedStreams(int rows, const GatedStreams& problem) {
   // The room of the normed streams, which is the same on every rank.
   const size_t room = 2 * layout_.rows * problem.streams.rows.width;
-  return rows <= kFewOutputsRows && cuda::FuseGatedStreams(launcher_, rows, problem, {Scratch<std::byte>(layout_.attended), room});
+  return rows <= kFewOutputsRows &&
+         cuda::FuseGatedStreams(launcher_, rows, problem,
+                                {Scratch<std::byte>(layout_.attended), room});
 }
 
-bool CudaOps::FuseDeltaNet(const Batch& batch, const rowwise::PrepareDelta& prepare, const rowwise::FinishHeads& finish) {
+bool CudaOps::FuseDeltaNet(const Batch& batch, const rowwise::PrepareDelta& prepare,
+                           const rowwise::FinishHeads& finish) {
   return batch.prefills.empty() && DeltaNetStep(launcher_, batch, prepare, finish);
 }
 

@@ -48,11 +48,15 @@ class CudaOps : public Backend {
               const Sampling* sampling, SampledToken* out) override;
   void AppendTokens(int rows, const RowPlace* places, const SampledToken* sampled,
                     const TokenTable& tokens) override;
-  void ExpectWeights(std::span<const std::byte> weights) override { launcher_.ExpectWeights(weights); }
-  std::optional<Routing> RouteWithShared(const Batch& batch, const Normed& input, const Router& router,
-                                         const Experts& shape, const SharedFfn& ffn) override;
+  void ExpectWeights(std::span<const std::byte> weights) override {
+    launcher_.ExpectWeights(weights);
+  }
+  std::optional<Routing> RouteWithShared(const Batch& batch, const Normed& input,
+                                         const Router& router, const Experts& shape,
+                                         const SharedFfn& ffn) override;
   bool FuseGatedStreams(int rows, const GatedStreams& problem) override;
-  bool FuseDeltaNet(const Batch& batch, const rowwise::PrepareDelta& prepare, const rowwise::FinishHeads& finish) override;
+  bool FuseDeltaNet(const Batch& batch, const rowwise::PrepareDelta& prepare,
+                    const rowwise::FinishHeads& finish) override;
 
   Launcher& launcher() { return launcher_; }
 
@@ -83,7 +87,7 @@ class CudaOps : public Backend {
   // The input of the last Route, until that is written out normalised.
   std::optional<Normed> unnormalised_;
   bool is_grouped_ = false;  // Whether the last Route's pairs are sorted by expert.
-  SharedProducts shared_;  // That the next MoeDown finishes.
+  SharedProducts shared_;    // That the next MoeDown finishes.
 };
 
 // For the kernels of collectives. `backend` must be a CUDA back end.

@@ -3,8 +3,6 @@
 
 namespace yoke::cuda {
 
-int Tune(const char* name, int otherwise);
-
 // The least that any card lets a block have: Turing's.
 inline constexpr int kLeastSharedBytes = 64 * 1024;
 
@@ -20,8 +18,9 @@ struct DeviceTraits {
 
   // Whether a kernel starts while the one before it still runs (PDL).
   bool overlaps_kernels() const { return architecture >= 90; }
-  // See read_ahead.cuh.
-  int read_ahead_bytes() const { return Tune("AHEAD", overlaps_kernels() ? 0 : 3) << 20; }
+  bool copies_asynchronously() const { return architecture >= 80; }  // With cp.async.
+  // See read_ahead.cuh. It is half of the L2 cache of an RTX 2080 Ti or 3090.
+  int read_ahead_bytes() const { return overlaps_kernels() ? 0 : 3 << 20; }
 };
 
 }  // namespace yoke::cuda

@@ -2,7 +2,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/base/arithmetic.h"
-#include "kernels/cuda/gemm/gemv_shape.h"
 
 namespace yoke::cuda {
 
@@ -76,7 +75,7 @@ void Launcher::Launch(const void* kernel, const Grid& grid, void* args) {
         grid.shared_bytes > traits_.shared_bytes
             ? "launching a kernel that needs more shared memory than this card has"
             : "launching a kernel");
-  streams_[index_].may_overlap = traits_.overlaps_kernels() && !Tune("NOPDL", 0);
+  streams_[index_].may_overlap = traits_.overlaps_kernels();
 }
 
 }  // namespace yoke::cuda

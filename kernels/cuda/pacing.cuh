@@ -30,7 +30,7 @@ class PacedReads {
 
   // A read that occupies the bus and fills the L2 cache, but that nothing waits for.
   static __device__ __forceinline__ void Prefetch(int /*thread*/, int /*threads*/,
-                                                  ByteRange /*range*/) {}
+                                                  std::initializer_list<ByteRange> /*ranges*/) {}
 };
 
 // Follows each m16n8k16 MMA of float16 values, or m16n8k32 MMA of int8 values. The accumulators are

@@ -68,7 +68,7 @@ YOKE_DEVICE void PrefetchToL2(int thread, int threads, ByteRange range) {
   for (int i = thread * kLineBytes; i < static_cast<int>(range.bytes); i += threads * kLineBytes) {
     PrefetchToL2(static_cast<const uint8_t*>(range.first) + i);
   }
-  PacedReads::Prefetch(thread, threads, range);
+  PacedReads::Prefetch(thread, threads, {range});
 }
 
 // The block's threads share the work.
@@ -80,7 +80,7 @@ YOKE_DEVICE void PrefetchToL2(const uint8_t* begin, const uint8_t* end) {
 YOKE_DEVICE void BulkPrefetchToL2([[maybe_unused]] const void* begin, [[maybe_unused]] int bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(begin), "r"(bytes));
-  PacedReads::Prefetch(0, 1, {begin, bytes});
+  PacedReads::Prefetch(0, 1, {{begin, bytes}});
 #endif
 }
 
@@ -237,6 +237,21 @@ YOKE_DEVICE void CopyAsyncOnce(void* shared, const void* global) {
 YOKE_DEVICE void AwaitOwnCopies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
+// Ends a group of the thread's copies.
+YOKE_DEVICE void CommitCopyGroup() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for all of the thread's groups but the last `kLeft`.
+template <int kLeft>
+YOKE_DEVICE void AwaitCopyGroups() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(kLeft) : "memory");
 #endif
 }
 

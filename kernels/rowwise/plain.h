@@ -118,7 +118,7 @@ struct Pack {
 // Multiplies each row of `operand` by sigmoid(weights . input).
 struct GateOperand {
   static constexpr int kLanes = kBlockLanes;
-  Rows input;
+  Normed input;
   const float* weights = nullptr;
   Operand operand;
 
@@ -126,9 +126,13 @@ struct GateOperand {
 
   template <class Team>
   YOKE_PORTABLE void operator()(Team team, const BatchRow& row, int /*part*/) const {
-    const float* values = RowOf(input, row.index);
+    const float* values = RowOf(input.rows, row.index);
+    const int width = input.rows.width;
+    const float product = team.Sum(width, [&](int i) {
+      return values[i] * (input.weights != nullptr ? input.weights[i] : 1) * weights[i];
+    });
     const float gate =
-        Sigmoid(team.Sum(input.width, [&](int i) { return values[i] * weights[i]; }));
+        Sigmoid(product * (input.divides ? InverseRms(team, values, width, input.epsilon) : 1));
     const int64_t first = int64_t{row.index} * operand.width;
     Fill(team, operand, first, operand.width,
          [&](int i) { return gate * team.Load(operand, first + i); });

@@ -23,5 +23,3 @@ target_link_libraries(shard_bench PRIVATE yoke_timed_steps)
 
 add_executable(verify_bench verify_bench.cc)
 target_link_libraries(verify_bench PRIVATE yoke_worker yoke_scheduler)
-add_executable(sweep_bench sweep_bench.cc) #TUNE
-target_link_libraries(sweep_bench PRIVATE yoke_worker yoke_plan) #TUNE

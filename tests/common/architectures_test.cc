@@ -138,7 +138,6 @@ TEST(ModelSpecTest, RefusesAGgufSettingOfAnyNamespaceThatChangesResults) {
        {"prism.hadamard.tied_output", true, false},
        {"qwen3moe.attention.causal", false, true},
        {"qwen3moe.attention.clamp_kqv", 8.0, 0.0},
-       {"qwen3moe.attention.head_count", List{8, 4}, List{8, 8}},
        {"qwen3moe.attention.max_alibi_bias", 8.0, 0.0},
        {"qwen3moe.attention.rope_pattern", List{1, 0}, List{1, 1}},
        {"qwen3moe.attention.scale", 0.25, 0.125},

@@ -16,14 +16,17 @@ E4M3 = np.array([(i % 8 + 8 * (i > 7)) * 2.0 ** (max(i // 8, 1) - 10) for i in r
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 PROJECTIONS = ("attn_", "ffn_gate_e", "ffn_gate_s", "ffn_up", "ffn_down", "ssm_out", "ssm_alpha")
 SMALL = [*CPU, "--context", 256]
+# With all experts and all keys, rounding has no near tie to tip.
+NO_CHOICES = {"expert_used_count": 8, "attention.indexer.top_k": 256}
 
 
-def rewrite(name, path, add_tensor=gguf.GGUFWriter.add_tensor, lists=()):
+def rewrite(name, path, add_tensor=gguf.GGUFWriter.add_tensor, lists=(), changes=None):
     reader = gguf.GGUFReader(REFERENCE / f"{name}.gguf")
     writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
     for key, field in reader.fields.items():
         if not key.startswith("GGUF.") and key != "general.architecture":
-            writer.add_key_value(key, field.contents(), *field.types)
+            value = (changes or {}).get(key.partition(".")[2], field.contents())
+            writer.add_key_value(key, value, *field.types)
     for key, values in lists:
         writer.add_array(key, values)
     for tensor in reader.tensors:
@@ -83,7 +86,9 @@ def test_scaled_weights_equal_their_float32_values(tmp_path, name, kind, limits)
     tokens = json.loads((REFERENCE / f"{name}.json").read_text())["tokens"][:200]
     results = []
     for widens in (False, True):
-        path = rewrite(name, tmp_path / f"{widens}.gguf", rounding(kind, widens))
+        path = rewrite(
+            name, tmp_path / f"{widens}.gguf", rounding(kind, widens), changes=NO_CHOICES
+        )
         with Server(path, *SMALL, "--ranks", 1 if widens else 2) as server:
             results.append(score(server, tokens)["token_logprobs"][1:])
     assert_close(*results, limits)

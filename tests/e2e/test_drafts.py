@@ -12,7 +12,9 @@ from scoring import F16_CACHE, REFERENCE_LIMITS, assert_replies_follow, decode, 
 SIZES = ["--context", 512, "--parallel", 2]
 # The penalties make a random model fall back on a few tokens, so its drafts are right at times.
 REPETITIVE = {"frequency_penalty": -0.1, "presence_penalty": -2}
-SETTINGS = [{}, REPETITIVE, {**REPETITIVE, "temperature": 0.7, "top_k": 3, "seed": 1}]
+# A random head is right when the noise, which it shares with the model, outweighs the logits.
+NOISY = {"temperature": 4, "seed": 2}
+SETTINGS = [{}, REPETITIVE, {**REPETITIVE, "temperature": 0.7, "top_k": 3, "seed": 1}, NOISY]
 PROMPT = [random.Random(i).choice([5, 6, 7]) for i in range(50)]
 HEADS = REFERENCE.parent / "drafts"
 WITH_HEAD = ["qwen35moe", "qwen4exp", "deepseek4", "glm4moe", "glm5-next"]
@@ -149,7 +151,7 @@ def test_a_head_in_a_folder_of_its_own_is_found_and_another_can_be_named(tmp_pat
     head = head.rename(tmp_path / "mtp-N-Q8_0.gguf")
     (tmp_path / "N-Q8_0.gguf").touch()
     assert plan_of(model)["draft_head"] == ""
-    assert f"{head} is not used, since its name" in run_yoke("plan", model, *CPU).stderr
+    assert f"{head} is not used, since its owner" in run_yoke("plan", model, *CPU).stderr
     with Server(model, *CPU, *SIZES, "--speculate", "on", "--mtp", head) as server:
         server.complete(prompt=PROMPT, max_tokens=20, ignore_eos=True)
         status = server.status()

@@ -188,6 +188,7 @@ TEST_P(OpsTest, GemmKeepsTheSumsOfHugeAndTinyRows) {
   constexpr int kRows = 70;
   constexpr int kWidth = 512;
   constexpr int kOutputs = 300;
+  Open({.rows = kRows, .hidden = kWidth, .operand_width = kWidth}, 3);
   std::vector<float> input = RandomActivations(random(), kRows, kWidth);
   for (int i = 0; i < kWidth; ++i) {
     input[3 * kWidth + i] = std::copysign(60000.0F, input[3 * kWidth + i]);
@@ -235,6 +236,7 @@ TEST_P(OpsTest, BatchedGemmGivesEachOperandItsOwnMatrix) {
       const Weights weights = RandomWeights(random(), type, kOutputs, kWidth);
       matrices.push_back(
           device()->LoadMatrix(weights.View(), memory + matrices.size() * kStrideBytes));
+      matrices.back().scale = weights.scale;
       const Table part = Multiply(weights, Exactly(input, kWidth), rounding());
       for (int row = 0; row < rows; ++row) {
         expected[row].insert(expected[row].end(), part[row].begin(), part[row].end());

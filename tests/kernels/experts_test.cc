@@ -6,6 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "common/base/arithmetic.h"
 #include "tests/kernels/ops_fixture.h"
+#include "tests/stand_in_card/stand_in_card.h"
 
 namespace yoke::testing {
 namespace {
@@ -159,6 +160,22 @@ TEST_P(OpsTest, MixesExpertsOfMixedFormats) {
   CheckLayer(device(), random(), rounding(), {kF32, kF32, kIQ4_XS, 32, 768});
   CheckLayer(device(), random(), rounding(), {kQ8_0, kNVFP4, kF8_E4M3, 128, 96});
 }
+
+#ifdef YOKE_CUDA
+// Their blocks loop over tiles: in two stages, in one, or a row at a time, as shared memory allows.
+TEST_P(OpsTest, MixesExpertsOnFewMultiprocessors) {
+  for (const int shared_kib : {0, 64}) {
+    const StandInCard card({.multiprocessors = 3, .shared_bytes = shared_kib * 1024});
+    Open({.rows = 4, .hidden = 4096, .experts = 4, .experts_per_row = 2, .expert_width = 512}, 3);
+    if (IsSkipped()) return;
+    for (const Layer& layer :
+         {Layer{kIQ3_XXS, kQ4_K, kQ6_K, 1024, 512, 4}, Layer{kMXFP4, kMXFP4, kIQ4_NL, 1056, 96, 4},
+          Layer{kQ8_0, kQ8_0, kQ8_0, 4096, 64, 4}, Layer{kF32, kF32, kF16, 4096, 32, 4}}) {
+      CheckLayer(device(), random(), rounding(), layer, std::array{1, 3, 4});
+    }
+  }
+}
+#endif
 
 TEST_P(OpsTest, RoutesAmongAnyNumberOfExperts) {
   for (const auto& [experts, per_row] :

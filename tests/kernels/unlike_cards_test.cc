@@ -103,11 +103,13 @@ TEST_F(UnlikeCudaCardsTest, MultiplyManyTilesToTheSameBits) {
 }
 
 TEST_F(UnlikeCudaCardsTest, ChooseTheSameExpertsWhateverTheirSharedMemory) {
-  const CardDifferences small = {.multiprocessors = 28, .shared_bytes = 64 * 1024};
+  const CardDifferences smaller = {.multiprocessors = 28};
+  const CardDifferences older = {.multiprocessors = 28, .shared_bytes = 64 * 1024};
   for (const int width : {2048, 8192}) {
     for (const int rows : {1, 8, kMostRows}) {
       for (const bool unlike : {false, true}) {
-        EXPECT_EQ(Choices({}, rows, width, unlike), Choices(small, rows, width, unlike))
+        EXPECT_EQ(Choices({}, rows, width, unlike),
+                  Choices(unlike ? older : smaller, rows, width, unlike))
             << rows << " x " << width;
       }
     }

@@ -36,9 +36,10 @@ class PacedReads {
     if (arrival_ != 0) profile::SleepUntil(arrival_);
   }
 
-  static __device__ __forceinline__ void Prefetch(int thread, int threads, ByteRange range) {
+  static __device__ __forceinline__ void Prefetch(int thread, int threads,
+                                                  std::initializer_list<ByteRange> ranges) {
     PacedReads reads;
-    reads.Add(thread, threads, {range});
+    reads.Add(thread, threads, ranges);
     reads.arrival_ = 0;
   }
 

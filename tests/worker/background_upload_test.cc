@@ -46,6 +46,20 @@ class DelayedUploads final : public UploadStream {
   std::mt19937 random_{1};
 };
 
+// The CPU and a GPU round differently, so DeepSeek's many choices must not hang on near ties.
+TestModel ModelOf(const std::string& name) {
+  TestModel model = WithFloatWeights(ReadReference(name));
+  if (name != "deepseek4") return model;
+  model.metadata["deepseek4.attention.indexer.top_k"] = 512;
+  model.metadata["deepseek4.hash_layer_count"] = 4;
+  for (const std::string layer : {"blk.2.", "blk.3."}) {
+    model.tensors.erase(layer + "exp_probs_b.bias");
+    model.tensors[layer + "ffn_gate_tid2eid.weight"] =
+        model.tensors.at("blk.0.ffn_gate_tid2eid.weight");
+  }
+  return model;
+}
+
 class BackgroundUploadTest : public ::testing::TestWithParam<std::tuple<std::string, std::string>> {
  protected:
   void SetUp() override {
@@ -84,9 +98,7 @@ class BackgroundUploadTest : public ::testing::TestWithParam<std::tuple<std::str
   }
 
   const ModelFolder folder_;
-  const ModelSpec model_ =
-      OpenModel(folder_.WriteGguf(WithFloatWeights(ReadReference(std::get<0>(GetParam())))))
-          .value();
+  const ModelSpec model_ = OpenModel(folder_.WriteGguf(ModelOf(std::get<0>(GetParam())))).value();
   v1::Plan plan_ = DividedPlan(model_, {1});
   MakeBackend make_backend_ = OneCpuThread;
   std::atomic<int> uploads_ = 0;

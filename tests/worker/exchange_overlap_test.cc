@@ -44,7 +44,8 @@ TEST_P(ExchangeOverlapTest, HalvesGiveWhatSmallStepsGive) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Models, ExchangeOverlapTest,
-                         ::testing::Values("qwen3moe", "qwen4exp", "deepseek4", "gpt-oss"));
+                         ::testing::Values("qwen3moe", "qwen4exp", "deepseek4", "deepseek41",
+                                           "gpt-oss"));
 
 }  // namespace
 }  // namespace yoke::testing

@@ -112,7 +112,8 @@ TEST_F(ExpertHomesTest, ReadsFromTheDiskGiveTheBytesOfTheMapping) {
   store.Replace({&victim, 1}, {&last, 1});
   EXPECT_EQ(store.TierOf(last), Tier::kHot);
   EXPECT_EQ(store.TierOf(victim), Tier::kFile);
-  for (const int id : store.ranking()) EXPECT_TRUE(bytes_of(store, id) == bytes_of(whole, id)) << id;
+  for (const int id : store.ranking())
+    EXPECT_TRUE(bytes_of(store, id) == bytes_of(whole, id)) << id;
   EXPECT_OK(store.status());
 }
 
@@ -129,7 +130,7 @@ TEST(FileReaderTest, ReadsRowsWithGapsAcrossPiecesUpToTheEndOfTheFile) {
   ASSERT_OK_AND_ASSIGN(const MappedFile file, MappedFile::Open(path));
   ASSERT_OK_AND_ASSIGN(const std::unique_ptr<FileReader> reader, FileReader::Open({&file, 1}));
   const HostMatrix matrix = {.data = file.bytes().data() + 4 * kStart,
- .row_stride_bytes = 4 * kStride,
+                             .row_stride_bytes = 4 * kStride,
                              .type = WeightType::kF32,
                              .rows = kRows,
                              .columns = kColumns};
@@ -153,13 +154,14 @@ class RamTierTest : public ExpertHomesTest {
  protected:
   void SetUp() override {
     AddTiers(model_, {.slots = 1, .path = v1::PROMPT_PATH_CPU, .hot = 0.7}, plan_);
-    ASSERT_OK_AND_ASSIGN(
-        runner_, StartRank(model_, plan_, 0, OneCpuThread().value(), nullptr, nullptr));
+    ASSERT_OK_AND_ASSIGN(runner_,
+                         StartRank(model_, plan_, 0, OneCpuThread().value(), nullptr, nullptr));
   }
 
   // Of a sequence that has only `token`.
   absl::StatusOr<int64_t> BytesFromTheFile(int token) {
-    RETURN_IF_ERROR(runner_->Submit(script_.Step().Admit(0, {token}).Chunk(0, 1, 1).steps().back()));
+    RETURN_IF_ERROR(
+        runner_->Submit(script_.Step().Admit(0, {token}).Chunk(0, 1, 1).steps().back()));
     ASSIGN_OR_RETURN(const internal::StepReport report, runner_->NextReport());
     return report.traffic().file_bytes();
   }

@@ -6,7 +6,6 @@
 #include "common/base/arithmetic.h"
 #include "common/model/cache_layout.h"
 #include "worker/offload/expert_streamer.h"
-#include "worker/offload/knobs.h"  // TEMP
 #include "worker/offload/miss_server.h"
 #include "worker/runner/runner.h"
 
@@ -102,8 +101,7 @@ class CachedOffload final : public ExpertOffload {
   }
 
   void Forecast(const Batch& batch, const Normed& input, const Router& router) override {
-    static const bool off = getenv("T_NOFORECAST") != nullptr;
-    if (is_streaming_ || off || batch.rows > CacheLayout::kMostForecastRows) return;
+    if (is_streaming_ || batch.rows > CacheLayout::kMostForecastRows) return;
     forecast_ = {At<float>(memory_.device, layout_.forecast), router};
     if (router.selection.token_experts != nullptr) return;
     backend_.NormGemm(batch.rows, input, {&router.logits, 1},
@@ -193,7 +191,7 @@ class CachedOffload final : public ExpertOffload {
     int slots = layout_.BorrowedStagingSlots(rows, spare_bytes);
     // Half as many again, and the two buffers that fill during attention hold what all three would.
     const int ample = DivideUp(slots * kStagingBuffers, 2);
-    if (Knob(6, kSparePerAmpleStaging) * kStagingBuffers * ample * layout_.slot_bytes <= spare_bytes) {
+    if (kSparePerAmpleStaging * kStagingBuffers * ample * layout_.slot_bytes <= spare_bytes) {
       slots = ample;
     }
     const Slots staging = {arena_.data + loan_bytes, layout_.slot_bytes, kStagingBuffers * slots};
@@ -269,7 +267,6 @@ absl::StatusOr<std::unique_ptr<ExpertOffload>> LoadCachedOffload(const OffloadSo
 
   std::vector<int> cpus = source.cpus;
   if (cpus.size() >= kAmpleCores) cpus.pop_back();
-  if (getenv("T_SPARE")) cpus.pop_back();
   cpus[0] = -1;  // That core is the miss server's, and not this thread's.
   ASSIGN_OR_RETURN(
       const std::shared_ptr<cpu::ThreadPool> threads,

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "common/base/arithmetic.h"
-#include "worker/offload/knobs.h"  // TEMP
 
 namespace yoke {
 namespace {
@@ -65,7 +64,6 @@ void ExpertAdmitter::NoteRequest(const HostExpertStore::Layer& layer, uint32_t l
     }
     lane.is_due = false;
   }
-  if (static int n = 0; ++n % 2000 == 0 && Knob(7, 0) > 0) fprintf(stderr, "TS slowdown %.2f layer %.0f us\n", slowdown_, layer_time_.count() * 1e-3);  // TEMP
   slowdown_ = std::clamp(slowdown_ * (is_late ? kSlowdownIfLate : kSlowdownOtherwise),
                          kLeastSlowdown, kMostSlowdown);
   // The device's word corrects the estimate, but does not say how far the oldest upload has got.
@@ -95,7 +93,6 @@ bool ExpertAdmitter::Admit(int id, int lane, float most_score, Clock::time_point
 
 int64_t ExpertAdmitter::AdmitForecast(std::vector<int>& ids, Clock::time_point due) {
   busy_until_ = std::max(busy_until_, Clock::now() + kUploadLatency);
-  if (Knob(2, 0) > 0) return 0;  // TEMP
   int64_t bytes = 0;
   std::erase_if(ids, [&](int id) {
     const bool is_sent =
@@ -122,7 +119,6 @@ void ExpertAdmitter::FindBest(const HostExpertStore::Layer& layer) {
 // An upload must not hold up the next forecast's, unless the link is too slow for forecasts anyway.
 // It may wait in its lane for a layer of its format, so half of the lanes stay free.
 int64_t ExpertAdmitter::AdmitBest(const HostExpertStore::Layer& layer, Clock::time_point due) {
-  if (Knob(1, 0) > 0) return 0;  // TEMP
   FindBest(layer);
   busy_until_ = std::max(busy_until_, Clock::now() + kUploadLatency);
   const auto merit = [&](int id) {

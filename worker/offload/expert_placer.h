@@ -28,7 +28,7 @@ class ExpertPlacer {
     const HostExpertStore::Layer& layer;
     std::span<const ExpertCount> chosen;
     int rows = 0;
-    bool is_read_ahead = false;  // The layer's experts of the file are in the page cache.
+    bool is_read_ahead = false;     // The layer's experts of the file are in the page cache.
     SlotUpdate* fetches = nullptr;  // Receives the fetches. Null if the device awaits none.
   };
 

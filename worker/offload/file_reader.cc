@@ -98,7 +98,8 @@ void FileReader::Read(const HostMatrix& matrix, int piece, std::byte* rows) {
     const int64_t first = std::max(begin, row * stride);
     const int64_t count = std::min(end, row * stride + row_bytes) - first;
     if (count <= 0) continue;
-    std::copy_n(buffer + skew + first - begin, count, rows + row * row_bytes + first - row * stride);
+    std::copy_n(buffer + skew + first - begin, count,
+                rows + row * row_bytes + first - row * stride);
   }
 }
 

@@ -1,5 +1,6 @@
-// Reads the matrices of a model whose experts do not all fit in RAM. Page faults would read in small
-// pieces, one at a time for each thread, and through a page cache that has no room to keep them.
+// Reads the matrices of a model whose experts do not all fit in RAM. Page faults would read in
+// small pieces, one at a time for each thread, and through a page cache that has no room to keep
+// them.
 #pragma once
 
 #include <memory>
@@ -33,7 +34,7 @@ class FileReader {
   struct File {
     const MappedFile& mapping;
     FileDescriptor buffered;
-    FileDescriptor direct;   // May be none.
+    FileDescriptor direct;     // May be none.
     bool shows_cache = false;  // Whether mincore tells the truth.
   };
 

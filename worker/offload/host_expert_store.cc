@@ -59,7 +59,8 @@ absl::StatusOr<HostExpertStore> HostExpertStore::Load(const OffloadSource& sourc
   HostExpertStore store(source, std::move(threads));
   store.Rank(source.popularity);
   store.Assign(source.rank.tiers());
-  if (std::ranges::any_of(store.ranking_, [&](int id) { return store.TierOf(id) == Tier::kFile; })) {
+  if (std::ranges::any_of(store.ranking_,
+                          [&](int id) { return store.TierOf(id) == Tier::kFile; })) {
     ASSIGN_OR_RETURN(store.reader_, FileReader::Open(store.files_->mappings));
   }
   RETURN_IF_ERROR(store.FillPool(source, Tier::kHot, "hot", source.rank.numa_node()));

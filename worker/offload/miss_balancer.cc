@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <limits>
-#include "worker/offload/knobs.h"  // TEMP
 
 namespace yoke {
 namespace {
@@ -65,7 +64,7 @@ MissBalancer::Division MissBalancer::Fastest(std::span<const Miss> misses, int m
 
 int MissBalancer::MostUnaskedMisses(int64_t expert_bytes, int rows) const {
   static constexpr std::array<Miss, 2 * kMaxExpertsPerRow> kMisses;
-  const double kLeastSaving = Knob(0, 0.4);
+  constexpr double kLeastSaving = 0.4;
   for (int count = 1; count <= std::ssize(kMisses); ++count) {
     const std::span<const Miss> misses = std::span(kMisses).first(count);
     if (Fastest(misses, count, expert_bytes, rows).seconds + kResponseSeconds <

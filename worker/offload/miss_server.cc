@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "common/base/affinity.h"
-#include "worker/offload/knobs.h"  // TEMP
 
 namespace yoke {
 namespace {
@@ -71,27 +70,18 @@ void MissServer::Serve(Pass& pass) {
 // Returns false if the link has ended.
 bool MissServer::ServeLayer(Pass& pass, size_t index) {
   const Layer& layer = *layers_[index];
-  if (Knob(3, 0) > 0) expected_misses_.clear();  // TEMP
   prefetcher_.Prefetch(expected_misses_, pass.rows, [this] { return HasNextRequest(); });
   expected_misses_.clear();
   if (!TakeRequest()) return false;
   const Clock::time_point start = Clock::now();
-  // TEMP{
-  static double S[12]; static std::vector<ExpertCount> F;
-  if (Knob(7, 0) > 0 && pass.rows <= 4) {
-    S[0]++; S[1] += last_.awaits_response; S[7] += std::min(Seconds(start - last_.finished_at).count(), 1e-3); S[8] += last_.progress.nanoseconds * 1e-9;
-    for (auto c : last_.chosen) { S[2] += c.is_missed; S[9] += c.is_missed && cache_.Find(layer.first_id + c.expert); if (!F.empty()) S[3]++; for (auto g : F) S[4] += g.expert == c.expert; }
-    F = last_.forecast; S[5] += __builtin_popcount(last_.progress.landed);
-    if (S[0] == 2000) { fprintf(stderr, "TS rows %d asked %.2f misses %.2f late %.2f landed %.2f forecast %.2f cpu %.1f gap %.1f dev %.1f\n", pass.rows, S[1] / 2e3, S[2] / 2e3, S[9] / 2e3, S[5] / 2e3, S[4] / S[3], S[6] * 500, S[7] * 500, S[8] * 500); std::fill_n(S, 12, 0); }
-  }
-  // }TEMP
   LearnFromRequest(start);
   if (admitter_ != nullptr) admitter_->NoteRequest(layer, last_.progress.landed, start);
 
   MissChannel& channel = *memory_.channel;
-  const ExpertPlacer::Decision& decision = placer_.Place(
-      {layer, last_.chosen, pass.rows, store_.UsesMost(pass.rows * experts_per_row_), last_.awaits_response ? channel.fetches : nullptr},
-      pass.traffic);
+  const ExpertPlacer::Decision& decision =
+      placer_.Place({layer, last_.chosen, pass.rows, store_.UsesMost(pass.rows * experts_per_row_),
+                     last_.awaits_response ? channel.fetches : nullptr},
+                    pass.traffic);
   last_.index = index;
   last_.rows = pass.rows;
   last_.fetched_bytes = decision.fetches * layer.slot_bytes;
@@ -115,7 +105,6 @@ bool MissServer::ServeLayer(Pass& pass, size_t index) {
   }
   link_.Finish(last_.number);
   last_.finished_at = Clock::now();
-  if (pass.rows <= 4) S[6] += Seconds(last_.finished_at - start).count();  // TEMP
   ActOnForecast(pass, last_.finished_at + Gap());
   if (admitter_ != nullptr && !HasNextRequest()) {
     AddPcieBytes(admitter_->AdmitBest(layer, last_.finished_at + Gap()), pass.traffic);
@@ -170,7 +159,8 @@ bool MissServer::Compute(const ExpertPlacer::Decision& decision) {
   for (const MissedPair pair : last_.missed) {
     const int row = pair.row_number - 1;
     if (placer_.IsFetched(layer.first_id + pair.expert)) continue;
-    choices_[row * experts_per_row_ + choice_counts_[row]++] = {static_cast<int>(pair.expert), pair.weight};
+    choices_[row * experts_per_row_ + choice_counts_[row]++] = {static_cast<int>(pair.expert),
+                                                                pair.weight};
   }
   const std::atomic_ref inputs_posted(memory_.channel->inputs_posted);
   if (!link_.Await([&] { return inputs_posted.load() == last_.number; })) return false;

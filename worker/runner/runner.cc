@@ -142,7 +142,8 @@ class Runner {
   }
 
   void Run(const op::WriteStreams& op) {
-    const rowwise::WriteStreams write = {bind_(op.streams), bind_(op.output), bind_(op.factors), op.mixes, op.keep};
+    const rowwise::WriteStreams write = {bind_(op.streams), bind_(op.output), bind_(op.factors),
+                                         op.mixes, op.keep};
     const auto* gate = Next<op::GateStreams>();
     if (gate == nullptr || op.mixes || !op.keep) return Apply(write);
     TakeOp();
@@ -151,17 +152,21 @@ class Runner {
   }
 
   void Run(const op::GateStreams& op, const rowwise::WriteStreams& write = {}) {
-    const GatedStreams all = {write, bind_(op.streams), bind_(op.norm), op.epsilon, op.rank, bind_(op.down),
-                              bind_(op.inject), bind_(op.up), bind_(op.factors), bind_(op.out)};
+    const GatedStreams all = {
+        write,          bind_(op.streams), bind_(op.norm), op.epsilon,        op.rank,
+        bind_(op.down), bind_(op.inject),  bind_(op.up),   bind_(op.factors), bind_(op.out)};
     if (backend_.FuseGatedStreams(batch_.rows, all)) return;
     const Rows low = bind_(op.low);
     const Rows gates = bind_(op.gates);
-    const Rows injections = all.down.rows + all.inject.rows > op.rank ? ColumnsOf(low, op.rank) : Rows();
+    const Rows injections =
+        all.down.rows + all.inject.rows > op.rank ? ColumnsOf(low, op.rank) : Rows();
     if (write.output.data != nullptr) Apply(write);
-    Apply(rowwise::NormStreams{all.streams, all.norm, op.epsilon, all.factors, NewOperand({gates.width})});
+    Apply(rowwise::NormStreams{all.streams, all.norm, op.epsilon, all.factors,
+                               NewOperand({gates.width})});
     backend_.Gemm(batch_.rows, packed_, all.down, {low, false});
     if (all.inject.rows > 0) backend_.Gemm(batch_.rows, packed_, all.inject, {injections, false});
-    Apply(rowwise::Pack{low, op.rank, 1 / static_cast<float>(op.streams.count), NewOperand({all.up.columns})});
+    Apply(rowwise::Pack{low, op.rank, 1 / static_cast<float>(op.streams.count),
+                        NewOperand({all.up.columns})});
     backend_.Gemm(batch_.rows, packed_, all.up, {gates, false});
     Apply(rowwise::GateStreams{all.streams, all.norm, gates, injections, all.factors, all.out});
   }
@@ -276,13 +281,14 @@ class Runner {
     const rowwise::PrepareDelta prepare = {rule, bind_(op.convolution), bind_(op.decay_rates),
                                            bind_(op.alpha_bias), op.decay_limit};
     const Rows values = ColumnsOf(rule.heads, 2 * op.key_heads * op.head_dim);
-    const rowwise::FinishHeads finish = {.heads = {values, op.value_heads, op.head_dim},
-                               .norm = bind_(op.norm),
-                               .epsilon = op.epsilon,
-                               .gates = {bind_(op.gates), op.value_heads, op.head_dim},
-                               .gates_by_silu = op.gates_by_silu,
-                               .out = NewOperand(op.out),
-                               .group = op.groups_output ? op.value_heads / op.key_heads : 1};
+    const rowwise::FinishHeads finish = {
+        .heads = {values, op.value_heads, op.head_dim},
+        .norm = bind_(op.norm),
+        .epsilon = op.epsilon,
+        .gates = {bind_(op.gates), op.value_heads, op.head_dim},
+        .gates_by_silu = op.gates_by_silu,
+        .out = NewOperand(op.out),
+        .group = op.groups_output ? op.value_heads / op.key_heads : 1};
     if (backend_.FuseDeltaNet(batch_, prepare, finish)) {
       if (batch_.decode_rows == 0) Save(prepare.convolution.input);
       return;
@@ -297,15 +303,16 @@ class Runner {
     const Normed input = bind_(op.input);
     packed_ = backend_.GateUpGemm(batch_.rows, input, bind_(op.gate), bind_(op.up), op.activation);
     if (op.output_gate.empty()) return;
-    Apply(rowwise::GateOperand{input.rows, bind_(op.output_gate), packed_});
+    Apply(rowwise::GateOperand{input, bind_(op.output_gate), packed_});
   }
 
   Router RouterOf(const op::Route& op) const {
     const ExpertSelection selection = {bind_(op.selection_bias),
                                        bind_.Table<int32_t>(op.hash_table), pass_.tokens};
     const Collectives* collectives = pass_.context.collectives;
-    return {bind_(op.logits), op.rule, selection, bind_(op.logit_bias), bind_(op.norm),
-            collectives != nullptr && collectives->joins_unlike_devices()};
+    return {bind_(op.logits), op.rule,
+            selection,        bind_(op.logit_bias),
+            bind_(op.norm),   collectives != nullptr && collectives->joins_unlike_devices()};
   }
 
   // Runs `route`, which comes before the op so many after the next, and the routed and shared
@@ -318,11 +325,13 @@ class Runner {
         second->out.rows != routed->out.rows) {
       return false;
     }
-    SharedFfn shared = {bind_(first->gate), bind_(first->up), bind_(second->matrix), first->activation, bind_(first->output_gate)};
+    SharedFfn shared = {bind_(first->gate), bind_(first->up), bind_(second->matrix),
+                        first->activation, bind_(first->output_gate)};
     shared.down.scale *= second->out.scale;
     backend_.ExpectWeights(yoke::BytesOf(shared.down));
-    const std::optional<Routing> routing = backend_.RouteWithShared(
-        batch_, bind_(input), RouterOf(route), ShapeOfExperts(routed->slot, routed->activation), shared);
+    const std::optional<Routing> routing =
+        backend_.RouteWithShared(batch_, bind_(input), RouterOf(route),
+                                 ShapeOfExperts(routed->slot, routed->activation), shared);
     if (!routing) return false;
     routing_ = *routing;
     later_ = later_.subspan(skipped + 3);
@@ -335,7 +344,8 @@ class Runner {
   // kernel writes both outputs. But ranks must route alike to the bit, so then all keep it.
   void Run(const op::RmsNorm& op) {
     const auto* route = Next<op::Route>();
-    if (route != nullptr && pass_.context.collectives == nullptr && route->input == op::Normed{.rows = op.out, .divides = false} &&
+    if (route != nullptr && pass_.context.collectives == nullptr &&
+        route->input == op::Normed{.rows = op.out, .divides = false} &&
         RunWithSharedExpert(*route, 1, op.input)) {
       return;
     }
@@ -343,7 +353,8 @@ class Runner {
   }
 
   void Run(const op::Route& op) {
-    if (!RunWithSharedExpert(op, 0, op.input)) routing_ = backend_.Route(batch_, bind_(op.input), RouterOf(op));
+    if (!RunWithSharedExpert(op, 0, op.input))
+      routing_ = backend_.Route(batch_, bind_(op.input), RouterOf(op));
   }
 
   void Run(const op::ForecastRouting& op) const {

@@ -97,7 +97,8 @@ std::shared_ptr<const NgramEmbedding> ReadEngram(const LayerReader& layer) {
   if (own == layers.end()) return nullptr;
   NgramTableSpec table = ReadTable(file, layers.size());
   table.pad_token = file.Within("engram.pad_token_id", 0, model.vocabulary - 1);
-  table.token_map = file.Integers(kMapKey);
+  const std::span<const int64_t> ids = file.Integers(kMapKey);
+  table.token_map.assign(ids.begin(), ids.end());
   file.Require(
       std::ssize(table.token_map) >= model.vocabulary && std::ranges::min(table.token_map) >= 0,
       "%s must give each of the %d tokens an id of 0 or more", file.Key(kMapKey), model.vocabulary);
@@ -111,6 +112,7 @@ std::shared_ptr<const NgramEmbedding> ReadEngram(const LayerReader& layer) {
                                                    const op::Streams& streams) {
     const op::Packed rows = {RoundUp(width, kGroupWeights)};
     const op::Rows projected = builder.Rows(matrix.rows);
+    builder.Emit(op::AwaitNgrams{});
     builder.Emit(
         op::Pack{builder.LookedUp(RoundUp(all, kGroupWeights)).From(first), width, 0, rows});
     builder.Emit(op::Gemm{rows, builder.Matrix(WeightSource::Padded(matrix)), {projected, false}});

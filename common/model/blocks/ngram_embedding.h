@@ -12,11 +12,11 @@ struct NgramTableSpec {
   TensorView rows;
   int longest = 0;
   int heads_per_ngram = 0;
-  std::vector<uint64_t> multipliers;   // By layer, and then by a token's distance.
-  std::vector<Interval> heads;         // Their rows, by layer.
-  int pad_token = 0;                   // Stands in for the tokens that an n-gram cannot reach.
-  int end_token = -1;                  // No n-gram reaches past it.
-  std::span<const int64_t> token_map;  // What is hashed for each token, if not itself.
+  std::vector<uint64_t> multipliers;  // By layer, and then by a token's distance.
+  std::vector<Interval> heads;        // Their rows, by layer.
+  int pad_token = 0;                  // Stands in for the tokens that an n-gram cannot reach.
+  int end_token = -1;                 // No n-gram reaches past it.
+  std::vector<int64_t> token_map;     // What is hashed for each token, if not itself.
 
   // Gives each head's row for the last of `tokens`.
   void FindRows(std::span<const int32_t> tokens, int32_t* found) const;

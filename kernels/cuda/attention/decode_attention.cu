@@ -207,7 +207,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
   if (slot < 0 || split >= splits || tile * kBlockHeads >= group.count) {
     // The blocks that a short context leaves idle fetch the next kernel's weights.
     if (split >= splits && row == 0) {
-      PrefetchToL2(((split - splits) * gridDim.x + blockIdx.x) * blockDim.x + threadIdx.x, (gridDim.y - splits) * gridDim.x * blockDim.x, args.next_weights);
+      PrefetchToL2(((split - splits) * gridDim.x + blockIdx.x) * blockDim.x + threadIdx.x,
+                   (gridDim.y - splits) * gridDim.x * blockDim.x, args.next_weights);
     }
     if (split == 0) AwaitPrevious();
     return;
@@ -313,7 +314,12 @@ void DecodeAttention(Launcher& launcher, const AttentionProblem& problem, int ro
     launcher.Launch(DecodeKernel<head_dim(), type()>,
                     {dim3(blocks, splits, rows), kWarps * kWarp,
                      keeps_apart ? std::max(padding, 0) : 0, Cache::kSmallest},
-                    {problem, head_tiles, next_layer_rounds, split_results, split_counts, {next.data(), launcher.traits().overlaps_kernels() ? 0 : std::ssize(next)}});
+                    {problem,
+                     head_tiles,
+                     next_layer_rounds,
+                     split_results,
+                     split_counts,
+                     {next.data(), launcher.traits().overlaps_kernels() ? 0 : std::ssize(next)}});
   });
 }
 

@@ -6,12 +6,6 @@
 #include "common/base/arithmetic.h"
 
 namespace yoke::cuda {
-//TUNE{
-int Tune(const char* name, int otherwise) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? std::atoi(value) : otherwise;
-}
-//TUNE}
 namespace {
 
 constexpr int kWarpLanes = 32;
@@ -21,8 +15,10 @@ constexpr int kCopySlackBytes = 3 * 32;
 constexpr int kQuantisedGroupBytes = 48;
 // For the kernels' static variables.
 constexpr int kStaticBytes = 4 * 1024;
-// For a block of a GEMV that takes several waves.
+// For a block of one tile, in a GEMV that takes several waves.
 constexpr int kMostWaveBytes = 72 * 1024;
+// A block takes as long to start as to read this many bytes of weights.
+constexpr int64_t kStartBytes = 48 * 1024;
 
 int RowBytes(const Matrix& matrix) {
   return static_cast<int>(WeightBytes(matrix.type, matrix.columns));
@@ -42,12 +38,24 @@ void AssignThreads(int branches, GemvShape& shape) {
     shape.branch_threads -= kTeamLanes;
   }
   shape.last_branch_thread = last_branch_thread();
+  shape.step_sets = shape.branch_threads / kTeamLanes / shape.spans;
+  shape.step_spans = shape.branch_threads / kTeamLanes % shape.spans;
 }
 
-// A block gets the rows that fit in `budget_bytes`: at least a quad, or one if the budget is 0.
-GemvShape ShapeWith(const GemvProblem& problem, int budget_bytes) {
+// The rows that fit in `budget_bytes`: whole quads, and at least one.
+int RowsWithin(const GemvProblem& problem, const Matrix& matrix, int64_t budget_bytes) {
+  const int64_t quads = budget_bytes / GoverningRowBytes(problem, matrix) / kTeamRows;
+  return kTeamRows *
+         static_cast<int>(std::clamp<int64_t>(quads, 1, DivideUp(matrix.rows, kTeamRows)));
+}
+
+// A tile gets the rows that fit in `budget_bytes`, or one if that is 0, and a block gets one tile.
+GemvShape ShapeWith(const GemvProblem& problem, int64_t budget_bytes, int stages = 1) {
   const std::span<const Matrix> matrices = problem.matrices;
-  GemvShape shape = {.inputs = problem.inputs, .groups = matrices.front().columns / kGroupWeights};
+  GemvShape shape = {.form = problem.inputs > 1 ? GemvForm::kManyInputs : GemvForm::kOneTile,
+                     .stages = stages,
+                     .inputs = problem.inputs,
+                     .groups = matrices.front().columns / kGroupWeights};
   shape.spans = DivideUp(shape.groups, kTeamLanes);
   AssignThreads(problem.branches, shape);
   shape.quad_row_groups = budget_bytes == 0 ? 0 : shape.groups;
@@ -57,16 +65,16 @@ GemvShape ShapeWith(const GemvProblem& problem, int budget_bytes) {
 
   int last_bytes = 0;
   for (int index = 0; const Matrix& matrix : matrices) {
-    const int most_quads = std::min(DivideUp(matrix.rows, kTeamRows),
-                                    kGemvThreads / problem.inputs / kTeamRows);
-    const int quads = budget_bytes / GoverningRowBytes(problem, matrix) / kTeamRows;
-    const int rows = budget_bytes == 0 ? 1 : kTeamRows * std::clamp(quads, 1, most_quads);
+    const int most_rows = kGemvThreads / problem.inputs / kTeamRows * kTeamRows;
+    const int rows =
+        budget_bytes == 0 ? 1 : std::min(RowsWithin(problem, matrix, budget_bytes), most_rows);
     const int bytes = RoundUp(rows * RowBytes(matrix) + kCopySlackBytes, 128);
     if (index == 0) shape.branch_bytes = bytes;
     last_bytes = problem.side_by_side ? std::max(last_bytes, bytes) : bytes;
-    shape.block_rows[index++] = rows;
+    shape.block_rows[index] = shape.tile_rows[index] = rows;
+    ++index;
   }
-  const int most_rows = std::ranges::max(shape.block_rows);
+  const int most_rows = std::ranges::max(shape.tile_rows);
   while (kMostChunks * kTeamRows << shape.chunk_shift < most_rows) ++shape.chunk_shift;
 
   const auto take = [&shape](int bytes) { return (shape.shared_bytes += bytes) - bytes; };
@@ -75,7 +83,8 @@ GemvShape ShapeWith(const GemvProblem& problem, int budget_bytes) {
     return matrix.type == WeightType::kIQ3_XXS || matrix.type == WeightType::kIQ3_S;
   };
   if (std::ranges::any_of(matrices, is_iq3)) take(kCodebookBytes);
-  shape.weights = take((problem.branches - 1) * shape.branch_bytes + last_bytes);
+  shape.stage_bytes = (problem.branches - 1) * shape.branch_bytes + last_bytes;
+  shape.weights = take(stages * shape.stage_bytes);
   if (std::ranges::any_of(matrices, is_float)) {
     shape.floats = take(problem.vectors * matrices.front().columns * 4);
   }
@@ -87,34 +96,83 @@ GemvShape ShapeWith(const GemvProblem& problem, int budget_bytes) {
   return shape;
 }
 
-int CountBlocks(const GemvProblem& problem, const GemvShape& shape) {
+// Those that have blocks of their own.
+std::span<const Matrix> Parts(const GemvProblem& problem) {
+  return problem.side_by_side ? problem.matrices : problem.matrices.first(1);
+}
+
+// A budget of 0 gives each block one row.
+int CountBlocks(const GemvProblem& problem, int64_t budget_bytes) {
   int blocks = 0;
-  for (size_t i = 0; i < (problem.side_by_side ? problem.matrices.size() : 1); ++i) {
-    blocks += DivideUp(problem.matrices[i].rows, shape.block_rows[i]);
+  for (const Matrix& matrix : Parts(problem)) {
+    blocks +=
+        DivideUp(matrix.rows, budget_bytes == 0 ? 1 : RowsWithin(problem, matrix, budget_bytes));
   }
   return blocks * problem.copies;
 }
 
-// The least larger budget that may give some matrix's blocks more rows.
-int NextBudget(const GemvProblem& problem, int budget_bytes) {
-  int next = std::numeric_limits<int>::max();
-  for (const Matrix& matrix : problem.matrices) {
-    next = std::min(next, RoundUp(budget_bytes + 1, kTeamRows * GoverningRowBytes(problem, matrix)));
+// The least larger budget that may give some matrix more rows.
+int64_t NextBudget(const GemvProblem& problem, int64_t budget_bytes) {
+  int64_t next = std::numeric_limits<int64_t>::max();
+  for (const Matrix& matrix : Parts(problem)) {
+    next = std::min(next, RoundUp(budget_bytes + 1, int64_t{kTeamRows} * RowBytes(matrix)));
   }
   return next;
 }
 
-// The shape with the fewest rows that leaves at most `blocks` blocks, or else the largest within
-// `most_bytes`, but at least one row.
-GemvShape GrowShape(const GemvProblem& problem, int blocks, int most_bytes) {
-  GemvShape shape = ShapeWith(problem, 0);
-  for (int budget_bytes = 0; CountBlocks(problem, shape) > blocks && budget_bytes < most_bytes;) {
-    budget_bytes = NextBudget(problem, budget_bytes);
-    const GemvShape larger = ShapeWith(problem, budget_bytes);
-    if (larger.shared_bytes > most_bytes) break;
+// Every block repeats the work on the input, so there is one for each multiprocessor, unless a few
+// waves of them share out the work much more evenly.
+int64_t ChooseBlockBytes(const GemvProblem& problem, int multiprocessors) {
+  constexpr int kTries = 3;
+  int64_t all_bytes = 0;
+  for (const Matrix& matrix : Parts(problem)) all_bytes += int64_t{matrix.rows} * RowBytes(matrix);
+  const int least_waves =
+      DivideUp(static_cast<int>(Parts(problem).size()) * problem.copies, multiprocessors);
+  int64_t best_bytes = 0;
+  int64_t best_cost = std::numeric_limits<int64_t>::max();
+  for (int waves = least_waves; waves < least_waves + kTries; ++waves) {
+    const int blocks = waves * multiprocessors;
+    int64_t bytes =
+        NextBudget(problem, std::max<int64_t>(all_bytes / (blocks / problem.copies) - 1, 0));
+    while (CountBlocks(problem, bytes) > blocks) bytes = NextBudget(problem, bytes);
+    if (const int64_t cost = waves * (kStartBytes + problem.branches * bytes); cost < best_cost) {
+      best_bytes = bytes;
+      best_cost = cost;
+    }
+  }
+  return best_bytes;
+}
+
+// With the largest tiles of whole quads that fit in `room_bytes`, up to `block_bytes`.
+std::optional<GemvShape> LargestTiles(const GemvProblem& problem, int64_t block_bytes, int stages,
+                                      int room_bytes) {
+  std::optional<GemvShape> shape;
+  for (int64_t bytes = 1; bytes <= std::min<int64_t>(block_bytes, room_bytes);
+       bytes = NextBudget(problem, bytes)) {
+    const GemvShape larger = ShapeWith(problem, bytes, stages);
+    if (larger.shared_bytes > room_bytes) break;
     shape = larger;
   }
   return shape;
+}
+
+// Of the heights from `most_rows` down to half of it, the one that leaves the fewest teams idle.
+int ChooseTileRows(const GemvShape& shape, int block_rows, int most_rows) {
+  if (most_rows >= block_rows || most_rows == 1) return most_rows;
+  const int unit_rows = shape.inputs > 1 ? kTeamRows / 2 : kTeamRows;
+  const auto rounds = [&](int rows) {  // Its barriers count as one.
+    return rows == 0
+               ? 0
+               : 1 + DivideUp(rows / unit_rows * shape.spans, shape.branch_threads / kTeamLanes);
+  };
+  const auto cost = [&](int rows) {
+    return block_rows / rows * rounds(rows) + rounds(block_rows % rows);
+  };
+  int best = most_rows;
+  for (int rows = most_rows; 2 * rows > most_rows; rows -= kTeamRows) {
+    if (cost(rows) <= cost(best)) best = rows;
+  }
+  return best;
 }
 
 }  // namespace
@@ -130,36 +188,43 @@ int ChooseGemvInputs(std::span<const Matrix> matrices, int rows) {
     const int inputs = DivideUp(rows, copies);
     const GemvShape shape = ShapeWith({matrices, true, 1, inputs, inputs}, 0);
     const int input_bytes = shape.partials - (shape.floats >= 0 ? shape.floats : shape.codes);
-    if (inputs == 1 || (input_bytes <= Tune("INB", kMostInputBytes) &&
+    if (inputs == 1 || (input_bytes <= kMostInputBytes &&
                         shape.shared_bytes <= kLeastSharedBytes - kStaticBytes)) {
       return inputs;
     }
   }
 }
 
-// Every block repeats the work on the input, so blocks are as large as they can be while there is
-// one for each multiprocessor, with room beside it for the next kernel's if the two overlap. Where
-// that takes several waves, blocks are smaller, so that some load while others compute.
+// Where kernels overlap, a block leaves room for one of the next kernel's if it can. With one row,
+// waves of such blocks were measured to beat a loop over tiles.
 std::optional<GemvShape> ChooseGemvShape(const GemvProblem& problem, const DeviceTraits& traits) {
-  const int room_bytes = traits.shared_bytes - kStaticBytes;
-  if (ShapeWith(problem, 0).shared_bytes > room_bytes) return std::nullopt;
-  const int blocks = traits.multiprocessors;
-  const GemvShape one_wave =
-      GrowShape(problem, blocks, traits.overlaps_kernels() ? room_bytes * Tune("ONE", 9) / 16 : room_bytes);
-  if (CountBlocks(problem, one_wave) <= blocks) return one_wave;
-  const int half_bytes = traits.shared_bytes / 2 - kStaticBytes;
-  if (problem.side_by_side && problem.copies > 1) {
-    // Most of these blocks find their weights in the L2 cache, and so have no loading to hide.
-    const GemvShape paired = GrowShape(problem, 2 * blocks, half_bytes);
-    if (CountBlocks(problem, paired) <= 2 * blocks) return paired;
+  const int all_bytes = traits.shared_bytes - kStaticBytes;
+  const GemvShape single_rows = ShapeWith(problem, 0);
+  if (single_rows.shared_bytes > all_bytes) return std::nullopt;
+  if (CountBlocks(problem, 0) <= traits.multiprocessors) return single_rows;
+
+  const int64_t block_bytes = ChooseBlockBytes(problem, traits.multiprocessors);
+  const GemvShape whole = ShapeWith(problem, block_bytes);
+  const bool overlaps = traits.overlaps_kernels() && problem.batch_rows == 1;
+  if (whole.shared_bytes <= (overlaps ? all_bytes * 9 / 16 : all_bytes)) return whole;
+  if (overlaps) {
+    const int quad_bytes = ShapeWith(problem, 1).shared_bytes;
+    const int room_bytes = std::min(kMostWaveBytes, traits.shared_bytes / 2 - kStaticBytes);
+    if (quad_bytes <= all_bytes * 9 / 16)
+      return LargestTiles(problem, block_bytes, 1, std::max(room_bytes, quad_bytes));
   }
-  const int quad_bytes = std::min(one_wave.shared_bytes, ShapeWith(problem, 1).shared_bytes);
-  const int other_bytes = one_wave.shared_bytes - (one_wave.floats >= 0 ? one_wave.floats : one_wave.codes);
-  const int wave_bytes = std::max(std::min(Tune("WAVE", kMostWaveBytes / 1024) * 1024 + (problem.inputs > 1 ? other_bytes : 0), half_bytes), quad_bytes);
-  const GemvShape largest = GrowShape(problem, blocks, wave_bytes);
-  if (traits.overlaps_kernels() && !Tune("FILL", 0)) return largest;
-  // Nothing else would fill the last wave.
-  return GrowShape(problem, RoundUp(CountBlocks(problem, largest), 2 * blocks), wave_bytes);
+  std::optional<GemvShape> tiled;
+  if (traits.copies_asynchronously())
+    tiled = LargestTiles(problem, block_bytes, kMostGemvStages, all_bytes);
+  if (!tiled) tiled = LargestTiles(problem, block_bytes, 1, all_bytes);
+  GemvShape shape = tiled.value_or(single_rows);
+  if (shape.form == GemvForm::kOneTile) shape.form = GemvForm::kTiles;
+  for (int i = 0; const Matrix& matrix : problem.matrices) {
+    shape.block_rows[i] = RowsWithin(problem, matrix, block_bytes);
+    shape.tile_rows[i] = ChooseTileRows(shape, shape.block_rows[i], shape.tile_rows[i]);
+    ++i;
+  }
+  return shape;
 }
 
 }  // namespace yoke::cuda

@@ -13,8 +13,9 @@ inline constexpr int kGemvThreads = 512;
 // A team of this many lanes multiplies a span of as many groups, in up to kTeamRows rows at once.
 inline constexpr int kTeamLanes = 8;
 inline constexpr int kTeamRows = 4;
-// A block's rows arrive in at most this many chunks.
+// A tile's rows arrive in at most this many chunks.
 inline constexpr int kMostChunks = 4;
+inline constexpr int kMostGemvStages = 2;   // Tiles in shared memory.
 inline constexpr int kMaxGemvMatrices = 6;  // Of one launch.
 inline constexpr int kMostGemvInputs = 8;   // That a block multiplies its weights by.
 // The IQ3 codebooks, which start the shared memory of a block that needs either.
@@ -31,22 +32,35 @@ struct GemvProblem {
   int vectors = 1;  // That a block reads: one for each branch, or else one for each of its inputs.
   int inputs = 1;
   int copies = 1;  // How many times the whole problem occurs in the grid.
+  int batch_rows = 1;
 };
 
+// Each kernel is compiled for all three, since the first is the most common and can do without the
+// others' loops and registers.
+enum class GemvForm : uint8_t { kOneTile, kTiles, kManyInputs };
+
 struct GemvShape {
-  int block_rows[kMaxGemvMatrices] = {};  // For each matrix: all 1, or multiples of kTeamRows.
+  GemvForm form = GemvForm::kOneTile;
+  // For each matrix. A block takes its rows a tile at a time. Either all tiles have one row, or all
+  // of these are multiples of kTeamRows.
+  int block_rows[kMaxGemvMatrices] = {};
+  int tile_rows[kMaxGemvMatrices] = {};
+  int stages = 1;
   int inputs = 1;
   int groups = 0;  // In a row.
   int spans = 0;   // In a row.
   int branch_threads = 0;
   int last_branch_thread = 0;  // The last branch starts a warp, since its type may differ.
+  int step_sets = 0;           // From one of a team's spans to its next: so many sets of rows,
+  int step_spans = 0;          // and so many spans.
   int chunk_shift = 0;         // A chunk has kTeamRows << chunk_shift rows.
-  int quad_row_groups = 0;  // From one of a team's rows to the next: 0 if the block has only one.
-  int branch_partials = 0;  // Sums of spans: room for those of one branch's row,
-  int row_partials = 0;     // and of all branches'.
+  int quad_row_groups = 0;     // From one of a team's rows to the next: 0 if a tile has only one.
+  int branch_partials = 0;     // Sums of spans: room for those of one branch's row,
+  int row_partials = 0;        // and of all branches'.
 
   // Offsets in shared memory.
-  int weights = 0;  // Branch after branch.
+  int weights = 0;  // Stage after stage, and in each, branch after branch.
+  int stage_bytes = 0;
   int branch_bytes = 0;
   int codes = -1;   // The input in 8 bits, if a matrix is quantised.
   int floats = -1;  // The input as floats, if a matrix is not.

@@ -98,7 +98,7 @@ class Producer {
 
   // The copies of two stages are under way at once.
   YOKE_DEVICE Pipeline::Header& NextStage(int rows) {
-    asm volatile("cp.async.wait_group 1;" ::: "memory");
+    AwaitCopyGroups<1>();
     if (step_ > 1) Publish(step_ - 2, earlier_rows_);
     earlier_rows_ = last_rows_;
     last_rows_ = rows;
@@ -107,7 +107,7 @@ class Producer {
   }
 
   YOKE_DEVICE void EndStage() {
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    CommitCopyGroup();
     ++step_;
   }
 

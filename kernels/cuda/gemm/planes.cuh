@@ -87,7 +87,8 @@ struct PackedGroup {
     PackedGroup group = {};
     LoadRecord<Format::Group::kWords * 4, kOnce>(planes.words, index, group.bits.words);
     LoadRecord<Format::Group::kSideBytes, kOnce>(planes.sides, index, &group.bits.side);
-    LoadRecord<Format::Head::kBytes, kOnce>(planes.heads, index / kBlockGroups<Format>, group.head.words);
+    LoadRecord<Format::Head::kBytes, kOnce>(planes.heads, index / kBlockGroups<Format>,
+                                            group.head.words);
     return group;
   }
 

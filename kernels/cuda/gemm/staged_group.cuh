@@ -15,8 +15,12 @@ struct Piece {
     return {quads[0], quads[1]};
   }
 
-  YOKE_DEVICE Piece operator+(const Piece& other) const { return {low + other.low, high + other.high}; }
-  YOKE_DEVICE Piece operator*(const Piece& other) const { return {low * other.low, high * other.high}; }
+  YOKE_DEVICE Piece operator+(const Piece& other) const {
+    return {low + other.low, high + other.high};
+  }
+  YOKE_DEVICE Piece operator*(const Piece& other) const {
+    return {low * other.low, high * other.high};
+  }
   YOKE_DEVICE Piece operator*(float factor) const { return {low * factor, high * factor}; }
   YOKE_DEVICE float Squares() const { return AddDot(0, low, low) + AddDot(0, high, high); }
 
@@ -38,7 +42,8 @@ struct StagedGroup {
 // lanes hold a group.
 YOKE_DEVICE void Quantise(const Piece& values, uint32_t piece, bool exists, StagedGroup* groups) {
   const auto largest = [](float4 v) {
-    return max(max(MagnitudeBits(v.x), MagnitudeBits(v.y)), max(MagnitudeBits(v.z), MagnitudeBits(v.w)));
+    return max(max(MagnitudeBits(v.x), MagnitudeBits(v.y)),
+               max(MagnitudeBits(v.z), MagnitudeBits(v.w)));
   };
   const float scale =
       __uint_as_float(MaxLanes<4>(max(largest(values.low), largest(values.high)))) * (1.0F / 127);
@@ -58,7 +63,8 @@ YOKE_DEVICE void Quantise(const Piece& values, uint32_t piece, bool exists, Stag
   reinterpret_cast<int2*>(group.codes)[piece % 4] = packed;
   if (piece % 4 != 0) return;
   group.factors = float4{1, static_cast<float>(first), static_cast<float>(second),
-                         static_cast<float>(first + second)} * scale;
+                         static_cast<float>(first + second)} *
+                  scale;
 }
 
 // The default form suits a tile of any format.
@@ -77,7 +83,8 @@ YOKE_DEVICE float Dot(const formats::Tile& tile, const StagedGroup& x) {
     const float sum = fmaf(tile.scale[0], static_cast<float>(first), second) * factors.x;
     return kHasOffset ? fmaf(tile.offset[1], factors.z, fmaf(tile.offset[0], factors.y, sum)) : sum;
   } else {
-    const float sum = tile.scale[0] * factors.x * static_cast<float>(dot(tile.codes + 4, x.codes[1], first));
+    const float sum =
+        tile.scale[0] * factors.x * static_cast<float>(dot(tile.codes + 4, x.codes[1], first));
     return kHasOffset ? fmaf(tile.offset[0], factors.w, sum) : sum;
   }
 }

@@ -20,10 +20,7 @@ class StagedInput {
  public:
   // For `vectors` consecutive vectors from number `first` on. Reads only the norm's weights.
   YOKE_DEVICE StagedInput(const GemvShape& shape, const GemvInput& input, int first, int vectors)
-      : shape_(shape),
-        input_(input),
-        vectors_(vectors),
-        first_piece_(first * RowPieces()) {
+      : shape_(shape), input_(input), vectors_(vectors), first_piece_(first * RowPieces()) {
     if (input.halves == nullptr) weights_ = ReadWeights(threadIdx.x);
   }
 
@@ -50,7 +47,9 @@ class StagedInput {
   }
 
   // What dot products with a vector must be multiplied by.
-  YOKE_DEVICE float scale(int vector) const { return input_.halves != nullptr ? 1 : Scales()[vector]; }
+  YOKE_DEVICE float scale(int vector) const {
+    return input_.halves != nullptr ? 1 : Scales()[vector];
+  }
 
   YOKE_DEVICE int vectors() const { return vectors_; }
   YOKE_DEVICE const float4* floats() const { return Shared<float4>(shape_.floats); }
@@ -70,14 +69,16 @@ class StagedInput {
   YOKE_DEVICE void LoadHalves() const {
     const int pieces = vectors_ * RowPieces();
     const auto read = [&](int piece) {
-      return piece < pieces ? reinterpret_cast<const uint4*>(input_.halves)[first_piece_ + piece] : uint4{};
+      return piece < pieces ? reinterpret_cast<const uint4*>(input_.halves)[first_piece_ + piece]
+                            : uint4{};
     };
     uint4 next = read(threadIdx.x);
 #pragma unroll 1
     for (int piece = threadIdx.x; piece - Lane() < pieces; piece += kGemvThreads) {
       const uint4 bits = next;
       next = read(piece + kGemvThreads);
-      Store({UnpackHalves(uint2{bits.x, bits.y}), UnpackHalves(uint2{bits.z, bits.w})}, piece, piece < pieces);
+      Store({UnpackHalves(uint2{bits.x, bits.y}), UnpackHalves(uint2{bits.z, bits.w})}, piece,
+            piece < pieces);
     }
   }
 
@@ -103,7 +104,8 @@ class StagedInput {
 
   YOKE_DEVICE Piece ReadWeights(int piece) const {
     if (input_.normed.weights == nullptr) return {{1, 1, 1, 1}, {1, 1, 1, 1}};
-    return Piece::At(input_.normed.weights, kMany ? piece % RowPieces() : min(piece, RowPieces() - 1));
+    return Piece::At(input_.normed.weights,
+                     kMany ? piece % RowPieces() : min(piece, RowPieces() - 1));
   }
 
   const GemvShape& shape_;

@@ -35,7 +35,8 @@ class BlockTopK {
     if (!is_finalist) return count;
     int rank = 0;
 #pragma unroll 1
-    for (int i = 0; i == 0 || i < room.found; i += kWarps) rank += CountAbove(key, room.finalists + i);
+    for (int i = 0; i == 0 || i < room.found; i += kWarps)
+      rank += CountAbove(key, room.finalists + i);
     return rank;
   }
 

@@ -12,7 +12,9 @@ namespace yoke::cuda {
 inline constexpr uint32_t kExpertBits = kMaxExperts - 1;
 static_assert(std::has_single_bit(static_cast<unsigned>(kMaxExperts)));
 
-YOKE_DEVICE uint32_t KeyOf(float logit, int expert) { return (OrderedBits(logit) | kExpertBits) - expert; }
+YOKE_DEVICE uint32_t KeyOf(float logit, int expert) {
+  return (OrderedBits(logit) | kExpertBits) - expert;
+}
 
 template <int kPerLane>
 YOKE_DEVICE uint32_t BestKeysAmong(const float* logits, int experts, int count) {

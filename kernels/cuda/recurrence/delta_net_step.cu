@@ -46,9 +46,13 @@ class Channel {
 #pragma unroll
     for (int back = 0; back < kTaps; ++back) {
       const bool exists = back < convolution.taps;
-      weights_[back] = exists ? convolution.weights[(channel + 1) * convolution.taps - 1 - back] : 0;
+      weights_[back] =
+          exists ? convolution.weights[(channel + 1) * convolution.taps - 1 - back] : 0;
       if (back == 0) continue;
-      earlier_[back - 1] = exists && back <= first.position ? convolution.input.InRing(first.slot, first.position - back)[channel] : 0;
+      earlier_[back - 1] =
+          exists && back <= first.position
+              ? convolution.input.InRing(first.slot, first.position - back)[channel]
+              : 0;
     }
   }
 
@@ -70,7 +74,8 @@ class Channel {
 // These two do what PrepareDelta does, but for the lengths of query and key. Both wait for the
 // previous kernel.
 template <int kHeadDim>
-YOKE_DEVICE void PrepareChannel(const StepArgs& args, int first_row, RowPlace place, SharedRow<kHeadDim>* out) {
+YOKE_DEVICE void PrepareChannel(const StepArgs& args, int first_row, RowPlace place,
+                                SharedRow<kHeadDim>* out) {
   const DeltaRule& rule = args.prepare.rule;
   const History& history = args.prepare.convolution.input;
   const int vector = threadIdx.x / kHeadDim;
@@ -92,7 +97,8 @@ YOKE_DEVICE void PrepareChannel(const StepArgs& args, int first_row, RowPlace pl
     const float sum = channel.Next(newest);
     const float value = sum * Sigmoid(sum);
     out->vectors[vector][i] = value;
-    if (const float squares = SumLanes(value * value); Lane() == 0) out->squares[vector][i / kWarp] = squares;
+    if (const float squares = SumLanes(value * value); Lane() == 0)
+      out->squares[vector][i / kWarp] = squares;
   }
 }
 
@@ -124,7 +130,8 @@ YOKE_DEVICE void PrepareGates(const StepArgs& args, int first_row, SharedRow<kHe
 
 // The grid is (value heads, sequences).
 template <int kHeadDim>
-__global__ void __launch_bounds__(kVectors* kHeadDim, 2) StepKernel(const __grid_constant__ StepArgs args) {
+__global__ void __launch_bounds__(kVectors* kHeadDim, 2)
+    StepKernel(const __grid_constant__ StepArgs args) {
   __shared__ SharedRow<kHeadDim> shared[kMaxVerifyRows];
   FetchArguments(args);
   const DeltaRule& rule = args.prepare.rule;
@@ -140,7 +147,8 @@ __global__ void __launch_bounds__(kVectors* kHeadDim, 2) StepKernel(const __grid
   }
   const auto store = [&](int slot) {
 #pragma unroll
-    for (int i = 0; i < kLaneValues; ++i) states[i].Store(rule.StateOf(slot, head, first_value + i));
+    for (int i = 0; i < kLaneValues; ++i)
+      states[i].Store(rule.StateOf(slot, head, first_value + i));
   };
   if (threadIdx.x / kHeadDim == kRetention) {
     PrepareGates(args, first_row, shared);
@@ -163,7 +171,8 @@ __global__ void __launch_bounds__(kVectors* kHeadDim, 2) StepKernel(const __grid
     vector.Load(own.vectors[kKey]);
 #pragma unroll
     for (int i = 0; i < kLaneValues; ++i) {
-      changes[i] = own.beta * key_scale * (own.vectors[kValue][first_value + i] - key_scale * states[i].Dot(vector));
+      changes[i] = own.beta * key_scale *
+                   (own.vectors[kValue][first_value + i] - key_scale * states[i].Dot(vector));
       states[i].Add(vector, changes[i]);
     }
     vector.Load(own.vectors[kQuery]);
@@ -195,10 +204,12 @@ bool DeltaNetStep(Launcher& launcher, const Batch& batch, const rowwise::Prepare
   const int sequence_rows = batch.verify_checkpoints != nullptr ? batch.rows : 1;
   WithHeadDim(prepare.rule.head_dim, [&](auto head_dim) {
     static_assert(kVectors * head_dim() / kWarp >= kMaxVerifyRows);
-    launcher.Launch(StepKernel<head_dim()>,
-                    {dim3(prepare.rule.value_heads, batch.rows / sequence_rows), kVectors * head_dim(), 0, Cache::kSmallest},
-                    {prepare, finish, batch.places, batch.rows, sequence_rows, batch.verify_checkpoints,
-                     ReadAhead::ByLastWave(launcher, prepare.rule.value_heads * batch.rows / sequence_rows)});
+    launcher.Launch(
+        StepKernel<head_dim()>,
+        {dim3(prepare.rule.value_heads, batch.rows / sequence_rows), kVectors * head_dim(), 0,
+         Cache::kSmallest},
+        {prepare, finish, batch.places, batch.rows, sequence_rows, batch.verify_checkpoints,
+         ReadAhead::ByLastWave(launcher, prepare.rule.value_heads * batch.rows / sequence_rows)});
   });
   return true;
 }

@@ -22,8 +22,12 @@ struct Tiling {
 
   __host__ __device__ int partials_stride() const { return groups | 1; }
   // The sums of groups follow the staged inputs. Each input has a spare row of them.
-  __host__ __device__ int partials_offset() const { return kBlockInputs * groups * int{sizeof(StagedGroup)}; }
-  int shared_bytes() const { return partials_offset() + kBlockInputs * (rows + 1) * partials_stride() * int{sizeof(float)}; }
+  __host__ __device__ int partials_offset() const {
+    return kBlockInputs * groups * int{sizeof(StagedGroup)};
+  }
+  int shared_bytes() const {
+    return partials_offset() + kBlockInputs * (rows + 1) * partials_stride() * int{sizeof(float)};
+  }
 
   YOKE_DEVICE float* Partials(int input, int row) const {
     return Shared<float>(partials_offset()) + (input * (rows + 1) + row) * partials_stride();
@@ -34,24 +38,27 @@ class ThreadWeights {
  public:
   // matrix_row(i) is the block's i-th row.
   template <typename RowOfMatrix>
-  YOKE_DEVICE ThreadWeights(const Tiling& tiling, const Matrix& matrix, int first_group, RowOfMatrix matrix_row)
+  YOKE_DEVICE ThreadWeights(const Tiling& tiling, const Matrix& matrix, int first_group,
+                            RowOfMatrix matrix_row)
       : row_(threadIdx.x / tiling.groups * 2), group_(threadIdx.x % tiling.groups) {
     if (row_ >= tiling.rows) return;
     const int row_groups = matrix.columns / kGroupWeights;
     const int group = first_group + group_;
-    const uint32_t indices[] = {static_cast<uint32_t>(min(matrix_row(row_), matrix.rows - 1) * row_groups + group),
-                                static_cast<uint32_t>(min(matrix_row(row_ + 1), matrix.rows - 1) * row_groups + group)};
+    const uint32_t indices[] = {
+        static_cast<uint32_t>(min(matrix_row(row_), matrix.rows - 1) * row_groups + group),
+        static_cast<uint32_t>(min(matrix_row(row_ + 1), matrix.rows - 1) * row_groups + group)};
     formats::WithFormat(matrix.type, [&]<typename Format>(Format) {
       if constexpr (!IsFloat(Format::kType)) {
         constexpr PlaneWidths kWidths = kPlaneWidths<Format>;
         const Planes planes = Planes::Of(matrix.data, kWidths, matrix.rows * row_groups);
-        PacedReads reads;
-        PackedGroup<Format> packed[2];
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          packed[i] = PackedGroup<Format>::template Load<true>(planes, indices[i]);
-          reads.Add(0, 1, {{planes.words + indices[i] * kWidths.word_bytes, kWidths.word_bytes}});
-        }
+        const PackedGroup<Format> packed[] = {
+            PackedGroup<Format>::template Load<true>(planes, indices[0]),
+            PackedGroup<Format>::template Load<true>(planes, indices[1])};
+        const auto row_words = [&](int i) {
+          return ByteRange{planes.words + (indices[i] - group_) * kWidths.word_bytes,
+                           tiling.groups * kWidths.word_bytes};
+        };
+        PacedReads().Add(group_, tiling.groups, {row_words(0), row_words(1)});
         tiles_[0] = packed[0].Unpack(group);
         tiles_[1] = packed[1].Unpack(group);
       }
@@ -86,7 +93,9 @@ struct StreamArgs {
   int down_blocks;  // The rest have the injections' own matrix.
   ReadAhead ahead;
 
-  YOKE_DEVICE float* LowOf(int row, int stream) const { return RowOf(low, row * problem.streams.count + stream); }
+  YOKE_DEVICE float* LowOf(int row, int stream) const {
+    return RowOf(low, row * problem.streams.count + stream);
+  }
 };
 
 // The grid is (blocks of rows, streams, blocks of inputs): a block reads only one stream.
@@ -101,8 +110,11 @@ __global__ void __launch_bounds__(kThreads, 2) DownKernel(const __grid_constant_
   const bool injects = blockIdx.x >= args.down_blocks;
   const Matrix& matrix = injects ? problem.inject : problem.down;
   const int first_row = (blockIdx.x - (injects ? args.down_blocks : 0)) * tiling.rows;
-  if (blockIdx.x == 0) PrefetchToL2(threadIdx.x, kThreads, {problem.norm + first_column, problem.streams.width * int{sizeof(float)}});
-  const ThreadWeights weights(tiling, matrix, stream * tiling.groups, [&](int i) { return first_row + i; });
+  if (blockIdx.x == 0)
+    PrefetchToL2(threadIdx.x, kThreads,
+                 {problem.norm + first_column, problem.streams.width * int{sizeof(float)}});
+  const ThreadWeights weights(tiling, matrix, stream * tiling.groups,
+                              [&](int i) { return first_row + i; });
 
   const int own_input = threadIdx.x / kSumLanes / kMostDownRows;
   const int own_row = threadIdx.x / kSumLanes % kMostDownRows;
@@ -117,19 +129,22 @@ __global__ void __launch_bounds__(kThreads, 2) DownKernel(const __grid_constant_
 #pragma unroll 1
   for (int index = threadIdx.x; index - Lane() < inputs * pieces; index += kThreads) {
     const bool exists = index < inputs * pieces;
-    const int input = min((index >= pieces) + (index >= 2 * pieces) + (index >= 3 * pieces), inputs - 1);
+    const int input =
+        min((index >= pieces) + (index >= 2 * pieces) + (index >= 3 * pieces), inputs - 1);
     const int piece = exists ? index - input * pieces : 0;
     const int row = first_input + input;
     const Piece norm = Piece::At(problem.norm + first_column, piece);
     Piece values = Piece::At(problem.streams.At(row, stream), piece);
     if (write.output.data != nullptr) {
-      values = values + Piece::At(RowOf(write.output, row), piece) * write.factors[row].output[stream];
+      values =
+          values + Piece::At(RowOf(write.output, row), piece) * write.factors[row].output[stream];
     }
     Quantise(values * norm, index, exists, Shared<StagedGroup>());
     const float squares = SumLanes<4>(values.Squares());
     if (!exists) continue;
     if (piece % 4 == 0) tiling.Partials(input, tiling.rows)[piece / 4] = squares;
-    if (blockIdx.x == 0) reinterpret_cast<Piece*>(RowOf(args.streams, row) + first_column)[piece] = values;
+    if (blockIdx.x == 0)
+      reinterpret_cast<Piece*>(RowOf(args.streams, row) + first_column)[piece] = values;
   }
   args.ahead.Start();
   weights.Multiply(tiling, inputs);
@@ -140,9 +155,11 @@ __global__ void __launch_bounds__(kThreads, 2) DownKernel(const __grid_constant_
   float sum = 0;
   float squares = 0;
 #pragma unroll 5
-  for (int i = threadIdx.x % kSumLanes; i < tiling.groups; i += kSumLanes) sum += partials[i], squares += all_squares[i];
+  for (int i = threadIdx.x % kSumLanes; i < tiling.groups; i += kSumLanes)
+    sum += partials[i], squares += all_squares[i];
   sum = SumLanes<kSumLanes>(sum);
-  const float scale = InverseRms(SumLanes<kSumLanes>(squares), problem.streams.width, problem.epsilon);
+  const float scale =
+      InverseRms(SumLanes<kSumLanes>(squares), problem.streams.width, problem.epsilon);
   if (!has_result || threadIdx.x % kSumLanes != 0) return;
   low[own_output] = sum * scale * matrix.scale;
   if (own_output == 0) low[args.low.width - 1] = scale;
@@ -159,7 +176,8 @@ YOKE_DEVICE Piece LowRankPiece(const StreamArgs& args, int row, int piece) {
   return sum * __frcp_rn(static_cast<float>(count));
 }
 
-// The grid is (blocks of columns, blocks of inputs). A block takes the same columns of every stream.
+// The grid is (blocks of columns, blocks of inputs). A block takes the same columns of every
+// stream.
 __global__ void __launch_bounds__(kThreads, 2) UpKernel(const __grid_constant__ StreamArgs args) {
   FetchArguments(args);
   const GatedStreams& problem = args.problem;
@@ -176,7 +194,8 @@ __global__ void __launch_bounds__(kThreads, 2) UpKernel(const __grid_constant__ 
   const int own_row = threadIdx.x % kMostUpRows;
   const int row = first_input + own_input;
   const int stream = own_row % kMaxResidualStreams;
-  const bool has_result = own_input < inputs && own_row < tiling.rows && stream < count && column_of(own_row) < width;
+  const bool has_result =
+      own_input < inputs && own_row < tiling.rows && stream < count && column_of(own_row) < width;
   const int at = matrix_row(own_row);
   const float norm = has_result ? problem.norm[at] / static_cast<float>(count) : 0;
   // The last warps stage the input, while the first fetch the streams.
@@ -192,10 +211,13 @@ __global__ void __launch_bounds__(kThreads, 2) UpKernel(const __grid_constant__ 
   if (thread - Lane() < inputs * pieces) {
     const bool is_padding = 8 * piece >= problem.rank;
     const Piece low = LowRankPiece(args, first_input + staged_input, is_padding ? 0 : piece);
-    Quantise(low.Map([=](float x) { return is_padding ? 0 : x * Sigmoid(x); }), thread, thread < inputs * pieces, Shared<StagedGroup>());
+    Quantise(low.Map([=](float x) { return is_padding ? 0 : x * Sigmoid(x); }), thread,
+             thread < inputs * pieces, Shared<StagedGroup>());
   }
-  if (own_input < inputs && own_row == kMostUpRows - 1 && blockIdx.x == gridDim.x - 1 && problem.down.rows + problem.inject.rows > problem.rank) {
-    const Piece factors = LowRankPiece(args, row, problem.rank / 8).Map([](float x) { return 2 * Sigmoid(x); });
+  if (own_input < inputs && own_row == kMostUpRows - 1 && blockIdx.x == gridDim.x - 1 &&
+      problem.down.rows + problem.inject.rows > problem.rank) {
+    const Piece factors =
+        LowRankPiece(args, row, problem.rank / 8).Map([](float x) { return 2 * Sigmoid(x); });
     *reinterpret_cast<float4*>(problem.factors[row].output) = factors.low;
   }
   args.ahead.Start();
@@ -223,7 +245,8 @@ Tiling TileFor(int columns, int most_rows, int row_multiple) {
 
 }  // namespace
 
-bool FuseGatedStreams(Launcher& launcher, int rows, const GatedStreams& problem, std::span<std::byte> scratch) {
+bool FuseGatedStreams(Launcher& launcher, int rows, const GatedStreams& problem,
+                      std::span<std::byte> scratch) {
   const auto& [streams, count, width] = problem.streams;
   const Tiling down = TileFor(width, kMostDownRows, 2);
   const Tiling up = TileFor(problem.up.columns, kMostUpRows, kMaxResidualStreams);
@@ -232,13 +255,17 @@ bool FuseGatedStreams(Launcher& launcher, int rows, const GatedStreams& problem,
   const int low_width = problem.rank + 8;
   const bool has_floats = IsFloat(problem.down.type) || IsFloat(problem.up.type) ||
                           (problem.inject.rows > 0 && IsFloat(problem.inject.type));
-  if (has_floats || problem.rank % 8 != 0 || down.rows == 0 || kBlockInputs * 4 * up.groups > kThreads ||
-      down.shared_bytes() > kLeastSharedBytes - 1024 ||
+  if (has_floats || problem.rank % 8 != 0 || down.rows == 0 ||
+      kBlockInputs * 4 * up.groups > kThreads || down.shared_bytes() > kLeastSharedBytes - 1024 ||
       int64_t{sizeof(float)} * rows * (streams.width + count * low_width) > std::ssize(scratch)) {
     return false;
   }
   auto* floats = reinterpret_cast<float*>(scratch.data());
-  StreamArgs args = {problem, rows, down, {floats, streams.width}, {floats + int64_t{rows} * streams.width, low_width},
+  StreamArgs args = {problem,
+                     rows,
+                     down,
+                     {floats, streams.width},
+                     {floats + int64_t{rows} * streams.width, low_width},
                      DivideUp(problem.down.rows, down.rows)};
   const std::span<const std::byte> next_weights = launcher.TakeNextWeights();
   const auto launch = [&](auto kernel, dim3 blocks, std::span<const std::byte> expected) {
@@ -247,7 +274,9 @@ bool FuseGatedStreams(Launcher& launcher, int rows, const GatedStreams& problem,
     launcher.Launch(kernel, {blocks, kThreads, args.tiling.shared_bytes(), Cache::kSmallest}, args);
   };
   const int copies = DivideUp(rows, kBlockInputs);
-  launch(DownKernel, dim3(args.down_blocks + DivideUp(problem.inject.rows, down.rows), count, copies), BytesOf(problem.up));
+  launch(DownKernel,
+         dim3(args.down_blocks + DivideUp(problem.inject.rows, down.rows), count, copies),
+         BytesOf(problem.up));
   args.tiling = up;
   launch(UpKernel, dim3(DivideUp(width, up.rows / kMaxResidualStreams), copies), next_weights);
   return true;

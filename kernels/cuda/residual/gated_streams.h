@@ -7,6 +7,7 @@
 namespace yoke::cuda {
 
 // Has the contract of Ops::FuseGatedStreams. It takes only quantised weights.
-bool FuseGatedStreams(Launcher& launcher, int rows, const GatedStreams& problem, std::span<std::byte> scratch);
+bool FuseGatedStreams(Launcher& launcher, int rows, const GatedStreams& problem,
+                      std::span<std::byte> scratch);
 
 }  // namespace yoke::cuda

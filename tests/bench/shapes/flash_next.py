@@ -4,7 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 from gguf_writer import BF16, F32, IQ3_XXS, IQ4_NL, Q6_K, Q8_0, Tensor, Value
-from synthetic_weights import FLASH_NEXT_ROUTING, embedding_and_head, first_half, matrix, router, vector
+from synthetic_weights import (
+    FLASH_NEXT_ROUTING,
+    embedding_and_head,
+    first_half,
+    matrix,
+    router,
+    vector,
+)
 
 from shapes.common import Options, Shape, experts, shared_expert, usual_settings
 from shapes.qwen35 import delta_net_constants, hybrid_settings

@@ -111,7 +111,8 @@ void FuseGateAndUp(TestModel& model) {
 // Moves each head's even rows before its odd ones, so that RoPE turns halves.
 void UnpermuteHeads(TestModel& model) {
   for (const std::string layer : kLayers) {
-    for (const char* name : {"attn_q.weight", "attn_k.weight"}) {
+    for (const char* name : {"attn_q.weight", "attn_k.weight", "attn_q.bias", "attn_k.bias"}) {
+      if (!model.tensors.contains(layer + name)) continue;
       TestTensor& matrix = model.tensors.at(layer + name);
       std::vector<TestTensor> rows;
       for (int row = 0; row < matrix.shape[0]; ++row) {

@@ -31,7 +31,7 @@ def in_parts(model, folder, **extra):
     for key, value in extra.items():
         writer.add_string(f"general.{key}", value)
     for tensor in reader.tensors:
-        writer.add_tensor(tensor.name, tensor.data)
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -112,14 +112,14 @@ def choices_in(log):
 
 @pytest.mark.parametrize("usual", ["Q4_K_M", "Q3_K_M"])
 def test_the_choices_come_with_their_sizes_and_speeds(yoke, hub, usual):
-    hub.files = {f"M-{usual}.gguf": QWEN + bytes(2_000_000 - len(QWEN))}
-    hub.files |= {"M-Q6_K.gguf": LLAMA + bytes(3_000_000 - len(LLAMA))}
-    hub.files |= {"M-Q2_K.gguf": UNKNOWN + bytes(1_000_000 - len(UNKNOWN))}
+    hub.files = {f"M-{usual}.gguf": QWEN.ljust(3_000_000, b"\0")}
+    hub.files |= {"M-Q6_K.gguf": LLAMA.ljust(4_000_000, b"\0")}
+    hub.files |= {"M-Q2_K.gguf": UNKNOWN.ljust(2_000_000, b"\0")}
     hub.files |= {"M-BF16-00001-of-00002.gguf": QWEN, "dflash-M-Q8_0.gguf": QWEN}
     done = yoke("plan", REPOSITORY)
     assert done.returncode == (0 if usual == "Q4_K_M" else 1)
     names, sizes, remarks = zip(*choices_in(done.stderr), strict=True)
-    assert (names, sizes) == (("Q2_K", usual, "Q6_K"), ("1.0 MB", "2.0 MB", "3.0 MB"))
+    assert (names, sizes) == (("Q2_K", usual, "Q6_K"), ("2.0 MB", "3.0 MB", "4.0 MB"))
     assert remarks[0].startswith('unknown architecture "novelnet"')
     assert all(re.match(r"predicted to decode at [1-9]\d* tokens/s", r) for r in remarks[1:])
     assert not hub.downloads

@@ -214,7 +214,7 @@ void ExpectNoSplitIsFaster(const v1::Topology& topology, const ModelSpec& model,
 // Each case grows its cards, one or all at a time, by steps from 1 MiB to several GiB.
 TEST(RandomPlansTest, DefaultsAreTheFastestAndGainContextWithVram) {
   std::map<std::string, int> seen;
-  for (unsigned seed = 0; seed < 150 && !HasFailure(); ++seed) {
+  for (unsigned seed = 0; seed < 300 && !HasFailure(); ++seed) {
     RandomCase drawn(seed);
     v1::Topology topology = drawn.topology;
     if (topology.gpus().empty() || topology.gpus_size() > 4) continue;

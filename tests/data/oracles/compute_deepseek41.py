@@ -6,6 +6,7 @@ furthest from a tie among experts or entries goes on.
 """
 
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from blocks import DATA, STREAMS, Model, best_five, choose, compact, log_softmax
 WINDOW, ROTARY_DIM, YARN_FACTOR, YARN_CONTEXT = 16, 32, 16, 512
 RIVALS, SHORT, LONG, PROMPT, GREEDY = 64, 200, 400, 24, 32
 INDEX_SCALE = 1 / 20  # Brings the indexer's scores to the range of the router's.
-LEAST_MARGIN = 0.001
+LEAST_MARGIN = 0.003  # Rounding to float16 can overturn a third of that.
 
 model = Model("deepseek41", epsilon=1e-20, experts_per_row=3, routed_scale=1.5, swiglu_limit=1.5)
 
@@ -72,7 +73,8 @@ class Step:
 
     def engram(self, streams: np.ndarray, index: int) -> np.ndarray:
         module, block = shape.ENGRAM_LAYERS.index(index), f"blk.{index}."
-        tokens = [self.new["tokens"], *self.past["tokens"][::-1], *[shape.PAD_TOKEN] * 3]
+        tokens: list[Any] = [self.new["tokens"], *self.past["tokens"][::-1]]
+        tokens += [shape.PAD_TOKEN] * 3
         head = module * (shape.LONGEST_NGRAM - 1) * shape.NGRAM_HEADS
         hashes, found = 0, []
         for back, multiplier in enumerate(shape.MULTIPLIERS[module]):
@@ -161,10 +163,11 @@ def draw_case() -> dict[str, Any]:
     return {"tokens": tokens, "top": list(map(best_five, logprobs)), "next_logprob": following}
 
 
-def decode_greedily(prompt: list[int]) -> dict[str, Any] | None:
-    """None if that meets a near tie."""
-    past: dict[str, list[np.ndarray]] = defaultdict(list)
-    tokens, margins = list(prompt), []
+def decode_greedily(past: dict[str, list[np.ndarray]], prompt: list[int]) -> dict[str, Any] | None:
+    """`past` holds the start of the prompt. None if the rest meets a near tie."""
+    past = defaultdict(list, {key: list(values) for key, values in past.items()})
+    tokens = list(prompt)
+    margins: list[float] = []
     while len(margins) < GREEDY:
         step = Step(past, np.array([tokens[len(past["tokens"])]]))
         step.keep(0)
@@ -179,11 +182,19 @@ def decode_greedily(prompt: list[int]) -> dict[str, Any] | None:
     return {"prompt": prompt, "tokens": tokens[len(prompt) :], "margins": margins}
 
 
+def greedy_cases(tokens: list[int]) -> Iterator[dict[str, Any] | None]:
+    """Each prompt is a start of `tokens`, and one more token."""
+    past: dict[str, list[np.ndarray]] = defaultdict(list)
+    for length, token in enumerate(tokens, 1):
+        Step(past, np.array([token])).keep(0)
+        for last in range(shape.VOCABULARY if length >= PROMPT else 0):
+            yield decode_greedily(past, [*tokens[:length], last])
+
+
 def main() -> None:
     long = draw_case()
     short = {key: values[: SHORT - LONG] for key, values in long.items()}
-    tries = (decode_greedily(long["tokens"][:length]) for length in range(PROMPT, SHORT))
-    greedy = next(filter(None, tries))
+    greedy = next(filter(None, greedy_cases(short["tokens"])))
     text = compact(short | {"greedy": greedy, "long": long})
     (DATA / "reference" / "deepseek41.json").write_text(text + "\n")
 
