@@ -130,4 +130,13 @@ YOKE_DEVICE void LoadTransposedTiles(uint32_t (&tiles)[4], const void* row) {
 }
 #endif
 
+// Adds the sums of A's rows g and g + 8 to `upper` and `lower`. Attention divides by the sum of its
+// weights as they were rounded, since weights that do not add up to 1 scale a whole head.
+YOKE_DEVICE void AddRowSums(const uint32_t (&a)[4], float& upper, float& lower) {
+  constexpr uint32_t kOnes = 0x3C003C00;
+  float sums[4] = {};
+  Mma(sums, a, kOnes, kOnes);
+  upper += sums[0], lower += sums[2];
+}
+
 }  // namespace yoke::cuda

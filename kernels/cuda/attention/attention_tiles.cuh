@@ -159,7 +159,7 @@ class WarpQueries {
 #pragma unroll
     for (int i = 0; i < 2 * kTiles; ++i) {
       best_[i / 2][i % 2] = sink_of(FirstRow(i / 2) + i % 2 * 8 + LaneRow());
-      totals_[i / 2][i % 2] = LaneColumn() == 0 ? 1 : 0;
+      totals_[i / 2][i % 2] = 1;
     }
   }
 
@@ -189,9 +189,13 @@ class WarpQueries {
       for (int eight = 0; eight < kEights; ++eight) {
         const float first = Exp2(fmaf(scores_[tile][eight][low], scale, -best));
         const float second = Exp2(fmaf(scores_[tile][eight][low + 1], scale, -best));
-        totals_[tile][i % 2] += first + second;
         weights_[tile][eight / 2][eight % 2 * 2 + i % 2] = PackHalves(first, second);
       }
+    }
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+#pragma unroll
+      for (const auto& step : weights_[tile]) AddRowSums(step, totals_[tile][0], totals_[tile][1]);
     }
   }
 
@@ -236,7 +240,7 @@ class WarpQueries {
   YOKE_DEVICE void Finish(WriterOf writer_of) const {
 #pragma unroll
     for (int i = 0; i < 2 * kTiles; ++i) {
-      const float inverse = __fdividef(1, SumLanes<4>(totals_[i / 2][i % 2]));
+      const float inverse = __fdividef(1, totals_[i / 2][i % 2]);
       const auto write = writer_of(FirstRow(i / 2) + i % 2 * 8 + LaneRow());
 #pragma unroll
       for (int piece = 0; piece < Heads::kPieces; ++piece) {
@@ -251,7 +255,7 @@ class WarpQueries {
   YOKE_DEVICE void Send(PlaceOf place_of) const {
 #pragma unroll
     for (int i = 0; i < 2 * kTiles; ++i) {
-      const float total = SumLanes<4>(totals_[i / 2][i % 2]);
+      const float total = totals_[i / 2][i % 2];
       const float inverse = total > 0 ? __fdividef(1, total) : 0;
       float* stored = place_of(FirstRow(i / 2) + i % 2 * 8 + LaneRow());
       if (stored == nullptr) continue;

@@ -114,10 +114,10 @@ class WarpAttention {
     total_ *= decay_;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const float2 weights = {Exp2(scores[i][0] - best), Exp2(scores[i][1] - best)};
-      total_ += weights.x + weights.y;
-      weights_[i] = PackHalves(weights.x, weights.y);
+      weights_[i] = PackHalves(Exp2(scores[i][0] - best), Exp2(scores[i][1] - best));
     }
+    float unused = 0;
+    AddRowSums({weights_[0], 0, weights_[1], 0}, total_, unused);
   }
 
   YOKE_DEVICE void AddValues() {
@@ -149,8 +149,8 @@ class WarpAttention {
                                            sums_[tile + 1][i + 2]};
       }
     }
-    const float total = SumLanes<4>(total_);
-    if (LaneColumn() == 0) *reinterpret_cast<float2*>(heads[LaneRow()] + kHeadDim) = {best_, total};
+    if (LaneColumn() == 0)
+      *reinterpret_cast<float2*>(heads[LaneRow()] + kHeadDim) = {best_, total_};
   }
 
  private:

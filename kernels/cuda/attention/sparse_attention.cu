@@ -143,7 +143,7 @@ YOKE_DEVICE Query FindQuery(const GatherArgs& args, int index) {
   query.keys = KeyList(attention, {query.row, args.first.rows, args.first.places}).size();
   if (attention.sinks != nullptr && blockIdx.z == 0) {
     query.best = attention.sinks[query.head] * kLog2E;
-    query.total = LaneColumn() == 0 ? 1 : 0;
+    query.total = 1;
   }
   return query;
 }
@@ -204,18 +204,17 @@ class WarpSlice {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const Query& query = queries_[i];
-      const float total = SumLanes<4>(query.total);
       if (!query.exists) continue;
       const bool is_whole = gridDim.z == 1;
       float* out = is_whole ? HeadOf(args_.attention, query.row, query.head)
                             : SplitResult(args_, query.row, query.head, blockIdx.z, gridDim.z);
-      const float scale = is_whole ? 1 / total : 1;
+      const float scale = is_whole ? 1 / query.total : 1;
 #pragma unroll
       for (int piece = 0; piece < kPieces; ++piece) {
         PairsOf(out)[4 * piece] = {sums_[piece][2 * i] * scale, sums_[piece][2 * i + 1] * scale};
       }
       if (is_whole || first_column_ > 0 || LaneColumn() > 0) continue;
-      *reinterpret_cast<float2*>(out + args_.attention.entries.width) = {query.best, total};
+      *reinterpret_cast<float2*>(out + args_.attention.entries.width) = {query.best, query.total};
     }
   }
 
@@ -270,10 +269,11 @@ class WarpSlice {
         for (auto& sums : sums_) sums[2 * i] *= decay, sums[2 * i + 1] *= decay;
       }
 #pragma unroll
-      for (float& score : own) query.total += score = Exp2(score - query.best);
+      for (float& score : own) score = Exp2(score - query.best);
       weights[i] = PackHalves(own[0], own[1]);
       weights[2 + i] = PackHalves(own[2], own[3]);
     }
+    AddRowSums(weights, queries_[0].total, queries_[1].total);
   }
 
   const GatherArgs& args_;

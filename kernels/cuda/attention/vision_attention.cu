@@ -87,10 +87,11 @@ class WarpPatches {
       for (int eight = 0; eight < kEights; ++eight) {
         const float first = Exp2(scores[eight][2 * row] - best);
         const float second = Exp2(scores[eight][2 * row + 1] - best);
-        totals_[row] += first + second;
         weights_[eight / 2][eight % 2 * 2 + row] = PackHalves(first, second);
       }
     }
+#pragma unroll
+    for (const auto& step : weights_) AddRowSums(step, totals_[0], totals_[1]);
   }
 
   YOKE_DEVICE void AddValues(SharedValues<kHeadDim> values) { values.AddProduct(weights_, sums_); }
@@ -99,7 +100,7 @@ class WarpPatches {
   YOKE_DEVICE void Finish(uint16_t* out, int row_stride, int rows, int width) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const float inverse = __fdividef(1, SumLanes<4>(totals_[i]));
+      const float inverse = __fdividef(1, totals_[i]);
       const int row = Warp() * kWarpQueries + 8 * i + LaneRow();
 #pragma unroll
       for (int piece = 0; piece < kHeadDim / 8; ++piece) {
