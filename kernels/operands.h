@@ -224,6 +224,14 @@ struct LogitBias {
   float bias = 0;
 };
 
+// Bitmasks over the vocabulary, one after another, for `count` rows from position `first` on. Such
+// a row draws only a token t with bit t % 32 of word t / 32.
+struct RowMasks {
+  const uint32_t* words = nullptr;
+  int32_t first = 0;
+  int32_t count = 0;
+};
+
 // How a slot's tokens are drawn. The steps apply in the order of the fields.
 struct Sampling {
   // A logit whose token is in the sequence is divided by this if positive, and else multiplied.
@@ -237,12 +245,11 @@ struct Sampling {
   float min_p = 0;        // Of those, keeps each with at least min_p times the best's probability.
   int32_t prompt_length = 0;
   int32_t top_logprobs = 0;  // Alternatives to report, at most kMaxTopLogprobs.
-  uint64_t seed = 0;
-  // If not null, only a token t with bit t % 32 of word t / 32 is drawn. This applies first.
-  const uint32_t* allowed = nullptr;
+  int32_t bias_count = 0;
   // Added to their tokens' logits, after the penalties. In ascending order of token.
   const LogitBias* biases = nullptr;
-  int32_t bias_count = 0;
+  uint64_t seed = 0;
+  RowMasks masks;  // These apply first.
 };
 
 // Log-probabilities are the model's, before penalties, biases and temperature. Where the logits are

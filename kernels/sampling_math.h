@@ -67,8 +67,15 @@ YOKE_PORTABLE float GumbelNoise(uint64_t seed, int position, int token) {
   return -logf(-log1pf(-fminf(uniform, 0x1.fffffep-1F)));
 }
 
-YOKE_PORTABLE bool IsAllowed(const Sampling& sampling, int token) {
-  return sampling.allowed == nullptr || (sampling.allowed[token / 32] >> token % 32 & 1) != 0;
+// Null if the row at `position` has none.
+YOKE_PORTABLE const uint32_t* MaskAt(const RowMasks& masks, int position, int vocabulary) {
+  const int64_t index = position - masks.first;
+  return index >= 0 && index < masks.count ? masks.words + index * ((vocabulary + 31) / 32)
+                                           : nullptr;
+}
+
+YOKE_PORTABLE bool IsAllowed(const uint32_t* mask, int token) {
+  return mask == nullptr || (mask[token / 32] >> token % 32 & 1) != 0;
 }
 
 }  // namespace yoke

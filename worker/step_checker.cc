@@ -191,9 +191,12 @@ absl::Status StepChecker::Apply(const internal::Chunk& chunk) {
   RETURN_IF_ERROR(CheckWithin("a chunk's number of outputs", chunk.outputs(), 0, chunk.rows()));
   RETURN_IF_ERROR(CheckWithin("a chunk's number of tokens", chunk.tokens_size(), 0, chunk.rows()));
   RETURN_IF_ERROR(CheckTokens(chunk.tokens(), vocabulary_));
-  if (const int words = DivideUp(vocabulary_, 32); !chunk.token_mask().empty()) {
-    RETURN_IF_ERROR(CheckWithin("the length of a mask", chunk.token_mask_size(), words, words));
-  }
+  const int words = DivideUp(vocabulary_, 32);
+  const int masks = DivideUp(chunk.token_masks_size(), words);
+  RETURN_IF_ERROR(
+      CheckWithin("the number of masks", masks, 0, std::min(chunk.rows(), kMaxVerifyRows)));
+  RETURN_IF_ERROR(CheckWithin("the length of the masks", chunk.token_masks_size(), masks * words,
+                              masks * words));
   if (chunk.position() <= slot.tokens) {
     slot.tokens = std::max(slot.tokens, chunk.position() + chunk.tokens_size());
   }

@@ -107,7 +107,8 @@ StagingLayout PlaceStaging(const v1::Plan& plan, const RankLayout& layout) {
   memory.Take(sequences.has_images ? kImageSpansBytes * plan.parallel() : 0);
   memory.Take((2 * kRowPlaceBytes + kWordBytes) * plan.step_rows() + kWordBytes * kMaxVerifyRows);
   memory.Take(kWordBytes * (sequences.tokens_per_slot + sequences.pages_per_slot));
-  memory.Take((kSamplingBytes + (2 + sequences.mask_words) * kWordBytes) * plan.parallel());
+  memory.Take((2 * kSamplingBytes + 2 * kWordBytes) * plan.parallel());
+  memory.Take(kWordBytes * sequences.mask_count * sequences.mask_words);
   memory.Take(kLogitBiasBytes * sequences.biases_per_slot);
   return {.upload_bytes = memory.Take(kSampledTokenBytes * plan.step_rows()),
           .bytes = memory.bytes()};

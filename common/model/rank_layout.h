@@ -80,7 +80,8 @@ struct SequencesLayout {
   int64_t tokens = memory.Take(kWordBytes * slots * tokens_per_slot);
   int64_t pages = memory.Take(kWordBytes * slots * pages_per_slot);
   int64_t sampling = memory.Take(kSamplingBytes * slots);
-  int64_t masks = memory.Take(kWordBytes * slots * mask_words);
+  int mask_count = slots + kMaxVerifyRows;  // Each slot's, and then a verify batch's.
+  int64_t masks = memory.Take(kWordBytes * mask_count * mask_words);
   int64_t biases = memory.Take(kLogitBiasBytes * slots * biases_per_slot);
   int64_t halts = memory.Take(kHaltsBytes * slots);
   int64_t images = memory.Take(has_images ? kImageSpansBytes * slots : 0);

@@ -79,11 +79,55 @@ struct TokenMasks::Tables {
 
 namespace {
 
-bool Takes(xgrammar::GrammarMatcher& matcher, const std::string& text) {
-  if (!matcher.AcceptString(text)) return false;
-  matcher.Rollback();
-  return true;
-}
+// A position in a grammar. XGrammar's matcher keeps a history of every byte, so copies share one,
+// and each rolls it back to its own position first.
+class Matcher {
+ public:
+  explicit Matcher(const xgrammar::CompiledGrammar& grammar) : grammar_(&grammar) {}
+
+  void Reset() { *this = Matcher(*grammar_); }
+  bool AcceptToken(TokenId token) { return Count(Current().AcceptToken(token)); }
+  bool AcceptString(const std::string& text) { return Count(Current().AcceptString(text)); }
+
+  bool Takes(const std::string& text) {
+    if (!Current().AcceptString(text)) return false;
+    Current().Rollback();
+    return true;
+  }
+
+  void Fill(Mask& mask) {
+    int64_t words = std::ssize(mask);
+    DLTensor tensor = {.data = mask.data(),
+                       .device = {kDLCPU, 0},
+                       .ndim = 1,
+                       .dtype = xgrammar::GetBitmaskDLType(),
+                       .shape = &words};
+    Current().FillNextTokenBitmask(&tensor);
+  }
+
+ private:
+  struct History {
+    xgrammar::GrammarMatcher matcher;
+    int steps = 0;
+  };
+
+  xgrammar::GrammarMatcher& Current() {
+    if (history_ == nullptr)
+      history_ = std::make_shared<History>(xgrammar::GrammarMatcher(*grammar_));
+    if (history_->steps > steps_) history_->matcher.Rollback(history_->steps - steps_);
+    history_->steps = steps_;
+    return history_->matcher;
+  }
+
+  bool Count(bool is_accepted) {
+    if (is_accepted) history_->steps = ++steps_;
+    return is_accepted;
+  }
+
+  const xgrammar::CompiledGrammar* grammar_;
+  std::shared_ptr<History> history_;
+  int steps_ = 0;
+};
 
 // The quotation mark that `text` ends with, if it starts a word, or else 0.
 char FinalOpeningQuote(std::string_view text) {
@@ -99,43 +143,44 @@ class Sample final : public TokenConstraint {
       : tables_(std::move(tables)),
         tokens_(*tables_->tokens),
         options_(std::move(options)),
+        matcher_(tables_->grammar),
         is_reasoning_(options_.starts_in_reasoning),
         may_reason_(!is_reasoning_ && !options_.reasoning_open.empty()),
         keys_(tables_->keys) {
-    quotes_.Push(options_.prefix);
+    quotes_.Push(std::exchange(options_.prefix, {}));  // Forks need no copy of it.
   }
 
   const Mask& Allowed() override {
     if (std::exchange(is_mask_current_, true)) return mask_;
     try {
-      if (!matcher_) matcher_.emplace(tables_->grammar);
-      is_reasoning_ ? FillForReasoning(*matcher_) : FillForAnswer(*matcher_);
+      is_reasoning_ ? FillForReasoning() : FillForAnswer();
     } catch (const std::runtime_error&) {
-      matcher_.reset();  // An empty mask fails this request alone.
-      mask_.assign(tokens_.text.size(), 0);
+      mask_.assign(tokens_.text.size(), 0);  // That fails this request alone.
     }
     return mask_;
   }
 
   bool Advance(int32_t token) override {
     const Tokenizer& tokenizer = tokens_.tokenizer;
-    if (token < 0 || token >= tokenizer.size() || !Has(Allowed(), token) || !matcher_) return false;
+    if (token < 0 || token >= tokenizer.size() || !Has(Allowed(), token)) return false;
     if (tokenizer.EndsTurn(token)) return true;
     try {
-      return Read(token, *matcher_);
+      return Read(token);
     } catch (const std::runtime_error&) {
       return false;
     }
   }
 
+  std::shared_ptr<TokenConstraint> Fork() override { return std::make_shared<Sample>(*this); }
+
  private:
-  bool Read(TokenId token, xgrammar::GrammarMatcher& matcher) {
+  bool Read(TokenId token) {
     const std::string_view bytes = tokens_.tokenizer.Bytes(token);
     if (quote_ != 0 && bytes[0] == std::exchange(quote_, '\0')) {
       is_reasoning_ = true;
       is_mask_current_ = false;
     }
-    if (is_reasoning_) return ReadReasoning(bytes, matcher);
+    if (is_reasoning_) return ReadReasoning(bytes);
     is_mask_current_ = false;
     is_reasoning_ = std::exchange(may_reason_, false) && bytes == options_.reasoning_open;
     if (is_reasoning_) return true;
@@ -144,16 +189,16 @@ class Sample final : public TokenConstraint {
       const bool was_quoting = quotes_.IsOpen();
       const std::string_view unquoted = quotes_.Push(bytes);
       if (was_quoting) {
-        matcher.Reset();
+        matcher_.Reset();
         // If the grammar refuses this, the parser and the validator are left to judge it.
-        if (!unquoted.empty()) matcher.AcceptString(std::string(unquoted));
+        if (!unquoted.empty()) matcher_.AcceptString(std::string(unquoted));
         return true;
       }
     }
     keys_.Push(bytes);
     const Filler before = std::exchange(filler_, FillerOf(bytes));
     filler_tokens_ = filler_ == before ? filler_tokens_ + 1 : 1;
-    return matcher.AcceptToken(token);
+    return matcher_.AcceptToken(token);
   }
 
   // Where the answer starts in `text`, which starts with `recent_`. As in ReplyParser, a marker
@@ -168,12 +213,12 @@ class Sample final : public TokenConstraint {
     return std::nullopt;
   }
 
-  bool ReadReasoning(std::string_view bytes, xgrammar::GrammarMatcher& matcher) {
+  bool ReadReasoning(std::string_view bytes) {
     const std::string& close = options_.reasoning_close;
     const std::string text = recent_ + std::string(bytes);
     if (const std::optional<size_t> answer = FindAnswer(text)) {
       is_reasoning_ = is_mask_current_ = false;
-      if (*answer < text.size()) return matcher.AcceptString(text.substr(*answer));
+      if (*answer < text.size()) return matcher_.AcceptString(text.substr(*answer));
       quote_ = FinalOpeningQuote(std::string_view(text).substr(0, *answer - close.size()));
       recent_.clear();
       return true;
@@ -187,7 +232,7 @@ class Sample final : public TokenConstraint {
   }
 
   // Any text, but a token that closes the reasoning must go on as the grammar starts.
-  void FillForReasoning(xgrammar::GrammarMatcher& matcher) {
+  void FillForReasoning() {
     const std::string& close = options_.reasoning_close;
     mask_ = tokens_.text;
     std::string text;
@@ -195,11 +240,11 @@ class Sample final : public TokenConstraint {
       const std::string_view bytes = tokens_.tokenizer.Bytes(token);
       if (bytes.find(close.back()) == std::string_view::npos) continue;
       const size_t answer = FindAnswer(text.assign(recent_).append(bytes)).value_or(SIZE_MAX);
-      if (answer < text.size() && !Takes(matcher, text.substr(answer))) Set(token, false, mask_);
+      if (answer < text.size() && !matcher_.Takes(text.substr(answer))) Set(token, false, mask_);
     }
   }
 
-  void FillForAnswer(xgrammar::GrammarMatcher& matcher) {
+  void FillForAnswer() {
     const std::vector<TokenId>& ends = tokens_.tokenizer.end_ids();
     if (is_in_prose_ && quotes_.IsOpen()) {
       mask_ = tokens_.text;
@@ -207,13 +252,7 @@ class Sample final : public TokenConstraint {
       return;
     }
     mask_.resize(tokens_.text.size());
-    int64_t words = std::ssize(mask_);
-    DLTensor tensor = {.data = mask_.data(),
-                       .device = {kDLCPU, 0},
-                       .ndim = 1,
-                       .dtype = xgrammar::GetBitmaskDLType(),
-                       .shape = &words};
-    matcher.FillNextTokenBitmask(&tensor);
+    matcher_.Fill(mask_);
     if (const int used = tokens_.tokenizer.size() % 32; used > 0) mask_.back() &= (1U << used) - 1;
     if (!options_.spells_control_tokens) {
       for (const TokenId token : tokens_.controls) Set(token, false, mask_);
@@ -221,7 +260,7 @@ class Sample final : public TokenConstraint {
     // Only outside a call can the turn end.
     is_in_prose_ = options_.has_prose && (ends.empty() || Has(mask_, ends[0]));
     if (!is_in_prose_) quotes_ = {};
-    if (!is_in_prose_ && keys_.MayRepeat()) ForbidRepeatedKeys(matcher);
+    if (!is_in_prose_ && keys_.MayRepeat()) ForbidRepeatedKeys();
     const bool is_in_text = tokens_.tilde && Has(mask_, *tokens_.tilde);
     if (filler_ != Filler::kNone && filler_tokens_ >= kMaxFillerTokens && !is_in_text) EndFiller();
     for (TokenId token = 0; (may_reason_ || quote_ != 0) && token < tokens_.tokenizer.size();
@@ -241,8 +280,8 @@ class Sample final : public TokenConstraint {
     NarrowTo(std::move(others));
   }
 
-  void ForbidRepeatedKeys(xgrammar::GrammarMatcher& matcher) {
-    const auto takes = [&](const std::string& text) { return Takes(matcher, text); };
+  void ForbidRepeatedKeys() {
+    const auto takes = [&](const std::string& text) { return matcher_.Takes(text); };
     const KeyTracker::Bytes first_bytes = keys_.FirstBytesOfRepeats();
     Mask others = mask_;
     for (size_t word = 0; word < mask_.size(); ++word) {
@@ -262,8 +301,8 @@ class Sample final : public TokenConstraint {
 
   const std::shared_ptr<const TokenMasks::Tables> tables_;
   const TokenClasses& tokens_;
-  const MaskOptions options_;
-  std::optional<xgrammar::GrammarMatcher> matcher_;
+  MaskOptions options_;
+  Matcher matcher_;
   bool is_reasoning_;
   bool may_reason_;
   KeyTracker keys_;

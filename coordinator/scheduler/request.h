@@ -41,6 +41,9 @@ class TokenConstraint {
   virtual const std::vector<uint32_t>& Allowed() = 0;
   // Returns false if `token` was not allowed.
   virtual bool Advance(int32_t token) = 0;
+  // A copy on which to try draft tokens. It may share state with this one, whose next call spoils
+  // the copy, and the copy's copies.
+  virtual std::shared_ptr<TokenConstraint> Fork() = 0;
 };
 
 struct PlacedImage {

@@ -144,13 +144,14 @@ bool Scheduler::Speculate(OpenRequest* lone, SentStep& sent) {
     speculator_.Interrupt();
     return last == StepKind::kVerify;
   }
-  const Sequence& sequence = lone->sequence;
+  Sequence& sequence = lone->sequence;
   const Speculator::Target target = {sequence.tokens(), sequence.unverified(),
                                      sequence.most_verify_rows(), sequence.awaits_outputs(),
                                      lone->ngrams};
   if (last == StepKind::kVerify) {
-    const bool has_idle_stage = pipeline_.size() < limits_.stages;
-    if (has_idle_stage) AddVerifyBatch(*lone, speculator_.ProposeFollowUp(target), sent);
+    if (pipeline_.size() < limits_.stages && !sequence.is_constrained()) {
+      AddVerifyBatch(*lone, speculator_.ProposeFollowUp(target), sent);
+    }
     return true;
   }
   const Speculator::Proposal proposal = speculator_.Propose(target);
@@ -160,9 +161,11 @@ bool Scheduler::Speculate(OpenRequest* lone, SentStep& sent) {
     builder_->AddMtpDraft(*lone, proposal.mtp_tokens);
     sent.kind = StepKind::kMtpDraft;
     sent.chunks.push_back({lone->id, proposal.mtp_tokens});
+    return true;
   }
-  AddVerifyBatch(*lone, proposal.draft_tokens, sent);
-  return true;
+  const std::optional<TokenSpan> draft_tokens = sequence.Verifiable(proposal.draft_tokens);
+  if (draft_tokens) AddVerifyBatch(*lone, *draft_tokens, sent);
+  return !draft_tokens || !draft_tokens->empty();
 }
 
 void Scheduler::AddVerifyBatch(OpenRequest& request, TokenSpan draft_tokens, SentStep& sent) {
@@ -259,7 +262,10 @@ void Scheduler::Receive(const SentStep& sent, const internal::StepReport& report
   const int gained = sequence.generated() - generated_before;
   totals_.generated_tokens += gained;
   request.suspicion.NoteOutputs(sequence.next_output());
-  if (sent.decodes_alone) speculator_.Learn(report, {sent.draft_tokens, gained, sent.overlaps});
+  if (sent.decodes_alone) {
+    speculator_.Learn(report,
+                      {sent.draft_tokens, gained, sent.overlaps, sequence.is_constrained()});
+  }
   if (sequence.rows_sent() < rows_before) {
     pipeline_.VoidAll();
     if (gained > 0) builder_->RollBack(request);
@@ -279,7 +285,7 @@ void Scheduler::SetMask(TokenMask mask) {
   OpenRequest* request = queue_.Find(mask.id);
   if (request == nullptr) return;
   request->mask_seconds = mask.seconds;
-  request->sequence.SetMask(std::move(mask.allowed));
+  request->sequence.SetMasks(std::move(mask.states));
   Settle(*request);
 }
 

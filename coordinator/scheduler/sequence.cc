@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "common/base/arithmetic.h"
 #include "common/base/op_limits.h"
 #include "common/base/status.h"
 #include "coordinator/scheduler/prompt_images.h"
@@ -34,7 +33,6 @@ internal::SamplingParams MakeRule(const TokenRequest& request, int vocabulary) {
   rule.set_min_p(greedy ? 0 : options.min_p);
   rule.set_top_logprobs(std::min(request.top_logprobs, vocabulary));
   rule.set_seed(options.seed);
-  rule.set_masked(request.constraint != nullptr);
   return rule;
 }
 
@@ -74,6 +72,11 @@ Sequence::Sequence(TokenRequest request, TokenSink sink, const SchedulerLimits& 
       next_output_(request_.score_prompt && request_.reply_so_far.empty()
                        ? 1
                        : static_cast<int>(tokens_.size())) {
+  if (request_.constraint != nullptr) {
+    masks_.emplace(std::move(request_.constraint),
+                   generated() > 0 ? std::optional(tokens_.back()) : std::nullopt,
+                   limits.vocabulary);
+  }
   if (next_output_ >= final_length_) End(Ending::kLength);
 }
 
@@ -83,7 +86,7 @@ int Sequence::prefill_rows_ready() const {
 }
 
 bool Sequence::can_decode() const {
-  const bool needs_last_token = is_token_withheld_ || request_.constraint != nullptr;
+  const bool needs_last_token = is_token_withheld_ || is_constrained();
   return is_decoding() && !lacks_mask() && !(needs_last_token && awaits_outputs());
 }
 
@@ -138,14 +141,15 @@ internal::Chunk Sequence::NextChunk(int slot, int rows) {
   rows_sent_ += rows;
   chunk.set_outputs(std::max(rows_sent_ + 1 - (next_output_ + outputs_in_flight_), 0));
   outputs_in_flight_ += chunk.outputs();
-  if (mask_ && rows_sent_ >= std::ssize(tokens_)) {
-    chunk.mutable_token_mask()->Add(mask_->begin(), mask_->end());
-  }
+  const auto draft_tokens = rows_sent_ - static_cast<int>(tokens_.size());
+  if (masks_ && draft_tokens >= 0) masks_->AddMasks(draft_tokens, chunk);
   return chunk;
 }
 
-int Sequence::most_verify_rows() const {
-  return request_.constraint != nullptr ? 0 : std::max(final_length_ - 2 - rows_sent_, 0);
+std::optional<TokenSpan> Sequence::Verifiable(TokenSpan draft_tokens) {
+  if (!masks_ || draft_tokens.empty()) return draft_tokens;
+  const std::optional<int> count = lacks_mask() ? std::nullopt : masks_->CountAllowed(draft_tokens);
+  return count ? std::optional(draft_tokens.first(*count)) : std::nullopt;
 }
 
 internal::Chunk Sequence::NextVerifyBatch(int slot, TokenSpan draft_tokens) {
@@ -195,8 +199,7 @@ absl::Status Sequence::Accept(const internal::OutputToken& output, TokenUpdate& 
   if (next_output_ < std::ssize(request_.prompt)) {
     update.prompt_scores.push_back(ToScoredToken(output));
   } else {
-    if (mask_ && (mask_->at(token / 32) >> token % 32 & 1) == 0) return NoAllowedToken();
-    mask_.reset();
+    if (masks_ && !masks_->Advance(token)) return NoAllowedToken();
     tokens_.push_back(token);
     cache_keys_.push_back(token);
     update.tokens.push_back(ToScoredToken(output));
@@ -207,16 +210,12 @@ absl::Status Sequence::Accept(const internal::OutputToken& output, TokenUpdate& 
 }
 
 std::optional<MaskJob> Sequence::TakeMaskJob(RequestId id) {
-  if (!lacks_mask() || std::exchange(has_mask_job_, true)) return std::nullopt;
-  return MaskJob{id, request_.constraint,
-                 generated() > 0 ? std::optional(tokens_.back()) : std::nullopt};
+  return masks_ ? masks_->TakeJob(id) : std::nullopt;
 }
 
-void Sequence::SetMask(absl::StatusOr<std::vector<uint32_t>> allowed) {
-  has_mask_job_ = false;
-  if (!allowed.ok()) return End(Ending::kFailed, allowed.status());
-  allowed->resize(DivideUp(limits_.vocabulary, 32));
-  mask_ = *std::move(allowed);
+void Sequence::SetMasks(absl::StatusOr<std::vector<ConstraintState>> states) {
+  if (!states.ok()) return End(Ending::kFailed, states.status());
+  if (masks_) masks_->SetStates(*std::move(states));
 }
 
 void Sequence::End(Ending ending, absl::Status failure) {

@@ -7,8 +7,8 @@
 
 #include "coordinator/prefix_cache/prefix_tree.h"
 #include "coordinator/scheduler/limits.h"
+#include "coordinator/scheduler/mask_track.h"
 #include "coordinator/scheduler/request.h"
-#include "coordinator/scheduler/token_mask.h"
 #include "proto/step.pb.h"
 
 namespace yoke {
@@ -69,20 +69,23 @@ class Sequence {
   void End(Ending ending, absl::Status failure = absl::OkStatus());
 
   // The most rows of a verify batch. It leaves the last row to a plain step, which gives up the
-  // slot. A constraint's mask holds for one token only.
-  int most_verify_rows() const;
+  // slot.
+  int most_verify_rows() const { return std::max(final_length_ - 2 - rows_sent_, 0); }
+  // The start of a draft that may be verified, or nothing until a constraint has its masks.
+  std::optional<TokenSpan> Verifiable(TokenSpan draft_tokens);
   // The draft tokens in flight, which follow tokens().
   TokenSpan unverified() const { return unverified_; }
   // Marks rows as sent, in a step that withholds its tokens: the last token's, unless a verify
   // batch is in flight, and those of `draft_tokens`. Receive rewinds at the first that is rejected.
   internal::Chunk NextVerifyBatch(int slot, TokenSpan draft_tokens);
 
-  // Whether a constraint's mask for the token after tokens() is yet to be computed.
-  bool lacks_mask() const { return request_.constraint != nullptr && !mask_; }
-  // The job that computes it, unless that has been taken already.
+  bool is_constrained() const { return masks_.has_value(); }
+  // Whether the mask for the token after tokens(), or those of a draft, are yet to be computed.
+  bool lacks_mask() const { return masks_ && !masks_->is_ready(); }
+  // The job that computes them, unless that has been taken already.
   std::optional<MaskJob> TakeMaskJob(RequestId id);
   // May end the sequence.
-  void SetMask(absl::StatusOr<std::vector<uint32_t>> allowed);
+  void SetMasks(absl::StatusOr<std::vector<ConstraintState>> states);
 
  private:
   TokenSpan halting_tokens() const;
@@ -107,8 +110,7 @@ class Sequence {
   int rows_sent_ = 0;
   bool is_token_withheld_ = false;
   bool has_failed_ = false;
-  std::optional<std::vector<uint32_t>> mask_;
-  bool has_mask_job_ = false;
+  std::optional<MaskTrack> masks_;
 };
 
 }  // namespace yoke

@@ -31,7 +31,7 @@ std::set<RequestId> StepPipeline::Requests() const {
 
 std::optional<int> StepPipeline::DepthForMasksOf(const OpenRequest& request) const {
   const Sequence& sequence = request.sequence;
-  if (sequence.request().constraint == nullptr || !sequence.is_decoding()) return std::nullopt;
+  if (!sequence.is_constrained() || !sequence.is_decoding()) return std::nullopt;
   if (request.mask_seconds + kRoundTripSeconds <= kIdleShare * step_seconds_) return limits_.stages;
   if (request.mask_seconds <= kHiddenShare * step_seconds_) return limits_.stages + 1;
   return std::nullopt;

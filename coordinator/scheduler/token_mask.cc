@@ -13,9 +13,14 @@ TokenMask ComputeMask(const MaskJob& job) {
   try {
     const MemoryGuard guard;
     if (job.drawn && !job.constraint->Advance(*job.drawn)) return {job.id, NoAllowedToken()};
-    const std::vector<uint32_t>& allowed = job.constraint->Allowed();
+    std::vector<ConstraintState> states = {{job.constraint, job.constraint->Allowed()}};
+    for (const int32_t token : job.draft_tokens) {
+      const std::shared_ptr<TokenConstraint> fork = states.back().constraint->Fork();
+      if (!fork->Advance(token)) break;
+      states.push_back({fork, fork->Allowed(), token});
+    }
     const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
-    return {job.id, allowed, taken.count()};
+    return {job.id, std::move(states), taken.count()};
   } catch (const std::bad_alloc&) {
     return {job.id, absl::UnavailableError(kOutOfMemory)};
   } catch (const std::exception& error) {

@@ -14,13 +14,22 @@ namespace yoke {
 struct MaskJob {
   RequestId id = 0;
   std::shared_ptr<TokenConstraint> constraint;
-  std::optional<int32_t> drawn;  // Since the last job.
+  std::optional<int32_t> drawn;  // That `constraint` has not seen yet.
+  std::vector<int32_t> draft_tokens;
+};
+
+// A constraint at one position of its reply.
+struct ConstraintState {
+  std::shared_ptr<TokenConstraint> constraint;
+  std::vector<uint32_t> allowed;  // See TokenConstraint::Allowed.
+  int32_t draft_token = -1;       // That leads here from the state before.
 };
 
 struct TokenMask {
   RequestId id = 0;
-  absl::StatusOr<std::vector<uint32_t>> allowed;  // See TokenConstraint::Allowed.
-  double seconds = 0;                             // That the job took.
+  // After the drawn tokens, and then after each draft token up to the first that is forbidden.
+  absl::StatusOr<std::vector<ConstraintState>> states;
+  double seconds = 0;  // That the job took.
 };
 
 // Any thread may call this.

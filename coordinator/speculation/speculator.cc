@@ -7,7 +7,8 @@
 namespace yoke {
 namespace {
 
-// A speculative step cannot be queued ahead, so the ranks' wait for it is part of its cost.
+// A speculative or constrained step cannot be queued ahead, so the ranks' wait for it is part of
+// its cost.
 double SecondsWithIdling(const internal::StepReport& report) {
   return report.seconds() + report.idle_seconds();
 }
@@ -70,7 +71,8 @@ void Speculator::TakeMtpDraft(std::span<const int32_t> tokens, const internal::S
 void Speculator::Learn(const internal::StepReport& report, const Outcome& outcome) {
   const int rows = report.outputs_size();
   const int gained = outcome.gained_tokens;
-  const double seconds = rows > 1 ? SecondsWithIdling(report) : report.seconds();
+  const double seconds =
+      rows > 1 || outcome.is_constrained ? SecondsWithIdling(report) : report.seconds();
   if (!outcome.overlapped) sizer_.Learn(rows, seconds);
   mtp_.Fade();
   use_.drafted_tokens += outcome.draft_tokens;

@@ -35,6 +35,7 @@ class Speculator {
     int draft_tokens = 0;
     int gained_tokens = 0;
     bool overlapped = false;  // With another step, so that its time is not its own.
+    bool is_constrained = false;
   };
 
   Speculator(const DraftLimits& limits, int stages, bool has_state);

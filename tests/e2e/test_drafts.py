@@ -124,6 +124,35 @@ def test_drafted_replies_are_greedy_but_for_near_ties(name, options, tmp_path):
     assert np.percentile(shortfalls, 90) <= limits["limit"]
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("llama", [*CPU]),
+        ("qwen4exp", [*CPU, "--ranks", 2, "--split", "tensor"]),
+        ("glm4moe", [*CPU, "--ranks", 2, "--split", "layer"]),
+        pytest.param("llama", ["--devices", "0"], marks=GPU),
+    ],
+)
+def test_structured_replies_are_drafted_and_stay_the_same(name, options, tmp_path):
+    row = {"type": "object", "properties": {"kind": {"enum": ["ab", "ac"]}}, "required": ["kind"]}
+    schema = {"type": "array", "items": row | {"additionalProperties": False}, "minItems": 9}
+    body = {
+        "messages": [{"role": "user", "content": "Hi"}],
+        "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}},
+        "max_tokens": 200,
+    }
+
+    def contents(server):
+        bodies = (body | {"temperature": 0} | each for each in SETTINGS)
+        replies = (server.request("POST", "/v1/chat/completions", json=each) for each in bodies)
+        return [reply.json()["choices"][0]["message"]["content"] for reply in replies]
+
+    command = [with_head(name, tmp_path), *options, *SIZES, "--speculate"]
+    with Server(*command, "off") as plain, Server(*command, "on") as drafting:
+        assert contents(drafting) == contents(plain)
+        assert_drafts_were_right_and_wrong(drafting)
+
+
 def test_a_head_is_found_beside_the_model_and_a_wrong_one_is_explained(tmp_path):
     model = with_head("qwen4exp", tmp_path)
     head = tmp_path / "mtp-qwen4exp.gguf"

@@ -183,8 +183,10 @@ TEST_P(OpsTest, SamplesOnlyAllowedTokensWithTheModelsLogprobs) {
       {{.top_k = 900}, {31, 1500, 3000}}, {{.repetition_penalty = 2, .top_p = 0.5F}, {31, 3000}},
       {{.min_p = 0.95F}, {3000}}};
   for (auto [sampling, expected] : cases) {
-    sampling.allowed = device().Upload(mask);
     Draws draws(64, kVocabulary, sampling);
+    const uint32_t* words = device().Upload(mask);
+    for (const auto [slot, position] : draws.places)
+      draws.sampling[slot].masks = {words, position, 1};
     for (int row = 0; row < draws.rows; ++row) std::ranges::copy(logits, draws.Logits(row).begin());
     std::set<int> drawn;
     for (const SampledToken& sampled : draws.Run(device())) {
@@ -193,6 +195,19 @@ TEST_P(OpsTest, SamplesOnlyAllowedTokensWithTheModelsLogprobs) {
     }
     EXPECT_EQ(drawn, expected) << Describe(sampling, kVocabulary);
   }
+}
+
+TEST_P(OpsTest, EachRowOfAVerifyBatchHasItsOwnMask) {
+  Draws draws(5, 40, {.temperature = 0});
+  const uint32_t* words = device().Upload<uint32_t>({1U << 3, 0, 0, 1U << 2, 1U << 9, 0});
+  for (int row = 0; row < draws.rows; ++row) {
+    draws.places[row] = {0, 20 + row};
+    draws.Logits(row)[7] = 1;
+  }
+  draws.sampling[0].masks = {words, 21, 3};
+  std::vector<int> drawn;
+  for (const SampledToken& sampled : draws.Run(device())) drawn.push_back(sampled.token);
+  EXPECT_EQ(drawn, std::vector({7, 3, 34, 9, 7}));
 }
 
 TEST_P(OpsTest, SamplesAsIfBiasesWereAddedToThePenalisedLogits) {
@@ -239,7 +254,7 @@ TEST_P(OpsTest, ABiasNeitherLiftsAMaskNorChangesTheAlternatives) {
   Draws draws(1, 64, {.temperature = 0, .top_logprobs = 1});
   draws.logits[9] = 4;
   Sampling& sampling = draws.sampling[0];
-  sampling.allowed = device().Upload<uint32_t>({~0U, 0});
+  sampling.masks = {device().Upload<uint32_t>({~0U, 0}), draws.places[0].position, 1};
   sampling.biases = device().Upload<LogitBias>({{9, -100}, {20, 1}, {40, 100}});
   sampling.bias_count = 3;
   const SampledToken sampled = draws.Run(device())[0];

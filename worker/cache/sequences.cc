@@ -23,7 +23,8 @@ Sampling SamplingOf(const internal::Admission& admission) {
           .seed = rule.seed()};
 }
 
-std::span<const int32_t> AsSpan(const google::protobuf::RepeatedField<int32_t>& values) {
+template <typename T>
+std::span<const T> AsSpan(const google::protobuf::RepeatedField<T>& values) {
   return {values.data(), static_cast<size_t>(values.size())};
 }
 
@@ -83,10 +84,6 @@ void Sequences::Connect(std::byte* memory, const PortableLayout& layout, int ran
   states_.Connect({backend_, memory + layout.buffers().state_offset(), layout.state, rank});
 }
 
-uint32_t* Sequences::Mask(int slot) const {
-  return At<uint32_t>(tables_, layout_.masks) + int64_t{slot} * layout_.mask_words;
-}
-
 void Sequences::Update(const internal::Step& step, Staging& staging) {
   states_.Copy(step.state_copies());
   pages_.Copy(step.page_copies());
@@ -99,6 +96,8 @@ void Sequences::Update(const internal::Step& step, Staging& staging) {
     staging.Upload(AsSpan(grant.pages()), At<int32_t>(tables_, layout_.pages) + first);
   }
   for (const internal::Chunk& chunk : step.chunks()) Prepare(chunk, staging);
+  // A rejected draft's masks may reach into the positions that the head drafts for.
+  if (step.has_draft()) SetMasks(step.draft().slot(), {}, staging);
 }
 
 // Locking twice the rows' KV takes less time than computing them, even on the fastest card.
@@ -110,7 +109,6 @@ void Sequences::PrepareSwap(int prefill_rows) {
 void Sequences::UploadSampling(const internal::Admission& admission, Staging& staging) {
   const int64_t slot = admission.slot();
   Sampling sampling = SamplingOf(admission);
-  if (admission.sampling().masked()) sampling.allowed = Mask(admission.slot());
   if (layout_.biases_per_slot > 0) {  // Only a rank that can sample has room for them.
     std::vector<LogitBias> biases;
     for (const internal::LogitBias& entry : admission.sampling().logit_biases()) {
@@ -122,6 +120,19 @@ void Sequences::UploadSampling(const internal::Admission& admission, Staging& st
     sampling.bias_count = static_cast<int32_t>(biases.size());
   }
   staging.Upload<Sampling>({&sampling, 1}, At<Sampling>(tables_, layout_.sampling) + slot);
+}
+
+void Sequences::UploadMasks(const internal::Chunk& chunk, Staging& staging) {
+  if (layout_.mask_words == 0) return;  // The rank cannot sample.
+  const int count = chunk.token_masks_size() / layout_.mask_words;
+  const int64_t index = count == 1 ? chunk.slot() : layout_.slots;
+  uint32_t* words = At<uint32_t>(tables_, layout_.masks) + index * layout_.mask_words;
+  staging.Upload(AsSpan(chunk.token_masks()), words);
+  SetMasks(chunk.slot(), {words, chunk.position() + chunk.rows() - count, count}, staging);
+}
+
+void Sequences::SetMasks(int slot, const RowMasks& masks, Staging& staging) {
+  staging.Upload<RowMasks>({&masks, 1}, &At<Sampling>(tables_, layout_.sampling)[slot].masks);
 }
 
 void Sequences::Admit(const internal::Admission& admission, Staging& staging) {
@@ -141,10 +152,7 @@ void Sequences::Admit(const internal::Admission& admission, Staging& staging) {
 void Sequences::Prepare(const internal::Chunk& chunk, Staging& staging) {
   for (const internal::Checkpoint& checkpoint : chunk.checkpoints())
     states_.Take(checkpoint.slot());
-  if (!chunk.token_mask().empty()) {
-    const auto words = static_cast<size_t>(layout_.mask_words);  // 0 on a rank that cannot sample.
-    staging.Upload<uint32_t>({chunk.token_mask().data(), words}, Mask(chunk.slot()));
-  }
+  if (!chunk.token_masks().empty()) UploadMasks(chunk, staging);
   if (chunk.tokens().empty()) return;
   SetTokens({chunk.slot(), chunk.position()}, AsSpan(chunk.tokens()), staging);
 }

@@ -62,8 +62,9 @@ class Sequences {
   Sequences(Backend& backend, const RankLayout& layout, const v1::Plan& plan, Buffer tables,
             Buffer stored, SwapSpace swapped_states, SwapSpace swapped_pages);
 
-  uint32_t* Mask(int slot) const;
   void UploadSampling(const internal::Admission& admission, Staging& staging);
+  void UploadMasks(const internal::Chunk& chunk, Staging& staging);
+  void SetMasks(int slot, const RowMasks& masks, Staging& staging);
   void Admit(const internal::Admission& admission, Staging& staging);
   void Prepare(const internal::Chunk& chunk, Staging& staging);
 

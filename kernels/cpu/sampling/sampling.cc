@@ -57,17 +57,18 @@ class Sampler {
       result.top_logprobs[i] = exists ? KeyValue(best[i]) - max - log_total : -INFINITY;
     }
 
+    const uint32_t* mask = MaskAt(sampling.masks, position, vocabulary_);
     if (position + 1 < sampling.prompt_length) {
       result.token = std::clamp(tokens[position + 1], 0, vocabulary_ - 1);
     } else if (!std::isfinite(log_total)) {
       result.token = KeyIndex(best[0]);
-    } else if (HasPenalties(sampling) || sampling.allowed != nullptr || sampling.bias_count > 0) {
+    } else if (HasPenalties(sampling) || mask != nullptr || sampling.bias_count > 0) {
       ApplyPenalties(logits, sampling, {tokens, tokens + position + 1});
       for (const auto [token, bias] : std::span(sampling.biases, sampling.bias_count)) {
         penalised_[token] += bias;
       }
-      for (int token = 0; sampling.allowed != nullptr && token < vocabulary_; ++token) {
-        if (!IsAllowed(sampling, token)) penalised_[token] = -INFINITY;
+      for (int token = 0; mask != nullptr && token < vocabulary_; ++token) {
+        if (!IsAllowed(mask, token)) penalised_[token] = -INFINITY;
       }
       result.token = Choose(penalised_, Best(penalised_, 1)[0], sampling, position);
     } else {

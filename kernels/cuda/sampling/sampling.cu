@@ -46,6 +46,7 @@ struct Row {
         vocabulary(problem.logits.width),
         slice_count((vocabulary + kSliceTokens - 1) / kSliceTokens),
         logits(problem.logits.data + int64_t{row} * vocabulary),
+        mask(MaskAt(rule.masks, place.position, vocabulary)),
         history(problem.tokens.tokens + int64_t{place.slot} * problem.tokens.slot_stride),
         occurrences(problem.occurrences + int64_t{row} * vocabulary),
         slices(static_cast<Slice*>(problem.slices) + row * slice_count) {}
@@ -56,7 +57,7 @@ struct Row {
   YOKE_DEVICE bool filters() const { return has_top_k() || rule.top_p < 1 || rule.min_p > 0; }
 
   YOKE_DEVICE Key AdjustedKey(int token) const {
-    if (!IsAllowed(rule, token)) return RankKey(-INFINITY, token);
+    if (!IsAllowed(mask, token)) return RankKey(-INFINITY, token);
     const int seen = penalised() ? occurrences[token] : 0;
     const float logit = seen != 0 ? Penalise(rule, logits[token], seen / 2) : logits[token];
     return RankKey(AddBias(rule, logit, token), token);
@@ -81,6 +82,7 @@ struct Row {
   const int vocabulary;
   const int slice_count;
   const float* logits;
+  const uint32_t* mask;
   const int32_t* history;
   int32_t* occurrences;  // 1 if in the prompt, plus 2 for each time after it.
   Slice* slices;

@@ -110,6 +110,9 @@ class GatedConstraint final : public TokenConstraint {
     return mask_;
   }
   bool Advance(int32_t token) override { return token % 2 == 0; }
+  std::shared_ptr<TokenConstraint> Fork() override {
+    return std::make_shared<GatedConstraint>(quick_masks_, gate_);
+  }
 
   std::promise<void> is_stuck;
 

@@ -15,12 +15,20 @@ TokenId LongestToken(std::string_view text) {
   return longest;
 }
 
+// As a draft does that is then rejected.
+void TryOnFork(TokenConstraint& sample, std::string_view text) {
+  if (text.empty()) return;
+  const std::shared_ptr<TokenConstraint> fork = sample.Fork();
+  if (fork->Advance(static_cast<uint8_t>(text[0]))) TryOnFork(*fork, text.substr(1));
+}
+
 bool Completes(const CompiledForm& form, const MaskOptions& options, std::string_view text,
                bool in_bytes) {
   const std::shared_ptr<TokenConstraint> sample = form.masks.NewSample(options);
   if (in_bytes) return Write(*sample, text) && sample->Advance(kEnd);
   while (!text.empty()) {
     const TokenId token = LongestToken(text);
+    if (text.size() < 200) TryOnFork(*sample, std::string(text.substr(0, 3)) + "\"}`");
     if (!Allows(*sample, token)) return false;
     EXPECT_TRUE(sample->Advance(token)) << "the mask allowed a token that the grammar does not";
     text.remove_prefix(SmallTokenizer().Bytes(token).size());

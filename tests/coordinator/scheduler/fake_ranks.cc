@@ -6,6 +6,7 @@
 #include <map>
 #include <set>
 
+#include "common/base/arithmetic.h"
 #include "common/base/op_limits.h"
 
 namespace yoke::testing {
@@ -158,10 +159,13 @@ void FakeRanks::RunChunk(const internal::Chunk& chunk, bool withholds,
       ASSERT_TRUE(slot.drafted > 0 || position == std::ssize(slot.tokens)) << "drawn twice";
       std::vector<int32_t> seen(position);
       for (int i = 0; i < position; ++i) seen[i] = Kv(slot, i);
-      EXPECT_EQ(slot.admission.sampling().masked(), !chunk.token_mask().empty());
+      const int words = chunk.token_masks().empty() ? 0 : DivideUp(limits_.vocabulary, 32);
+      const int rows_left = end - position + 1;
+      ASSERT_GE(chunk.token_masks_size(), rows_left * words) << "a row lacks its mask";
+      const auto mask = chunk.token_masks().end() - rows_left * words;
       const int32_t token =
           FakeNextToken(seen, slot.admission.sampling().seed(), limits_.vocabulary);
-      output.set_token(UnderMask(token, {chunk.token_mask().begin(), chunk.token_mask().end()}));
+      output.set_token(UnderMask(token, {mask, mask + words}));
       if (!withholds) slot.tokens.push_back(output.token());
     }
     output.set_logprob(static_cast<float>(-position));

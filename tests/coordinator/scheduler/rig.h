@@ -51,6 +51,9 @@ class FakeConstraint final : public TokenConstraint {
     sum_ += token;
     return is_allowed;
   }
+  std::shared_ptr<TokenConstraint> Fork() override {
+    return std::make_shared<FakeConstraint>(*this);
+  }
 
  private:
   int sum_ = 0;

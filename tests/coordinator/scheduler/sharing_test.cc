@@ -142,7 +142,7 @@ TEST(MasksTest, AFailureOrAForbiddenTokenFailsOnlyItsRequest) {
   rig.Send();
   ASSERT_EQ(rig.scheduler.TakeMaskJobs().size(), 2);
   rig.scheduler.SetMask({0, absl::InternalError("out of memory")});
-  rig.scheduler.SetMask({1, std::vector<uint32_t>()});
+  rig.scheduler.SetMask({1, std::vector<ConstraintState>(1)});
   rig.Drain();
   EXPECT_THAT(rig.replies[0].failure, FailsWith("out of memory"));
   EXPECT_THAT(rig.replies[1].failure, FailsWith("no token that the reply's form allows"));
