@@ -71,6 +71,12 @@ function(yoke_precompile name)
   set(precompiled ${name} PARENT_SCOPE)
 endfunction()
 
+# Compiles a folder's files one by one, so that they may use the same local names.
+function(yoke_compile_apart folder)
+  yoke_sources(sources ${folder})
+  set_source_files_properties(${sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+endfunction()
+
 function(yoke_use_precompiled name)
   if(precompiled)
     target_precompile_headers(${name} REUSE_FROM ${precompiled})
@@ -94,6 +100,12 @@ endfunction()
 add_subdirectory(proto)
 add_subdirectory(kernels)
 yoke_precompile(yoke_headers)
+# Most of a file's time goes into the libraries' templates, so a target is compiled as one unit. Its
+# files' local names must then differ.
+set(CMAKE_UNITY_BUILD ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+# GCC takes such a file for a header, and warns of its local types.
+add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>")
 add_subdirectory(common)
 add_subdirectory(worker)
 add_subdirectory(coordinator)

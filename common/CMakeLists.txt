@@ -5,3 +5,4 @@ yoke_library(yoke_model_files FOLDERS files USES yoke_base nlohmann_json::nlohma
 yoke_library(yoke_program FOLDERS program USES yoke_base absl::flat_hash_map)
 yoke_library(yoke_model FOLDERS model model/blocks model/families
              USES yoke_program yoke_model_files yoke_messages)
+yoke_compile_apart(model/families)

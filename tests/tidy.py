@@ -43,6 +43,12 @@ def digest(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
+def sources_of(unit: Path) -> list[Path]:
+    if unit.parent.name != "Unity":
+        return [unit]
+    return list(map(Path, re.findall(r'#include "(.*)"', unit.read_text())))
+
+
 def read_source(version: str, entry: dict[str, str]) -> Source:
     """Its mark covers the tool, its settings, the compiler's options and all that it includes."""
     path, command = Path(entry["file"]), shlex.split(PRECOMPILED.sub("", entry["command"]))
@@ -93,7 +99,11 @@ def count_failures(group: list[Source]) -> int:
 def main() -> int:
     build = Path(sys.argv[1])
     database = json.loads((build / "compile_commands.json").read_text())
-    compiled = {Path(entry["file"]).resolve(): entry for entry in database}
+    compiled = {
+        path.resolve(): entry | {"file": str(path)}
+        for entry in database
+        for path in sources_of(Path(entry["file"]))
+    }
     entries = [
         compiled[path] for name in sys.argv[2:] if (path := Path(name).resolve()) in compiled
     ]

@@ -11,7 +11,7 @@ using Kind = KernelCost::Kind;
 
 constexpr double kFloatBytes = 4;
 // A decode GEMM takes up to this many matrices in one launch.
-constexpr size_t kMatricesPerLaunch = 3;
+constexpr size_t kMatricesPerLaunch = 6;
 
 struct KernelCounter {
   const Workload& load;
@@ -119,9 +119,10 @@ struct KernelCounter {
 
   void operator()(const op::GatedDeltaRule& rule) const {
     const double state = 1.0 * rule.value_heads * rule.head_dim * rule.head_dim;
+    add({Kind::kAttention, 2 * kFloatBytes * state, 8 * load.rows * state});
+    if (load.rows <= kMaxVerifyRows) return;  // That kernel does the rest too.
     Rowwise(rule.convolved.width);
     Rowwise(0);  // Saves the convolution's last inputs.
-    add({Kind::kAttention, 2 * kFloatBytes * state, 8 * load.rows * state});
     Rowwise(rule.out.width);
   }
 

@@ -19,7 +19,7 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr Unsupported kUnsupportedParameters[] = {
+constexpr Unsupported kUnsupportedMessagesParameters[] = {
     {"compaction"}, {"container"}, {"mcp_servers"}, {"output_format"}, {"thread"}};
 
 // What the messages say beside their content.
@@ -154,7 +154,7 @@ absl::StatusOr<AnthropicCall> ParseAnthropicCall(std::string_view body) {
   absl::Status outcome;
   const JsonFields fields(object, outcome);
   AnthropicCall call{.stream = fields.Bool("stream").value_or(false)};
-  fields.Refuse(kUnsupportedParameters);
+  fields.Refuse(kUnsupportedMessagesParameters);
   const History history = ReadMessages(fields, call.request);
   ReadTools(fields, history, call.request);
   ReadOutputFormat(fields, call.request);

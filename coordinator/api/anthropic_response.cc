@@ -49,7 +49,7 @@ Json EndingJson(const v1::GenerateResponse& reply) {
 }
 
 // The three kinds of input add up to the prompt.
-Json UsageJson(const v1::Usage& usage) {
+Json AnthropicUsageJson(const v1::Usage& usage) {
   return {{"input_tokens", usage.prompt_tokens() - usage.cached_tokens()},
           {"cache_creation_input_tokens", 0},
           {"cache_read_input_tokens", usage.cached_tokens()},
@@ -71,7 +71,7 @@ const char* ErrorType(int http_status) {
   }
 }
 
-Json ErrorJson(int http_status, const absl::Status& error) {
+Json AnthropicErrorJson(int http_status, const absl::Status& error) {
   return {{"type", "error"},
           {"error", {{"type", ErrorType(http_status)}, {"message", std::string(error.message())}}}};
 }
@@ -115,12 +115,12 @@ std::string AnthropicResponse::ClosingEvents() {
   std::string events = StopBlock();
   events += TypedEvent({{"type", "message_delta"},
                         {"delta", EndingJson(last_)},
-                        {"usage", UsageJson(last_.usage())}});
+                        {"usage", AnthropicUsageJson(last_.usage())}});
   return events + TypedEvent({{"type", "message_stop"}});
 }
 
 std::string AnthropicResponse::ErrorEvents(int http_status, const absl::Status& error) const {
-  return TypedEvent(ErrorJson(http_status, error));
+  return TypedEvent(AnthropicErrorJson(http_status, error));
 }
 
 std::string AnthropicResponse::IdleEvent() { return TypedEvent({{"type", "ping"}}); }
@@ -137,7 +137,7 @@ Json AnthropicResponse::MessageJson(const v1::GenerateResponse& reply) const {
                   {"role", "assistant"},
                   {"model", model_},
                   {"content", std::move(content)},
-                  {"usage", UsageJson(reply.usage())}};
+                  {"usage", AnthropicUsageJson(reply.usage())}};
   message.update(EndingJson(reply));
   return message;
 }
@@ -164,7 +164,7 @@ std::string AnthropicResponse::StopBlock() {
 }
 
 std::string AnthropicErrorBody(int http_status, const absl::Status& error) {
-  return DumpJson(ErrorJson(http_status, error));
+  return DumpJson(AnthropicErrorJson(http_status, error));
 }
 
 std::string TokenCountBody(int tokens) { return DumpJson({{"input_tokens", tokens}}); }

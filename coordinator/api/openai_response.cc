@@ -42,7 +42,7 @@ Json ErrorCode(const absl::Status& error) {
   return nullptr;
 }
 
-Json ErrorJson(int http_status, const absl::Status& error) {
+Json OpenAiErrorJson(int http_status, const absl::Status& error) {
   const std::optional<std::string> parameter = ParameterOf(error);
   return {{"error",
            {{"message", std::string(error.message())},
@@ -159,7 +159,7 @@ Json OpenAiResponse::UsageJson() const {
 }
 
 std::string OpenAiErrorBody(int http_status, const absl::Status& error) {
-  return DumpJson(ErrorJson(http_status, error));
+  return DumpJson(OpenAiErrorJson(http_status, error));
 }
 
 }  // namespace yoke

@@ -19,7 +19,7 @@
 namespace yoke {
 namespace {
 
-constexpr std::chrono::milliseconds kCheckInterval(100);
+constexpr std::chrono::milliseconds kInterruptCheckInterval(100);
 
 // On a terminal, Ctrl-C cancels the reply that is under way. Any other stop signal ends the
 // program, which holds nothing that needs cleaning up and may be blocked reading its input.
@@ -28,7 +28,8 @@ class Interrupter {
   explicit Interrupter(bool terminal)
       : watcher_([this, terminal](const std::stop_token& stop) {
           while (!stop.stop_requested()) {
-            if (const auto signal = TakeStopSignal(kCheckInterval)) Handle(*signal, terminal);
+            if (const auto signal = TakeStopSignal(kInterruptCheckInterval))
+              Handle(*signal, terminal);
           }
         }) {}
 
@@ -80,7 +81,7 @@ class Chat {
         return opening_.model().empty() ? status.models(0).name() : opening_.model();
       }
       ShowProgress(status.progress());
-      std::this_thread::sleep_for(kCheckInterval);
+      std::this_thread::sleep_for(kInterruptCheckInterval);
     }
   }
 

@@ -18,7 +18,7 @@
 namespace yoke {
 namespace {
 
-constexpr std::chrono::milliseconds kCheckInterval(20);
+constexpr std::chrono::milliseconds kJoinCheckInterval(20);
 
 absl::Status CheckOptions(const ModelOptions& options, const ServeOptions& serve) {
   const PlanOptions& plan = options.plan;
@@ -101,7 +101,7 @@ absl::StatusOr<JoinedHosts> AwaitHosts(const ModelOptions& options, const ModelS
     progress.set_activity(
         absl::StrFormat("waiting for %d more host%s", absent, absent > 1 ? "s" : ""));
     report(progress);
-    RETURN_IF_ERROR(CheckForStop(kCheckInterval));
+    RETURN_IF_ERROR(CheckForStop(kJoinCheckInterval));
   }
   JoinedHosts joined{.remote = cluster.roster()};
   joined.on_absence = [report](const std::string& absence) {

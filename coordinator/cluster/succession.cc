@@ -44,7 +44,8 @@ absl::StatusOr<GpuList> MatchGpus(const v1::Plan& before, GpuList offered) {
   std::ranges::stable_sort(offered, std::greater(), &v1::Gpu::free_bytes);
   std::map<const v1::Gpu*, int64_t> needed_bytes;  // --devices may repeat a GPU.
   for (auto gpu = offered.begin(); const int rank : displaced) {
-    if ((needed_bytes[*gpu] += bytes_of(rank)) > (*gpu)->free_bytes()) {
+    needed_bytes[*gpu] += bytes_of(rank);
+    if (needed_bytes[*gpu] > (*gpu)->free_bytes()) {
       return Lacks(needed_bytes[*gpu], absl::StrFormat("the VRAM of GPU %d", (*gpu)->index()));
     }
     gpus[rank] = *gpu++;

@@ -35,8 +35,6 @@ absl::Status Check(const SchemaDocument* schema, std::string_view text,
       absl::StrCat(subject, " does not follow its schema: it ", status.message()));
 }
 
-std::string Excerpt(std::string_view name) { return DumpJson(name.substr(0, 80)); }
-
 Outcome CompileNow(const ReplyForm& form, MaskCompiler& compiler) {
   ReplyShape shape = {.layout = form.layout,
                       .ruled_out = form.ruled_out,

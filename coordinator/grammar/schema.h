@@ -167,4 +167,7 @@ class SchemaDocument {
   size_t size_bytes_ = 0;
 };
 
+// The start of a client's name or pattern, in quotes, for a message.
+std::string Excerpt(std::string_view text);
+
 }  // namespace yoke

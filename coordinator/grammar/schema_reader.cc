@@ -17,7 +17,7 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 // A short pattern can compile to 64 KiB.
-constexpr size_t kMaxPatternBytes = 4 << 20;
+constexpr size_t kMaxCompiledPatternBytes = 4 << 20;
 // Each may be run on every name.
 constexpr int kMaxNamePatterns = 256;
 // Parsed JSON is many times the size of its text.
@@ -28,8 +28,6 @@ constexpr std::pair<std::string_view, uint8_t> kTypeNames[] = {
     {"integer", kInteger}, {"number", kInteger | kFraction},
     {"string", kString},   {"array", kArray},
     {"object", kObject}};
-
-std::string Excerpt(std::string_view text) { return DumpJson(text.substr(0, 80)); }
 
 // The subschemas that apply to the same value as `schema`.
 std::vector<const Schema*> InPlaceSubschemas(const Schema& schema) {
@@ -62,6 +60,8 @@ bool HasInPlaceCycle(const std::deque<Schema>& schemas) {
 }
 
 }  // namespace
+
+std::string Excerpt(std::string_view text) { return DumpJson(text.substr(0, 80)); }
 
 // Works from a queue, since a chain of references can be far deeper than the stack.
 class SchemaDocument::Reader {
@@ -337,8 +337,9 @@ class SchemaDocument::Reader {
       return nullptr;
     }
     pattern_bytes_ += pattern->size_bytes();
-    if (pattern_bytes_ > kMaxPatternBytes) {
-      failure_.Update(Invalid("has patterns that compile to more than %d bytes", kMaxPatternBytes));
+    if (pattern_bytes_ > kMaxCompiledPatternBytes) {
+      failure_.Update(
+          Invalid("has patterns that compile to more than %d bytes", kMaxCompiledPatternBytes));
     }
     return known = &document_.patterns_.emplace_back(*pattern);
   }

@@ -32,7 +32,7 @@ FetchContent_MakeAvailable(xgrammar)
 set(cpp ${xgrammar_SOURCE_DIR}/cpp)
 file(GLOB sources ${cpp}/*.cc ${cpp}/converter_ext/*.cc ${cpp}/support/*.cc)
 add_library(xgrammar STATIC ${sources})
-set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17)
+set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 UNITY_BUILD OFF)
 target_include_directories(xgrammar SYSTEM
   PUBLIC ${xgrammar_SOURCE_DIR}/include ${xgrammar_SOURCE_DIR}/3rdparty/dlpack/include
   PRIVATE ${xgrammar_SOURCE_DIR}/3rdparty/picojson)

@@ -102,7 +102,7 @@ absl::StatusOr<fs::path> HeaderFolder::Place(const std::string& repository,
     if (mkdtemp(path.data()) == nullptr) return CannotCopy(path, {errno, std::generic_category()});
     path_ = path;
   }
-  const fs::path file = fs::path(path_) / repository / name;
+  fs::path file = fs::path(path_) / repository / name;
   create_directories(file.parent_path(), error);
   if (error) return CannotCopy(file, error);
   return file;

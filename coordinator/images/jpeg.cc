@@ -131,11 +131,11 @@ class Decompressor {
   std::string_view exif_;
 };
 
-absl::StatusOr<ImageHeader> ReadHeader(std::string_view file) {
+absl::StatusOr<ImageHeader> ReadJpegHeader(std::string_view file) {
   return Decompressor().ReadHeader(file);
 }
 
-absl::Status Decode(std::string_view file, const ImageHeader& /*header*/, const RowSink& take) {
+absl::Status DecodeJpeg(std::string_view file, const ImageHeader& /*header*/, const RowSink& take) {
   Decompressor decompressor;
   RETURN_IF_ERROR(decompressor.ReadHeader(file).status());
   return decompressor.Decode(take);
@@ -143,6 +143,6 @@ absl::Status Decode(std::string_view file, const ImageHeader& /*header*/, const 
 
 }  // namespace
 
-const ImageFormat kJpeg = {"\xFF\xD8\xFF", ReadHeader, Decode};
+const ImageFormat kJpeg = {"\xFF\xD8\xFF", ReadJpegHeader, DecodeJpeg};
 
 }  // namespace yoke

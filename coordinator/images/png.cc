@@ -60,7 +60,7 @@ absl::StatusOr<Decoder> Open(const Chunks& chunks) {
   return decoder;
 }
 
-absl::StatusOr<ImageHeader> ReadHeader(std::string_view file) {
+absl::StatusOr<ImageHeader> ReadPngHeader(std::string_view file) {
   ASSIGN_OR_RETURN(const Chunks chunks, SortChunks(file));
   ASSIGN_OR_RETURN(const Decoder decoder, Open(chunks));
   spng_ihdr facts{};
@@ -99,7 +99,7 @@ absl::Status ForEachRow(const Chunks& chunks, int width, const DecodeRow& decode
   return Check(error);
 }
 
-absl::Status Decode(std::string_view file, const ImageHeader& header, const RowSink& take) {
+absl::Status DecodePng(std::string_view file, const ImageHeader& header, const RowSink& take) {
   ASSIGN_OR_RETURN(const Chunks chunks, SortChunks(file));
   const int height = header.stored.height;
   const int width = header.stored.width;
@@ -125,6 +125,6 @@ absl::Status Decode(std::string_view file, const ImageHeader& header, const RowS
 
 }  // namespace
 
-const ImageFormat kPng = {kSignature, ReadHeader, Decode};
+const ImageFormat kPng = {kSignature, ReadPngHeader, DecodePng};
 
 }  // namespace yoke

@@ -220,7 +220,7 @@ TEST_P(OpsTest, BatchedGemmGivesEachOperandItsOwnMatrix) {
   constexpr int kOutputs = 36;
   constexpr std::array kTypes = {kQ8_0, kQ8_0, kQ4_K, kQ8_0, kQ6_K, kBF16, kQ8_0,  kQ8_0, kQ8_0,
                                  kQ8_0, kQ8_0, kQ8_0, kF16,  kF16,  kF16,  kNVFP4, kNVFP4};
-  constexpr int64_t kStrideBytes = kWidth * kOutputs * 2;
+  constexpr int64_t kStrideBytes = int64_t{kWidth} * kOutputs * 2;
   constexpr int kCount = kTypes.size();
   Open({.rows = 140, .hidden = kWidth, .operand_width = kCount * kWidth}, 3);
   for (const int rows : {1, 3, 4, 5, 40, 140}) {

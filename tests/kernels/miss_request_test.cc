@@ -48,16 +48,16 @@ TEST_P(OpsTest, ReportsChoicesMissesAndAForecastThatFollowsBiasesAndHashes) {
     std::map<int, int> misses, listed;
     int choices = 0;
     for (const ExpertCount each : std::span(report.chosen, report.head.count)) {
-      chosen.insert(each.expert);
+      chosen.insert(static_cast<int>(each.expert));
       choices += each.count;
       EXPECT_EQ(each.is_missed != 0, each.expert < kHeld && each.expert % 2 == 1);
-      if (each.is_missed) misses[each.expert] = each.count;
+      if (each.is_missed) misses[static_cast<int>(each.expert)] = static_cast<int>(each.count);
     }
     for (const ExpertCount each : std::span(report.forecast, report.forecast_head.count)) {
-      forecast.insert(each.expert);
+      forecast.insert(static_cast<int>(each.expert));
     }
     for (const MissedPair pair : device().Download(request.missed, int64_t{kRows} * kTopK)) {
-      if (pair.row_number > 0) ++listed[pair.expert];
+      if (pair.row_number > 0) ++listed[static_cast<int>(pair.expert)];
     }
     EXPECT_EQ(choices, 2 * kTopK) << "the padding row chooses none";
     EXPECT_EQ(forecast, chosen);

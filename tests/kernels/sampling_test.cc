@@ -182,7 +182,7 @@ TEST_P(OpsTest, SamplesOnlyAllowedTokensWithTheModelsLogprobs) {
       {{.top_k = 2}, {31, 3000}},         {{.top_k = 5, .top_p = 0.99F}, {31, 1500, 3000}},
       {{.top_k = 900}, {31, 1500, 3000}}, {{.repetition_penalty = 2, .top_p = 0.5F}, {31, 3000}},
       {{.min_p = 0.95F}, {3000}}};
-  for (auto [sampling, expected] : cases) {
+  for (const auto& [sampling, expected] : cases) {
     Draws draws(64, kVocabulary, sampling);
     const uint32_t* words = device().Upload(mask);
     for (const auto [slot, position] : draws.places)

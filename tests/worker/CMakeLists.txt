@@ -1,4 +1,5 @@
 yoke_test(worker_test USES yoke_worker yoke_plan yoke_test_models)
+yoke_compile_apart(.)
 if(YOKE_CUDA)
   yoke_library(yoke_card_pair FOLDERS card_pair USES yoke_worker yoke_stand_in_card)
   target_link_libraries(worker_test PRIVATE yoke_card_pair)

@@ -56,8 +56,8 @@ void ExpertPlacer::FindMisses(const Request& request, v1::ExpertTraffic& traffic
   misses_.clear();
   parts_.cache.BeginLayer();
   for (const ExpertCount chosen : request.chosen) {
-    const int expert = chosen.expert;
-    const int rows = chosen.count;
+    const auto expert = static_cast<int>(chosen.expert);
+    const auto rows = static_cast<int>(chosen.count);
     const int id = layer.first_id + expert;
     counts_[id] += rows;
     if (expert < layer.held.begin || expert >= layer.held.end) continue;

@@ -15,10 +15,8 @@ namespace {
 
 // O_DIRECT reads whole blocks, so a piece goes through a buffer, which stays in the L2 cache.
 constexpr int64_t kBlockBytes = 4096;
-constexpr int64_t kPieceBytes = int64_t{256} * 1024;
-constexpr int64_t kBufferBytes = kPieceBytes + kBlockBytes;
-
-int64_t RowBytes(const HostMatrix& matrix) { return WeightBytes(matrix.type, matrix.columns); }
+constexpr int64_t kReadBytes = int64_t{256} * 1024;
+constexpr int64_t kBufferBytes = kReadBytes + kBlockBytes;
 
 int64_t SpannedBytes(const HostMatrix& matrix) {
   return (matrix.rows - 1) * matrix.row_stride_bytes + RowBytes(matrix);
@@ -58,7 +56,7 @@ absl::StatusOr<std::unique_ptr<FileReader>> FileReader::Open(std::span<const Map
 }
 
 int FileReader::Pieces(const HostMatrix& matrix) {
-  return static_cast<int>(DivideUp(SpannedBytes(matrix), kPieceBytes));
+  return static_cast<int>(DivideUp(SpannedBytes(matrix), kReadBytes));
 }
 
 bool FileReader::IsCached(const File& file, int64_t offset_bytes, int64_t bytes) {
@@ -76,8 +74,8 @@ void FileReader::Read(const HostMatrix& matrix, int piece, std::byte* rows) {
   });
   YOKE_CHECK(file != files_.end());
   // These two count from the start of the matrix.
-  const int64_t begin = piece * kPieceBytes;
-  const int64_t end = std::min(begin + kPieceBytes, SpannedBytes(matrix));
+  const int64_t begin = piece * kReadBytes;
+  const int64_t end = std::min(begin + kReadBytes, SpannedBytes(matrix));
   const int64_t in_file = matrix.data - file->mapping.bytes().data() + begin;
   const int64_t skew = in_file % kBlockBytes;
   const int64_t offset = in_file - skew;

@@ -14,6 +14,10 @@
 
 namespace yoke {
 
+inline int64_t RowBytes(const HostMatrix& matrix) {
+  return WeightBytes(matrix.type, matrix.columns);
+}
+
 // Takes what the page cache has from there, and the rest with O_DIRECT where the file system allows
 // that. Any thread may call any method.
 class FileReader {

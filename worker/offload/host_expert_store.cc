@@ -15,8 +15,6 @@ namespace {
 
 constexpr int kBands = 4;  // Of an expert's rows, so that few experts still occupy many threads.
 
-int64_t RowBytes(const HostMatrix& matrix) { return WeightBytes(matrix.type, matrix.columns); }
-
 // Calls visit(matrix, its offset in a slot) for each of the three.
 template <typename Expert, typename Visit>
 void ForEachPart(Expert& expert, const Experts& shape, const Visit& visit) {

@@ -63,7 +63,7 @@ MissBalancer::Division MissBalancer::Fastest(std::span<const Miss> misses, int m
 }
 
 int MissBalancer::MostUnaskedMisses(int64_t expert_bytes, int rows) const {
-  static constexpr std::array<Miss, 2 * kMaxExpertsPerRow> kMisses;
+  static constexpr std::array<Miss, size_t{2} * kMaxExpertsPerRow> kMisses;
   constexpr double kLeastSaving = 0.4;
   for (int count = 1; count <= std::ssize(kMisses); ++count) {
     const std::span<const Miss> misses = std::span(kMisses).first(count);

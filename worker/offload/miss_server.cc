@@ -180,7 +180,7 @@ void MissServer::ActOnForecast(Pass& pass, Clock::time_point due) {
   const Layer& next = *layers_[last_.index + 1];
   std::ranges::sort(forecast, std::greater(), [](ExpertCount each) -> int { return each.count; });
   for (const ExpertCount each : forecast) {
-    const int expert = each.expert;
+    const auto expert = static_cast<int>(each.expert);
     const bool is_held = expert >= next.held.begin && expert < next.held.end;
     if (is_held && cache_.Find(next.first_id + expert) == nullptr) {
       expected_misses_.push_back(next.first_id + expert);

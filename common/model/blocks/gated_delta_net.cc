@@ -136,7 +136,7 @@ Mixer KimiDeltaAttention(const LayerReader& layer) {
   const int all_heads = file.Count("attention.head_count", kMaxHeads);
   const int dim = file.HeadWidth("kda.head_dim", kHeadDims);
   const int taps = file.Count("ssm.conv_kernel", kMaxTaps);
-  const auto limit = static_cast<float>(-file.Number(kBoundKey, -kNoLimit));
+  const auto limit = static_cast<float>(-file.Number(kBoundKey, -HUGE_VAL));
   file.Require(limit >= 0, "%s is %g, but a decay cannot be positive", file.Key(kBoundKey), -limit);
   const int hidden = layer.model.hidden;
   const int inner = all_heads * dim;

@@ -10,7 +10,7 @@ namespace {
 
 constexpr Family kEncoder = {.architecture = "clip"};
 constexpr char kProjectorType[] = "qwen3vl_merger";
-constexpr int kMaxLayers = 256;
+constexpr int kMaxEncoderLayers = 256;
 constexpr int kMaxPatchSide = 32;
 constexpr int kMaxPlacesSide = 256;
 constexpr int kMaxVisionWidth = 1 << 15;
@@ -43,7 +43,7 @@ void ReadColours(ModelReader& reader, VisionShape& shape) {
 VisionShape ReadShape(ModelReader& reader, const ModelSpec& model) {
   const int side = reader.Count("vision.patch_size", kMaxPatchSide);
   VisionShape shape = {
-      .layers = reader.Count("vision.block_count", kMaxLayers),
+      .layers = reader.Count("vision.block_count", kMaxEncoderLayers),
       .patch_side = side,
       .places_side = reader.Within("vision.image_size", 2 * side, kMaxPlacesSide * side) / side,
       .hidden = reader.Count("vision.embedding_length", kMaxVisionWidth),

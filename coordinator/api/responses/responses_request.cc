@@ -20,7 +20,7 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr Unsupported kUnsupportedParameters[] = {
+constexpr Unsupported kUnsupportedResponsesParameters[] = {
     {"background", "[false]"}, {"context_management"}, {"conversation"}, {"moderation"}, {"prompt"},
     {"top_logprobs", "[0]"}};
 
@@ -166,7 +166,7 @@ absl::StatusOr<ResponsesCall> ParseResponsesCall(std::string_view body, Response
   RETURN_IF_ERROR(NormalizeInput(store, object["input"]));
   absl::Status outcome;
   const JsonFields fields(object, outcome);
-  fields.Refuse(kUnsupportedParameters);
+  fields.Refuse(kUnsupportedResponsesParameters);
   ResponsesCall call{.echo = EchoOf(fields),
                      .previous_id = fields.String("previous_response_id").value_or(""),
                      .stream = fields.Bool("stream").value_or(false)};

@@ -48,7 +48,7 @@ std::optional<Operator> AcceptInfix(ExpressionParser& parser, int precedence) {
 }
 
 template <typename Number>
-Number ToNumber(const Lexeme& lexeme) {
+Number NumberOf(const Lexeme& lexeme) {
   const std::string& text = lexeme.text;
   Number number = 0;
   if (std::from_chars(text.data(), text.data() + text.size(), number).ec != std::errc()) {
@@ -249,9 +249,9 @@ Expression ExpressionParser::ParseLiteral() {
     case Lexeme::Kind::kName:
       return Make(Kind::kVariable, {}, Next().text);
     case Lexeme::Kind::kInteger:
-      return Constant(Value::Integer(ToNumber<int64_t>(Next())));
+      return Constant(Value::Integer(NumberOf<int64_t>(Next())));
     case Lexeme::Kind::kFloat:
-      return Constant(Value::Float(ToNumber<double>(Next())));
+      return Constant(Value::Float(NumberOf<double>(Next())));
     case Lexeme::Kind::kString: {
       std::string text;
       while (Peek().kind == Lexeme::Kind::kString) text += Next().text;

@@ -15,8 +15,6 @@ using Kind = Lexeme::Kind;
 
 constexpr size_t kMaxSourceBytes = size_t{1} << 20;
 constexpr size_t kMaxNameBytes = 256;
-constexpr size_t kNowhere = std::string_view::npos;
-
 bool IsAsciiDigit(char32_t code) { return code >= '0' && code <= '9'; }
 bool IsDigitOrSpacer(char32_t code) { return IsAsciiDigit(code) || code == '_'; }
 bool IsNameCharacter(char32_t code) { return IsLetter(code) || IsDigitOrSpacer(code); }
@@ -141,14 +139,14 @@ class Lexer {
   void SkipComment() {
     const std::string_view body = AfterOpener(rest_);
     size_t end = body.find("#}");
-    if (end == kNowhere) Fail({"a comment is never closed"}, line_);
+    if (end == std::string_view::npos) Fail({"a comment is never closed"}, line_);
     if (end > 0 && (body[end - 1] == '-' || body[end - 1] == '+')) --end;
     AdvanceTo(AfterCloser(body.substr(end), "#}", /*trims_newline=*/true).value_or(""));
   }
 
   void ReadRaw(std::string_view body) {
     AdvanceTo(body);
-    for (size_t at = body.find("{%"); at != kNowhere; at = body.find("{%", at + 1)) {
+    for (size_t at = body.find("{%"); at != std::string_view::npos; at = body.find("{%", at + 1)) {
       if (const auto after = AfterBareTag(body.substr(at), "endraw", /*trims_newline=*/true)) {
         ReadText(at);
         return AdvanceTo(*after);
@@ -171,7 +169,7 @@ class Lexer {
       if (rest_.starts_with(pair)) return EmitUpTo(rest_.substr(2), Kind::kSymbol);
     }
     const size_t index = std::string_view("([{)]}+-*/%~<>=.,:|").find(rest_[0]);
-    if (index == kNowhere) {
+    if (index == std::string_view::npos) {
       Fail({"unexpected '", rest_.substr(0, FirstCharacter(rest_).size), "'"}, line_);
     }
     if (index < 6) brackets_ += index < 3 ? 1 : -1;
@@ -215,7 +213,7 @@ class Lexer {
     static constexpr std::string_view kNames = "\\'\"abfnrtv";
     static constexpr std::string_view kMeanings = "\\'\"\a\b\f\n\r\t\v";
     if (Consume(rest, "\n")) return;
-    if (const size_t index = kNames.find(rest[0]); index != kNowhere) {
+    if (const size_t index = kNames.find(rest[0]); index != std::string_view::npos) {
       text += kMeanings[index];
       return rest.remove_prefix(1);
     }

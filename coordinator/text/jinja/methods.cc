@@ -11,7 +11,7 @@ namespace yoke::jinja {
 namespace {
 
 template <std::string (*kConvert)(std::string_view)>
-Value Converted(const Value& self, const Arguments& /*arguments*/) {
+Value CaseMethod(const Value& self, const Arguments& /*arguments*/) {
   return Value::String(kConvert(self.string()));
 }
 
@@ -27,7 +27,7 @@ Value ConsistsOf(const Value& self, const Arguments& /*arguments*/) {
 
 bool IsAlphanumeric(char32_t code) { return IsLetter(code) || IsDigit(code); }
 
-std::string Title(std::string_view text) { return CapitalizeWords(text, IsLetter); }
+std::string TitleOfWords(std::string_view text) { return CapitalizeWords(text, IsLetter); }
 
 template <Side kSide>
 Value Stripped(const Value& self, const Arguments& arguments) {
@@ -114,7 +114,7 @@ Value Occurrences(const Value& self, const Arguments& arguments) {
                       part.size());
 }
 
-Value Replaced(const Value& self, const Arguments& arguments) {
+Value ReplaceMethod(const Value& self, const Arguments& arguments) {
   return Value::String(Replace(self.string(), arguments.Need(0, "old").string(),
                                arguments.Need(1, "new").string(),
                                arguments.Get(2, "count", Value::Integer(-1)).integer()));
@@ -124,11 +124,11 @@ Value Lines(const Value& self, const Arguments& arguments) {
   return Value::List(SplitLines(self.string(), arguments.Get(0, "keepends").truth()));
 }
 
-Value Joined(const Value& self, const Arguments& arguments) {
+Value JoinMethod(const Value& self, const Arguments& arguments) {
   return Join(Iterate(arguments.Need(0, "iterable")).items(), self.string());
 }
 
-Value Formatted(const Value& self, const Arguments& arguments) {
+Value FormatMethod(const Value& self, const Arguments& arguments) {
   return Value::String(BraceFormat(self.string(), arguments));
 }
 
@@ -142,12 +142,12 @@ Value ZeroFilled(const Value& self, const Arguments& arguments) {
 
 const BuiltinTable& StringMethods() {
   static const BuiltinTable table = {
-      {"capitalize", Converted<Capitalize>},
+      {"capitalize", CaseMethod<Capitalize>},
       {"center", Padded<Side::kBoth>},
       {"count", Occurrences},
       {"endswith", HasAnyAffix<Side::kEnd>},
       {"find", Position<Side::kStart>},
-      {"format", Formatted},
+      {"format", FormatMethod},
       {"index", RequiredPosition<Side::kStart>},
       {"isalnum", ConsistsOf<IsAlphanumeric>},
       {"isalpha", ConsistsOf<IsLetter>},
@@ -155,14 +155,14 @@ const BuiltinTable& StringMethods() {
       {"islower", Tested<IsLowerCase>},
       {"isspace", ConsistsOf<IsSpace>},
       {"isupper", Tested<IsUpperCase>},
-      {"join", Joined},
+      {"join", JoinMethod},
       {"ljust", Padded<Side::kEnd>},
-      {"lower", Converted<Lower>},
+      {"lower", CaseMethod<Lower>},
       {"lstrip", Stripped<Side::kStart>},
       {"partition", Partition<Side::kStart>},
       {"removeprefix", WithoutAffix<Side::kStart>},
       {"removesuffix", WithoutAffix<Side::kEnd>},
-      {"replace", Replaced},
+      {"replace", ReplaceMethod},
       {"rfind", Position<Side::kEnd>},
       {"rindex", RequiredPosition<Side::kEnd>},
       {"rjust", Padded<Side::kStart>},
@@ -173,8 +173,8 @@ const BuiltinTable& StringMethods() {
       {"splitlines", Lines},
       {"startswith", HasAnyAffix<Side::kStart>},
       {"strip", Stripped<Side::kBoth>},
-      {"title", Converted<Title>},
-      {"upper", Converted<Upper>},
+      {"title", CaseMethod<TitleOfWords>},
+      {"upper", CaseMethod<Upper>},
       {"zfill", ZeroFilled},
   };
   return table;

@@ -8,8 +8,6 @@
 namespace yoke::jinja {
 namespace {
 
-using Kind = Statement::Kind;
-
 Expression Body() { return {.kind = Expression::Kind::kBody}; }
 
 // Each Parse method for a tag starts after its keyword, and stops before its last `%}`.
@@ -53,7 +51,8 @@ class StatementParser {
       Fail({"unexpected tag '", in_.Peek().text, "'"}, statement.line);
     }
     if (!in_loop_) Fail({"'", in_.Peek().text, "' is outside a loop"}, statement.line);
-    statement.kind = in_.Next().text == "break" ? Kind::kBreak : Kind::kContinue;
+    statement.kind =
+        in_.Next().text == "break" ? Statement::Kind::kBreak : Statement::Kind::kContinue;
   }
 
   Block ParseBranch(std::initializer_list<std::string_view> closers) {
@@ -80,7 +79,7 @@ class StatementParser {
   }
 
   void ParseIf(Statement& statement) {
-    statement.kind = Kind::kIf;
+    statement.kind = Statement::Kind::kIf;
     do {
       statement.expressions.push_back(in_.ParseTuple(/*allow_conditional=*/false));
       statement.blocks.push_back(ParseBranch({"elif", "else", "endif"}));
@@ -89,7 +88,7 @@ class StatementParser {
   }
 
   void ParseFor(Statement& statement) {
-    statement.kind = Kind::kFor;
+    statement.kind = Statement::Kind::kFor;
     statement.expressions.push_back(in_.ParseTarget());
     in_.Expect("in");
     statement.expressions.push_back(in_.ParseTuple(/*allow_conditional=*/false));
@@ -101,7 +100,7 @@ class StatementParser {
   }
 
   void ParseSet(Statement& statement) {
-    statement.kind = Kind::kSet;
+    statement.kind = Statement::Kind::kSet;
     statement.expressions.push_back(in_.ParseTarget());
     if (in_.Accept("=")) return statement.expressions.push_back(in_.ParseTuple());
     statement.expressions.push_back(in_.Accept("|") ? in_.ParseFilters(Body()) : Body());
@@ -109,7 +108,7 @@ class StatementParser {
   }
 
   void ParseWith(Statement& statement, std::string_view closer) {
-    statement.kind = Kind::kWith;
+    statement.kind = Statement::Kind::kWith;
     while (!in_.At("%}")) {
       if (!statement.expressions.empty()) in_.Expect(",");
       statement.expressions.push_back(in_.ParseTarget());
@@ -137,7 +136,7 @@ class StatementParser {
   }
 
   void ParseMacro(Statement& statement) {
-    statement.kind = Kind::kMacro;
+    statement.kind = Statement::Kind::kMacro;
     statement.name = in_.ExpectName();
     ParseParameters(statement);
     ParseCapturedBody(statement, "endmacro");
@@ -145,8 +144,8 @@ class StatementParser {
 
   // The body becomes a macro named `caller`, which is the one statement of the block.
   void ParseCall(Statement& statement) {
-    statement.kind = Kind::kCall;
-    Statement caller{.kind = Kind::kMacro, .line = statement.line, .name = "caller"};
+    statement.kind = Statement::Kind::kCall;
+    Statement caller{.kind = Statement::Kind::kMacro, .line = statement.line, .name = "caller"};
     if (in_.At("(")) ParseParameters(caller);
     statement.expressions.push_back(in_.ParseExpression());
     if (statement.expressions[0].kind != Expression::Kind::kCall) in_.Unexpected("a call");

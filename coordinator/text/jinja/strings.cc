@@ -25,7 +25,7 @@ void ForEachCharacter(std::string_view text, const Visitor& visit) {
 
 bool StartsCharacter(char byte) { return (static_cast<uint8_t>(byte) & 0xC0) != 0x80; }
 
-std::string Reversed(std::string_view text) {
+std::string ReversedText(std::string_view text) {
   Budget::SpendOnText(text.size());
   return {text.rbegin(), text.rend()};
 }
@@ -106,7 +106,7 @@ size_t FindFirst(std::string_view text, std::string_view part, size_t from) {
 }
 
 size_t FindLast(std::string_view text, std::string_view part) {
-  const size_t at = FindFirst(Reversed(text), Reversed(part));
+  const size_t at = FindFirst(ReversedText(text), ReversedText(part));
   return at == kNowhere ? kNowhere : text.size() - at - part.size();
 }
 
@@ -130,8 +130,8 @@ Items Split(std::string_view text, const Value& separator, int64_t limit, Side s
   } else if (side == Side::kStart) {
     parts = SplitAt(text, separator.string(), limit);
   } else {
-    parts = SplitAt(Reversed(text), Reversed(separator.string()), limit);
-    for (Value& part : parts) part = Value::String(Reversed(part.string()));
+    parts = SplitAt(ReversedText(text), ReversedText(separator.string()), limit);
+    for (Value& part : parts) part = Value::String(ReversedText(part.string()));
   }
   if (side == Side::kEnd) std::ranges::reverse(parts);
   return parts;

@@ -18,7 +18,7 @@ constexpr int kStaticBytes = 4 * 1024;
 // For a block of one tile, in a GEMV that takes several waves.
 constexpr int kMostWaveBytes = 72 * 1024;
 // A block takes as long to start as to read this many bytes of weights.
-constexpr int64_t kStartBytes = 48 * 1024;
+constexpr int64_t kStartBytes = int64_t{48} * 1024;
 
 int RowBytes(const Matrix& matrix) {
   return static_cast<int>(WeightBytes(matrix.type, matrix.columns));

@@ -160,7 +160,7 @@ void FakeRanks::RunChunk(const internal::Chunk& chunk, bool withholds,
       std::vector<int32_t> seen(position);
       for (int i = 0; i < position; ++i) seen[i] = Kv(slot, i);
       const int words = chunk.token_masks().empty() ? 0 : DivideUp(limits_.vocabulary, 32);
-      const int rows_left = end - position + 1;
+      const int64_t rows_left = end - position + 1;
       ASSERT_GE(chunk.token_masks_size(), rows_left * words) << "a row lacks its mask";
       const auto mask = chunk.token_masks().end() - rows_left * words;
       const int32_t token =
