@@ -56,6 +56,8 @@ def typed(value: Value) -> bytes:
         return struct.pack(f"<IIQ{len(value)}{code}", 9, kind, len(value), *value)
     if isinstance(value, str):
         return struct.pack("<I", 8) + text(value)
+    if isinstance(value, np.int32):
+        return struct.pack("<Ii", 5, value)
     if isinstance(value, bool):
         return struct.pack("<I?", 7, value)
     return (

@@ -119,8 +119,9 @@ TEST_P(DraftHeadTest, MatchesAfterDecodeRowsVerifyBatchesAndLongChunks) {
   }
 }
 
-TEST_P(DraftHeadTest, GoesOnFromACheckpoint) {
-  if (!model_.has_state) GTEST_SKIP() << "only recurrent state has checkpoints";
+class StatefulDraftHeadTest : public DraftHeadTest {};
+
+TEST_P(StatefulDraftHeadTest, GoesOnFromACheckpoint) {
   const nlohmann::json& middle = cases_[cases_.size() / 2];
   const int position = middle["position"];
   Script script(plan_);
@@ -204,6 +205,11 @@ std::string NameOf(const ::testing::TestParamInfo<DraftHeadTest::ParamType>& tes
 INSTANTIATE_TEST_SUITE_P(Models, DraftHeadTest,
                          ::testing::Combine(::testing::Values("qwen35moe", "qwen4exp", "deepseek4",
                                                               "glm4moe", "glm5-next"),
+                                            ::testing::ValuesIn(kRanks)),
+                         NameOf);
+INSTANTIATE_TEST_SUITE_P(Models, StatefulDraftHeadTest,
+                         ::testing::Combine(::testing::Values("qwen35moe", "qwen4exp", "deepseek4",
+                                                              "glm5-next"),
                                             ::testing::ValuesIn(kRanks)),
                          NameOf);
 INSTANTIATE_TEST_SUITE_P(Models, StatelessDraftHeadTest,

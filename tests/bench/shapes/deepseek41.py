@@ -33,7 +33,7 @@ def settings(options: Options) -> dict[str, Value]:
         "attention.kv_source_layers": layout.sources,
         "attention.indexer.head_count": 32,
         "attention.indexer.source_layers": layout.indexers,
-        "attention.indexer.candidate_source_layer": layout.half,
+        "attention.indexer.candidate_source_layer": np.int32(layout.half),
         # A loud model's candidates count from 2,048 tokens on, and the real one's from 16,384.
         "attention.indexer.candidate_top_k_blocks": 256 if options.loud else 2048,
         "attention.indexer.candidate_block_size": 8,

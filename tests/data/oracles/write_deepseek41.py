@@ -31,7 +31,7 @@ SETTINGS: dict[str, Any] = {
     "attention.compress_ratios": [*RATIOS, 0],
     "attention.kv_source_layers": KV_SOURCES,
     "attention.indexer.source_layers": INDEXERS,
-    "attention.indexer.candidate_source_layer": CANDIDATE_SOURCE,
+    "attention.indexer.candidate_source_layer": np.int32(CANDIDATE_SOURCE),
     "attention.indexer.candidate_top_k_blocks": CANDIDATES,
     "attention.indexer.candidate_block_size": CANDIDATE_BLOCK,
     "expert_count": EXPERTS,
@@ -114,6 +114,8 @@ def main() -> None:
         key = f"deepseek41.{name}"
         if isinstance(value, np.ndarray):
             writer.add_key_value(key, value.tolist(), types.ARRAY, types.UINT64)
+        elif isinstance(value, np.int32):
+            writer.add_int32(key, int(value))
         elif value is not None:
             kind = types.UINT32 if isinstance(value, int) else types.get_type(value)
             writer.add_key_value(key, value, kind)
