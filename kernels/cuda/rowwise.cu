@@ -22,7 +22,7 @@ struct Team {
     constexpr int kBatch = kLanes == kWarp ? 4 : 10;
 #pragma unroll 1
     for (int first = threadIdx.x % kLanes; first < count; first += kBatch * kLanes) {
-      float values[kBatch];
+      decltype(read(0)) values[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i)
         values[i] = read(first + i * kLanes < count ? first + i * kLanes : first);

@@ -210,10 +210,22 @@ struct FinishHeads {
     if (rope.count > 0) rope.Rotate(team, head, {.time = -row.place().position});
     const float scale = norm != nullptr ? InverseRms(team, head, heads.width, epsilon) : 1;
     const float* gate = gates.count > 0 ? gates.At(row.index, index) : nullptr;
-    Fill(team, out, FirstOf(row, index), heads.width, [&](int i) {
-      const float normed = head[i] * scale * (norm != nullptr ? norm[i] : 1);
-      return gate != nullptr ? normed * Sigmoid(gate[i]) * (gates_by_silu ? gate[i] : 1) : normed;
-    });
+    const int64_t first = FirstOf(row, index);
+    // A sigmoid branches, so among the reads it would make each wait for the one before.
+    struct Inputs {
+      float value, weight, gate;
+    };
+    team.Map(
+        heads.width,
+        [&](int i) {
+          return Inputs{head[i], norm != nullptr ? norm[i] : 1, gate != nullptr ? gate[i] : 0};
+        },
+        [&](int i, Inputs in) {
+          const float normed = in.value * scale * in.weight;
+          team.Store(
+              out, first + i,
+              gate != nullptr ? normed * Sigmoid(in.gate) * (gates_by_silu ? in.gate : 1) : normed);
+        });
   }
 
   // Where a head starts in `out`.
