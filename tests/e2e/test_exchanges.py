@@ -29,12 +29,12 @@ def test_every_route_gives_the_same_bits():
 
 
 def test_a_long_prompt_in_packed_halves_scores_as_on_one_rank():
-    """A half needs over 1,024 rows to be packed. The model is dense, so no routing can flip."""
+    """The model is dense, so no routing can flip. At its width, packing takes 2,049 rows."""
     dense = REFERENCE / "llama.gguf"
     prompt = [i * 37 % 499 for i in range(4300)]
     sizes = ["--context", 4352]
     with Server(dense, "--devices", "0", *sizes) as one, Server(dense, *TWO, *sizes) as two:
-        assert two.status()["plan"]["step_rows"] >= 4096
+        assert two.status()["plan"]["step_rows"] >= len(prompt)
         expected, actual = (score(server, prompt)["token_logprobs"][1:] for server in (one, two))
     assert_close(actual, expected, REFERENCE_LIMITS[dense.stem])
 
