@@ -59,8 +59,12 @@ std::optional<internal::Step> Scheduler::NextStep() {
   }
   const bool has_work = !sent.chunks.empty() || !builder_->next_step().admissions().empty();
   // Transfers ride along with other work. A step of their own must not come between a verify batch
-  // and what follows it, so it waits for an empty pipeline.
-  if (!has_work && !(builder_->has_transfers() && pipeline_.size() == 0)) return std::nullopt;
+  // and what follows it, so it waits for an empty pipeline. The last reply's checkpoint gets one
+  // too, or the next prompt would wait for that copy.
+  const bool has_copies =
+      builder_->has_transfers() ||
+      (builder_->running().empty() && !builder_->next_step().state_copies().empty());
+  if (!has_work && !(has_copies && pipeline_.size() == 0)) return std::nullopt;
   return Send(std::move(sent));
 }
 

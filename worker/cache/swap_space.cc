@@ -1,13 +1,17 @@
 #include "worker/cache/swap_space.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 
 #include "common/base/arithmetic.h"
+#include "common/base/op_limits.h"
 
 namespace yoke {
 namespace {
 
 constexpr int64_t kPieceBytes = 64 * kMib;
+constexpr int kPiecesAhead = kMaxPromptCheckpoints;
 
 }  // namespace
 
@@ -26,13 +30,31 @@ SwapSpace::SwapSpace(HostPools& pools, std::byte* memory, int64_t block_bytes, i
       piece_blocks_(static_cast<int>(DivideUp(kPieceBytes, std::max<int64_t>(block_bytes, 1)))),
       is_locked_(DivideUp(blocks, piece_blocks_)) {}
 
+std::span<std::byte> SwapSpace::Piece(int piece) const {
+  const int first = piece * piece_blocks_;
+  return {memory_ + first * block_bytes_,
+          static_cast<size_t>(block_bytes_ * std::min(piece_blocks_, blocks_ - first))};
+}
+
+void SwapSpace::FaultInAfter(int piece) {
+  std::erase_if(faults_, [](const std::future<void>& fault) {
+    return fault.wait_for(std::chrono::seconds(0)) != std::future_status::timeout;
+  });
+  const int end = std::min(piece + 1 + kPiecesAhead, static_cast<int>(is_locked_.size()));
+  for (faulted_pieces_ = std::max(faulted_pieces_, piece + 1); faulted_pieces_ < end;) {
+    faults_.push_back(std::async([bytes = Piece(faulted_pieces_++)] {
+      madvise(bytes.data(), bytes.size(), MADV_POPULATE_WRITE);  // Only a hint.
+    }));
+  }
+}
+
 int64_t SwapSpace::Lock(int piece) {
   if (is_locked_[piece]) return 0;
   is_locked_[piece] = true;
-  const int first = piece * piece_blocks_;
-  const int64_t bytes = block_bytes_ * std::min(piece_blocks_, blocks_ - first);
-  pools_.Lock(memory_ + first * block_bytes_, bytes);
-  return bytes;
+  const std::span<std::byte> bytes = Piece(piece);
+  pools_.Lock(bytes.data(), std::ssize(bytes));
+  FaultInAfter(piece);
+  return std::ssize(bytes);
 }
 
 std::byte* SwapSpace::Block(int block) {

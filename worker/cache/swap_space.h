@@ -1,6 +1,8 @@
 // Swap space in RAM for the KV pages, or the recurrent states, of idle conversations.
 #pragma once
 
+#include <future>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -9,7 +11,8 @@
 namespace yoke {
 
 // Page-locking is slow and takes the RAM from other programs, so it is done in pieces, each shortly
-// before it is first used, or else then.
+// before it is first used, or else then. Most of that time goes into page faults, which another
+// thread takes for the next few pieces.
 class SwapSpace {
  public:
   // `pools` must outlive the result.
@@ -25,7 +28,9 @@ class SwapSpace {
  private:
   SwapSpace(HostPools& pools, std::byte* memory, int64_t block_bytes, int blocks);
 
+  std::span<std::byte> Piece(int piece) const;
   int64_t Lock(int piece);
+  void FaultInAfter(int piece);
 
   HostPools& pools_;
   std::byte* memory_;
@@ -34,6 +39,8 @@ class SwapSpace {
   int piece_blocks_;
   int used_blocks_ = 0;          // Up to the last that has been used.
   std::vector<bool> is_locked_;  // By piece.
+  int faulted_pieces_ = 0;
+  std::vector<std::future<void>> faults_;  // Under way.
 };
 
 }  // namespace yoke

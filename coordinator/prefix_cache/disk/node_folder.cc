@@ -153,7 +153,7 @@ bool NodeFolder::Read(const NodeName& name, std::span<std::byte> payload) {
   const std::lock_guard lock(mutex_);
   if (is_sound) {
     use_.read_bytes += std::ssize(payload);
-  } else {
+  } else if (index_.Find(name.hash) != nullptr) {  // Or else it was dropped during the read.
     ++use_.failed_reads;
     Drop(name.hash);
   }

@@ -33,6 +33,20 @@ TEST(ConversationsTest, ARequestResumesFromItsFirstChange) {
   EXPECT_EQ(Reused(rig, history, {8}), 170);
 }
 
+TEST(ConversationsTest, TheNextPromptDoesNotWaitForTheLastReplysCheckpoint) {
+  SchedulerLimits limits = kLimits;
+  limits.has_state = true;
+  limits.checkpoints = 8;
+  Rig rig(limits);
+  rig.Add(Request(150, 20));
+  rig.Drain();
+  rig.Add(Request(30, 1));
+  const std::optional<internal::Step> step = rig.scheduler.NextStep();
+  ASSERT_TRUE(step);
+  EXPECT_EQ(step->chunks_size(), 1);
+  EXPECT_EQ(step->state_copies_size(), 0);
+}
+
 TEST(ConversationsTest, ARetryReusesWhatACancelledPromptHadComputed) {
   Rig rig;
   rig.Add(Request(500, 1));
