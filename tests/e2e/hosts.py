@@ -5,7 +5,7 @@ import os
 import secrets
 import tempfile
 
-from harness import CPU, YOKE, Process, Server
+from harness import CPU, YOKE, Process, Server, error_lines
 from namespaces import Network
 
 IN_NAMESPACES = "YOKE_NAMESPACES" in os.environ
@@ -70,3 +70,9 @@ class Cluster(contextlib.ExitStack):
 
     def await_ready(self):
         self.server.await_log("yoke: ready in", seconds=300)
+
+
+def error_of(host):
+    assert host.process.wait(30) == 1, host.log
+    (line,) = error_lines(host.log)
+    return line

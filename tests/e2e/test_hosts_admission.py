@@ -3,15 +3,14 @@
 import contextlib
 import re
 import select
-import shutil
 import socket
 import ssl
 import subprocess
 import threading
 
 import pytest
-from harness import CPU, FREE_PORTS, TINY, YOKE, Process, error_lines, refusal, run_yoke, wait_until
-from hosts import Cluster
+from harness import CPU, FREE_PORTS, TINY, YOKE, Process, refusal, run_yoke, wait_until
+from hosts import Cluster, error_of
 
 SMALL = ["--context", 256]
 
@@ -28,12 +27,6 @@ def key(tmp_path):
     path = tmp_path / "key"
     path.write_text("a key of another cluster\n")
     return path
-
-
-def error_of(host):
-    assert host.process.wait(30) == 1, host.log
-    (line,) = error_lines(host.log)
-    return line
 
 
 def count_joins(cluster):
@@ -127,18 +120,6 @@ def test_a_host_with_the_wrong_kind_of_device_is_refused(waiting, monkeypatch):
     monkeypatch.setattr(waiting, "devices", ["--devices", 0])
     assert "its --devices is 0, but the server runs on the CPU" in error_of(waiting.join(1))
     assert count_joins(waiting) == before
-
-
-def test_a_server_whose_file_is_replaced_while_it_waits_does_not_start(tmp_path):
-    model = shutil.copy(TINY, tmp_path)
-    content = bytearray(TINY.read_bytes())
-    content[-100] ^= 1
-    (tmp_path / "new").write_bytes(content)
-    with Cluster(model, 2, *SMALL, joins=False) as cluster:
-        cluster.server.await_log("waiting for 1 more host")
-        (tmp_path / "new").rename(model)
-        cluster.join(1, "--model", TINY)
-        assert "the file has been replaced" in error_of(cluster.server)
 
 
 def test_another_version_is_refused_by_name(waiting, tmp_path):

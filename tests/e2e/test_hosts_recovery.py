@@ -22,7 +22,7 @@ from harness import (
     run_yoke,
     wait_until,
 )
-from hosts import IN_NAMESPACES, Cluster, on_cores
+from hosts import IN_NAMESPACES, Cluster, error_of, on_cores
 from scoring import decode
 from test_recovery import await_health, make_streams, run_under_faults, strike
 
@@ -172,6 +172,18 @@ def test_a_server_that_waits_for_a_host_still_stops():
         assert cluster.hosts[1].stop() == 0
         await_absence(cluster, 1)
         assert cluster.server.stop() == 0 and cluster.server.members() == []
+
+
+def test_a_server_whose_file_is_replaced_while_it_waits_does_not_start(tmp_path):
+    model = shutil.copy(TINY, tmp_path)
+    content = bytearray(TINY.read_bytes())
+    content[-100] ^= 1
+    (tmp_path / "new").write_bytes(content)
+    with Cluster(model, 2, "--context", 256, joins=False) as cluster:
+        cluster.server.await_log("waiting for 1 more host")
+        (tmp_path / "new").rename(model)
+        cluster.join(1, "--model", TINY)
+        assert "the file has been replaced" in error_of(cluster.server)
 
 
 def test_a_host_leaves_once_its_file_has_other_weights(tmp_path):

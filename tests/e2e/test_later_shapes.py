@@ -32,9 +32,10 @@ GPU1\t{link}\t X \t{second}
 """
 
 
-@pytest.fixture(
-    scope="module", params=["flash-next", "deepseek-v4", "deepseek-v4.1", "glm-5.3-flash"]
-)
+SHAPES = ["flash-next", "deepseek-v4", "deepseek-v4.1", "glm-5.3-flash"]
+
+
+@pytest.fixture(scope="module", params=SHAPES)
 def model(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("model") / "four-layers.gguf"
     sizes = ["--layers", 4, "--vocabulary", VOCABULARY, "--table-rows", 20000]
@@ -79,16 +80,22 @@ def test_drafting_through_a_small_cache_matches_beyond_4k_tokens(model, gpu):
     assert_replies_score_alike(gpu, [PROMPT], [reply], EIGHT_BIT_ACTIVATIONS)
 
 
-@pytest.mark.gpu
 @pytest.mark.skipif("YOKE_PEER" not in os.environ, reason="YOKE_PEER is not set")
-def test_the_gpu_matches_llama_cpp_beyond_4k_tokens(model, gpu):
-    flags = ["-fa", "on", "-fit", "off", "-ngl", "99", "-c", "4608", "-np", "1"]
+@pytest.mark.parametrize("model", [*SHAPES, "gpt-oss-120b", "qwen3.8-27b"], indirect=True)
+@pytest.mark.parametrize(
+    "devices",
+    [pytest.param("0", marks=pytest.mark.gpu), pytest.param("cpu", marks=pytest.mark.large)],
+)
+def test_llama_cpp_agrees_beyond_4k_tokens(model, devices):
+    layers = "0" if devices == "cpu" else "99"
+    flags = ["-fa", "on", "-fit", "off", "-ngl", layers, "-c", "4608", "-np", "1"]
     body = {"prompt": PROMPT, "n_predict": 150, "n_probs": 1, "ignore_eos": True, **SAMPLING}
     body["logit_bias"] = [[byte, False] for byte in range(256)]  # It would hold those back.
     with serving_peer(os.environ["YOKE_PEER"], str(model), flags) as url:
         drawn = requests.post(url + "/completion", json=body).json()["completion_probabilities"]
     assert len(drawn) == body["n_predict"]
-    scored = score(gpu, PROMPT + [token["id"] for token in drawn])["token_logprobs"]
+    with Server(model, "--devices", devices, *CONTEXT) as server:
+        scored = score(server, PROMPT + [token["id"] for token in drawn])["token_logprobs"]
     expected = [token["logprob"] for token in drawn]
     assert_close(scored[len(PROMPT) :], expected, EIGHT_BIT_ACTIVATIONS)
 
