@@ -26,7 +26,7 @@ BLOCKS = {
 }
 ALIGNMENT = 32
 
-Value = bool | int | float | str | list[int] | list[float] | list[str] | np.ndarray
+Value = bool | int | np.int32 | float | str | list[int] | list[float] | list[str] | np.ndarray
 
 
 @dataclass
