@@ -1,83 +1,15 @@
 // Whole models against the values in tests/data/reference, whose README gives the tolerances.
-#include <fstream>
-#include <nlohmann/json.hpp>
-#include <optional>
-
 #include "absl/strings/str_cat.h"
-#include "coordinator/plan/splits.h"
-#include "tests/common/models/test_plan.h"
-#include "tests/common/models/variants.h"
-#include "tests/support/status_matchers.h"
-#include "tests/worker/scores.h"
-#include "tests/worker/tiered_plan.h"
+#include "tests/worker/reference_fixture.h"
 
-#ifdef YOKE_CUDA
-#include "kernels/cuda/cuda_backend.h"
-#endif
-
-namespace yoke::testing {
+namespace yoke::testing::reference {
 namespace {
-
-constexpr int kTokens = 200;
-
-struct Expected {
-  bool quantised = false;
-  std::vector<int> tokens;
-  std::vector<std::vector<std::pair<int, double>>> top;
-  std::vector<double> next_logprob;
-  std::vector<int> prompt, greedy;
-  std::vector<double> margins;  // Of each greedy token over the second best.
-};
-
-Expected ReadExpected(const std::string& name) {
-  const auto json = nlohmann::json::parse(std::ifstream("tests/data/reference/" + name + ".json"));
-  return {name.ends_with("quant") || name == "deepseek4" || name == "gpt-oss",
-          json["tokens"],
-          json["top"],
-          json["next_logprob"],
-          json["greedy"]["prompt"],
-          json["greedy"]["tokens"],
-          json["greedy"]["margins"]};
-}
-
-void ExpectScores(const Outputs& outputs, const Expected& expected) {
-  ASSERT_EQ(outputs.size(), expected.tokens.size());
-  std::vector<double> errors;
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    for (const auto& [token, logprob] : expected.top[i])
-      errors.push_back(std::abs(LogprobOf(outputs[i], token) - logprob));
-    if (i + 1 == outputs.size()) break;
-    ASSERT_EQ(outputs[i].token(), expected.tokens[i + 1]);
-    errors.push_back(std::abs(outputs[i].logprob() - expected.next_logprob[i]));
-  }
-  ExpectSmall(errors, expected.quantised);
-}
 
 std::vector<int> TokensOf(const Outputs& outputs) {
   std::vector<int> tokens;
   for (const internal::OutputToken& output : outputs) tokens.push_back(output.token());
   return tokens;
 }
-
-// Scores `tokens` in `slot`, taking chunks of the given sizes in turn.
-void Score(Script& script, int slot, const std::vector<int>& tokens,
-           const std::vector<int>& sizes) {
-  script.Step().Admit(slot, tokens);
-  for (int left = static_cast<int>(tokens.size()), turn = 0; left > 0; ++turn) {
-    const int rows = std::min(left, sizes[turn % sizes.size()]);
-    script.Step().Chunk(slot, rows, rows);
-    left -= rows;
-  }
-}
-
-struct Ranks {
-  const char* name;
-  std::vector<int> weights;
-  bool whole_experts = false;
-  bool cuda = false;
-  const char* split = nullptr;  // Or else DividedPlan's.
-  std::optional<Tiering> tiering;
-};
 
 const Ranks kRanks[] = {
     {"Cpu1", {1}},
@@ -134,49 +66,6 @@ const Ranks kVerifyRanks[] = {
     {.name = "CudaHalf", .weights = {1}, .cuda = true, .tiering = kHalfOnCpu},
     {.name = "CudaInPages", .weights = {1}, .cuda = true, .tiering = kInPages},
 #endif
-};
-
-class ReferenceTest : public ::testing::TestWithParam<std::tuple<std::string, Ranks>> {
- protected:
-  void SetUp() override {
-    if (ranks_.split != nullptr) {
-      ASSERT_OK(
-          SplitModel(model_, ranks_.split, {ranks_.weights.begin(), ranks_.weights.end()}, plan_));
-    }
-#ifdef YOKE_CUDA
-    if (ranks_.cuda) {
-      make_backend_ = [] { return MakeCudaBackend(""); };
-      const absl::Status status = make_backend_().status();
-      if (absl::IsNotFound(status)) GTEST_SKIP() << status;
-      plan_.mutable_ranks(0)->set_gpu(0);
-    }
-#endif
-    if (ranks_.tiering) AddTiers(model_, *ranks_.tiering, plan_);
-  }
-
-  // After an underscore, a name may give a variant that has the reference's results.
-  std::filesystem::path PathOfModel() const {
-    if (name_ == reference_) return ReferencePath(name_);
-    return folder_.WriteGguf(name_ == "qwen3moe_uneven" ? UnevenQwen3Moe()
-                                                        : WithScales(ReadReference(reference_)));
-  }
-
-  // A cache's misses are summed apart from its hits.
-  bool IsBitExact() const { return !ranks_.cuda && plan_.own_rows() == 0; }
-
-  absl::StatusOr<std::vector<Outputs>> Play() const {
-    return RunScript(model_, plan_, script_, make_backend_);
-  }
-
-  const std::string name_ = std::get<0>(GetParam());
-  const Ranks ranks_ = std::get<1>(GetParam());
-  const std::string reference_ = name_.substr(0, name_.find('_'));
-  const Expected expected_ = ReadExpected(reference_);
-  const ModelFolder folder_;
-  const ModelSpec model_ = OpenModel(PathOfModel()).value();
-  v1::Plan plan_ = DividedPlan(model_, ranks_.weights, ranks_.whole_experts);
-  Script script_{plan_};
-  MakeBackend make_backend_ = OneCpuThread;
 };
 
 TEST_P(ReferenceTest, MatchesInOneChunkInOddChunksAndTokenByToken) {
@@ -340,12 +229,6 @@ TEST_P(VerifyBatchTest, GoesOnFromEachRowOfAGraph) {
   }
 }
 
-std::string NameOf(const ::testing::TestParamInfo<ReferenceTest::ParamType>& test) {
-  std::string name = std::get<0>(test.param) + "_" + std::get<1>(test.param).name;
-  std::ranges::replace(name, '-', '_');
-  return name;
-}
-
 INSTANTIATE_TEST_SUITE_P(Models, ReferenceTest,
                          ::testing::Combine(::testing::Values("llama", "qwen3moe", "qwen3moe-quant",
                                                               "qwen35moe", "qwen4exp",
@@ -419,51 +302,6 @@ INSTANTIATE_TEST_SUITE_P(Variants, ReferenceTest,
                                             ::testing::ValuesIn(kVariantRanks)),
                          NameOf);
 
-class LayoutTest : public ::testing::Test {
- protected:
-  static Outputs ScoresOf(const std::filesystem::path& path, const Expected& expected) {
-    const ModelSpec model = OpenModel(path).value();
-    v1::Plan plan = DividedPlan(model, {1, 1});
-    plan.set_context(2 * plan.context());
-    plan.set_kv_pages(2 * plan.kv_pages());
-    Script script(plan);
-    Score(script, 0, expected.tokens, {kTokens});
-    return RunScript(model, plan, script).value()[0];
-  }
-
-  const ModelFolder folder_;
-  const Expected llama_ = ReadExpected("llama");
-  const Expected qwen_ = ReadExpected("qwen3moe");
-};
-
-TEST_F(LayoutTest, SplitGguf) {
-  ExpectScores(ScoresOf(folder_.WriteSplitGguf(ReadReference("qwen3moe"), 3)[1], qwen_), qwen_);
-}
-
-TEST_F(LayoutTest, FusedGguf) {
-  ExpectScores(ScoresOf(folder_.WriteGguf(FusedQwen3Moe()), qwen_), qwen_);
-}
-
-TEST_F(LayoutTest, HuggingFaceLlama) {
-  ExpectScores(ScoresOf(folder_.WriteHuggingFace(HuggingFaceLlama()), llama_), llama_);
-}
-
-TEST_F(LayoutTest, HuggingFaceQwen3Moe) {
-  for (const bool fused : {false, true}) {
-    ExpectScores(ScoresOf(folder_.WriteHuggingFace(HuggingFaceQwen3Moe(fused), 3), qwen_), qwen_);
-  }
-}
-
-TEST_F(LayoutTest, Granite) {
-  ExpectScores(ScoresOf(folder_.WriteGguf(Granite()), llama_), llama_);
-  ExpectScores(ScoresOf(folder_.WriteHuggingFace(HuggingFaceGranite()), llama_), llama_);
-}
-
-TEST_F(LayoutTest, DenseGranite) {
-  ExpectScores(ScoresOf(folder_.WriteGguf(DenseGranite()), llama_), llama_);
-  ExpectScores(ScoresOf(folder_.WriteHuggingFace(HuggingFaceGranite4()), llama_), llama_);
-}
-
 // These are published quantised, and float weights allow a far closer check. The long case has
 // three of DeepSeek's 128:1 entries.
 class FloatWeightsTest : public ReferenceTest {};
@@ -502,110 +340,6 @@ INSTANTIATE_TEST_SUITE_P(Models, FloatWeightsTest,
                                             ::testing::ValuesIn(kFloatRanks)),
                          NameOf);
 
-// What another model must give to equal the one that gave `outputs` for the tokens of `expected`.
-Expected Like(const Outputs& outputs, Expected expected) {
-  for (int i = 0; i < kTokens; ++i) {
-    if (i + 1 < kTokens) expected.next_logprob[i] = outputs[i].logprob();
-    expected.top[i] = {{outputs[i].top_tokens(0), outputs[i].top_logprobs(0)}};
-  }
-  return expected;
-}
-
-// Families and layouts without a reference file of their own, on each kind of rank.
-class RelativeTest : public ReferenceTest {
- protected:
-  Outputs ScoresOf(const std::filesystem::path& path, const Expected& expected) const {
-    const ModelSpec model = OpenModel(path).value();
-    EXPECT_THAT(model.unknown_settings, ::testing::IsEmpty());
-    v1::Plan plan = DividedPlan(model, ranks_.weights);
-    plan.mutable_ranks(0)->set_gpu(plan_.ranks(0).gpu());
-    Script script(plan);
-    Score(script, 0, expected.tokens, {67, 1, 1, 7, 33});
-    return RunScript(model, plan, script, make_backend_).value()[0];
-  }
-  Outputs ScoresOf(const TestModel& model, const Expected& expected) const {
-    const ModelFolder folder;
-    const bool is_gguf = model.metadata.contains("general.architecture");
-    return ScoresOf(is_gguf ? folder.WriteGguf(model) : folder.WriteHuggingFace(model), expected);
-  }
-  void ExpectMatches(const TestModel& model, const Expected& expected) const {
-    ExpectScores(ScoresOf(model, expected), expected);
-  }
-};
-
-TEST_P(RelativeTest, Qwen3VlMoe) { ExpectMatches(Qwen3VlMoe(), expected_); }
-
-TEST_P(RelativeTest, Qwen3NextAndOllamasLayout) {
-  const Expected expected = ReadExpected("qwen35moe");
-  for (const bool variant : {false, true}) {
-    ExpectMatches(Qwen3Next(variant), expected);
-    ExpectMatches(OllamaQwen35Moe(variant), expected);
-  }
-}
-
-TEST_P(RelativeTest, Qwen2) {
-  constexpr float kBias = 0.25;
-  const Expected llama = ReadExpected("llama");
-  ExpectMatches(Qwen2(0), llama);
-  const Expected biased = Like(ScoresOf(GlmThatEqualsQwen2(kBias), llama), llama);
-  ASSERT_GT(std::abs(biased.next_logprob[9] - llama.next_logprob[9]), 0.05);
-  ExpectMatches(Qwen2(kBias), biased);
-  ExpectMatches(HuggingFaceQwen2(kBias), biased);
-}
-
-TEST_P(RelativeTest, LlamaWithBiasesOrExperts) {
-  const Expected llama = ReadExpected("llama");
-  ExpectMatches(LlamaWithBiases(0.25), Like(ScoresOf(HuggingFaceQwen2(0.25), llama), llama));
-  ExpectMatches(LlamaWithExperts(), llama);
-}
-
-TEST_P(RelativeTest, SettingsThatAreListedOrLeftOut) {
-  TestModel listed = ReadReference("gpt-oss");
-  listed.metadata["gpt-oss.attention.sliding_window_pattern"] = std::vector<int64_t>{1, 0, 1, 0};
-  ExpectMatches(listed, ReadExpected("gpt-oss"));
-  TestModel terse = ReadReference("qwen35moe");
-  terse.metadata.erase("qwen35moe.expert_feed_forward_length");
-  terse.metadata.erase("qwen35moe.expert_shared_feed_forward_length");
-  ExpectMatches(terse, ReadExpected("qwen35moe"));
-}
-
-TEST_P(RelativeTest, DenseGemma4) {
-  const Expected gemma = ReadExpected("gemma4");
-  ExpectMatches(DenseGemma4(), Like(ScoresOf(Gemma4OfSilentExperts(), gemma), gemma));
-}
-
-TEST_P(RelativeTest, Glm5NextInOtherForms) {
-  const Expected expected = ReadExpected("glm5-next");
-  ExpectMatches(Glm5NextThatReusesAChoice(), expected);
-  ExpectMatches(EarlyGlm5Next(), expected);
-}
-
-TEST_P(RelativeTest, ValuesThatAreNarrowerThanKeys) {
-  const Outputs padded = ScoresOf(Qwen3MoeOfHalfValues(true), expected_);
-  ExpectMatches(Qwen3MoeOfHalfValues(false), Like(padded, expected_));
-}
-
-const Ranks kRelativeRanks[] = {
-    {"Cpu1", {1}},
-    {"Cpu2", {1, 1}},
-    {"Cpu4", {1, 1, 1, 1}},
-#ifdef YOKE_CUDA
-    {"Cuda", {1}, false, true},
-#endif
-};
-
-INSTANTIATE_TEST_SUITE_P(Families, RelativeTest,
-                         ::testing::Combine(::testing::Values("qwen3moe"),
-                                            ::testing::ValuesIn(kRelativeRanks)),
-                         NameOf);
-
-TEST_F(LayoutTest, DenseQwen3EqualsAMixtureOfEqualExperts) {
-  const Expected expected =
-      Like(ScoresOf(folder_.WriteGguf(Qwen3MoeOfEqualExperts()), qwen_), qwen_);
-  ExpectScores(ScoresOf(folder_.WriteGguf(Qwen3()), expected), expected);
-  ExpectScores(ScoresOf(folder_.WriteHuggingFace(HuggingFaceQwen3()), expected), expected);
-}
-
 TEST(SamplingTest, ASeedGivesTheSameTokensInAnySlotAndAfterReadmission) {
   constexpr int kDrawn = 20;
   const ModelSpec model = OpenModel(ReferencePath("llama")).value();
@@ -634,4 +368,4 @@ TEST(SamplingTest, ASeedGivesTheSameTokensInAnySlotAndAfterReadmission) {
 }
 
 }  // namespace
-}  // namespace yoke::testing
+}  // namespace yoke::testing::reference

@@ -163,6 +163,17 @@ FeedForward Moe(const LayerReader& layer, const MoeOptions& options) {
   return ffn;
 }
 
+FeedForward DeepSeekMoe(const LayerReader& layer) {
+  ModelReader& file = layer.file;
+  const bool is_dense = layer.index < file.Within("leading_dense_block_count", 0, kMaxWidth, 0);
+  const MoeOptions moe = {.score = RouterScore::kSigmoid,
+                          .choice = ExpertChoice::kByBiasedScore,
+                          .is_group_limited = true,
+                          .routed_scale = file.Positive("expert_weights_scale", 1),
+                          .shared = SharedExpert::kPlain};
+  return is_dense ? DenseFfn(layer) : Moe(layer, moe);
+}
+
 FeedForward Clamped(const LayerReader& layer, FeedForward ffn) {
   const auto read = [&](const char* key, double fallback) {
     return layer.file.Has(key) ? layer.Listed<double>(key) : fallback;

@@ -32,6 +32,10 @@ struct MoeOptions {
 
 FeedForward Moe(const LayerReader& layer, const MoeOptions& options = {});
 
+// As in DeepSeek-V3: a dense block in the leading layers, and in the rest a shared expert beside
+// routed ones, which are chosen by sigmoid scores with a load-balancing bias, within groups.
+FeedForward DeepSeekMoe(const LayerReader& layer);
+
 // With the limits on its SwiGLUs that the file lists by layer. A dense block has the shared
 // expert's.
 FeedForward Clamped(const LayerReader& layer, FeedForward ffn);

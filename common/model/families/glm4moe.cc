@@ -8,17 +8,10 @@ namespace yoke {
 namespace {
 
 Layer ReadLayer(const LayerReader& layer) {
-  ModelReader& file = layer.file;
-  const bool is_dense = layer.index < file.Within("leading_dense_block_count", 0, kMaxWidth, 0);
-  const MoeOptions moe = {.score = RouterScore::kSigmoid,
-                          .choice = ExpertChoice::kByBiasedScore,
-                          .is_group_limited = true,
-                          .routed_scale = file.Positive("expert_weights_scale", 1),
-                          .shared = SharedExpert::kPlain};
   // No setting says whether the model has these norms.
   const AttentionOptions attention = {.qk_norm = layer.Has("attn_q_norm.weight")};
   return {.mixer = GroupedQueryAttention(layer, attention),
-          .ffn = is_dense ? DenseFfn(layer) : Moe(layer, moe),
+          .ffn = DeepSeekMoe(layer),
           .mixer_residual = PreNorm(layer, "attn_norm.weight"),
           .ffn_residual = PreNorm(layer, "post_attention_norm.weight")};
 }

@@ -41,13 +41,6 @@ void ReadSettings(ModelReader& file, ModelSpec& model) {
 }
 
 Layer ReadLayer(const LayerReader& layer) {
-  ModelReader& file = layer.file;
-  const bool is_dense = layer.index < file.Within("leading_dense_block_count", 0, kMaxWidth, 0);
-  const MoeOptions moe = {.score = RouterScore::kSigmoid,
-                          .choice = ExpertChoice::kByBiasedScore,
-                          .is_group_limited = true,
-                          .routed_scale = file.Positive("expert_weights_scale", 1),
-                          .shared = SharedExpert::kPlain};
   // The MTP layer has a single stream.
   const auto connect = [&](const char* prefix, const char* norm) {
     const Residual plain = PreNorm(layer, norm);
@@ -55,7 +48,7 @@ Layer ReadLayer(const LayerReader& layer) {
   };
   return {.mixer = Attends(layer) ? LatentAttention(layer, HasIndexer(layer))
                                   : KimiDeltaAttention(layer),
-          .ffn = Clamped(layer, is_dense ? DenseFfn(layer) : Moe(layer, moe)),
+          .ffn = Clamped(layer, DeepSeekMoe(layer)),
           .mixer_residual = connect("hc_attn_", "attn_norm.weight"),
           .ffn_residual = connect("hc_ffn_", "ffn_norm.weight")};
 }
