@@ -11,6 +11,7 @@
 #include "kernels/operands.h"
 
 #define YOKE_DEVICE __device__ __forceinline__
+#define YOKE_INLINED __attribute__((always_inline))  // For a large lambda.
 
 namespace yoke::cuda {
 
@@ -30,6 +31,19 @@ YOKE_DEVICE T* Shared(int offset = 0) {
 
 YOKE_DEVICE uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// The compiler must have `value` in registers here, and forgets how it was computed.
+YOKE_DEVICE void Pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+YOKE_DEVICE void Pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+template <typename T>
+YOKE_DEVICE void Pin(T*& value) {
+  asm volatile("" : "+l"(value)::"memory");
+}
+template <typename T, int kCount>
+YOKE_DEVICE void Pin(T (&values)[kCount]) {
+#pragma unroll
+  for (T& value : values) Pin(value);
 }
 
 // Programmatic dependent launch. See Launcher for the rules of these two.

@@ -81,20 +81,11 @@ YOKE_DEVICE void Wgmma(C c, uint64_t a, uint64_t b, bool add) {
 YOKE_DEVICE void WgmmaFence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 YOKE_DEVICE void WgmmaCommit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Waits for all but the last kLeft batches.
+// Waits for all but the last kLeft batches. The compiler does not know that a wgmma outlasts its
+// instruction, so its operands need a Pin before it, and its results one after this.
 template <int kLeft>
 YOKE_DEVICE void WgmmaWait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLeft) : "memory");
-}
-
-// The compiler does not know that a wgmma outlasts its instruction. This keeps it from moving any
-// use of `values` across the present place.
-YOKE_DEVICE void Pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-YOKE_DEVICE void Pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
-template <typename T, int kCount>
-YOKE_DEVICE void Pin(T (&values)[kCount]) {
-#pragma unroll
-  for (T& value : values) Pin(value);
 }
 
 // Lets wgmma see what this thread wrote to shared memory, once a barrier has followed.

@@ -162,6 +162,7 @@ struct IQ3_XXS : LeadingScale {
              ReadSevenSigns(block + 66 + 4 * group)}};
   }
 
+  static constexpr int kCodebookSize = kIq3Xxs.size();
   static YOKE_PORTABLE const uint32_t* Codebook() { return &YOKE_CODEBOOK(kIq3Xxs)[0]; }
 
   static YOKE_PORTABLE Tile Unpack(const Group& bits, const Head& head, int /*group*/,
@@ -200,6 +201,7 @@ struct IQ3_S {
     return {{ReadWord(block + 106), ReadWord<2>(block)}};
   }
 
+  static constexpr int kCodebookSize = kIq3S.size();
   static YOKE_PORTABLE const uint32_t* Codebook() { return &YOKE_CODEBOOK(kIq3S)[0]; }
 
   static YOKE_PORTABLE Tile Unpack(const Group& bits, const Head& head, int group,

@@ -211,7 +211,6 @@ struct FinishHeads {
     const float scale = norm != nullptr ? InverseRms(team, head, heads.width, epsilon) : 1;
     const float* gate = gates.count > 0 ? gates.At(row.index, index) : nullptr;
     const int64_t first = FirstOf(row, index);
-    // A sigmoid branches, so among the reads it would make each wait for the one before.
     struct Inputs {
       float value, weight, gate;
     };

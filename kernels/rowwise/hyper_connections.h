@@ -146,7 +146,7 @@ struct WeighStreams {
       float sum = epsilon;
       YOKE_UNROLL
       for (int j = 0; j < kMaxResidualStreams; ++j) sum += kColumns ? matrix[j][i] : matrix[i][j];
-      const float inverse = 1 / sum;
+      const float inverse = Reciprocal(sum);
       YOKE_UNROLL
       for (int j = 0; j < kMaxResidualStreams; ++j)
         (kColumns ? matrix[j][i] : matrix[i][j]) *= inverse;

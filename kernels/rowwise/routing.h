@@ -14,7 +14,7 @@ YOKE_PORTABLE float ScoreOf(RouterScore rule, float logit) {
 // Rewrites a router's logits so that top-k with a softmax gives this rule's choices and weights: a
 // chosen expert gets the logarithm of its score, and the others next to minus infinity.
 struct Rescore {
-  static constexpr int kLanes = kWarpLanes;
+  static constexpr int kLanes = kBlockLanes;
   Rows logits;
   RouterRule rule;
   ExpertSelection selection;

@@ -54,7 +54,16 @@ YOKE_PORTABLE int64_t IndexIn(const Operand& first, const BatchRow& row, int col
   return line * first.width + column % first.width;
 }
 
-YOKE_PORTABLE float Sigmoid(float x) { return 1 / (1 + expf(-x)); }
+// A GPU's exact division branches, which makes each one wait for the one before.
+YOKE_PORTABLE float Reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(1, x);
+#else
+  return 1 / x;
+#endif
+}
+
+YOKE_PORTABLE float Sigmoid(float x) { return Reciprocal(1 + expf(-x)); }
 YOKE_PORTABLE float Silu(float x) { return x * Sigmoid(x); }
 YOKE_PORTABLE float Softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 

@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "common/base/affinity.h"
 #include "common/files/errors.h"
 #include "kernels/cuda/cuda_backend.h"
 #include "tests/bench/timed_steps.h"
@@ -21,7 +22,7 @@ absl::Status RunRank(const ModelSpec& model, const v1::Plan& plan, const BenchLo
                      testing::PairRank& own) {
   ASSIGN_OR_RETURN(const std::unique_ptr<StepRunner> runner,
                    StartRank(model, plan, own.rank, std::move(own.backend), std::move(own.link),
-                             nullptr, {.await_peers = own.meet}));
+                             nullptr, {.cpus = AllowedCpus(), .await_peers = own.meet}));
   own.meet();
   ASSIGN_OR_RETURN(const std::string report, TimeStreams(*runner, plan, load));
   if (own.rank == FlowOf(plan).sampler()) std::printf("simulated on one card, %s", report.c_str());

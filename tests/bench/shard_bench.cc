@@ -71,7 +71,7 @@ absl::Status Bench(std::span<char*> words) {
   ASSIGN_OR_RETURN(
       const std::unique_ptr<StepRunner> runner,
       StartRank(model, plan, 0, std::move(backend),
-                options.ranks > 1 ? std::make_unique<NoExchanges>() : nullptr, nullptr));
+                options.ranks > 1 ? std::make_unique<NoExchanges>() : nullptr, nullptr, {.cpus = AllowedCpus()}));
   ASSIGN_OR_RETURN(const std::string report, TimeStreams(*runner, plan, options.load));
   std::printf("rank %d of %d %s", options.rank, options.ranks, report.c_str());
   return absl::OkStatus();

@@ -1,20 +1,11 @@
-// What the small-M and the large-M GEMM share.
-//
-// A warp owns 32 rows of the matrix, and walks along K in slabs of four quantisation groups. Lane
-// (g, t) unpacks group t of the slab in rows 4g to 4g + 3, and so supplies the same part of K for
-// which it reads 32 consecutive input values.
+// What the small-M and the large-M GEMM share: their tiles, and how results are written.
 #pragma once
 
 #include "kernels/cuda/gemm/gemm.h"
-#include "kernels/cuda/gemm/planes.cuh"
 #include "kernels/cuda/gemm/scaled_quad.cuh"
-#include "kernels/cuda/tensor_cores.cuh"
+#include "kernels/cuda/gemm/slab_weights.cuh"
 
 namespace yoke::cuda {
-
-inline constexpr int kWarpRows = 32;
-inline constexpr int kSlabGroups = 4;
-inline constexpr int kSlabColumns = kSlabGroups * kGroupWeights;
 
 // The matrix and the rows of one tile. In a batched GEMM, `blockIdx.z` is the matrix.
 struct TileWork {
@@ -57,191 +48,16 @@ YOKE_DEVICE uint32_t InputRow(const GemmProblem& problem, int output_row) {
                                     static_cast<float>(problem.pairs_per_input_row)));
 }
 
-// The A operands for 16 weights of a lane's four rows: [pair of rows][step of 4 weights].
-using HalfSlab = uint32_t[2][4][4];
-
-// The registers for a PackedGroup of any quantised format.
-struct AnyPackedGroup {
-  static constexpr int kWords = 8;
-  uint32_t words[kWords];
-  uint32_t extra;
-
-  // Calls visit(own register, the group's word) for each word that the format uses.
-  template <typename Format, typename Visit>
-  YOKE_DEVICE void Match(PackedGroup<Format>& group, Visit visit) {
-    constexpr int kHeadBytes = Format::Head::kBytes;
-    static_assert(Format::Group::kWords + (kHeadBytes > 4 ? 2 : Format::Group::kSideBytes > 0) <=
-                  kWords);
-#pragma unroll
-    for (int i = 0; i < Format::Group::kWords; ++i) visit(words[i], group.bits.words[i]);
-    if constexpr (kHeadBytes > 4) {  // One load fills an aligned pair of registers.
-      visit(words[kWords - 2], group.head.words[0]);
-      visit(words[kWords - 1], group.head.words[1]);
-      if constexpr (Format::Group::kSideBytes > 0) visit(extra, group.bits.side);
-    } else {
-      if constexpr (kHeadBytes > 0) visit(extra, group.head.words[0]);
-      if constexpr (Format::Group::kSideBytes > 0) visit(words[kWords - 1], group.bits.side);
-    }
-  }
-};
-
-// A lane's fragment of one slab. Rows and groups past the matrix's end repeat its last ones; such
-// results are dropped, and such inputs are zero.
-//
-// With `up_offset_bytes`, a warp has 16 rows of a gate and the same rows of its up: each lane two
-// of the one, and then two of the other.
-//
-// The format is a parameter of the methods, so that one main loop can serve all formats.
-class SlabWeights {
- public:
-  YOKE_DEVICE SlabWeights(const std::byte* data, const Matrix& shape, PlaneWidths widths,
-                          int first_row, int64_t up_offset_bytes = 0)
-      : widths_(widths), groups_(shape.columns / kGroupWeights), up_offset_bytes_(up_offset_bytes) {
-    first_row = min(first_row, shape.rows - 1);
-    planes_ = Planes::Of(data, widths, int64_t{shape.rows} * groups_)
-                  .Skip(widths, int64_t{first_row} * groups_);
-    last_row_ = shape.rows - 1 - first_row;
-  }
-
-  // Tells pacing.cuh that all of the warp's rows are being read.
-  YOKE_DEVICE void PaceRows(int thread, int threads) {
-    const Planes end = End();
-    for (int row = 0; row < 4; row += LaneRows()) {
-      const Planes first = PlanesOf(row);
-      reads_.Add(thread, threads,
-                 {{first.words, end.words - planes_.words},
-                  {first.sides, end.sides - planes_.sides},
-                  {first.heads, end.heads - planes_.heads}});
-    }
-  }
-
-  // The block's threads start to bring the warp's rows into the L2 cache, or only their scales.
-  YOKE_DEVICE void PrefetchRows(bool with_words) const {
-    const Planes end = End();
-    if (with_words) PrefetchToL2(planes_.words, end.words);
-    PrefetchToL2(planes_.sides, end.sides);
-    PrefetchToL2(planes_.heads, end.heads);
-  }
-
-  // The warp does so for a slab's words.
-  YOKE_DEVICE void PrefetchSlab(int slab) const {
-    if (slab * kSlabGroups >= groups_) return;
-    const int row = Lane() / 4 * LaneRows() + Lane() % LaneRows();
-    const int group = min(row, last_row_) * groups_ + slab * kSlabGroups;
-    PrefetchToL2(PlanesOf(Lane() % 4).words + group * widths_.word_bytes);
-  }
-
-  // Starts to load a slab. Float weights would fill the registers, so they wait in the cache.
-  template <typename Format>
-  YOKE_DEVICE void Request(int slab) {
-    group_ = min(slab * kSlabGroups + LaneColumn(), groups_ - 1);
-    // A pointer from the slot table might otherwise lead to shared memory.
-    __builtin_assume(__isGlobal(planes_.words));
-    __builtin_assume(__isGlobal(planes_.sides));
-    __builtin_assume(__isGlobal(planes_.heads));
-#pragma unroll
-    for (int row = 0; row < 4; ++row) {
-      if constexpr (IsFloat(Format::kType)) {
-        PrefetchToL2(PlanesOf(row).words + Index(row) * kPlaneWidths<Format>.word_bytes);
-        packed_[row] = {};
-      } else {
-        auto group = PackedGroup<Format>::Load(PlanesOf(row), Index(row));
-        packed_[row].Match(group, [](uint32_t& own, uint32_t& word) { own = word; });
-      }
-    }
-  }
-
-  // Quantised weights are multiplied by `gain`.
-  template <typename Format>
-  YOKE_DEVICE void Unpack(int half, HalfSlab& a, float gain = 1) {
-#pragma unroll
-    for (int row = 0; row < 4; ++row) {
-      uint2 quads[4];
-      UnpackRow<Format>(row, half, gain, quads);
-#pragma unroll
-      for (int step = 0; step < 4; ++step) {
-        a[row / 2][step][row % 2] = quads[step].x;
-        a[row / 2][step][row % 2 + 2] = quads[step].y;
-      }
-    }
-  }
-
- private:
-  // Of one matrix.
-  YOKE_DEVICE int LaneRows() const { return up_offset_bytes_ != 0 ? 2 : 4; }
-
-  YOKE_DEVICE Planes PlanesOf(int row) const {
-    const int64_t offset = row < 2 ? 0 : up_offset_bytes_;
-    return {planes_.words + offset, planes_.sides + offset, planes_.heads + offset};
-  }
-
-  YOKE_DEVICE Planes End() const {
-    return planes_.Skip(widths_, min(8 * LaneRows(), last_row_ + 1) * groups_);
-  }
-
-  YOKE_DEVICE uint32_t Index(int row) const {
-    return min(LaneRows() * LaneRow() + (row & (LaneRows() - 1)), last_row_) * groups_ + group_;
-  }
-
-  template <typename Format>
-  YOKE_DEVICE void UnpackRow(int row, int half, float gain, uint2 (&quads)[4]) {
-    if constexpr (IsFloat(Format::kType)) {
-      packed_[row] = {};  // Frees the registers.
-      uint32_t words[Format::Group::kWords / 2];
-      LoadRecord<sizeof(words)>(PlanesOf(row).words, 2 * Index(row) + half, words);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if constexpr (Format::kType == WeightType::kF8_E4M3) {
-          quads[i] = formats::E4m3ToHalves(words[i]);
-        } else if constexpr (Format::kType == WeightType::kF16) {
-          quads[i] = {words[2 * i], words[2 * i + 1]};
-        } else {
-          const float4 w = LoadFloats<Format>(reinterpret_cast<const uint8_t*>(words), i);
-          quads[i] = {PackHalves(w.x, w.y), PackHalves(w.z, w.w)};
-        }
-      }
-    } else {
-      constexpr formats::TileForm kForm = Format::kForm;
-      PackedGroup<Format> group = {};
-      packed_[row].Match(group, [](uint32_t& own, uint32_t& word) { word = own; });
-      const formats::Tile tile = group.Unpack(group_);
-      const int part = kForm.split_scale ? half : 0;
-      const half2 factors = __floats2half2_rn(gain * tile.scale[part],
-                                              kForm.has_offset ? gain * tile.offset[part] : 0.0F);
-      // A byte under 0x64 is the float16 1024 + byte.
-      const half2 bias = AsHalves(kForm.is_signed ? 0x64806480U : 0x64006400U);
-      const auto weights = [&](uint32_t codes, uint32_t selector) {
-        const half2 code = __hsub2(AsHalves(__byte_perm(codes, 0x64646464U, selector)), bias);
-        return Bits(__hfma2(code, __low2half2(factors), __high2half2(factors)));
-      };
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const uint32_t codes = tile.codes[4 * half + i] ^ (kForm.is_signed ? 0x80808080U : 0);
-        quads[i] = {weights(codes, 0x4140), weights(codes, 0x4342)};
-      }
-    }
-  }
-
-  Planes planes_;
-  PlaneWidths widths_;
-  int groups_;
-  int64_t up_offset_bytes_;
-  int last_row_;
-  int group_ = 0;
-  AnyPackedGroup packed_[4] = {};
-  PacedReads reads_;
-};
-
 // A lane's results for 8 input rows: [pair of matrix rows][C operand].
 using Results = float[2][4];
 
-// Multiplies 8 of each lane's weights in `a` by `x`, the lane's 8 values of input row g.
+// Multiplies each lane's 8 weights in `a` by `x`, the lane's 8 values of input row g.
 template <typename Sums>
-YOKE_DEVICE void MultiplyEight(const HalfSlab& a, int eighth, uint4 x, Sums (&results)[2]) {
-  Mma(results[0], a[0][2 * eighth], x.x, x.y);
-  Mma(results[1], a[1][2 * eighth], x.x, x.y);
-  Mma(results[0], a[0][2 * eighth + 1], x.z, x.w);
-  Mma(results[1], a[1][2 * eighth + 1], x.z, x.w);
+YOKE_DEVICE void MultiplyEight(const QuarterSlab& a, uint4 x, Sums (&results)[2]) {
+  Mma(results[0], a[0][0], x.x, x.y);
+  Mma(results[1], a[1][0], x.x, x.y);
+  Mma(results[0], a[0][1], x.z, x.w);
+  Mma(results[1], a[1][1], x.z, x.w);
 }
 
 // Results leave through shared memory, where an input row's 32 results are 8 float4s, in an order

@@ -36,10 +36,11 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 2)
   const int warps = blockDim.x / kWarp;
   const int columns = problem.matrix.columns;
   const int slabs = (columns + kSlabColumns - 1) / kSlabColumns;
-  SlabWeights weights(work.matrix, problem.matrix, kPlaneWidths<Format>, blockIdx.x * kWarpRows);
-  weights.Request<Format>(Warp());
+  SlabWeights<Format> weights(work.matrix, problem.matrix, blockIdx.x * kWarpRows);
+  weights.Request(Warp());
+  StageCodebook<Format>();
   weights.PaceRows(threadIdx.x, blockDim.x);
-  weights.PrefetchRows(args.is_one_wave);
+  weights.PrefetchRows(threadIdx.x, blockDim.x, args.is_one_wave);
   weights.PrefetchSlab(Warp() + warps);
   const uint4* inputs[kEights];
 #pragma unroll
@@ -48,6 +49,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 2)
     inputs[i] =
         reinterpret_cast<const uint4*>(static_cast<const half*>(problem.input) + row * columns);
   }
+  __syncthreads();
   if (!problem.shares_input) AwaitPrevious();
   AllowNext();
 
@@ -67,15 +69,12 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 2)
       }
     }
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      HalfSlab a;
-      weights.Unpack<Format>(half, a);
-      if (half == 1 && slab + warps < slabs) weights.Request<Format>(slab + warps);
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      QuarterSlab a;
+      weights.Unpack(quarter, slab + warps < slabs ? slab + warps : slab, a);
 #pragma unroll
       for (int i = 0; i < kEights; ++i) {
-        if (8 * i >= work.rows) break;
-        MultiplyEight(a, 0, x[i][2 * half], results[i]);
-        MultiplyEight(a, 1, x[i][2 * half + 1], results[i]);
+        if (8 * i < work.rows) MultiplyEight(a, x[i][quarter], results[i]);
       }
     }
   }

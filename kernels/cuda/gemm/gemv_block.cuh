@@ -141,8 +141,7 @@ class GemvBlock {
       for (formats::Tile& tile : tiles_) {
         const auto packed = PackedGroup<Format>::Load(planes, index);
         if constexpr (requires { Format::Codebook(); }) {
-          tile = Format::Unpack(packed.bits, packed.head, threadIdx.x % kTeamLanes,
-                                SharedCodebook<Format>());
+          tile = packed.Unpack(threadIdx.x, SharedCodebook<Format>());
         } else {
           tile = packed.Unpack(threadIdx.x);
         }

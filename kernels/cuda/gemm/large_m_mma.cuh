@@ -65,7 +65,7 @@ class InputStages {
 // Adds half a slab's product for the first `rows` input rows, rounded up to a multiple of 16.
 // Inputs are read one step ahead of their use.
 template <bool kHalfSums>
-YOKE_DEVICE void MultiplyHalf(const HalfSlab& a, const uint4* stage, int half, int rows,
+YOKE_DEVICE void MultiplyHalf(const QuarterSlab (&a)[2], const uint4* stage, int half, int rows,
                               TileResults& results) {
   const uint4* firsts[2] = {stage + PieceIndex(LaneRow(), 4 * LaneColumn() + 2 * half),
                             stage + PieceIndex(LaneRow(), 4 * LaneColumn() + 2 * half + 1)};
@@ -85,9 +85,9 @@ YOKE_DEVICE void MultiplyHalf(const HalfSlab& a, const uint4* stage, int half, i
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         if constexpr (kHalfSums) {
-          MultiplyEight(a, eighth, now[i], sums[i]);
+          MultiplyEight(a[eighth], now[i], sums[i]);
         } else {
-          MultiplyEight(a, eighth, now[i], results[eight + i]);
+          MultiplyEight(a[eighth], now[i], results[eight + i]);
         }
       }
     }
@@ -98,20 +98,25 @@ YOKE_DEVICE void MultiplyHalf(const HalfSlab& a, const uint4* stage, int half, i
 }
 
 // The weights are multiplied by `gain`.
-YOKE_DEVICE void MultiplyTile(const LargeMArgs& args, const Tile& tile, const InputStages& input,
+template <typename Weights>
+YOKE_DEVICE void MultiplyTile(const Tile& tile, Weights& weights, const InputStages& input,
                               bool has_half_sums, float gain, TileResults& results) {
-  input.Request(tile.first_slab);
-  TileWeights weights(args, tile);
+  weights.PrefetchSlab(tile.first_slab + 1);
+  weights.PaceRows(Lane(), kWarp);
+  weights.PrefetchRows(Lane(), kWarp, false);
 #pragma unroll 1
   for (int step = 2 * tile.first_slab; step < 2 * tile.end_slab; ++step) {
     const int slab = step / 2;
-    HalfSlab a;
+    QuarterSlab a[2];
     if (step % 2 == 0) {
-      weights.Unpack<0>(slab, a, gain);
+      weights.PrefetchSlab(slab + 2);
+      weights.Unpack(0, slab + 1, a[0], gain);
+      weights.Unpack(1, slab + 1, a[1], gain);
       AwaitCopies();
       if (slab + 1 < tile.end_slab) input.Request(slab + 1);
     } else {
-      weights.Unpack<1>(slab, a, gain);
+      weights.Unpack(2, slab + 1, a[0], gain);
+      weights.Unpack(3, slab + 1, a[1], gain);
     }
     if (has_half_sums) {
       MultiplyHalf<kHalfSumsAreFaster>(a, InputStages::Stage(slab), step % 2, tile.rows, results);
@@ -142,6 +147,8 @@ YOKE_DEVICE float HalfSumGain(float weight_scale) {
 // Only the quads that overflowed take the second pass, so that no row's result depends on the other
 // rows of its tile.
 YOKE_DEVICE void RunTiles(const LargeMArgs& args) {
+  StageCodebooks();
+  __syncthreads();
   AwaitPrevious();
   AllowNext();
   const Tile tile = FindTile(args, blockIdx.x);
@@ -153,7 +160,10 @@ YOKE_DEVICE void RunTiles(const LargeMArgs& args) {
        has_half_sums = false) {
     const float gain = has_half_sums ? HalfSumGain(WeightScale(args, tile.part, tile.expert)) : 1;
     TileResults results = {};
-    MultiplyTile(args, tile, input, has_half_sums, gain, results);
+    input.Request(tile.first_slab);
+    WithTileWeights<0>(args, tile, [&](auto& weights) YOKE_INLINED {
+      MultiplyTile(tile, weights, input, has_half_sums, gain, results);
+    });
     const uint32_t overflowed = has_half_sums ? OverflowedQuads(results, tile.rows) : 0;
     WriteTile(
         args, tile, __frcp_rn(gain), quads & ~overflowed, [&](int i) { return tile.OutputRow(i); },

@@ -1,5 +1,6 @@
 // The tiles of the large-M GEMM: 256 outputs of up to 128 rows, over all of K or a split of it.
 #pragma once
+#include <algorithm>
 
 #include "kernels/cuda/gemm/gemm_block.cuh"
 #include "kernels/cuda/gemm/large_m_shape.h"
@@ -50,6 +51,7 @@ struct Tile {
   int split;
   int first_slab;
   int end_slab;
+  bool leads;  // Among the tiles that read the same weights at about the same time.
 
   // Where row `i` goes, or the last row if `i` is past that.
   YOKE_DEVICE int OutputRow(int i) const {
@@ -93,6 +95,7 @@ YOKE_DEVICE Tile FindTile(const LargeMArgs& args, uint32_t index) {
   if (split >= args.shape.splits) return tile;
   if (!is_grouped) {
     tile.matrix = part.matrix.data + blockIdx.z * problem.batch_stride_bytes;
+    tile.leads = row_tile == first_tile;
     tile.first_row = row_tile * args.shape.tile_rows;
     tile.rows = min(args.shape.tile_rows, problem.rows - tile.first_row);
     return tile;
@@ -102,44 +105,40 @@ YOKE_DEVICE Tile FindTile(const LargeMArgs& args, uint32_t index) {
   tile.pairs = work.pairs;
   tile.rows = work.rows;
   tile.expert = problem.groups.tiles[row_tile].expert;
+  tile.leads = problem.groups.tiles[row_tile].first == 0;
   return tile;
 }
 
 // Tells the compiler that a warp takes the branches on `value` as a whole.
 YOKE_DEVICE int Uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
-// The weights of one of the multiplying warps. Only these steps are compiled for each format.
-class TileWeights {
- public:
-  YOKE_DEVICE TileWeights(const LargeMArgs& args, const Tile& tile)
-      : weights_(
-            tile.matrix, args.parts[tile.part].matrix, args.parts[tile.part].widths,
-            (tile.first_column + Warp() * kWarpRows) >> (args.problem.up_offset_bytes != 0 ? 1 : 0),
-            args.problem.up_offset_bytes),
-        type_(args.parts[tile.part].matrix.type) {
-    WithOwnFormat([&]<typename Format>(Format) { weights_.Request<Format>(tile.first_slab); });
-    weights_.PrefetchSlab(tile.first_slab + 1);
-    weights_.PaceRows(Lane(), kWarp);
-  }
+// Calls f(weights) with the SlabWeights of one of the multiplying warps. Formats of at most
+// `kEarlyWords` words a group load early.
+template <int kEarlyWords, typename F>
+YOKE_DEVICE void WithTileWeights(const LargeMArgs& args, const Tile& tile, F f) {
+  const Matrix& matrix = args.parts[tile.part].matrix;
+  const int64_t up_offset_bytes = args.problem.up_offset_bytes;
+  const int first_row = (tile.first_column + Warp() * kWarpRows) >> (up_offset_bytes != 0 ? 1 : 0);
+  const auto type = static_cast<WeightType>(Uniform(static_cast<int>(matrix.type)));
+  WithFormat(type, [&]<typename Format>(Format) YOKE_INLINED {
+#ifdef ONLY
+    using enum WeightType; constexpr WeightType kOnly[] = {ONLY};
+    if constexpr (std::ranges::count(kOnly, Format::kType) == 0) { __trap(); } else {
+#endif
+    SlabWeights<Format, Format::Group::kWords <= kEarlyWords> weights(
+        tile.matrix, matrix, first_row, up_offset_bytes);
+    weights.Request(tile.first_slab);
+    f(weights);
+#ifdef ONLY
+    }
+#endif
+  });
+}
 
-  // Follows the half before it. Quantised weights are multiplied by `gain`.
-  template <int kHalf>
-  YOKE_DEVICE void Unpack(int slab, HalfSlab& a, float gain = 1) {
-    if (kHalf == 0) weights_.PrefetchSlab(slab + 2);
-    WithOwnFormat([&]<typename Format>(Format) {
-      weights_.Unpack<Format>(kHalf, a, gain);
-      if (kHalf == 1) weights_.Request<Format>(slab + 1);
-    });
-  }
-
- private:
-  template <typename F>
-  YOKE_DEVICE void WithOwnFormat(F f) const {
-    WithFormat(static_cast<WeightType>(Uniform(static_cast<int>(type_))), f);
-  }
-
-  SlabWeights weights_;
-  const WeightType type_;
-};
+// The whole block calls this, and a barrier must follow.
+YOKE_DEVICE void StageCodebooks() {
+  StageCodebook<formats::IQ3_XXS>();
+  StageCodebook<formats::IQ3_S>();
+}
 
 }  // namespace yoke::cuda

@@ -7,96 +7,96 @@
 
 namespace yoke::cuda {
 
-inline constexpr int kWgmmaThreads = (kLargeMWarps + kProducerWarps) * kWarp;
+inline constexpr int kWgmmaThreads = (kLargeMWarps + 2 * kRoleWarps) * kWarp;
 
 #ifdef YOKE_WGMMA
 inline constexpr int kLargeMThreads = kWgmmaThreads;
 
 YOKE_DEVICE void AwaitStage(uint32_t step) {
-  AwaitBarrier(HeaderOf(step).filled, step / kWgmmaStages % 2);
+  AwaitBarrier(BarriersOf(step).filled, ParityOf(step));
 }
 
 YOKE_DEVICE void ReleaseStage(uint32_t step) {
   __syncwarp();
-  if (Lane() == 0) Arrive(HeaderOf(step).emptied);
+  if (Lane() == 0) Arrive(BarriersOf(step).emptied);
 }
 
-// The two warpgroups take turns on the tensor cores, so that each dequantises while the other
-// multiplies. Barriers 1 and 2 give them their turns.
-YOKE_DEVICE void AwaitTurn() { asm volatile("bar.sync %0, 256;" ::"r"(1 + Warp() / 4) : "memory"); }
-YOKE_DEVICE void PassTurn() {
-  asm volatile("bar.arrive %0, 256;" ::"r"(2 - Warp() / 4) : "memory");
-}
-
+// Starts a batch of its own.
 template <int kRows>
-YOKE_DEVICE void MultiplyHalf(const HalfSlab& a, SharedOperand input, TileResults& results) {
+YOKE_DEVICE void MultiplyQuarter(const QuarterSlab& a, SharedOperand input, int first_piece,
+                                 TileResults& results) {
   WgmmaFence();
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
+  for (int i = 0; i < 4; ++i) {
     Wgmma<kRows>([&](int eight) { return results[eight][i % 2]; }, a[i % 2][i / 2],
-                 input.After(i / 2 * 2));
+                 input.After(first_piece + i / 2 * 2));
   }
   WgmmaCommit();
-  PassTurn();
-  WgmmaWait<0>();
 }
 
-YOKE_DEVICE void MultiplyHalf(HalfSlab& a, SharedOperand input, int rows, TileResults& results) {
+YOKE_DEVICE void MultiplyQuarter(QuarterSlab& a, SharedOperand input, int first_piece, int rows,
+                                 TileResults& results) {
   Pin(a);
-  AwaitTurn();
   if (rows > 96) {
-    MultiplyHalf<128>(a, input, results);
+    MultiplyQuarter<128>(a, input, first_piece, results);
   } else if (rows > 64) {
-    MultiplyHalf<96>(a, input, results);
-  } else if (rows > 32) {
-    MultiplyHalf<64>(a, input, results);
+    MultiplyQuarter<96>(a, input, first_piece, results);
   } else {
-    MultiplyHalf<32>(a, input, results);
+    MultiplyQuarter<64>(a, input, first_piece, results);
   }
 }
 
-// Starts at the stage of `step`, which has been filled, and leaves `step` at the tile's last.
-YOKE_DEVICE void MultiplyTile(const LargeMArgs& args, uint32_t& step, TileResults& results) {
-  const Tile& tile = HeaderOf(step).tile;
+// A quarter of a slab is dequantised while the one before it is multiplied. No batch outlasts an
+// iteration, or ptxas would keep its operands' registers for each format apart. Starts at the stage
+// of `step`, which has been filled, and advances `step`.
+template <typename Weights>
+YOKE_DEVICE void MultiplyTile(const Tile& tile, Weights& weights, uint32_t& step, TileResults& results) {
   const int rows = Uniform(tile.rows);
   const int end_slab = Uniform(tile.end_slab);
   int slab = Uniform(tile.first_slab);
-  TileWeights weights(args, tile);
+  memset(results, 0, sizeof(results));
+  Pin(results);
+  QuarterSlab a[2];
+  weights.Unpack(0, slab + 1, a[0]);
 #pragma unroll 1
-  for (;; ReleaseStage(step++)) {
-    const auto& stage = Shared<Pipeline>()->stages[Uniform(step) % kWgmmaStages];
-    HalfSlab a;
-    weights.Unpack<0>(slab, a);
-    AwaitStage(step);
-    MultiplyHalf(a, SharedOperand(stage[0]), rows, results);
-    weights.Unpack<1>(slab, a);
-    MultiplyHalf(a, SharedOperand(stage[1]), rows, results);
-    if (++slab == end_slab) break;
-  }
+  do {
+    const uint4* stage = StageOf(Uniform(step));
+    ++slab;
+#pragma unroll
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      MultiplyQuarter(a[quarter % 2], SharedOperand(stage + quarter / 2 * kStagePieces / 2), quarter % 2 * 4, rows,
+                      results);
+      WgmmaWait<1>();
+      weights.Unpack((quarter + 1) % 4, slab, a[1 - quarter % 2]);
+    }
+    Pin(a[0]);
+    if (slab < end_slab) AwaitStage(step + 1);
+    WgmmaWait<0>();
+    ReleaseStage(step++);
+  } while (slab < end_slab);
   Pin(results);
 }
 
 YOKE_DEVICE void ConsumeTiles(const LargeMArgs& args) {
-  if (Warp() / 4 == 1) PassTurn();
 #pragma unroll 1
-  for (uint32_t step = 0;; ReleaseStage(step++)) {
+  for (uint32_t index = 0, step = 0;; ++index) {
     AwaitStage(step);
-    const Tile& tile = HeaderOf(step).tile;
+    const Pipeline::Job& job = JobOf(index);
+    const Tile& tile = job.tile;
     if (Uniform(tile.matrix == nullptr)) break;
-    TileResults results = {};
-    Pin(results);
-    MultiplyTile(args, step, results);
-    const Pipeline::Header& last = HeaderOf(step);
-    WriteTile(args, last.tile, 1, kAllQuads, [&](int i) { return last.output_rows[i]; }, results);
+    TileResults results;
+    WithTileWeights<EARLY>(args, tile, [&](auto& weights) YOKE_INLINED { MultiplyTile(tile, weights, step, results); });
+    WriteTile(args, tile, 1, kAllQuads, [&](int i) { return job.output_rows[i]; }, results);
   }
-  if (Warp() / 4 == 0) AwaitTurn();
 }
 
 YOKE_DEVICE void RunTiles(const LargeMArgs& args) {
   if (threadIdx.x < kWgmmaStages) {
-    InitBarrier(HeaderOf(threadIdx.x).filled, kProducerThreads);
-    InitBarrier(HeaderOf(threadIdx.x).emptied, kLargeMWarps);
+    InitBarrier(BarriersOf(threadIdx.x).landed, kRoleThreads);
+    InitBarrier(BarriersOf(threadIdx.x).filled, kRoleThreads);
+    InitBarrier(BarriersOf(threadIdx.x).emptied, kLargeMWarps);
   }
+  StageCodebooks();
   __syncthreads();
   AwaitPrevious();
   AllowNext();
@@ -106,7 +106,7 @@ YOKE_DEVICE void RunTiles(const LargeMArgs& args) {
     ConsumeTiles(args);
   } else {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    ProduceTiles(args);
+    Uniform(Warp()) < kLargeMWarps + kRoleWarps ? LoadInputs(args) : InterleaveInputs(args);
   }
 }
 #endif

@@ -92,9 +92,10 @@ struct PackedGroup {
     return group;
   }
 
-  // `group` is the group's number in its row.
-  YOKE_DEVICE auto Unpack(uint32_t group) const {
-    return Format::Unpack(bits, head, static_cast<int>(group % kBlockGroups<Format>));
+  // `group` is the group's number in its row. An IQ3 format may take a copy of its codebook.
+  template <typename... Codebook>
+  YOKE_DEVICE auto Unpack(uint32_t group, Codebook... codebook) const {
+    return Format::Unpack(bits, head, static_cast<int>(group % kBlockGroups<Format>), codebook...);
   }
 };
 
