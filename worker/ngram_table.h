@@ -32,16 +32,14 @@ class NgramTable {
   static constexpr int kLocks = 256;
   static constexpr int32_t kNoRow = -1;
 
-  NgramTable(const NgramTableSpec& spec, FileDescriptor file, int64_t offset_bytes,
+  NgramTable(const NgramTableSpec& spec, std::vector<FileDescriptor> files, int64_t offset_bytes,
              std::unique_ptr<cpu::ThreadPool> readers);
 
-  // Has the disk fetch those that are not cached, all at once and without waiting for it.
-  void AskFor(std::span<const int32_t> rows);
-  // Returns 0, or the number of the error.
-  int Read(int32_t row, std::span<float> out);
+  // Returns 0, or the number of the error. `flags` are those of preadv2.
+  int Read(int file, int flags, int32_t row, std::span<float> out);
 
   const NgramTableSpec spec_;
-  const FileDescriptor file_;
+  const std::vector<FileDescriptor> files_;  // One for each reader, or they would contend for it.
   const int64_t offset_bytes_;
   const int64_t row_bytes_;
   const std::unique_ptr<cpu::ThreadPool> readers_;

@@ -36,8 +36,8 @@ class ReadAhead {
     if (bytes_ == 0) return;
     const int block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x - first_block_;
     if (block < 0) return;
-    PrefetchToL2((slot != nullptr ? blockIdx.x : block) * blockDim.x + threadIdx.x,
-                 blocks_ * blockDim.x, {slot + address_, bytes_});
+    PrefetchToL2(block % blocks_ * blockDim.x + threadIdx.x, blocks_ * blockDim.x,
+                 {slot + address_, bytes_});
   }
 
  private:

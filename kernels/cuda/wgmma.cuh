@@ -3,7 +3,7 @@
 // eight of C's N columns.
 #pragma once
 
-#include "kernels/cuda/primitives.cuh"
+#include "kernels/cuda/mbarrier.cuh"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #define YOKE_WGMMA
@@ -87,9 +87,6 @@ template <int kLeft>
 YOKE_DEVICE void WgmmaWait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLeft) : "memory");
 }
-
-// Lets wgmma see what this thread wrote to shared memory, once a barrier has followed.
-YOKE_DEVICE void FenceAsyncProxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 }  // namespace yoke::cuda
 #endif

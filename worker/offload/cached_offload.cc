@@ -14,9 +14,9 @@ namespace {
 
 // The threads that compute misses stay awake from one token to the next.
 constexpr std::chrono::microseconds kSpin{2000};
-constexpr std::chrono::microseconds kNoSpin{0};
-// With this many cores, RAM is the limit, and one is left to the threads that feed the GPU.
-constexpr size_t kAmpleCores = 8;
+// One core in so many is left to the threads that feed the GPU and serve the clients. Each layer
+// waits for all of the spinning threads, so it stalls whenever another thread displaces one.
+constexpr size_t kCoresPerSpareCore = 5;
 // Staging buffers grow beyond the plan's only while they take a small part of the cache.
 constexpr int64_t kSparePerAmpleStaging = 4;
 
@@ -64,8 +64,7 @@ class CachedOffload final : public ExpertOffload {
         streamer_(backend_, store_, table(), bounce_buffers_),
         uploader_(MakeUploadStream(source), store_,
                   {DedicatedStaging(), bounce_buffers_, At<SlotUpdate>(memory_.host, layout.outbox),
-                   request_.state->inbox},
-                  source.rank.gpu() >= 0 && source.cpus.size() >= kAmpleCores ? kSpin : kNoSpin),
+                   request_.state->inbox}),
         admitter_(store_, cache_, uploader_, table(),
                   source.rank.tiers().cache().pcie_bytes_per_second()),
         server_({request_,
@@ -266,7 +265,7 @@ absl::StatusOr<std::unique_ptr<ExpertOffload>> LoadCachedOffload(const OffloadSo
   ASSIGN_OR_RETURN(memory.host, source.backend.AllocateHost(layout.host_bytes));
 
   std::vector<int> cpus = source.cpus;
-  if (cpus.size() >= kAmpleCores) cpus.pop_back();
+  cpus.resize(cpus.size() - cpus.size() / kCoresPerSpareCore);
   cpus[0] = -1;  // That core is the miss server's, and not this thread's.
   ASSIGN_OR_RETURN(
       const std::shared_ptr<cpu::ThreadPool> threads,

@@ -3,11 +3,8 @@
 namespace yoke {
 
 ExpertUploader::ExpertUploader(std::unique_ptr<UploadStream> stream, const HostExpertStore& store,
-                               const Lanes& lanes, std::chrono::microseconds spin)
-    : stream_(std::move(stream)),
-      store_(store),
-      lanes_(lanes),
-      thread_([this, spin] { Run(spin); }) {}
+                               const Lanes& lanes)
+    : stream_(std::move(stream)), store_(store), lanes_(lanes), thread_([this] { Run(); }) {}
 
 ExpertUploader::~ExpertUploader() {
   Drain();
@@ -29,13 +26,8 @@ void ExpertUploader::Drain() {
   stream_->Wait();
 }
 
-void ExpertUploader::Run(std::chrono::microseconds spin) {
+void ExpertUploader::Run() {
   for (uint32_t count = 0;; ++count) {
-    // The core also runs the threads that feed the GPU.
-    const auto deadline = std::chrono::steady_clock::now() + spin;
-    while (sent_.count() == count && std::chrono::steady_clock::now() < deadline) {
-      std::this_thread::yield();
-    }
     sent_.WaitPast(count, {});
     if (is_stopping_) return;
     Start(queue_[count % kMostUploads]);

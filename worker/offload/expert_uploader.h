@@ -4,7 +4,6 @@
 
 #include <array>
 #include <atomic>
-#include <chrono>
 #include <memory>
 #include <thread>
 
@@ -25,9 +24,9 @@ class ExpertUploader {
     SlotUpdate* inbox = nullptr;   // MissState::inbox.
   };
 
-  // The thread stays awake for `spin` after each upload. `store` must outlive the uploader.
+  // `store` must outlive the uploader.
   ExpertUploader(std::unique_ptr<UploadStream> stream, const HostExpertStore& store,
-                 const Lanes& lanes, std::chrono::microseconds spin);
+                 const Lanes& lanes);
   ~ExpertUploader();
 
   const Lanes& lanes() const { return lanes_; }
@@ -44,7 +43,7 @@ class ExpertUploader {
     int id = 0;
   };
 
-  void Run(std::chrono::microseconds spin);
+  void Run();
   void Start(const Upload& upload);
 
   const std::unique_ptr<UploadStream> stream_;

@@ -43,6 +43,7 @@ __global__ void __launch_bounds__(kGemvThreads, GemvBlock<kForm>::kResident)
   const GemvWeights& weights = args.matrices[matrix];
   GemvBlock<kForm> block(args.shape, weights, blockIdx.x - args.first_block[matrix]);
   block.RequestWeights(blockIdx.z * args.batch_stride_bytes);
+  block.StageCodebooks();
 
   AwaitPrevious();
   input.Load();
@@ -61,6 +62,7 @@ struct GatedArgs {
   GemvShape shape;
   GemvInput input;
   int rows;
+  int blocks;  // For one matrix.
   GemvWeights gate_and_up[2];
   SwiGluForm activation;
   half* out;
@@ -74,7 +76,8 @@ struct GatedArgs {
   const float* scales[2];  // Likewise, but either may be null.
 };
 
-// The grid is (blocks, a row's experts, blocks of input rows).
+// The grid is (the blocks of each of a row's experts in turn, 1, blocks of input rows). Further
+// blocks repeat the first ones' work.
 template <GemvForm kForm>
 __global__ void __launch_bounds__(kGemvThreads, GemvBlock<kForm>::kResident)
     GateUpKernel(const __grid_constant__ GatedArgs args) {
@@ -83,22 +86,25 @@ __global__ void __launch_bounds__(kGemvThreads, GemvBlock<kForm>::kResident)
   __shared__ const std::byte* slot;
   FetchArguments(args);
   const bool is_routed = !kMany && args.slots != nullptr;
+  const int choices = is_routed ? args.router.experts_per_row : 1;
+  const int choice = blockIdx.x / args.blocks % choices;
   const int inputs = kMany ? args.shape.inputs : 1;
   const int first_input = blockIdx.z * inputs;
   StagedInput<kMany> input(args.shape, args.input, first_input,
                            kMany ? min(inputs, args.rows - first_input) : 1);
   GemvBlock<kForm> block(args.shape, args.gate_and_up[GemvBlock<kForm>::IsLastBranch(args.shape)],
-                         blockIdx.x, 2);
+                         blockIdx.x % args.blocks, 2);
   float2 scales = {args.gate_and_up[0].scale, args.gate_and_up[1].scale};
   if (is_routed) {
     // The previous kernel is the router, so here it is the input that is known early.
     const BlockTopK top_k(args.router.experts);
     const int own = max(top_k.expert(), 0);
     const float* logit = args.router.logits + blockIdx.z * args.router.experts + own;
+    block.StageCodebooks();
     input.Load();
     AwaitPrevious();
     const std::byte* own_slot = args.slots[own];
-    if (top_k.Rank(*logit, blockIdx.y + 1) == blockIdx.y) expert = own, slot = own_slot;
+    if (top_k.Rank(*logit, choice + 1) == choice) expert = own, slot = own_slot;
     __syncthreads();
     if (slot == nullptr) return;
     block.RequestWeights(reinterpret_cast<int64_t>(slot));
@@ -106,6 +112,7 @@ __global__ void __launch_bounds__(kGemvThreads, GemvBlock<kForm>::kResident)
     if (args.scales[1] != nullptr) scales.y = args.scales[1][expert];
   } else {
     block.RequestWeights();
+    block.StageCodebooks();
     AwaitPrevious();
     input.Load();
   }
@@ -119,7 +126,7 @@ __global__ void __launch_bounds__(kGemvThreads, GemvBlock<kForm>::kResident)
                     args.biases[1][expert * args.bias_stride + row]};
         }
         const float scale = input.scale(block.own_input());
-        const int pair = (first_input + block.own_input()) * gridDim.y + blockIdx.y;
+        const int pair = (first_input + block.own_input()) * choices + choice;
         args.out[pair * args.gate_and_up[0].rows + row] = __float2half(
             Saturate(Gated(fmaf(block.Result(0) * scale, scales.x, biases.x),
                            fmaf(block.Result(1) * scale, scales.y, biases.y), args.activation)));
@@ -184,6 +191,7 @@ __global__ void __launch_bounds__(kGemvThreads, GemvBlock<kForm>::kResident)
   const int choice = min(block.branch(), count - 1);
   block.RequestWeights(is_shared ? 0 : reinterpret_cast<int64_t>(slots[choice]),
                        is_shared || slots[choice] != nullptr);
+  block.StageCodebooks();
 
   const float weight = args.sum.scale * SoftmaxOfChosen(logits[min(Lane(), count - 1)], count);
   if (threadIdx.x < count) weights[threadIdx.x] = weight;
@@ -334,6 +342,7 @@ bool GateUpGemv(Launcher& launcher, int rows, const Normed& input, const Matrix&
                       .shape = *shape,
                       .input = {.normed = input},
                       .rows = rows,
+                      .blocks = blocks,
                       .gate_and_up = {GemvWeights::Of(gate, *shape), GemvWeights::Of(up, *shape)},
                       .activation = activation,
                       .out = static_cast<half*>(out),
@@ -370,12 +379,16 @@ void MoeGateUpGemv(Launcher& launcher, int rows, const Normed& input, const Rout
       UpShape(launcher, rows, input.rows.width, router.experts_per_row, experts).value();
   const int blocks = DivideUp(experts.width, shape.block_rows[0]);
   const int64_t down_bytes = input.rows.width * WeightBytes(experts.down.type, experts.width);
+  // A multiprocessor that had no block would get two of the next kernel's, and end twice as late.
+  const DeviceTraits& traits = launcher.traits();
+  const int least_blocks = traits.overlaps_kernels() && rows == 1 ? traits.multiprocessors : 0;
   launcher.Launch(kGateUpKernels[static_cast<int>(shape.form)],
-                  GridOf(shape, blocks, router.experts_per_row, rows),
+                  GridOf(shape, std::max(blocks * router.experts_per_row, least_blocks), 1, rows),
                   {
                       .shape = shape,
                       .input = {.normed = input},
                       .rows = rows,
+                      .blocks = blocks,
                       .gate_and_up = {WeightsOf(experts.gate, experts.width, shape),
                                       WeightsOf(experts.up, experts.width, shape)},
                       .activation = experts.activation,

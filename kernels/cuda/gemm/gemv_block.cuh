@@ -66,6 +66,10 @@ class GemvBlock {
   // See StagedRows::Start. A branch whose weights are not `present` gives zeros.
   YOKE_DEVICE void RequestWeights(int64_t offset_bytes = 0, bool present = true) {
     staged_.Start(offset_bytes, present);
+  }
+
+  // Comes before Run. It waits for loads, which is slow while weights fill the bus.
+  YOKE_DEVICE void StageCodebooks() const {
     if (shape_.weights == 0) return;
     static_assert(formats::kIq3S.size() == kGemvThreads);
     const int index = threadIdx.x % formats::kIq3Xxs.size();
@@ -224,7 +228,7 @@ class GemvBlock {
       const int first_row = unit.set * kUnitRows;
       const int group = unit.span * kTeamLanes + lane;
       const bool is_busy = first_row < rows && group < shape_.groups;
-      if (is_busy) staged_.AwaitQuad(first_row / kTeamRows);
+      staged_.AwaitQuad(is_busy ? first_row / kTeamRows : 0);
       const Weights weights(planes, is_busy ? first_row * shape_.groups + group : 0,
                             shape_.quad_row_groups);
       const int row = first_row + lane / kRowLanes;

@@ -15,8 +15,6 @@ constexpr int kCopySlackBytes = 3 * 32;
 constexpr int kQuantisedGroupBytes = 48;
 // For the kernels' static variables.
 constexpr int kStaticBytes = 4 * 1024;
-// For a block of one tile, in a GEMV that takes several waves.
-constexpr int kMostWaveBytes = 72 * 1024;
 // A block takes as long to start as to read this many bytes of weights.
 constexpr int64_t kStartBytes = int64_t{48} * 1024;
 
@@ -195,8 +193,7 @@ int ChooseGemvInputs(std::span<const Matrix> matrices, int rows) {
   }
 }
 
-// Where kernels overlap, a block leaves room for one of the next kernel's if it can. With one row,
-// waves of such blocks were measured to beat a loop over tiles.
+// Where kernels overlap, a block leaves room for one of the next kernel's if it can.
 std::optional<GemvShape> ChooseGemvShape(const GemvProblem& problem, const DeviceTraits& traits) {
   const int all_bytes = traits.shared_bytes - kStaticBytes;
   const GemvShape single_rows = ShapeWith(problem, 0);
@@ -207,12 +204,6 @@ std::optional<GemvShape> ChooseGemvShape(const GemvProblem& problem, const Devic
   const GemvShape whole = ShapeWith(problem, block_bytes);
   const bool overlaps = traits.overlaps_kernels() && problem.batch_rows == 1;
   if (whole.shared_bytes <= (overlaps ? all_bytes * 9 / 16 : all_bytes)) return whole;
-  if (overlaps) {
-    const int quad_bytes = ShapeWith(problem, 1).shared_bytes;
-    const int room_bytes = std::min(kMostWaveBytes, traits.shared_bytes / 2 - kStaticBytes);
-    if (quad_bytes <= all_bytes * 9 / 16)
-      return LargestTiles(problem, block_bytes, 1, std::max(room_bytes, quad_bytes));
-  }
   std::optional<GemvShape> tiled;
   if (traits.copies_asynchronously())
     tiled = LargestTiles(problem, block_bytes, kMostGemvStages, all_bytes);

@@ -161,7 +161,7 @@ YOKE_DEVICE void RunTiles(const LargeMArgs& args) {
     const float gain = has_half_sums ? HalfSumGain(WeightScale(args, tile.part, tile.expert)) : 1;
     TileResults results = {};
     input.Request(tile.first_slab);
-    WithTileWeights<0>(args, tile, [&](auto& weights) YOKE_INLINED {
+    WithTileWeights(args, tile, [&](auto& weights) YOKE_INLINED {
       MultiplyTile(tile, weights, input, has_half_sums, gain, results);
     });
     const uint32_t overflowed = has_half_sums ? OverflowedQuads(results, tile.rows) : 0;

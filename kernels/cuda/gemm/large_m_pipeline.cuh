@@ -8,16 +8,7 @@
 
 namespace yoke::cuda {
 
-#ifndef STAGES
-#define STAGES 4
-#endif
-#ifndef AHEAD
-#define AHEAD 128
-#endif
-#ifndef EARLY
-#define EARLY 4
-#endif
-inline constexpr int kWgmmaStages = STAGES;
+inline constexpr int kWgmmaStages = 4;
 // Each of a role's warps takes every other eight rows.
 inline constexpr int kRoleWarps = 2;
 inline constexpr int kRoleThreads = kRoleWarps * kWarp;
@@ -39,34 +30,6 @@ struct Pipeline {
 };
 
 #ifdef YOKE_WGMMA
-YOKE_DEVICE void InitBarrier(uint64_t& barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(SharedAddress(&barrier)),
-               "r"(arrivals)
-               : "memory");
-}
-
-YOKE_DEVICE void Arrive(uint64_t& barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(SharedAddress(&barrier))
-               : "memory");
-}
-
-// Waits for the end of the phase with that parity. One before the first counts as ended.
-YOKE_DEVICE void AwaitBarrier(uint64_t& barrier, int parity) {
-  constexpr int kMostTries = 1 << 26;
-#pragma unroll 1
-  for (int tries = 0; tries < kMostTries; ++tries) {
-    int done;
-    asm volatile(
-        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.s32 %0, 1, 0, "
-        "p; }"
-        : "=r"(done)
-        : "r"(SharedAddress(&barrier)), "r"(parity)
-        : "memory");
-    if (__all_sync(kAllLanes, done)) return;
-  }
-  __trap();
-}
-
 // `step` counts the slabs of all of a block's tiles, and `job` the tiles.
 YOKE_DEVICE Pipeline::Barriers& BarriersOf(uint32_t step) {
   return Shared<Pipeline>()->barriers[step % kWgmmaStages];
@@ -94,26 +57,28 @@ YOKE_DEVICE int PieceIndex(int row, int a, int b) {
 // A lane unpacks a whole group of weights, while the tensor cores expect the four lanes of a row to
 // alternate in pairs of values. So eight rows of the input are interleaved to match: piece 4q + i
 // gets pair i of quarter q of each of the four groups. Their order avoids bank conflicts.
-YOKE_DEVICE void Interleave(uint4* first) {
+YOKE_DEVICE void Interleave(uint4* stage, int first_row) {
   const auto row = [](int i) { return i / 2 + i % 2 * 4; };
+  const int from = first_row * 8 + PieceIndex(row(Lane() % 8), Lane() / 8, 0);
+  const int to = first_row * 8 + PieceIndex(row(LaneRow()), 0, LaneColumn());
   uint32_t pairs[4][4];
 #pragma unroll
   for (int quarter = 0; quarter < 4; ++quarter) {
-    LoadTiles(pairs[quarter], first + PieceIndex(row(Lane() % 8), Lane() / 8, quarter));
+    LoadTiles(pairs[quarter], stage + (from ^ quarter));
   }
   __syncwarp();
 #pragma unroll
   for (int quarter = 0; quarter < 4; ++quarter) {
     const uint32_t(&x)[4] = pairs[quarter];
-    first[PieceIndex(row(LaneRow()), quarter, LaneColumn())] = {x[0], x[1], x[2], x[3]};
+    stage[to ^ PieceIndex(0, quarter, 0)] = {x[0], x[1], x[2], x[3]};
   }
 }
 
 // Brings a tile's weights into the L2 cache ahead of the warps that multiply: all scales at the
 // start, and the words of two slabs at a time.
 YOKE_DEVICE void PrefetchWeights(const LargeMArgs& args, const Tile& tile, int slab) {
-  constexpr int kSlabs = 2, kLineBytes = AHEAD > 0 ? AHEAD : 128;
-  if (AHEAD == 0 || !tile.leads || (slab - tile.first_slab) % kSlabs != 0) return;
+  constexpr int kSlabs = 2, kLineBytes = 128;
+  if (!tile.leads || (slab - tile.first_slab) % kSlabs != 0) return;
   const LargeMPart& part = args.parts[tile.part];
   const bool is_first = slab == tile.first_slab;
   const int thread = threadIdx.x % kRoleThreads;
@@ -154,7 +119,7 @@ YOKE_DEVICE void InterleaveInputs(const LargeMArgs& args) {
       AwaitBarrier(BarriersOf(step).landed, ParityOf(step));
 #pragma unroll 1
       for (int row = FirstRow(), rows = tile.rows; row < rows; row += 8 * kRoleWarps) {
-        Interleave(StageOf(step) + row * 8);
+        Interleave(StageOf(step), row);
       }
       FenceAsyncProxy();
       Arrive(BarriersOf(step).filled);

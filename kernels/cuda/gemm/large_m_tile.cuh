@@ -1,6 +1,5 @@
 // The tiles of the large-M GEMM: 256 outputs of up to 128 rows, over all of K or a split of it.
 #pragma once
-#include <algorithm>
 
 #include "kernels/cuda/gemm/gemm_block.cuh"
 #include "kernels/cuda/gemm/large_m_shape.h"
@@ -112,26 +111,17 @@ YOKE_DEVICE Tile FindTile(const LargeMArgs& args, uint32_t index) {
 // Tells the compiler that a warp takes the branches on `value` as a whole.
 YOKE_DEVICE int Uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
-// Calls f(weights) with the SlabWeights of one of the multiplying warps. Formats of at most
-// `kEarlyWords` words a group load early.
-template <int kEarlyWords, typename F>
+// Calls f(weights) with the SlabWeights of one of the multiplying warps.
+template <typename F>
 YOKE_DEVICE void WithTileWeights(const LargeMArgs& args, const Tile& tile, F f) {
   const Matrix& matrix = args.parts[tile.part].matrix;
   const int64_t up_offset_bytes = args.problem.up_offset_bytes;
   const int first_row = (tile.first_column + Warp() * kWarpRows) >> (up_offset_bytes != 0 ? 1 : 0);
   const auto type = static_cast<WeightType>(Uniform(static_cast<int>(matrix.type)));
   WithFormat(type, [&]<typename Format>(Format) YOKE_INLINED {
-#ifdef ONLY
-    using enum WeightType; constexpr WeightType kOnly[] = {ONLY};
-    if constexpr (std::ranges::count(kOnly, Format::kType) == 0) { __trap(); } else {
-#endif
-    SlabWeights<Format, Format::Group::kWords <= kEarlyWords> weights(
-        tile.matrix, matrix, first_row, up_offset_bytes);
+    SlabWeights<Format> weights(tile.matrix, matrix, first_row, up_offset_bytes);
     weights.Request(tile.first_slab);
     f(weights);
-#ifdef ONLY
-    }
-#endif
   });
 }
 

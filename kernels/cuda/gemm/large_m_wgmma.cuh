@@ -50,7 +50,8 @@ YOKE_DEVICE void MultiplyQuarter(QuarterSlab& a, SharedOperand input, int first_
 // iteration, or ptxas would keep its operands' registers for each format apart. Starts at the stage
 // of `step`, which has been filled, and advances `step`.
 template <typename Weights>
-YOKE_DEVICE void MultiplyTile(const Tile& tile, Weights& weights, uint32_t& step, TileResults& results) {
+YOKE_DEVICE void MultiplyTile(const Tile& tile, Weights& weights, uint32_t& step,
+                              TileResults& results) {
   const int rows = Uniform(tile.rows);
   const int end_slab = Uniform(tile.end_slab);
   int slab = Uniform(tile.first_slab);
@@ -64,8 +65,8 @@ YOKE_DEVICE void MultiplyTile(const Tile& tile, Weights& weights, uint32_t& step
     ++slab;
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
-      MultiplyQuarter(a[quarter % 2], SharedOperand(stage + quarter / 2 * kStagePieces / 2), quarter % 2 * 4, rows,
-                      results);
+      MultiplyQuarter(a[quarter % 2], SharedOperand(stage + quarter / 2 * kStagePieces / 2),
+                      quarter % 2 * 4, rows, results);
       WgmmaWait<1>();
       weights.Unpack((quarter + 1) % 4, slab, a[1 - quarter % 2]);
     }
@@ -85,7 +86,9 @@ YOKE_DEVICE void ConsumeTiles(const LargeMArgs& args) {
     const Tile& tile = job.tile;
     if (Uniform(tile.matrix == nullptr)) break;
     TileResults results;
-    WithTileWeights<EARLY>(args, tile, [&](auto& weights) YOKE_INLINED { MultiplyTile(tile, weights, step, results); });
+    WithTileWeights(args, tile, [&](auto& weights) YOKE_INLINED {
+      MultiplyTile(tile, weights, step, results);
+    });
     WriteTile(args, tile, 1, kAllQuads, [&](int i) { return job.output_rows[i]; }, results);
   }
 }

@@ -51,9 +51,8 @@ YOKE_DEVICE void StageCodebook() {}
 // With `up_offset_bytes`, a warp has 16 rows of a gate and the same rows of its up: each lane two
 // of the one, and then two of the other.
 //
-// Quantised weights are loaded a slab at a time, and floats a quarter at a time. With
-// `kLoadsEarly`, a slab's loads start a quarter sooner, into registers of their own.
-template <typename Format, bool kLoadsEarly = false>
+// Quantised weights are loaded a slab at a time, and floats a quarter at a time.
+template <typename Format>
 class SlabWeights {
  public:
   YOKE_DEVICE SlabWeights(const std::byte* data, const Matrix& shape, int first_row,
@@ -66,7 +65,8 @@ class SlabWeights {
     last_row_ = shape.rows - 1 - first_row;
 #pragma unroll
     for (int row = 0; row < 4; ++row) {
-      row_starts_[row] = min(LaneRows() * LaneRow() + (row & (LaneRows() - 1)), last_row_) * groups_;
+      row_starts_[row] =
+          min(LaneRows() * LaneRow() + (row & (LaneRows() - 1)), last_row_) * groups_;
     }
     Pin(row_starts_);
     Pin(planes_.words), Pin(planes_.sides), Pin(planes_.heads);
@@ -105,7 +105,8 @@ class SlabWeights {
 
   // Starts to load the first slab.
   YOKE_DEVICE void Request(int slab) {
-    Load(packed_, group_ = GroupIn(slab));
+    group_ = min(slab * kSlabGroups + LaneColumn(), groups_ - 1);
+    Load(0);
   }
 
   // Takes the quarters in their order. Quantised weights are multiplied by `gain`.
@@ -116,16 +117,10 @@ class SlabWeights {
       a[row / 2][0][row % 2] = pairs.x, a[row / 2][0][row % 2 + 2] = pairs.y;
       a[row / 2][1][row % 2] = pairs.z, a[row / 2][1][row % 2 + 2] = pairs.w;
     }
-    if (kLoadsEarly && quarter == 2) {
-      Load(early_, GroupIn(next_slab));
-    } else if (kLoadsEarly && quarter == 3) {
-      group_ = GroupIn(next_slab);
-#pragma unroll
-      for (int row = 0; row < 4; ++row) packed_[row] = early_[row];
-    } else if (quarter == 3) {
+    if (quarter == 3) {
       Request(next_slab);
     } else if (kIsFloat) {
-      Load(packed_, group_, quarter + 1);
+      Load(quarter + 1);
     }
   }
 
@@ -151,24 +146,21 @@ class SlabWeights {
     return planes_.Skip(kPlaneWidths<Format>, min(8 * LaneRows(), last_row_ + 1) * groups_);
   }
 
-  YOKE_DEVICE int GroupIn(int slab) const {
-    return min(slab * kSlabGroups + LaneColumn(), groups_ - 1);
-  }
-
-  YOKE_DEVICE void Load(Packed (&rows)[4], int group, [[maybe_unused]] int quarter = 0) const {
+  YOKE_DEVICE void Load([[maybe_unused]] int quarter) {
 #pragma unroll
     for (int row = 0; row < 4; ++row) {
-      const uint32_t index = row_starts_[row] + group;
+      const uint32_t index = row_starts_[row] + group_;
       if constexpr (kIsFloat) {
-        LoadRecord<sizeof(Packed)>(PlanesOf(row).words, 4 * index + quarter, rows[row].data());
+        LoadRecord<sizeof(Packed)>(PlanesOf(row).words, 4 * index + quarter, packed_[row].data());
       } else {
-        rows[row] = Packed::Load(PlanesOf(row), index);
+        packed_[row] = Packed::Load(PlanesOf(row), index);
       }
     }
   }
 
   // These two give four pairs of float16 values.
-  YOKE_DEVICE uint4 UnpackRow(const FloatQuarter& words, int /*quarter*/, float /*gain*/, uint32_t /*factors*/) const {
+  YOKE_DEVICE uint4 UnpackRow(const FloatQuarter& words, int /*quarter*/, float /*gain*/,
+                              uint32_t /*factors*/) const {
     const auto quad = [&](int i) -> uint2 {
       if constexpr (Format::kType == WeightType::kF8_E4M3) {
         return formats::E4m3ToHalves(words[i]);
@@ -183,7 +175,8 @@ class SlabWeights {
     return {first.x, first.y, second.x, second.y};
   }
 
-  YOKE_DEVICE uint4 UnpackRow(const PackedGroup<Format>& group, int quarter, float gain, uint32_t& factors) const {
+  YOKE_DEVICE uint4 UnpackRow(const PackedGroup<Format>& group, int quarter, float gain,
+                              uint32_t& factors) const {
     constexpr formats::TileForm kForm = Format::kForm;
     formats::Tile tile;
     if constexpr (requires { Format::Codebook(); }) {
@@ -212,7 +205,7 @@ class SlabWeights {
   int last_row_;
   uint32_t row_starts_[4];  // In groups.
   int group_ = 0;           // The lane's, in the present slab.
-  Packed packed_[4], early_[4];
+  Packed packed_[4];
   uint32_t factors_[4];  // The present scale and offset of each row.
   PacedReads reads_;
 };

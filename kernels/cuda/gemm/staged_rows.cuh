@@ -4,6 +4,7 @@
 #include "common/base/arithmetic.h"
 #include "kernels/cuda/gemm/gemv_shape.h"
 #include "kernels/cuda/gemm/planes.cuh"
+#include "kernels/cuda/mbarrier.cuh"
 
 // For sm_120, a bulk copy into `shared::cluster` compiles to a call into the driver, whose first
 // launch takes gigabytes of VRAM. Toolkits before 12.8 have only that form, but no such target.
@@ -69,9 +70,8 @@ class StagedRows {
         rows_left_(min(weights.block_rows, weights.rows - first_row_)) {
 #if __CUDA_ARCH__ >= 900
     if (threadIdx.x < kMostGemvStages * kMostChunks) {
-      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(Barrier(0, threadIdx.x))
-                   : "memory");
-      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+      InitBarrier(Barrier(0, threadIdx.x), 1);
+      FenceAsyncProxy();
     }
 #endif
   }
@@ -119,11 +119,7 @@ class StagedRows {
     (stages() > 1 ? earlier_reads_ : reads_).Await();
 #if __CUDA_ARCH__ >= 900
     __syncthreads();
-    if (threadIdx.x < kMostChunks) {
-      asm volatile(
-          "mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(Barrier(StageOf(0), threadIdx.x))
-          : "memory");
-    }
+    if (threadIdx.x < kMostChunks) Arrive(Barrier(StageOf(0), threadIdx.x));
     AwaitQuad(0);
 #else
     stages() > 1 ? AwaitCopyGroups<1>() : AwaitCopyGroups<0>();
@@ -131,22 +127,10 @@ class StagedRows {
 #endif
   }
 
-  // Waits for rows kTeamRows * quad and the three after it.
+  // The whole warp waits, each lane for rows kTeamRows * quad and the three after it.
   YOKE_DEVICE void AwaitQuad([[maybe_unused]] int quad) const {
 #if __CUDA_ARCH__ >= 900
-    constexpr int kMostTries = 1 << 26;
-#pragma unroll 1
-    for (int tries = 0; tries < kMostTries; ++tries) {
-      int done;
-      asm volatile(
-          "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; "
-          "selp.s32 %0, 1, 0, p; }"
-          : "=r"(done)
-          : "r"(Barrier(StageOf(0), quad >> shape_.chunk_shift)), "r"(step_ >> (stages() - 1) & 1)
-          : "memory");
-      if (done != 0) return;
-    }
-    __trap();
+    AwaitBarrier(Barrier(StageOf(0), quad >> shape_.chunk_shift), step_ >> (stages() - 1) & 1);
 #endif
   }
 
@@ -222,7 +206,7 @@ class StagedRows {
         "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%3], %2;\n" YOKE_BULK_COPY
         ".global.mbarrier::complete_tx::bytes.L2::cache_hint "
         "[%0], [%1], %2, [%3], once; }" ::"r"(SharedAddress(Shared(range.target + skipped))),
-        "l"(range.source + skipped), "r"(bytes), "r"(Barrier(StageOf(ahead), chunk))
+        "l"(range.source + skipped), "r"(bytes), "r"(SharedAddress(&Barrier(StageOf(ahead), chunk)))
         : "memory");
   }
 #else
@@ -247,9 +231,9 @@ class StagedRows {
   }
 #endif
 
-  static YOKE_DEVICE uint32_t Barrier(int stage, int chunk) {
+  static YOKE_DEVICE uint64_t& Barrier(int stage, int chunk) {
     __shared__ uint64_t barriers[kMostGemvStages * kMostChunks];
-    return SharedAddress(barriers + stage * kMostChunks + chunk);
+    return barriers[stage * kMostChunks + chunk];
   }
 
   const GemvShape& shape_;

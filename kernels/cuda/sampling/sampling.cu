@@ -245,28 +245,12 @@ class RowSampler {
     }
     __syncthreads();
     live_count_ = count;
-    ListKept();
-  }
-
-  // Usually there are few enough for each thread to keep one.
-  YOKE_DEVICE void ListKept() {
-    __shared__ Key listed[kSelectThreads];
-    __shared__ int count;
-    if (threadIdx.x == 0) count = 0;
-    __syncthreads();
-    ForEachKept([&](Key key) {
-      if (const int index = atomicAdd(&count, 1); index < kSelectThreads) listed[index] = key;
-    });
-    __syncthreads();
-    is_listed_ = count <= kSelectThreads;
-    own_key_ = threadIdx.x < count ? listed[threadIdx.x] : 0;
   }
 
   template <typename Visit>
   YOKE_DEVICE void ForEachKept(Visit visit) const {
     constexpr int kBatch = 4;  // Loads in flight.
-    if (is_listed_ && own_key_ >= threshold_) visit(own_key_);
-    const int tokens = is_listed_ ? 0 : live_count_ * kSliceTokens;
+    const int tokens = live_count_ * kSliceTokens;
     for (int first = threadIdx.x; first < tokens; first += kBatch * kSelectThreads) {
       Key keys[kBatch];
 #pragma unroll
@@ -326,8 +310,6 @@ class RowSampler {
   Key best_ = 0;
   Key threshold_ = 1;    // Tokens below it are filtered out.
   int live_count_ = -1;  // Slices that may hold a kept token. Their list is in shared memory.
-  bool is_listed_ = false;
-  Key own_key_ = 0;
 };
 
 __global__ void __launch_bounds__(kSelectThreads) SampleRow(SampleProblem problem) {
