@@ -225,7 +225,12 @@ YOKE_DEVICE float Gated(float gate, float up, const SwiGluForm& form) {
          (ClampMagnitude(up, form.limit) + form.up_offset);
 }
 
-// Starts to copy 16 bytes into shared memory, or zeros if `present` is false.
+// Where a 16-byte piece lies in a row of shared memory, so that eight rows have it in different
+// banks. Unlike padding, this swizzle keeps each 128 bytes in their line.
+YOKE_DEVICE int Swizzled(int row, int piece) { return piece ^ (row & 7); }
+
+// Starts to copy 16 bytes into shared memory, or zeros if `present` is false. Eight lanes should
+// fill one line of 128 bytes: scattered over two, they were measured to take eight times as long.
 YOKE_DEVICE void CopyAsync(void* shared, const void* global, bool present = true) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(shared)),

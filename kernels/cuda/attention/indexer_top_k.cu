@@ -15,7 +15,8 @@ namespace {
 constexpr int kWarps = 8;
 constexpr int kWarpKeys = 32;
 constexpr int kBlockKeys = kWarps * kWarpKeys;
-constexpr int kBlockRows = 64;  // Of a prefill chunk.
+constexpr int kTileRows = 16;  // Of a prefill chunk.
+constexpr int kMostBlockRows = 4 * kTileRows;
 
 // Rows whose scores are in memory together.
 struct Wave {
@@ -27,6 +28,7 @@ struct Wave {
   float* scores;  // [rows][stride]
   int stride;
   int32_t* chosen;
+  int block_rows = 1;
 
   YOKE_DEVICE int VisibleTo(int row) const {
     const auto [slot, position] = places[first_row + row];
@@ -133,9 +135,8 @@ __global__ void __launch_bounds__(kWarps* kWarp) ScoreKeys(const __grid_constant
   FetchArguments(wave);
   AwaitPrevious();
   AllowNext();
-  const int block_rows = wave.is_prefill ? kBlockRows : 1;
-  const int first_row = blockIdx.y * block_rows;
-  const int end_row = min(first_row + block_rows, wave.rows);
+  const int first_row = blockIdx.y * wave.block_rows;
+  const int end_row = min(first_row + wave.block_rows, wave.rows);
   const int visible = wave.VisibleTo(end_row - 1);
   if (visible <= wave.indexer.most_unlisted()) return;
   const int slot = wave.places[wave.first_row + first_row].slot;
@@ -144,7 +145,7 @@ __global__ void __launch_bounds__(kWarps* kWarp) ScoreKeys(const __grid_constant
        first += gridDim.x * kBlockKeys) {
     const WarpKeys<kHeadDim> keys(wave.indexer.keys, slot, first, visible);
 #pragma unroll 1
-    for (int row = first_row; row < end_row; row += 16) ScoreTile(wave, keys, first, row);
+    for (int row = first_row; row < end_row; row += kTileRows) ScoreTile(wave, keys, first, row);
   }
 }
 
@@ -161,31 +162,34 @@ __global__ void __launch_bounds__(kSelectThreads) ChooseKeys(const __grid_consta
   const auto for_each = [&](auto visit) {
 #pragma unroll 4
     for (int i = threadIdx.x; i < contenders.size(); i += kSelectThreads)
-      visit(Key{contenders.Rank(i, [&](int key) { return scores[key]; })}, Key{1});
+      visit(Key{contenders.Rank(i, [&](int key) { return scores[key]; })}, 1);
   };
   Key high = 0;
   Key not_low = 0;
-  for_each([&](Key key, Key) { high = max(high, key), not_low = max(not_low, ~key); });
+  for_each([&](Key key, int) { high = max(high, key), not_low = max(not_low, ~key); });
   high = ReduceBlock(high, Larger());
   if (const Rows spoiled = wave.indexer.spoiled; isnan(KeyValue(high)) && spoiled.data != nullptr) {
     *RowOf(spoiled, wave.first_row + blockIdx.x) = NAN;
   }
   const Key threshold = SelectThreshold(~ReduceBlock(not_low, Larger()), high, count, for_each);
 
-  Key own = 0;
-  for_each([&](Key key, Key) { own += key >= threshold; });
+  int own = 0;
+  for_each([&](Key key, int) { own += key >= threshold; });
   __syncthreads();
   int32_t* out = wave.chosen + int64_t{wave.first_row + static_cast<int>(blockIdx.x)} * count +
                  (RunningTotal(own) - own);
-  for_each([&](Key key, Key) {
+  for_each([&](Key key, int) {
     if (key >= threshold) *out++ = KeyIndex(key);
   });
 }
 
-void LaunchWave(Launcher& launcher, const Wave& wave) {
-  const int row_blocks = wave.is_prefill ? DivideUp(wave.rows, kBlockRows) : wave.rows;
-  const int key_blocks = std::min(DivideUp(wave.stride, kBlockKeys),
-                                  DivideUp(4 * launcher.traits().multiprocessors, row_blocks));
+void LaunchWave(Launcher& launcher, Wave wave) {
+  const int multiprocessors = launcher.traits().multiprocessors;
+  const int most_key_blocks = DivideUp(wave.stride, kBlockKeys);
+  const bool fills_card = most_key_blocks * DivideUp(wave.rows, kMostBlockRows) >= multiprocessors;
+  if (wave.is_prefill) wave.block_rows = fills_card ? kMostBlockRows : kTileRows;
+  const int row_blocks = DivideUp(wave.rows, wave.block_rows);
+  const int key_blocks = std::min(most_key_blocks, DivideUp(4 * multiprocessors, row_blocks));
   WithHeadDim(wave.indexer.keys.width, [&](auto head_dim) {
     launcher.Launch(ScoreKeys<head_dim()>, {dim3(key_blocks, row_blocks), kWarps * kWarp}, wave);
   });

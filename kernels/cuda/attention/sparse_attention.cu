@@ -34,7 +34,7 @@ struct GatherArgs {
   int stages;  // Two, if they fit.
   float* split_results;
 
-  __host__ __device__ int row_pieces() const { return attention.entries.width / 8 + 1; }
+  __host__ __device__ int row_pieces() const { return attention.entries.width / 8; }
   __host__ __device__ int tables() const { return attention.keys_are_values ? 1 : 2; }
   __host__ __device__ int stage_pieces() const { return tables() * kTile * row_pieces(); }
 };
@@ -56,13 +56,13 @@ class KeyStages {
   }
 
   YOKE_DEVICE void Request(int tile) {
-    ForEachSixteen(tile, [&](const StoredVector& vector, uint4* row, int i) {
+    ForEachSixteen(tile, [&](const StoredVector& vector, auto piece, int i) {
       const auto* pieces = reinterpret_cast<const uint4*>(vector.values);
       if (vector.form == StoredVector::Form::kHalves) {
-        CopyAsync(row + i, pieces + i);
-        CopyAsync(row + sixteens_ + i, pieces + sixteens_ + i);
+        CopyAsync(piece(i), pieces + i);
+        CopyAsync(piece(sixteens_ + i), pieces + sixteens_ + i);
       } else if (vector.form == StoredVector::Form::kCodes) {
-        CodesOf(vector, row, i).Request(pieces + i);
+        CodesOf(vector, piece, i).Request(pieces + i);
       } else {
         float4 quads[4];
 #pragma unroll
@@ -71,7 +71,8 @@ class KeyStages {
         }
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
-          reinterpret_cast<uint2*>(row)[j * sixteens_ + i] = PackActivations(quads[j]);
+          const int quad = j * sixteens_ + i;
+          reinterpret_cast<uint2*>(piece(quad / 2))[quad % 2] = PackActivations(quads[j]);
         }
       }
     });
@@ -86,16 +87,17 @@ class KeyStages {
     reads_.Await();
     AwaitOwnCopies();
     if (args_.attention.entries.kv.type == KvType::kInt8) {
-      ForEachSixteen(tile, [&](const StoredVector& vector, uint4* row, int i) {
-        if (vector.form == StoredVector::Form::kCodes) CodesOf(vector, row, i).Expand();
+      ForEachSixteen(tile, [&](const StoredVector& vector, auto piece, int i) {
+        if (vector.form == StoredVector::Form::kCodes) CodesOf(vector, piece, i).Expand();
       });
     }
     __syncthreads();
   }
 
  private:
-  static YOKE_DEVICE SixteenCodes CodesOf(const StoredVector& vector, uint4* row, int i) {
-    return {row + 2 * i, row + 2 * i + 1, vector.scales + i / 2};
+  template <typename Piece>
+  static YOKE_DEVICE SixteenCodes CodesOf(const StoredVector& vector, Piece piece, int i) {
+    return {piece(2 * i), piece(2 * i + 1), vector.scales + i / 2};
   }
 
   // The tile's keys, and then its values.
@@ -103,13 +105,16 @@ class KeyStages {
     return found_[tile * kTile + row % kTile].After(row < kTile ? 0 : value_offset_bytes_);
   }
 
+  // visit(vector, piece, i) gets piece(n), the place of the vector's n-th piece in its stage.
   template <typename Visit>
   YOKE_DEVICE void ForEachSixteen(int tile, Visit visit) const {
     const int shift = __ffs(sixteens_) - 1;
 #pragma unroll 1
     for (int row = threadIdx.x >> shift; row < args_.tables() * kTile; row += blockDim.x >> shift) {
-      visit(VectorOf(tile, row), Keys(tile) + row * args_.row_pieces(),
-            threadIdx.x & (sixteens_ - 1));
+      uint4* first = Keys(tile) + row * args_.row_pieces();
+      visit(
+          VectorOf(tile, row), [=](int n) { return first + Swizzled(row, n); },
+          threadIdx.x & (sixteens_ - 1));
     }
   }
 
@@ -178,23 +183,22 @@ class WarpSlice {
   // Every warp of the block calls this. `first` is the place of the tile's keys in the list.
   YOKE_DEVICE void Attend(const uint4* keys, const uint4* values, int first) {
     float scores[2][4] = {};
-    keys +=
-        (Lane() / 16 * 8 + Lane() % 8) * args_.row_pieces() + first_column_ / 8 + Lane() / 8 % 2;
+    keys += (Lane() / 16 * 8 + Lane() % 8) * args_.row_pieces() + first_column_ / 8;
 #pragma unroll
     for (int step = 0; step < kPieces / 2; ++step) {
       uint32_t k[4];
-      LoadTiles(k, keys + 2 * step);
+      LoadTiles(k, keys + Swizzled(Lane(), 2 * step + Lane() / 8 % 2));
       Mma(scores[0], operands_[step], k[0], k[1]);
       Mma(scores[1], operands_[step], k[2], k[3]);
     }
     if (args_.slices > 1) AddOtherSlices(scores);
     uint32_t weights[4];
     OnlineSoftmax(scores, first, weights);
-    values += Lane() % 16 * args_.row_pieces() + first_column_ / 8 + Lane() / 16;
+    values += Lane() % 16 * args_.row_pieces() + first_column_ / 8;
 #pragma unroll
     for (int piece = 0; piece < kPieces; piece += 2) {
       uint32_t v[4];
-      LoadTransposedTiles(v, values + piece);
+      LoadTransposedTiles(v, values + Swizzled(Lane(), piece + Lane() / 16));
       Mma(sums_[piece], weights, v[0], v[1]);
       Mma(sums_[piece + 1], weights, v[2], v[3]);
     }

@@ -48,10 +48,9 @@ YOKE_DEVICE Pipeline::Job& JobOf(uint32_t job) {
 // Of the warp's first eight.
 YOKE_DEVICE int FirstRow() { return Warp() % kRoleWarps * 8; }
 
-// Where piece 4a + b of a row lies in a stage. A copy must keep 128 bytes together, or it takes
-// eight times as long.
+// Where piece 4a + b of a row lies in a stage.
 YOKE_DEVICE int PieceIndex(int row, int a, int b) {
-  return a / 2 * kStagePieces / 2 + row * 8 + ((a % 2 * 4 + b) ^ row % 8);
+  return a / 2 * kStagePieces / 2 + row * 8 + Swizzled(row, a % 2 * 4 + b);
 }
 
 // A lane unpacks a whole group of weights, while the tensor cores expect the four lanes of a row to

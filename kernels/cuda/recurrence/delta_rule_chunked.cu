@@ -37,25 +37,36 @@ struct alignas(16) ChunkFactors {
 };
 static_assert(sizeof(ChunkFactors) == kDeltaChunkBytes);
 
-// A key head's queries, then its keys. In shared memory, a spare piece spreads rows over the banks.
-template <int kHeadDim, int kSpare>
-struct ChunkHeads {
-  static constexpr int kPieces = kHeadDim / 8;
-  uint4 pieces[2 * kRows][kPieces + kSpare];
+// Rows of float16 values, swizzled alike in VRAM and in shared memory.
+template <int kHeadDim, int kCount>
+struct alignas(128) HalfRows {
+  uint4 pieces[kCount][kHeadDim / 8];
 
+  YOKE_DEVICE const uint4* At(int row, int piece) const {
+    return &pieces[row][Swizzled(row, piece)];
+  }
+
+  YOKE_DEVICE void Write(int row, int quad, float4 values) {
+    reinterpret_cast<uint2*>(&pieces[row][Swizzled(row, quad / 2)])[quad % 2] =
+        PackActivations(values);
+  }
+};
+
+// A key head's queries, then its keys.
+template <int kHeadDim>
+struct ChunkHeads : HalfRows<kHeadDim, 2 * kRows> {
   // Operands with the tokens as columns, for 16 values from piece 2 * step on.
   YOKE_DEVICE void Load(uint32_t (&tiles)[4], bool keys, int step) const {
     LoadTiles(tiles,
-              &pieces[keys * kRows + Lane() / 16 * 8 + Lane() % 8][2 * step + Lane() / 8 % 2]);
+              this->At(keys * kRows + Lane() / 16 * 8 + Lane() % 8, 2 * step + Lane() / 8 % 2));
   }
 };
 
 // What else KDA needs of a chunk to update S.
-template <int kHeadDim, int kSpare>
+template <int kHeadDim>
 struct ChunkUpdate {
-  static constexpr int kPieces = kHeadDim / 8;
-  uint4 keys[kRows][kPieces + kSpare];  // G(15) / G(j) k(j)
-  float4 kept[kHeadDim / 4];            // G(15)
+  HalfRows<kHeadDim, kRows> keys;  // G(15) / G(j) k(j)
+  float4 kept[kHeadDim / 4];       // G(15)
 };
 
 // Consecutive rows of one sequence.
@@ -69,15 +80,15 @@ struct Segment {
 };
 
 template <int kHeadDim>
-YOKE_DEVICE ChunkHeads<kHeadDim, 0>& StoredHeads(const Segment& segment, int head, int chunk) {
-  return static_cast<ChunkHeads<kHeadDim, 0>*>(
+YOKE_DEVICE ChunkHeads<kHeadDim>& StoredHeads(const Segment& segment, int head, int chunk) {
+  return static_cast<ChunkHeads<kHeadDim>*>(
       segment.heads)[head % segment.rule.key_heads * segment.chunks + chunk];
 }
 
 template <int kHeadDim>
-YOKE_DEVICE ChunkUpdate<kHeadDim, 0>& StoredUpdate(const Segment& segment, int head, int chunk) {
+YOKE_DEVICE ChunkUpdate<kHeadDim>& StoredUpdate(const Segment& segment, int head, int chunk) {
   auto* end = &StoredHeads<kHeadDim>(segment, 0, segment.rule.key_heads * segment.chunks);
-  return reinterpret_cast<ChunkUpdate<kHeadDim, 0>*>(end)[head * segment.chunks + chunk];
+  return reinterpret_cast<ChunkUpdate<kHeadDim>*>(end)[head * segment.chunks + chunk];
 }
 
 // Of a lane's element i in a 16 x 16 result.
@@ -125,7 +136,7 @@ YOKE_DEVICE void FindFactors(const DeltaRule& rule, int head, int first_row, int
 // The grid is (chunks, key heads). Tokens past the end have zeros, and change nothing.
 template <int kHeadDim>
 __global__ void __launch_bounds__(kThreads) PrepareChunks(const __grid_constant__ Segment segment) {
-  __shared__ ChunkHeads<kHeadDim, 1> heads;
+  __shared__ ChunkHeads<kHeadDim> heads;
   constexpr int kQuads = kHeadDim / 4;
   AwaitPrevious();
   AllowNext();
@@ -138,11 +149,10 @@ __global__ void __launch_bounds__(kThreads) PrepareChunks(const __grid_constant_
     const int line = i / kQuads;
     const int row = first_row + line % kRows;
     const float* head = line < kRows ? rule.Query(row, blockIdx.y) : rule.Key(row, blockIdx.y);
-    const uint2 quad = line % kRows < rows
-                           ? PackActivations(reinterpret_cast<const float4*>(head)[i % kQuads])
-                           : uint2{};
-    reinterpret_cast<uint2*>(heads.pieces[line])[i % kQuads] = quad;
-    reinterpret_cast<uint2*>(stored.pieces[line])[i % kQuads] = quad;
+    const float4 quad =
+        line % kRows < rows ? reinterpret_cast<const float4*>(head)[i % kQuads] : float4{};
+    heads.Write(line, i % kQuads, quad);
+    stored.Write(line, i % kQuads, quad);
   }
   __syncthreads();
 
@@ -222,12 +232,9 @@ __global__ void __launch_bounds__(kThreads)
   auto& update = StoredUpdate<kHeadDim>(segment, head, blockIdx.x);
 #pragma unroll
   for (int n = 0; n < kOwn; ++n) {
-    const auto write = [&](uint4* line, float4 values) {
-      reinterpret_cast<uint2*>(line)[quad(n)] = PackActivations(values);
-    };
-    write(stored.pieces[j], queries[j][quad(n)] * since_start[n]);
-    write(stored.pieces[kRows + j], keys[j][quad(n)] * since_start[n]);
-    write(update.keys[j], key[n]);
+    stored.Write(j, quad(n), queries[j][quad(n)] * since_start[n]);
+    stored.Write(kRows + j, quad(n), keys[j][quad(n)] * since_start[n]);
+    update.keys.Write(j, quad(n), key[n]);
     if (j == kRows - 1) update.kept[quad(n)] = since_start[n];
   }
   __syncthreads();
@@ -268,29 +275,24 @@ struct Block16 {
 
 template <int kHeadDim>
 struct Stage {
-  ChunkHeads<kHeadDim, 1> heads;
+  ChunkHeads<kHeadDim> heads;
   ChunkFactors factors;
-  ChunkUpdate<kHeadDim, 1> update;
+  ChunkUpdate<kHeadDim> update;
 
   YOKE_DEVICE void Request(const Segment& segment, int head, int chunk) {
-    constexpr int kPieces = kHeadDim / 8;
-    const auto& stored = StoredHeads<kHeadDim>(segment, head, chunk);
+    const auto copy = []<typename T>(T& to, const T& from) {
+      constexpr int kPieces = sizeof(T) / sizeof(uint4);
 #pragma unroll
-    for (int i = threadIdx.x; i < 2 * kRows * kPieces; i += kThreads) {
-      CopyAsync(&heads.pieces[i / kPieces][i % kPieces], &stored.pieces[i / kPieces][i % kPieces]);
-    }
-    if (segment.rule.decays_by_channel()) {
-      const auto& from = StoredUpdate<kHeadDim>(segment, head, chunk);
-#pragma unroll
-      for (int i = threadIdx.x; i < kRows * kPieces; i += kThreads) {
-        CopyAsync(&update.keys[i / kPieces][i % kPieces], &from.keys[i / kPieces][i % kPieces]);
+      for (int first = 0; first < kPieces; first += kThreads) {
+        const int i = first + threadIdx.x;
+        if (first + kThreads > kPieces && i >= kPieces) break;
+        CopyAsync(reinterpret_cast<uint4*>(&to) + i, reinterpret_cast<const uint4*>(&from) + i);
       }
-      if (threadIdx.x < kHeadDim / 4) CopyAsync(&update.kept[threadIdx.x], &from.kept[threadIdx.x]);
-    }
-    if (threadIdx.x >= sizeof(factors) / sizeof(uint4)) return;
-    CopyAsync(reinterpret_cast<uint4*>(&factors) + threadIdx.x,
-              reinterpret_cast<const uint4*>(segment.factors + head * segment.chunks + chunk) +
-                  threadIdx.x);
+    };
+    copy(heads, StoredHeads<kHeadDim>(segment, head, chunk));
+    copy(factors, segment.factors[head * segment.chunks + chunk]);
+    if (segment.rule.decays_by_channel())
+      copy(update, StoredUpdate<kHeadDim>(segment, head, chunk));
   }
 };
 
@@ -362,11 +364,13 @@ class WarpState {
     changes.ToOperand(a);
     const float kept = stage.factors.since_start[kRows - 1];
     const auto* kept_by_channel = reinterpret_cast<const float*>(stage.update.kept);
-    const auto* keys = kByChannel ? stage.update.keys : stage.heads.pieces + kRows;
+    const auto key = [&](int row, int piece) {
+      return kByChannel ? stage.update.keys.At(row, piece) : stage.heads.At(kRows + row, piece);
+    };
 #pragma unroll
     for (int piece = 0; piece < kPieces; piece += 2) {
       uint32_t k[4];
-      LoadTransposedTiles(k, &keys[Lane() % 16][piece + Lane() / 16]);
+      LoadTransposedTiles(k, key(Lane() % 16, piece + Lane() / 16));
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         state_[piece + i / 4][i % 4] *=

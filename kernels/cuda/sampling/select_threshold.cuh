@@ -11,11 +11,12 @@ inline constexpr int kSelectBits = 10;
 inline constexpr int kSelectThreads = 1 << kSelectBits;
 
 // The sum of `value` over this thread and all before it.
-YOKE_DEVICE Key RunningTotal(Key value) {
-  __shared__ Key of_warp[kWarp];
+template <typename T>
+YOKE_DEVICE T RunningTotal(T value) {
+  __shared__ T of_warp[kWarp];
 #pragma unroll
   for (int distance = 1; distance < kWarp; distance *= 2) {
-    const Key before = __shfl_up_sync(kAllLanes, value, distance);
+    const T before = __shfl_up_sync(kAllLanes, value, distance);
     if (Lane() >= distance) value += before;
   }
   if (Lane() == kWarp - 1) of_warp[Warp()] = value;
@@ -29,12 +30,13 @@ YOKE_DEVICE Key RunningTotal(Key value) {
 //
 // Each round sorts the range into a bucket for each thread, and narrows it to the bucket in which
 // the target is reached. Weights are integers, so the order of the atomic additions is immaterial.
-template <typename ForEach>
-YOKE_DEVICE Key SelectThreshold(Key low, Key high, Key target, ForEach for_each) {
-  __shared__ Key weights[kSelectThreads];
+// Those of 32 bits are much quicker, since shared memory has no atomic addition for 64.
+template <typename Weight, typename ForEach>
+YOKE_DEVICE Key SelectThreshold(Key low, Key high, Weight target, ForEach for_each) {
+  __shared__ Weight weights[kSelectThreads];
   __shared__ unsigned counts[kSelectThreads];
   __shared__ struct {
-    Key target;
+    Weight target;
     int bucket;
     bool settled;
   } found;
@@ -43,14 +45,14 @@ YOKE_DEVICE Key SelectThreshold(Key low, Key high, Key target, ForEach for_each)
     weights[threadIdx.x] = 0;
     counts[threadIdx.x] = 0;
     __syncthreads();
-    for_each([&](Key key, Key weight) {
+    for_each([&](Key key, Weight weight) {
       if (key < low || key > high) return;
       atomicAdd(weights + ((high - key) >> shift), weight);
       atomicAdd(counts + ((high - key) >> shift), 1);
     });
     __syncthreads();
-    const Key reached = RunningTotal(weights[threadIdx.x]);
-    const Key before = reached - weights[threadIdx.x];
+    const Weight reached = RunningTotal(weights[threadIdx.x]);
+    const Weight before = reached - weights[threadIdx.x];
     const bool here = before < target && reached >= target;
     if (here) found = {target - before, static_cast<int>(threadIdx.x), counts[threadIdx.x] == 1};
     if (!__syncthreads_or(here)) return low;
