@@ -11,8 +11,8 @@ from pathlib import Path
 
 from checks import run_checks
 from measure import decode_speed, prompt, stream
-from page import table
 from servers import serving_yoke, vram_rate
+from tables import print_table
 
 FLAGS = ["--devices", "0", "--context", "9000"]
 PROMPT_TOKENS = 8192
@@ -26,7 +26,7 @@ def step_bytes(program: Path, model: str) -> int:
     return sum(map(int, re.findall(r" (\d+) B ", listing)))
 
 
-def check_share(program: Path, model: str, _write: bool) -> None:
+def check_share(program: Path, model: str) -> None:
     size, rate = step_bytes(program, model), vram_rate(program, model)
     with serving_yoke(program, model, FLAGS) as (url, _):
         stream(url, prompt(32), 8)
@@ -39,7 +39,7 @@ def check_share(program: Path, model: str, _write: bool) -> None:
         "Share": f"{decode * size / rate:.0%}",
         f"`prefill_{PROMPT_TOKENS}`": f"{PROMPT_TOKENS / seconds:,.0f}",
     }
-    print(table(list(figures), [list(figures.values())]), flush=True)
+    print_table(list(figures), [list(figures.values())])
 
 
 if __name__ == "__main__":

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from checks import run_checks
 from measure import decode_speed, prompt, stream
-from page import publish, table
 from servers import plan_of, serving_yoke, watching_memory
+from tables import print_table
 
 
-def check_longest(program: Path, model: str, write: bool) -> None:
+def check_longest(program: Path, model: str) -> None:
     flags = ["--devices", "0", "--vram-mib", "22528", "--context", "262144"]
     planned = int(plan_of(program, model, flags)["ranks"][0]["memory"]["total_bytes"]) >> 20
     rows = []
@@ -26,10 +26,10 @@ def check_longest(program: Path, model: str, write: bool) -> None:
             speeds = (f"{length / first:,.0f}", f"{63 / (last - first):.1f}")
             rows.append([f"{length:,}", f"{first:.2f}", *speeds, f"{most[0]:,}", f"{planned:,}"])
     heads = ["Prompt", "Seconds", "Tokens/s", "Then decoding", "Most VRAM, MiB", "Planned, MiB"]
-    publish("longest", table(heads, rows), write)
+    print_table(heads, rows)
 
 
-def check_int8(program: Path, model: str, write: bool) -> None:
+def check_int8(program: Path, model: str) -> None:
     depth, rows = 32768, []
     for kind in ("f16", "int8"):
         flags = ["--devices", "0", "--context", "40960", "--parallel", "1", "--kv", kind]
@@ -43,10 +43,10 @@ def check_int8(program: Path, model: str, write: bool) -> None:
         speeds = (f"{statistics.median(runs):,.1f}" for runs in (decoding, prompts))
         rows.append([f"`{kind}`", f"{kv_mib:,}", *speeds])
     heads = ["`--kv`", "KV for 40,960 tokens, MiB", "`decode_at_32768`", "`prefill_32768`"]
-    publish("int8", table(heads, rows), write)
+    print_table(heads, rows)
 
 
-def check_turns(program: Path, model: str, write: bool) -> None:
+def check_turns(program: Path, model: str) -> None:
     flags = ["--devices", "0", "--vram-mib", "8192", "--context", "21000"]
     with serving_yoke(program, model, [*flags, "--conversation-cache-mib", "16384"]) as (url, _):
         conversations = [prompt(20_000) for _ in range(8)]
@@ -57,7 +57,7 @@ def check_turns(program: Path, model: str, write: bool) -> None:
             tokens += prompt(32)
             waits.append(1000 * stream(url, tokens, 8)[0])
     row = [f"{len(waits)}", f"{statistics.median(waits):.0f}", f"{max(waits):.0f}"]
-    publish("turns", table(["Follow-ups", "Median wait, ms", "Longest, ms"], [row]), write)
+    print_table(["Follow-ups", "Median wait, ms", "Longest, ms"], [row])
 
 
 if __name__ == "__main__":

@@ -16,9 +16,9 @@ from pathlib import Path
 
 from checks import run_checks
 from measure import decode_speed, prompt
-from page import publish, table
 from servers import plan_of, serving_yoke, status_of
 from shapes import SHAPES
+from tables import print_table
 
 SETTINGS = ("off", "auto", "on")
 RUNS = 5
@@ -74,7 +74,7 @@ def speed(url: str, request: dict[str, object]) -> float:
         return int(json.load(reply)["usage"]["completion_tokens"]) / (time.monotonic() - start)
 
 
-def check_drafts(program: Path, model: str, write: bool) -> None:
+def check_drafts(program: Path, model: str) -> None:
     rows = []
     for name, request in REQUESTS.items():
         with contextlib.ExitStack() as stack:
@@ -96,10 +96,10 @@ def check_drafts(program: Path, model: str, write: bool) -> None:
         "Accepted",
         "Its estimate",
     ]
-    publish("drafts", table(heads, rows), write)
+    print_table(heads, rows)
 
 
-def check_misses(program: Path, model: str, write: bool) -> None:
+def check_misses(program: Path, model: str) -> None:
     """Both servers get the same prompts and seeds, and so write much the same text."""
     rows, prompts = [], [prompt(32) for _ in range(1 + 2 * RUNS)]
     for name, budget in [("All in VRAM", []), ("8 GiB", ["--vram-mib", "8192"])]:
@@ -114,10 +114,10 @@ def check_misses(program: Path, model: str, write: bool) -> None:
         ratio = statistics.median(second / first for first, second in runs)
         rows.append([name, *(f"{speed:.1f}" for speed in speeds), f"{ratio:.3f}", drafted])
     heads = ["`decode`", "`off`", "`auto`", "`auto` over `off`", "Drafted tokens"]
-    publish("misses", table(heads, rows), write)
+    print_table(heads, rows)
 
 
-def check_head(program: Path, model: str, write: bool) -> None:
+def check_head(program: Path, model: str) -> None:
     flags, acceptance = ["--devices", "0", "--vram-mib", "22528", "--context", "9000"], 0.8
     prompts = [prompt(32, SHAPES["flash-next"].vocabulary) for _ in range(1 + RUNS)]
     speeds = {}
@@ -127,7 +127,7 @@ def check_head(program: Path, model: str, write: bool) -> None:
             drafts = status_of(program, address).get("drafts")
     row = [*(f"{s:.1f}" for s in speeds.values()), f"{speeds['auto'] / speeds['off']:.2f}"]
     heads = ["Tokens/s", "`off`", "`auto`", "`auto` over `off`", "Accepted"]
-    publish("head", table(heads, [["`decode`", *row, f"{drafts['acceptance_rate']:.0%}"]]), write)
+    print_table(heads, [["`decode`", *row, f"{drafts['acceptance_rate']:.0%}"]])
 
     plan = json.dumps(plan_of(program, model, [*flags, "--speculate", "on"]))
     bench = program.parents[1] / "tests/bin/verify_bench"
@@ -140,7 +140,7 @@ def check_head(program: Path, model: str, write: bool) -> None:
         figures = (f"{n:.2f}" for n in (*times, tokens, gain))
         rows.append([str(size["rows"]), f"{size['missed_mb']:,.0f}", *figures])
     heads = ["Rows", "Missed MB", "Drafting, ms", "Verifying, ms", "Tokens at 80%"]
-    publish("verify", table([*heads, "Calculated gain"], rows), write)
+    print_table([*heads, "Calculated gain"], rows)
 
 
 if __name__ == "__main__":

@@ -14,9 +14,9 @@ import urllib.request
 from pathlib import Path
 
 from checks import run_checks
-from page import publish, table
 from servers import plan_of, serving_yoke
 from synthetic_images import png, write_encoder
+from tables import print_table
 
 MODEL_WIDTH = 64
 SIZES = [(512, 512), (1024, 1024), (1920, 1080)]
@@ -33,7 +33,7 @@ def ask(url: str, width: int, height: int) -> float:
     return time.monotonic() - start
 
 
-def check_encoder(program: Path, model: str, write: bool) -> None:
+def check_encoder(program: Path, model: str) -> None:
     flags = ["--devices", "0", "--context", "4096", "--mmproj"]
 
     def planned_mib(encoder: str) -> int:
@@ -47,8 +47,8 @@ def check_encoder(program: Path, model: str, write: bool) -> None:
             waits = [statistics.median(ask(url, *size) for _ in range(3)) for size in SIZES]
     heads = ["Pixels", *(f"{width} × {height}" for width, height in SIZES)]
     rows = [["First token, ms", *(f"{1000 * wait:.0f}" for wait in waits)]]
-    memory = f"\nThe plan gives the encoder {mib:,} MiB.\n"
-    publish("encoder", table(heads, rows) + memory, write)
+    print_table(heads, rows)
+    print(f"The plan gives the encoder {mib:,} MiB.")
 
 
 if __name__ == "__main__":

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from checks import parse_arguments
-from page import publish, table
 from servers import plan_of, serving_yoke, status_of, vram_mib
+from tables import print_table
 
 CONTEXT = ["--context", "8192", "--parallel", "4"]
 Row = tuple[str, float, float, float]  # What, predicted, measured, and the error allowed.
@@ -51,7 +51,7 @@ def main() -> None:
         [name, f"{said:.5g}", f"{seen:.5g}", f"{said / seen - 1:+.1%}"]
         for name, said, seen, _ in rows
     ]
-    publish("plan", table(["", "Predicted", "Measured", "Error"], cells), args.write)
+    print_table(["", "Predicted", "Measured", "Error"], cells)
     if any(abs(said / seen - 1) > allowed for _, said, seen, allowed in rows):
         raise SystemExit("a prediction is too far off")
 

@@ -18,8 +18,8 @@ from pathlib import Path
 
 from checks import parse_arguments
 from measure import prompt
-from page import publish, table
 from servers import serving_yoke
+from tables import print_table
 
 VOCABULARY, NEW_TOKENS = 2048, 32
 
@@ -71,7 +71,7 @@ def main() -> None:
         measure("Resumed, with the files in the page cache", turns[0], args.tokens)
         drop_from_page_cache(Path(name))
         measure("Resumed, after dropping them from it", turns[1], args.tokens)
-    publish("resume", table([f"{args.tokens:,} tokens", "Seconds"], rows), args.write)
+    print_table([f"{args.tokens:,} tokens", "Seconds"], rows)
 
 
 if __name__ == "__main__":

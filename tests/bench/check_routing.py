@@ -9,7 +9,6 @@ import argparse
 from dataclasses import dataclass
 
 import numpy as np
-from page import publish, table
 from synthetic_weights import (
     DEEPSEEK_ROUTING,
     FLASH_NEXT_ROUTING,
@@ -19,6 +18,7 @@ from synthetic_weights import (
     embeddings,
     rng,
 )
+from tables import print_table
 
 HIDDEN, LAYERS, TOPIC_TOKENS = 512, 24, 12
 
@@ -63,9 +63,7 @@ def reuse_distances(model: Published) -> np.ndarray:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--write", action="store_true", help="into docs/performance.md")
-    args = parser.parse_args()
+    argparse.ArgumentParser(description=__doc__).parse_args()
     rows = []
     for name, model in PUBLISHED.items():
         distances = np.array([reuse_distances(model) for _ in range(LAYERS)])
@@ -73,7 +71,7 @@ def main() -> None:
         columns = [model.hit_percents, model.hit_percents.values(), [round(100 * x) for x in hits]]
         rows.append([name, *(", ".join(map(str, column)) for column in columns)])
     heads = ["Shapes", "Cached, %", "Published hits, %", "Synthetic hits, %"]
-    publish("routing", table(heads, rows), args.write)
+    print_table(heads, rows)
 
 
 if __name__ == "__main__":

@@ -15,8 +15,8 @@ from pathlib import Path
 
 from checks import run_checks
 from measure import decode_speed, prompt, stream
-from page import DOCS, plot_lines, publish, table
 from servers import serving_yoke, status_of, watching_memory
+from tables import print_table
 
 EIGHT_GIB = ["--devices", "0", "--vram-mib", "8192"]
 LENGTHS = [128, 512, 2048, 8192, 20000, 60000]
@@ -28,7 +28,7 @@ def warm_decode_speed(url: str) -> float:
     return statistics.median([decode_speed(url, prompt(32)) for _ in range(4)][1:])
 
 
-def check_limits(program: Path, model: str, write: bool) -> None:
+def check_limits(program: Path, model: str) -> None:
     rows = []
     for name, options in [("Ample", []), ("`--ram-mib 15360`", ["--ram-mib", "15360"])]:
         start = time.monotonic()
@@ -51,7 +51,7 @@ def check_limits(program: Path, model: str, write: bool) -> None:
         "`decode`",
         "Bytes from the file",
     ]
-    publish("limits", table(heads, rows), write)
+    print_table(heads, rows)
 
 
 def prompt_speeds(url: str, best: dict[int, float]) -> dict[int, float]:
@@ -68,9 +68,8 @@ def prompt_speeds(url: str, best: dict[int, float]) -> dict[int, float]:
     return speeds
 
 
-def check_paths(program: Path, model: str, write: bool) -> None:
+def check_paths(program: Path, model: str) -> None:
     allowed = sorted(os.sched_getaffinity(0))
-    lines: dict[str, dict[int, float]] = {}
     rows = []
     for cores in (len(allowed), 4):
         os.sched_setaffinity(0, allowed[:cores])
@@ -84,19 +83,16 @@ def check_paths(program: Path, model: str, write: bool) -> None:
                 stream(url, prompt(32), 8)
                 speeds = prompt_speeds(url, {} if path == "auto" else best)
             print(path, cores, speeds, file=sys.stderr)
-            lines[f"{path}, {cores} cores"] = speeds
             cells = [f"{speeds[n]:,.0f}" if n in speeds else "stopped" for n in LENGTHS]
             rows.append([f"`{path}`, {cores} cores", *cells])
             if path != "auto":
                 best = {n: max(best.get(n, 0), speeds.get(n, 0)) for n in LENGTHS}
         rows.append(["`auto` over the best", *(f"{speeds[n] / best[n]:.2f}" for n in LENGTHS)])
     os.sched_setaffinity(0, allowed)
-    publish("paths", table(["Tokens/s", *(f"{n:,}" for n in LENGTHS)], rows), write)
-    if write:
-        (DOCS / "prompt-paths.svg").write_text(plot_lines(lines, "prompt tokens", "tokens/s"))
+    print_table(["Tokens/s", *(f"{n:,}" for n in LENGTHS)], rows)
 
 
-def check_budgets(program: Path, model: str, write: bool) -> None:
+def check_budgets(program: Path, model: str) -> None:
     speeds, hit_rates = {}, []
     for mib in BUDGETS_MIB:
         flags = ["--devices", "0", "--vram-mib", str(mib), "--context", "9000"]
@@ -107,9 +103,7 @@ def check_budgets(program: Path, model: str, write: bool) -> None:
         ["`decode`", *(f"{speed:.1f}" for speed in speeds.values())],
         ["Hit rate", *(f"{rate:.0%}" for rate in hit_rates)],
     ]
-    publish("budgets", table(["`--vram-mib`", *(f"{mib:,}" for mib in speeds)], rows), write)
-    if write:
-        (DOCS / "budgets.svg").write_text(plot_lines({"decode": speeds}, "VRAM, MiB", "tokens/s"))
+    print_table(["`--vram-mib`", *(f"{mib:,}" for mib in speeds)], rows)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from pathlib import Path
 from servers import ROOT
 
 PROFILES = ["2080ti", "3090", "5090"]
-Check = Callable[[Path, str, bool], None]  # Takes the program, the model and whether to write.
+Check = Callable[[Path, str], None]  # Takes the program and the model.
 
 
 def parse_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
@@ -15,11 +15,10 @@ def parse_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
     builds = parser.add_mutually_exclusive_group()
     builds.add_argument("--build", type=Path, default=ROOT / "build")
     builds.add_argument("--profile", choices=PROFILES, help="the build of that CMake preset")
-    parser.add_argument("--write", action="store_true", help="into docs/performance.md")
     args = parser.parse_args()
     if args.profile:
-        if args.write or getattr(args, "peer", None):
-            parser.error("a profile's figures are simulated, so it takes no --write or --peer")
+        if getattr(args, "peer", None):
+            parser.error("a profile's figures are simulated, so it takes no --peer")
         args.build = ROOT / f"build-{args.profile}"
         print(f"Simulated: the {args.profile} profile.\n", flush=True)
     return args
@@ -34,4 +33,4 @@ def run_checks(description: str, checks: Mapping[str, Check]) -> None:
     parser.add_argument("checks", nargs="+", choices=checks)
     args = parse_arguments(parser)
     for name in args.checks:
-        checks[name](args.build / "bin/yoke", args.model, args.write)
+        checks[name](args.build / "bin/yoke", args.model)

@@ -1,8 +1,5 @@
 #!/usr/bin/env python3
-"""Measure Yoke, and llama.cpp if it is given, on make_model.py's models, one after the other.
-
-Prints tables. With --write, they and a plot also replace the ones in docs/performance.md.
-"""
+"""Measure Yoke, and llama.cpp if it is given, on make_model.py's models, one after the other."""
 
 import argparse
 import json
@@ -13,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from checks import parse_arguments
-from kernel_tables import format_table, run_kernels, step_table
-from page import DOCS, plot, publish, table
+from kernel_tables import print_formats, print_step, run_kernels
 from servers import serving_peer, serving_yoke, vram_mib, vram_rate
 from shapes import SHAPES
+from tables import print_table
 
 HERE = Path(__file__).resolve().parent
 Figures = dict[str, float]
@@ -126,26 +123,20 @@ def measure_peer(program: str, model: str, suite: Suite) -> Figures:
     return best
 
 
-def publish_speeds(name: str, yoke: Figures, peer: Figures, write: bool) -> None:
+def print_speeds(yoke: Figures, peer: Figures) -> None:
     """A case of `yoke` may have a build's name after it."""
-    rows, ratios = [], {}
+    rows = []
     for case, speed in yoke.items():
-        cells = ["", ""]
-        if other := peer.get(case.split(",")[0]):
-            ratios[case] = speed / other
-            cells = [f"{other:,.1f}", f"{ratios[case]:.2f}"]
+        other = peer.get(case.split(",")[0])
+        cells = [f"{other:,.1f}", f"{speed / other:.2f}"] if other else ["", ""]
         rows.append([f"`{case}`", f"{speed:,.1f}", *cells])
-    publish(name, table(["Tokens/s", "Yoke", "llama.cpp", "Ratio"], rows), write)
-    if write and name == "gpu":
-        (DOCS / "performance.svg").write_text(plot(ratios))
+    print_table(["Tokens/s", "Yoke", "llama.cpp", "Ratio"], rows)
 
 
-def publish_kernels(build: Path, model: str, write: bool) -> None:
-    vram = vram_rate(build / "bin/yoke", model)
+def print_kernels(build: Path, model: str) -> None:
     results = run_kernels(str(build / "tests/bin/gpu_bench"))
-    floor = f"\nA floor is the part's bytes at the {vram / 1e9:,.0f} GB/s that the card reads.\n"
-    publish("step", step_table(results, vram) + floor, write)
-    publish("formats", format_table(results), write)
+    print_step(results, vram_rate(build / "bin/yoke", model))
+    print_formats(results)
 
 
 def main() -> None:
@@ -161,8 +152,6 @@ def main() -> None:
     )
     parser.add_argument("--peer", help="the path of llama-server")
     args = parse_arguments(parser)
-    if args.write and not args.peer:
-        parser.error("--write needs --peer")
     suite = SUITES[args.suite]
     if not Path(args.model).exists():
         maker = [sys.executable, str(HERE / "make_model.py"), args.model]
@@ -173,9 +162,9 @@ def main() -> None:
     for build in args.older:
         name = build.name.removeprefix("build-")
         yoke |= {f"{case}, {name}": n for case, n in measure_yoke(build, args.model, OLDER).items()}
-    publish_speeds(args.suite, yoke, peer, args.write)
+    print_speeds(yoke, peer)
     if args.suite == "gpu":
-        publish_kernels(args.build, args.model, args.write)
+        print_kernels(args.build, args.model)
 
 
 if __name__ == "__main__":

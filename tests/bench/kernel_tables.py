@@ -4,7 +4,7 @@ import json
 import subprocess
 from typing import Any
 
-from page import table
+from tables import print_table
 
 LAYERS = 48
 OPS = [
@@ -29,7 +29,7 @@ def run_kernels(program: str) -> Results:
     }
 
 
-def step_table(results: Results, bytes_per_second: float) -> str:
+def print_step(results: Results, bytes_per_second: float) -> None:
     parts, before = [], {"real_time": 0.0, "bytes": 0.0}
     for count, name in enumerate(OPS, 1):
         case = results[f"Layer/1/160/{count}"]
@@ -40,7 +40,7 @@ def step_table(results: Results, bytes_per_second: float) -> str:
         parts.append((name, 1, results[key]["real_time"], results[key]["bytes"]))
     step_micros = sum(count * micros for _, count, micros, _ in parts)
     parts.append(("Whole step", 1, step_micros, sum(count * size for _, count, _, size in parts)))
-    return table(
+    print_table(
         ["Part", "In a step", "MB", "µs", "Floor, µs"],
         (
             [
@@ -55,11 +55,11 @@ def step_table(results: Results, bytes_per_second: float) -> str:
     )
 
 
-def format_table(results: Results) -> str:
+def print_formats(results: Results) -> None:
     def row(name: str) -> list[str]:
         case, base = results[name], results[FORMATS[0]]
         weights = base["real_time"] / case["real_time"]
         rate = f"{case['bytes'] / case['real_time'] / 1e3:,.0f}"
         return [name, rate, f"{weights:.0%}", f"{weights * case['bytes'] / base['bytes']:.0%}"]
 
-    return table(["Format", "GB/s", "Of Q4_K's weights/s", "Of its bytes/s"], map(row, FORMATS))
+    print_table(["Format", "GB/s", "Of Q4_K's weights/s", "Of its bytes/s"], map(row, FORMATS))
