@@ -29,7 +29,7 @@ class NgramTable {
   absl::Status LookUp(std::span<const std::span<const int32_t>> sequences, float* out);
 
  private:
-  static constexpr int kLocks = 256;
+  static constexpr int kLocks = 4096;  // Many, since each is held during a read.
   static constexpr int32_t kNoRow = -1;
 
   NgramTable(const NgramTableSpec& spec, std::vector<FileDescriptor> files, int64_t offset_bytes,
