@@ -1,7 +1,6 @@
 #include "worker/ngram_table.h"
 
 #include <fcntl.h>
-#include <sys/uio.h>
 
 #include <algorithm>
 #include <atomic>
@@ -25,23 +24,20 @@ absl::StatusOr<std::unique_ptr<NgramTable>> NgramTable::Open(const ModelSpec& mo
     return data >= file.bytes().data() && data < file.bytes().data() + file.bytes().size();
   });
   YOKE_CHECK(mapping != model.files->mappings.end());
-  std::vector<FileDescriptor> files;
-  while (files.size() < cpus.size()) {
-    const int file = files.emplace_back(open(mapping->path().c_str(), O_RDONLY | O_CLOEXEC)).get();
-    if (file < 0) return absl::ErrnoToStatus(errno, "cannot open " + mapping->path().string());
-    posix_fadvise(file, 0, 0, POSIX_FADV_RANDOM);  // Only a hint.
-  }
+  FileDescriptor file(open(mapping->path().c_str(), O_RDONLY | O_CLOEXEC));
+  if (file.get() < 0) return absl::ErrnoToStatus(errno, "cannot open " + mapping->path().string());
+  posix_fadvise(file.get(), 0, 0, POSIX_FADV_RANDOM);  // Only a hint.
   std::vector<int> readers = cpus;
   readers[0] = -1;  // The back end has pinned this thread already.
   ASSIGN_OR_RETURN(auto pool, cpu::ThreadPool::Create(readers));
   return std::unique_ptr<NgramTable>(new NgramTable(
-      NgramTableOf(model), std::move(files), data - mapping->bytes().data(), std::move(pool)));
+      NgramTableOf(model), std::move(file), data - mapping->bytes().data(), std::move(pool)));
 }
 
-NgramTable::NgramTable(const NgramTableSpec& spec, std::vector<FileDescriptor> files,
-                       int64_t offset_bytes, std::unique_ptr<cpu::ThreadPool> readers)
+NgramTable::NgramTable(const NgramTableSpec& spec, FileDescriptor file, int64_t offset_bytes,
+                       std::unique_ptr<cpu::ThreadPool> readers)
     : spec_(spec),
-      files_(std::move(files)),
+      file_(std::move(file)),
       offset_bytes_(offset_bytes),
       row_bytes_(spec.rows.row_stride_bytes),
       readers_(std::move(readers)),
@@ -50,14 +46,21 @@ NgramTable::NgramTable(const NgramTableSpec& spec, std::vector<FileDescriptor> f
                    kNoRow),
       lines_(cached_rows_.size() * row_bytes_) {}
 
-int NgramTable::Read(int file, int flags, int32_t row, std::span<float> out) {
+void NgramTable::AskFor(std::span<const int32_t> rows) {
+  for (const int32_t row : rows) {
+    const size_t line = row % cached_rows_.size();
+    if (const std::lock_guard lock(locks_[line % kLocks]); cached_rows_[line] == row) continue;
+    posix_fadvise(file_.get(), offset_bytes_ + row * row_bytes_, row_bytes_, POSIX_FADV_WILLNEED);
+  }
+}
+
+int NgramTable::Read(int32_t row, std::span<float> out) {
   const size_t line = row % cached_rows_.size();
   std::byte* bytes = &lines_[line * row_bytes_];
   const std::lock_guard lock(locks_[line % kLocks]);
   if (cached_rows_[line] != row) {
     cached_rows_[line] = kNoRow;
-    const iovec target = {bytes, static_cast<size_t>(row_bytes_)};
-    const ssize_t count = preadv2(file, &target, 1, offset_bytes_ + row * row_bytes_, flags);
+    const ssize_t count = pread(file_.get(), bytes, row_bytes_, offset_bytes_ + row * row_bytes_);
     if (count != row_bytes_) return count < 0 ? errno : EIO;
     cached_rows_[line] = row;
   }
@@ -75,22 +78,14 @@ absl::Status NgramTable::LookUp(std::span<const std::span<const int32_t>> sequen
 
   const int tasks = DivideUp(static_cast<int>(wanted_.size()), kTaskRows);
   std::atomic<int> failure = 0;
-  readers_->Run(tasks, [&](int task, int thread) {
-    const int file = files_[thread].get();
-    const auto read = [&](size_t i, int flags) {
-      return Read(file, flags, wanted_[i],
-                  {&out[i / heads * width() + i % heads * columns], columns});
-    };
-    // The disk gets all that the page cache lacks at once, before any of it is waited for.
-    std::vector<size_t> absent;
+  readers_->Run(tasks, [&](int task, int /*thread*/) {
     const size_t first = size_t{kTaskRows} * task;
-    for (size_t i = first; i < std::min(first + kTaskRows, wanted_.size()); ++i) {
-      if (read(i, RWF_NOWAIT) == 0) continue;
-      posix_fadvise(file, offset_bytes_ + wanted_[i] * row_bytes_, row_bytes_, POSIX_FADV_WILLNEED);
-      absent.push_back(i);
-    }
-    for (const size_t i : absent) {
-      if (const int error = read(i, 0); error != 0) failure = error;
+    const size_t end = std::min(first + kTaskRows, wanted_.size());
+    AskFor(std::span(wanted_).subspan(first, end - first));
+    for (size_t i = first; i < end; ++i) {
+      const int error =
+          Read(wanted_[i], {&out[i / heads * width() + i % heads * columns], columns});
+      if (error != 0) failure = error;
     }
   });
   if (failure != 0) return absl::ErrnoToStatus(failure, "cannot read the model's n-gram table");

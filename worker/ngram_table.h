@@ -29,17 +29,19 @@ class NgramTable {
   absl::Status LookUp(std::span<const std::span<const int32_t>> sequences, float* out);
 
  private:
-  static constexpr int kLocks = 4096;  // Many, since each is held during a read.
+  static constexpr int kLocks = 256;
   static constexpr int32_t kNoRow = -1;
 
-  NgramTable(const NgramTableSpec& spec, std::vector<FileDescriptor> files, int64_t offset_bytes,
+  NgramTable(const NgramTableSpec& spec, FileDescriptor file, int64_t offset_bytes,
              std::unique_ptr<cpu::ThreadPool> readers);
 
-  // Returns 0, or the number of the error. `flags` are those of preadv2.
-  int Read(int file, int flags, int32_t row, std::span<float> out);
+  // Has the disk fetch those that are not cached, all at once and without waiting for it.
+  void AskFor(std::span<const int32_t> rows);
+  // Returns 0, or the number of the error.
+  int Read(int32_t row, std::span<float> out);
 
   const NgramTableSpec spec_;
-  const std::vector<FileDescriptor> files_;  // One for each reader, or they would contend for it.
+  const FileDescriptor file_;
   const int64_t offset_bytes_;
   const int64_t row_bytes_;
   const std::unique_ptr<cpu::ThreadPool> readers_;

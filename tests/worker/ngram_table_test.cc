@@ -3,7 +3,6 @@
 
 #include <fcntl.h>
 #include <sys/syscall.h>
-#include <sys/uio.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -15,20 +14,12 @@
 
 namespace {
 std::atomic<int> ranges_asked_for = 0;
-std::atomic<bool> is_in_page_cache = false;
 }  // namespace
 
 // Takes the place of the C library's, to count.
 extern "C" int posix_fadvise(int fd, off_t offset, off_t len, int advise) noexcept {
   if (advise == POSIX_FADV_WILLNEED) ++ranges_asked_for;
   return syscall(SYS_fadvise64, fd, offset, len, advise) == 0 ? 0 : errno;
-}
-
-// Likewise, to say what a read would have to wait for.
-extern "C" ssize_t preadv2(int fp, const iovec* iovec, int count, off_t offset, int flags) {
-  if ((flags & RWF_NOWAIT) == 0 || is_in_page_cache) return preadv(fp, iovec, count, offset);
-  errno = EAGAIN;
-  return -1;
 }
 
 namespace yoke::testing {
@@ -44,11 +35,7 @@ class NgramTableTest : public ::testing::Test {
     return rows;
   }
 
-  void SetUp() override {
-    std::iota(tokens_.begin(), tokens_.end(), 0);
-    ranges_asked_for = 0;
-    is_in_page_cache = false;
-  }
+  void SetUp() override { std::iota(tokens_.begin(), tokens_.end(), 0); }
 
   const ModelFolder folder_;
   const std::filesystem::path path_ = folder_.WriteGguf(ReadReference("qwen4exp"));
@@ -69,14 +56,9 @@ TEST_F(NgramTableTest, ThreadsReadWhatOneDoesAndNoRowTwice) {
 }
 
 TEST_F(NgramTableTest, APromptAsksForItsRowsAheadUnlessTheyAreCached) {
+  ranges_asked_for = 0;
   ASSERT_OK(LookUp(0, 400));
   EXPECT_GT(ranges_asked_for.exchange(0), 1000) << "of 1,600, some of which are the same";
-  ASSERT_OK(LookUp(0, 400));
-  EXPECT_EQ(ranges_asked_for, 0);
-}
-
-TEST_F(NgramTableTest, RowsInThePageCacheAreNotAskedFor) {
-  is_in_page_cache = true;
   ASSERT_OK(LookUp(0, 400));
   EXPECT_EQ(ranges_asked_for, 0);
 }
