@@ -68,10 +68,10 @@ absl::Status Bench(std::span<char*> words) {
   ASSIGN_OR_RETURN(const ModelSpec model, OpenModel(options.model));
   ASSIGN_OR_RETURN(const v1::Plan plan, PlanShard(model, options));
   ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, OpenDevice(options.on_gpu));
-  ASSIGN_OR_RETURN(
-      const std::unique_ptr<StepRunner> runner,
-      StartRank(model, plan, 0, std::move(backend),
-                options.ranks > 1 ? std::make_unique<NoExchanges>() : nullptr, nullptr, {.cpus = AllowedCpus()}));
+  ASSIGN_OR_RETURN(const std::unique_ptr<StepRunner> runner,
+                   StartRank(model, plan, 0, std::move(backend),
+                             options.ranks > 1 ? std::make_unique<NoExchanges>() : nullptr, nullptr,
+                             {.cpus = AllowedCpus()}));
   ASSIGN_OR_RETURN(const std::string report, TimeStreams(*runner, plan, options.load));
   std::printf("rank %d of %d %s", options.rank, options.ranks, report.c_str());
   return absl::OkStatus();
