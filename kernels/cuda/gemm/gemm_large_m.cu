@@ -1,6 +1,6 @@
 // The large-M GEMM, for prefill: a block's warps share up to 128 input rows through shared memory,
 // and each weight is dequantised once for all of them. One kernel serves all weight formats, so a
-// launch can take several matrices, and only the unpacking is compiled for each format.
+// launch can take several matrices. Each format has its own main loop.
 #include <algorithm>
 
 #include "common/base/arithmetic.h"

@@ -62,11 +62,19 @@ class InputStages {
   uint32_t first_pieces_[kCount];
 };
 
+// Volta's MMA takes dozens of instructions. With a copy of them all in each format's loop, ptxas
+// would need over 20 GB.
+#if __CUDA_ARCH__ >= 750
+#define YOKE_MMA_LOOP YOKE_DEVICE
+#else
+#define YOKE_MMA_LOOP __device__ __noinline__
+#endif
+
 // Adds half a slab's product for the first `rows` input rows, rounded up to a multiple of 16.
 // Inputs are read one step ahead of their use.
 template <bool kHalfSums>
-YOKE_DEVICE void MultiplyHalf(const QuarterSlab (&a)[2], const uint4* stage, int half, int rows,
-                              TileResults& results) {
+YOKE_MMA_LOOP void MultiplyHalf(const QuarterSlab (&a)[2], const uint4* stage, int half, int rows,
+                                TileResults& results) {
   const uint4* firsts[2] = {stage + PieceIndex(LaneRow(), 4 * LaneColumn() + 2 * half),
                             stage + PieceIndex(LaneRow(), 4 * LaneColumn() + 2 * half + 1)};
   const auto read = [&](int eight, int eighth) {
