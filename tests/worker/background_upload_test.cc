@@ -6,12 +6,9 @@
 #include "kernels/miss_channel.h"
 #include "tests/common/models/test_plan.h"
 #include "tests/support/status_matchers.h"
+#include "tests/worker/cuda_card.h"
 #include "tests/worker/scores.h"
 #include "tests/worker/tiered_plan.h"
-
-#ifdef YOKE_CUDA
-#include "kernels/cuda/cuda_backend.h"
-#endif
 
 namespace yoke::testing {
 namespace {
@@ -63,13 +60,10 @@ TestModel ModelOf(const std::string& name) {
 class BackgroundUploadTest : public ::testing::TestWithParam<std::tuple<std::string, std::string>> {
  protected:
   void SetUp() override {
-#ifdef YOKE_CUDA
     if (std::get<1>(GetParam()) != "Cuda") return;
-    make_backend_ = [] { return MakeCudaBackend(""); };
-    const absl::Status status = make_backend_().status();
-    if (absl::IsNotFound(status)) GTEST_SKIP() << status;
+    SKIP_WITHOUT_CARD();
+    make_backend_ = OneCudaCard;
     plan_.mutable_ranks(0)->set_gpu(0);
-#endif
   }
 
   // Decode steps of three sequences, with a prompt now and then that takes the slots away.

@@ -8,11 +8,8 @@
 #include "tests/common/models/test_model.h"
 #include "tests/common/models/test_plan.h"
 #include "tests/support/status_matchers.h"
+#include "tests/worker/cuda_card.h"
 #include "tests/worker/scores.h"
-
-#ifdef YOKE_CUDA
-#include "kernels/cuda/cuda_backend.h"
-#endif
 
 namespace yoke::testing {
 namespace {
@@ -37,12 +34,9 @@ const Device kDevices[] = {
 class CorruptWeightsTest : public ::testing::TestWithParam<std::tuple<std::string, Device>> {
  protected:
   void SetUp() override {
-#ifdef YOKE_CUDA
     if (!device_.is_cuda) return;
-    make_backend_ = [] { return MakeCudaBackend(""); };
-    const absl::Status status = make_backend_().status();
-    if (absl::IsNotFound(status)) GTEST_SKIP() << status;
-#endif
+    SKIP_WITHOUT_CARD();
+    make_backend_ = OneCudaCard;
   }
 
   // The outputs of a slot that takes the prompts in turn, each as a chunk and three decode steps.

@@ -12,12 +12,9 @@
 #include "tests/common/models/test_plan.h"
 #include "tests/common/models/variants.h"
 #include "tests/support/status_matchers.h"
+#include "tests/worker/cuda_card.h"
 #include "tests/worker/scores.h"
 #include "tests/worker/tiered_plan.h"
-
-#ifdef YOKE_CUDA
-#include "kernels/cuda/cuda_backend.h"
-#endif
 
 namespace yoke::testing {
 namespace {
@@ -64,14 +61,11 @@ class DraftHeadTest : public ::testing::TestWithParam<std::tuple<std::string, Ra
     plan_ = DividedPlan(model_, std::vector(ranks.count, 1));
     ASSERT_OK(SplitModel(model_, ranks.split, std::vector(ranks.count, 1.0), plan_));
     plan_.set_draft_head(DraftHeadName(model_));
-#ifdef YOKE_CUDA
     if (ranks.cuda) {
-      make_backend_ = [] { return MakeCudaBackend(""); };
-      const absl::Status status = make_backend_().status();
-      if (absl::IsNotFound(status)) GTEST_SKIP() << status;
+      SKIP_WITHOUT_CARD();
+      make_backend_ = OneCudaCard;
       plan_.mutable_ranks(0)->set_gpu(0);
     }
-#endif
     if (ranks.tiering) AddTiers(model_, *ranks.tiering, plan_);
   }
 

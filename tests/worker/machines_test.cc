@@ -6,6 +6,7 @@
 #include "coordinator/plan/splits.h"
 #include "tests/common/models/test_plan.h"
 #include "tests/support/status_matchers.h"
+#include "tests/worker/cuda_card.h"
 #include "tests/worker/scores.h"
 #include "tests/worker/tiered_plan.h"
 
@@ -103,10 +104,7 @@ TEST(MachinesTest, UnlikeCardsRouteTheSameInput) {
 
 #ifdef YOKE_CUDA
 TEST(MachinesTest, CudaFetchesExpertsWhereLockedMemoryHasAnotherAddress) {
-  const MakeBackend make_backend = [] { return MakeCudaBackend(""); };
-  if (const absl::Status status = make_backend().status(); absl::IsNotFound(status)) {
-    GTEST_SKIP() << status;
-  }
+  SKIP_WITHOUT_CARD();
   const ModelSpec model = OpenModel(ReferencePath("qwen3moe")).value();
   for (const v1::PromptPath path : {v1::PROMPT_PATH_CPU, v1::PROMPT_PATH_OWN}) {
     v1::Plan plan = DividedPlan(model, {1});
@@ -115,11 +113,11 @@ TEST(MachinesTest, CudaFetchesExpertsWhereLockedMemoryHasAnotherAddress) {
     AddTiers(model, {.slots = 8, .path = path}, plan);
     plan.set_exact(true);  // Every miss is then fetched.
     const Script script = PromptAndReply(plan, path == v1::PROMPT_PATH_CPU ? 1 : 130);
-    ASSERT_OK_AND_ASSIGN(const auto usual, RunScript(model, plan, script, make_backend));
+    ASSERT_OK_AND_ASSIGN(const auto usual, RunScript(model, plan, script, OneCudaCard));
 
     const StandInCard wsl({.moves_registered_memory = true});
     const auto start = [&](int rank, std::unique_ptr<Collectives> /*none*/) {
-      return StartRank(model, plan, rank, make_backend().value(), nullptr, nullptr,
+      return StartRank(model, plan, rank, OneCudaCard().value(), nullptr, nullptr,
                        {.warn = [](const std::string& warning) { ADD_FAILURE() << warning; }});
     };
     ASSERT_OK_AND_ASSIGN(const auto moved, RunScript(plan, script, start));

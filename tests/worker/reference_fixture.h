@@ -9,12 +9,9 @@
 #include "tests/common/models/test_plan.h"
 #include "tests/common/models/variants.h"
 #include "tests/support/status_matchers.h"
+#include "tests/worker/cuda_card.h"
 #include "tests/worker/scores.h"
 #include "tests/worker/tiered_plan.h"
-
-#ifdef YOKE_CUDA
-#include "kernels/cuda/cuda_backend.h"
-#endif
 
 namespace yoke::testing::reference {
 
@@ -80,14 +77,11 @@ class ReferenceTest : public ::testing::TestWithParam<std::tuple<std::string, Ra
       ASSERT_OK(
           SplitModel(model_, ranks_.split, {ranks_.weights.begin(), ranks_.weights.end()}, plan_));
     }
-#ifdef YOKE_CUDA
     if (ranks_.cuda) {
-      make_backend_ = [] { return MakeCudaBackend(""); };
-      const absl::Status status = make_backend_().status();
-      if (absl::IsNotFound(status)) GTEST_SKIP() << status;
+      SKIP_WITHOUT_CARD();
+      make_backend_ = OneCudaCard;
       plan_.mutable_ranks(0)->set_gpu(0);
     }
-#endif
     if (ranks_.tiering) AddTiers(model_, *ranks_.tiering, plan_);
   }
 
