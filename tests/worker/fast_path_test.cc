@@ -19,6 +19,9 @@ using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::IsEmpty;
 using Kind = Exchange::Kind;
+using Deadlines = std::array<std::chrono::milliseconds, 2>;  // Of each rank.
+using std::chrono_literals::operator""ms;
+using std::chrono_literals::operator""min;
 
 enum class Flaw : uint8_t { kNone, kSlow, kSlowForMuch, kCorrupts, kLoses, kClosed };
 
@@ -60,7 +63,7 @@ struct Outcome {
 
 // Returns what rank 1 saw, once it has checked that rank 0 chose alike.
 Outcome Choose(Flaw usual, const std::vector<Flaw>& flaws, bool shares_device = false,
-               std::chrono::milliseconds deadline = std::chrono::minutes(1)) {
+               const Deadlines& deadlines = {1min, 1min}) {
   std::vector<FileDescriptor> files(flaws.size());
   for (FileDescriptor& file : files) file = FileDescriptor(memfd_create("link", MFD_CLOEXEC));
   std::array<Outcome, 2> outcomes;
@@ -79,8 +82,9 @@ Outcome Choose(Flaw usual, const std::vector<Flaw>& flaws, bool shares_device = 
     }
     const std::unique_ptr<Backend> cpu = OneCpuThread().value();
     Outcome& outcome = outcomes[rank];
-    ASSERT_OK_AND_ASSIGN(outcome.report, AddFastPath(links, std::move(candidates),
-                                                     {*cpu, rank, 2, shares_device, deadline}));
+    ASSERT_OK_AND_ASSIGN(
+        outcome.report,
+        AddFastPath(links, std::move(candidates), {*cpu, rank, 2, shares_device, deadlines[rank]}));
     const auto link_of = [&](const Exchange& exchange, int64_t bytes) {
       std::vector<float> values(bytes / sizeof(float), static_cast<float>(rank + 1));
       std::ranges::fill(runs, 0);
@@ -137,11 +141,12 @@ TEST(FastPathTest, CatchesALinkThatGoesWrongOnOneRank) {
 }
 
 TEST(FastPathTest, AbortsALinkThatLeavesARankWaiting) {
-  const Outcome outcome =
-      Choose(Flaw::kNone, {Flaw::kLoses}, false, std::chrono::milliseconds(100));
-  EXPECT_EQ(outcome.small_sum, 0);
-  EXPECT_THAT(outcome.report.warnings,
-              ElementsAre(HasSubstr("did not end within 0.1 s"), HasSubstr("decoding uses NCCL")));
+  for (const Deadlines& deadlines : {Deadlines{100ms, 1min}, Deadlines{1min, 100ms}}) {
+    const Outcome outcome = Choose(Flaw::kNone, {Flaw::kLoses}, false, deadlines);
+    EXPECT_EQ(outcome.small_sum, 0);
+    EXPECT_THAT(outcome.report.warnings,
+                ElementsAre(HasSubstr("did not end within"), HasSubstr("decoding uses NCCL")));
+  }
 }
 
 }  // namespace

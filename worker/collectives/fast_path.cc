@@ -110,12 +110,14 @@ class Judge {
     });
     absl::StatusOr<Times> times = CheckAndTime(link, verdict);
     ended.set_value();
-    if (is_late.get()) {
+    RETURN_IF_ERROR(times.status());
+    // The first abort frees every rank, so the others' deadlines may not have passed yet.
+    ASSIGN_OR_RETURN(const double late_ranks, stopwatch_.MeanOverRanks(is_late.get() ? 1 : 0));
+    if (late_ranks > 0) {
       verdict = absl::DeadlineExceededError(
           absl::StrFormat("its test did not end within %g s",
                           std::chrono::duration<double>(trial_.deadline).count()));
     }
-    RETURN_IF_ERROR(times.status());
     verdict.Update(link.status());
     RETURN_IF_ERROR(Share(verdict));
     return times;
