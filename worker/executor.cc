@@ -56,7 +56,7 @@ absl::Status Executor::Capture(int rows, const std::function<void()>& work) {
 
 absl::Status Executor::CaptureDecoding() {
   Backend& backend = rank_->context.backend;
-  const int verify_rows = std::min(step_rows_, kMaxVerifyRows);
+  const int verify_rows = std::min(step_rows_, kMaxVerifyStepRows);
   const std::vector<RowPlace> padding(std::max(parallel_, verify_rows));
   backend.CopyIn(padding.data(), rank_->places(), std::ssize(padding) * kRowPlaceBytes);
   const std::vector<int32_t> no_checkpoints(kMaxVerifyRows, -1);
@@ -70,7 +70,7 @@ absl::Status Executor::CaptureDecoding() {
     if (warms_up) RETURN_IF_ERROR(Capture(rows, [&] { Verify(rows); }));
     RETURN_IF_ERROR(Capture(rows, [&] { LaunchVerify(rows); }));
   }
-  drafter_.Capture(std::min(verify_rows, kMaxStepCheckpoints));
+  drafter_.Capture(std::min(parallel_, kMaxDraftSequences), verify_rows);
   for (int rows = 1; rows <= parallel_; ++rows) {
     if (PaddedRows(rows, parallel_) != rows) continue;
     if (warms_up) RETURN_IF_ERROR(Capture(rows, [&] { Decode(rows, false); }));

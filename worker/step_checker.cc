@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <limits>
-#include <span>
 
 #include "common/base/arithmetic.h"
 #include "common/base/op_limits.h"
@@ -103,7 +102,7 @@ absl::Status StepChecker::Accept(const internal::Step& step) {
   const absl::Status status = Apply(step);
   if (!status.ok()) return Invalid("step %d is invalid: %s", step.number(), status.message());
   slots_.swap(next_);
-  for (Slot& slot : slots_) slot.has_chunk = false;
+  for (Slot& slot : slots_) slot.has_rows = false;
   return absl::OkStatus();
 }
 
@@ -121,16 +120,19 @@ absl::Status StepChecker::Apply(const internal::Step& step) {
   RETURN_IF_ERROR(apply_each(step.chunks()));
   if (step.has_draft()) {
     if (!step.chunks().empty()) return Invalid("it has both chunks and drafting");
-    RETURN_IF_ERROR(apply_each(std::span(&step.draft(), 1)));
+    RETURN_IF_ERROR(CheckDraft(step.draft()));
   }
   int64_t rows = 0;
+  int verify_masks = 0;
   for (const internal::Chunk& chunk : step.chunks()) {
     rows += chunk.rows();
+    verify_masks += MasksOf(chunk) > 1 ? MasksOf(chunk) : 0;
     if (chunk.outputs() == 0 || step.withholds_tokens()) continue;
     int& tokens = next_[chunk.slot()].tokens;
     tokens = std::max(tokens, chunk.position() + chunk.rows() + 1);
   }
   RETURN_IF_ERROR(CheckWithin("the number of rows", rows, 0, step_rows_));
+  RETURN_IF_ERROR(CheckWithin("the verify batches' masks", verify_masks, 0, kMaxVerifyStepRows));
   RETURN_IF_ERROR(CheckWithin<int>("the prompt path", step.path(), 0, last_path_));
   const v1::PromptPath path = PathOf(step, static_cast<int>(rows));
   if (path > v1::PROMPT_PATH_OWN) return absl::OkStatus();
@@ -182,9 +184,13 @@ absl::Status StepChecker::Apply(const internal::PageGrant& grant) {
   return absl::OkStatus();
 }
 
+int StepChecker::MasksOf(const internal::Chunk& chunk) const {
+  return DivideUp(chunk.token_masks_size(), DivideUp(vocabulary_, 32));
+}
+
 absl::Status StepChecker::Apply(const internal::Chunk& chunk) {
   Slot& slot = next_[chunk.slot()];
-  if (std::exchange(slot.has_chunk, true)) return Invalid("slot %d has two chunks", chunk.slot());
+  if (std::exchange(slot.has_rows, true)) return Invalid("slot %d has two chunks", chunk.slot());
   RETURN_IF_ERROR(CheckWithin("a chunk's position", chunk.position(), 0, context_ - 1));
   RETURN_IF_ERROR(
       CheckWithin("a chunk's number of rows", chunk.rows(), 1, context_ - chunk.position()));
@@ -192,7 +198,7 @@ absl::Status StepChecker::Apply(const internal::Chunk& chunk) {
   RETURN_IF_ERROR(CheckWithin("a chunk's number of tokens", chunk.tokens_size(), 0, chunk.rows()));
   RETURN_IF_ERROR(CheckTokens(chunk.tokens(), vocabulary_));
   const int words = DivideUp(vocabulary_, 32);
-  const int masks = DivideUp(chunk.token_masks_size(), words);
+  const int masks = MasksOf(chunk);
   RETURN_IF_ERROR(
       CheckWithin("the number of masks", masks, 0, std::min(chunk.rows(), kMaxVerifyRows)));
   RETURN_IF_ERROR(CheckWithin("the length of the masks", chunk.token_masks_size(), masks * words,
@@ -239,13 +245,21 @@ absl::Status StepChecker::CheckImages(const internal::Chunk& chunk) const {
   return absl::OkStatus();
 }
 
-absl::Status StepChecker::Apply(const internal::DraftRequest& draft) {
-  const Slot& slot = next_[draft.slot()];
-  const int room = std::min(context_, slot.pages * kPageTokens);
-  RETURN_IF_ERROR(CheckWithin("a draft's position", draft.position(), 0, slot.tokens));
-  RETURN_IF_ERROR(CheckWithin("a token", draft.token(), 0, vocabulary_ - 1));
-  return CheckWithin("a draft's length", draft.count(), 1,
-                     std::min(most_drafted_, room - draft.position()));
+absl::Status StepChecker::CheckDraft(const internal::DraftRequest& draft) {
+  const int count = draft.sequences_size();
+  RETURN_IF_ERROR(CheckWithin("the number of drafts", count, 1, kMaxDraftSequences));
+  for (const auto& sequence : draft.sequences()) {
+    RETURN_IF_ERROR(CheckWithin("a slot", sequence.slot(), 0, static_cast<int>(next_.size()) - 1));
+    Slot& slot = next_[sequence.slot()];
+    if (std::exchange(slot.has_rows, true))
+      return Invalid("slot %d has two drafts", sequence.slot());
+    RETURN_IF_ERROR(CheckWithin("a draft's position", sequence.position(), 0, slot.tokens));
+    RETURN_IF_ERROR(CheckWithin("a token", sequence.token(), 0, vocabulary_ - 1));
+    const int room = std::min(context_, slot.pages * kPageTokens) - sequence.position();
+    RETURN_IF_ERROR(
+        CheckWithin("a draft's length", draft.depth(), 1, std::min(most_drafted_ / count, room)));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace yoke

@@ -32,7 +32,7 @@ class StepChecker {
     int tokens = 0;
     int pages = 0;
     int top_logprobs = 0;
-    bool has_chunk = false;
+    bool has_rows = false;
   };
 
   absl::Status Apply(const internal::Step& step);
@@ -40,7 +40,8 @@ class StepChecker {
   absl::Status Apply(const internal::Admission& admission);
   absl::Status Apply(const internal::PageGrant& grant);
   absl::Status Apply(const internal::Chunk& chunk);
-  absl::Status Apply(const internal::DraftRequest& draft);
+  absl::Status CheckDraft(const internal::DraftRequest& draft);
+  int MasksOf(const internal::Chunk& chunk) const;
   absl::StatusOr<int> CheckImage(const internal::Image& image) const;  // Returns its end.
   absl::Status CheckImages(const internal::Admission& admission) const;
   absl::Status CheckImages(const internal::Chunk& chunk) const;

@@ -77,7 +77,9 @@ class RingRunner final : public StepRunner {
                                   checker_.top_logprobs(slot));
     };
     for (const internal::Chunk& chunk : step.chunks()) expect(chunk.slot(), chunk.outputs());
-    expect(step.draft().slot(), step.draft().count());
+    for (int depth = 0; depth < step.draft().depth(); ++depth) {
+      for (const auto& sequence : step.draft().sequences()) expect(sequence.slot(), 1);
+    }
     Staging staging(*backend_, flight->staging.get(), staging_layout_);
     ASSIGN_OR_RETURN(flight->traffic, executor_->Queue(step, staging));
     flight->outputs = staging.Download(executor_->sampled(), std::ssize(flight->top_logprobs));

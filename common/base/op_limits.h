@@ -47,6 +47,12 @@ inline constexpr int kMaxPromptCheckpoints = 4;
 // A verify batch is a sequence's last token and its draft tokens, with a checkpoint after each row
 // but the last.
 inline constexpr int kMaxVerifyRows = kMaxStepCheckpoints + 1;
+// A step may verify several sequences' drafts, which together have no more tokens than one could.
+inline constexpr int kMaxDraftSequences = 4;
+inline constexpr int kMaxVerifyStepRows = kMaxStepCheckpoints + kMaxDraftSequences;
+
+// The most tokens that an MTP head drafts for each of so many sequences.
+constexpr int MaxMtpDepth(int sequences) { return (kMaxStepCheckpoints - 1) / sequences + 1; }
 
 // A back end's compute streams. The two micro-batches of a verify batch can overlap in them.
 inline constexpr int kComputeStreams = 2;

@@ -61,7 +61,7 @@ struct ActivationsLayout {
   int64_t output_rows = memory.Take(kWordBytes * step_rows);
   int64_t sampled = memory.Take(kSampledTokenBytes * step_rows);
   int64_t lookup_state = memory.Take(pass.widths.looked_up > 0 ? kAlignmentBytes : 0);
-  int64_t kept_state = memory.Take(draft_state_bytes);  // A draft head's, while it drafts.
+  int64_t kept_states = memory.Take(kMaxDraftSequences * draft_state_bytes);  // While drafting.
   int64_t bytes = memory.bytes();
 };
 
@@ -80,7 +80,7 @@ struct SequencesLayout {
   int64_t tokens = memory.Take(kWordBytes * slots * tokens_per_slot);
   int64_t pages = memory.Take(kWordBytes * slots * pages_per_slot);
   int64_t sampling = memory.Take(kSamplingBytes * slots);
-  int mask_count = slots + kMaxVerifyRows;  // Each slot's, and then a verify batch's.
+  int mask_count = slots + kMaxVerifyStepRows;  // Each slot's, and then the verify batches'.
   int64_t masks = memory.Take(kWordBytes * mask_count * mask_words);
   int64_t biases = memory.Take(kLogitBiasBytes * slots * biases_per_slot);
   int64_t halts = memory.Take(kHaltsBytes * slots);

@@ -36,7 +36,8 @@ SchedulerLimits SchedulerLimits::For(const v1::Plan& plan) {
     const int rows = limits.has_state && limits.stages > 1 ? kMaxVerifyRows / 2 : kMaxVerifyRows;
     const int step_rows = plan.own_rows() > 0 ? plan.own_rows() : plan.step_rows();
     limits.drafts = {std::min(rows, step_rows) - 1, plan.speculate() == "on",
-                     !plan.draft_head().empty() && step_rows >= kMaxVerifyRows};
+                     !plan.draft_head().empty() && step_rows >= kMaxVerifyRows,
+                     step_rows >= kMaxVerifyStepRows ? kMaxDraftSequences : 1};
   }
   return limits;
 }

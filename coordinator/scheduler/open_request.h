@@ -12,7 +12,7 @@
 #include "coordinator/scheduler/sequence.h"
 #include "coordinator/scheduler/status.h"
 #include "coordinator/scheduler/suspicion.h"
-#include "coordinator/speculation/ngram_drafter.h"
+#include "coordinator/speculation/speculator.h"
 
 namespace yoke {
 
@@ -47,7 +47,7 @@ struct OpenRequest {
   bool is_paused = false;
   Suspicion suspicion;
   double mask_seconds = 0;  // Of its last mask.
-  NgramDrafter ngrams;
+  DraftSources drafts;
   RequestSummary summary;
 };
 

@@ -9,6 +9,7 @@
 #include "common/base/op_limits.h"
 #include "common/base/status.h"
 #include "coordinator/scheduler/expert_traffic.h"
+#include "coordinator/scheduler/speculative_step.h"
 
 namespace yoke {
 
@@ -46,16 +47,20 @@ std::optional<internal::Step> Scheduler::NextStep() {
       std::ranges::any_of(pipeline_.Requests(), [&](RequestId id) { return id != suspect->id; })) {
     return std::nullopt;
   }
-  OpenRequest* lone = LoneDecoder();
-  if (!pipeline_.HasRoom(builder_->running(), limits_.stages == 1 || lone != nullptr)) {
+  const RequestList decoders = SteadyDecoders();
+  if (!pipeline_.HasRoom(builder_->running(), limits_.stages == 1 || !decoders.empty())) {
     return std::nullopt;
   }
   AddTransfers();
-  SentStep sent = {.decodes_alone = lone != nullptr};
-  if (!Speculate(lone, sent)) {
+  SentStep sent;
+  if (limits_.drafts.tokens == 0 ||
+      !Speculate(speculator_, decoders, limits_.stages, {pipeline_, *builder_, sent})) {
     builder_->EndVerification();
     AddDecodeTokens(sent);
     AddPrefillChunks(sent);
+  }
+  if (!decoders.empty() && sent.kind != StepKind::kMtpDraft) {
+    sent.speculating = static_cast<int>(sent.chunks.size());
   }
   const bool has_work = !sent.chunks.empty() || !builder_->next_step().admissions().empty();
   // Transfers ride along with other work. A step of their own must not come between a verify batch
@@ -109,14 +114,17 @@ OpenRequest* Scheduler::NextInLine() {
   return nullptr;
 }
 
-// The only running request, if it is decoding and no other can join it.
-OpenRequest* Scheduler::LoneDecoder() {
-  if (builder_->running().size() != 1) return nullptr;
-  OpenRequest* request = builder_->running().front();
-  if (!request->sequence.is_decoding() || !request->sequence.has_rows_left()) return nullptr;
-  if (!RequestQueue::MayRun(*request, queue_.Suspect())) return nullptr;
-  const OpenRequest* next = builder_->has_free_slot() ? NextInLine() : nullptr;
-  return next != nullptr && builder_->CanAdmit(next->sequence) ? nullptr : request;
+// The running requests, if they are few enough to speculate, all decode, and no other can join
+// them. In a pipeline that is only one, since several keep the stages busy as micro-batches.
+RequestList Scheduler::SteadyDecoders() {
+  const RequestList& running = builder_->running();
+  if (std::ssize(running) > (limits_.stages > 1 ? 1 : limits_.drafts.sequences)) return {};
+  for (const OpenRequest* request : running) {
+    if (!request->sequence.is_decoding() || !request->sequence.has_rows_left()) return {};
+    if (!RequestQueue::MayRun(*request, queue_.Suspect())) return {};
+  }
+  const OpenRequest* next = !running.empty() && builder_->has_free_slot() ? NextInLine() : nullptr;
+  return next != nullptr && builder_->CanAdmit(next->sequence) ? RequestList() : running;
 }
 
 void Scheduler::AdmitWaiting() {
@@ -137,47 +145,6 @@ void Scheduler::AddTransfers() {
     if (request->sequence.admissions() == 1) totals_.cached_tokens += rows;
   }
   builder_->ExportNodes(is_flushing_);
-}
-
-// There are enough pages for a draft, since no other sequence holds one.
-bool Scheduler::Speculate(OpenRequest* lone, SentStep& sent) {
-  if (limits_.drafts.tokens == 0) return false;
-  const std::optional<StepKind> last = pipeline_.last_kind();
-  if (last == StepKind::kMtpDraft) return true;
-  if (lone == nullptr) {
-    speculator_.Interrupt();
-    return last == StepKind::kVerify;
-  }
-  Sequence& sequence = lone->sequence;
-  const Speculator::Target target = {sequence.tokens(), sequence.unverified(),
-                                     sequence.most_verify_rows(), sequence.awaits_outputs(),
-                                     lone->ngrams};
-  if (last == StepKind::kVerify) {
-    if (pipeline_.size() < limits_.stages && !sequence.is_constrained()) {
-      AddVerifyBatch(*lone, speculator_.ProposeFollowUp(target), sent);
-    }
-    return true;
-  }
-  const Speculator::Proposal proposal = speculator_.Propose(target);
-  // A draft must follow the last token, so the plain steps in flight are left to run out first.
-  if (last || proposal.is_plain()) return !proposal.is_plain();
-  if (proposal.mtp_tokens > 0) {
-    builder_->AddMtpDraft(*lone, proposal.mtp_tokens);
-    sent.kind = StepKind::kMtpDraft;
-    sent.chunks.push_back({lone->id, proposal.mtp_tokens});
-    return true;
-  }
-  const std::optional<TokenSpan> draft_tokens = sequence.Verifiable(proposal.draft_tokens);
-  if (draft_tokens) AddVerifyBatch(*lone, *draft_tokens, sent);
-  return !draft_tokens || !draft_tokens->empty();
-}
-
-void Scheduler::AddVerifyBatch(OpenRequest& request, TokenSpan draft_tokens, SentStep& sent) {
-  if (draft_tokens.empty()) return;
-  sent.kind = StepKind::kVerify;
-  sent.chunks.push_back({request.id, builder_->AddVerifyBatch(request, draft_tokens).outputs()});
-  sent.draft_tokens = static_cast<int>(draft_tokens.size());
-  sent.overlaps = pipeline_.size() > 0;
 }
 
 void Scheduler::AddDecodeTokens(SentStep& sent) {
@@ -222,7 +189,7 @@ void Scheduler::AddPrefillChunks(SentStep& sent) {
 // A lone decoder leaves the other stages nothing to do, so they may as well wait for its tokens,
 // which spares those the way through the coordinator.
 internal::Step Scheduler::Send(SentStep sent) {
-  const bool in_lock_step = limits_.stages == 1 || LoneDecoder() != nullptr;
+  const bool in_lock_step = limits_.stages == 1 || !SteadyDecoders().empty();
   internal::Step step = builder_->TakeStep();
   sent.transfers = builder_->TakeTransfers();
   step.set_has_transfers(!sent.transfers.empty());
@@ -246,35 +213,56 @@ absl::Status Scheduler::Report(const internal::StepReport& report) {
   }
   if (sent.trial != nullptr) prefill_.Learn(*sent.trial, sent.prefill_rows, report.seconds());
   AddTraffic(report.traffic(), totals_.tiers.traffic);
-  Outputs rest(report.outputs().data(), report.outputs_size());
-  for (const auto& [id, outputs] : sent.chunks) {
-    if (OpenRequest* request = queue_.Find(id))
-      Receive(sent, report, *request, rest.first(outputs));
-    rest = rest.subspan(outputs);
+  if (sent.kind == StepKind::kMtpDraft) {
+    ReceiveMtpDrafts(sent, report);
+  } else {
+    ReceiveChunks(sent, report);
   }
   return absl::OkStatus();
 }
 
-void Scheduler::Receive(const SentStep& sent, const internal::StepReport& report,
-                        OpenRequest& request, Outputs outputs) {
+void Scheduler::ReceiveMtpDrafts(const SentStep& sent, const internal::StepReport& report) {
+  const auto count = static_cast<int>(sent.chunks.size());
+  for (int i = 0; i < report.outputs_size(); ++i) {
+    OpenRequest* request = queue_.Find(sent.chunks[i % count].id);
+    if (request == nullptr) continue;
+    if (i < count) request->drafts.mtp = {request->sequence.tokens().size()};
+    request->drafts.mtp.Add(report.outputs(i));
+  }
+  speculator_.LearnDrafting(report, sent.speculating, report.outputs_size() / count);
+}
+
+void Scheduler::ReceiveChunks(const SentStep& sent, const internal::StepReport& report) {
+  Speculator::Outcome outcome = {.sequences = sent.speculating, .overlapped = sent.overlaps};
+  Outputs rest(report.outputs().data(), report.outputs_size());
+  for (const auto& [id, count, draft_tokens] : sent.chunks) {
+    const Outputs outputs = std::exchange(rest, rest.subspan(count)).first(count);
+    outcome.draft_tokens += draft_tokens;
+    OpenRequest* request = queue_.Find(id);
+    if (request == nullptr) continue;
+    AddTraffic(report.traffic(), request->summary.tiers.traffic);
+    outcome.is_constrained |= request->sequence.is_constrained();
+    const int gained = Receive(*request, sent.kind == StepKind::kVoid ? Outputs() : outputs);
+    outcome.gained_tokens += gained;
+    if (gained > 0) outcome.accepted_tokens += draft_tokens - count + gained;
+  }
+  if (sent.speculating > 0) speculator_.Learn(report, outcome);
+}
+
+int Scheduler::Receive(OpenRequest& request, Outputs outputs) {
   Sequence& sequence = request.sequence;
-  if (sent.kind == StepKind::kMtpDraft) return speculator_.TakeMtpDraft(sequence.tokens(), report);
-  AddTraffic(report.traffic(), request.summary.tiers.traffic);
   const int generated_before = sequence.generated();
   const int rows_before = sequence.rows_sent();
-  if (sent.kind != StepKind::kVoid) sequence.Receive(outputs);
+  sequence.Receive(outputs);
   const int gained = sequence.generated() - generated_before;
   totals_.generated_tokens += gained;
   request.suspicion.NoteOutputs(sequence.next_output());
-  if (sent.decodes_alone) {
-    speculator_.Learn(report,
-                      {sent.draft_tokens, gained, sent.overlaps, sequence.is_constrained()});
-  }
   if (sequence.rows_sent() < rows_before) {
     pipeline_.VoidAll();
     if (gained > 0) builder_->RollBack(request);
   }
   Settle(request);
+  return gained;
 }
 
 std::vector<MaskJob> Scheduler::TakeMaskJobs() {
@@ -338,7 +326,6 @@ void Scheduler::Settle(OpenRequest& request) {
 Scheduler::Fault Scheduler::StartOver(const absl::Status& failure, bool from_outside) {
   const std::set<RequestId> in_flight = pipeline_.Requests();
   pipeline_.Clear();
-  speculator_.Interrupt();
   builder_ = std::make_unique<StepBuilder>(limits_, disk_);
   Fault fault = {.was_busy = !in_flight.empty()};
   for (auto& [id, request] : queue_.all()) {

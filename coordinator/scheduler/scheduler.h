@@ -21,8 +21,9 @@ namespace yoke {
 // decode in turn. Those steps withhold their tokens, so a micro-batch runs again once it is
 // reported.
 //
-// A sequence that decodes alone may verify a draft. All that follows depends on how much of that is
-// accepted, so only further verify batches do, one for each stage, and a rejection voids them.
+// While a few sequences only decode, a step may verify their drafts. All that follows depends on
+// how much of those is accepted, so only further verify batches do, one for each stage, and a
+// rejection voids them.
 //
 // One thread makes all calls, and sinks, which run inside them, must not call back.
 class Scheduler {
@@ -77,19 +78,18 @@ class Scheduler {
   bool LacksPagesToDecode() const;
   OpenRequest* UnfairHolder();
   OpenRequest* NextInLine();
-  OpenRequest* LoneDecoder();
+  RequestList SteadyDecoders();
   void AdmitWaiting();
   void AddTransfers();
 
-  // Returns whether that rules out other rows now, even if it has added nothing.
-  bool Speculate(OpenRequest* lone, SentStep& sent);
-  void AddVerifyBatch(OpenRequest& request, TokenSpan draft_tokens, SentStep& sent);
   void AddDecodeTokens(SentStep& sent);
   void AddPrefillChunks(SentStep& sent);
   internal::Step Send(SentStep sent);
 
-  void Receive(const SentStep& sent, const internal::StepReport& report, OpenRequest& request,
-               Outputs outputs);
+  void ReceiveMtpDrafts(const SentStep& sent, const internal::StepReport& report);
+  void ReceiveChunks(const SentStep& sent, const internal::StepReport& report);
+  // Returns the number of tokens that the request has gained.
+  int Receive(OpenRequest& request, Outputs outputs);
   void Suspend(OpenRequest& request);
   void End(OpenRequest& request, Ending ending, const absl::Status& failure = absl::OkStatus());
   void EndAll(const absl::Status& failure);

@@ -19,26 +19,31 @@ void StateSnapshots::EndCaptures() {
 }
 
 void StateSnapshots::CaptureEachRow(internal::Chunk& batch, bool follows) {
+  const int slot = batch.slot();
   const int position = batch.position();
   if (follows) {
-    Copy(batch.slot(), SlotFor(position - 1));
+    Copy(slot, SlotFor(slot, position - 1));
   } else {
-    first_verified_position_ = position;
+    origins_[slot] = position;
+    for (const internal::Chunk& other : next_step_.chunks()) {
+      origins_[slot] -= other.checkpoints_size();
+    }
   }
-  for (int rows = 1; rows < batch.rows(); ++rows)
-    AddCheckpoint(rows, SlotFor(position + rows - 1), batch);
-  const int captured = position + batch.rows() - 1 - first_verified_position_;
+  for (int rows = 1; rows < batch.rows(); ++rows) {
+    AddCheckpoint(rows, SlotFor(slot, position + rows - 1), batch);
+  }
+  const int captured = position + batch.rows() - 1 - origins_[slot];
   verification_slots_ = std::clamp(captured, verification_slots_, kMaxStepCheckpoints);
 }
 
-void StateSnapshots::RollBack(int slot, int position) { Copy(SlotFor(position), slot); }
+void StateSnapshots::RollBack(int slot, int position) { Copy(SlotFor(slot, position), slot); }
 
 void StateSnapshots::EndVerification() {
   while (verification_slots_ > 0) freed_.insert(first_ + --verification_slots_);
 }
 
-int StateSnapshots::SlotFor(int position) const {
-  return first_ + (position - first_verified_position_) % kMaxStepCheckpoints;
+int StateSnapshots::SlotFor(int slot, int position) const {
+  return first_ + (position - origins_.at(slot)) % kMaxStepCheckpoints;
 }
 
 void StateSnapshots::AddCheckpoint(int rows, int slot, internal::Chunk& chunk) {

@@ -2,6 +2,7 @@
 // chunk: for a checkpoint, or to roll back to when a draft token is rejected.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <set>
 
@@ -22,7 +23,8 @@ class StateSnapshots {
   void EndCaptures();
 
   // Keeps the state after each row of a verify batch but the last, and if it `follows` another, the
-  // state before it too. Of those, the last kMaxStepCheckpoints stay until EndVerification.
+  // state before it too. Of those, the last kMaxStepCheckpoints stay until EndVerification. The
+  // step's other verify batches must be in it already.
   void CaptureEachRow(internal::Chunk& batch, bool follows);
   // Gives `slot` the state after the row at `position`, which is one of those.
   void RollBack(int slot, int position);
@@ -30,7 +32,7 @@ class StateSnapshots {
   void EndVerification();
 
  private:
-  int SlotFor(int position) const;
+  int SlotFor(int slot, int position) const;
   void AddCheckpoint(int rows, int slot, internal::Chunk& chunk);
   void Copy(int from, int to);
 
@@ -38,7 +40,8 @@ class StateSnapshots {
   internal::Step& next_step_;
   std::set<int>& freed_;
   int captures_ = 0;
-  int first_verified_position_ = 0;
+  // By a sequence's slot, the position whose state would lie in the first of these slots.
+  std::map<int, int> origins_;
   int verification_slots_ = 0;
 };
 

@@ -131,13 +131,13 @@ const internal::Chunk& StepBuilder::AddChunk(OpenRequest& request, internal::Chu
   return *next_step_.add_chunks() = std::move(chunk);
 }
 
-void StepBuilder::AddMtpDraft(OpenRequest& request, int tokens) {
-  internal::DraftRequest& drafting = *next_step_.mutable_draft();
-  drafting.set_slot(request.allocation.slot);
-  drafting.set_position(request.sequence.rows_sent());
-  drafting.set_token(request.sequence.tokens().back());
-  drafting.set_count(tokens);
-  cache_.Extend(drafting.position() + tokens, drafting.slot(), request.allocation.pages);
+void StepBuilder::AddMtpDraft(OpenRequest& request, int depth) {
+  next_step_.mutable_draft()->set_depth(depth);
+  internal::DraftRequest::Sequence& start = *next_step_.mutable_draft()->add_sequences();
+  start.set_slot(request.allocation.slot);
+  start.set_position(request.sequence.rows_sent());
+  start.set_token(request.sequence.tokens().back());
+  cache_.Extend(start.position() + depth, start.slot(), request.allocation.pages);
 }
 
 void StepBuilder::RollBack(const OpenRequest& request) {

@@ -46,7 +46,7 @@ class StepBuilder {
   // These three are for running requests, which must have pages available for the rows.
   const internal::Chunk& AddRows(OpenRequest& request, int rows);
   const internal::Chunk& AddVerifyBatch(OpenRequest& request, TokenSpan draft_tokens);
-  void AddMtpDraft(OpenRequest& request, int tokens);
+  void AddMtpDraft(OpenRequest& request, int depth);  // All of a step have one depth.
 
   // After a rejected draft token, brings the recurrent state back to the sequence's last row.
   void RollBack(const OpenRequest& request);

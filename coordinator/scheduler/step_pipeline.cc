@@ -56,6 +56,10 @@ bool StepPipeline::IsHeldFor(const OpenRequest& request) const {
   return request.sequence.lacks_mask() && DepthForMasksOf(request);
 }
 
+bool StepPipeline::HasSlowMasks(const OpenRequest& request) const {
+  return request.sequence.is_constrained() && !DepthForMasksOf(request);
+}
+
 double StepPipeline::MaskPatienceSeconds() const {
   return (size() < limits_.stages ? kIdleShare : kHiddenShare) * step_seconds_;
 }
@@ -73,7 +77,7 @@ absl::StatusOr<SentStep> StepPipeline::Pop(const internal::StepReport& report) {
     return absl::InternalError(absl::StrFormat("the ranks reported %d tokens for step %d, not %d",
                                                report.outputs_size(), sent.number, expected));
   }
-  if (!sent.chunks.empty()) step_seconds_ = report.seconds();
+  if (!sent.chunks.empty() && sent.kind != StepKind::kMtpDraft) step_seconds_ = report.seconds();
   return sent;
 }
 

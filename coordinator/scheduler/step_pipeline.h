@@ -24,6 +24,7 @@ struct SentStep {
   struct Chunk {
     RequestId id = 0;
     int outputs = 0;
+    int draft_tokens = 0;  // That it verifies.
   };
 
   int64_t number = 0;
@@ -31,10 +32,9 @@ struct SentStep {
   std::vector<Chunk> chunks;
   int prefill_rows = 0;
   std::shared_ptr<PathTrial> trial;  // May be null.
-  bool decodes_alone = false;
-  int draft_tokens = 0;   // That it verifies.
-  bool overlaps = false;  // A verify batch that was sent behind another step.
-  Transfers transfers;    // Whose buffers its copies use.
+  int speculating = 0;               // The sequences that could have had drafts in it.
+  bool overlaps = false;             // A verify batch that was sent behind another step.
+  Transfers transfers;               // Whose buffers its copies use.
 };
 
 // Steps run ahead, so that the ranks never wait for the coordinator. A constrained sequence cannot,
@@ -59,6 +59,8 @@ class StepPipeline {
   // Whether the next step is held back for the request's mask, and the longest that it should be.
   bool IsHeldFor(const OpenRequest& request) const;
   double MaskPatienceSeconds() const;
+  // Whether its masks are too slow for any step to be held back.
+  bool HasSlowMasks(const OpenRequest& request) const;
 
   void Push(SentStep step) { steps_.push_back(std::move(step)); }
   // Takes out the oldest step. Fails if the report does not match it.
@@ -71,7 +73,7 @@ class StepPipeline {
 
   const SchedulerLimits& limits_;
   std::deque<SentStep> steps_;
-  double step_seconds_ = 0;  // Of the last report.
+  double step_seconds_ = 0;  // Of the last step that ran the model.
 };
 
 }  // namespace yoke

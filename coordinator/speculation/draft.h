@@ -7,9 +7,10 @@
 namespace yoke {
 
 struct DraftLimits {
-  int tokens = 0;  // The most draft tokens in a verify batch, or 0 for no speculation.
+  int tokens = 0;  // The most draft tokens in a step, or 0 for no speculation.
   bool at_a_loss = false;
   bool has_head = false;
+  int sequences = 1;  // The most that speculate together.
 };
 
 struct Draft {
@@ -17,7 +18,7 @@ struct Draft {
   std::vector<double> chances;  // That each token is accepted, if those before it are.
 };
 
-// Totals over the steps of sequences that decoded alone.
+// Totals over the steps that could have had drafts.
 struct DraftUse {
   int64_t drafted_tokens = 0;
   int64_t accepted_tokens = 0;

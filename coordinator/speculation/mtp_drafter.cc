@@ -5,6 +5,11 @@
 
 namespace yoke {
 
+// A NaN, from a head that overflows, counts as no confidence.
+void MtpDraft::Add(const internal::OutputToken& output) {
+  tokens.push_back({output.token(), output.logprob() < 1 ? std::exp(output.logprob()) : 0});
+}
+
 std::vector<double> MtpDrafter::ExpectedChances(int count) const {
   std::vector<double> chances(count);
   double chance = 1;  // Deeper draft tokens are seldom seen, and are no better.
@@ -14,31 +19,24 @@ std::vector<double> MtpDrafter::ExpectedChances(int count) const {
   return chances;
 }
 
-void MtpDrafter::Take(Tokens tokens, std::span<const internal::OutputToken* const> outputs) {
-  first_position_ = tokens.size();
-  next_ = 0;
-  drafted_.clear();
-  for (const internal::OutputToken* output : outputs) {
-    // A NaN, from a head that overflows, counts as no confidence.
-    const float probability = output->logprob() < 1 ? std::exp(output->logprob()) : 0;
-    const auto levels = static_cast<int>(by_confidence_.size());
-    const auto level = static_cast<int>(probability * static_cast<float>(levels));
-    drafted_.push_back({output->token(), std::min(level, levels - 1)});
-  }
+OptimisticAverage& MtpDrafter::ChanceOf(MtpDraft::Token token) {
+  const size_t levels = by_confidence_.size();
+  const auto level = static_cast<size_t>(token.probability * static_cast<float>(levels));
+  return by_confidence_[std::min(level, levels - 1)];
 }
 
-Draft MtpDrafter::Propose(Tokens tokens, int count) {
-  for (; next_ < drafted_.size() && first_position_ + next_ < tokens.size(); ++next_) {
-    const DraftToken drafted = drafted_[next_];
-    const bool was_accepted = drafted.token == tokens[first_position_ + next_];
-    by_depth_[std::min(next_, by_depth_.size() - 1)].Add(was_accepted ? 1 : 0);
-    by_confidence_[drafted.confidence].Add(was_accepted ? 1 : 0);
-    if (!was_accepted) Forget();
+Draft MtpDrafter::Propose(MtpDraft& drafted, std::span<const int32_t> tokens, int count) {
+  size_t& next = drafted.next;
+  for (; next < drafted.tokens.size() && drafted.first_position + next < tokens.size(); ++next) {
+    const bool was_accepted = drafted.tokens[next].id == tokens[drafted.first_position + next];
+    by_depth_[std::min(next, by_depth_.size() - 1)].Add(was_accepted ? 1 : 0);
+    ChanceOf(drafted.tokens[next]).Add(was_accepted ? 1 : 0);
+    if (!was_accepted) drafted.tokens.clear();
   }
   Draft draft;
-  for (size_t i = next_; i < std::min(drafted_.size(), next_ + count); ++i) {
-    draft.tokens.push_back(drafted_[i].token);
-    draft.chances.push_back(by_confidence_[drafted_[i].confidence].value());
+  for (size_t i = next; i < std::min(drafted.tokens.size(), next + count); ++i) {
+    draft.tokens.push_back(drafted.tokens[i].id);
+    draft.chances.push_back(ChanceOf(drafted.tokens[i]).value());
   }
   return draft;
 }

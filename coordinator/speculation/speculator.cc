@@ -4,6 +4,8 @@
 #include <functional>
 #include <numeric>
 
+#include "common/base/op_limits.h"
+
 namespace yoke {
 namespace {
 
@@ -16,20 +18,48 @@ double SecondsWithIdling(const internal::StepReport& report) {
 }  // namespace
 
 Speculator::Speculator(const DraftLimits& limits, int stages, bool has_state)
-    : limits_(limits), stages_(stages), has_state_(has_state), sizer_(limits.at_a_loss) {}
-
-Speculator::Proposal Speculator::Propose(const Target& target) {
-  const int room = std::clamp(target.most_rows - 1, 0, limits_.tokens);
-  Draft draft = mtp_.Propose(target.tokens, room);
-  follows_mtp_ = mtp_.is_fresh() && !target.awaits_outputs;
-  if (!follows_mtp_) draft = target.ngrams.Propose(target.tokens, room);
-  const DraftSizer::Choice choice = sizer_.Choose(draft.chances);
-  if (limits_.has_head && !follows_mtp_) {
-    const DraftSizer::Choice by_mtp = sizer_.ChooseToDraft(mtp_.ExpectedChances(room));
-    if (by_mtp.tokens > 0 && by_mtp.gain >= choice.gain) return {MtpTokens(target, by_mtp.tokens)};
+    : limits_(limits), stages_(stages), has_state_(has_state) {
+  for (int sequences = 1; sequences <= limits.sequences; ++sequences) {
+    sizers_.emplace_back(limits, sequences);
   }
-  draft.tokens.resize(choice.tokens);
-  return {.draft_tokens = std::move(draft.tokens)};
+}
+
+int Speculator::RoomOf(const Target& target) const {
+  return std::clamp(target.most_rows - 1, 0, limits_.tokens);
+}
+
+Speculator::Proposal Speculator::Propose(std::span<const Target> targets) {
+  std::vector<Draft> drafts;
+  bool has_drafted = false;
+  for (const Target& target : targets) {
+    auto& [ngrams, mtp, follows_mtp] = target.sources;
+    Draft by_mtp = mtp_.Propose(mtp, target.tokens, RoomOf(target));
+    follows_mtp = mtp.is_fresh() && !target.awaits_outputs;
+    has_drafted |= follows_mtp;
+    drafts.push_back(follows_mtp ? std::move(by_mtp)
+                                 : ngrams.Propose(target.tokens, RoomOf(target)));
+  }
+  const DraftSizer::Choice choice = SizerFor(targets.size()).Choose(drafts);
+  if (limits_.has_head && !has_drafted) {
+    const DraftSizer::Choice by_mtp = ChooseToDraft(targets);
+    if (by_mtp.depth() > 0 && by_mtp.gain >= choice.gain) {
+      return {MtpDepth(targets.front(), by_mtp.depth())};
+    }
+  }
+  Proposal proposal;
+  for (size_t i = 0; choice.depth() > 0 && i < drafts.size(); ++i) {
+    proposal.drafts.emplace_back(std::move(drafts[i].tokens)).resize(choice.tokens[i]);
+  }
+  return proposal;
+}
+
+DraftSizer::Choice Speculator::ChooseToDraft(std::span<const Target> targets) {
+  const int depth = MaxMtpDepth(static_cast<int>(targets.size()));
+  std::vector<Draft> drafts;
+  for (const Target& target : targets) {
+    drafts.push_back({.chances = mtp_.ExpectedChances(std::min(RoomOf(target), depth))});
+  }
+  return SizerFor(targets.size()).ChooseToDraft(drafts);
 }
 
 // A follow-up in vain holds up the last stage about as long as a useful one gains.
@@ -39,7 +69,7 @@ bool Speculator::IsLikely(std::span<const double> chances) const {
 }
 
 // In a pipeline, the head drafts for the follow-up too.
-int Speculator::MtpTokens(const Target& target, int verified_tokens) const {
+int Speculator::MtpDepth(const Target& target, int verified_tokens) const {
   if (stages_ == 1 || !IsLikely(mtp_.ExpectedChances(verified_tokens + 1))) return verified_tokens;
   return std::min({2 * verified_tokens + 1, kMaxVerifyRows - 1, target.most_rows - 1});
 }
@@ -50,35 +80,37 @@ std::vector<int32_t> Speculator::ProposeFollowUp(const Target& target) {
   int rows = std::min(limits_.tokens + 1, target.most_rows);
   if (has_state_) rows = std::min(rows, kMaxVerifyRows - rows_in_flight);
   const int count = rows_in_flight - 1 + rows;
-  const Draft draft = follows_mtp_ ? mtp_.Propose(target.tokens, count)
-                                   : target.ngrams.Propose(target.tokens, count);
+  auto& [ngrams, mtp, follows_mtp] = target.sources;
+  const Draft draft =
+      follows_mtp ? mtp_.Propose(mtp, target.tokens, count) : ngrams.Propose(target.tokens, count);
   const std::span<const double> chances = draft.chances;
   if (std::ssize(chances) <= rows_in_flight || !IsLikely(chances.first(rows_in_flight)) ||
       !std::equal(sent.begin(), sent.end(), draft.tokens.begin())) {
     return {};
   }
-  const int tokens = sizer_.Choose(chances.subspan(rows_in_flight)).tokens;
+  const Draft rest = {.chances = {chances.begin() + rows_in_flight, chances.end()}};
+  const int tokens = SizerFor(1).Choose({&rest, 1}).depth();
   const auto first = draft.tokens.begin() + std::ssize(sent);
   return {first, tokens > 0 ? first + 1 + tokens : first};
 }
 
-void Speculator::TakeMtpDraft(std::span<const int32_t> tokens, const internal::StepReport& report) {
-  mtp_.Take(tokens, {report.outputs().data(), report.outputs().data() + report.outputs_size()});
-  sizer_.LearnDrafting(report.outputs_size(), SecondsWithIdling(report));
+void Speculator::LearnDrafting(const internal::StepReport& report, int sequences, int depth) {
+  SizerFor(sequences).LearnDrafting(depth, SecondsWithIdling(report));
   use_.seconds += SecondsWithIdling(report);
 }
 
 void Speculator::Learn(const internal::StepReport& report, const Outcome& outcome) {
-  const int rows = report.outputs_size();
-  const int gained = outcome.gained_tokens;
+  DraftSizer& sizer = SizerFor(outcome.sequences);
+  const bool verifies = outcome.draft_tokens > 0;
   const double seconds =
-      rows > 1 || outcome.is_constrained ? SecondsWithIdling(report) : report.seconds();
-  if (!outcome.overlapped) sizer_.Learn(rows, seconds);
+      verifies || outcome.is_constrained ? SecondsWithIdling(report) : report.seconds();
+  if (!outcome.overlapped) sizer.Learn(outcome.draft_tokens, seconds);
   mtp_.Fade();
   use_.drafted_tokens += outcome.draft_tokens;
-  if (gained > 0) use_.accepted_tokens += outcome.draft_tokens - rows + gained;
+  use_.accepted_tokens += outcome.accepted_tokens;
   use_.seconds += seconds;
-  use_.plain_seconds += rows > 1 ? gained * sizer_.plain_seconds() : seconds;
+  use_.plain_seconds +=
+      verifies ? outcome.gained_tokens * sizer.plain_seconds() / outcome.sequences : seconds;
 }
 
 }  // namespace yoke

@@ -1,12 +1,13 @@
 #!/usr/bin/env python3
 """Measures drafting.
 
-drafts (a trained model): an edited copy of a file, and new prose, with each --speculate.
+drafts (a trained model): an edited copy of a file, and new prose, in one, two and four streams.
 misses (make_model.py's qwen3-30b, on GPU 0): what auto costs where drafts are rejected.
 head (its flash-next with --draft-head, on GPU 0): verify batches of each size, in 22 GiB.
 """
 
 import contextlib
+import itertools
 import json
 import statistics
 import subprocess
@@ -67,7 +68,7 @@ REQUESTS: dict[str, dict[str, object]] = {
 
 
 def speed(url: str, request: dict[str, object]) -> float:
-    """In tokens a second, over the whole request."""
+    """In tokens a second, over the whole request and all of its streams."""
     body = json.dumps({**request, "max_tokens": 200}).encode()
     start = time.monotonic()
     with urllib.request.urlopen(url + "/v1/completions", body, 600) as reply:
@@ -76,21 +77,23 @@ def speed(url: str, request: dict[str, object]) -> float:
 
 def check_drafts(program: Path, model: str) -> None:
     rows = []
-    for name, request in REQUESTS.items():
+    for (name, single), streams in itertools.product(REQUESTS.items(), (1, 2, 4)):
+        request = {**single, "n": streams}
         with contextlib.ExitStack() as stack:
             servers = [
                 stack.enter_context(serving_yoke(program, model, ["--context", "2048"], setting))
                 for setting in SETTINGS
             ]
             # The first run caches the prompt.
-            runs = [[speed(url, request) for url, _ in servers] for _ in range(1 + 3 * RUNS)][1:]
+            runs = [[speed(url, request) for url, _ in servers] for _ in range(1 + RUNS)][1:]
             drafts = status_of(program, servers[1][1]).get("drafts")
         speeds = [statistics.median(column) for column in zip(*runs, strict=True)]
         said = [f"{drafts['acceptance_rate']:.0%}", f"{drafts['gain']:.2f}"] if drafts else ["", ""]
         ratio = statistics.median(auto / off for off, auto, _ in runs)
-        rows.append([name, *(f"{s:.1f}" for s in speeds), f"{ratio:.2f}", *said])
+        rows.append([name, str(streams), *(f"{s:.1f}" for s in speeds), f"{ratio:.2f}", *said])
     heads = [
         "Tokens/s",
+        "Streams",
         *(f"`{s}`" for s in SETTINGS),
         "`auto` over `off`",
         "Accepted",

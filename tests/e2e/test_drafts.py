@@ -7,15 +7,23 @@ import random
 import numpy as np
 import pytest
 from harness import CPU, REFERENCE, TINY, Server, refusal, run_yoke
-from scoring import F16_CACHE, REFERENCE_LIMITS, assert_replies_follow, decode, score
+from scoring import (
+    F16_CACHE,
+    REFERENCE_LIMITS,
+    assert_replies_follow,
+    decode,
+    decode_in_one_request,
+    score,
+)
 
-SIZES = ["--context", 512, "--parallel", 2]
+SIZES = ["--context", 512, "--parallel", 4]
 # The penalties make a random model fall back on a few tokens, so its drafts are right at times.
 REPETITIVE = {"frequency_penalty": -0.1, "presence_penalty": -2}
 # A random head is right when the noise, which it shares with the model, outweighs the logits.
 NOISY = {"temperature": 4, "seed": 2}
 SETTINGS = [{}, REPETITIVE, {**REPETITIVE, "temperature": 0.7, "top_k": 3, "seed": 1}, NOISY]
 PROMPT = [random.Random(i).choice([5, 6, 7]) for i in range(50)]
+PROMPTS = [PROMPT[start:] for start in (0, 3, 11, 20)]
 HEADS = REFERENCE.parent / "drafts"
 WITH_HEAD = ["qwen35moe", "qwen4exp", "deepseek4", "glm4moe", "glm5-next"]
 LIMITS = {**REFERENCE_LIMITS, "glm4moe": F16_CACHE, "glm5-next": F16_CACHE}
@@ -73,6 +81,29 @@ def test_replies_are_the_same_to_the_bit(name, options):
         assert "drafts" not in plain.status()
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *((name, ["--ranks", 1]) for name in ("qwen3moe", "gpt-oss", *WITH_HEAD)),
+        ("qwen4exp", ["--ranks", 2, "--split", "tensor"]),
+        ("deepseek4", ["--ranks", 2, "--split", "expert"]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "-".join(map(str, value[1::2])),
+)
+def test_several_streams_draft_together_and_stay_the_same(name, options, tmp_path):
+    def replies_of(server, streams):
+        prompts = PROMPTS[:streams]
+        return [decode_in_one_request(server, prompts, 70, **each) for each in SETTINGS]
+
+    command = [with_head(name, tmp_path), *CPU, *SIZES, *options, "--speculate"]
+    with Server(*command, "off") as plain, Server(*command, "on") as drafting:
+        for streams in (4, 3, 2):
+            before = int(drafting.status()["drafts"].get("drafted_tokens", 0))
+            assert replies_of(drafting, streams) == replies_of(plain, streams)
+            assert int(drafting.status()["drafts"]["drafted_tokens"]) > before
+        assert_drafts_were_right_and_wrong(drafting)
+
+
 @pytest.mark.parametrize("name", ["qwen4exp", "deepseek4"])
 @pytest.mark.parametrize("split", ["tensor", "layer", "expert"])
 def test_replies_are_the_same_with_a_head_from_another_file(name, split, tmp_path):
@@ -109,7 +140,9 @@ def test_drafted_replies_are_greedy_but_for_near_ties(name, options, tmp_path):
         Server(model, *CPU, *SIZES, "--speculate", "off") as judge,
     ):
         drafted = [decode(drafting, PROMPT, 60, **settings) for settings in SETTINGS]
-        assert_replies_follow(judge, [PROMPT] * len(drafted), drafted, limits)
+        together = decode_in_one_request(drafting, PROMPTS, 30, **REPETITIVE)
+        prompts = [PROMPT] * len(drafted) + PROMPTS
+        assert_replies_follow(judge, prompts, drafted + together, limits)
         assert_drafts_were_right_and_wrong(drafting)
         scores = score(judge, PROMPT + drafted[0][0], top=1)
     shortfalls = [
@@ -143,9 +176,12 @@ def test_structured_replies_are_drafted_and_stay_the_same(name, options, tmp_pat
     }
 
     def contents(server):
-        bodies = (body | {"temperature": 0} | each for each in SETTINGS)
+        bodies = (body | {"temperature": 0} | each for each in [*SETTINGS, NOISY | {"n": 3}])
         replies = (server.request("POST", "/v1/chat/completions", json=each) for each in bodies)
-        return [reply.json()["choices"][0]["message"]["content"] for reply in replies]
+        return [
+            [choice["message"]["content"] for choice in reply.json()["choices"]]
+            for reply in replies
+        ]
 
     command = [with_head(name, tmp_path), *options, *SIZES, "--speculate"]
     with Server(*command, "off") as plain, Server(*command, "on") as drafting:

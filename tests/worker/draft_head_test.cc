@@ -113,6 +113,21 @@ TEST_P(DraftHeadTest, MatchesAfterDecodeRowsVerifyBatchesAndLongChunks) {
   }
 }
 
+// The second draft shows that the first has left no trace in any slot.
+TEST_P(DraftHeadTest, MatchesForSeveralSequencesInOneBatch) {
+  Script script(plan_);
+  const auto case_of = [&](int slot) { return cases_[(slot + 1) * (cases_.size() - 1) / 3]; };
+  for (int slot = 0; slot < 3; ++slot) {
+    script.Step().Admit(slot, tokens_).Chunk(slot, case_of(slot)["position"], 0);
+  }
+  for (const auto& order : {std::array{0, 1, 2}, {2, 0, 1}}) {
+    script.Step();
+    for (const int slot : order) script.Draft(slot, tokens_[case_of(slot)["position"]], kDepth);
+  }
+  ASSERT_OK_AND_ASSIGN(const auto slots, RunScript(model_, plan_, script, make_backend_));
+  for (int slot = 0; slot < 3; ++slot) ExpectDrafts(slots[slot], {case_of(slot), case_of(slot)});
+}
+
 class StatefulDraftHeadTest : public DraftHeadTest {};
 
 TEST_P(StatefulDraftHeadTest, GoesOnFromACheckpoint) {

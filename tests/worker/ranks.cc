@@ -35,7 +35,9 @@ absl::Status Collect(StepRunner& runner, const Script& script, bool has_outputs,
       }
     };
     for (const internal::Chunk& chunk : step.chunks()) take(chunk.slot(), chunk.outputs());
-    take(step.draft().slot(), step.draft().count());
+    for (int depth = 0; depth < step.draft().depth(); ++depth) {
+      for (const auto& sequence : step.draft().sequences()) take(sequence.slot(), 1);
+    }
     YOKE_CHECK(next == report.outputs_size());
   }
   return absl::OkStatus();
@@ -127,12 +129,13 @@ Script& Script::HaltAt(int token) {
   return *this;
 }
 
-Script& Script::Draft(int slot, int token, int count) {
+Script& Script::Draft(int slot, int token, int depth) {
   internal::DraftRequest& drafting = *steps_.back().mutable_draft();
-  drafting.set_slot(slot);
-  drafting.set_position(positions_[slot]);
-  drafting.set_token(token);
-  drafting.set_count(count);
+  drafting.set_depth(depth);
+  internal::DraftRequest::Sequence& start = *drafting.add_sequences();
+  start.set_slot(slot);
+  start.set_position(positions_[slot]);
+  start.set_token(token);
   return *this;
 }
 

@@ -37,7 +37,7 @@ class Script {
   Script& HaltAt(int token);  // For the last admission.
 
   // Has the head draft after `token`, the slot's next.
-  Script& Draft(int slot, int token, int count);
+  Script& Draft(int slot, int token, int depth);
 
   // Has the slot's next chunk or draft start at an earlier position.
   Script& Rewind(int slot, int position);

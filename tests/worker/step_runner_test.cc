@@ -293,7 +293,8 @@ TEST_F(StepRunnerTest, RefusesABadStepAndQueuesNothingOfIt) {
       {[](Step& s) { s.mutable_chunks(0)->add_tokens(512); }, "a token is 512"},
       {[](Step& s) { s.mutable_chunks(0)->mutable_tokens()->Resize(4, 0); }, "of tokens is 4"},
       {[](Step& s) { s.mutable_draft(); }, "both chunks and drafting"},
-      {[](Step& s) { s.clear_chunks(), s.mutable_draft()->set_count(1); }, "length is 1"},
+      {[](Step& s) { s.clear_chunks(), s.mutable_draft(); }, "number of drafts is 0"},
+      {[](Step& s) { s.clear_chunks(), s.mutable_draft()->add_sequences(); }, "length is 0"},
       {[](Step& s) { s.clear_grants(); }, "pages for 0"},
       {[](Step& s) { s.clear_admissions(); }, "slot 1 has 0 tokens"},
   };

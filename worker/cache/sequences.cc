@@ -95,9 +95,10 @@ void Sequences::Update(const internal::Step& step, Staging& staging) {
     const int64_t first = int64_t{grant.slot()} * layout_.pages_per_slot + grant.first();
     staging.Upload(AsSpan(grant.pages()), At<int32_t>(tables_, layout_.pages) + first);
   }
+  verify_masks_ = 0;
   for (const internal::Chunk& chunk : step.chunks()) Prepare(chunk, staging);
   // A rejected draft's masks may reach into the positions that the head drafts for.
-  if (step.has_draft()) SetMasks(step.draft().slot(), {}, staging);
+  for (const auto& sequence : step.draft().sequences()) SetMasks(sequence.slot(), {}, staging);
 }
 
 // Locking twice the rows' KV takes less time than computing them, even on the fastest card.
@@ -125,7 +126,8 @@ void Sequences::UploadSampling(const internal::Admission& admission, Staging& st
 void Sequences::UploadMasks(const internal::Chunk& chunk, Staging& staging) {
   if (layout_.mask_words == 0) return;  // The rank cannot sample.
   const int count = chunk.token_masks_size() / layout_.mask_words;
-  const int64_t index = count == 1 ? chunk.slot() : layout_.slots;
+  const int64_t index = count == 1 ? chunk.slot() : layout_.slots + verify_masks_;
+  if (count > 1) verify_masks_ += count;
   uint32_t* words = At<uint32_t>(tables_, layout_.masks) + index * layout_.mask_words;
   staging.Upload(AsSpan(chunk.token_masks()), words);
   SetMasks(chunk.slot(), {words, chunk.position() + chunk.rows() - count, count}, staging);

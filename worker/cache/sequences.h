@@ -15,7 +15,6 @@ namespace yoke {
 namespace internal {
 class Admission;
 class Chunk;
-class DraftRequest;
 class Step;
 }  // namespace internal
 
@@ -75,6 +74,7 @@ class Sequences {
   Buffer stored_;
   size_t stored_bytes_;
   BlockPool states_, pages_;
+  int verify_masks_ = 0;  // That the present step has uploaded so far.
   // By slot: the host's copy of the first tokens, if it needs them for n-gram embeddings.
   std::vector<std::vector<int32_t>> known_;
 };

@@ -219,7 +219,7 @@ TEST_F(DiskTest, NoHistoryChangesAToken) {
     limits.kv_pages = 10 + below(10);
     limits.ram_pages = below(8);
     limits.stages = 1 + below(2);
-    limits.drafts = {3 * below(2), true, round % 2 == 0};
+    limits.drafts = {3 * below(2), true, round % 2 == 0, kMaxDraftSequences};
     Restart(limits, (30 + below(100)) * kPageFileBytes);
     for (int event = 0; event < 30; ++event) {
       TokenRequest request = Request(400 + below(5), 1 + below(40), kEchoes + below(3));

@@ -38,23 +38,30 @@ TEST(NgramDrafterTest, LearnsFromTokensThatWereNeverDrafted) {
   EXPECT_LT(chance_after(false), 0.05);
 }
 
+DraftSizer LoneSizer(bool at_a_loss = false) { return {{kMaxStepCheckpoints, at_a_loss}, 1}; }
+
+// How much of a full draft is taken, if each token has that chance.
+int Taken(const DraftSizer& sizer, double chance) {
+  const Draft draft = {.chances = std::vector(kMaxStepCheckpoints, chance)};
+  return sizer.Choose({&draft, 1}).depth();
+}
+
 // Tokens a second, where every draft token is right and a plain step takes a second.
 double SpeedOfCopying(DraftSizer& sizer, double row_seconds) {
-  const std::vector<double> chances(kMaxVerifyRows - 1, 1);
   double tokens = 0;
   double seconds = 0;
   for (int step = 0; step < 20000; ++step) {
-    const int rows = 1 + sizer.Choose(chances).tokens;
-    const double taken = 1 + row_seconds * (rows - 1);
-    sizer.Learn(rows, taken);
-    tokens += rows;
+    const int drafted = Taken(sizer, 1);
+    const double taken = 1 + row_seconds * drafted;
+    sizer.Learn(drafted, taken);
+    tokens += 1 + drafted;
     seconds += taken;
   }
   return tokens / seconds;
 }
 
 TEST(DraftSizerTest, ShrinksToNothingWhileDraftsLoseAndGrowsBack) {
-  DraftSizer sizer(false);
+  DraftSizer sizer = LoneSizer();
   EXPECT_GT(SpeedOfCopying(sizer, 0.1), 0.98 * 8 / 1.7);
   for (const double row_seconds : {1.1, 2.0, 3.0}) {
     EXPECT_GT(SpeedOfCopying(sizer, row_seconds), 0.97) << row_seconds;
@@ -64,25 +71,25 @@ TEST(DraftSizerTest, ShrinksToNothingWhileDraftsLoseAndGrowsBack) {
 }
 
 TEST(DraftSizerTest, FollowsTheChancesAndShrugsOffAnInterruption) {
-  DraftSizer sizer(false);
+  DraftSizer sizer = LoneSizer();
   SpeedOfCopying(sizer, 0.25);
-  sizer.Learn(1, 1);
-  sizer.Learn(kMaxVerifyRows, 1000);
-  EXPECT_EQ(sizer.Choose(std::vector(7, 1.0)).tokens, 0) << "all steps may have slowed down";
-  sizer.Learn(1, 1);
-  EXPECT_EQ(sizer.Choose(std::vector(7, 1.0)).tokens, 7);
-  EXPECT_EQ(sizer.Choose(std::vector(7, 0.02)).tokens, 0);
+  sizer.Learn(0, 1);
+  sizer.Learn(7, 1000);
+  EXPECT_EQ(Taken(sizer, 1), 0) << "all steps may have slowed down";
+  sizer.Learn(0, 1);
+  EXPECT_EQ(Taken(sizer, 1), 7);
+  EXPECT_EQ(Taken(sizer, 0.02), 0);
 }
 
 TEST(DraftSizerTest, KeepsItsSizeWhenAllStepsChangeTogether) {
   for (const double factor : {0.2, 3.0, 5.0}) {
-    DraftSizer sizer(false);
+    DraftSizer sizer = LoneSizer();
     SpeedOfCopying(sizer, 0.3);
     int whole = 0;
     for (int step = 0; step < 200; ++step) {
-      const int rows = 1 + sizer.Choose(std::vector(7, 0.95)).tokens;
-      sizer.Learn(rows, factor * (1 + 0.3 * (rows - 1)));
-      whole += rows == kMaxVerifyRows ? 1 : 0;
+      const int drafted = Taken(sizer, 0.95);
+      sizer.Learn(drafted, factor * (1 + 0.3 * drafted));
+      whole += drafted == 7 ? 1 : 0;
     }
     EXPECT_GT(whole, 185) << factor;
     EXPECT_NEAR(sizer.plain_seconds(), factor, 1e-9);
@@ -90,16 +97,24 @@ TEST(DraftSizerTest, KeepsItsSizeWhenAllStepsChangeTogether) {
 }
 
 TEST(DraftSizerTest, GoesOnDraftingWhenNoTwoPlainStepsAgree) {
-  for (const bool takes_whole_drafts : {false, true}) {
-    DraftSizer sizer(takes_whole_drafts);
+  for (const bool at_a_loss : {false, true}) {
+    DraftSizer sizer = LoneSizer(at_a_loss);
     int verify_batches = 0;
     for (int step = 0; step < 1000; ++step) {
-      const int rows = 1 + sizer.Choose(std::vector(7, 1.0)).tokens;
-      sizer.Learn(rows, rows > 1 ? 1 : std::pow(5, (step - verify_batches) % 4));
-      verify_batches += rows > 1 ? 1 : 0;
+      const int drafted = Taken(sizer, 1);
+      sizer.Learn(drafted, drafted > 0 ? 1 : std::pow(5, (step - verify_batches) % 4));
+      verify_batches += drafted > 0 ? 1 : 0;
     }
-    EXPECT_GT(verify_batches, takes_whole_drafts ? 950 : 850);
+    EXPECT_GT(verify_batches, at_a_loss ? 950 : 850);
   }
+}
+
+TEST(DraftSizerTest, GivesTheRowsToTheLikeliestTokensOfAllSequences) {
+  DraftSizer sizer({kMaxStepCheckpoints}, 4);
+  for (int step = 0; step < 4; ++step) sizer.Learn(0, 1);
+  const std::vector<Draft> drafts = {
+      {.chances = std::vector(7, 0.7)}, {}, {.chances = std::vector(7, 0.9)}, {.chances = {0.99}}};
+  EXPECT_THAT(sizer.Choose(drafts).tokens, ElementsAre(1, 0, 5, 1));
 }
 
 constexpr SchedulerLimits kDrafting = [] {
@@ -134,14 +149,15 @@ TEST(DraftingTest, TextWithoutRepeatsKeepsRunningAhead) {
   rig.Drain();
 }
 
-// In tokens for the time of a plain step, over replies of which no two tokens predict a third.
-double SpeedWithHead(Rig& rig) {
+// Over plain steps, for replies of which no two tokens predict a third.
+double SpeedWithHead(Rig& rig, int streams = 1) {
   const DraftUse before = rig.scheduler.status().drafts;
   for (int i = 0; i < 20; ++i) {
-    rig.Add(Request(10, 401, rig.requests.size()));
+    for (int stream = 0; stream < streams; ++stream) rig.Add(Request(10, 401, rig.requests.size()));
     rig.Drain();
   }
-  return 20 * 400 / (rig.scheduler.status().drafts.seconds - before.seconds);
+  const double plain_seconds = 20 * 400 * (1 + rig.ranks.row_seconds * (streams - 1));
+  return plain_seconds / (rig.scheduler.status().drafts.seconds - before.seconds);
 }
 
 TEST(DraftingTest, TheHeadDraftsOnlyWhileThatPays) {
@@ -159,6 +175,46 @@ TEST(DraftingTest, TheHeadDraftsOnlyWhileThatPays) {
   EXPECT_GT(SpeedWithHead(rig), 0.9 * kBest);
   rig.ranks.drafting_seconds = 1;
   EXPECT_GT(SpeedWithHead(rig), 0.97);
+}
+
+TEST(DraftingTest, SeveralStreamsDraftTogetherOnlyWhileThatPays) {
+  // The seven draft tokens of a step gain so many tokens for each stream, if four in five are
+  // right.
+  for (const auto& [streams, tokens] : {std::pair(2, 3.16), {3, 2.61}, {4, 2.28}}) {
+    SchedulerLimits limits = kDrafting;
+    limits.drafts = {.tokens = 7, .has_head = true, .sequences = kMaxDraftSequences};
+    Rig rig(limits);
+    rig.ranks.row_seconds = 0.15;
+    rig.ranks.drafting_seconds = 0.05;
+    const double plain_seconds = 1 + 0.15 * (streams - 1);
+    const double seconds = plain_seconds + 7 * 0.15 + 0.05 * MaxMtpDepth(streams);
+    rig.ranks.head_percent = 80;
+    EXPECT_GT(SpeedWithHead(rig, streams), 0.9 * tokens * plain_seconds / seconds) << streams;
+    rig.ranks.head_percent = 0;
+    EXPECT_GT(SpeedWithHead(rig, streams), 0.97) << streams;
+  }
+}
+
+TEST(DraftingTest, ConstrainedStreamsDraftTogetherButSlowMasksHoldNobodyUp) {
+  SchedulerLimits limits = kDrafting;
+  limits.drafts = {.tokens = 7, .at_a_loss = true, .has_head = true, .sequences = 2};
+  Rig rig(limits);
+  rig.ranks.head_percent = 100;
+  TokenRequest constrained = Request(10, 400);
+  constrained.constraint = std::make_shared<FakeConstraint>();
+  const RequestId slow = rig.Add(constrained);
+  const RequestId free = rig.Add(Request(11, 400));
+  while (rig.replies[free].tokens.size() < 100) rig.Turn();
+  EXPECT_GT(rig.replies[slow].tokens.size(), 20);
+
+  const int64_t steps = rig.scheduler.status().steps;
+  while (!rig.replies[free].ending) {  // No mask comes any more.
+    rig.scheduler.StopWaitingForMasks();
+    rig.Send();
+    if (!rig.reports.empty()) rig.FinishStep();
+  }
+  EXPECT_LT(rig.scheduler.status().steps - steps, 100) << "the other stream still drafts";
+  rig.Drain();
 }
 
 // As with most experts outside VRAM.

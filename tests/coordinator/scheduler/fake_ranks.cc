@@ -88,11 +88,15 @@ internal::StepReport FakeRanks::Run(const internal::Step& step) {
     for (const int page : slots_.at(chunk.slot()).pages) ++users[page];
   }
   int rows = 0;
+  std::set<int> spare_slots;
   for (const internal::Chunk& chunk : step.chunks()) {
     EXPECT_TRUE(slots.insert(chunk.slot()).second) << "slot " << chunk.slot() << " is shared";
     const std::vector<int>& pages = slots_.at(chunk.slot()).pages;
     for (size_t i = chunk.position() / kPageTokens; i < pages.size(); ++i) {
       EXPECT_EQ(users[pages[i]], 1) << "page " << pages[i] << " is written while it is shared";
+    }
+    for (const internal::Checkpoint& checkpoint : chunk.checkpoints()) {
+      EXPECT_TRUE(spare_slots.insert(checkpoint.slot()).second) << "a checkpoint is overwritten";
     }
     rows += chunk.rows();
     RunChunk(chunk, step.withholds_tokens(), report);
@@ -107,19 +111,25 @@ internal::StepReport FakeRanks::Run(const internal::Step& step) {
 }
 
 void FakeRanks::Draft(const internal::DraftRequest& drafting, internal::StepReport& report) {
-  const Slot& slot = slots_.at(drafting.slot());
-  std::vector<int32_t> seen(drafting.position());
-  for (int i = 0; i < drafting.position(); ++i) seen[i] = Kv(slot, i);
-  EXPECT_TRUE(!limits_.has_state || states_.at(drafting.slot()) == seen);
-  seen.push_back(drafting.token());
-  for (int i = 0; i < drafting.count(); ++i) {
-    Kv(slot, drafting.position() + i) = -1;
-    const bool is_right = FakeNextToken(seen, 1, 100) < head_percent;
-    const uint64_t seed = is_right ? slot.admission.sampling().seed() : 2;
-    seen.push_back(FakeNextToken(seen, seed, limits_.vocabulary));
-    report.add_outputs()->set_token(seen.back());
+  const int count = drafting.sequences_size();
+  EXPECT_LE(drafting.depth(), MaxMtpDepth(count));
+  for (int i = 0; i < count * drafting.depth(); ++i) report.add_outputs();
+  for (int index = 0; index < count; ++index) {
+    const auto& start = drafting.sequences(index);
+    const Slot& slot = slots_.at(start.slot());
+    std::vector<int32_t> seen(start.position());
+    for (int i = 0; i < start.position(); ++i) seen[i] = Kv(slot, i);
+    EXPECT_TRUE(!limits_.has_state || states_.at(start.slot()) == seen);
+    seen.push_back(start.token());
+    for (int depth = 0; depth < drafting.depth(); ++depth) {
+      Kv(slot, start.position() + depth) = -1;
+      const bool is_right = FakeNextToken(seen, 1, 100) < head_percent;
+      const uint64_t seed = is_right ? slot.admission.sampling().seed() : 2;
+      seen.push_back(FakeNextToken(seen, seed, limits_.vocabulary));
+      report.mutable_outputs(depth * count + index)->set_token(seen.back());
+    }
   }
-  report.set_seconds(drafting_seconds * drafting.count());
+  report.set_seconds(drafting_seconds * drafting.depth());
 }
 
 void FakeRanks::RunChunk(const internal::Chunk& chunk, bool withholds,

@@ -86,7 +86,7 @@ class RecoveryTest : public ::testing::TestWithParam<std::tuple<int, bool>> {
     if (has_state_and_drafts) {
       limits.has_state = true;
       limits.checkpoints = 8;
-      limits.drafts = {.tokens = 3, .at_a_loss = true, .has_head = true};
+      limits.drafts = {.tokens = 3, .at_a_loss = true, .has_head = true, .sequences = 4};
     }
     return limits;
   }();

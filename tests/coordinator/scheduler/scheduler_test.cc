@@ -173,6 +173,8 @@ TEST(SchedulerTest, EveryRequestGetsExactlyItsTokensUnderRandomLoad) {
     if (seed >= 900) {
       limits.drafts = {std::min(draw(1, kMaxStepCheckpoints), limits.step_rows - 1), seed % 5 != 0,
                        seed % 7 < 3};
+      limits.drafts.sequences =
+          std::min(kMaxDraftSequences, limits.step_rows - limits.drafts.tokens);
     }
     const bool has_extras = seed >= 2000;
     if (has_extras && seed % 4 == 0) limits.drafts = {};
