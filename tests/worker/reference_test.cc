@@ -229,6 +229,42 @@ TEST_P(VerifyBatchTest, GoesOnFromEachRowOfAGraph) {
   }
 }
 
+TEST_P(VerifyBatchTest, GoesOnFromSeveralBatchesInOneStep) {
+  struct Batch {
+    int position, rows, kept;
+  };
+  constexpr Batch kBatches[] = {{62, 4, 2}, {20, 1, 1}, {126, 2, 1}, {9, 4, 3}};
+  constexpr int kResumed = std::size(kBatches);  // A slot.
+  plan_.set_parked_states(kMaxStepCheckpoints);
+  Script script(plan_);
+  for (int slot = 0; const auto [position, rows, kept] : kBatches) {
+    script.Step().Admit(slot, expected_.tokens).Chunk(slot, position, position);
+    ++slot;
+  }
+  script.Step();
+  for (int slot = 0; const auto [position, rows, kept] : kBatches) {
+    script.Chunk(slot, rows, rows);
+    if (kept < rows) script.CheckpointAfter(kept, slot);
+    ++slot;
+  }
+  script.Step().Save(1, 1);
+  for (int slot = 0; const auto [position, rows, kept] : kBatches) {
+    const int rest = kTokens - position - kept;
+    script.Step().Admit(kResumed, expected_.tokens).Resume(slot, position + kept, slot);
+    script.Chunk(kResumed, rest, rest);
+    ++slot;
+  }
+  ASSERT_OK_AND_ASSIGN(const auto slots, RunScript(model_, plan_, script, make_backend_));
+  auto rest = slots[kResumed].begin();
+  for (int slot = 0; const auto [position, rows, kept] : kBatches) {
+    SCOPED_TRACE(slot);
+    Outputs whole(slots[slot].begin(), slots[slot].begin() + position + kept);
+    while (whole.size() < kTokens) whole.push_back(*rest++);
+    ExpectScores(whole, expected_);
+    ++slot;
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Models, ReferenceTest,
                          ::testing::Combine(::testing::Values("llama", "qwen3moe", "qwen3moe-quant",
                                                               "qwen35moe", "qwen4exp",
