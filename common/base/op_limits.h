@@ -54,11 +54,8 @@ inline constexpr int kMaxVerifyStepRows = kMaxStepCheckpoints + kMaxDraftSequenc
 // The most tokens that an MTP head drafts for each of so many sequences.
 constexpr int MaxMtpDepth(int sequences) { return (kMaxStepCheckpoints - 1) / sequences + 1; }
 
-// A back end's compute streams. The two micro-batches of a verify batch can overlap in them.
+// A back end's compute streams. An exchange in one can overlap the kernels of the other.
 inline constexpr int kComputeStreams = 2;
-
-// Room for the MissChannel of kernels/miss_channel.h, or for a device's copy of one.
-inline constexpr int64_t kMissChannelBytes = 16384;
 
 // Each field is the maximum over the rank's shards of all layers.
 struct OpLimits {
@@ -80,7 +77,6 @@ struct OpLimits {
   int indexer_top_k = 0;    // and how many it chooses.
   int recurrent_heads = 0;  // The value heads of GatedDeltaRule.
   int recurrent_head_dim = 0;
-  int micro_batch_rows = 0;  // In the second compute stream, or 0 if that is not used.
 };
 
 // The working memory that each back end allocates in Backend::Reserve.

@@ -26,9 +26,6 @@ inline constexpr int kDeltaChunkRows = 16;
 inline constexpr int kDeltaChunkBytes =
     2 * 2 * kDeltaChunkRows * kDeltaChunkRows + 2 * 4 * kDeltaChunkRows;
 
-// The second compute stream runs a micro-batch through the layers, and samples nothing.
-OpLimits SideLimits(OpLimits limits);
-
 // Give the first member, and the others follow.
 struct CudaScratchLayout {
   OpLimits limits;
@@ -63,15 +60,12 @@ struct CudaScratchLayout {
   int64_t occurrences = memory.Take(decode_rows * limits.vocabulary * kWordBytes);
   int64_t slices =
       memory.Take(decode_rows * DivideUp(limits.vocabulary, kSliceTokens) * kSliceSummaryBytes);
-  int64_t miss_response = memory.Take(kMissChannelBytes);  // The device's copy of the last.
   int64_t gathered = memory.Take(partial_head_bytes * kGatherSplits * limits.sparse_heads);
   int64_t chosen = memory.Take(rows * limits.indexer_top_k * kWordBytes);
   int64_t index_scores = memory.Take(index_score_count * kWordBytes);
   int64_t delta_chunks =
       memory.Take(DivideUp(rows, kDeltaChunkRows) * limits.recurrent_heads *
                   (kDeltaChunkBytes + 2 * 2 * kDeltaChunkRows * limits.recurrent_head_dim));
-  int64_t side =  // All of these again, for the second compute stream.
-      memory.Take(limits.micro_batch_rows > 0 ? CudaScratchBytes(SideLimits(limits)) : 0);
 };
 
 }  // namespace yoke

@@ -68,13 +68,6 @@ void RaiseLimits(const Program& program, int context, OpLimits& limits) {
   for (const Op& op : program.ops) std::visit(LimitRaiser{context, limits}, op);
 }
 
-OpLimits SideLimits(OpLimits limits) {
-  limits.rows = std::exchange(limits.micro_batch_rows, 0);
-  limits.sampled_rows = 1;
-  limits.vocabulary = 0;
-  return limits;
-}
-
 int64_t CpuScratchBytes(const OpLimits& limits, int threads) {
   return cpu::ScratchLayout{limits, threads}.memory.bytes();
 }
