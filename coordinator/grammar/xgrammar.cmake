@@ -40,6 +40,7 @@ target_include_directories(xgrammar SYSTEM
 target_compile_definitions(xgrammar PRIVATE XGRAMMAR_LOG_CUSTOMIZE=1)
 target_compile_options(xgrammar PRIVATE -w)
 
-# These front ends must be linked but are never called, so optimising them would only slow the build.
+# These front ends must be linked but are never called. At -O0, though, the linker could give the rest
+# their copies of the standard library's templates.
 list(FILTER sources INCLUDE REGEX "(converter|converter_ext/[a-z0-9_]+|structural_tag|testing)\\.cc$")
-set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -O1)
