@@ -14,6 +14,9 @@ constexpr size_t kShortPieceBytes = 256;
 // A window's symbols stay in the cache. Its last tokens may depend on what follows.
 constexpr size_t kWindowBytes = 32768;
 constexpr int32_t kUnsureBytes = 1024;
+// These keep the table of pieces that were seen to a few MB.
+constexpr size_t kMostSeenBytes = 64;
+constexpr size_t kMostSeenPieces = 28000;
 
 }  // namespace
 
@@ -44,24 +47,38 @@ TokenId MergeTable::Find(std::string_view bytes) const {
   return found == ids_.end() ? kNoToken : found->second;
 }
 
-void PairEncoder::Encode(std::string_view piece, std::vector<TokenId>& ids) {
-  if (table_.ignore_merges_ || (table_.merges_characters_ && piece.starts_with('\n'))) {
-    if (const TokenId id = table_.Find(piece); id != MergeTable::kNoToken) return ids.push_back(id);
+void PairEncoder::Encode(std::string_view piece) {
+  if (piece.size() > kMostSeenBytes) return EncodeAnew(piece);
+  if (const auto seen = seen_.find(absl::string_view(piece.data(), piece.size()));
+      seen != seen_.end()) {
+    for (size_t i = seen->second.first; i < seen->second.second; ++i) ids_.push_back(ids_[i]);
+    return;
   }
-  if (piece.size() > kWindowBytes && EncodeInWindows(piece, ids)) return;
+  const size_t begin = ids_.size();
+  EncodeAnew(piece);
+  if (seen_.size() == kMostSeenPieces) seen_.clear();
+  seen_.emplace(piece, std::pair(begin, ids_.size()));
+}
+
+void PairEncoder::EncodeAnew(std::string_view piece) {
+  if (table_.ignore_merges_ || (table_.merges_characters_ && piece.starts_with('\n'))) {
+    if (const TokenId id = table_.Find(piece); id != MergeTable::kNoToken)
+      return ids_.push_back(id);
+  }
+  if (piece.size() > kWindowBytes && EncodeInWindows(piece)) return;
   Merge(piece);
   if (symbols_.empty()) return;
-  for (int32_t i = 0; i != kNoSymbol; i = symbols_[i].next) ids.push_back(symbols_[i].id);
+  for (int32_t i = 0; i != kNoSymbol; i = symbols_[i].next) ids_.push_back(symbols_[i].id);
 }
 
 // Tokens are their text's encoding if each two neighbours are that of theirs. So windows may be
 // encoded apart, as long as no merge crosses a seam. If one does, this appends nothing and fails.
-bool PairEncoder::EncodeInWindows(std::string_view piece, std::vector<TokenId>& ids) {
+bool PairEncoder::EncodeInWindows(std::string_view piece) {
   std::string known(piece);
   std::erase_if(known, [&](char byte) {
     return table_.byte_ids_[static_cast<uint8_t>(byte)] == MergeTable::kNoToken;
   });
-  const size_t earlier_ids = ids.size();
+  const size_t earlier_ids = ids_.size();
   size_t last_token = 0;  // Where the one before the seam starts.
   for (size_t seam = 0; seam < known.size();) {
     const std::string_view window = std::string_view(known).substr(seam, kWindowBytes);
@@ -75,13 +92,13 @@ bool PairEncoder::EncodeInWindows(std::string_view piece, std::vector<TokenId>& 
     const int32_t sure_bytes = seam + size == known.size() ? size : size - kUnsureBytes;
     int32_t taken = 0;
     for (; taken < sure_bytes; taken = end_of(taken)) {
-      ids.push_back(symbols_[taken].id);
+      ids_.push_back(symbols_[taken].id);
       last_token = seam + taken;
     }
     seam += taken;
     Merge(neighbours);
     if (symbols_[left_bytes].id == MergeTable::kNoToken) {
-      ids.resize(earlier_ids);
+      ids_.resize(earlier_ids);
       return false;
     }
   }

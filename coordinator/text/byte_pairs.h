@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <queue>
+#include <string>
 #include <string_view>
 #include <unordered_map>
 #include <utility>
@@ -45,11 +46,12 @@ class MergeTable {
 // from piece to piece, and serves one thread.
 class PairEncoder {
  public:
-  explicit PairEncoder(const MergeTable& table) : table_(table) {}
+  // Others may append to `ids` too, but must change nothing in it.
+  PairEncoder(const MergeTable& table, std::vector<TokenId>& ids) : table_(table), ids_(ids) {}
 
   // Appends to `ids`. As in Tokenizers, a byte that has no token is dropped. A piece is under 2
   // GiB.
-  void Encode(std::string_view piece, std::vector<TokenId>& ids);
+  void Encode(std::string_view piece);
 
  private:
   template <typename T>
@@ -62,7 +64,8 @@ class PairEncoder {
     int32_t next;
   };
 
-  bool EncodeInWindows(std::string_view piece, std::vector<TokenId>& ids);
+  void EncodeAnew(std::string_view piece);
+  bool EncodeInWindows(std::string_view piece);
   // Leaves the tokens of `bytes` in `symbols_`.
   void Merge(std::string_view bytes);
   void JoinCharacters(std::string_view bytes);
@@ -72,6 +75,9 @@ class PairEncoder {
   void SweepLowestRank();
 
   const MergeTable& table_;
+  std::vector<TokenId>& ids_;
+  // Most of a text's pieces recur. This has where the tokens of each begin and end in `ids_`.
+  absl::flat_hash_map<std::string, std::pair<size_t, size_t>> seen_;
   std::vector<Symbol> symbols_;
   // One heap of all candidates would miss the cache on a long piece. So they wait by rank, and each
   // rank is swept from left to right; only those that outrank the sweep go through a heap.

@@ -46,6 +46,10 @@ std::string ToNfc(std::string_view text) {
   std::string normal;
   std::vector<int32_t> codes;
   while (!text.empty()) {
+    // A mark may follow the last of these.
+    const size_t settled = std::max<size_t>(AsciiPrefix(text), 1) - 1;
+    normal += text.substr(0, settled);
+    text.remove_prefix(settled);
     const Utf8Character first = FirstCharacter(text);
     const std::string_view rest =
         TrimStart(text.substr(first.size), [](char32_t code) { return !StartsAfresh(code); });

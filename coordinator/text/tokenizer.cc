@@ -32,10 +32,11 @@ class WholeTokenTrie {
     }
   }
 
+  bool MayStartWith(char byte) const { return first_bytes_[static_cast<uint8_t>(byte)]; }
+
   // The longest one that `text` starts with.
   std::optional<TokenId> Match(std::string_view text) const {
     std::optional<TokenId> longest;
-    if (text.empty() || !first_bytes_[static_cast<uint8_t>(text[0])]) return longest;
     size_t node = 0;
     for (const char byte : text) {
       const auto edge = edges_.find({node, byte});
@@ -70,8 +71,7 @@ struct Tokenizer::Tables {
       : vocabulary(std::move(source)), splitter(std::move(rules)) {}
 
   // Encodes text that holds no whole tokens.
-  absl::Status EncodePlain(std::string_view text, PairEncoder& encoder,
-                           std::vector<TokenId>& ids) const {
+  absl::Status EncodePlain(std::string_view text, PairEncoder& encoder) const {
     while (!text.empty()) {
       std::string_view valid = text.substr(0, ValidUtf8Prefix(text));
       text.remove_prefix(valid.size());
@@ -79,10 +79,10 @@ struct Tokenizer::Tables {
       if (vocabulary.normalize_nfc) valid = normal = ToNfc(valid);
       if (vocabulary.merges_characters) valid = normal = FromSpaceMarks(valid);
       RETURN_IF_ERROR(
-          splitter.Split(valid, [&](std::string_view piece) { encoder.Encode(piece, ids); }));
+          splitter.Split(valid, [&](std::string_view piece) { encoder.Encode(piece); }));
 
       const size_t damaged = InvalidUtf8Prefix(text);
-      if (damaged > 0) encoder.Encode(text.substr(0, damaged), ids);
+      if (damaged > 0) encoder.Encode(text.substr(0, damaged));
       text.remove_prefix(damaged);
     }
     return absl::OkStatus();
@@ -115,10 +115,14 @@ absl::StatusOr<std::vector<TokenId>> Tokenizer::Encode(std::string_view text,
   }
   std::vector<TokenId> ids;
   if (options.add_bos) ids = tables_->vocabulary.prefix;
-  PairEncoder encoder(tables_->merges);
+  PairEncoder encoder(tables_->merges, ids);
   const size_t total_bytes = text.size();
   std::span<const size_t>& plain = options.plain_bytes;
   for (size_t at = 0; at < text.size();) {
+    if (!tables_->whole_tokens.MayStartWith(text[at])) {
+      ++at;
+      continue;
+    }
     const size_t offset = total_bytes - text.size() + at;
     while (!plain.empty() && plain.front() < offset) plain = plain.subspan(1);
     const size_t room = plain.empty() ? text.size() : plain.front() - offset;
@@ -130,13 +134,13 @@ absl::StatusOr<std::vector<TokenId>> Tokenizer::Encode(std::string_view text,
     const Token& token = tables_->vocabulary.tokens[*id];
     std::string_view before = text.substr(0, at);
     if (token.strip_left) before = TrimEnd(before, IsWhiteSpace);
-    RETURN_IF_ERROR(tables_->EncodePlain(before, encoder, ids));
+    RETURN_IF_ERROR(tables_->EncodePlain(before, encoder));
     ids.push_back(*id);
     text.remove_prefix(at + token.bytes.size());
     if (token.strip_right) text = TrimStart(text, IsWhiteSpace);
     at = 0;
   }
-  RETURN_IF_ERROR(tables_->EncodePlain(text, encoder, ids));
+  RETURN_IF_ERROR(tables_->EncodePlain(text, encoder));
   return ids;
 }
 

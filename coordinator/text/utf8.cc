@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "absl/strings/ascii.h"
+
 namespace yoke {
 namespace {
 
@@ -42,9 +44,13 @@ Utf8Character LastCharacter(std::string_view text) {
   return {Utf8Character::State::kInvalid, 1, kReplacement};
 }
 
+size_t AsciiPrefix(std::string_view text) {
+  return std::ranges::find_if_not(text, absl::ascii_isascii) - text.begin();
+}
+
 size_t ValidUtf8Prefix(std::string_view text) {
   size_t size = 0;
-  while (size < text.size()) {
+  while ((size += AsciiPrefix(text.substr(size))) < text.size()) {
     const Utf8Character next = FirstCharacter(text.substr(size));
     if (next.state != Utf8Character::State::kValid) break;
     size += next.size;

@@ -20,7 +20,8 @@ struct Utf8Character {
 Utf8Character FirstCharacter(std::string_view text);
 Utf8Character LastCharacter(std::string_view text);
 
-// The length of the longest prefix that is valid.
+// The lengths of the longest prefixes that are ASCII, and valid.
+size_t AsciiPrefix(std::string_view text);
 size_t ValidUtf8Prefix(std::string_view text);
 
 // `text` with U+FFFD for each damaged character, as Python's errors="replace" gives.

@@ -75,6 +75,9 @@ def corpus():
     texts = ["".join(fragment() for _ in range(rng.randint(0, 24))) for _ in range(3000)]
     # Pieces of several windows. SmolLM2 has no token for the last unit's byte.
     texts += [unit * 70_001 for unit in ("a", " ", "=", "ab", "你", "=\x04", "\x04")]
+    # More distinct words than the encoder remembers, and most of them several times.
+    words = ["".join(rng.choices("etaoinshr", k=6)) for _ in range(50_000)]
+    texts.append(" ".join(rng.choices(words, k=100_000)))
     return [*texts, "".join(rng.choices("etaoinshr", k=200_000))]
 
 
