@@ -59,7 +59,7 @@ std::optional<internal::Step> Scheduler::NextStep() {
     AddDecodeTokens(sent);
     AddPrefillChunks(sent);
   }
-  if (!decoders.empty() && sent.kind != StepKind::kMtpDraft) {
+  if (!decoders.empty() && sent.prefill_rows == 0 && sent.kind != StepKind::kMtpDraft) {
     sent.speculating = static_cast<int>(sent.chunks.size());
   }
   const bool has_work = !sent.chunks.empty() || !builder_->next_step().admissions().empty();
