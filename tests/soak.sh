@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # The long forms of four tests that tests/run.sh runs briefly, on the programs that it has built:
-# 100 killed or frozen workers in each of five set-ups, 10,000 mixed requests, 100 swaps, and
+# 100 killed or frozen workers in each of seven set-ups, 10,000 mixed requests, 100 swaps, and
 # 200 SIGKILLs while conversations are being written.
 # Then the tokenizer's time on 10 MB.
 set -euo pipefail
