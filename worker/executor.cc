@@ -56,8 +56,8 @@ absl::Status Executor::Capture(int rows, const std::function<void()>& work) {
 
 absl::Status Executor::CaptureDecoding() {
   Backend& backend = rank_->context.backend;
-  const int verify_rows = std::min(step_rows_, kMaxVerifyStepRows);
-  const std::vector<RowPlace> padding(std::max(parallel_, verify_rows));
+  const int speculative_rows = std::min(step_rows_, kMaxVerifyStepRows);
+  const std::vector<RowPlace> padding(std::max(parallel_, speculative_rows));
   backend.CopyIn(padding.data(), rank_->places(), std::ssize(padding) * kRowPlaceBytes);
   const std::vector<int32_t> no_checkpoints(kMaxVerifyRows, -1);
   backend.CopyIn(no_checkpoints.data(),
@@ -65,12 +65,12 @@ absl::Status Executor::CaptureDecoding() {
                  kWordBytes * kMaxVerifyRows);
   // Kernels load and NCCL connects on first use, which must not fall within a capture.
   const bool warms_up = backend.stream() != nullptr;
-  for (int rows = 2; rows <= verify_rows; ++rows) {
+  for (int rows = 2; rows <= most_verify_graph_rows_; ++rows) {
     if (!IsVerifyGraph(rows)) continue;
     if (warms_up) RETURN_IF_ERROR(Capture(rows, [&] { Verify(rows); }));
     RETURN_IF_ERROR(Capture(rows, [&] { LaunchVerify(rows); }));
   }
-  drafter_.Capture(std::min(parallel_, kMaxDraftSequences), verify_rows);
+  drafter_.Capture(std::min(parallel_, kMaxDraftSequences), speculative_rows);
   for (int rows = 1; rows <= parallel_; ++rows) {
     if (PaddedRows(rows, parallel_) != rows) continue;
     if (warms_up) RETURN_IF_ERROR(Capture(rows, [&] { Decode(rows, false); }));
