@@ -35,7 +35,7 @@ absl::StatusOr<std::unique_ptr<LoadedRank>> LoadRank(const RankContext& context,
     ASSIGN_OR_RETURN(std::unique_ptr<NgramTable> table, NgramTable::Open(model, setting.cpus));
     ASSIGN_OR_RETURN(
         rank->ngrams,
-        NgramServer::Start(backend, std::move(table), layout.limits.sampled_rows,
+        NgramServer::Start(backend, std::move(table), layout.limits.sampled_rows, plan.step_rows(),
                            rank->Activation<LinkState>(&ActivationsLayout::lookup_state)));
   }
   if (model.vision && layout.vision) {

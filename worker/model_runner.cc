@@ -44,8 +44,7 @@ void ModelRunner::AwaitNgrams(const Batch& batch) {
   for (size_t i = row_tokens_.size(); i-- > 0;) {
     row_tokens_[i] = rank_.sequences.TokensUpTo(places_[requested + i]);
   }
-  const std::span<const float> rows = rank_.ngrams->LookUp(row_tokens_);
-  backend_.CopyIn(rows.data(), RowOf(out, requested), static_cast<int64_t>(rows.size_bytes()));
+  rank_.ngrams->Upload(row_tokens_, RowOf(out, requested));
 }
 
 void ModelRunner::BeginPass(v1::PromptPath path, std::span<const RowPlace> places,

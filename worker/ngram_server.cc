@@ -9,29 +9,34 @@ static_assert(sizeof(LinkState) <= kAlignmentBytes);  // As ActivationsLayout ha
 
 absl::StatusOr<std::unique_ptr<NgramServer>> NgramServer::Start(Backend& backend,
                                                                 std::unique_ptr<NgramTable> table,
-                                                                int most_rows, LinkState* state) {
+                                                                int most_rows, int step_rows,
+                                                                LinkState* state) {
   Packer layout;
   const int64_t signals = layout.Take(sizeof(HostSignals));
   const int64_t tokens = layout.Take(kWordBytes * most_rows * table->length());
   const int64_t result = layout.Take(kWordBytes * most_rows * table->width());
+  const int64_t upload = layout.Take(kWordBytes * step_rows * table->width());
   ASSIGN_OR_RETURN(Buffer memory, backend.AllocateHost(layout.bytes()));
   std::fill_n(memory.get(), layout.bytes(), std::byte{0});
   const LookupRequest request = {
       {At<HostSignals>(memory, signals), state, {At<float>(memory, result), table->width()}},
       At<int32_t>(memory, tokens),
       table->length()};
+  auto* rows = At<float>(memory, upload);
   return std::unique_ptr<NgramServer>(
-      new NgramServer(backend, std::move(table), most_rows, std::move(memory), request));
+      new NgramServer(backend, std::move(table), most_rows, std::move(memory), request, rows));
 }
 
 NgramServer::NgramServer(Backend& backend, std::unique_ptr<NgramTable> table, int most_rows,
-                         Buffer memory, const LookupRequest& request)
+                         Buffer memory, const LookupRequest& request, float* upload)
     : backend_(backend),
       table_(std::move(table)),
       most_rows_(most_rows),
       memory_(std::move(memory)),
       request_(request),
       link_(*request.link.signals),
+      upload_(upload),
+      uploaded_(backend.MakeFence()),
       tokens_(size_t{1} * most_rows * request.length),
       thread_([this] {
         while (const std::optional<Expected> next = expected_.Pop()) {
@@ -67,11 +72,11 @@ void NgramServer::Serve(int rows) {
   link_.Finish(++number_);
 }
 
-std::span<const float> NgramServer::LookUp(std::span<const std::span<const int32_t>> sequences) {
-  const size_t floats = sequences.size() * table_->width();
-  looked_up_.resize(std::max(looked_up_.size(), floats));
-  Note(table_->LookUp(sequences, looked_up_.data()));
-  return std::span(looked_up_).first(floats);
+void NgramServer::Upload(std::span<const std::span<const int32_t>> sequences, float* device) {
+  Note(uploaded_->Wait());
+  Note(table_->LookUp(sequences, upload_));
+  backend_.CopyIn(upload_, device, kWordBytes * std::ssize(sequences) * table_->width());
+  uploaded_->Record();
 }
 
 void NgramServer::Note(const absl::Status& status) {

@@ -18,10 +18,12 @@ namespace yoke {
 
 class NgramServer {
  public:
-  // For requests of up to `most_rows`. `state` lies on the device. The back end must outlive it.
+  // For requests of up to `most_rows`, and prompts' chunks of up to `step_rows`. `state` lies on
+  // the device. The back end must outlive it.
   static absl::StatusOr<std::unique_ptr<NgramServer>> Start(Backend& backend,
                                                             std::unique_ptr<NgramTable> table,
-                                                            int most_rows, LinkState* state);
+                                                            int most_rows, int step_rows,
+                                                            LinkState* state);
   ~NgramServer();
 
   int most_rows() const { return most_rows_; }
@@ -31,8 +33,9 @@ class NgramServer {
   // would spin on a core that the CPU's experts need.
   void Expect(int rows, std::shared_future<v1::ExpertTraffic> earlier);
 
-  // Reads rows on the caller's thread, as NgramTable::LookUp does. A failure shows in status().
-  std::span<const float> LookUp(std::span<const std::span<const int32_t>> sequences);
+  // Reads rows on the caller's thread, as NgramTable::LookUp does, and queues their copy to the
+  // device. A failure shows in status().
+  void Upload(std::span<const std::span<const int32_t>> sequences, float* device);
 
   // Any thread may call these. After a failure, the device's results are void.
   absl::Status status() const;
@@ -45,7 +48,7 @@ class NgramServer {
   };
 
   NgramServer(Backend& backend, std::unique_ptr<NgramTable> table, int most_rows, Buffer memory,
-              const LookupRequest& request);
+              const LookupRequest& request, float* upload);
 
   void Serve(int rows);
   void Note(const absl::Status& status);
@@ -56,7 +59,8 @@ class NgramServer {
   const Buffer memory_;
   const LookupRequest request_;
   const LinkEnd link_;
-  std::vector<float> looked_up_;  // By LookUp.
+  float* const upload_;
+  const std::unique_ptr<Fence> uploaded_;
 
   // The thread's.
   uint32_t number_ = 0;

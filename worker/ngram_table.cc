@@ -1,11 +1,13 @@
 #include "worker/ngram_table.h"
 
 #include <fcntl.h>
+#include <sys/uio.h>
 
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
 
+#include "absl/container/inlined_vector.h"
 #include "common/model/rank_layout.h"
 #include "kernels/formats/dequantise.h"
 
@@ -46,21 +48,14 @@ NgramTable::NgramTable(const NgramTableSpec& spec, FileDescriptor file, int64_t 
                    kNoRow),
       lines_(cached_rows_.size() * row_bytes_) {}
 
-void NgramTable::AskFor(std::span<const int32_t> rows) {
-  for (const int32_t row : rows) {
-    const size_t line = row % cached_rows_.size();
-    if (const std::lock_guard lock(locks_[line % kLocks]); cached_rows_[line] == row) continue;
-    posix_fadvise(file_.get(), offset_bytes_ + row * row_bytes_, row_bytes_, POSIX_FADV_WILLNEED);
-  }
-}
-
-int NgramTable::Read(int32_t row, std::span<float> out) {
+int NgramTable::Read(int32_t row, std::span<float> out, int flags) {
   const size_t line = row % cached_rows_.size();
   std::byte* bytes = &lines_[line * row_bytes_];
   const std::lock_guard lock(locks_[line % kLocks]);
   if (cached_rows_[line] != row) {
     cached_rows_[line] = kNoRow;
-    const ssize_t count = pread(file_.get(), bytes, row_bytes_, offset_bytes_ + row * row_bytes_);
+    const iovec target = {bytes, static_cast<size_t>(row_bytes_)};
+    const ssize_t count = preadv2(file_.get(), &target, 1, OffsetOf(row), flags);
     if (count != row_bytes_) return count < 0 ? errno : EIO;
     cached_rows_[line] = row;
   }
@@ -79,13 +74,19 @@ absl::Status NgramTable::LookUp(std::span<const std::span<const int32_t>> sequen
   const int tasks = DivideUp(static_cast<int>(wanted_.size()), kTaskRows);
   std::atomic<int> failure = 0;
   readers_->Run(tasks, [&](int task, int /*thread*/) {
+    const auto read = [&](size_t i, int flags) {
+      return Read(wanted_[i], {&out[i / heads * width() + i % heads * columns], columns}, flags);
+    };
+    // The disk is asked for all that the page cache lacks, before anything waits for it.
+    absl::InlinedVector<size_t, kTaskRows> missing;
     const size_t first = size_t{kTaskRows} * task;
-    const size_t end = std::min(first + kTaskRows, wanted_.size());
-    AskFor(std::span(wanted_).subspan(first, end - first));
-    for (size_t i = first; i < end; ++i) {
-      const int error =
-          Read(wanted_[i], {&out[i / heads * width() + i % heads * columns], columns});
-      if (error != 0) failure = error;
+    for (size_t i = first; i < std::min(first + kTaskRows, wanted_.size()); ++i) {
+      if (read(i, RWF_NOWAIT) == 0) continue;
+      posix_fadvise(file_.get(), OffsetOf(wanted_[i]), row_bytes_, POSIX_FADV_WILLNEED);
+      missing.push_back(i);
+    }
+    for (const size_t i : missing) {
+      if (const int error = read(i, 0); error != 0) failure = error;
     }
   });
   if (failure != 0) return absl::ErrnoToStatus(failure, "cannot read the model's n-gram table");

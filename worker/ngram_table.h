@@ -35,10 +35,9 @@ class NgramTable {
   NgramTable(const NgramTableSpec& spec, FileDescriptor file, int64_t offset_bytes,
              std::unique_ptr<cpu::ThreadPool> readers);
 
-  // Has the disk fetch those that are not cached, all at once and without waiting for it.
-  void AskFor(std::span<const int32_t> rows);
-  // Returns 0, or the number of the error.
-  int Read(int32_t row, std::span<float> out);
+  int64_t OffsetOf(int32_t row) const { return offset_bytes_ + row * row_bytes_; }
+  // Returns 0, or the number of the error. `flags` are preadv2's.
+  int Read(int32_t row, std::span<float> out, int flags);
 
   const NgramTableSpec spec_;
   const FileDescriptor file_;

@@ -3,6 +3,7 @@
 
 #include <fcntl.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -14,9 +15,16 @@
 
 namespace {
 std::atomic<int> ranges_asked_for = 0;
+bool is_in_page_cache = true;
 }  // namespace
 
-// Takes the place of the C library's, to count.
+// These two take the place of the C library's.
+extern "C" ssize_t preadv2(int fp, const iovec* iovec, int count, off_t offset, int flags) {
+  if (is_in_page_cache || (flags & RWF_NOWAIT) == 0) return preadv(fp, iovec, count, offset);
+  errno = EAGAIN;
+  return -1;
+}
+
 extern "C" int posix_fadvise(int fd, off_t offset, off_t len, int advise) noexcept {
   if (advise == POSIX_FADV_WILLNEED) ++ranges_asked_for;
   return syscall(SYS_fadvise64, fd, offset, len, advise) == 0 ? 0 : errno;
@@ -35,12 +43,16 @@ class NgramTableTest : public ::testing::Test {
     return rows;
   }
 
-  void SetUp() override { std::iota(tokens_.begin(), tokens_.end(), 0); }
+  void SetUp() override {
+    std::iota(tokens_.begin(), tokens_.end(), 0);
+    ranges_asked_for = 0;
+  }
+  void TearDown() override { is_in_page_cache = true; }
 
   const ModelFolder folder_;
   const std::filesystem::path path_ = folder_.WriteGguf(ReadReference("qwen4exp"));
   const ModelSpec model_ = OpenModel(path_).value();
-  const std::unique_ptr<NgramTable> table_ = NgramTable::Open(model_, {-1, -1, -1}).value();
+  std::unique_ptr<NgramTable> table_ = NgramTable::Open(model_, {-1, -1, -1}).value();
   std::vector<int32_t> tokens_ = std::vector<int32_t>(400);
 };
 
@@ -55,8 +67,17 @@ TEST_F(NgramTableTest, ThreadsReadWhatOneDoesAndNoRowTwice) {
   EXPECT_EQ(together, alone);
 }
 
+TEST_F(NgramTableTest, RowsFromTheDiskEqualThoseFromThePageCacheWhichAreNotAskedFor) {
+  ASSERT_OK_AND_ASSIGN(const std::vector<float> cached, LookUp(0, 400));
+  EXPECT_EQ(ranges_asked_for, 0);
+  table_ = NgramTable::Open(model_, {-1, -1, -1}).value();
+  is_in_page_cache = false;
+  ASSERT_OK_AND_ASSIGN(const std::vector<float> read, LookUp(0, 400));
+  EXPECT_EQ(read, cached);
+}
+
 TEST_F(NgramTableTest, APromptAsksForItsRowsAheadUnlessTheyAreCached) {
-  ranges_asked_for = 0;
+  is_in_page_cache = false;
   ASSERT_OK(LookUp(0, 400));
   EXPECT_GT(ranges_asked_for.exchange(0), 1000) << "of 1,600, some of which are the same";
   ASSERT_OK(LookUp(0, 400));
