@@ -27,7 +27,7 @@ Executor::Executor(std::unique_ptr<LoadedRank> rank, const v1::Plan& plan)
       step_rows_(plan.step_rows()),
       most_verify_graph_rows_(plan.speculate() == "off" || plan.exact()
                                   ? 0
-                                  : std::min(plan.own_rows(), kMaxVerifyRows)),
+                                  : std::min(rank_->layout.limits.rows, kMaxVerifyRows)),
       flow_(FlowOf(plan)),
       model_(*rank_, flow_),
       sampler_(*rank_, model_),

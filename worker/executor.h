@@ -48,7 +48,7 @@ class Executor {
   const std::unique_ptr<LoadedRank> rank_;
   const int parallel_;
   const int step_rows_;
-  const int most_verify_graph_rows_;  // 0 without an expert cache.
+  const int most_verify_graph_rows_;  // 0 without drafts.
   const Flow flow_;
   ModelRunner model_;
   TokenSampler sampler_;

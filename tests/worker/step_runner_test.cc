@@ -205,7 +205,8 @@ TEST_F(StepRunnerTest, LoadsMatricesAlignedApartAndWithProgress) {
 }
 
 TEST_F(StepRunnerTest, ADecodeStepIsOneCopyInOneGraphAndOneCopyOut) {
-  EXPECT_THAT(log_.graphs, ::testing::ElementsAre(1, 2, 3, 4, 7));
+  EXPECT_THAT(log_.graphs,
+              ::testing::ElementsAre(VerifyKey(2), VerifyKey(4), VerifyKey(8), 1, 2, 3, 4, 7));
   script_.Step();
   for (int slot = 0; slot < 5; ++slot) script_.Admit(slot, {1, 2}).Chunk(slot, 2, 1);
   ASSERT_OK(RunLastStep());
@@ -217,11 +218,12 @@ TEST_F(StepRunnerTest, ADecodeStepIsOneCopyInOneGraphAndOneCopyOut) {
   EXPECT_EQ(std::tuple(log_.copies_in, log_.copies_out, log_.ops), std::tuple(1, 1, 0));
 }
 
-TEST_F(StepRunnerTest, AVerifyBatchWithOffloadedExpertsIsOneGraphUnlessNothingDrafts) {
-  for (const std::string speculate : {"auto", "off"}) {
+TEST_F(StepRunnerTest, AVerifyBatchIsOneGraphUnlessNothingDrafts) {
+  for (const auto& [speculate, offloads] :
+       {std::pair<std::string, bool>{"auto", false}, {"auto", true}, {"off", true}}) {
     v1::Plan plan = plan_;
     plan.set_speculate(speculate);
-    AddTiers(model_, {.slots = 8, .path = v1::PROMPT_PATH_CPU}, plan);
+    if (offloads) AddTiers(model_, {.slots = 8, .path = v1::PROMPT_PATH_CPU}, plan);
     ASSERT_OK_AND_ASSIGN(
         const auto runner,
         StartRank(model_, plan, 0, std::make_unique<NotingBackend>(log_), nullptr, nullptr));

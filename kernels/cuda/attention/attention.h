@@ -16,13 +16,16 @@ struct AttentionProblem {
   void* out = nullptr;  // float16 [rows][heads][head_dim]
 };
 
+// Writes the rows' keys and values to the cache, and their queries to the output.
+void StoreHeads(Launcher& launcher, const AttentionProblem& problem, int first_row, int rows);
+
 // For the first `rows` rows, which have a sequence each. `split_counts` is zero between calls.
 void DecodeAttention(Launcher& launcher, const AttentionProblem& problem, int rows,
                      float* split_results, int32_t* split_counts);
 
-// Likewise for the rows of a verify batch, one after another. The scratch need hold only one row.
-void VerifyAttention(Launcher& launcher, AttentionProblem problem, int rows, float* split_results,
-                     int32_t* split_counts);
+// Likewise for the rows of a verify batch.
+void VerifyAttention(Launcher& launcher, const AttentionProblem& problem, int rows,
+                     float* split_results, int32_t* split_counts);
 
 // For prefill chunks, which must lie in consecutive rows. Long contexts are faster with enough
 // `spare` memory.

@@ -27,6 +27,7 @@ static_assert(kWarps == kBlockHeads, "each warp also prepares and merges one hea
 
 struct DecodeArgs {
   AttentionProblem problem;
+  bool writes_cache;
   int head_tiles;         // Blocks for each KV head.
   int next_layer_rounds;  // Of the next layer's keys and values, to bring into the L2 cache.
   float* split_results;
@@ -245,7 +246,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
   key = heads.Key(key);
   query.Store(queries[Warp()]);
   if (split == 0) {
-    if (tile == 0 && Warp() == 0) StoreKeyAndValue(key, result.sum, own_key);
+    if (args.writes_cache && tile == 0 && Warp() == 0) StoreKeyAndValue(key, result.sum, own_key);
     result.best = query.Dot(key) * scale;
     result.total = 1;
   } else {
@@ -287,10 +288,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
   if (has_head) result.Finish(static_cast<half*>(problem.out) + row_head * kHeadDim);
 }
 
-}  // namespace
-
-void DecodeAttention(Launcher& launcher, const AttentionProblem& problem, int rows,
-                     float* split_results, int32_t* split_counts) {
+void Launch(Launcher& launcher, const AttentionProblem& problem, int rows, bool writes_cache,
+            float* split_results, int32_t* split_counts) {
   const Attention& attention = problem.attention;
   const int head_tiles = DivideUp(std::min(attention.group_size, attention.heads), kBlockHeads);
   const int blocks = attention.kv_heads * head_tiles;
@@ -315,6 +314,7 @@ void DecodeAttention(Launcher& launcher, const AttentionProblem& problem, int ro
                     {dim3(blocks, splits, rows), kWarps * kWarp,
                      keeps_apart ? std::max(padding, 0) : 0, Cache::kSmallest},
                     {problem,
+                     writes_cache,
                      head_tiles,
                      next_layer_rounds,
                      split_results,
@@ -323,16 +323,19 @@ void DecodeAttention(Launcher& launcher, const AttentionProblem& problem, int ro
   });
 }
 
-void VerifyAttention(Launcher& launcher, AttentionProblem problem, int rows, float* split_results,
-                     int32_t* split_counts) {
-  const Attention& attention = problem.attention;
-  for (int row = 0; row < rows; ++row) {
-    if (row > 0) launcher.ForbidOverlap();  // The kernel reads earlier keys before it waits.
-    DecodeAttention(launcher, problem, 1, split_results, split_counts);
-    ++problem.places;
-    problem.qkv.data += problem.qkv.width;
-    problem.out = static_cast<half*>(problem.out) + attention.heads * attention.head_dim;
-  }
+}  // namespace
+
+void DecodeAttention(Launcher& launcher, const AttentionProblem& problem, int rows,
+                     float* split_results, int32_t* split_counts) {
+  Launch(launcher, problem, rows, true, split_results, split_counts);
+}
+
+// The rows run side by side, and so share their keys in the L2 cache.
+void VerifyAttention(Launcher& launcher, const AttentionProblem& problem, int rows,
+                     float* split_results, int32_t* split_counts) {
+  StoreHeads(launcher, problem, 0, rows);
+  launcher.ForbidOverlap();  // The kernel reads earlier keys before it waits.
+  Launch(launcher, problem, rows, false, split_results, split_counts);
 }
 
 }  // namespace yoke::cuda

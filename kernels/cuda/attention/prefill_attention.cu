@@ -236,13 +236,19 @@ bool AttendWidened(Launcher& launcher, AttentionProblem problem, const PrefillCh
 
 }  // namespace
 
-void PrefillAttention(Launcher& launcher, const AttentionProblem& problem,
-                      std::span<const PrefillChunk> prefills, std::span<std::byte> spare) {
-  const int first_row = prefills.front().first_row;
-  const int rows = prefills.back().first_row + prefills.back().rows - first_row;
+void StoreHeads(Launcher& launcher, const AttentionProblem& problem, int first_row, int rows) {
   WithKvShape(problem, [&](auto head_dim, auto type) {
     launcher.Launch(PrepareHeads<head_dim(), type()>, {dim3(rows), kPrefillThreads},
                     {problem, first_row});
+  });
+}
+
+void PrefillAttention(Launcher& launcher, const AttentionProblem& problem,
+                      std::span<const PrefillChunk> prefills, std::span<std::byte> spare) {
+  const int first_row = prefills.front().first_row;
+  StoreHeads(launcher, problem, first_row,
+             prefills.back().first_row + prefills.back().rows - first_row);
+  WithKvShape(problem, [&](auto head_dim, auto type) {
     std::vector<PrefillChunk> left;
     for (const PrefillChunk& prefill : prefills) {
       if (type() == KvType::kF16 || !AttendWidened<head_dim()>(launcher, problem, prefill, spare))
