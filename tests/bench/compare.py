@@ -60,6 +60,12 @@ def large_suite(shape: str, layers: int, cache_mib: int) -> Suite:
     )
 
 
+def resident_suite(shape: str, layers: int) -> Suite:
+    cases = f"--vocabulary {SHAPES[shape].vocabulary} --prefill 8192"
+    peer = Trial(f"{PEER_GPU} -c 9000 -np 1 -bs", cases)
+    return Suite(layers, Trial("--devices 0 --context 9000", cases), [peer], shape)
+
+
 SUITES = {
     "gpu": Suite(
         48,
@@ -89,6 +95,11 @@ SUITES = {
     ),
     "flash-next": large_suite("flash-next", 48, 17000),
     "deepseek-v4": large_suite("deepseek-v4", 12, 18300),
+    "gpt-oss-120b": resident_suite("gpt-oss-120b", 24),
+    "gpt-oss-120b-22gib": large_suite("gpt-oss-120b", 24, 19800),
+    "glm-5.3-flash": resident_suite("glm-5.3-flash", 12),
+    "glm-5.3-flash-22gib": large_suite("glm-5.3-flash", 12, 18000),
+    "qwen3.8-27b": resident_suite("qwen3.8-27b", 64),
     "cpu": Suite(
         4,
         Trial("--devices cpu --context 4096", "--prefill 512"),
