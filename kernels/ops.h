@@ -139,7 +139,17 @@ class Ops {
     return std::nullopt;
   }
 
-  // These two do the work of several ops, or else nothing, and return whether they did.
+  // These do the work of several ops, or else nothing, and return whether they did.
+  // NormGemm or Gemm, and then AddBiases.
+  virtual bool FuseBiases(int /*rows*/, const Normed& /*input*/,
+                          std::span<const Matrix> /*matrices*/, Rows /*out*/,
+                          const float* /*biases*/) {
+    return false;
+  }
+  virtual bool FuseBiases(int /*rows*/, const Operand& /*input*/, const Matrix& /*matrix*/,
+                          const Sum& /*sum*/, const float* /*biases*/) {
+    return false;
+  }
   virtual bool FuseGatedStreams(int /*rows*/, const GatedStreams& /*problem*/) { return false; }
   // `prepare`, GatedDeltaRule and `finish`; for decode rows, also SaveHistory of the convolution.
   virtual bool FuseDeltaNet(const Batch& /*batch*/, const rowwise::PrepareDelta& /*prepare*/,

@@ -189,6 +189,7 @@ class KeyList {
   }
 
   YOKE_PORTABLE int size() const { return size_; }
+  YOKE_PORTABLE bool is_selected() const { return chosen_ > 0; }
 
   YOKE_PORTABLE StoredVector At(int index, int kv_head) const {
     if (index < window_) {

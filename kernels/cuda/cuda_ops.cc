@@ -188,7 +188,6 @@ Routing CudaOps::BeginRouting(const Normed& input, const Router& router) {
 }
 
 void CudaOps::ScoreExperts(const Batch& batch, const Router& router, Rows logits) {
-  if (router.logit_bias != nullptr) Apply(batch, rowwise::AddBiases{logits, router.logit_bias});
   if (router.rule.score != RouterScore::kSoftmax) {
     Apply(batch, rowwise::Rescore{logits, router.rule, router.selection});
   }
@@ -200,7 +199,7 @@ Routing CudaOps::Route(const Batch& batch, const Normed& input, const Router& ro
   Normed routed = input;
   if (router.norm != nullptr) routed.weights = router.norm;
   if (batch.rows > kGemvRouterRows ||
-      !NormGemv(launcher_, batch.rows, routed, {&router.logits, 1}, logits)) {
+      !NormGemv(launcher_, batch.rows, routed, {&router.logits, 1}, logits, router.logit_bias)) {
     if (router.norm == nullptr) unnormalised_.reset();  // The experts take the same norm.
     Normalise(launcher_, batch.rows, routed, routing.input.data);
     if (router.serves_unlike_devices) {
@@ -208,6 +207,7 @@ Routing CudaOps::Route(const Batch& batch, const Normed& input, const Router& ro
     } else {
       Gemm(batch.rows, routing.input, router.logits, {logits, false});
     }
+    if (router.logit_bias != nullptr) Apply(batch, rowwise::AddBiases{logits, router.logit_bias});
   }
   ScoreExperts(batch, router, logits);
   return routing;
@@ -335,6 +335,17 @@ void CudaOps::Sample(int rows, const RowPlace* places, Rows logits, const TokenT
 void CudaOps::AppendTokens(int rows, const RowPlace* places, const SampledToken* sampled,
                            const TokenTable& tokens) {
   cuda::AppendTokens(launcher_, rows, places, sampled, tokens);
+}
+
+bool CudaOps::FuseBiases(int rows, const Normed& input, std::span<const Matrix> matrices, Rows out,
+                         const float* biases) {
+  return matrices.size() <= kMaxGemvMatrices && SuitsGemv(rows, matrices) &&
+         NormGemv(launcher_, rows, input, matrices, out, biases);
+}
+
+bool CudaOps::FuseBiases(int rows, const Operand& input, const Matrix& matrix, const Sum& sum,
+                         const float* biases) {
+  return SuitsGemv(rows, {&matrix, 1}) && Gemv(launcher_, rows, input, matrix, sum, biases);
 }
 
 bool CudaOps::FuseGatedStreams(int rows, const GatedStreams& problem) {

@@ -54,6 +54,10 @@ class CudaOps : public Backend {
   std::optional<Routing> RouteWithShared(const Batch& batch, const Normed& input,
                                          const Router& router, const Experts& shape,
                                          const SharedFfn& ffn) override;
+  bool FuseBiases(int rows, const Normed& input, std::span<const Matrix> matrices, Rows out,
+                  const float* biases) override;
+  bool FuseBiases(int rows, const Operand& input, const Matrix& matrix, const Sum& sum,
+                  const float* biases) override;
   bool FuseGatedStreams(int rows, const GatedStreams& problem) override;
   bool FuseDeltaNet(const Batch& batch, const rowwise::PrepareDelta& prepare,
                     const rowwise::FinishHeads& finish) override;

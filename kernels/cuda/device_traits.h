@@ -18,7 +18,6 @@ struct DeviceTraits {
 
   // Whether a kernel starts while the one before it still runs (PDL).
   bool overlaps_kernels() const { return architecture >= 90; }
-  bool copies_asynchronously() const { return architecture >= 80; }  // With cp.async.
   // See read_ahead.cuh. It is half of the L2 cache of an RTX 2080 Ti or 3090.
   int read_ahead_bytes() const { return overlaps_kernels() ? 0 : 3 << 20; }
 };

@@ -15,7 +15,8 @@
 namespace yoke::cuda {
 
 // How much of a multiprocessor's memory is its L1 cache. Two kernels run side by side on one only
-// if they agree on that, so the kernels of a decode step all leave the most to shared memory.
+// if they agree on that, so the kernels of a decode step leave the most to shared memory if they
+// can.
 enum class Cache : uint8_t { kLargest, kSmallest };
 
 struct Grid {

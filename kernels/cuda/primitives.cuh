@@ -17,6 +17,7 @@ namespace yoke::cuda {
 
 inline constexpr int kWarp = 32;
 inline constexpr unsigned kAllLanes = 0xFFFFFFFFU;
+inline constexpr int kLineBytes = 128;  // Of the caches.
 inline constexpr float kLog2E = 1.44269504F;
 
 YOKE_DEVICE int Lane() { return static_cast<int>(threadIdx.x % kWarp); }
@@ -63,11 +64,11 @@ YOKE_DEVICE void AllowNext() {
 // weights saturate the bandwidth. This reads them all now.
 template <typename Args>
 YOKE_DEVICE void FetchArguments(const Args& args) {
-  constexpr int kLineBytes = 32;
-  // Lanes read different lines, or the compiler would drop the reads.
-  const int index = min(static_cast<int>(threadIdx.x) * kLineBytes, int{sizeof(Args)} - 4) / 4;
+  constexpr int kSectorBytes = 32;
+  // Lanes read different sectors, or the compiler would drop the reads.
+  const int index = min(static_cast<int>(threadIdx.x) * kSectorBytes, int{sizeof(Args)} - 4) / 4;
   __shared__ volatile uint32_t sink[kWarp];
-  if (threadIdx.x <= sizeof(Args) / kLineBytes)
+  if (threadIdx.x <= sizeof(Args) / kSectorBytes)
     sink[Lane()] = reinterpret_cast<const uint32_t*>(&args)[index];
 }
 
@@ -77,7 +78,6 @@ YOKE_DEVICE void PrefetchToL2(const void* address) {
 
 // `threads` threads share the work, each with its own number.
 YOKE_DEVICE void PrefetchToL2(int thread, int threads, ByteRange range) {
-  constexpr int kLineBytes = 128;
 #pragma unroll 1
   for (int i = thread * kLineBytes; i < static_cast<int>(range.bytes); i += threads * kLineBytes) {
     PrefetchToL2(static_cast<const uint8_t*>(range.first) + i);
@@ -98,16 +98,6 @@ YOKE_DEVICE void BulkPrefetchToL2([[maybe_unused]] const void* begin, [[maybe_un
 #endif
 }
 
-// Combines the values of each `kLanes` neighbouring lanes, and gives all of them the result.
-template <int kLanes = kWarp, typename T, typename Combine>
-YOKE_DEVICE T ReduceLanes(T value, Combine combine) {
-#pragma unroll
-  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
-    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
-  }
-  return value;
-}
-
 struct Add {
   template <typename T>
   YOKE_DEVICE T operator()(T a, T b) const {
@@ -122,6 +112,27 @@ struct Larger {
   }
 };
 
+// Combines the values of each `kLanes` neighbouring lanes, and gives all of them the result.
+template <int kLanes = kWarp, typename T, typename Combine>
+YOKE_DEVICE T ReduceLanes(T value, Combine combine) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (kLanes == kWarp && std::is_unsigned_v<T> && std::is_same_v<Combine, Larger>) {
+    constexpr int kLowBits = 8 * sizeof(T) - 32;
+    const auto own_high = static_cast<uint32_t>(value >> kLowBits);
+    const uint32_t high = __reduce_max_sync(kAllLanes, own_high);
+    const uint32_t own_low = own_high == high ? static_cast<uint32_t>(value) : 0;
+    return T{high} << kLowBits | (kLowBits > 0 ? __reduce_max_sync(kAllLanes, own_low) : 0);
+  } else
+#endif
+  {
+#pragma unroll
+    for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+      value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+    }
+    return value;
+  }
+}
+
 template <int kLanes = kWarp, typename T>
 YOKE_DEVICE T SumLanes(T value) {
   return ReduceLanes<kLanes>(value, Add());
@@ -129,11 +140,6 @@ YOKE_DEVICE T SumLanes(T value) {
 
 template <int kLanes = kWarp, typename T>
 YOKE_DEVICE T MaxLanes(T value) {
-#if __CUDA_ARCH__ >= 800
-  if constexpr (kLanes == kWarp && std::is_same_v<T, uint32_t>) {
-    return __reduce_max_sync(kAllLanes, value);
-  }
-#endif
   return ReduceLanes<kLanes>(value, Larger());
 }
 
@@ -256,21 +262,6 @@ YOKE_DEVICE void CopyAsyncOnce(void* shared, const void* global) {
 YOKE_DEVICE void AwaitOwnCopies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");
-#endif
-}
-
-// Ends a group of the thread's copies.
-YOKE_DEVICE void CommitCopyGroup() {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.commit_group;" ::: "memory");
-#endif
-}
-
-// Waits for all of the thread's groups but the last `kLeft`.
-template <int kLeft>
-YOKE_DEVICE void AwaitCopyGroups() {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.wait_group %0;" ::"n"(kLeft) : "memory");
 #endif
 }
 

@@ -38,13 +38,18 @@ YOKE_PORTABLE uint32_t CompleteSigns(uint32_t word) {
   return signs | (parity & 0xF0000000U);
 }
 
-// No magnitude is zero, so negating a byte never carries into the next.
+// No magnitude is zero, so negating a byte always borrows one from the next.
 YOKE_PORTABLE void ApplySigns(uint32_t signs, uint32_t (&codes)[8]) {
   YOKE_UNROLL
   for (int i = 0; i < 8; ++i) {
-    const uint32_t negative = signs >> (i / 2 + i % 2 * 4) & 0x01010101U;
-    codes[i] = (codes[i] ^ negative * 0xFF) + negative;
+    const uint32_t negative = PermuteBytes(signs << (7 - i / 2 - i % 2 * 4), 0xBA98);
+    codes[i] = (codes[i] & ~negative) | ((0x01010100U - codes[i]) & negative);
   }
+}
+
+// A GPU's copy of a codebook may have an overload of its own.
+YOKE_PORTABLE uint32_t LookUpByte(const uint32_t* codebook, uint32_t word, int byte) {
+  return codebook[word >> 8 * byte & 0xFF];
 }
 
 YOKE_PORTABLE void SetEightCodes(Tile& tile, int n, uint64_t entry) {
@@ -165,13 +170,12 @@ struct IQ3_XXS : LeadingScale {
   static constexpr int kCodebookSize = kIq3Xxs.size();
   static YOKE_PORTABLE const uint32_t* Codebook() { return &YOKE_CODEBOOK(kIq3Xxs)[0]; }
 
+  template <typename Entries = const uint32_t*>
   static YOKE_PORTABLE Tile Unpack(const Group& bits, const Head& head, int /*group*/,
-                                   const uint32_t* codebook = Codebook()) {
+                                   Entries codebook = Codebook()) {
     Tile tile;
     YOKE_UNROLL
-    for (int i = 0; i < 8; ++i) {
-      tile.codes[i] = codebook[bits.words[i / 4] >> i % 4 * 8 & 0xFF];
-    }
+    for (int i = 0; i < 8; ++i) tile.codes[i] = LookUpByte(codebook, bits.words[i / 4], i % 4);
     ApplySigns(CompleteSigns(bits.words[2]), tile.codes);
     SetScale(tile, OddScale(head.words[0], 0.25F, bits.words[2] >> 28));
     return tile;
@@ -204,8 +208,9 @@ struct IQ3_S {
   static constexpr int kCodebookSize = kIq3S.size();
   static YOKE_PORTABLE const uint32_t* Codebook() { return &YOKE_CODEBOOK(kIq3S)[0]; }
 
+  template <typename Entries = const uint32_t*>
   static YOKE_PORTABLE Tile Unpack(const Group& bits, const Head& head, int group,
-                                   const uint32_t* codebook = Codebook()) {
+                                   Entries codebook = Codebook()) {
     Tile tile;
     YOKE_UNROLL
     for (int i = 0; i < 7; ++i) {

@@ -15,24 +15,6 @@ inline constexpr int kFp4Zero = 12;
 inline constexpr std::array<int8_t, 16> kFp4Codes = {12, 13, 14, 15, 16, 18, 20, 24,
                                                      12, 11, 10, 9,  8,  6,  4,  0};
 
-// The GPU's `prmt`. Nibble i of `selectors` picks byte i of the result from `table` by its low
-// three bits. Its top bit replaces that byte with eight copies of the byte's sign.
-YOKE_PORTABLE uint32_t PermuteBytes(uint64_t table, uint32_t selectors) {
-  uint32_t result = 0;
-#ifdef __CUDA_ARCH__
-  asm("prmt.b32 %0, %1, %2, %3;"
-      : "=r"(result)
-      : "r"(static_cast<uint32_t>(table)), "r"(static_cast<uint32_t>(table >> 32)), "r"(selectors));
-#else
-  for (int i = 0; i < 4; ++i) {
-    const uint32_t selector = selectors >> 4 * i;
-    const auto byte = static_cast<uint32_t>(table >> 8 * (selector & 7)) & 0xFF;
-    result |= ((selector & 8) != 0 ? (byte >> 7) * 0xFF : byte) << 8 * i;
-  }
-#endif
-  return result;
-}
-
 // A table of 16 bytes as two of 8, such that a look-up is the XOR of two permutes. The permute of
 // the other half gives only a sign, which is why entries i and i + 8 must have equal signs.
 struct SplitTable {
@@ -50,6 +32,11 @@ struct SplitTable {
 
 // Looks up 32 nibbles that lie in order.
 YOKE_PORTABLE void LookUpNibbles(SplitTable table, const uint32_t* words, uint32_t (&codes)[8]) {
+#ifdef __CUDA_ARCH__
+  // This is 0. But ptxas would load a constant into a register anew for every permute.
+  table.low |= threadIdx.z;
+  table.high |= threadIdx.z;
+#endif
   YOKE_UNROLL
   for (int i = 0; i < 8; ++i) {
     const uint32_t nibbles = words[i / 2] >> i % 2 * 16;

@@ -73,6 +73,24 @@ YOKE_PORTABLE uint32_t BitField(uint32_t low, uint32_t high, int first, int coun
   return static_cast<uint32_t>((uint64_t{high} << 32 | low) >> first) & ((1U << count) - 1);
 }
 
+// The GPU's `prmt`. Nibble i of `selectors` picks byte i of the result from `table` by its low
+// three bits. Its top bit replaces that byte with eight copies of the byte's sign.
+YOKE_PORTABLE uint32_t PermuteBytes(uint64_t table, uint32_t selectors) {
+  uint32_t result = 0;
+#ifdef __CUDA_ARCH__
+  asm("prmt.b32 %0, %1, %2, %3;"
+      : "=r"(result)
+      : "r"(static_cast<uint32_t>(table)), "r"(static_cast<uint32_t>(table >> 32)), "r"(selectors));
+#else
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t selector = selectors >> 4 * i;
+    const auto byte = static_cast<uint32_t>(table >> 8 * (selector & 7)) & 0xFF;
+    result |= ((selector & 8) != 0 ? (byte >> 7) * 0xFF : byte) << 8 * i;
+  }
+#endif
+  return result;
+}
+
 // The float16 in the low half of `bits`.
 YOKE_PORTABLE float HalfToFloat(uint32_t bits) {
 #ifdef __CUDA_ARCH__

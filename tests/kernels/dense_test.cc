@@ -156,6 +156,24 @@ TEST_P(OpsTest, NormGemmTakesMixedFormatsSideBySide) {
                 kBatchSizes);
 }
 
+TEST_P(OpsTest, FusedBiasesGiveWhatAddingThemGives) {
+  if (GetParam() != "Cuda") GTEST_SKIP() << "the CPU does not fuse them";
+  constexpr int kWidth = 256;
+  constexpr int kOutputs = 150 + 37;
+  const Input input(device(), random(), 3, kWidth);
+  const std::array matrices = {device().Load(RandomWeights(random(), kQ4_K, 150, kWidth)),
+                               device().Load(RandomWeights(random(), kBF16, 37, kWidth))};
+  const float* biases = device().Upload(RandomNormal(random(), kOutputs));
+  for (const int rows : {1, 3}) {
+    const Rows apart = device().FilledRows(rows, kOutputs, NAN);
+    device()->NormGemm(rows, input.normed, matrices, apart);
+    device()->Apply({rows}, rowwise::AddBiases{apart, biases});
+    const Rows fused = device().FilledRows(rows, kOutputs, NAN);
+    ASSERT_TRUE(device()->FuseBiases(rows, input.normed, matrices, fused, biases));
+    EXPECT_EQ(device().Download(fused, rows), device().Download(apart, rows));
+  }
+}
+
 TEST_P(OpsTest, GivesEachMatrixItsOwnScale) {
   CheckNormGemm(device(), random(), rounding(), 320,
                 {{kNVFP4, 128}, {kQ8_0, 32}, {kNVFP4, 40}, {kF8_E4M3, 64}, {kF8_E4M3, 3}},

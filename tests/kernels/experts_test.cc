@@ -162,7 +162,7 @@ TEST_P(OpsTest, MixesExpertsOfMixedFormats) {
 }
 
 #ifdef YOKE_CUDA
-// Their blocks loop over tiles: in two stages, in one, or a row at a time, as shared memory allows.
+// Their blocks have too many rows to stage them, and stream them instead.
 TEST_P(OpsTest, MixesExpertsOnFewMultiprocessors) {
   for (const int shared_kib : {0, 64}) {
     const StandInCard card({.multiprocessors = 3, .shared_bytes = shared_kib * 1024});
@@ -170,7 +170,8 @@ TEST_P(OpsTest, MixesExpertsOnFewMultiprocessors) {
     if (IsSkipped()) return;
     for (const Layer& layer :
          {Layer{kIQ3_XXS, kQ4_K, kQ6_K, 1024, 512, 4}, Layer{kMXFP4, kMXFP4, kIQ4_NL, 1056, 96, 4},
-          Layer{kQ8_0, kQ8_0, kQ8_0, 4096, 64, 4}, Layer{kF32, kF32, kF16, 4096, 32, 4}}) {
+          Layer{kQ8_0, kQ8_0, kQ8_0, 4096, 64, 4}, Layer{kF32, kF32, kF16, 4096, 32, 4},
+          Layer{kIQ3_S, kIQ3_XXS, kIQ3_S, 1024, 256, 4}}) {
       CheckLayer(device(), random(), rounding(), layer, std::array{1, 3, 4});
     }
   }

@@ -59,10 +59,6 @@ class Runner {
 
   int64_t BytesOf(op::Rows rows) const { return int64_t{sizeof(float)} * batch_.rows * rows.width; }
 
-  void AddBias(Rows rows, op::Vector bias) const {
-    if (!bias.empty()) Apply(rowwise::AddBiases{rows, bind_(bias)});
-  }
-
   // Also leaves the ring buffer as it was at each checkpoint of the batch.
   void Save(const History& history) const {
     const int checkpoints = batch_.verify_checkpoints != nullptr
@@ -128,13 +124,22 @@ class Runner {
   void Run(const op::Clear& op) const { backend_.Clear(bind_(op.out).data, BytesOf(op.out)); }
 
   void Run(const op::NormGemm& op) const {
-    backend_.NormGemm(batch_.rows, bind_(op.input), bind_(op.matrices), bind_(op.out));
-    AddBias(bind_(op.out), op.bias);
+    const Normed input = bind_(op.input);
+    const auto matrices = bind_(op.matrices);
+    const Rows out = bind_(op.out);
+    const float* biases = bind_(op.bias);
+    if (biases != nullptr && backend_.FuseBiases(batch_.rows, input, matrices, out, biases)) return;
+    backend_.NormGemm(batch_.rows, input, matrices, out);
+    if (biases != nullptr) Apply(rowwise::AddBiases{out, biases});
   }
 
   void Run(const op::Gemm& op) const {
-    backend_.Gemm(batch_.rows, packed_, bind_(op.matrix), bind_(op.out));
-    AddBias(bind_(op.out.rows), op.bias);
+    const Matrix matrix = bind_(op.matrix);
+    const Sum sum = bind_(op.out);
+    const float* biases = bind_(op.bias);
+    if (biases != nullptr && backend_.FuseBiases(batch_.rows, packed_, matrix, sum, biases)) return;
+    backend_.Gemm(batch_.rows, packed_, matrix, sum);
+    if (biases != nullptr) Apply(rowwise::AddBiases{sum.rows, biases});
   }
 
   void Run(const op::BatchedGemm& op) const {

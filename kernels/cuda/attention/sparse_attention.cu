@@ -22,6 +22,10 @@ constexpr int kTile = 16;  // Queries, and keys.
 constexpr int kStretchKeys = 256;
 constexpr int kStaticBytes = 1024;  // Of shared memory.
 constexpr int kFewestSplitKeys = 2 * kTile;
+constexpr int kPrefetchedTiles = 4;  // Of a split.
+// A block that merges splits has a thread for each quad of its columns, in each of several teams.
+constexpr int kMergeQuads = 16;
+constexpr int kMergeTeams = 16;
 
 struct GatherArgs {
   SparseAttentionProblem attention;
@@ -80,6 +84,19 @@ class KeyStages {
     const KvEntries& entries = args_.attention.entries;
     reads_.Add(0, 1,
                {{VectorOf(tile, threadIdx.x).values, KvBytes(entries.kv.type, 1, entries.width)}});
+  }
+
+  // Brings the first tiles into the L2 cache, whether or not they have been written yet.
+  YOKE_DEVICE void Prefetch(int tiles) const {
+    const KvEntries& entries = args_.attention.entries;
+    const int bytes = entries.width * (entries.kv.type == KvType::kInt8 ? 1 : 2);
+    const int rows = args_.tables() * kTile;
+#pragma unroll 1
+    for (int i = threadIdx.x; i < tiles * rows; i += blockDim.x) {
+      const std::byte* vector = VectorOf(i / rows, i % rows).values;
+#pragma unroll 1
+      for (int byte = 0; byte < bytes; byte += kLineBytes) PrefetchToL2(vector + byte);
+    }
   }
 
   // A barrier for the whole block.
@@ -296,38 +313,55 @@ template <int kSlice>
 __global__ void __launch_bounds__(kMostWarps* kWarp)
     Gather(const __grid_constant__ GatherArgs args) {
   FetchArguments(args);
-  AwaitPrevious();
-  AllowNext();
   const BatchRow last = {
       min(args.first.index + static_cast<int>(blockIdx.x + 1) * args.block_rows, args.end_row) - 1,
       args.first.rows, args.first.places};
-  if (last.place().slot < 0) return;
+  if (last.place().slot < 0) return AwaitPrevious();
   const KeyList list(args.attention, last);
   const int begin = blockIdx.z * SplitKeys(list.size(), gridDim.z);
   const int end = min(begin + SplitKeys(list.size(), gridDim.z), list.size());
-  if (begin >= end) return;
+  if (begin >= end) {
+    if (blockIdx.z == 0) AwaitPrevious();
+    return;
+  }
 
   auto* found = reinterpret_cast<StoredVector*>(Shared<uint4>() +
                                                 args.stages * args.stage_pieces() + 2 * blockDim.x);
   KeyStages stages(args, found);
-  WarpSlice<kSlice> warp(args);
-#pragma unroll 1
-  for (int first = begin; first < end; first += kStretchKeys) {
-    const int tiles = (min(kStretchKeys, end - first) + kTile - 1) / kTile;
-    for (int i = threadIdx.x; i < tiles * kTile; i += blockDim.x) {
+  const auto count_tiles = [&](int first) {
+    return (min(kStretchKeys, end - first) + kTile - 1) / kTile;
+  };
+  // Ends with a barrier.
+  const auto find = [&](int first) {
+    for (int i = threadIdx.x; i < count_tiles(first) * kTile; i += blockDim.x) {
       found[i] = list.At(min(first + i, end - 1), blockIdx.y / args.head_blocks);
     }
     __syncthreads();
-    stages.Request(0);
+  };
+  // Unless the indexer selects them, the keys' places are known before the previous kernel ends.
+  if (list.is_selected()) AwaitPrevious();
+  find(begin);
+  if (gridDim.z > 1) stages.Prefetch(min(count_tiles(begin), kPrefetchedTiles));
+  AwaitPrevious();
+  AllowNext();
+  stages.Request(0);
+  WarpSlice<kSlice> warp(args);
 #pragma unroll 1
-    for (int tile = 0; tile < tiles; ++tile) {
-      stages.Await(tile);
-      if (args.stages > 1 && tile + 1 < tiles) stages.Request(tile + 1);
-      warp.Attend(stages.Keys(tile), stages.Values(tile), first + tile * kTile);
-      if (args.stages > 1 || tile + 1 == tiles) continue;
-      __syncthreads();
-      stages.Request(tile + 1);
+  for (int first = begin, tile = 0;;) {
+    const int tiles = count_tiles(first);
+    const bool has_next = tile + 1 < tiles;
+    stages.Await(tile);
+    if (args.stages > 1 && has_next) stages.Request(tile + 1);
+    warp.Attend(stages.Keys(tile), stages.Values(tile), first + tile * kTile);
+    ++tile;
+    if (args.stages > 1 && has_next) continue;
+    if (!has_next) {
+      first += kStretchKeys;
+      if (first >= end) break;
+      tile = 0;
     }
+    has_next ? __syncthreads() : find(first);
+    stages.Request(tile);
   }
   warp.Finish();
 }
@@ -337,52 +371,79 @@ struct MergeArgs {
   int splits;
 };
 
-// The grid is (rows, heads), with a thread for each column.
-__global__ void MergeSplits(const __grid_constant__ MergeArgs args) {
-  __shared__ float factors[kGatherSplits];
+// Four columns of an online softmax's state.
+struct PartialQuad {
+  float4 sum;
+  float best = kNoScore;
+  float total;
+
+  template <int kCount>
+  static YOKE_DEVICE PartialQuad Merge(const PartialQuad (&parts)[kCount]) {
+    PartialQuad merged = {};
+#pragma unroll
+    for (const PartialQuad& part : parts) merged.best = fmaxf(merged.best, part.best);
+#pragma unroll
+    for (const PartialQuad& part : parts) {
+      const float factor = Exp2(part.best - merged.best);
+      merged.sum = merged.sum + part.sum * factor;
+      merged.total += part.total * factor;
+    }
+    return merged;
+  }
+};
+
+// The grid is (rows, heads, blocks of columns). All of a thread's loads are in flight at once.
+__global__ void __launch_bounds__(kMergeTeams* kMergeQuads)
+    MergeSplits(const __grid_constant__ MergeArgs args) {
+  __shared__ float4 sums[kMergeTeams][kMergeQuads];
+  __shared__ float2 weights[kMergeTeams];
   FetchArguments(args);
-  AwaitPrevious();
-  AllowNext();
   const GatherArgs& gather = args.gather;
   const BatchRow row = {gather.first.index + static_cast<int>(blockIdx.x), gather.first.rows,
                         gather.first.places};
-  if (row.place().slot < 0) return;
+  if (row.place().slot < 0) return AwaitPrevious();
   const int keys = KeyList(gather.attention, row).size();
   const int used = (keys - 1) / SplitKeys(keys, args.splits) + 1;
-  const int stride = blockDim.x + 4;
-  const float* results = SplitResult(gather, row.index, blockIdx.y, 0, args.splits);
-  if (Warp() == 0) {
-    float2 own[kGatherSplits / kWarp];
-    float best = kNoScore;
+  const int team = threadIdx.x / kMergeQuads;
+  const int column = 4 * (blockIdx.z * kMergeQuads + threadIdx.x % kMergeQuads);
+  AwaitPrevious();
+  AllowNext();
+
+  PartialQuad splits[kGatherSplits / kMergeTeams] = {};
 #pragma unroll
-    for (int i = 0; i < kGatherSplits / kWarp; ++i) {
-      const int split = i * kWarp + Lane();
-      own[i] = split < used
-                   ? *reinterpret_cast<const float2*>(results + split * stride + blockDim.x)
-                   : float2{kNoScore, 0};
-      best = fmaxf(best, own[i].x);
+  for (int split = team; PartialQuad & part : splits) {
+    if (split < used) {
+      const float* result = SplitResult(gather, row.index, blockIdx.y, split, args.splits);
+      const float2 weight =
+          *reinterpret_cast<const float2*>(result + gather.attention.entries.width);
+      part = {*reinterpret_cast<const float4*>(result + column), weight.x, weight.y};
     }
-    best = MaxLanes(best);
-    float total = 0;
-#pragma unroll
-    for (float2& split : own) total += (split.x = Exp2(split.x - best)) * split.y;
-    total = SumLanes(total);
-#pragma unroll
-    for (int i = 0; i < kGatherSplits / kWarp; ++i) factors[i * kWarp + Lane()] = own[i].x / total;
+    split += kMergeTeams;
   }
+  const PartialQuad own = PartialQuad::Merge(splits);
+  sums[team][threadIdx.x % kMergeQuads] = own.sum;
+  if (threadIdx.x % kMergeQuads == 0) weights[team] = {own.best, own.total};
   __syncthreads();
-  float sum = 0;
-#pragma unroll 16
-  for (int split = 0; split < used; ++split)
-    sum += factors[split] * results[split * stride + threadIdx.x];
-  HeadOf(gather.attention, row.index, blockIdx.y)[threadIdx.x] = sum;
+  if (team > 0) return;
+  PartialQuad teams[kMergeTeams];
+#pragma unroll
+  for (int i = 0; i < kMergeTeams; ++i)
+    teams[i] = {sums[i][threadIdx.x], weights[i].x, weights[i].y};
+  const PartialQuad all = PartialQuad::Merge(teams);
+  auto* out = reinterpret_cast<float2*>(HeadOf(gather.attention, row.index, blockIdx.y) + column);
+  const float4 mean = all.sum * (1 / all.total);
+  out[0] = {mean.x, mean.y};
+  out[1] = {mean.z, mean.w};
 }
 
 void LaunchGather(Launcher& launcher, GatherArgs args, int first_row, int rows, bool shares_lists) {
   const SparseAttentionProblem& attention = args.attention;
   const int width = attention.entries.width;
-  const int slice = std::min(width, 128);
   const int row_heads = std::min(attention.group_size, attention.heads);
+  const int splits = shares_lists ? 1 : std::max(kGatherSplits / rows, 1);
+  // A split is short, so more warps are worth more than fewer additions among them.
+  const bool has_idle_warps = splits > 1 && width / 64 * DivideUp(row_heads, kTile) <= kMostWarps;
+  const int slice = has_idle_warps ? 64 : std::min(width, 128);
   args.first.index = first_row;
   args.end_row = first_row + rows;
   args.slices = width / slice;
@@ -390,7 +451,6 @@ void LaunchGather(Launcher& launcher, GatherArgs args, int first_row, int rows, 
       std::min(kMostWarps / args.slices, DivideUp(row_heads * (shares_lists ? rows : 1), kTile));
   args.block_rows = shares_lists ? std::max(args.tiles * kTile / row_heads, 1) : 1;
   args.head_blocks = DivideUp(row_heads, args.tiles * kTile);
-  const int splits = shares_lists ? 1 : std::max(kGatherSplits / rows, 1);
   const int threads = args.tiles * args.slices * kWarp;
   const int stage_bytes = args.stage_pieces() * int{sizeof(uint4)};
   const int other_bytes =
@@ -404,7 +464,9 @@ void LaunchGather(Launcher& launcher, GatherArgs args, int first_row, int rows, 
        threads, shared_bytes, Cache::kSmallest},
       args);
   if (splits == 1) return;
-  launcher.Launch(MergeSplits, {dim3(rows, attention.heads), width, 0, Cache::kSmallest},
+  launcher.Launch(MergeSplits,
+                  {dim3(rows, attention.heads, width / 4 / kMergeQuads), kMergeTeams * kMergeQuads,
+                   0, Cache::kSmallest},
                   {args, splits});
 }
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "common/base/arithmetic.h"
 #include "kernels/cuda/gemm/gemv.h"
@@ -12,7 +13,7 @@
 namespace yoke::cuda {
 namespace {
 
-static_assert(BlockTopK::kThreads == kGemvThreads);
+static_assert(BlockTopK::kThreads <= kFewestGemvThreads);
 
 struct GemvArgs {
   GemvShape shape;
@@ -23,15 +24,15 @@ struct GemvArgs {
   ReadAhead ahead;
   int first_block[kMaxGemvMatrices];
   Rows outs[kMaxGemvMatrices];
+  const float* biases[kMaxGemvMatrices];
   GemvWeights matrices[kMaxGemvMatrices];
 };
 
 // The grid is (blocks of each matrix in turn, blocks of input rows, the matrices of a batched
 // GEMV).
-template <GemvForm kForm>
-__global__ void __launch_bounds__(kGemvThreads, GemvBlock<kForm>::kResident)
+template <bool kStaged, bool kMany>
+__global__ void __launch_bounds__(kMostGemvThreads)
     GemvKernel(const __grid_constant__ GemvArgs args) {
-  constexpr bool kMany = GemvBlock<kForm>::kMany;
   FetchArguments(args);
   int matrix = 0;
 #pragma unroll
@@ -41,9 +42,11 @@ __global__ void __launch_bounds__(kGemvThreads, GemvBlock<kForm>::kResident)
   StagedInput<kMany> input(args.shape, args.input, blockIdx.z * args.rows + first_input,
                            kMany ? min(inputs, args.rows - first_input) : 1);
   const GemvWeights& weights = args.matrices[matrix];
-  GemvBlock<kForm> block(args.shape, weights, blockIdx.x - args.first_block[matrix]);
+  GemvBlock<kStaged, kMany> block(args.shape, weights, blockIdx.x - args.first_block[matrix]);
   block.RequestWeights(blockIdx.z * args.batch_stride_bytes);
   block.StageCodebooks();
+  const float* biases = args.biases[matrix];
+  if (biases != nullptr && block.has_result(input)) PrefetchToL2(biases + block.own_row());
 
   AwaitPrevious();
   input.Load();
@@ -53,8 +56,9 @@ __global__ void __launch_bounds__(kGemvThreads, GemvBlock<kForm>::kResident)
       [&](int row) {
         float* out =
             RowOf(args.outs[matrix], first_input + block.own_input()) + blockIdx.z * weights.rows;
-        Accumulate(out + row, block.Result(0) * input.scale(block.own_input()) * weights.scale,
-                   args.keep);
+        const float bias = biases != nullptr ? biases[row] : 0;
+        const float product = block.Result(0) * input.scale(block.own_input());
+        Accumulate(out + row, fmaf(product, weights.scale, bias), args.keep);
       });
 }
 
@@ -76,24 +80,23 @@ struct GatedArgs {
   const float* scales[2];  // Likewise, but either may be null.
 };
 
-// The grid is (the blocks of each of a row's experts in turn, 1, blocks of input rows). Further
-// blocks repeat the first ones' work.
-template <GemvForm kForm>
-__global__ void __launch_bounds__(kGemvThreads, GemvBlock<kForm>::kResident)
+// The grid is (the blocks of each of a row's experts in turn, 1, blocks of input rows).
+template <bool kStaged, bool kMany>
+__global__ void __launch_bounds__(kMostGemvThreads)
     GateUpKernel(const __grid_constant__ GatedArgs args) {
-  constexpr bool kMany = GemvBlock<kForm>::kMany;
   __shared__ int expert;
   __shared__ const std::byte* slot;
   FetchArguments(args);
   const bool is_routed = !kMany && args.slots != nullptr;
   const int choices = is_routed ? args.router.experts_per_row : 1;
-  const int choice = blockIdx.x / args.blocks % choices;
+  const int choice = blockIdx.x / args.blocks;
   const int inputs = kMany ? args.shape.inputs : 1;
   const int first_input = blockIdx.z * inputs;
   StagedInput<kMany> input(args.shape, args.input, first_input,
                            kMany ? min(inputs, args.rows - first_input) : 1);
-  GemvBlock<kForm> block(args.shape, args.gate_and_up[GemvBlock<kForm>::IsLastBranch(args.shape)],
-                         blockIdx.x % args.blocks, 2);
+  GemvBlock<kStaged, kMany> block(
+      args.shape, args.gate_and_up[GemvBlock<kStaged, kMany>::IsLastBranch(args.shape)],
+      blockIdx.x % args.blocks, 2);
   float2 scales = {args.gate_and_up[0].scale, args.gate_and_up[1].scale};
   if (is_routed) {
     // The previous kernel is the router, so here it is the input that is known early.
@@ -156,7 +159,7 @@ YOKE_DEVICE void StageSharedExpert(const DownArgs& args, const StagedInput<false
   const int pieces = 4 * args.shape.groups;
   const float* products = RowOf(args.shared_products, blockIdx.y);
 #pragma unroll 1
-  for (int piece = threadIdx.x; piece - Lane() < pieces; piece += kGemvThreads) {
+  for (int piece = threadIdx.x; piece - Lane() < pieces; piece += blockDim.x) {
     const int read = min(piece, pieces - 1);
     const Piece values =
         Piece::At(products, read)
@@ -167,8 +170,8 @@ YOKE_DEVICE void StageSharedExpert(const DownArgs& args, const StagedInput<false
 }
 
 // The grid is (blocks, input rows).
-template <GemvForm kForm>
-__global__ void __launch_bounds__(kGemvThreads, GemvBlock<kForm>::kResident)
+template <bool kStaged>
+__global__ void __launch_bounds__(kMostGemvThreads)
     MoeDownKernel(const __grid_constant__ DownArgs args) {
   __shared__ const std::byte* slots[kMaxExpertsPerRow];
   __shared__ float logits[kMaxExpertsPerRow];
@@ -185,8 +188,9 @@ __global__ void __launch_bounds__(kGemvThreads, GemvBlock<kForm>::kResident)
   }
   const int branches = count + (args.shared_products.data != nullptr);
   StagedInput<false> input(args.shape, args.input, blockIdx.y * count, count);
-  GemvBlock<kForm> block(args.shape, args.down[GemvBlock<kForm>::IsLastBranch(args.shape)],
-                         blockIdx.x, branches);
+  GemvBlock<kStaged, false> block(args.shape,
+                                  args.down[GemvBlock<kStaged, false>::IsLastBranch(args.shape)],
+                                  blockIdx.x, branches);
   const bool is_shared = block.branch() == count;
   const int choice = min(block.branch(), count - 1);
   block.RequestWeights(is_shared ? 0 : reinterpret_cast<int64_t>(slots[choice]),
@@ -221,12 +225,12 @@ __global__ void __launch_bounds__(kGemvThreads, GemvBlock<kForm>::kResident)
       });
 }
 
-// By form.
-using enum GemvForm;
-const std::array kGemvKernels = {GemvKernel<kOneTile>, GemvKernel<kTiles>, GemvKernel<kManyInputs>};
-const std::array kGateUpKernels = {GateUpKernel<kOneTile>, GateUpKernel<kTiles>,
-                                   GateUpKernel<kManyInputs>};
-const std::array kMoeDownKernels = {MoeDownKernel<kOneTile>, MoeDownKernel<kTiles>};
+// By a shape's form().
+const std::array kGemvKernels = {GemvKernel<false, false>, GemvKernel<true, false>,
+                                 GemvKernel<false, true>, GemvKernel<true, true>};
+const std::array kGateUpKernels = {GateUpKernel<false, false>, GateUpKernel<true, false>,
+                                   GateUpKernel<false, true>, GateUpKernel<true, true>};
+const std::array kMoeDownKernels = {MoeDownKernel<false>, MoeDownKernel<true>};
 
 GemvWeights WeightsOf(const ExpertPart& part, int rows, const GemvShape& shape) {
   return GemvWeights::Of({reinterpret_cast<const std::byte*>(part.offset_bytes), part.type, rows},
@@ -237,16 +241,24 @@ GemvInput InputOf(const Operand& operand) {
   return {.halves = static_cast<const half*>(operand.data)};
 }
 
+// Loads that are in flight need room in the L1 cache.
 Grid GridOf(const GemvShape& shape, int x, int y, int z = 1) {
-  return {dim3(x, y, z), kGemvThreads, shape.shared_bytes, Cache::kSmallest};
+  return {dim3(x, y, z), shape.threads, shape.shared_bytes,
+          shape.is_staged ? Cache::kSmallest : Cache::kLargest};
 }
 
-// Each matrix's results follow the one before's, but those of the second and later ones start at
-// `others` if that is set.
+struct GemvOptions {
+  const float* biases = nullptr;  // Of all matrices' results.
+  bool is_batched = false;
+  Rows others;  // If set, where the results of the second and later matrices start.
+};
+
+// Each matrix's results follow the one before's.
 bool LaunchGemv(Launcher& launcher, int rows, const GemvInput& input,
-                std::span<const Matrix> matrices, Sum sum, bool is_batched = false,
-                Rows others = {}) {
+                std::span<const Matrix> matrices, Sum sum, const GemvOptions& options) {
+  auto [biases, is_batched, others] = options;
   if (TakesWideGemv(matrices) && others.data == nullptr) {
+    if (biases != nullptr) return false;
     for (int first_vector = 0; const Matrix& matrix : matrices) {
       WideGemv(launcher, rows, input, first_vector, matrix, sum);
       first_vector += is_batched ? rows : 0;
@@ -270,14 +282,14 @@ bool LaunchGemv(Launcher& launcher, int rows, const GemvInput& input,
     if (i >= matrices.size()) continue;
     if (i == 1 && others.data != nullptr) sum.rows = others;
     args.outs[i] = sum.rows;
+    if (biases != nullptr) args.biases[i] = std::exchange(biases, biases + matrices[i].rows);
     args.matrices[i] = GemvWeights::Of(matrices[i], *shape, i);
     args.matrices[i].scale *= sum.scale;
     blocks += DivideUp(matrices[i].rows, shape->block_rows[i]);
     sum.rows.data += matrices[i].rows;
   }
   args.ahead = ReadAhead::ByLastWave(launcher, blocks * copies * batch);
-  launcher.Launch(kGemvKernels[static_cast<int>(shape->form)],
-                  GridOf(*shape, blocks, copies, batch), args);
+  launcher.Launch(kGemvKernels[shape->form()], GridOf(*shape, blocks, copies, batch), args);
   return true;
 }
 
@@ -285,9 +297,12 @@ std::optional<GemvShape> UpShape(const Launcher& launcher, int rows, int hidden,
                                  int experts_per_row, const Experts& experts) {
   const std::array<Matrix, 2> matrices = {{{nullptr, experts.gate.type, experts.width, hidden},
                                            {nullptr, experts.up.type, experts.width, hidden}}};
-  return ChooseGemvShape(
-      {.matrices = matrices, .branches = 2, .copies = rows * experts_per_row, .batch_rows = rows},
-      launcher.traits());
+  return ChooseGemvShape({.matrices = matrices,
+                          .branches = 2,
+                          .copies = rows * experts_per_row,
+                          .batch_rows = rows,
+                          .follows_router = true},
+                         launcher.traits());
 }
 
 // `shared` may have no rows.
@@ -314,18 +329,18 @@ bool TakesWideGemv(std::span<const Matrix> matrices) {
 }
 
 bool NormGemv(Launcher& launcher, int rows, const Normed& input, std::span<const Matrix> matrices,
-              Rows out) {
-  return LaunchGemv(launcher, rows, {.normed = input}, matrices, {.rows = out, .keep = false});
+              Rows out, const float* biases) {
+  return LaunchGemv(launcher, rows, {.normed = input}, matrices, {out, false}, {biases});
 }
 
-bool Gemv(Launcher& launcher, int rows, const Operand& input, const Matrix& matrix,
-          const Sum& sum) {
-  return LaunchGemv(launcher, rows, InputOf(input), {&matrix, 1}, sum);
+bool Gemv(Launcher& launcher, int rows, const Operand& input, const Matrix& matrix, const Sum& sum,
+          const float* biases) {
+  return LaunchGemv(launcher, rows, InputOf(input), {&matrix, 1}, sum, {biases});
 }
 
 bool BatchedGemv(Launcher& launcher, int rows, const Operand& first,
                  std::span<const Matrix> matrices, Rows out) {
-  return LaunchGemv(launcher, rows, InputOf(first), matrices, {.rows = out, .keep = false}, true);
+  return LaunchGemv(launcher, rows, InputOf(first), matrices, {out, false}, {.is_batched = true});
 }
 
 bool GateUpGemv(Launcher& launcher, int rows, const Normed& input, const Matrix& gate,
@@ -337,7 +352,7 @@ bool GateUpGemv(Launcher& launcher, int rows, const Normed& input, const Matrix&
       ChooseGemvShape({matrices, false, 2, inputs, inputs, copies, rows}, launcher.traits());
   if (!shape) return false;
   const int blocks = DivideUp(gate.rows, shape->block_rows[0]);
-  launcher.Launch(kGateUpKernels[static_cast<int>(shape->form)], GridOf(*shape, blocks, 1, copies),
+  launcher.Launch(kGateUpKernels[shape->form()], GridOf(*shape, blocks, 1, copies),
                   {
                       .shape = *shape,
                       .input = {.normed = input},
@@ -366,10 +381,11 @@ bool RouterAndSharedGemv(Launcher& launcher, int rows, const Normed& input, cons
   const std::array all = {router.logits, ffn.gate, ffn.up, output_gate};
   const auto matrices = std::span(all).first(ffn.output_gate != nullptr ? 4 : 3);
   // Every rank must sum the router's rows in one order, whether it has a shared expert or not.
-  return ffn.down.columns == experts.width && FitsEveryCard(matrices) &&
+  return router.logit_bias == nullptr && ffn.down.columns == experts.width &&
+         FitsEveryCard(matrices) &&
          DownShape(launcher, 1, hidden, router.rule.top_k, experts, ffn.down) &&
-         LaunchGemv(launcher, rows, {.normed = input}, matrices, {logits, false}, false,
-                    shared.products);
+         LaunchGemv(launcher, rows, {.normed = input}, matrices, {logits, false},
+                    {.others = shared.products});
 }
 
 void MoeGateUpGemv(Launcher& launcher, int rows, const Normed& input, const RouterLogits& router,
@@ -379,28 +395,25 @@ void MoeGateUpGemv(Launcher& launcher, int rows, const Normed& input, const Rout
       UpShape(launcher, rows, input.rows.width, router.experts_per_row, experts).value();
   const int blocks = DivideUp(experts.width, shape.block_rows[0]);
   const int64_t down_bytes = input.rows.width * WeightBytes(experts.down.type, experts.width);
-  // A multiprocessor that had no block would get two of the next kernel's, and end twice as late.
-  const DeviceTraits& traits = launcher.traits();
-  const int least_blocks = traits.overlaps_kernels() && rows == 1 ? traits.multiprocessors : 0;
-  launcher.Launch(kGateUpKernels[static_cast<int>(shape.form)],
-                  GridOf(shape, std::max(blocks * router.experts_per_row, least_blocks), 1, rows),
-                  {
-                      .shape = shape,
-                      .input = {.normed = input},
-                      .rows = rows,
-                      .blocks = blocks,
-                      .gate_and_up = {WeightsOf(experts.gate, experts.width, shape),
-                                      WeightsOf(experts.up, experts.width, shape)},
-                      .activation = experts.activation,
-                      .out = static_cast<half*>(out),
-                      .ahead = ReadAhead::InSlots(launcher, blocks, pairs,
-                                                  experts.down.offset_bytes, down_bytes),
-                      .slots = experts.slots,
-                      .router = router,
-                      .biases = {experts.gate.biases, experts.up.biases},
-                      .bias_stride = experts.gate.bias_stride,
-                      .scales = {experts.gate.scales, experts.up.scales},
-                  });
+  launcher.Launch(
+      kGateUpKernels[shape.form()], GridOf(shape, blocks * router.experts_per_row, 1, rows),
+      {
+          .shape = shape,
+          .input = {.normed = input},
+          .rows = rows,
+          .blocks = blocks,
+          .gate_and_up = {WeightsOf(experts.gate, experts.width, shape),
+                          WeightsOf(experts.up, experts.width, shape)},
+          .activation = experts.activation,
+          .out = static_cast<half*>(out),
+          .ahead =
+              ReadAhead::InSlots(launcher, blocks, pairs, experts.down.offset_bytes, down_bytes),
+          .slots = experts.slots,
+          .router = router,
+          .biases = {experts.gate.biases, experts.up.biases},
+          .bias_stride = experts.gate.bias_stride,
+          .scales = {experts.gate.scales, experts.up.scales},
+      });
 }
 
 void MoeDownGemv(Launcher& launcher, int rows, const Operand& input, const RouterLogits& router,
@@ -412,7 +425,7 @@ void MoeDownGemv(Launcher& launcher, int rows, const Operand& input, const Route
   const int blocks = DivideUp(hidden, shape.block_rows[0]);
   const GemvWeights routed = WeightsOf(experts.down, hidden, shape);
   launcher.Launch(
-      kMoeDownKernels[static_cast<int>(shape.form)], GridOf(shape, blocks, rows),
+      kMoeDownKernels[shape.form()], GridOf(shape, blocks, rows),
       {
           .shape = shape,
           .input = InputOf(input),

@@ -27,10 +27,11 @@ struct RouterLogits {
 };
 
 // These have the contracts of Ops::NormGemm, Gemm, BatchedGemm and GateUpGemm. Operands are
-// float16 rows.
+// float16 rows. Any `biases` are added to the results.
 bool NormGemv(Launcher& launcher, int rows, const Normed& input, std::span<const Matrix> matrices,
-              Rows out);
-bool Gemv(Launcher& launcher, int rows, const Operand& input, const Matrix& matrix, const Sum& sum);
+              Rows out, const float* biases = nullptr);
+bool Gemv(Launcher& launcher, int rows, const Operand& input, const Matrix& matrix, const Sum& sum,
+          const float* biases = nullptr);
 // The matrices are alike, and evenly spaced in memory.
 bool BatchedGemv(Launcher& launcher, int rows, const Operand& first,
                  std::span<const Matrix> matrices, Rows out);

@@ -1,12 +1,13 @@
 // A thread block of the GEMV, which multiplies some rows of a matrix by one vector, or by a few.
 //
 // A decode step is a chain of small GEMVs, so latency counts as much as bandwidth. A block
-// therefore requests all the weights that it has room for, and does whatever else it can, before it
-// waits for the previous kernel. A row's sum has one order whatever the block's shape.
+// therefore requests its first weights, and does whatever else it can, before it waits for the
+// previous kernel. A row's sum has one order whatever the block's shape.
 #pragma once
 
+#include "kernels/cuda/gemm/block_rows.cuh"
+#include "kernels/cuda/gemm/shared_codebook.cuh"
 #include "kernels/cuda/gemm/staged_input.cuh"
-#include "kernels/cuda/gemm/staged_rows.cuh"
 
 namespace yoke::cuda {
 
@@ -21,20 +22,10 @@ YOKE_DEVICE void Accumulate(float* sum, float value, bool keep) {
   }
 }
 
-// Look-ups at random are about twice as quick in shared memory as through the L1 cache.
-template <typename Format>
-YOKE_DEVICE uint32_t* SharedCodebook() {
-  static_assert(sizeof(formats::kIq3Xxs) + sizeof(formats::kIq3S) == kCodebookBytes);
-  return Shared<uint32_t>(Format::kType == WeightType::kIQ3_XXS ? 0 : sizeof(formats::kIq3Xxs));
-}
-
-template <GemvForm kForm>
+// See GemvShape::is_staged. With `kMany`, it multiplies by several inputs.
+template <bool kStaged, bool kMany>
 class GemvBlock {
  public:
-  static constexpr bool kMany = kForm == GemvForm::kManyInputs;
-  // On a multiprocessor. Tiles take all of its shared memory, and so may have all of its registers.
-  static constexpr int kResident = kForm == GemvForm::kTiles ? 1 : 2;
-
   // A spare thread has the branch of its warp's first.
   static YOKE_DEVICE bool IsLastBranch(const GemvShape& shape) {
     return threadIdx.x >= shape.last_branch_thread;
@@ -49,12 +40,12 @@ class GemvBlock {
                                     : min(threadIdx.x / shape.branch_threads, branches - 2)),
         thread_(threadIdx.x -
                 (IsLastBranch(shape) ? shape.last_branch_thread : branch_ * shape.branch_threads)),
-        staged_(shape, weights, block, branch_, thread_),
+        rows_(shape, weights, block, branch_, thread_),
         first_unit_(Unit::Number(thread_ / kTeamLanes, shape.spans)),
-        own_input_(kMany ? threadIdx.x / weights.tile_rows : 0) {
-    const int quads = weights.tile_rows * (kMany ? shape.inputs : 1) * shape.row_partials / 4;
+        own_input_(kMany ? threadIdx.x / weights.block_rows : 0) {
+    const int quads = weights.block_rows * (kMany ? shape.inputs : 1) * shape.row_partials / 4;
 #pragma unroll 1
-    for (int i = threadIdx.x; i < quads; i += kGemvThreads) Shared<float4>(shape.partials)[i] = {};
+    for (int i = threadIdx.x; i < quads; i += blockDim.x) Shared<float4>(shape.partials)[i] = {};
     __syncthreads();
   }
 
@@ -62,46 +53,40 @@ class GemvBlock {
 
   // Each of the first threads finishes the products of one input.
   YOKE_DEVICE int own_input() const { return own_input_; }
+  YOKE_DEVICE int own_row() const {
+    return rows_.first() + threadIdx.x - own_input_ * weights_.block_rows;
+  }
+  YOKE_DEVICE bool has_result(const StagedInput<kMany>& input) const {
+    return own_row() - rows_.first() < rows_.count() && (!kMany || own_input_ < input.vectors());
+  }
 
-  // See StagedRows::Start. A branch whose weights are not `present` gives zeros.
+  // See BlockRows::Request. A branch whose weights are not `present` gives zeros.
   YOKE_DEVICE void RequestWeights(int64_t offset_bytes = 0, bool present = true) {
-    staged_.Start(offset_bytes, present);
+    rows_.Request(offset_bytes, present);
   }
 
   // Comes before Run. It waits for loads, which is slow while weights fill the bus.
   YOKE_DEVICE void StageCodebooks() const {
-    if (shape_.weights == 0) return;
-    static_assert(formats::kIq3S.size() == kGemvThreads);
-    const int index = threadIdx.x % formats::kIq3Xxs.size();
-    const uint32_t entries[] = {formats::IQ3_XXS::Codebook()[index],
-                                formats::IQ3_S::Codebook()[threadIdx.x]};
-    SharedCodebook<formats::IQ3_XXS>()[index] = entries[0];
-    SharedCodebook<formats::IQ3_S>()[threadIdx.x] = entries[1];
+    SharedCodebook<formats::IQ3_XXS>::Stage(shape_);
+    SharedCodebook<formats::IQ3_S>::Stage(shape_);
   }
 
   // Follows the input's Load. Multiplies the thread's branch by `factor` times vector number
-  // `vector`, or if `kMany` by each, and calls finish(row) for each row of which the thread has a
-  // Result. All threads call read_ahead() once the block has no more to request.
+  // `vector`, or if `kMany` by each, and calls finish(row) if the thread has the Result of a row.
+  // All threads call read_ahead() once they have no more to request.
   template <typename ReadAhead, typename Finish>
   YOKE_DEVICE void Run(const StagedInput<kMany>& input, int vector, float factor,
                        ReadAhead read_ahead, Finish finish) {
-#pragma unroll 1
-    for (;;) {
-      staged_.Await();
-      if (staged_.ends_requests()) read_ahead();
-      const Planes planes = staged_.planes();
-      WithFormat(weights_.type, [&]<typename Format>(Format) {
-        MultiplyAs<Format>(planes, input, vector * shape_.groups, factor);
-      });
-      if (staged_.is_first()) input.FindScales();
-      __syncthreads();
-      const int own_row = threadIdx.x - own_input_ * weights_.tile_rows;
-      const bool has_result = own_row < staged_.rows() && (!kMany || own_input_ < input.vectors());
-      const int row = staged_.first_row() + own_row;
-      const bool has_more = staged_.Advance();
-      if (has_result) finish(row);
-      if (!has_more) return;
-    }
+    rows_.Begin();
+    if (kStaged) read_ahead();
+    const Planes planes = rows_.planes();
+    WithFormat(weights_.type, [&]<typename Format>(Format) {
+      MultiplyAs<Format>(planes, input, vector * shape_.groups, factor);
+    });
+    if (!kStaged) read_ahead();
+    input.FindScales();
+    rows_.End();
+    if (has_result(input)) finish(own_row());
   }
 
   // The thread's result, summed over so many `branches` from `first` on.
@@ -135,63 +120,85 @@ class GemvBlock {
     }
   };
 
-  // A lane's group of each of a unit's rows. A set may reach past the tile's rows, but not past
-  // the room for them.
+  // A span of each of a unit's rows, in groups from the block's first. Those past the block's last
+  // are read in its place.
+  struct Spans {
+    uint32_t first, stride, last;
+    int groups;  // That count, of each.
+
+    YOKE_DEVICE uint32_t At(int row, int group) const {
+      return min(first + group + row * stride, last);
+    }
+  };
+
+  static YOKE_DEVICE int TeamLane() { return threadIdx.x % kTeamLanes; }
+
+  // A lane takes one group of each row.
   template <typename Format>
   class LaneWeights {
    public:
-    YOKE_DEVICE LaneWeights(Planes planes, uint32_t index, int row_groups) {
+    YOKE_DEVICE LaneWeights(const GemvShape& shape, const Planes& planes, const Spans& spans)
+        : counts_(TeamLane() < spans.groups) {
+      PackedGroup<Format> packed[kUnitRows];
 #pragma unroll
-      for (formats::Tile& tile : tiles_) {
-        const auto packed = PackedGroup<Format>::Load(planes, index);
+      for (int i = 0; i < kUnitRows; ++i) {
+        packed[i] = PackedGroup<Format>::template Load<!kStaged>(planes, spans.At(i, TeamLane()));
+      }
+      // Or ptxas would save registers by waiting for one row before it requests the next.
+      if constexpr (!kStaged) __syncwarp();
+#pragma unroll
+      for (int i = 0; i < kUnitRows; ++i) {
         if constexpr (requires { Format::Codebook(); }) {
-          tile = packed.Unpack(threadIdx.x, SharedCodebook<Format>());
+          tiles_[i] = packed[i].Unpack(threadIdx.x, SharedCodebook<Format>(shape));
         } else {
-          tile = packed.Unpack(threadIdx.x);
+          tiles_[i] = packed[i].Unpack(threadIdx.x);
         }
-        planes = planes.Skip(kPlaneWidths<Format>, row_groups);
       }
     }
 
+    // `group` is the span's first in the input.
     YOKE_DEVICE void Multiply(const StagedInput<kMany>& input, int group,
                               float (&sums)[kUnitRows]) const {
-      const StagedGroup x = input.groups()[group];
+      const StagedGroup x = input.groups()[counts_ ? group + TeamLane() : 0];
 #pragma unroll
       for (int i = 0; i < kUnitRows; ++i) {
-        sums[i] = Dot<Format::kForm.split_scale, Format::kForm.has_offset>(tiles_[i], x);
+        const float sum = Dot<Format::kForm.split_scale, Format::kForm.has_offset>(tiles_[i], x);
+        sums[i] = counts_ ? sum : 0;
       }
     }
 
    private:
+    const bool counts_;
     formats::Tile tiles_[kUnitRows];
   };
 
+  // A lane takes four weights of each group.
   template <typename Format>
   class LaneFloats {
    public:
-    YOKE_DEVICE LaneFloats(Planes planes, uint32_t index, int row_groups)
-        : words_(planes.words), first_quad_(8 * index), row_quads_(8 * row_groups) {}
+    YOKE_DEVICE LaneFloats(const GemvShape& /*shape*/, const Planes& planes, const Spans& spans)
+        : words_(planes.words), spans_(spans) {}
 
     YOKE_DEVICE void Multiply(const StagedInput<kMany>& input, int group,
                               float (&sums)[kUnitRows]) const {
+      static_assert(kTeamLanes * 4 == kGroupWeights);
 #pragma unroll 2
-      for (int i = 0; i < kGroupWeights / 4; ++i) {
-        const uint32_t quad = (i + threadIdx.x) % 8;  // Lanes start in different banks.
-        const float4 x = input.floats()[group * 8 + quad];
+      for (int i = 0; i < spans_.groups; ++i) {
+        const float4 x = input.floats()[(group + i) * kTeamLanes + TeamLane()];
 #pragma unroll
         for (int row = 0; row < kUnitRows; ++row) {
-          sums[row] = AddDot(sums[row],
-                             LoadFloats<Format>(words_, first_quad_ + row * row_quads_ + quad), x);
+          const uint32_t quad = spans_.At(row, i) * kTeamLanes + TeamLane();
+          sums[row] = AddDot(sums[row], LoadFloats<Format>(words_, quad), x);
         }
       }
     }
 
    private:
     const uint8_t* words_;
-    uint32_t first_quad_, row_quads_;
+    const Spans spans_;
   };
 
-  // `result` counts the tile's rows for each input in turn.
+  // `result` counts the block's rows for each input in turn.
   YOKE_DEVICE float* Partials(int result, int branch) const {
     return Shared<float>(shape_.partials) + result * shape_.row_partials +
            branch * shape_.branch_partials;
@@ -217,33 +224,31 @@ class GemvBlock {
     using Weights =
         std::conditional_t<IsFloat(Format::kType), LaneFloats<Format>, LaneWeights<Format>>;
     constexpr int kRowLanes = kTeamLanes / kUnitRows;
-    const int lane = threadIdx.x % kTeamLanes;
-    // Whole warps iterate together, so that their shuffles need no mask. A lane with nothing to do
-    // multiplies the tile's first weights.
-    const int rows = staged_.is_present() ? staged_.rows() : 0;
+    const int rows = rows_.is_present() ? rows_.count() : 0;
     const Unit step = {shape_.step_sets, shape_.step_spans};
+    // Whole warps iterate together, so that their shuffles need no mask.
 #pragma unroll 1
     for (Unit unit = first_unit_; __any_sync(kAllLanes, unit.set * kUnitRows < rows);
          unit.Advance(step, shape_.spans)) {
       const int first_row = unit.set * kUnitRows;
-      const int group = unit.span * kTeamLanes + lane;
-      const bool is_busy = first_row < rows && group < shape_.groups;
-      staged_.AwaitQuad(is_busy ? first_row / kTeamRows : 0);
-      const Weights weights(planes, is_busy ? first_row * shape_.groups + group : 0,
-                            shape_.quad_row_groups);
-      const int row = first_row + lane / kRowLanes;
-      int input_group = is_busy ? first_input_group + group : 0;
+      const int group = unit.span * kTeamLanes;
+      const bool is_busy = first_row < rows;
+      rows_.AwaitQuad(is_busy ? first_row / kTeamRows : 0);
+      const Weights weights(shape_, planes,
+                            {static_cast<uint32_t>(first_row * shape_.groups + group),
+                             static_cast<uint32_t>(shape_.groups), rows_.last_group(),
+                             is_busy ? min(shape_.groups - group, kTeamLanes) : 0});
+      const int row = first_row + TeamLane() / kRowLanes;
+      int input_group = first_input_group + group;
       float* partial = Partials(row, branch_) + unit.span;
 #pragma unroll 1
       for (int left = kMany ? input.vectors() : 1; left > 0; --left) {
         float sums[kUnitRows] = {};
         weights.Multiply(input, input_group, sums);
-#pragma unroll
-        for (float& sum : sums) sum = is_busy ? sum : 0;
         const float sum = SumTeam(sums);
-        if (lane % kRowLanes == 0 && row < rows) *partial = sum * factor;
+        if (TeamLane() % kRowLanes == 0 && row < rows) *partial = sum * factor;
         input_group += shape_.groups;
-        partial += weights_.tile_rows * shape_.row_partials;
+        partial += weights_.block_rows * shape_.row_partials;
       }
     }
   }
@@ -252,7 +257,7 @@ class GemvBlock {
   const GemvWeights& weights_;
   const int branch_;
   const int thread_;  // Within the branch.
-  StagedRows<kForm != GemvForm::kOneTile> staged_;
+  BlockRows<kStaged> rows_;
   const Unit first_unit_;
   const int own_input_;
 };

@@ -15,12 +15,19 @@ constexpr int kCopySlackBytes = 3 * 32;
 constexpr int kQuantisedGroupBytes = 48;
 // For the kernels' static variables.
 constexpr int kStaticBytes = 4 * 1024;
+// The most that a block's sums of spans take, unless it has only kTeamRows rows.
+constexpr int kPartialBytes = 24 * 1024;
+constexpr int kLeastCodebookBytes = 8 * 1024;
+// By a multiprocessor that streams its weights, while it stages its input.
+constexpr int kPrefetchedBytes = 32 * 1024;
 // A block takes as long to start as to read this many bytes of weights.
 constexpr int64_t kStartBytes = int64_t{48} * 1024;
 
 int RowBytes(const Matrix& matrix) {
   return static_cast<int>(WeightBytes(matrix.type, matrix.columns));
 }
+
+bool HasFloats(const Matrix& matrix) { return IsFloat(matrix.type); }
 
 // The largest row of those that have the same number of rows in a block as `matrix`.
 int GoverningRowBytes(const GemvProblem& problem, const Matrix& matrix) {
@@ -31,8 +38,8 @@ void AssignThreads(int branches, GemvShape& shape) {
   const auto last_branch_thread = [&] {
     return RoundUp((branches - 1) * shape.branch_threads, kWarpLanes);
   };
-  shape.branch_threads = kGemvThreads / kTeamLanes / branches * kTeamLanes;
-  while (last_branch_thread() + shape.branch_threads > kGemvThreads) {
+  shape.branch_threads = shape.threads / kTeamLanes / branches * kTeamLanes;
+  while (last_branch_thread() + shape.branch_threads > shape.threads) {
     shape.branch_threads -= kTeamLanes;
   }
   shape.last_branch_thread = last_branch_thread();
@@ -40,53 +47,63 @@ void AssignThreads(int branches, GemvShape& shape) {
   shape.step_spans = shape.branch_threads / kTeamLanes % shape.spans;
 }
 
-// The rows that fit in `budget_bytes`: whole quads, and at least one.
-int RowsWithin(const GemvProblem& problem, const Matrix& matrix, int64_t budget_bytes) {
-  const int64_t quads = budget_bytes / GoverningRowBytes(problem, matrix) / kTeamRows;
-  return kTeamRows *
-         static_cast<int>(std::clamp<int64_t>(quads, 1, DivideUp(matrix.rows, kTeamRows)));
-}
-
-// A tile gets the rows that fit in `budget_bytes`, or one if that is 0, and a block gets one tile.
-GemvShape ShapeWith(const GemvProblem& problem, int64_t budget_bytes, int stages = 1) {
-  const std::span<const Matrix> matrices = problem.matrices;
-  GemvShape shape = {.form = problem.inputs > 1 ? GemvForm::kManyInputs : GemvForm::kOneTile,
-                     .stages = stages,
-                     .inputs = problem.inputs,
-                     .groups = matrices.front().columns / kGroupWeights};
+// Without its rows and its shared memory.
+GemvShape BareShape(const GemvProblem& problem) {
+  GemvShape shape = {.inputs = problem.inputs,
+                     .groups = problem.matrices.front().columns / kGroupWeights};
   shape.spans = DivideUp(shape.groups, kTeamLanes);
-  AssignThreads(problem.branches, shape);
-  shape.quad_row_groups = budget_bytes == 0 ? 0 : shape.groups;
   shape.branch_partials = RoundUp(shape.spans, 4);
   // An odd number of quads spreads rows over the banks.
   shape.row_partials = problem.branches * shape.branch_partials | 4;
+  return shape;
+}
 
+// The rows that fit in `budget_bytes`: whole quads, and at least one. A budget of 0 gives one row.
+// A block has a thread for each of its results.
+int RowsWithin(const GemvProblem& problem, const Matrix& matrix, int64_t budget_bytes) {
+  if (budget_bytes == 0) return 1;
+  const int results =
+      std::min(kFewestGemvThreads, kPartialBytes / 4 / BareShape(problem).row_partials);
+  const int64_t rows =
+      std::min<int64_t>({budget_bytes / GoverningRowBytes(problem, matrix),
+                         RoundUp(matrix.rows, kTeamRows), results / problem.inputs});
+  return std::max(static_cast<int>(rows) / kTeamRows, 1) * kTeamRows;
+}
+
+struct Form {
+  bool is_staged = true;
+  int threads = kFewestGemvThreads;
+  int codebook_bytes = kMostCodebookBytes;
+};
+
+GemvShape ShapeWith(const GemvProblem& problem, int64_t budget_bytes, Form form = {}) {
+  const std::span<const Matrix> matrices = problem.matrices;
+  GemvShape shape = BareShape(problem);
+  shape.is_staged = form.is_staged;
+  shape.threads = form.threads;
+  AssignThreads(problem.branches, shape);
+  shape.codebook_bytes = form.codebook_bytes;
   int last_bytes = 0;
   for (int index = 0; const Matrix& matrix : matrices) {
-    const int most_rows = kGemvThreads / problem.inputs / kTeamRows * kTeamRows;
-    const int rows =
-        budget_bytes == 0 ? 1 : std::min(RowsWithin(problem, matrix, budget_bytes), most_rows);
-    const int bytes = RoundUp(rows * RowBytes(matrix) + kCopySlackBytes, 128);
-    if (index == 0) shape.branch_bytes = bytes;
+    const int rows = shape.block_rows[index] = RowsWithin(problem, matrix, budget_bytes);
+    const int bytes = form.is_staged ? RoundUp(rows * RowBytes(matrix) + kCopySlackBytes, 128) : 0;
+    if (index++ == 0) shape.branch_bytes = bytes;
     last_bytes = problem.side_by_side ? std::max(last_bytes, bytes) : bytes;
-    shape.block_rows[index] = shape.tile_rows[index] = rows;
-    ++index;
   }
-  const int most_rows = std::ranges::max(shape.tile_rows);
+  const int most_rows = std::ranges::max(shape.block_rows);
   while (kMostChunks * kTeamRows << shape.chunk_shift < most_rows) ++shape.chunk_shift;
 
   const auto take = [&shape](int bytes) { return (shape.shared_bytes += bytes) - bytes; };
-  const auto is_float = [](const Matrix& matrix) { return IsFloat(matrix.type); };
-  const auto is_iq3 = [](const Matrix& matrix) {
-    return matrix.type == WeightType::kIQ3_XXS || matrix.type == WeightType::kIQ3_S;
+  const auto take_codebook = [&](WeightType type) {
+    return std::ranges::count(matrices, type, &Matrix::type) > 0 ? take(form.codebook_bytes) : -1;
   };
-  if (std::ranges::any_of(matrices, is_iq3)) take(kCodebookBytes);
-  shape.stage_bytes = (problem.branches - 1) * shape.branch_bytes + last_bytes;
-  shape.weights = take(stages * shape.stage_bytes);
-  if (std::ranges::any_of(matrices, is_float)) {
+  shape.iq3_xxs_codebook = take_codebook(WeightType::kIQ3_XXS);
+  shape.iq3_s_codebook = take_codebook(WeightType::kIQ3_S);
+  shape.weights = take((problem.branches - 1) * shape.branch_bytes + last_bytes);
+  if (std::ranges::any_of(matrices, HasFloats)) {
     shape.floats = take(problem.vectors * matrices.front().columns * 4);
   }
-  if (!std::ranges::all_of(matrices, is_float)) {
+  if (!std::ranges::all_of(matrices, HasFloats)) {
     shape.codes = take(problem.vectors * shape.groups * kQuantisedGroupBytes);
   }
   shape.partials = take(most_rows * problem.inputs * shape.row_partials * 4);
@@ -94,19 +111,25 @@ GemvShape ShapeWith(const GemvProblem& problem, int64_t budget_bytes, int stages
   return shape;
 }
 
+GemvShape SingleRows(const GemvProblem& problem) {
+  return ShapeWith(problem, 0, {.codebook_bytes = kLeastCodebookBytes});
+}
+
 // Those that have blocks of their own.
 std::span<const Matrix> Parts(const GemvProblem& problem) {
   return problem.side_by_side ? problem.matrices : problem.matrices.first(1);
 }
 
-// A budget of 0 gives each block one row.
 int CountBlocks(const GemvProblem& problem, int64_t budget_bytes) {
   int blocks = 0;
   for (const Matrix& matrix : Parts(problem)) {
-    blocks +=
-        DivideUp(matrix.rows, budget_bytes == 0 ? 1 : RowsWithin(problem, matrix, budget_bytes));
+    blocks += DivideUp(matrix.rows, RowsWithin(problem, matrix, budget_bytes));
   }
   return blocks * problem.copies;
+}
+
+int FewestBlocks(const GemvProblem& problem) {
+  return CountBlocks(problem, std::numeric_limits<int64_t>::max());
 }
 
 // The least larger budget that may give some matrix more rows.
@@ -118,18 +141,17 @@ int64_t NextBudget(const GemvProblem& problem, int64_t budget_bytes) {
   return next;
 }
 
-// Every block repeats the work on the input, so there is one for each multiprocessor, unless a few
-// waves of them share out the work much more evenly.
-int64_t ChooseBlockBytes(const GemvProblem& problem, int multiprocessors) {
+// Every block repeats the work on the input, so there is one wave of them, unless a few waves
+// share out the work much more evenly.
+int64_t ChooseBlockBytes(const GemvProblem& problem, int wave_blocks) {
   constexpr int kTries = 3;
   int64_t all_bytes = 0;
   for (const Matrix& matrix : Parts(problem)) all_bytes += int64_t{matrix.rows} * RowBytes(matrix);
-  const int least_waves =
-      DivideUp(static_cast<int>(Parts(problem).size()) * problem.copies, multiprocessors);
+  const int least_waves = DivideUp(FewestBlocks(problem), wave_blocks);
   int64_t best_bytes = 0;
   int64_t best_cost = std::numeric_limits<int64_t>::max();
   for (int waves = least_waves; waves < least_waves + kTries; ++waves) {
-    const int blocks = waves * multiprocessors;
+    const int blocks = waves * wave_blocks;
     int64_t bytes =
         NextBudget(problem, std::max<int64_t>(all_bytes / (blocks / problem.copies) - 1, 0));
     while (CountBlocks(problem, bytes) > blocks) bytes = NextBudget(problem, bytes);
@@ -141,42 +163,38 @@ int64_t ChooseBlockBytes(const GemvProblem& problem, int multiprocessors) {
   return best_bytes;
 }
 
-// With the largest tiles of whole quads that fit in `room_bytes`, up to `block_bytes`.
-std::optional<GemvShape> LargestTiles(const GemvProblem& problem, int64_t block_bytes, int stages,
-                                      int room_bytes) {
-  std::optional<GemvShape> shape;
-  for (int64_t bytes = 1; bytes <= std::min<int64_t>(block_bytes, room_bytes);
-       bytes = NextBudget(problem, bytes)) {
-    const GemvShape larger = ShapeWith(problem, bytes, stages);
-    if (larger.shared_bytes > room_bytes) break;
-    shape = larger;
-  }
-  return shape;
+bool StartsEarly(const GemvProblem& problem, const DeviceTraits& traits) {
+  return traits.overlaps_kernels() && !problem.follows_router;
 }
 
-// Of the heights from `most_rows` down to half of it, the one that leaves the fewest teams idle.
-int ChooseTileRows(const GemvShape& shape, int block_rows, int most_rows) {
-  if (most_rows >= block_rows || most_rows == 1) return most_rows;
-  const int unit_rows = shape.inputs > 1 ? kTeamRows / 2 : kTeamRows;
-  const auto rounds = [&](int rows) {  // Its barriers count as one.
-    return rows == 0
-               ? 0
-               : 1 + DivideUp(rows / unit_rows * shape.spans, shape.branch_threads / kTeamLanes);
-  };
-  const auto cost = [&](int rows) {
-    return block_rows / rows * rounds(rows) + rounds(block_rows % rows);
-  };
-  int best = most_rows;
-  for (int rows = most_rows; 2 * rows > most_rows; rows -= kTeamRows) {
-    if (cost(rows) <= cost(best)) best = rows;
+// It takes all of a multiprocessor's threads to hide the latency of their loads. They make two
+// blocks where one can then start while another still runs: of the previous kernel, or wave.
+GemvShape StreamedShape(const GemvProblem& problem, const DeviceTraits& traits) {
+  const bool is_one_wave = FewestBlocks(problem) <= traits.multiprocessors;
+  const int resident = is_one_wave && !traits.overlaps_kernels() ? 1 : 2;
+  int64_t block_bytes = ChooseBlockBytes(problem, resident * traits.multiprocessors);
+  Form form = {.is_staged = false, .threads = kMostGemvThreads / resident};
+  GemvShape shape = ShapeWith(problem, block_bytes, form);
+  while (resident * (shape.shared_bytes + kStaticBytes) > traits.shared_bytes &&
+         form.codebook_bytes > kLeastCodebookBytes) {
+    form.codebook_bytes /= 2;
+    shape = ShapeWith(problem, block_bytes, form);
   }
-  return best;
+  while (shape.shared_bytes + kStaticBytes > traits.shared_bytes && block_bytes > 0) {
+    shape = ShapeWith(problem, block_bytes /= 2, form);
+  }
+  const int early_bytes = kPrefetchedBytes * (StartsEarly(problem, traits) ? 3 : 1);
+  for (int index = 0; const Matrix& matrix : problem.matrices) {
+    shape.early_rows[index++] =
+        DivideUp(early_bytes, resident * problem.branches * RowBytes(matrix));
+  }
+  return shape;
 }
 
 }  // namespace
 
 bool FitsEveryCard(std::span<const Matrix> matrices) {
-  return ShapeWith({.matrices = matrices, .side_by_side = true}, 0).shared_bytes <=
+  return SingleRows({.matrices = matrices, .side_by_side = true}).shared_bytes <=
          kLeastSharedBytes - kStaticBytes;
 }
 
@@ -184,7 +202,7 @@ int ChooseGemvInputs(std::span<const Matrix> matrices, int rows) {
   constexpr int kMostInputBytes = 40 * 1024;
   for (int copies = DivideUp(rows, kMostGemvInputs);; ++copies) {
     const int inputs = DivideUp(rows, copies);
-    const GemvShape shape = ShapeWith({matrices, true, 1, inputs, inputs}, 0);
+    const GemvShape shape = SingleRows({matrices, true, 1, inputs, inputs});
     const int input_bytes = shape.partials - (shape.floats >= 0 ? shape.floats : shape.codes);
     if (inputs == 1 || (input_bytes <= kMostInputBytes &&
                         shape.shared_bytes <= kLeastSharedBytes - kStaticBytes)) {
@@ -193,29 +211,22 @@ int ChooseGemvInputs(std::span<const Matrix> matrices, int rows) {
   }
 }
 
-// Where kernels overlap, a block leaves room for one of the next kernel's if it can.
+// Staging pays where it can be done while the previous kernel runs, and for floats, whose loop has
+// few loads in flight.
 std::optional<GemvShape> ChooseGemvShape(const GemvProblem& problem, const DeviceTraits& traits) {
   const int all_bytes = traits.shared_bytes - kStaticBytes;
-  const GemvShape single_rows = ShapeWith(problem, 0);
-  if (single_rows.shared_bytes > all_bytes) return std::nullopt;
-  if (CountBlocks(problem, 0) <= traits.multiprocessors) return single_rows;
-
-  const int64_t block_bytes = ChooseBlockBytes(problem, traits.multiprocessors);
-  const GemvShape whole = ShapeWith(problem, block_bytes);
-  const bool overlaps = traits.overlaps_kernels() && problem.batch_rows == 1;
-  if (whole.shared_bytes <= (overlaps ? all_bytes * 9 / 16 : all_bytes)) return whole;
-  std::optional<GemvShape> tiled;
-  if (traits.copies_asynchronously())
-    tiled = LargestTiles(problem, block_bytes, kMostGemvStages, all_bytes);
-  if (!tiled) tiled = LargestTiles(problem, block_bytes, 1, all_bytes);
-  GemvShape shape = tiled.value_or(single_rows);
-  if (shape.form == GemvForm::kOneTile) shape.form = GemvForm::kTiles;
-  for (int i = 0; const Matrix& matrix : problem.matrices) {
-    shape.block_rows[i] = RowsWithin(problem, matrix, block_bytes);
-    shape.tile_rows[i] = ChooseTileRows(shape, shape.block_rows[i], shape.tile_rows[i]);
-    ++i;
+  const GemvShape single_rows = SingleRows(problem);
+  if (single_rows.shared_bytes <= all_bytes && CountBlocks(problem, 0) <= traits.multiprocessors) {
+    return single_rows;
   }
-  return shape;
+  const bool overlaps = StartsEarly(problem, traits) && problem.batch_rows == 1;
+  if (overlaps || std::ranges::any_of(problem.matrices, HasFloats)) {
+    const GemvShape staged = ShapeWith(problem, ChooseBlockBytes(problem, traits.multiprocessors));
+    // It leaves room for a block of the next kernel.
+    if (staged.shared_bytes <= (overlaps ? all_bytes * 9 / 16 : all_bytes)) return staged;
+  }
+  const GemvShape streamed = StreamedShape(problem, traits);
+  return streamed.shared_bytes <= all_bytes ? std::optional(streamed) : std::nullopt;
 }
 
 }  // namespace yoke::cuda

@@ -9,17 +9,18 @@
 
 namespace yoke::cuda {
 
-inline constexpr int kGemvThreads = 512;
+// Of a block, which has this many or half as many.
+inline constexpr int kMostGemvThreads = 1024;
+inline constexpr int kFewestGemvThreads = kMostGemvThreads / 2;
 // A team of this many lanes multiplies a span of as many groups, in up to kTeamRows rows at once.
 inline constexpr int kTeamLanes = 8;
 inline constexpr int kTeamRows = 4;
-// A tile's rows arrive in at most this many chunks.
+// Staged rows arrive in at most this many chunks.
 inline constexpr int kMostChunks = 4;
-inline constexpr int kMostGemvStages = 2;   // Tiles in shared memory.
 inline constexpr int kMaxGemvMatrices = 6;  // Of one launch.
 inline constexpr int kMostGemvInputs = 8;   // That a block multiplies its weights by.
-// The IQ3 codebooks, which start the shared memory of a block that needs either.
-inline constexpr int kCodebookBytes = 3 * 1024;
+// An IQ3 codebook with its copies: see shared_codebook.cuh.
+inline constexpr int kMostCodebookBytes = 32 * 1024;
 
 // A block computes the same rows of `branches` matrices: one for a projection, gate and up for a
 // gated one, and the down projections of all of a row's experts.
@@ -33,19 +34,15 @@ struct GemvProblem {
   int inputs = 1;
   int copies = 1;  // How many times the whole problem occurs in the grid.
   int batch_rows = 1;
+  bool follows_router = false;  // So that no weight can be requested early.
 };
 
-// Each kernel is compiled for all three, since the first is the most common and can do without the
-// others' loops and registers.
-enum class GemvForm : uint8_t { kOneTile, kTiles, kManyInputs };
-
 struct GemvShape {
-  GemvForm form = GemvForm::kOneTile;
-  // For each matrix. A block takes its rows a tile at a time. Either all tiles have one row, or all
-  // of these are multiples of kTeamRows.
+  bool is_staged = false;  // Whether the weights pass through shared memory.
+  int threads = 0;
+  // For each matrix. Either all blocks have one row, or all have a multiple of kTeamRows.
   int block_rows[kMaxGemvMatrices] = {};
-  int tile_rows[kMaxGemvMatrices] = {};
-  int stages = 1;
+  int early_rows[kMaxGemvMatrices] = {};  // Of those, if they are not staged: to prefetch.
   int inputs = 1;
   int groups = 0;  // In a row.
   int spans = 0;   // In a row.
@@ -54,19 +51,23 @@ struct GemvShape {
   int step_sets = 0;           // From one of a team's spans to its next: so many sets of rows,
   int step_spans = 0;          // and so many spans.
   int chunk_shift = 0;         // A chunk has kTeamRows << chunk_shift rows.
-  int quad_row_groups = 0;     // From one of a team's rows to the next: 0 if a tile has only one.
   int branch_partials = 0;     // Sums of spans: room for those of one branch's row,
   int row_partials = 0;        // and of all branches'.
 
   // Offsets in shared memory.
-  int weights = 0;  // Stage after stage, and in each, branch after branch.
-  int stage_bytes = 0;
+  int iq3_xxs_codebook = -1;
+  int iq3_s_codebook = -1;
+  int codebook_bytes = 0;  // Of each.
+  int weights = 0;         // Branch after branch.
   int branch_bytes = 0;
   int codes = -1;   // The input in 8 bits, if a matrix is quantised.
   int floats = -1;  // The input as floats, if a matrix is not.
   int partials = 0;
   int squares = 0;  // Of each group of the inputs.
   int shared_bytes = 0;
+
+  // Each kernel is compiled for each form.
+  int form() const { return (is_staged ? 1 : 0) + (inputs > 1 ? 2 : 0); }
 };
 
 // Whether one row of each of `matrices` fits in the shared memory of every card.
@@ -75,7 +76,7 @@ bool FitsEveryCard(std::span<const Matrix> matrices);
 // How many of a batch's `rows` a block takes.
 int ChooseGemvInputs(std::span<const Matrix> matrices, int rows);
 
-// Empty if not even one row fits in shared memory.
+// Empty if the inputs do not fit in shared memory, whatever the `copies` and `batch_rows`.
 std::optional<GemvShape> ChooseGemvShape(const GemvProblem& problem, const DeviceTraits& traits);
 
 }  // namespace yoke::cuda

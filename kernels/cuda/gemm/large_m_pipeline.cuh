@@ -76,7 +76,7 @@ YOKE_DEVICE void Interleave(uint4* stage, int first_row) {
 // Brings a tile's weights into the L2 cache ahead of the warps that multiply: all scales at the
 // start, and the words of two slabs at a time.
 YOKE_DEVICE void PrefetchWeights(const LargeMArgs& args, const Tile& tile, int slab) {
-  constexpr int kSlabs = 2, kLineBytes = 128;
+  constexpr int kSlabs = 2;
   if (!tile.leads || (slab - tile.first_slab) % kSlabs != 0) return;
   const LargeMPart& part = args.parts[tile.part];
   const bool is_first = slab == tile.first_slab;

@@ -35,7 +35,7 @@ class StagedInput {
 
   // Comes between two barriers, after Load and before scale(). The last warps have the least to do.
   YOKE_DEVICE void FindScales() const {
-    const int row = kGemvThreads / kWarp - 1 - Warp();
+    const int row = Threads() / kWarp - 1 - Warp();
     if (row >= (kMany ? vectors_ : 1) || input_.halves != nullptr) return;
     float sum = 0;
 #pragma unroll 4
@@ -56,6 +56,8 @@ class StagedInput {
   YOKE_DEVICE const StagedGroup* groups() const { return Shared<StagedGroup>(shape_.codes); }
 
  private:
+  static YOKE_DEVICE int Threads() { return static_cast<int>(blockDim.x); }
+
   // Of each group.
   YOKE_DEVICE float* Squares() const { return Shared<float>(shape_.squares); }
 
@@ -74,9 +76,9 @@ class StagedInput {
     };
     uint4 next = read(threadIdx.x);
 #pragma unroll 1
-    for (int piece = threadIdx.x; piece - Lane() < pieces; piece += kGemvThreads) {
+    for (int piece = threadIdx.x; piece - Lane() < pieces; piece += Threads()) {
       const uint4 bits = next;
-      next = read(piece + kGemvThreads);
+      next = read(piece + Threads());
       Store({UnpackHalves(uint2{bits.x, bits.y}), UnpackHalves(uint2{bits.z, bits.w})}, piece,
             piece < pieces);
     }
@@ -89,12 +91,12 @@ class StagedInput {
     };
     Piece next = read(threadIdx.x);
 #pragma unroll 1
-    for (int piece = threadIdx.x; piece - Lane() < pieces; piece += kGemvThreads) {
+    for (int piece = threadIdx.x; piece - Lane() < pieces; piece += Threads()) {
       const float squares = next.Squares();
       const Piece values = next * weights_;
-      if (piece - Lane() + kGemvThreads < pieces) {
-        next = read(piece + kGemvThreads);
-        weights_ = ReadWeights(piece + kGemvThreads);
+      if (piece - Lane() + Threads() < pieces) {
+        next = read(piece + Threads());
+        weights_ = ReadWeights(piece + Threads());
       }
       const float group_squares = SumLanes<4>(squares);
       Store(values, piece, piece < pieces);

@@ -8,14 +8,14 @@ namespace yoke::cuda {
 
 class BlockTopK {
  public:
-  static constexpr int kThreads = kMaxExperts;
+  static constexpr int kThreads = kMaxExperts;  // The block may have more.
 
   // Every warp gets equally many experts. Reads nothing.
   YOKE_DEVICE explicit BlockTopK(int experts) {
     const int each = (experts + kWarps - 1) / kWarps;
     expert_ = Warp() * each + Lane();
     if (Lane() >= each || expert_ >= experts) expert_ = -1;
-    Room().finalists[threadIdx.x] = 0;
+    if (threadIdx.x < kThreads) Room().finalists[threadIdx.x] = 0;
     if (threadIdx.x == 0) Room().found = 0;
   }
 
@@ -44,7 +44,7 @@ class BlockTopK {
   static constexpr int kWarps = kThreads / kWarp;
 
   struct __align__(16) SharedKeys {
-    uint32_t best_of_warp[kWarps];
+    uint32_t best_of_warp[kWarp];
     uint32_t finalists[kThreads];
     int found;
   };
