@@ -347,21 +347,21 @@ __global__ void __launch_bounds__(kMostWarps* kWarp)
   stages.Request(0);
   WarpSlice<kSlice> warp(args);
 #pragma unroll 1
-  for (int first = begin, tile = 0;;) {
-    const int tiles = count_tiles(first);
-    const bool has_next = tile + 1 < tiles;
-    stages.Await(tile);
-    if (args.stages > 1 && has_next) stages.Request(tile + 1);
-    warp.Attend(stages.Keys(tile), stages.Values(tile), first + tile * kTile);
-    ++tile;
-    if (args.stages > 1 && has_next) continue;
-    if (!has_next) {
-      first += kStretchKeys;
-      if (first >= end) break;
-      tile = 0;
+  for (int first = begin; first < end; first += kStretchKeys) {
+    if (first > begin) {
+      find(first);
+      stages.Request(0);
     }
-    has_next ? __syncthreads() : find(first);
-    stages.Request(tile);
+    const int tiles = count_tiles(first);
+#pragma unroll 1
+    for (int tile = 0; tile < tiles; ++tile) {
+      stages.Await(tile);
+      if (args.stages > 1 && tile + 1 < tiles) stages.Request(tile + 1);
+      warp.Attend(stages.Keys(tile), stages.Values(tile), first + tile * kTile);
+      if (args.stages > 1 || tile + 1 == tiles) continue;
+      __syncthreads();
+      stages.Request(tile + 1);
+    }
   }
   warp.Finish();
 }

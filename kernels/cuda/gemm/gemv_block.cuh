@@ -177,25 +177,33 @@ class GemvBlock {
   class LaneFloats {
    public:
     YOKE_DEVICE LaneFloats(const GemvShape& /*shape*/, const Planes& planes, const Spans& spans)
-        : words_(planes.words), spans_(spans) {}
+        : groups_(spans.groups) {
+#pragma unroll
+      for (int row = 0; row < kUnitRows; ++row) {
+        const uint32_t first = min(spans.At(row, 0), spans.last + 1 - groups_);
+        quads_[row] = planes.words + (first * kTeamLanes + TeamLane()) * kQuadBytes;
+      }
+    }
 
     YOKE_DEVICE void Multiply(const StagedInput<kMany>& input, int group,
                               float (&sums)[kUnitRows]) const {
       static_assert(kTeamLanes * 4 == kGroupWeights);
-#pragma unroll 2
-      for (int i = 0; i < spans_.groups; ++i) {
+#pragma unroll(32 / kQuadBytes)
+      for (int i = 0; i < groups_; ++i) {
         const float4 x = input.floats()[(group + i) * kTeamLanes + TeamLane()];
 #pragma unroll
         for (int row = 0; row < kUnitRows; ++row) {
-          const uint32_t quad = spans_.At(row, i) * kTeamLanes + TeamLane();
-          sums[row] = AddDot(sums[row], LoadFloats<Format>(words_, quad), x);
+          sums[row] = AddDot(sums[row], LoadFloats<Format>(quads_[row] + i * kGroupBytes, 0), x);
         }
       }
     }
 
    private:
-    const uint8_t* words_;
-    const Spans spans_;
+    static constexpr int kGroupBytes = kPlaneWidths<Format>.word_bytes;
+    static constexpr int kQuadBytes = kGroupBytes / kTeamLanes;
+
+    const int groups_;
+    const uint8_t* quads_[kUnitRows];  // The lane's first.
   };
 
   // `result` counts the block's rows for each input in turn.

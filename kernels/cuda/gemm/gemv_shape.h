@@ -38,7 +38,7 @@ struct GemvProblem {
 };
 
 struct GemvShape {
-  bool is_staged = false;  // Whether the weights pass through shared memory.
+  bool is_staged = false;  // Whether the weights pass through shared memory: see block_rows.cuh.
   int threads = 0;
   // For each matrix. Either all blocks have one row, or all have a multiple of kTeamRows.
   int block_rows[kMaxGemvMatrices] = {};
