@@ -252,7 +252,9 @@ def test_a_bad_file_is_a_miss_and_is_written_anew(tmp_path, suffix):
         assert disk(server, "failed_reads") >= len(DAMAGES)
         assert "warning" not in server.log
     with start(tmp_path) as server:
-        assert {turn(server, prompts[name])[0] for name in DAMAGES} == {212}
+        assert {name: turn(server, prompts[name])[0] for name in DAMAGES} == dict.fromkeys(
+            DAMAGES, 212
+        )
 
 
 def test_the_folder_is_private_and_within_its_budget_and_other_files_stay(tmp_path):

@@ -18,7 +18,8 @@ class DiskIndex {
     NodeName name;
     int64_t bytes = 0;
     int64_t used_at = 0;
-    bool is_written = true;  // Or else its room is only reserved, and it cannot be evicted.
+    bool is_written = true;   // Or else its room is only reserved, and it cannot be evicted.
+    int64_t reserved_at = 0;  // Tells the file from an earlier one with its name.
   };
 
   int64_t bytes() const { return bytes_; }

@@ -83,8 +83,12 @@ DiskUse NodeFolder::use() const {
 
 bool NodeFolder::Holds(ContentHash hash) const {
   const std::lock_guard lock(mutex_);
+  return VersionOf(hash).has_value();
+}
+
+std::optional<int64_t> NodeFolder::VersionOf(ContentHash hash) const {
   const DiskIndex::Entry* entry = index_.Find(hash);
-  return entry != nullptr && entry->is_written;
+  return entry != nullptr && entry->is_written ? std::optional(entry->reserved_at) : std::nullopt;
 }
 
 bool NodeFolder::Expects(ContentHash hash) const {
@@ -116,7 +120,7 @@ void NodeFolder::SetUsedAt(ContentHash hash, int64_t used_at) {
   const DiskIndex::Entry* entry = index_.Find(hash);
   if (entry == nullptr || entry->used_at == used_at) return;
   untidy_.insert(entry->name);
-  index_.Put({entry->name, entry->bytes, used_at, entry->is_written});
+  index_.Put({entry->name, entry->bytes, used_at, entry->is_written, entry->reserved_at});
 }
 
 void NodeFolder::Drop(ContentHash hash) {
@@ -136,7 +140,8 @@ bool NodeFolder::Reserve(const NodeName& name, int64_t payload_bytes) {
   const int64_t bytes = RoundUp(kNodeHeaderBytes + payload_bytes, kBlockBytes);
   const std::lock_guard lock(mutex_);
   if (!EvictDownTo(budget_bytes_ - bytes, name.parent)) return false;
-  index_.Put({name, bytes, Now(), /*is_written=*/false});
+  const int64_t now = Now();
+  index_.Put({name, bytes, now, /*is_written=*/false, now});
   return true;
 }
 
@@ -149,11 +154,15 @@ void NodeFolder::Unreserve(ContentHash hash) {
 // Whatever has spoiled one file has likely spoiled the later ones, and the request that now
 // computes them writes them anew only if they are gone.
 bool NodeFolder::Read(const NodeName& name, std::span<std::byte> payload) {
+  std::unique_lock lock(mutex_);
+  const std::optional<int64_t> version = VersionOf(name.hash);
+  if (!version) return false;
+  lock.unlock();
   const bool is_sound = ReadNodeFile(path_ / name.FileName(), name, payload);
-  const std::lock_guard lock(mutex_);
+  lock.lock();
   if (is_sound) {
     use_.read_bytes += std::ssize(payload);
-  } else if (index_.Find(name.hash) != nullptr) {  // Or else it was dropped during the read.
+  } else if (VersionOf(name.hash) == version) {
     ++use_.failed_reads;
     Drop(name.hash);
   }
@@ -170,7 +179,7 @@ void NodeFolder::Write(const NodeName& name, std::span<const std::byte> payload)
   use_.written_bytes += std::ssize(payload);
   untidy_.insert(name);
   if (const DiskIndex::Entry* entry = index_.Find(name.hash)) {
-    index_.Put({name, entry->bytes, entry->used_at});
+    index_.Put({name, entry->bytes, entry->used_at, /*is_written=*/true, entry->reserved_at});
   }
 }
 
@@ -189,9 +198,9 @@ void NodeFolder::NoteFailedWrite(const NodeName& name, int error) {
 void NodeFolder::Tidy() {
   for (std::unique_lock lock(mutex_); !untidy_.empty();) {
     const NodeName name = untidy_.extract(untidy_.begin()).value();
-    const DiskIndex::Entry* entry = index_.Find(name.hash);
-    const bool stays = entry != nullptr && entry->is_written;
-    const int64_t used_at = stays ? entry->used_at : 0;
+    const std::optional<int64_t> version = VersionOf(name.hash);
+    const bool stays = version.has_value();
+    const int64_t used_at = stays ? index_.Find(name.hash)->used_at : 0;
     lock.unlock();
     const std::filesystem::path file = path_ / name.FileName();
     const timespec time = {used_at / kNanosecondsPerSecond, used_at % kNanosecondsPerSecond};
@@ -199,7 +208,7 @@ void NodeFolder::Tidy() {
     const bool is_lost = stays && utimensat(AT_FDCWD, file.c_str(), times.data(), 0) != 0;
     if (!stays) unlink(file.c_str());
     lock.lock();
-    if (is_lost) Drop(name.hash);
+    if (is_lost && VersionOf(name.hash) == version) Drop(name.hash);
   }
 }
 

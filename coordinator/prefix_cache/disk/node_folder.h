@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <set>
 
 #include "common/base/status.h"
@@ -57,8 +58,11 @@ class NodeFolder {
 
   void List();
   void NoteFailedWrite(const NodeName& name, int error);
-  // These four need `mutex_`.
+  // These need `mutex_`.
   int64_t Now();
+  // Of a node's file, if it is written. While one is read or touched without the lock, it may be
+  // dropped and written anew, and the new one is not to blame for a failure.
+  std::optional<int64_t> VersionOf(ContentHash hash) const;
   void SetUsedAt(ContentHash hash, int64_t used_at);
   void Drop(ContentHash hash);
   bool EvictDownTo(int64_t bytes, ContentHash kept);
