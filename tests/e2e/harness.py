@@ -51,6 +51,16 @@ def wait_until(condition, seconds=20):
     return result
 
 
+def free_instance():
+    """A number whose gRPC port, and the next, no closed connection still holds."""
+    for number in range(701, 999):
+        with contextlib.suppress(OSError), contextlib.ExitStack() as listeners:
+            for port in (50051 + number, 50052 + number):
+                listeners.enter_context(socket.create_server(("127.0.0.1", port)))
+            return number
+    raise AssertionError("all ports are taken")
+
+
 def processes():
     """The id, parent and session of each living process."""
     for stat in Path("/proc").glob("[0-9]*/stat"):

@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from harness import CPU, FREE_PORTS, ROOT, TINY, Process, refusal, run_yoke
+from harness import CPU, FREE_PORTS, ROOT, TINY, Process, free_instance, refusal, run_yoke
 
 PLAIN = f"model = {TINY}\ndevices = cpu\ncontext = 128\nexact = true\nhttp = 127.0.0.1:0\n"
 
@@ -101,7 +101,8 @@ def test_an_instance_needs_a_number_or_addresses(tmp_path):
 
 
 def test_a_client_finds_an_instance_by_its_number(conf):
-    with Process("serve", TINY, *CPU, "--instance", 733, "--http", "127.0.0.1:0") as yoke:
+    number = free_instance()
+    with Process("serve", TINY, *CPU, "--instance", number, "--http", "127.0.0.1:0") as yoke:
         yoke.await_log("ready in")
-        for way in (["--instance", 733], ["--config", conf("instance = 733")]):
+        for way in (["--instance", number], ["--config", conf(f"instance = {number}")]):
             assert json.loads(run_yoke("status", "--json", *way).stdout)["state"] == "STATE_READY"

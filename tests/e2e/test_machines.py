@@ -16,6 +16,7 @@ from harness import (
     Server,
     environment,
     error_lines,
+    free_instance,
     run_yoke,
     wait_until,
 )
@@ -176,9 +177,10 @@ def test_instances_that_start_together_share_nothing(four_gpus):
     keywords = {"env": start["env"], "program": start["program"]}
     report = run_yoke("doctor", *CPU, "--json", env=environment(CUDA_VISIBLE_DEVICES=""))
     free_mib = int(json.loads(report.stdout)["topology"]["free_ram_bytes"]) / 2**20
+    number = free_instance()
     with (
-        Process(*command, 701, **keywords) as first,
-        Process(*command, 702, **keywords) as second,
+        Process(*command, number, **keywords) as first,
+        Process(*command, number + 1, **keywords) as second,
     ):
         uuids, cores = await_seats()
         ports = [
@@ -187,7 +189,7 @@ def test_instances_that_start_together_share_nothing(four_gpus):
         ]
         budgets = [int(yoke.await_log(r"share of RAM is (\d+) MiB")[1]) for yoke in (first, second)]
     assert len(set(uuids)) == 4 and sorted(cores) == ["0-3", "12-15", "4-7", "8-11"]
-    assert ports == [("8781", "50752"), ("8782", "50753")]
+    assert ports == [(str(8080 + n), str(50051 + n)) for n in (number, number + 1)]
     # The margin is for what other programs take and give back meanwhile.
     assert free_mib / 4 < min(budgets) <= max(budgets) < free_mib * 0.6
     assert sum(budgets) < free_mib * 1.05
