@@ -6,7 +6,13 @@
 namespace yoke {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
+// Wrappers such as Podman may pass one SIGTERM on twice.
+constexpr std::chrono::milliseconds kEchoTime{500};
+
 std::atomic<bool> stopped = false;
+std::atomic<Clock::time_point> stopped_at;
 std::atomic<bool> urgent = false;
 
 sigset_t StopSignals() {
@@ -19,7 +25,10 @@ sigset_t StopSignals() {
 
 void NoteNextSignal(std::chrono::milliseconds patience) {
   const std::optional<int> signal = TakeStopSignal(patience);
-  if (signal && (stopped.exchange(true) || signal == SIGINT)) urgent = true;
+  if (!signal) return;
+  if (!stopped) stopped_at = Clock::now();
+  stopped = true;
+  if (signal == SIGINT || Clock::now() - stopped_at.load() > kEchoTime) urgent = true;
 }
 
 }  // namespace

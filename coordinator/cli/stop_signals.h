@@ -17,8 +17,8 @@ std::optional<int> TakeStopSignal(std::chrono::milliseconds patience);
 // Returns Cancelled if a signal has come or comes within `patience`, and from then on.
 absl::Status CheckForStop(std::chrono::milliseconds patience = {});
 
-// Whether a stop should wait for nothing: after SIGINT, or a second signal. Waits like
-// CheckForStop.
+// Whether a stop should wait for nothing: after SIGINT, or a second SIGTERM that is no mere echo
+// of the first. Waits like CheckForStop.
 bool IsStopUrgent(std::chrono::milliseconds patience = {});
 
 inline bool WasStopped() { return !CheckForStop().ok(); }

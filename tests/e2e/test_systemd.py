@@ -95,6 +95,17 @@ def test_sigterm_lets_open_requests_end(connect, proto):
         assert server.process.wait(20) == 0 and server.members() == []
 
 
+def test_a_sigterm_that_arrives_twice_still_drains():
+    with Server(TINY, *CPU, "--drain-timeout", 600) as server:
+        with frozen(server.workers()[0]):
+            stream = server.post({**REQUEST, "stream": True}, stream=True)
+            for seconds in (0.02, 0.2):
+                server.process.terminate()
+                time.sleep(seconds)
+        assert parse_events(stream.content)[-1]["choices"][0]["finish_reason"] == "length"
+        assert server.process.wait(20) == 0
+
+
 @pytest.mark.parametrize(
     "seconds, signals",
     [(1, [signal.SIGTERM]), (600, [signal.SIGINT]), (600, [signal.SIGTERM] * 2)],
@@ -108,6 +119,7 @@ def test_what_ends_a_drain(seconds, signals):
             server.process.send_signal(number)
             if number == signal.SIGTERM:
                 server.await_log("stopping within")
+                time.sleep(0.6)  # Or the next would be taken for an echo.
         assert "stopping" in parse_events(stream.content)[-1]["error"]["message"]
         assert server.process.wait(20) == 0 and server.members() == []
 
