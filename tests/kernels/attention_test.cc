@@ -64,7 +64,8 @@ class Sequences {
   }
 
   // Checks one batch. A decode row's slot may be -1, for padding.
-  void Step(const std::vector<int>& decodes, const std::vector<Piece>& prefills = {}) {
+  void Step(const std::vector<int>& decodes, const std::vector<Piece>& prefills = {},
+            bool verifies = false) {
     std::vector<RowPlace> places;
     std::string name;
     for (const int slot : decodes) {
@@ -79,7 +80,7 @@ class Sequences {
     const int rows = static_cast<int>(places.size());
     Table expected(rows);
     const Operand result =
-        Attend(places, static_cast<int>(decodes.size()), shape_.heads, &expected);
+        Attend(places, static_cast<int>(decodes.size()), shape_.heads, &expected, verifies);
     const Rows out = device_.FilledRows(rows, output_.rows, NAN);
     device_->Gemm(rows, result, output_matrix_, {out, false, 1});
     EXPECT_TABLE(
@@ -100,6 +101,14 @@ class Sequences {
       }
       Attend(places, 0, shape_.kv_heads, nullptr);
     }
+  }
+
+  // Call it first. Such a batch is captured at start, when free pages may hold cached experts.
+  void CheckVerifyBatchOfPadding() {
+    Attend(std::vector<RowPlace>(4), 4, shape_.heads, nullptr, true);
+    const int64_t words = pages_ * kv_.page_stride_bytes / 8;
+    EXPECT_EQ(device_.Download(reinterpret_cast<uint64_t*>(kv_.base - kGapBytes), words),
+              std::vector<uint64_t>(words));
   }
 
   // Starts a new sequence on the same pages.
@@ -133,7 +142,8 @@ class Sequences {
            shape_.kv_type};
   }
 
-  Operand Attend(const std::vector<RowPlace>& places, int decode_rows, int heads, Table* expected) {
+  Operand Attend(const std::vector<RowPlace>& places, int decode_rows, int heads, Table* expected,
+                 bool verifies = false) {
     Attention host = host_;
     Attention attention = attention_;
     if (heads != shape_.heads) {
@@ -153,8 +163,13 @@ class Sequences {
       sequence.Append(host, own, shape_.kv_type);
       if (expected != nullptr) (*expected)[row] = sequence.Attend(host, own);
     }
-    return device_->FusedAttention(device_.MakeBatch(places, decode_rows),
-                                   {device_.Upload(qkv), width}, attention, kv_);
+    Batch batch = device_.MakeBatch(places, decode_rows);
+    if (verifies) {
+      batch = {.rows = batch.rows,
+               .places = batch.places,
+               .verify_checkpoints = device_.Upload(std::vector<int32_t>(batch.rows, -1))};
+    }
+    return device_->FusedAttention(batch, {device_.Upload(qkv), width}, attention, kv_);
   }
 
   Table Projected(Table results) const {
@@ -201,6 +216,14 @@ TEST_P(OpsTest, AttendsWithEveryGroupSize) {
         Shape{8, 1, 128, 8}, Shape{16, 2, 64, 8}, Shape{20, 1, 64, 20}}) {
     CheckShortContexts(device(), random(), rounding(), shape);
   }
+}
+
+TEST_P(OpsTest, AttendsInVerifyBatchesWhosePaddingWritesNothing) {
+  Sequences sequences(device(), random(), rounding(), {4, 2, 64, 2}, 256);
+  sequences.CheckVerifyBatchOfPadding();
+  sequences.Step({}, {{1, 61}});
+  sequences.Step({}, {{1, 8}}, true);  // Into the next page.
+  sequences.Step({1});
 }
 
 TEST_P(OpsTest, AttendsWithShardsThatCutGroups) {
