@@ -16,8 +16,8 @@ struct AttentionProblem {
   void* out = nullptr;  // float16 [rows][heads][head_dim]
 };
 
-// Writes the first rows' keys and values to the cache, unless they are padding.
-void StoreHeads(Launcher& launcher, const AttentionProblem& problem, int rows);
+// Writes the rows' keys and values to the cache, and their queries to the output. Skips padding.
+void StoreHeads(Launcher& launcher, const AttentionProblem& problem, int first_row, int rows);
 
 // For the first `rows` rows, which have a sequence each. `split_counts` is zero between calls.
 void DecodeAttention(Launcher& launcher, const AttentionProblem& problem, int rows,

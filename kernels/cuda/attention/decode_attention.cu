@@ -333,7 +333,7 @@ void DecodeAttention(Launcher& launcher, const AttentionProblem& problem, int ro
 // The rows run side by side, and so share their keys in the L2 cache.
 void VerifyAttention(Launcher& launcher, const AttentionProblem& problem, int rows,
                      float* split_results, int32_t* split_counts) {
-  StoreHeads(launcher, problem, rows);
+  StoreHeads(launcher, problem, 0, rows);
   launcher.ForbidOverlap();  // The kernel reads earlier keys before it waits.
   Launch(launcher, problem, rows, false, split_results, split_counts);
 }

@@ -25,8 +25,7 @@ struct PrepareArgs {
   int first_row;
 };
 
-// A prefill chunk has no padding rows, but a verify batch is captured with them.
-template <int kHeadDim, KvType kType, bool kSkipsPadding>
+template <int kHeadDim, KvType kType>
 __global__ void __launch_bounds__(kPrefillThreads)
     PrepareHeads(const __grid_constant__ PrepareArgs args) {
   const AttentionProblem& problem = args.problem;
@@ -35,7 +34,7 @@ __global__ void __launch_bounds__(kPrefillThreads)
   const RowHeads<kHeadDim> heads(problem, row, position);
   AwaitPrevious();
   AllowNext();
-  if (kSkipsPadding && slot < 0) return;
+  if (slot < 0) return;
   constexpr int kBatch = 4;  // Loads in flight.
   const int count = problem.attention.heads;
   half* queries = static_cast<half*>(problem.out) + int64_t{row} * count * kHeadDim;
@@ -238,10 +237,10 @@ bool AttendWidened(Launcher& launcher, AttentionProblem problem, const PrefillCh
 
 }  // namespace
 
-void StoreHeads(Launcher& launcher, const AttentionProblem& problem, int rows) {
+void StoreHeads(Launcher& launcher, const AttentionProblem& problem, int first_row, int rows) {
   WithKvShape(problem, [&](auto head_dim, auto type) {
-    launcher.Launch(PrepareHeads<head_dim(), type(), true>, {dim3(rows), kPrefillThreads},
-                    {problem});
+    launcher.Launch(PrepareHeads<head_dim(), type()>, {dim3(rows), kPrefillThreads},
+                    {problem, first_row});
   });
 }
 
@@ -249,9 +248,8 @@ void PrefillAttention(Launcher& launcher, const AttentionProblem& problem,
                       std::span<const PrefillChunk> prefills, std::span<std::byte> spare) {
   const int first_row = prefills.front().first_row;
   const int rows = prefills.back().first_row + prefills.back().rows - first_row;
+  StoreHeads(launcher, problem, first_row, rows);
   WithKvShape(problem, [&](auto head_dim, auto type) {
-    launcher.Launch(PrepareHeads<head_dim(), type(), false>, {dim3(rows), kPrefillThreads},
-                    {problem, first_row});
     std::vector<PrefillChunk> left;
     for (const PrefillChunk& prefill : prefills) {
       if (type() == KvType::kF16 || !AttendWidened<head_dim()>(launcher, problem, prefill, spare))
